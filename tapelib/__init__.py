@@ -1,0 +1,37 @@
+"""tapelib differentiates NumPy code as it is written."""
+
+from tapelib import errors
+from tapelib import numpy as numpy  # Importing it is also what hooks NumPy up to tensors.
+from tapelib.autodiff.custom_gradient import custom_gradient, record_operation, stop_gradient
+from tapelib.autodiff.forward_accumulator import ForwardAccumulator
+from tapelib.autodiff.gradient_tape import GradientTape
+from tapelib.autodiff.primitive import primitive
+from tapelib.autodiff.recompute import recompute_grad
+from tapelib.core.tensor import Tensor, constant
+from tapelib.core.variable import Variable
+from tapelib.transforms.forward import hvp, jvp
+from tapelib.transforms.jacobian import hessian, jacobian
+from tapelib.transforms.reverse import grad, value_and_grad, vjp
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ForwardAccumulator",
+    "GradientTape",
+    "Tensor",
+    "Variable",
+    "constant",
+    "custom_gradient",
+    "errors",
+    "grad",
+    "hessian",
+    "hvp",
+    "jacobian",
+    "jvp",
+    "primitive",
+    "recompute_grad",
+    "record_operation",
+    "stop_gradient",
+    "value_and_grad",
+    "vjp",
+]

@@ -1,0 +1,133 @@
+"""The accumulator: forward mode, which computes each output's tangent as the op runs.
+
+Nothing is written down. There is one dictionary, from the id of each live value to its tangent.
+"""
+
+import contextvars
+from typing import Any
+
+import numpy as np
+
+from tapelib.autodiff.custom_op import CustomOp
+from tapelib.autodiff.tape import Tape
+from tapelib.core.chain import CURRENT, EMPTY, Chain, Recorder, current
+from tapelib.core.dispatch import pack
+from tapelib.core.keys import Key, Keys
+from tapelib.core.op import Array, Op, Params, Values
+from tapelib.core.operands import is_inexact
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.ops import shapes
+from tapelib.ops.fitting import fit_tangent
+
+# A context with no handlers and no floating-point warnings: a slope that is infinite where the
+# tangent is zero is no cause for one. Entering a copy of it costs a tenth of an np.errstate.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
+
+
+class Accumulator(Recorder):
+    def __init__(self) -> None:
+        super().__init__()
+        # A tangent is a Tensor if some other recorder may know it, and a raw array if not.
+        self.tangents: dict[int, Array] = {}
+        # Who answers `should_record` while a custom rule runs: None for nobody, which means no.
+        self.deciders: list[Recorder | None] = [self]
+
+    def tracks(self, key: Key) -> bool:
+        return key.id in self.tangents
+
+    def forget(self, tensor_id: int) -> None:
+        self.tangents.pop(tensor_id, None)
+
+    def watch(self, key: Key, tangent: Tensor) -> None:
+        if not is_inexact(key):
+            return
+        earlier = self.tangent(key)
+        if earlier is not None:
+            tangent = self._outer_chain().run(np.add, earlier, tangent)
+        self.enrol(key)
+        self.tangents[key.id] = tangent if tangent._key is not None else tangent._value
+
+    def _outer_chain(self) -> Chain:
+        chain = current()
+        return next((outer for recorder, outer in chain.recorders if recorder is self), chain)
+
+    def tangent(self, key: Key | None) -> Tensor | None:
+        """A value's tangent, as a tensor that the caller is free to write to."""
+        tangent = None if key is None else self.tangents.get(key.id)
+        if isinstance(tangent, Tensor):
+            return wrap(tangent._value, tangent._key)
+        return None if tangent is None else wrap(tangent)
+
+    def record(
+        self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
+    ) -> None:
+        known = self.tangents
+        tangents = []
+        found = False
+        for key in keys:
+            tangent = None if key is None else known.get(key.id)
+            tangents.append(tangent)
+            if tangent is not None:
+                found = True
+        if not found:
+            return
+
+        if outer is EMPTY and not op.several_outputs:
+            key = self.adopt(out)
+            saved = (out._value,) + params + values  # noqa: RUF005 (quicker)
+            tangent = _QUIET.copy().run(op.jvp, tangents, saved, key)
+            if type(tangent) is Tensor:
+                tangent = tangent._value
+            if tangent.shape != key.shape or tangent.dtype is not key.dtype:
+                tangent = fit_tangent(tangent, key)
+            known[key.id] = tangent
+            return
+
+        # Only the outer recorders see the tangent arithmetic. This one would recurse for ever,
+        # and to an inner one it is part of the op, not something that the user computed.
+        token = CURRENT.set(outer)
+        try:
+            with np.errstate(all="ignore"):
+                self._record_visibly(op, tangents, (*params, *map(pack, values, keys)), out)
+        finally:
+            CURRENT.reset(token)
+
+    def _record_visibly(
+        self, op: Op, tangents: list[Array], arguments: tuple[Any, ...], out: Any
+    ) -> None:
+        """Compute the tangent on tensors, so that outer recorders get a higher derivative."""
+        tangents = [t if t is None or isinstance(t, Tensor) else wrap(t) for t in tangents]
+        if op.several_outputs:
+            out_keys = self.adopt_all(out)
+            saved = (tuple(wrap(tensor._value, tensor._key) for tensor in out), *arguments)
+            results = self._several_tangents(op, tangents, saved, out_keys)
+        else:
+            out_keys = [self.adopt(out)]
+            results = [op.jvp(tangents, (wrap(out._value, out._key), *arguments), out_keys[0])]
+
+        for key, result in zip(out_keys, results, strict=True):
+            if result is None or not is_inexact(key):
+                continue
+            tangent = fit_tangent(result, key)
+            if isinstance(tangent, Tensor):
+                if tangent._key is None:
+                    tangent = tangent._value
+                elif op.custom or any(tangent is given for given in tangents):
+                    # The tangent of x + 1 is that of x. Watching one must not watch the other.
+                    tangent = shapes.identity(tangent)
+            self.tangents[key.id] = tangent
+
+    def _several_tangents(self, op: Op, tangents: list[Array], saved: Any, outs: list[Key]) -> Any:
+        if not isinstance(op, CustomOp):
+            return op.jvp(tangents, saved, outs)
+        depth = len(self.deciders)
+        try:
+            if op.forward is not None:
+                self.deciders.append(None)
+                return op.jvp(tangents, saved, outs)
+            tape = Tape()
+            self.deciders.append(tape)
+            return op.jvp_from_backward(tape, tangents, saved, outs)
+        finally:
+            del self.deciders[depth:]

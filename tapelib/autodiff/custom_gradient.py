@@ -1,0 +1,182 @@
+"""Giving tensor code a gradient of your own, or none."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from tapelib import nest
+from tapelib.autodiff.body_scope import BodyScope, frozen, name_of, refuse_tracked_keywords
+from tapelib.autodiff.custom_op import CustomOp
+from tapelib.core.chain import Recorder, current
+from tapelib.core.operands import describe, is_numeric
+from tapelib.core.tensor import Tensor
+from tapelib.core.variable import Variable
+from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.nest import Nest
+from tapelib.ops import shapes
+
+
+def stop_gradient(value: Nest) -> Nest:
+    """The same value, or nest of values, unconnected for every recorder.
+
+    >>> tl.grad(lambda x: x * tl.stop_gradient(x))(3.0)
+    np.float64(3.0)
+    """
+    return nest.map_leaves(shapes.stop_gradient, value)
+
+
+def record_operation(
+    name: str,
+    outputs: Nest,
+    inputs: Nest,
+    backward: Callable[..., Sequence[Any]],
+    forward: Callable[..., Sequence[Any]] | None = None,
+) -> Nest:
+    """Tell the active recorders that `outputs` were computed from `inputs`.
+
+    Returns the outputs as new tensors; only those carry the derivative. `backward` takes one
+    gradient per output and returns one, or None, per input. `forward` takes one tangent per input
+    (zeros for an input that has none) and returns one per output; without it, it is derived.
+
+    >>> x = tl.constant(2.0)
+    >>> with tl.GradientTape() as tape:
+    ...     tape.watch(x)
+    ...     [y] = tl.record_operation("triple", [3 * x.numpy()], [x], lambda g: [3 * g])
+    >>> tape.gradient(y, x)
+    Tensor(3., dtype=float64)
+    """
+    op = CustomOp(
+        name,
+        lambda op, gradients, saved: as_sequence(backward(*gradients)),
+        forward and (lambda op, given, saved: as_sequence(forward(*op.zeros_for_absent(given)))),
+    )
+    return nest.rebuild(outputs, op.record(nest.leaves(outputs), nest.leaves(inputs)))
+
+
+def as_sequence(returned: Any) -> Sequence[Any]:
+    """What a rule returned, where a lone derivative counts as a sequence of one."""
+    return returned if isinstance(returned, (tuple, list)) else [returned]
+
+
+def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
+    """Decorate a function that returns `(outputs, grad)`, so that `grad` is its derivative.
+
+    `grad` takes one gradient per output and returns one, or None, per leaf of the positional
+    arguments. Forward mode is derived from it, and higher derivatives differentiate it. If the
+    function reads trainable variables that are not arguments, `grad` must accept `variables=`
+    and return `(argument_gradients, variable_gradients)`. The arguments are read-only.
+
+    >>> @tl.custom_gradient
+    ... def softplus(x):
+    ...     return np.log1p(np.exp(x)), lambda g: g / (1 + np.exp(-x))
+    >>> tl.grad(softplus)(0.0)
+    np.float64(0.5)
+    """
+    name = name_of(function)
+
+    @functools.wraps(function)
+    def with_custom_gradient(*args: Any, **kwargs: Any) -> Any:
+        refuse_tracked_keywords(name, kwargs, allow_variables=True)
+        # Under new keys, the arguments can be told from the same tensors reached by a closure.
+        aliases = nest.map_leaves(shapes.identity, args)
+        scope = _VariableScope(name, current().active_recorders())
+        inputs = list(filter(is_numeric, nest.leaves(aliases)))
+        for tensor in inputs:
+            scope.allow(getattr(tensor, "_key", None))
+
+        outputs, grad = _outputs_and_rule(
+            name, scope.run(function, *nest.map_leaves(frozen, (aliases, kwargs)))
+        )
+        leaves = nest.leaves(outputs)
+        for leaf in leaves:
+            if isinstance(leaf, Variable) and leaf.trainable:
+                scope.read_variable(leaf, leaf._read())
+            elif isinstance(leaf, Tensor):
+                scope.meet(leaf._peek(), leaf._read()._key)
+
+        variables = [scope.variables[key_id] for key_id in sorted(scope.variables)]
+        rule = _flat_rule(name, grad, nest.map_leaves(is_numeric, args), variables)
+        if not any(isinstance(leaf, Tensor) for leaf in (*inputs, *variables, *leaves)):
+            return outputs
+        op = CustomOp(name, lambda op, gradients, saved: rule(gradients), None)
+        return nest.rebuild(outputs, op.record(leaves, [*inputs, *variables]))
+
+    return with_custom_gradient
+
+
+class _VariableScope(BodyScope):
+    def __init__(self, name: str, recorders: Sequence[Recorder]) -> None:
+        super().__init__(name, recorders)
+        self.variables: dict[int, Variable] = {}
+
+    def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
+        if variable.trainable and variable.dtype.kind in "fc":
+            self.variables[variable._key.id] = variable
+            self.allow(snapshot._key)
+        return snapshot
+
+
+def _outputs_and_rule(name: str, returned: Any) -> tuple[Nest, Callable[..., Any]]:
+    if not (isinstance(returned, (tuple, list)) and len(returned) == 2 and callable(returned[1])):
+        raise InvalidTypeError(
+            f"{name} has a custom gradient, so it must return (outputs, grad) with a function as "
+            f"grad, but it returned {describe(returned)}."
+        )
+    return returned[0], returned[1]
+
+
+def _flat_rule(
+    name: str, grad: Callable[..., Any], numeric: Nest, variables: list[Variable]
+) -> Callable[[list[Any]], list[Any]]:
+    """`grad` as a function from a list to a list. `numeric` mirrors the positional arguments."""
+    if not variables:
+        return lambda gradients: _per_input(name, grad(*gradients), numeric)
+
+    parameters = inspect.signature(grad).parameters
+    if "variables" not in parameters and not any(
+        parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
+    ):
+        raise InvalidTypeError(
+            f"{name} reads {len(variables)} trainable variable(s) that are not among its "
+            "arguments, so its grad function must accept `variables=` and return "
+            "(argument_gradients, variable_gradients). Or pass the variables as arguments."
+        )
+
+    def rule(gradients: list[Any]) -> list[Any]:
+        returned = as_sequence(grad(*gradients, variables=list(variables)))
+        if len(returned) != 2 or len(as_sequence(returned[1])) != len(variables):
+            raise InvalidValueError(
+                f"The grad function of {name} must return (argument_gradients, "
+                f"variable_gradients), with {len(variables)} of the latter."
+            )
+        return [*_per_input(name, returned[0], numeric), *as_sequence(returned[1])]
+
+    return rule
+
+
+def _per_input(name: str, returned: Any, numeric: Nest) -> list[Any]:
+    """The gradients of the numeric arguments, from a flat sequence or a nest like the arguments."""
+    flags = nest.leaves(numeric)
+    gradients = as_sequence(returned)
+    if not all(gradient is None or nest.is_leaf(gradient) for gradient in gradients):
+        gradients = nest.leaves_like(
+            numeric, gradients, f"What the grad function of {name} returns", "its arguments"
+        )
+    elif len(gradients) == sum(flags):
+        # Nothing need be returned for the likes of `self` or a string.
+        return list(gradients)
+    elif len(gradients) == len(numeric) and all(flag in (True, False, None) for flag in numeric):
+        flags = list(numeric)
+    if len(gradients) != len(flags):
+        if not flags and returned is None:
+            return []
+        raise InvalidValueError(
+            f"The grad function of {name} returned {len(gradients)} gradients for {len(flags)} "
+            "arguments. Return one for each leaf of the positional arguments, with None for "
+            "those that have none."
+        )
+    return [gradient for gradient, flag in zip(gradients, flags, strict=True) if flag]

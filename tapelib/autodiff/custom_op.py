@@ -1,0 +1,170 @@
+"""`CustomOp`: one call of something whose rules the user wrote.
+
+`record_operation`, `custom_gradient`, `primitive` and `recompute_grad` all come down to this.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from tapelib.autodiff.backward import backward
+from tapelib.autodiff.tape import Tape
+from tapelib.core.chain import current
+from tapelib.core.conversions import DIFFERENTIATING_RULE
+from tapelib.core.dispatch import dispatch, unpack
+from tapelib.core.keys import Key
+from tapelib.core.op import Array, Op, Pull, Saved
+from tapelib.core.operands import as_tensor, is_inexact
+from tapelib.core.storage import key_for_watching
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.errors import ConversionError, InvalidValueError, NoRuleError
+from tapelib.ops.fitting import fit_tangent
+
+# rule(op, derivatives, saved) takes a Tensor or None per output and returns a derivative or None per
+# input, or the other way round for forward mode.
+CustomRule = Callable[["CustomOp", list[Any], Saved], Sequence[Any]]
+
+
+class CustomOp(Op):
+    """Either rule may be None, and is then derived from the other."""
+
+    differentiable = several_outputs = custom = True
+
+    def __init__(
+        self,
+        name: str,
+        backward: CustomRule | None,
+        forward: CustomRule | None,
+        reads_values: bool = False,
+    ) -> None:
+        super().__init__(name, _no_kernel)
+        self.backward, self.forward = backward, forward
+        self.reads_values = reads_values
+        self.inputs: list[Key] = []
+
+    def record(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> tuple[Tensor, ...]:
+        """Tell the recorders that `inputs` gave `outputs`, and return those under new keys."""
+        if not outputs:
+            return ()
+        results = tuple(as_tensor(output)._value for output in outputs)
+        unpacked = list(map(unpack, inputs))
+        values, keys = tuple(pair[0] for pair in unpacked), [pair[1] for pair in unpacked]
+        self.inputs = [Key(np.shape(value), np.result_type(value)) for value in values]
+        self.kernel = lambda *_: results
+        try:
+            return dispatch(current(), self, keys, values, ())
+        finally:
+            # The tape keeps this op, which must not keep the results.
+            self.kernel = _no_kernel
+
+    def reads(self, position: int) -> Collection[int]:
+        return range(1 + len(self.inputs)) if self.reads_values else ()
+
+    def pull(self, position: int) -> Pull:
+        return lambda gradients, saved, like: gradients[position]
+
+    def common(self, cotangents: Sequence[Array], saved: Saved) -> list[Array]:  # type: ignore[override]
+        gradients = [None if g is None else _own_tensor(g) for g in cotangents]
+        if self.backward is not None:
+            results = self._call(self.backward, gradients, saved, self.inputs, "input")
+        else:
+            outputs = [Key(out.shape, out.dtype) for out in saved[0]]
+            results = self._transposed(
+                Tape(), lambda dummies: self.jvp(dummies, saved, outputs), self.inputs, gradients
+            )
+        if current().observed():
+            return results
+        return [None if result is None else result._value for result in results]
+
+    def jvp(self, tangents: Sequence[Array | None], saved: Saved, out: Any) -> list[Tensor | None]:
+        assert self.forward is not None
+        given = [None if tangent is None else _own_tensor(tangent) for tangent in tangents]
+        return self._call(self.forward, given, saved, out, "output")
+
+    def jvp_from_backward(
+        self, tape: Tape, tangents: Sequence[Tensor | None], saved: Saved, outputs: list[Key]
+    ) -> list[Tensor | None]:
+        return self._transposed(tape, lambda dummies: self.common(dummies, saved), outputs, tangents)
+
+    def zeros_for_absent(self, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """`tangents`, in which every float or complex input has one."""
+        return [
+            wrap(np.zeros(like.shape, like.dtype)[()]) if t is None and is_inexact(like) else t
+            for t, like in zip(tangents, self.inputs, strict=True)
+        ]
+
+    def _call(
+        self, rule: CustomRule, given: list[Any], saved: Saved, likes: Sequence[Key], role: str
+    ) -> list[Tensor | None]:
+        token = DIFFERENTIATING_RULE.set(current().active_recorders())
+        try:
+            returned = rule(self, given, saved)
+        finally:
+            DIFFERENTIATING_RULE.reset(token)
+        kind = "gradient" if role == "input" else "tangent"
+        if len(returned) != len(likes):
+            raise InvalidValueError(
+                f"The rule of {self.name} returned {len(returned)} {kind}s for {len(likes)} "
+                f"{role}s. Return one for each, with None for those that have none."
+            )
+        results = [None if result is None else as_tensor(result) for result in returned]
+        for position, (result, like) in enumerate(zip(results, likes, strict=True)):
+            if result is not None and result.shape != like.shape and is_inexact(like):
+                raise InvalidValueError(
+                    f"The rule of {self.name} returned a {kind} of shape {result.shape} for "
+                    f"{role} {position}, which has shape {like.shape}. They must be equal: where "
+                    "an input was broadcast, sum its gradient over the broadcast axes."
+                )
+        return results
+
+    def _transposed(
+        self,
+        tape: Tape,
+        rule: Callable[[list[Any]], list[Tensor | None]],
+        likes: Sequence[Key],
+        seeds: Sequence[Tensor | None],
+    ) -> list[Tensor | None]:
+        """Apply the transpose of `rule` to `seeds`, which turns either mode into the other.
+
+        A rule is linear in the derivatives that it is given, and the gradient of a linear function
+        is its transpose, at whatever point it is taken. So this takes it at dummy ones.
+        """
+        dummies = [wrap(np.ones(like.shape, like.dtype)[()]) for like in likes]
+        keys = [key_for_watching(dummy) for dummy in dummies]
+        for key in keys:
+            tape.watch(key)
+        tape.enter()
+        try:
+            results = rule(dummies)
+        except (ConversionError, NoRuleError) as error:
+            raise self._underivable("cannot be differentiated") from error
+        finally:
+            tape.exit()
+
+        pairs = []
+        for result, seed in zip(results, seeds, strict=True):
+            if result is None or seed is None or not is_inexact(seed):
+                continue
+            if result._key is not None and tape.tracks(result._key):
+                pairs.append((result._key, fit_tangent(seed, result._key)))
+            elif np.any(result._value):
+                raise self._underivable("ignores the derivative that it is given")
+        return backward(tape.take_entries([key.id for key, _ in pairs], {k.id for k in keys}), pairs, keys)
+
+    def _underivable(self, reason: str) -> NoRuleError:
+        given, missing = ("reverse", "forward") if self.forward is None else ("forward", "reverse")
+        return NoRuleError(
+            f"{self.name} has no {missing} rule, and none can be derived from its {given} rule, "
+            f"which {reason}. Write that rule with NumPy functions on the tensors themselves, or "
+            "give both rules: tl.primitive(fn, vjp=..., jvp=...)."
+        )
+
+
+def _no_kernel(*values: Array) -> Any:
+    raise AssertionError("a custom op is recorded once, by CustomOp.record")
+
+
+def _own_tensor(derivative: Array) -> Tensor:
+    """A tensor that a rule may write to without harm to anybody else's."""
+    return as_tensor(derivative) if isinstance(derivative, Tensor) else wrap(derivative)

@@ -1,0 +1,258 @@
+"""`GradientTape`: the tape as users hold it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import MappingProxyType, TracebackType
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from tapelib import nest
+from tapelib.autodiff.arguments import present_key, seeds_for, tensors_in, unconnected_filler
+from tapelib.autodiff.backward import backward
+from tapelib.autodiff.jacobians import jacobians, zeros_like
+from tapelib.autodiff.op_tape import OpTape, OpTapeEntry
+from tapelib.autodiff.tape import Entry, Tape
+from tapelib.core.conversions import surface_refusal
+from tapelib.core.keys import BORROWED, Key, Shape
+from tapelib.core.operands import as_tensor, is_inexact
+from tapelib.core.storage import key_for_watching
+from tapelib.core.tensor import Tensor
+from tapelib.core.variable import Variable
+from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
+from tapelib.nest import Nest
+
+
+class GradientTape:
+    """Records the ops on watched tensors inside its `with` block, to differentiate them in reverse.
+
+    One call of `gradient`, `jacobian` or `batch_jacobian` consumes the tape, unless it is
+    `persistent`. Trainable variables are watched when read, unless `watch_accessed_variables` is
+    off. A tape sees only the thread that entered it.
+
+    >>> x = tl.constant([1.0, 2.0])
+    >>> with tl.GradientTape() as tape:
+    ...     tape.watch(x)
+    ...     y = np.sum(x**3)
+    >>> tape.gradient(y, x)
+    Tensor([ 3., 12.], dtype=float64)
+    """
+
+    def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
+        self._tape = Tape(watch_accessed_variables)
+        self._persistent = persistent
+        self._consumed = False
+        self._pauses = 0
+
+    def __enter__(self) -> Self:
+        self._refuse_if_consumed()
+        self._tape.enter()
+        self._update_recording()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._tape.exit()
+        surface_refusal(error)
+
+    def _update_recording(self) -> None:
+        self._tape.recording = self._tape.entered and not (self._pauses or self._consumed)
+
+    def _refuse_if_consumed(self) -> None:
+        if self._consumed:
+            raise StateError(
+                "This tape was consumed by an earlier gradient or Jacobian. Create it with "
+                "persistent=True to use it more than once, or call reset() and record again."
+            )
+
+    def watch(self, tensors: Nest) -> None:
+        """Track a tensor, or a nest of them, from now on. Integer tensors are ignored.
+
+        Gradients are taken with respect to the value that a tensor has now, whatever is written
+        to it later.
+        """
+        tape = self._tape
+        for tensor in tensors_in(tensors, "What a tape watches", InvalidValueError):
+            if isinstance(tensor, Variable):
+                tape.watch_variable(tensor)
+            elif is_inexact(tensor):
+                key = key_for_watching(tensor)
+                pins = getattr(tensor, "_watched_as", {})
+                if not (tape.tracks(key) and self._pinned(tensor)):
+                    tape.watch(key)
+                    alive = {ref: pin for ref, pin in pins.items() if ref() is not None}
+                    tensor._watched_as = {**alive, tape.alone[0]: key}
+
+    def _pinned(self, tensor: Tensor) -> Key | None:
+        """The key that `tensor` had when this tape began to watch it."""
+        key = getattr(tensor, "_watched_as", {}).get(self._tape.alone[0])
+        return key if key is not None and self._tape.tracks(key) else None
+
+    def watched_variables(self) -> tuple[Variable, ...]:
+        """The variables that this tape watches, in the order in which they were created."""
+        variables = self._tape.variables
+        return tuple(variables[key_id] for key_id in sorted(variables))
+
+    def should_record(self, inputs: Nest) -> bool:
+        """Whether an op on these inputs belongs on the tape: one is tracked and it is not paused."""
+        keys = [present_key(leaf) for leaf in nest.leaves(inputs) if isinstance(leaf, Tensor)]
+        return not self._pauses and any(self._tape.tracks(key) for key in keys if key is not None)
+
+    @contextmanager
+    def stop_recording(self) -> Iterator[Self]:
+        """A block in which this tape, and no other, records nothing."""
+        self._pauses += 1
+        self._update_recording()
+        try:
+            yield self
+        finally:
+            self._pauses -= 1
+            self._update_recording()
+
+    def reset(self) -> None:
+        """Forget everything that was recorded or watched. A consumed tape works again."""
+        self._tape.clear()
+        self._tape.variables.clear()
+        self._consumed = False
+        self._update_recording()
+
+    @property
+    def tensor_tape(self) -> Mapping[int, int]:
+        """For each tracked tensor's id, the id of the op that made it, or -1 if it was watched."""
+        return MappingProxyType(self._tape.tensor_tape)
+
+    @property
+    def op_tape(self) -> Mapping[int, OpTapeEntry]:
+        """For each recorded op's id, its entry."""
+        return OpTape(self._tape.op_tape)
+
+    def gradient(
+        self,
+        target: Nest,
+        sources: Nest,
+        output_gradients: Nest = None,
+        unconnected_gradients: str = "none",
+    ) -> Nest:
+        """The gradient of `target` by each of `sources`, in a nest like `sources`.
+
+        All elements of all targets are added up, weighted by `output_gradients` if it is given.
+        A source that the target does not depend on gets None, or zeros if `unconnected_gradients`
+        is "zero".
+        """
+        fill = unconnected_filler(unconnected_gradients)
+        targets, leaves = _targets_in(target), tensors_in(sources, "sources")
+        seeds = None if output_gradients is None else _flat_seeds(target, output_gradients)
+        gradients = self.compute_gradient(targets, leaves, seeds)
+        return nest.rebuild(sources, map(fill, gradients, leaves))
+
+    def compute_gradient(
+        self,
+        targets: Sequence[Tensor],
+        sources: Sequence[Tensor],
+        output_gradients: Sequence[Any] | None = None,
+        build_default_zeros_grads: bool = True,
+    ) -> list[Tensor | None]:
+        """`gradient` for flat lists.
+
+        A custom rule gets zeros for the outputs that went unused, or None if
+        `build_default_zeros_grads` is off.
+        """
+        self._refuse_if_consumed()
+        targets, sources = _targets_in(targets), tensors_in(sources, "sources")
+        given = [None] * len(targets) if output_gradients is None else output_gradients
+        if isinstance(given, (Tensor, np.ndarray)):
+            given = [given]
+        if len(given) != len(targets):
+            raise InvalidValueError(
+                f"output_gradients has {len(given)} seeds for {len(targets)} targets. Give one "
+                "for each target, or None in its place for ones."
+            )
+        seeds = seeds_for(targets, given, "output_gradients")
+        target_keys = list(map(_target_key, targets))
+        source_keys = list(map(self._source_key, sources))
+        pairs = [pair for pair in zip(target_keys, seeds, strict=True) if is_inexact(pair[0])]
+        entries = self._entries(target_keys, source_keys)
+        return backward(entries, pairs, source_keys, build_default_zeros_grads)
+
+    def jacobian(self, target: Nest, sources: Nest, unconnected_gradients: str = "none") -> Nest:
+        """The derivative of each element of `target` by each element of each source.
+
+        Its shape is the target's followed by the source's. A nest of targets gives a nest of
+        nests. A complex target and a real source give ∂Re + i∂Im.
+        """
+        blocks = self._jacobians(
+            _targets_in(target), tensors_in(sources, "sources"), unconnected_gradients, 0
+        )
+        return nest.rebuild(target, [nest.rebuild(sources, row) for row in blocks])
+
+    def batch_jacobian(
+        self, target: Tensor, source: Tensor, unconnected_gradients: str = "none"
+    ) -> Tensor | None:
+        """One Jacobian per row: shapes `[b, ...y]` and `[b, ...x]` give `[b, ...y, ...x]`.
+
+        Row i of `target` must depend on row i of `source` alone. That is not checked.
+        """
+        if not (isinstance(target, Tensor) and isinstance(source, Tensor)):
+            raise InvalidTypeError("batch_jacobian takes one Tensor as target and one as source.")
+        if min(target.ndim, source.ndim) < 2 or len(target) != len(source):
+            raise InvalidValueError(
+                "batch_jacobian needs a target and a source of at least two dimensions, whose "
+                f"first ones are equal, but got shapes {target.shape} and {source.shape}. Add an "
+                "axis with x[:, None], or use jacobian."
+            )
+        return self._jacobians([target], [source], unconnected_gradients, 1)[0][0]
+
+    def _jacobians(
+        self, targets: list[Tensor], sources: list[Tensor], unconnected: str, batch_axes: int
+    ) -> list[list[Tensor | None]]:
+        fill = unconnected_filler(unconnected)
+        self._refuse_if_consumed()
+        target_keys = list(map(_target_key, targets))
+        source_keys = list(map(self._source_key, sources))
+        entries = self._entries(target_keys, source_keys)
+        return [
+            [
+                fill(block, Key(target.shape + source.shape[batch_axes:], source.dtype))
+                for block, source in zip(
+                    jacobians(entries, target, source_keys, batch_axes), sources, strict=True
+                )
+            ]
+            for target in target_keys
+        ]
+
+    def _source_key(self, source: Tensor) -> Key | None:
+        return (self._pinned(source) or present_key(source)) if is_inexact(source) else None
+
+    def _entries(self, targets: list[Key], sources: list[Key | None]) -> list[Entry]:
+        target_ids = [key.id for key in targets]
+        source_ids = {key.id for key in sources if key is not None}
+        if self._persistent:
+            return self._tape.entries_between(target_ids, source_ids)
+        self._consumed = True
+        self._update_recording()
+        return self._tape.take_entries(target_ids, source_ids)
+
+
+def _targets_in(target: Nest) -> list[Tensor]:
+    if target is None or (isinstance(target, (list, tuple)) and any(t is None for t in target)):
+        raise InvalidTypeError(
+            "The target is None. If it is an earlier gradient, that one was unconnected: pass "
+            "unconnected_gradients='zero' there to get zeros instead."
+        )
+    return tensors_in(target, "target")
+
+
+def _target_key(target: Tensor) -> Key:
+    # A target that nobody tracks gets a key too, so that it can be its own source.
+    return present_key(target) or key_for_watching(target)
+
+
+def _flat_seeds(target: Nest, seeds: Nest) -> list[Any]:
+    if not isinstance(target, Tensor):
+        return nest.leaves_like(target, seeds, "output_gradients", "the target")
+    # A list is the seed itself, spelt out, unless it is a list of one seed.
+    listed = isinstance(seeds, (list, tuple)) and len(seeds) == 1
+    if listed and (seeds[0] is None or as_tensor(seeds[0]).shape == target.shape):
+        return list(seeds)
+    return [seeds]

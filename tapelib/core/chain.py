@@ -1,0 +1,209 @@
+"""The chain of handlers that every op passes through.
+
+There are two kinds of handler. A `Recorder` lets the op run and then takes note of it. An
+`Interceptor` decides how the op runs: it may pass other ops on to the handlers outside it, or
+end the chain. If no interceptor ends the chain, NumPy does.
+
+Chains are immutable and the current one lives in a `ContextVar`, so each thread and each asyncio
+task has its own.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from tapelib.core.keys import Key, Keys, SiblingKey, Watchers
+from tapelib.errors import InvalidValueError, StateError
+
+if TYPE_CHECKING:
+    from tapelib.core.op import Op, Params, Values
+    from tapelib.core.tensor import Tensor
+    from tapelib.core.variable import Variable
+
+Result = TypeVar("Result")
+
+
+class Handler:
+    def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
+        """Called, outermost handler first, for each read. Returns the tensor to use."""
+        return snapshot
+
+    def assign_variable(self, variable: Variable, value: Any) -> bool:
+        """Called before each assignment. Returns True if this handler has dealt with it."""
+        return False
+
+
+class Interceptor(Handler):
+    def process(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
+        """Run `op`, with the help of the `outer` handlers or without, and return new tensors.
+
+        Their values can be any object with a `shape` and a `dtype`.
+        """
+        raise NotImplementedError
+
+
+class Recorder(Handler):
+    # Several threads may start to watch one value at the same moment.
+    _watching = threading.RLock()
+
+    def __init__(self) -> None:
+        self.recording = False
+        self.entered = False
+        # True if `check_use` has to approve every use of the values that this recorder tracks.
+        self.confined = False
+        self.alone: Watchers = (weakref.ref(self),)
+
+    def enter(self) -> None:
+        if self.entered:
+            raise InvalidValueError(
+                "This recorder is already entered. Leave its `with` block before entering it "
+                "again, or create a second one."
+            )
+        self.entered = self.recording = True
+        # An asyncio task inherits its parent's chain, and may find an exited recorder still in it.
+        CURRENT.set(current().without(self).extended([self]))
+
+    def exit(self) -> None:
+        """Leave the current chain. Recorders may do so in any order."""
+        self.entered = self.recording = False
+        CURRENT.set(current().without(self))
+
+    def check_use(self) -> None:
+        """Refuse to go on if this recorder serves a transform that is running elsewhere."""
+        if self not in RUNNING.get():
+            raise StateError(
+                "A tensor that is being differentiated was used from another thread, where its "
+                "ops would go unrecorded and the derivative would be wrong. Do this work in the "
+                "calling thread, or hand each task the caller's context: "
+                "pool.submit(contextvars.copy_context().run, task, *args)."
+            )
+
+    def record(
+        self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
+    ) -> None:
+        """Take note of an op that has run and that the `outer` recorders have already seen."""
+        raise NotImplementedError
+
+    def tracks(self, key: Key) -> bool:
+        raise NotImplementedError
+
+    def forget(self, tensor_id: int) -> None:
+        """Drop what is known of a value that nobody can use again. May run on any thread."""
+        raise NotImplementedError
+
+    def adopt(self, out: Tensor) -> Key:
+        """Become a watcher of an op's output, and return its key."""
+        key = out._key
+        if key is None:
+            value = out._value
+            key = out._key = Key(value.shape, value.dtype, self.alone)
+        else:
+            key.watchers += self.alone
+        return key
+
+    def adopt_all(self, outs: tuple[Tensor, ...]) -> list[Key]:
+        if outs[0]._key is None:
+            family = tuple(Key(out.shape, out.dtype) for out in outs)
+            for position, out in enumerate(outs):
+                out._key = SiblingKey(family, position)
+        return [self.adopt(out) for out in outs]
+
+    def enrol(self, key: Key) -> None:
+        """Become a watcher of a value that already exists."""
+        with self._watching:
+            # A variable meets a new tape at every training step; the dead ones must not pile up.
+            others = tuple(ref for ref in key.watchers if ref() not in (None, self))
+            key.watchers = others + self.alone if others else self.alone
+
+
+class Chain:
+    """Handlers, outermost first, laid out so that dispatch is a flat loop."""
+
+    __slots__ = ("beyond", "forced", "handlers", "interceptor", "recorders", "watchers")
+
+    def __init__(self, forced: bool = False) -> None:
+        self.handlers: tuple[Handler, ...] = ()
+        # The innermost interceptor, and the chain outside it.
+        self.interceptor: Interceptor | None = None
+        self.beyond: Chain | None = None
+        # The recorders inside that interceptor, each with the chain outside itself.
+        self.recorders: tuple[tuple[Recorder, Chain], ...] = ()
+        # A forced chain's recorders record even if they are paused or have been exited.
+        self.forced = forced
+        self.watchers: Watchers = ()
+
+    def extended(self, handlers: Iterable[Handler]) -> Chain:
+        outer = self
+        for handler in handlers:
+            chain = Chain(self.forced)
+            chain.handlers = (*outer.handlers, handler)
+            if isinstance(handler, Interceptor):
+                chain.interceptor, chain.beyond = handler, outer
+            else:
+                assert isinstance(handler, Recorder)
+                chain.interceptor, chain.beyond = outer.interceptor, outer.beyond
+                chain.recorders = (*outer.recorders, (handler, outer))
+                chain.watchers = outer.watchers + handler.alone
+            outer = chain
+        return outer
+
+    def without(self, handler: Handler) -> Chain:
+        if handler not in self.handlers:
+            return self
+        if self.recorders and self.recorders[-1][0] is handler:
+            return self.recorders[-1][1]
+        return EMPTY.extended(other for other in self.handlers if other is not handler)
+
+    def active_recorders(self) -> list[Recorder]:
+        return [
+            handler
+            for handler in self.handlers
+            if isinstance(handler, Recorder) and (handler.recording or self.forced)
+        ]
+
+    def observed(self) -> bool:
+        """Whether anybody would notice an op. If not, rules can run on raw arrays."""
+        return self.interceptor is not None or bool(self.active_recorders())
+
+    def run(self, function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
+        """Call `function` with this as the current chain."""
+        token = CURRENT.set(self)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            CURRENT.reset(token)
+
+
+EMPTY = Chain()
+CURRENT: ContextVar[Chain] = ContextVar("tapelib.chain", default=EMPTY)
+current = CURRENT.get
+
+
+def chain_of_watchers(key: Key | None) -> Chain:
+    """A chain in which all who know `key` record, wherever they are at present.
+
+    For ops that only restate a value, such as bringing a view up to date after its tape has been
+    exited: whoever knows the derivative of the original must know that of the result.
+    """
+    if key is None:
+        return EMPTY
+    return Chain(forced=True).extended(filter(None, (watcher() for watcher in key.watchers)))
+
+
+# The recorders of the transforms whose functions are running in this context. Unlike the chain,
+# this is not cut short while a tangent rule runs.
+RUNNING: ContextVar[tuple[Recorder, ...]] = ContextVar("tapelib.running", default=())
+
+
+def check_confinement(keys: Keys) -> None:
+    """Raise if a recorder that must see every use of these values would miss this one."""
+    for key in keys:
+        if key is not None:
+            for watcher in key.watchers:
+                recorder = watcher()
+                if recorder is not None and recorder.confined:
+                    recorder.check_use()

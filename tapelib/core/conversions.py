@@ -1,0 +1,78 @@
+"""Refusing to turn a tensor into a plain value when that would lose its derivative."""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+
+from tapelib.core.chain import Recorder, check_confinement, current
+from tapelib.core.keys import Key
+from tapelib.errors import ConversionError
+
+TO_ARRAY = (
+    "to a plain ndarray",
+    "This happens in np.array([t, u]), np.asarray(t), a.dot(t) and a[:] = t, when a list of "
+    "tensors is passed to NumPy, and inside compiled code. Write np.stack([t, u]) or a @ t, or "
+    "create arrays with np.zeros_like(t) or `import tapelib.numpy as np`. To use compiled code, "
+    "give it a rule with tl.primitive. To drop the derivative on purpose, call t.numpy().",
+)
+TO_NUMBER = (
+    "to a Python number",
+    "This happens in float(t), math.sin(t) and a[i] = t. Write np.sin(t), or create the array "
+    "with np.zeros(n, like=t) or `import tapelib.numpy as np`. To drop the derivative on "
+    "purpose, call t.item().",
+)
+INTO_ARRAY = (
+    "into a plain ndarray",
+    "This happens in a += t, out=a, np.add.at(a, i, t) and np.copyto(a, t). Write a = a + t, or "
+    "create the array with np.zeros(shape, like=t) or `import tapelib.numpy as np`.",
+)
+INTO_INTEGERS = (
+    "into an integer or boolean array",
+    "Create the array with a float dtype. To round on purpose, write t.astype(int).",
+)
+TO_EXPORT = (
+    "for export through pickle or DLPack",
+    "To drop the derivative on purpose, export t.numpy().",
+)
+TO_NEW_VARIABLE = (
+    "to a new Variable",
+    "Use w.copy() for a Tensor that carries the derivative, or tl.Variable(w) to drop it.",
+)
+
+# The recorders that were active when the user's rule that is now running was called.
+DIFFERENTIATING_RULE: ContextVar[Sequence[Recorder]] = ContextVar("tapelib.rule", default=())
+
+
+def is_tracked(key: Key | None) -> bool:
+    """Whether an op on this value, here and now, would be recorded."""
+    if key is None:
+        return False
+    check_confinement((key,))
+    return any(recorder.tracks(key) for recorder in current().active_recorders())
+
+
+def refuse_if_tracked(key: Key | None, conversion: tuple[str, str]) -> None:
+    if key is not None and is_tracked(key):
+        target, advice = conversion
+        raise ConversionError(
+            f"Cannot convert a tracked Tensor (shape {key.shape}, dtype {key.dtype}) {target}: "
+            f"its derivative would be lost. {advice}"
+        )
+
+
+def refuse_inside_rule(key: Key | None) -> None:
+    if key is not None and any(recorder.tracks(key) for recorder in DIFFERENTIATING_RULE.get()):
+        raise ConversionError(
+            "A derivative rule called .numpy(), .item() or .tolist() on a tracked Tensor while "
+            "the rule was itself being differentiated, for a higher derivative or to derive the "
+            "other mode. The result would be wrong. Write the rule with NumPy functions on the "
+            "tensors themselves, and wrap any opaque step in a tl.primitive of its own."
+        )
+
+
+def surface_refusal(error: BaseException | None) -> None:
+    """Raise the refusal that NumPy hid, if `error` hides one.
+
+    For `a[i] = t`, NumPy replaces ours with "setting an array element with a sequence".
+    """
+    if type(error) is ValueError and isinstance(error.__cause__, ConversionError):
+        raise error.__cause__.with_traceback(error.__traceback__) from None

@@ -1,0 +1,73 @@
+"""Keys: the identity under which recorders file what they know about a value.
+
+A tensor that somebody tracks holds a key, and so does every tape entry that consumed the tensor.
+A value's usage count is therefore the reference count of its key, and Python maintains it. When
+it reaches zero, the key tells its watchers to forget the value.
+
+A key is not the tensor and does not hold its data. So an entry can keep an input *known* without
+keeping it in memory, and can save its own output without keeping itself alive.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int, ...]
+# Weak references to recorders, so that a tensor that outlives a tape does not keep it.
+Watchers = tuple[weakref.ref[Any], ...]
+
+_new_id = itertools.count().__next__
+
+
+class Key:
+    __slots__ = ("dtype", "id", "shape", "watchers")
+
+    def __init__(self, shape: Shape, dtype: np.dtype[Any], watchers: Watchers = ()) -> None:
+        # Ids grow with time, so an op's output has a larger id than its inputs.
+        self.id = _new_id()
+        self.shape = shape
+        self.dtype = dtype
+        self.watchers = watchers
+
+    def __del__(self) -> None:
+        for watcher in self.watchers:
+            recorder = watcher()
+            if recorder is not None:
+                recorder.forget(self.id)
+
+
+class SiblingKey(Key):
+    """The key of one output among several, none of which is forgotten until all can be.
+
+    The rule of `eigh` reads the eigenvectors even if the user kept only the eigenvalues, and an
+    enclosing recorder must still know them then, or the second derivative comes out wrong.
+    """
+
+    __slots__ = ("family", "member")
+
+    def __init__(self, family: tuple[Key, ...], position: int) -> None:
+        self.family = family
+        self.member = member = family[position]
+        self.id, self.shape, self.dtype = member.id, member.shape, member.dtype
+
+    @property
+    def watchers(self) -> Watchers:
+        return self.member.watchers
+
+    @watchers.setter
+    def watchers(self, watchers: Watchers) -> None:
+        self.member.watchers = watchers
+
+    def __del__(self) -> None:
+        """The family's own keys tell the watchers, once the last sibling has let go of them."""
+
+
+# Stands in the place of a key for an array that the user still owns and may change.
+BORROWED = Key((), np.dtype(bool))
+
+Keys = Sequence[Key | None]

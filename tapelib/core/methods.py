@@ -1,0 +1,166 @@
+"""ndarray's operators and methods, each handing over to tapelib's version of a NumPy call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tapelib.core.overrides import OPERATIONS, UFUNCS
+from tapelib.errors import InvalidTypeError
+
+if TYPE_CHECKING:
+    from tapelib.core.tensor import Tensor
+
+    Binary = Callable[[Any, Any], Tensor]
+
+
+def _unary(ufunc: np.ufunc) -> Callable[[Any], Tensor]:
+    return lambda self: UFUNCS[ufunc](self)
+
+
+def _binary(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
+    """The forward, reflected and in-place forms of an operator."""
+    return (
+        lambda self, other: UFUNCS[ufunc](self, other),
+        lambda self, other: UFUNCS[ufunc](other, self),
+        lambda self, other: OPERATIONS["in_place"](ufunc, self, other),
+    )
+
+
+def _equality(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
+    def compare(self: Any, other: Any) -> Any:
+        try:
+            return UFUNCS[ufunc](self, other)
+        except InvalidTypeError:
+            # `x == None` and `x == "auto"` are questions, not mistakes.
+            return NotImplemented
+
+    return compare
+
+
+def _method(function: Any) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.__array_function__(function, (), (self, *args), kwargs)
+
+    method.__name__ = function.__name__
+    method.__doc__ = f"As `numpy.ndarray.{function.__name__}`."
+    return method
+
+
+def _operation(name: str) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return OPERATIONS[name](self, *args, **kwargs)
+
+    method.__name__ = name
+    method.__doc__ = f"As `numpy.ndarray.{name}`."
+    return method
+
+
+def _part(function: Any) -> Any:
+    return property(function, lambda self, value: function(self).__setitem__(..., value))
+
+
+class ArrayMethods:
+    __slots__ = ()
+
+    __add__, __radd__, __iadd__ = _binary(np.add)
+    __sub__, __rsub__, __isub__ = _binary(np.subtract)
+    __mul__, __rmul__, __imul__ = _binary(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _binary(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _binary(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _binary(np.remainder)
+    __pow__, __rpow__, __ipow__ = _binary(np.power)
+    __matmul__, __rmatmul__, __imatmul__ = _binary(np.matmul)
+    __and__, __rand__, __iand__ = _binary(np.bitwise_and)
+    __or__, __ror__, __ior__ = _binary(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _binary(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _binary(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _binary(np.right_shift)
+    __divmod__, __rdivmod__ = _binary(np.divmod)[:2]
+    __lt__, __gt__ = _binary(np.less)[:2]
+    __le__, __ge__ = _binary(np.less_equal)[:2]
+    __eq__ = _equality(np.equal)
+    __ne__ = _equality(np.not_equal)
+    __neg__ = _unary(np.negative)
+    __pos__ = _unary(np.positive)
+    __abs__ = _unary(np.absolute)
+    __invert__ = _unary(np.invert)
+    conj = conjugate = _unary(np.conjugate)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return OPERATIONS["getitem"](self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        OPERATIONS["setitem"](self, index, value)
+
+    def __len__(self: Any) -> int:
+        if not self.shape:
+            raise InvalidTypeError("A 0-d Tensor has no length and cannot be iterated over.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
+
+    T = property(np.transpose)
+    mT = property(np.matrix_transpose)
+    real = _part(np.real)
+    imag = _part(np.imag)
+
+    def reshape(self: Any, *shape: Any, **options: Any) -> Tensor:
+        """As `numpy.ndarray.reshape`."""
+        return np.reshape(self, shape[0] if len(shape) == 1 else shape, **options)
+
+    def transpose(self: Any, *axes: Any) -> Tensor:
+        """As `numpy.ndarray.transpose`."""
+        return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)  # type: ignore[return-value]
+
+    def copy(self: Any, order: Any = "C") -> Tensor:
+        """As `numpy.ndarray.copy`. The copy carries the derivative."""
+        return np.copy(self, order)  # type: ignore[return-value]
+
+    def flatten(self: Any, order: Any = "C") -> Tensor:
+        """As `numpy.ndarray.flatten`."""
+        return np.ravel(self, order).copy()  # type: ignore[return-value]
+
+    def fill(self, value: Any) -> None:
+        """As `numpy.ndarray.fill`."""
+        self[...] = np.reshape(value, ())
+
+    astype = _operation("astype")
+    all = _method(np.all)
+    any = _method(np.any)
+    argmax = _method(np.argmax)
+    argmin = _method(np.argmin)
+    argpartition = _method(np.argpartition)
+    argsort = _method(np.argsort)
+    choose = _method(np.choose)
+    cumprod = _method(np.cumprod)
+    cumsum = _method(np.cumsum)
+    diagonal = _method(np.diagonal)
+    dot = _method(np.dot)
+    max = _method(np.max)
+    mean = _method(np.mean)
+    min = _method(np.min)
+    nonzero = _method(np.nonzero)
+    prod = _method(np.prod)
+    put = _method(np.put)
+    ravel = _method(np.ravel)
+    repeat = _method(np.repeat)
+    round = _method(np.round)
+    searchsorted = _method(np.searchsorted)
+    squeeze = _method(np.squeeze)
+    std = _method(np.std)
+    sum = _method(np.sum)
+    swapaxes = _method(np.swapaxes)
+    take = _method(np.take)
+    trace = _method(np.trace)
+    var = _method(np.var)
+
+    def clip(self: Any, min: Any = None, max: Any = None, out: Any = None) -> Tensor:
+        """As `numpy.ndarray.clip`."""
+        return np.clip(self, min, max, out=out)

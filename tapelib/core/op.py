@@ -1,0 +1,97 @@
+"""`Op`: a kernel and its derivative rules, as the recorders see them.
+
+An op is called with its *operands*, the arrays that it may be differentiated by, and then its
+*params*, such as an axis. Rules find their arguments in one flat tuple,
+
+    saved = (out, *params, *operands)
+
+in which the tape has put None for every array that the rules it needs do not read.
+`tapelib.ops.declare` builds ops from plain formulas.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from tapelib.core.keys import Key
+
+# A raw NumPy array or scalar, a Python number, or a Tensor: rules are written for all of them.
+Array = Any
+Values = tuple[Array, ...]
+Params = tuple[Any, ...]
+Saved = tuple[Any, ...]
+OUT = 0
+
+# pull(cotangent, saved, the operand's key) gives the operand's share of the cotangent, or None.
+# The backward walk then sums it over broadcast axes and casts it to the operand's dtype.
+Pull = Callable[[Any, Saved, Key], Any]
+
+
+class Plan(NamedTuple):
+    """What the tape does for one choice of tracked operands."""
+
+    # An operand's position and its rule. None stands for the rule that passes the cotangent on.
+    steps: tuple[tuple[int, Pull | None], ...]
+    # Turns (out, *params, *operands, None) into `saved`.
+    keep: Callable[[tuple[Any, ...]], Saved]
+    kept_operands: tuple[int, ...]
+
+
+class Op:
+    """An op without a derivative. Subclasses add the rules."""
+
+    differentiable = False
+    # True if the kernel returns a tuple of arrays.
+    several_outputs = False
+    # True if the rules run the user's code.
+    custom = False
+    # Work that all the pulls share: common(cotangent, saved) gives them their first argument.
+    common: Callable[[Any, Saved], Any] | None = None
+    # The operand whose pull returns the cotangent's own buffer, possibly after writing to it.
+    hands_down: int | None = None
+
+    def __init__(self, name: str, kernel: Callable[..., Any], param_count: int = 0) -> None:
+        self.name = name
+        self.kernel = kernel
+        self.param_count = param_count
+        self.plans: dict[tuple[bool, ...], Plan] = {}
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+    def pull(self, position: int) -> Pull | None:
+        raise NotImplementedError
+
+    def reads(self, position: int) -> Collection[int]:
+        """The places in `saved` that the pull of this operand reads."""
+        raise NotImplementedError
+
+    def jvp(self, tangents: Sequence[Array | None], saved: Saved, out: Any) -> Any:
+        """The output's tangent, given the output's key and None for operands that have none.
+
+        With several outputs, both `out` and the result are sequences.
+        """
+        raise NotImplementedError
+
+    def plan(self, tracked: tuple[bool, ...]) -> Plan:
+        positions = [position for position, flag in enumerate(tracked) if flag]
+        first_operand = 1 + self.param_count
+        places = {place for position in positions for place in self.reads(position)}
+        dropped = -1
+        length = max(places, default=dropped) + 1
+        plan = Plan(
+            tuple((position, self.pull(position)) for position in positions),
+            picker([place if place in places else dropped for place in range(length)]),
+            tuple(place - first_operand for place in places if place >= first_operand),
+        )
+        # An op with many operands, such as `stack`, has too many combinations to remember.
+        if len(tracked) <= 4:
+            self.plans[tracked] = plan
+        return plan
+
+
+def picker(places: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """Like `itemgetter(*places)`, but the result is a tuple for any number of places."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))

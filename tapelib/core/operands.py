@@ -1,0 +1,89 @@
+"""Turning what people pass, such as lists and pandas columns, into what ops take."""
+
+from typing import Any
+
+import numpy as np
+
+from tapelib.core.op import Array
+from tapelib.core.overrides import OPERATIONS
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.errors import InvalidTypeError
+
+NUMERIC = "biufc"
+INEXACT = "fc"
+PYTHON_SCALARS = frozenset({bool, int, float, complex})
+SCALARS = PYTHON_SCALARS | {
+    kind for kind in np.sctypeDict.values() if np.dtype(kind).kind in NUMERIC
+}
+
+
+def holds_tensor(value: Any) -> bool:
+    """Whether `value` is a Tensor, or a list or tuple with one somewhere inside."""
+    if isinstance(value, (list, tuple)):
+        # Looking at the set of types first keeps a long list of numbers at C speed.
+        return not set(map(type, value)) <= SCALARS and any(map(holds_tensor, value))
+    return isinstance(value, Tensor)
+
+
+def as_operand(value: Any) -> Array:
+    """`value` as a Tensor, a numeric ndarray, or a number.
+
+    Python numbers stay as they are, because NumPy lets them take on the other operand's dtype.
+    """
+    if isinstance(value, Tensor) or type(value) in SCALARS:
+        return value
+    if type(value) is not np.ndarray:
+        if holds_tensor(value):
+            return OPERATIONS["from_nested"](value)
+        if isinstance(value, np.ndarray) and type(value).__mul__ is not np.ndarray.__mul__:
+            raise InvalidTypeError(
+                f"Cannot use a {type(value).__name__} with a Tensor: it has arithmetic of its "
+                "own, which would be lost. Convert it to a plain array first, with np.asarray(a) "
+                "or, for a masked array, a.filled(value) or a.compressed()."
+            )
+    array = np.asarray(value)
+    if array.dtype.kind in NUMERIC:
+        return array
+    if array.dtype == object:
+        items = array.tolist()
+        if holds_tensor(items):
+            return as_operand(items)
+        if (array := np.asarray(items)).dtype.kind in NUMERIC:
+            return array
+    raise InvalidTypeError(
+        f"Expected numbers, but got {describe(value)}. Convert it first, for instance with "
+        "np.asarray(value, dtype=float)."
+    )
+
+
+def as_array(value: Any) -> Array:
+    """Like `as_operand`, but the result always has a shape and a dtype."""
+    operand = as_operand(value)
+    return np.asarray(operand)[()] if type(operand) in PYTHON_SCALARS else operand
+
+
+def as_tensor(value: Any) -> Tensor:
+    """A Tensor with the present value of `value`, which later writes to `value` do not reach."""
+    array = as_array(value)
+    if isinstance(array, Tensor):
+        tensor = array._read()
+        return wrap(tensor._value, tensor._key)
+    return wrap(array.copy(order="K") if isinstance(array, np.ndarray) else array)
+
+
+def is_numeric(value: Any) -> bool:
+    """Whether `value` is an operand as it stands."""
+    if type(value) is np.ndarray:
+        return value.dtype.kind in NUMERIC
+    return isinstance(value, Tensor) or type(value) in SCALARS
+
+
+def is_inexact(array: Array) -> bool:
+    return array.dtype.kind in INEXACT
+
+
+def describe(value: Any) -> str:
+    """A value as error messages name it."""
+    if isinstance(value, (Tensor, np.ndarray)):
+        return f"a {type(value).__name__} of shape {value.shape} and dtype {value.dtype}"
+    return "None" if value is None else f"a value of type {type(value).__name__}"

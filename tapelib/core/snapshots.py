@@ -1,0 +1,35 @@
+"""Saving a plain array, which its owner may change before the backward pass reads it."""
+
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Up to this size a new copy is quicker than a comparison, and costs little memory.
+_SMALL_BYTES = 8192
+
+# The latest snapshot of each large array, for as long as some tape holds it.
+_latest: weakref.WeakValueDictionary[Any, NDArray[Any]] = weakref.WeakValueDictionary()
+
+
+def snapshot(array: NDArray[Any]) -> NDArray[Any]:
+    """A copy of `array` that nobody will write to.
+
+    A loop that multiplies by the same matrix a thousand times gets the same copy a thousand
+    times, so long as the matrix has not changed. Only its contents can prove that: a read-only
+    flag does not bind views made earlier, and NumPy counts no writes.
+    """
+    if array.nbytes <= _SMALL_BYTES:
+        return array.copy(order="K")
+    place = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
+    copy = _latest.get(place)
+    if copy is None or not np.array_equal(_bits(copy), _bits(array)):
+        copy = _latest[place] = array.copy(order="K")
+    return copy
+
+
+def _bits(array: NDArray[Any]) -> NDArray[Any]:
+    """`array` in a form in which NaN equals itself and -0.0 differs from 0.0."""
+    size = array.itemsize
+    return array.view(f"u{size}" if size <= 8 else f"V{size}")

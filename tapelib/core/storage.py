@@ -1,0 +1,130 @@
+"""What tensors that alias each other share.
+
+A tensor's value is never written to, so aliasing is kept beside it. Each alias has a `View` of
+one `Storage`. A write changes the storage and raises its version, and an alias that finds itself
+behind reads its part again. `tapelib.ops.views` does the reading and writing, with ordinary ops.
+"""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tapelib.core.keys import Key, Shape
+from tapelib.core.tensor import Tensor, wrap
+
+# Two threads that start to watch one tensor together must not each give it a key.
+_keying = threading.RLock()
+
+
+class Window(NamedTuple):
+    """Where a view's elements lie in its storage's buffer, in bytes.
+
+    However many slices, transposes and reshapes made the view, this is all that remains of them.
+    The same window applies to the buffer's tangent and cotangent.
+    """
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    offset: int
+    strides: tuple[int, ...]
+
+    def onto(self, buffer: NDArray[Any]) -> NDArray[Any]:
+        contiguous = np.asarray(buffer, order="C")
+        return np.ndarray(self.shape, self.dtype, contiguous.data, self.offset, self.strides)
+
+    def may_overlap(self) -> bool:
+        """Whether one element can appear twice, as in a broadcast or a sliding window."""
+        extent = self.dtype.itemsize
+        for stride, length in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if length > 1:
+                if stride < extent:
+                    return True
+                extent += stride * (length - 1)
+        return False
+
+
+class Storage:
+    __slots__ = ("buffer", "exclusive", "origin", "version", "watched")
+
+    def __init__(self, root: Tensor) -> None:
+        # The root's first value. Only its place in memory matters: windows are measured from it.
+        self.origin: NDArray[Any] = root._value
+        # The present contents. From the first write on, their axes are in memory order.
+        self.buffer = wrap(root._value, root._key)
+        # True if nothing else holds the buffer's memory, so that a write need not copy it.
+        self.exclusive = False
+        self.version = 0
+        # Views that were watched since the last write. The buffer does not know their keys yet.
+        self.watched: dict[Window | None, Tensor] = {}
+
+
+class View:
+    __slots__ = ("_window", "storage", "template", "version")
+
+    def __init__(self, storage: Storage, template: NDArray[Any], version: int) -> None:
+        self.storage = storage
+        # This view of `storage.origin`. NumPy made it, so its layout, and whether it may be
+        # written to, are exactly what they would be without tapelib.
+        self.template = template
+        # The version of the storage that the tensor's value and key belong to.
+        self.version = version
+        self._window: Window | None = None
+
+    @property
+    def window(self) -> Window | None:
+        """This view's window, or None if it is the buffer as it stands."""
+        template, origin = self.template, self.storage.origin
+        if template is origin and origin.flags.c_contiguous:
+            return None
+        if self._window is None:
+            offset = _address(template) - _address(origin) if template.size else 0
+            self._window = Window(template.shape, template.dtype, offset, template.strides)
+        return self._window
+
+
+def _address(array: NDArray[Any]) -> int:
+    return array.__array_interface__["data"][0]
+
+
+def memory_order(array: NDArray[Any]) -> tuple[int, ...]:
+    """The axes of `array`, from the one that moves slowest through memory to the fastest."""
+    return tuple(sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis])))
+
+
+def view_of(tensor: Tensor) -> View:
+    """The view of an array-valued tensor, which gets a storage of its own if it had none."""
+    if tensor._view is None:
+        value = tensor._value
+        flags = value.flags
+        # A gradient's value, for one, may be a broadcast. To the user it is an ordinary array.
+        if not flags.writeable or not (
+            flags.c_contiguous or value.transpose(memory_order(value)).flags.c_contiguous
+        ):
+            tensor._value = value.copy(order="K")
+        tensor._view = View(Storage(tensor), tensor._value, 0)
+    return tensor._view
+
+
+def key_for_watching(tensor: Tensor) -> Key:
+    """The key of a tensor's present value, which gets one if it had none."""
+    with _keying:
+        tensor = tensor._read() if tensor._view is not None else tensor
+        key = tensor._key = tensor._key or Key(tensor.shape, tensor.dtype)
+        view = tensor._view
+        if view is not None and key is not view.storage.buffer._key:
+            # Or the key would be lost with the next write to any other part of the storage.
+            view.storage.watched[view.window] = wrap(tensor._value, key)
+    return key
+
+
+def layout_of(array: Any) -> NDArray[Any]:
+    """An ndarray that lies in memory as `array` would without tapelib. Its contents may be old."""
+    if not isinstance(array, Tensor):
+        return np.asarray(array)
+    if type(array) is Tensor and type(array._value) is np.ndarray:
+        return view_of(array).template
+    return np.asarray(array._value)

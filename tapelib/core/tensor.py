@@ -1,0 +1,201 @@
+"""`Tensor`: an array whose ops pass through the chain of handlers."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tapelib.core import conversions
+from tapelib.core.keys import Key, Shape
+from tapelib.core.methods import ArrayMethods
+from tapelib.core.overrides import FUNCTIONS, OPERATIONS, UFUNCS
+from tapelib.errors import InvalidTypeError, InvalidValueError
+
+if TYPE_CHECKING:
+    from tapelib.core.storage import View
+
+
+class Tensor(ArrayMethods):
+    """An array that can carry a derivative. Use it as you would an ndarray.
+
+    Create one with `tapelib.constant`; `Tensor(value)` does the same.
+    """
+
+    # `_value` is a NumPy array or scalar that nobody writes to, so recorders and other tensors
+    # can share it. A write gives the tensor a new value and a new key; `_view` is how the tensors
+    # that alias it find out. `_watched_as` is set by tapes, which need the key it had before.
+    __slots__ = ("__weakref__", "_key", "_value", "_view", "_watched_as")
+    _value: Any
+    _key: Key | None
+    _view: View | None
+    _watched_as: dict[Any, Key]
+
+    # Makes `series * tensor` come here, rather than pandas converting the tensor.
+    __pandas_priority__ = 5000
+
+    def __init__(self, value: Any, dtype: DTypeLike | None = None) -> None:
+        copy = OPERATIONS["copy_in"](value, dtype)
+        self._value, self._key, self._view = copy._value, copy._key, None
+
+    def _read(self) -> Tensor:
+        """A tensor whose `_value` and `_key` are those that this one has now."""
+        view = self._view
+        if view is not None and view.version != view.storage.version:
+            OPERATIONS["refresh"](self)
+        return self
+
+    def _peek(self) -> Any:
+        """The present value, for a use that has no derivative."""
+        return self._read()._value
+
+    @property
+    def shape(self) -> Shape:
+        return self._value.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._value.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._value.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    # NumPy's hooks
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if method == "__call__" and not kwargs and ufunc in UFUNCS:
+            return UFUNCS[ufunc](*inputs)
+        return OPERATIONS["ufunc"](ufunc, method, inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function in FUNCTIONS:
+            return FUNCTIONS[function](*args, **kwargs)
+        return OPERATIONS["without_rule"](function, args, kwargs)
+
+    # Detaching on purpose
+
+    def _detach(self) -> Any:
+        tensor = self._read()
+        conversions.refuse_inside_rule(tensor._key)
+        return tensor._value
+
+    def numpy(self) -> NDArray[Any]:
+        """A writable copy as an ndarray, 0-d for a scalar. It carries no derivative."""
+        return np.array(self._detach())
+
+    def item(self, *index: Any) -> Any:
+        """One element as a Python number. It carries no derivative."""
+        return self._detach().item(*index)
+
+    def tolist(self) -> Any:
+        """The elements as nested lists of Python numbers. They carry no derivative."""
+        return self._detach().tolist()
+
+    # Conversions that could lose a derivative unnoticed
+
+    def _convert(self, conversion: tuple[str, str]) -> Any:
+        tensor = self._read()
+        conversions.refuse_if_tracked(tensor._key, conversion)
+        return tensor._value
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        value = self._convert(conversions.TO_ARRAY)
+        if copy is False:
+            raise InvalidValueError("A Tensor does not share its memory: allow a copy.")
+        return np.array(value, dtype)
+
+    def __float__(self) -> float:
+        return float(self._convert(conversions.TO_NUMBER))
+
+    def __complex__(self) -> complex:
+        return complex(self._convert(conversions.TO_NUMBER))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor, (self._convert(conversions.TO_EXPORT),)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return np.array(self._convert(conversions.TO_EXPORT)).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def __copy__(self) -> Tensor:
+        return self.copy(order="K")
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.__copy__()
+
+    # Conversions that are constant between their jumps, and so lose nothing
+
+    def __bool__(self) -> bool:
+        return bool(self._peek())
+
+    def __int__(self) -> int:
+        return int(self._peek())
+
+    def __trunc__(self) -> int:
+        return int(self._peek())
+
+    def __floor__(self) -> int:
+        return math.floor(self._peek())
+
+    def __ceil__(self) -> int:
+        return math.ceil(self._peek())
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self._peek()) if ndigits is None else self.round(ndigits)
+
+    def __index__(self) -> int:
+        return operator.index(self._peek())
+
+    def __hash__(self) -> int:
+        # A cache keyed by a float's value would hand back another tensor's derivative.
+        if not isinstance(self._value, (np.integer, np.bool)):
+            raise InvalidTypeError("unhashable type: 'Tensor' (only integer scalars have a hash)")
+        return hash(self._value)
+
+    def __repr__(self) -> str:
+        prefix = f"{type(self).__name__}("
+        text = np.array2string(np.asarray(self._peek()), separator=", ", prefix=prefix)
+        return f"{prefix}{text}, dtype={self.dtype})"
+
+    def __str__(self) -> str:
+        return str(self._peek())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._peek(), spec)
+
+
+def wrap(value: Any, key: Key | None = None) -> Tensor:
+    """A tensor around `value` itself, which nobody may write to afterwards."""
+    tensor = object.__new__(Tensor)
+    tensor._value, tensor._key, tensor._view = value, key, None
+    return tensor
+
+
+def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:
+    """A new Tensor that holds a copy of `value`, with NumPy's dtype for it unless one is given.
+
+    Large data is best converted once like this, since a tape has to guard a plain array against
+    changes at each use. A copy of tracked tensors keeps their derivative; see `stop_gradient`.
+
+    >>> tl.constant([1.0, 2.0])
+    Tensor([1., 2.], dtype=float64)
+    """
+    return Tensor(value, dtype)

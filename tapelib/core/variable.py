@@ -1,0 +1,100 @@
+"""`Variable`: a tensor that keeps its identity while its value is replaced."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, Self
+
+import numpy as np
+
+from tapelib.core import conversions
+from tapelib.core.chain import current
+from tapelib.core.keys import Key
+from tapelib.core.operands import as_operand, describe
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.errors import InvalidTypeError, InvalidValueError
+
+
+class Variable(Tensor):
+    """A parameter. Tapes watch a trainable variable as soon as it is read.
+
+    Each read is a snapshot, and the gradients of all reads add up. Neither the initial value nor
+    an assignment carries a derivative.
+
+    >>> w = tl.Variable([1.0, 2.0])
+    >>> with tl.GradientTape() as tape:
+    ...     loss = np.sum(w * w)
+    >>> w.assign_sub(0.25 * tape.gradient(loss, w))
+    Variable([0.5, 1. ], dtype=float64)
+    """
+
+    __slots__ = ("name", "trainable")
+    _key: Key
+
+    # An update reads the value and then replaces it; two threads must not interleave those.
+    _updating = threading.RLock()
+
+    def __init__(self, value: Any, trainable: bool = True, name: str | None = None) -> None:
+        self._value = np.array(_plain(value))[()]
+        # All snapshots share this key, which is why their gradients add up.
+        self._key = Key(self.shape, self.dtype)
+        self._view = None
+        self.trainable = trainable
+        self.name = name
+
+    def _read(self) -> Tensor:
+        snapshot = wrap(self._value, self._key)
+        for handler in current().handlers:
+            snapshot = handler.read_variable(self, snapshot)
+        return snapshot
+
+    def assign(self, value: Any) -> Self:
+        """Replace the value with one of the same shape, and return the variable."""
+        return self._update(lambda _, new: new, value)
+
+    def assign_add(self, delta: Any) -> Self:
+        """Add `delta`, which has the variable's shape, and return the variable."""
+        return self._update(np.add, delta)
+
+    def assign_sub(self, delta: Any) -> Self:
+        """Subtract `delta`, which has the variable's shape, and return the variable."""
+        return self._update(np.subtract, delta)
+
+    def _update(self, combine: Any, value: Any) -> Self:
+        given = np.asarray(_plain(value))
+        if given.shape != self.shape:
+            raise InvalidValueError(
+                f"Cannot assign a value of shape {given.shape} to {describe(self)}. Assignment "
+                "does not broadcast; use np.broadcast_to(value, variable.shape) if you mean to."
+            )
+        if not np.can_cast(given.dtype, self.dtype, "same_kind"):
+            raise InvalidTypeError(
+                f"Cannot assign a value of dtype {given.dtype} to {describe(self)} without "
+                "losing part of it. Create the variable with the wider dtype, or cast the value."
+            )
+        with self._updating:
+            updated = np.array(combine(self._value, given), self.dtype)[()]
+            if not any(handler.assign_variable(self, updated) for handler in current().handlers):
+                self._value = updated
+        return self
+
+    def __repr__(self) -> str:
+        # Looking at a variable, in a debugger say, is not a read that a tape should notice.
+        prefix = "Variable("
+        text = np.array2string(np.asarray(self._value), separator=", ", prefix=prefix)
+        name = "" if self.name is None else f", name={self.name!r}"
+        return f"{prefix}{text}, dtype={self.dtype}{name})"
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Variable, (self._convert(conversions.TO_EXPORT), self.trainable, self.name)
+
+    def __copy__(self) -> Variable:
+        return Variable(self._convert(conversions.TO_NEW_VARIABLE), self.trainable, self.name)
+
+
+def _plain(value: Any) -> Any:
+    operand = as_operand(value)
+    return operand._peek() if isinstance(operand, Tensor) else operand

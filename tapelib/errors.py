@@ -1,0 +1,42 @@
+"""The errors that tapelib raises.
+
+Each is a `TapelibError` and also the built-in exception that fits, so either can be caught.
+"""
+
+__all__ = [
+    "CaptureError",
+    "ConversionError",
+    "InvalidTypeError",
+    "InvalidValueError",
+    "NoRuleError",
+    "StateError",
+    "TapelibError",
+]
+
+
+class TapelibError(Exception):
+    """Base class of every error that tapelib raises."""
+
+
+class InvalidTypeError(TapelibError, TypeError):
+    """An argument, or what a rule returned, is of the wrong kind."""
+
+
+class InvalidValueError(TapelibError, ValueError):
+    """An argument, or what a rule returned, has the wrong shape, count or value."""
+
+
+class StateError(TapelibError, RuntimeError):
+    """A recorder was used when or where it cannot work, such as a tape that is consumed."""
+
+
+class ConversionError(TapelibError, TypeError):
+    """A tracked tensor was about to become a plain value, which cannot carry its derivative."""
+
+
+class CaptureError(TapelibError, TypeError):
+    """A function with its own rule used a tracked tensor that the rule knows nothing about."""
+
+
+class NoRuleError(TapelibError, TypeError, NotImplementedError):
+    """A tracked tensor reached a function, or an option of one, that has no derivative rule."""

@@ -1,0 +1,116 @@
+"""Nests: tuples, lists, dicts, namedtuples and dataclasses of values, to any depth.
+
+`None` is an empty nest. Anything else is a leaf. A nest serves as the description of its own
+structure, so there is no separate "tree definition" type.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from tapelib.errors import InvalidValueError
+
+Nest = Any
+
+
+def _children(node: Nest) -> dict[Any, Nest] | None:
+    """The children of `node` by position, key or field name, or None for a leaf."""
+    if isinstance(node, (tuple, list)):
+        return dict(enumerate(node))
+    if isinstance(node, dict):
+        return node
+    if node is None:
+        return {}
+    if hasattr(type(node), "__dataclass_fields__"):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return None
+
+
+def _with_children(node: Nest, children: dict[Any, Nest]) -> Nest:
+    if node is None:
+        return None
+    if isinstance(node, (tuple, list)):
+        return getattr(type(node), "_make", type(node))(children.values())
+    # Copying skips __init__ and __post_init__, whose checks and conversions were written for
+    # the original values: a gradient need not be positive just because its parameter is.
+    duplicate = copy.copy(node)
+    for name, child in children.items():
+        if isinstance(node, dict):
+            duplicate[name] = child
+        else:
+            object.__setattr__(duplicate, name, child)
+    return duplicate
+
+
+def _step(node: Nest, name: Any) -> str:
+    return f"[{name!r}]" if isinstance(node, (tuple, list, dict)) else f".{name}"
+
+
+def is_leaf(node: Nest) -> bool:
+    return _children(node) is None
+
+
+def leaves(nest: Nest) -> list[Any]:
+    children = _children(nest)
+    if children is None:
+        return [nest]
+    return [leaf for child in children.values() for leaf in leaves(child)]
+
+
+def paths(nest: Nest, root: str) -> Iterator[str]:
+    """How the user would spell each leaf, such as `params['w'][0]`."""
+    children = _children(nest)
+    if children is None:
+        yield root
+    else:
+        for name, child in children.items():
+            yield from paths(child, root + _step(nest, name))
+
+
+def map_leaves(function: Callable[[Any], Any], nest: Nest) -> Nest:
+    children = _children(nest)
+    if children is None:
+        return function(nest)
+    return _with_children(
+        nest, {name: map_leaves(function, child) for name, child in children.items()}
+    )
+
+
+def rebuild(template: Nest, new_leaves: Iterable[Any]) -> Nest:
+    """A nest shaped like `template` that holds `new_leaves`."""
+    remaining = iter(new_leaves)
+    return map_leaves(lambda _: next(remaining), template)
+
+
+def leaves_like(template: Nest, nest: Nest, root: str, expected: str) -> list[Any]:
+    """What `nest` holds at each leaf of `template`.
+
+    Dicts are matched by key, and lists match tuples. Whatever stands at a leaf's place is taken
+    whole, so it may be a list of numbers or None. `root` and `expected` name the two nests in
+    the error for a mismatch.
+    """
+    wanted = _children(template)
+    if wanted is None:
+        return [nest]
+    given = _children(nest)
+    if given is None or given.keys() != wanted.keys():
+        raise InvalidValueError(
+            f"{root} must mirror {expected}: expected {_outline(template)}, got {_outline(nest)}."
+        )
+    return [
+        leaf
+        for name, child in wanted.items()
+        for leaf in leaves_like(child, given[name], root + _step(template, name), expected)
+    ]
+
+
+def _outline(node: Nest) -> str:
+    children, kind = _children(node), type(node).__name__
+    if node is None:
+        return "None"
+    if children is None:
+        return f"a single {kind}"
+    if isinstance(node, (tuple, list)):
+        return f"a {kind} of {len(children)}"
+    return f"a {kind} with {list(children)}"

@@ -1,0 +1,79 @@
+"""Diagonals and triangles."""
+
+from typing import Any
+
+import numpy as np
+
+from tapelib.core.op import Array
+from tapelib.core.operands import as_array
+from tapelib.errors import InvalidValueError
+from tapelib.numpy._declare import axes_of, composite
+from tapelib.ops import logic
+from tapelib.ops.declare import linear
+from tapelib.ops.indexing import Patch, write_part
+from tapelib.ops.table import Call, Draw, call
+from tapelib.ops.views import view
+
+
+def _diagonal_index(length: int, offset: int) -> tuple[Any, ...]:
+    steps = np.arange(length)
+    return (..., steps + max(-offset, 0), steps + max(offset, 0))
+
+
+# The diagonal of the last two axes.
+_diagonal = linear(
+    "diagonal",
+    lambda x, offset: x.diagonal(offset, -2, -1),
+    "x; offset",
+    transpose=lambda g, offset: Patch(g, None, _diagonal_index(g.shape[-1], offset)),
+    samples=lambda draw: [call(draw(2, 3, 4), 1), call(draw(5, 2), -1)],
+)
+
+
+def _samples(draw: Draw) -> list[Call]:
+    return [call(draw(5, 2)), call(draw(3, 2, 4), 1, -1, 0), call(draw(2, 2), 3)]
+
+
+@composite(np.diagonal, samples=_samples)
+def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
+    a = as_array(a)
+    if a.ndim < 2:
+        raise InvalidValueError("A diagonal needs an array of at least two dimensions.")
+    axes = axes_of((axis1, axis2), a.ndim)
+    if axes != (a.ndim - 2, a.ndim - 1):
+        a = np.moveaxis(a, axes, (-2, -1))
+    return view(a, _diagonal, int(offset))
+
+
+@composite(np.trace, samples=_samples)
+def trace(
+    a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None
+) -> Array:
+    return np.sum(diagonal(a, offset, axis1, axis2), -1, dtype)
+
+
+@composite(np.diag, samples=lambda draw: [call(draw(3)), call(draw(2), -1), call(draw(3, 4), 1)])
+def diag(v: Any, k: int = 0) -> Array:
+    v = as_array(v)
+    if v.ndim == 2:
+        return diagonal(v, k)
+    if v.ndim != 1:
+        raise InvalidValueError("Input must be 1- or 2-d.")
+    size = len(v) + abs(k)
+    return write_part(v, np.zeros((size, size), v.dtype), None, _diagonal_index(len(v), k), True)
+
+
+def _triangle_samples(draw: Draw) -> list[Call]:
+    return [call(draw(3, 3)), call(draw(2, 3, 4), 1), call(draw(3), -1)]
+
+
+@composite(np.tril, samples=_triangle_samples)
+def tril(m: Any, k: int = 0) -> Array:
+    m = as_array(m)
+    return logic.where(np.tri(*m.shape[-2:], k=k, dtype=bool), m, False)
+
+
+@composite(np.triu, samples=_triangle_samples)
+def triu(m: Any, k: int = 0) -> Array:
+    m = as_array(m)
+    return logic.where(np.tri(*m.shape[-2:], k=k - 1, dtype=bool), False, m)

@@ -1,0 +1,168 @@
+"""Arithmetic, powers, rounding, and the parts of complex numbers."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from tapelib.core.op import Array
+from tapelib.core.operands import as_array, as_operand
+from tapelib.core.overrides import UFUNCS
+from tapelib.ops.declare import constant_valued, elementwise, linear
+from tapelib.ops.rules import conjugate
+from tapelib.ops.table import NONZERO, POSITIVE, REALS, Domain, broadcasting
+from tapelib.ops.zero_wins import times
+
+elementwise(np.add, 1, 1, kernel=operator.add)
+elementwise(np.subtract, 1, -1, kernel=operator.sub)
+elementwise(np.multiply, lambda y: y, lambda x: x, kernel=operator.mul, promote=False)
+elementwise(
+    np.divide,
+    lambda y: 1 / y,
+    lambda y, out: -out / y,
+    domain=(REALS, NONZERO),
+    kernel=operator.truediv,
+)
+elementwise(np.negative, -1, kernel=operator.neg)
+elementwise(np.positive, 1, kernel=operator.pos)
+elementwise(np.reciprocal, lambda out: -out * out, domain=NONZERO)
+elementwise(np.square, lambda x: x + x)
+elementwise(np.sqrt, lambda out: 0.5 / out, domain=POSITIVE)
+elementwise(np.cbrt, lambda out: 1 / (3 * out * out), domain=NONZERO, real_only=True)
+
+# Zero wins in both partials, so x**0 is flat at x = 0 and 0**y is flat for y > 0.
+elementwise(
+    np.power,
+    lambda x, y: times(x ** (y - 1), y),
+    lambda x, out: times(out, np.log(x)),
+    domain=(POSITIVE, REALS),
+    kernel=operator.pow,
+)
+elementwise(
+    np.float_power,
+    lambda x, y: times(x ** (y - 1), y),
+    lambda x, out: times(out, np.log(x)),
+    domain=(POSITIVE, REALS),
+)
+_any_power = UFUNCS[np.power]
+
+
+def _squared(x: Array) -> Array:
+    return x**2
+
+
+_square = elementwise(_squared, lambda x: x + x)
+
+
+def _power(x: Array, y: Array) -> Array:
+    # Most powers are squares, whose rule is a third of the work.
+    return _square(x) if type(y) is int and y == 2 else _any_power(x, y)
+
+
+UFUNCS[np.power] = _power
+
+
+def nonzero(x: Array) -> Array:
+    """`x` with ones for its zeros: the divisor that gives a corner the slope 0."""
+    return np.where(x == 0, 1, x)
+
+
+elementwise(
+    np.absolute,
+    lambda x: conjugate(np.sign(x)),
+    domain=NONZERO,
+    kernel=operator.abs,
+)
+elementwise(np.fabs, lambda x: np.sign(x), domain=NONZERO, real_only=True)
+elementwise(
+    np.hypot,
+    lambda x, out: x / nonzero(out),
+    lambda y, out: y / nonzero(out),
+    domain=NONZERO,
+    real_only=True,
+)
+elementwise(
+    np.copysign, lambda x, y: np.sign(x) * np.copysign(1, y), 0, domain=NONZERO, real_only=True
+)
+elementwise(
+    np.ldexp, lambda y: np.exp2(y), 0, domain=(REALS, Domain(integer=True)), real_only=True
+)
+elementwise(np.nextafter, 1, 0, real_only=True)
+for _ufunc in (np.deg2rad, np.radians):
+    elementwise(_ufunc, math.pi / 180, real_only=True)
+for _ufunc in (np.rad2deg, np.degrees):
+    elementwise(_ufunc, 180 / math.pi, real_only=True)
+
+# Step functions are flat between their jumps, and are given the slope 0 at the jumps too.
+_BETWEEN_JUMPS = Domain(1.1, 1.4, signed=True)
+_DIVISION = (Domain(2.3, 2.7, signed=True), Domain(0.95, 1.05, signed=True))
+for _ufunc in (np.floor, np.ceil, np.trunc, np.rint, np.spacing, np.sign):
+    elementwise(_ufunc, 0, domain=_BETWEEN_JUMPS, real_only=True)
+elementwise(np.heaviside, 0, lambda x: x == 0, domain=NONZERO, real_only=True)
+elementwise(np.floor_divide, 0, 0, domain=_DIVISION, real_only=True, kernel=operator.floordiv)
+elementwise(
+    np.remainder, 1, lambda x, y: -(x // y), domain=_DIVISION, real_only=True, kernel=operator.mod
+)
+elementwise(
+    np.fmod, 1, lambda x, y, out: np.rint((out - x) / y), domain=_DIVISION, real_only=True
+)
+_real_sign = UFUNCS[np.sign]
+
+
+def _sign(x: Array) -> Array:
+    x = as_array(x)
+    # The sign of a complex number is its direction, which is no step function.
+    return x / nonzero(abs(x)) if x.dtype.kind == "c" else _real_sign(x)
+
+
+UFUNCS[np.sign] = _sign
+
+
+def _share_of_maximum(x: Array, y: Array) -> Array:
+    """1 where x is the larger, a half at a tie, and NaN where the maximum is NaN."""
+    above = x > y
+    share = above.astype(np.result_type(x, y))
+    if np.count_nonzero(above) + np.count_nonzero(x < y) == share.size:
+        return share
+    return np.where(x == y, 0.5, np.where((x != x) | (y != y), np.nan, share))[()]
+
+
+_share = constant_valued(_share_of_maximum, 2)
+
+
+def _share_among_numbers(share: Array, x: Array, y: Array) -> Array:
+    return np.where(np.isnan(x), 0, np.where(np.isnan(y), 1, share))
+
+
+elementwise(np.maximum, lambda x, y: _share(x, y), lambda x, y: _share(y, x))
+elementwise(np.minimum, lambda x, y: _share(y, x), lambda x, y: _share(x, y))
+elementwise(
+    np.fmax,
+    lambda x, y: _share_among_numbers(_share(x, y), x, y),
+    lambda x, y: _share_among_numbers(_share(y, x), y, x),
+)
+elementwise(
+    np.fmin,
+    lambda x, y: _share_among_numbers(_share(y, x), x, y),
+    lambda x, y: _share_among_numbers(_share(x, y), y, x),
+)
+
+real = elementwise(np.real, 1)
+imag = elementwise(np.imag, -1j)
+angle = elementwise(np.angle, lambda x: -1j / x, domain=NONZERO)
+UFUNCS[np.conjugate] = linear(
+    "conjugate",
+    np.conjugate,
+    "x",
+    transpose=lambda g: conjugate(g),
+    samples=broadcasting(REALS),
+)
+
+
+def _divmod(x: Any, y: Any) -> tuple[Array, Array]:
+    x, y = as_operand(x), as_operand(y)
+    return np.floor_divide(x, y), np.remainder(x, y)
+
+
+UFUNCS[np.divmod] = _divmod

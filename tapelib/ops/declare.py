@@ -1,0 +1,122 @@
+"""Declaring an op: its kernel, its derivative and the inputs to test it on, in one place.
+
+Each function here returns the op as a callable, which takes the operands and then the params.
+Given no Tensor it is just the kernel, so rules can call ops without knowing what they hold.
+`tapelib.ops.rules` says how to write the formulas.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tapelib.core.dispatch import apply, fast_path
+from tapelib.core.op import Op
+from tapelib.core.overrides import UFUNCS
+from tapelib.core.tensor import Tensor
+from tapelib.ops.rules import Elementwise, Formula, General, Linear, Signature
+from tapelib.ops.table import REALS, Domain, Samples, broadcasting, enter
+from tapelib.ops.zero_wins import times
+
+Rules = Formula | Sequence[Formula | None]
+OpFunction = Callable[..., Any]
+
+
+def elementwise(
+    function: Any,
+    *partials: Formula | complex,
+    domain: Domain | Sequence[Domain] = REALS,
+    real_only: bool = False,
+    kernel: Formula | None = None,
+    promote: bool = True,
+) -> OpFunction:
+    """Declare a function of `x`, `y` and `z` by its partial derivative in each.
+
+    A ufunc is hooked up to tensors as well. `kernel` is a quicker way to compute the same values,
+    such as an operator, which on scalars is ten times as fast as the ufunc. Unless `promote` is
+    off, a formula gets its arguments in the output's dtype.
+    """
+    op = Elementwise(function.__name__, kernel or function, partials, times, promote)
+    domains = [domain] * len(partials) if isinstance(domain, Domain) else domain
+    declared = _hook_up(function, op, len(partials))
+    enter(op.name, declared, broadcasting(*domains), real_only)
+    return declared
+
+
+def constant_valued(function: Any, operand_count: int, kernel: Formula | None = None) -> OpFunction:
+    """Declare a function without params whose result carries no derivative, such as `less`."""
+    return _hook_up(function, Op(function.__name__, kernel or function), operand_count)
+
+
+def linear(
+    name: str,
+    kernel: Formula,
+    signature: str,
+    *,
+    transpose: Rules,
+    samples: Samples,
+    real_only: bool = False,
+    hands_down: int | None = None,
+) -> OpFunction:
+    """Declare a linear op by its transpose (for complex arrays, its adjoint) in each operand.
+
+    None marks an integer or boolean operand. The formulas take the cotangent first.
+    """
+    names = Signature(signature)
+    op = Linear(name, kernel, names, _each(transpose))
+    op.hands_down = hands_down
+    return _declare(op, names, samples, real_only)
+
+
+def general(
+    name: str,
+    kernel: Formula,
+    signature: str,
+    *,
+    vjp: Rules,
+    jvp: Rules,
+    samples: Samples,
+    common: Formula | None = None,
+    real_only: bool = False,
+    several_outputs: bool = False,
+) -> OpFunction:
+    """Declare an op by both rules for each operand. They take the cotangent or tangent first.
+
+    `common` does the work that the reverse rules share, and they get its result in place of the
+    cotangent. With `several_outputs`, `out`, the cotangent and the forward results are tuples.
+    """
+    names = Signature(signature)
+    op = General(name, kernel, names, _each(vjp), _each(jvp), common)
+    op.several_outputs = several_outputs
+    return _declare(op, names, samples, real_only)
+
+
+def _each(rules: Rules) -> Sequence[Formula | None]:
+    return [rules] if callable(rules) else rules
+
+
+def _declare(op: Op, names: Signature, samples: Samples, real_only: bool) -> OpFunction:
+    function = _callable(op, None if names.variadic else len(names.operands))
+    enter(op.name, function, samples, real_only)
+    return function
+
+
+def _hook_up(function: Any, op: Op, operand_count: int) -> OpFunction:
+    if not isinstance(function, np.ufunc):
+        return _callable(op, operand_count)
+    UFUNCS[function] = fast_path(op, operand_count) if operand_count <= 2 else partial(apply, op)
+    return function
+
+
+def _callable(op: Op, operand_count: int | None) -> OpFunction:
+    kernel = op.kernel
+    if operand_count == 1 and not op.several_outputs:
+        unary = fast_path(op, 1)
+        return lambda x, *params: (unary if isinstance(x, Tensor) else kernel)(x, *params)
+    if operand_count == 2 and not op.several_outputs and not op.param_count:
+        binary = fast_path(op, 2)
+        return lambda x, y: (
+            binary if isinstance(x, Tensor) or isinstance(y, Tensor) else kernel
+        )(x, y)
+    return partial(apply, op)

@@ -1,0 +1,34 @@
+"""Bringing a rule's result to the shape and dtype of the array that it is a derivative of.
+
+Both modes do this once, after the rule, so no rule has to think about broadcasting or dtypes.
+"""
+
+from tapelib.core.keys import Key
+from tapelib.core.op import Array
+from tapelib.ops import arithmetic, reductions, shapes
+
+
+def fit_cotangent(g: Array, like: Key) -> Array:
+    """Add up the shares of all the places that the operand was broadcast to."""
+    if g.shape != like.shape:
+        extra = len(g.shape) - len(like.shape)
+        axes = [
+            axis
+            for axis, length in enumerate(g.shape)
+            if axis < extra or length != like.shape[axis - extra]
+        ]
+        g = reductions.sum_over(g, tuple(axes))
+        if g.shape != like.shape:
+            g = shapes.reshape(g, like.shape)
+    return _fit_dtype(g, like)
+
+
+def fit_tangent(t: Array, like: Key) -> Array:
+    t = _fit_dtype(t, like)
+    return t if t.shape == like.shape else shapes.broadcast_to(t, like.shape)
+
+
+def _fit_dtype(derivative: Array, like: Key) -> Array:
+    if derivative.dtype.kind == "c" and like.dtype.kind != "c":
+        derivative = arithmetic.real(derivative)
+    return derivative if derivative.dtype == like.dtype else shapes.cast(derivative, like.dtype)

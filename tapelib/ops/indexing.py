@@ -1,0 +1,160 @@
+"""Reading, overwriting and adding to part of an array, each at the cost of that part.
+
+The part is `x[index]`, or `window.onto(x)[index]` if there is a window. `index` has been through
+`normalise_index`. The two writing ops return the whole array; with `donate` the caller gives up
+`x`, which it must own, and they write into its memory.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tapelib.core.keys import Key
+from tapelib.core.op import Array
+from tapelib.core.snapshots import snapshot
+from tapelib.core.storage import Window
+from tapelib.core.tensor import Tensor
+from tapelib.ops.declare import linear
+from tapelib.ops.logic import where
+from tapelib.ops.table import Call, Draw, call
+
+_BASIC = frozenset({int, slice, type(None), type(Ellipsis)})
+
+
+def normalise_index(index: Any) -> tuple[Any, bool]:
+    """`index` in a form that cannot change later, and whether it is basic, giving a view."""
+    if type(index) in _BASIC:
+        return index, True
+    parts = tuple(map(_normalise_part, index if isinstance(index, tuple) else (index,)))
+    return parts, _BASIC.issuperset(map(type, parts))
+
+
+def _normalise_part(part: Any) -> Any:
+    if type(part) in _BASIC:
+        return part
+    if isinstance(part, Tensor):
+        part = part._peek()
+    elif isinstance(part, np.ndarray):
+        part = snapshot(np.asarray(part))
+    if isinstance(part, np.integer):
+        return int(part)
+    if isinstance(part, np.ndarray):
+        return np.asarray(part, order="C")
+    array = np.array(part)
+    # An empty list becomes a float array, which NumPy would not take as an index.
+    return array if array.size else array.astype(np.intp)
+
+
+def _may_repeat(index: Any) -> bool:
+    return type(index) is tuple and any(
+        type(part) is np.ndarray and part.dtype.kind != "b" and part.size > 1 for part in index
+    )
+
+
+class Patch(NamedTuple):
+    """A cotangent that is zero except for `part`. The backward walk adds it with `add_part`."""
+
+    part: Array
+    window: Window | None
+    index: Any  # type: ignore[assignment]
+
+
+def _read_part(x: Array, window: Window | None, index: Any, copy: bool) -> Array:
+    part = (x if window is None else window.onto(x))[index]
+    return part.copy(order="K") if copy and type(part) is np.ndarray else part
+
+
+def _target(x: Array, window: Window | None, donate: bool) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The array that a write returns, and the view of it that the index applies to."""
+    result = np.array(x, order="C", copy=None if donate else True)
+    return result, result if window is None else window.onto(result)
+
+
+def _write_part(value: Array, x: Array, window: Window | None, index: Any, donate: bool) -> Array:
+    result, target = _target(x, window, donate)
+    # Where an index repeats, the last write wins; but NumPy's order of writing follows the
+    # memory layout of the value, and the tangent's layout may be another.
+    target[index] = np.asarray(value, order="C") if _may_repeat(index) else value
+    return result
+
+
+def _add_part(value: Array, x: Array, window: Window | None, index: Any, donate: bool) -> Array:
+    result, target = _target(x, window, donate)
+    if window is not None and window.may_overlap():
+        # Both += and add.at would work on a copy of a target that overlaps itself.
+        flat = result.reshape(-1).view(window.dtype)
+        np.add.at(flat, _places(window)[index], value)
+    elif _may_repeat(index):
+        np.add.at(target, index, value)
+    else:
+        target[index] += value
+    return result
+
+
+def _places(window: Window) -> NDArray[Any]:
+    """For each element of the window, its number in the buffer."""
+    grids = np.indices(window.shape, sparse=True)
+    offsets = sum(grid * stride for grid, stride in zip(grids, window.strides, strict=True))
+    return np.broadcast_to((window.offset + offsets) // window.dtype.itemsize, window.shape)
+
+
+def _surviving_writes(g: Array, window: Window | None, index: Any) -> Array:
+    """The cotangent of written values: zero for those that a repeated index overwrote."""
+    part = read_part(g, window, index, True)
+    if not _may_repeat(index):
+        return part
+    # Only the indexed entries of this are touched, so the rest is never even paged in.
+    last_writer = np.empty((g if window is None else window).shape, np.intp)
+    writers = np.arange(part.size).reshape(part.shape)
+    last_writer[index] = writers
+    return where(last_writer[index] == writers, part, 0)
+
+
+def _samples(draw: Draw) -> list[Call]:
+    size = draw.dtype.itemsize
+    columns = Window((4, 3), draw.dtype, 0, (size, 4 * size))
+    return [
+        call(draw(2), draw(3, 4), None, (1, slice(None, None, 2)), False),
+        call(draw(3, 4), draw(3, 4), None, (np.array([2, 0, 2]),), False),
+        call(draw(), draw(3, 4), None, (draw.mask(3, 4),), False),
+        call(draw(3), draw(3, 4), columns, 2, False),
+    ]
+
+
+read_part = linear(
+    "getitem",
+    _read_part,
+    "x; window, index, copy",
+    transpose=lambda g, window, index: Patch(g, window, index),
+    samples=lambda draw: [call(*sample.args[1:]) for sample in _samples(draw)],
+)
+
+# The value comes first so that its share of the cotangent is read before that part is cleared.
+write_part = linear(
+    "setitem",
+    _write_part,
+    "value, x; window, index, donate",
+    transpose=(
+        _surviving_writes,
+        lambda g, window, index: write_part(0, g, window, index, True),
+    ),
+    hands_down=1,
+    samples=_samples,
+)
+
+add_part = linear(
+    "additem",
+    _add_part,
+    "value, x; window, index, donate",
+    transpose=(lambda g, window, index: read_part(g, window, index, True), lambda g: g),
+    hands_down=1,
+    samples=_samples,
+)
+
+
+def add_patch(patch: Patch, total: Array | None, owned: bool, like: Key) -> Array:
+    """`total` plus the patch, as an array that the caller owns."""
+    if total is None:
+        total, owned = np.zeros(like.shape, like.dtype), True
+    return add_part(patch.part, total, patch.window, patch.index, owned)

@@ -1,0 +1,140 @@
+"""Linear systems, inverses, determinants and the Cholesky factor, for stacks of matrices."""
+
+import numpy as np
+
+from tapelib.core.op import Array
+from tapelib.ops.declare import OpFunction, general
+from tapelib.ops.matmul import adjoint, product
+from tapelib.ops.reductions import sum_over
+from tapelib.ops.rules import Formula, conjugate
+from tapelib.ops.shapes import matrix_transpose, reshape
+from tapelib.ops.table import Samples, call
+from tapelib.ops.zero_wins import has_nan, times
+
+
+def _declare_solve(name: str, kernel: Formula) -> OpFunction:
+    return general(
+        name,
+        kernel,
+        "a, b",
+        common=lambda g, a: solve_for_rules(adjoint(a), g),
+        vjp=(lambda shared, out: product(-shared, adjoint(out)), lambda shared: shared),
+        jvp=(
+            lambda t, a, out: solve_for_rules(a, -product(t, out)),
+            lambda t, a: solve_for_rules(a, t),
+        ),
+        samples=lambda draw: [
+            call(draw.invertible(3, 3), draw(3, 2)),
+            call(draw.invertible(2, 1, 3, 3), draw(4, 3, 1)),
+        ],
+    )
+
+
+def _solve_where_zero_wins(a: Array, b: Array) -> Array:
+    x = np.linalg.solve(a, b)
+    return np.where(np.any(b, axis=-2, keepdims=True), x, 0) if has_nan(x) else x
+
+
+# `b` is always a matrix or a stack of them.
+solve = _declare_solve("solve", np.linalg.solve)
+solve_for_rules = _declare_solve("times_inverse", _solve_where_zero_wins)
+
+
+def _declare_inverse(name: str, kernel: Formula, samples: Samples) -> OpFunction:
+    return general(
+        name,
+        kernel,
+        "a",
+        vjp=lambda g, out: -product(product(adjoint(out), g), adjoint(out)),
+        jvp=lambda t, out: -product(product(out, t), out),
+        samples=samples,
+    )
+
+
+def _inverse_or_nan(a: Array) -> Array:
+    """The inverse, or NaN for a singular matrix, which a zero cotangent can then cancel."""
+    try:
+        return np.linalg.inv(a)
+    except np.linalg.LinAlgError:
+        if a.ndim == 2:
+            return np.full_like(a, np.nan)
+        return np.stack([_inverse_or_nan(matrix) for matrix in a])
+
+
+def _lower_inverse(a: Array) -> Array:
+    """The inverse of a lower triangular matrix, by blocks: NumPy has no triangular solver."""
+    size = a.shape[-1]
+    if size <= 32:
+        # Transposed, the matrix is upper triangular, so LU exchanges no rows and is exact.
+        return _inverse_or_nan(a.mT).mT
+    half = size // 2
+    inverse = np.zeros_like(a)
+    top = inverse[..., :half, :half] = _lower_inverse(a[..., :half, :half])
+    bottom = inverse[..., half:, half:] = _lower_inverse(a[..., half:, half:])
+    inverse[..., half:, :half] = -bottom @ (a[..., half:, :half] @ top)
+    return inverse
+
+
+_SQUARE: Samples = lambda draw: [call(draw.invertible(3, 3)), call(draw.invertible(2, 2, 2))]  # noqa: E731
+inverse = _declare_inverse("inverse", np.linalg.inv, _SQUARE)
+inverse_or_nan = _declare_inverse("inverse_or_nan", _inverse_or_nan, _SQUARE)
+lower_inverse = _declare_inverse("lower_inverse", _lower_inverse, _SQUARE)
+
+
+def _slogdet_vjp(g: Array, a: Array, out: Array) -> Array:
+    g_sign, weight = g
+    if a.dtype.kind == "c":
+        weight = weight + 1j * np.imag(conjugate(out[0]) * g_sign)
+    return times(reshape(weight, (*weight.shape, 1, 1)), adjoint(inverse_or_nan(a)))
+
+
+def _slogdet_jvp(t: Array, a: Array, out: Array) -> Array:
+    trace = sum_over(times(t, matrix_transpose(inverse_or_nan(a))), (a.ndim - 2, a.ndim - 1))
+    if a.dtype.kind == "c":
+        return 1j * out[0] * np.imag(trace), np.real(trace)
+    return np.zeros(trace.shape, trace.dtype), trace
+
+
+slogdet = general(
+    "slogdet",
+    lambda a: tuple(np.linalg.slogdet(a)),
+    "a",
+    vjp=_slogdet_vjp,
+    jvp=_slogdet_jvp,
+    several_outputs=True,
+    samples=_SQUARE,
+)
+
+
+def _lower_half(x: Array) -> Array:
+    """The part of `x` below the diagonal, and half of the diagonal."""
+    mask = np.tri(x.shape[-1], dtype=np.finfo(x.dtype).dtype)
+    np.fill_diagonal(mask, 0.5)
+    return times(x, mask)
+
+
+def _cholesky_vjp(g: Array, out: Array) -> Array:
+    whitener = lower_inverse(out)
+    share = product(adjoint(whitener), product(_lower_half(product(adjoint(out), g)), whitener))
+    return _lower_half(share + adjoint(share))
+
+
+def _cholesky_jvp(t: Array, out: Array) -> Array:
+    whitener, half = lower_inverse(out), _lower_half(t)
+    whitened = product(product(whitener, half + adjoint(half)), adjoint(whitener))
+    return product(out, _lower_half(whitened))
+
+
+# NumPy reads only the lower triangle, so only that has a derivative.
+cholesky = general(
+    "cholesky",
+    np.linalg.cholesky,
+    "a",
+    vjp=_cholesky_vjp,
+    jvp=_cholesky_jvp,
+    samples=lambda draw: [
+        call(draw.positive_definite(3, 3)),
+        call(draw.positive_definite(2, 2, 2)),
+        call(draw.positive_definite(40, 40)),
+    ],
+)

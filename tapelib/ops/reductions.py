@@ -1,0 +1,109 @@
+"""Sums, products and extremes. `axes` is always a tuple of non-negative numbers."""
+
+import math
+
+import numpy as np
+
+from tapelib.core.keys import Shape
+from tapelib.core.op import Array
+from tapelib.ops import shapes
+from tapelib.ops.declare import OpFunction, general, linear
+from tapelib.ops.rules import Formula, conjugate
+from tapelib.ops.table import Call, Draw, call
+from tapelib.ops.zero_wins import times
+
+Axes = tuple[int, ...]
+
+
+def _samples(draw: Draw) -> list[Call]:
+    return [call(draw(2, 3, 2), (0, 2)), call(draw(5), (0,)), call(draw(), ())]
+
+
+sum_over = linear(
+    "sum_over",
+    np.add.reduce,
+    "x; axes",
+    transpose=lambda g, axes, like: spread(g, axes, like.shape),
+    samples=_samples,
+)
+
+
+def _spread(x: Array, axes: Axes, shape: Shape) -> Array:
+    if x.ndim:
+        x = x.reshape(shapes.kept_shape(shape, axes))
+    # A broadcast moves no data, but takes as long to set up as filling a few thousand elements.
+    if math.prod(shape) > 4096:
+        return np.broadcast_to(x, shape)
+    filled = np.empty(shape, x.dtype)
+    filled[...] = x
+    return filled
+
+
+# Repeats `x` along the `axes` of `shape`, which `x` lacks.
+spread = linear(
+    "spread",
+    _spread,
+    "x; axes, shape",
+    transpose=lambda g, axes: sum_over(g, axes),
+    samples=lambda draw: [call(draw(3), (0, 2), (2, 3, 4)), call(draw(), (0,), (4,))],
+)
+
+
+def _reduction(name: str, ufunc: np.ufunc, partials: Formula) -> OpFunction:
+    """Declare a reduction by the partial derivative of its result in each element."""
+
+    def vjp(g: Array, x: Array, out: Array, axes: Axes) -> Array:
+        g = shapes.reshape(g, shapes.kept_shape(x.shape, axes))
+        return times(g, conjugate(partials(x, out, axes)))
+
+    def jvp(t: Array, x: Array, out: Array, axes: Axes) -> Array:
+        return sum_over(times(t, partials(x, out, axes)), axes)
+
+    return general(name, ufunc.reduce, "x; axes", vjp=vjp, jvp=jvp, samples=_samples)
+
+
+def _shares_of_extreme(x: Array, out: Array, axes: Axes) -> Array:
+    """An even split among the entries that reach the extreme."""
+    kept = shapes.kept_shape(x.shape, axes)
+    reached = (x == shapes.reshape(out, kept)).astype(x.dtype)
+    return reached / shapes.reshape(sum_over(reached, axes), kept)
+
+
+max_over = _reduction("max_over", np.maximum, _shares_of_extreme)
+min_over = _reduction("min_over", np.minimum, _shares_of_extreme)
+
+
+def _products_of_others(x: Array, out: Array, axes: Axes) -> Array:
+    order = (*(axis for axis in range(x.ndim) if axis not in axes), *axes)
+    moved = shapes.transpose(x, order)
+    kept = x.ndim - len(axes)
+    rows = shapes.reshape(moved, (*moved.shape[:kept], math.prod(moved.shape[kept:])))
+    others = shapes.reshape(_others_in_row(rows), moved.shape)
+    return shapes.transpose(others, shapes.inverse_permutation(order))
+
+
+def _others_in_row(x: Array) -> Array:
+    """For each entry, the product of the others along the last axis.
+
+    `out / x` fails at a zero. This only multiplies, pair by pair, so it is right to any order.
+    """
+    *batch, length = x.shape
+    if length <= 1:
+        return np.ones(x.shape, x.dtype)
+    if length % 2:
+        x = shapes.concatenate([x, np.ones((*batch, 1), x.dtype)], len(batch))
+    left, right = x[..., 0::2], x[..., 1::2]
+    other_pairs = _others_in_row(left * right)
+    pairs = shapes.stack(other_pairs * right, other_pairs * left, x.ndim)
+    return shapes.reshape(pairs, x.shape)[..., :length]
+
+
+prod_over = _reduction("prod_over", np.multiply, _products_of_others)
+
+cumsum = linear(
+    "cumsum_along",
+    np.cumsum,
+    "x; axis",
+    transpose=lambda g, axis: np.flip(cumsum(np.flip(g, axis), axis), axis),
+    samples=lambda draw: [call(draw(2, 4), 1)],
+)

@@ -1,0 +1,138 @@
+"""Ops that move, copy or recast elements without changing them.
+
+These make new tensors. Where NumPy would give a view, `tapelib.ops.views` adds the aliasing.
+"""
+
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from tapelib.core.keys import Shape
+from tapelib.core.op import Array
+from tapelib.ops.declare import constant_valued, elementwise, linear
+from tapelib.ops.table import call
+
+
+def _identity(x: Array) -> Array:
+    return x
+
+
+def _stop_gradient(x: Array) -> Array:
+    return x
+
+
+# The same value under a new key.
+identity = elementwise(_identity, 1)
+stop_gradient = constant_valued(_stop_gradient, 1)
+
+reshape = linear(
+    "reshape",
+    lambda x, shape: x.reshape(shape),
+    "x; shape",
+    transpose=lambda g, like: reshape(g, like.shape),
+    samples=lambda draw: [call(draw(2, 3), (3, -1)), call(draw(1), ())],
+)
+
+transpose = linear(
+    "transpose",
+    lambda x, axes: x.transpose(axes),
+    "x; axes",
+    transpose=lambda g, axes: transpose(g, inverse_permutation(axes)),
+    samples=lambda draw: [call(draw(2, 3, 4), (1, 2, 0))],
+)
+
+
+def inverse_permutation(axes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(axes)), key=axes.__getitem__))
+
+
+# The next three leave the rest to the backward walk, which always sums a cotangent down to its
+# operand's shape and casts it to its operand's dtype.
+broadcast_to = linear(
+    "broadcast_to",
+    np.broadcast_to,
+    "x; shape",
+    transpose=lambda g: g,
+    samples=lambda draw: [call(draw(3, 1), (2, 3, 4))],
+)
+
+cast = linear(
+    "cast",
+    lambda x, dtype: x.astype(dtype),
+    "x; dtype",
+    transpose=lambda g: g,
+    samples=lambda draw: [call(draw(3), np.dtype(complex))],
+)
+
+copy = linear(
+    "copy",
+    lambda x, order: np.array(x, order=order),
+    "x; order",
+    transpose=lambda g: g,
+    samples=lambda draw: [call(draw(2, 3), "F"), call(draw(), "C")],
+)
+
+
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    """An index that applies `index` to `axis` alone."""
+    return (*[slice(None)] * axis, index)
+
+
+_concatenate = linear(
+    "concatenate",
+    lambda *args: np.concatenate(args[:-2], args[-2]),
+    "*arrays; axis, bounds",
+    transpose=lambda g, axis, bounds, position: g[
+        along(axis, slice(bounds[position], bounds[position + 1]))
+    ],
+    samples=lambda draw: [call(draw(2, 1), draw(2, 0), draw(2, 3), 1, (0, 1, 1, 4))],
+)
+
+
+def concatenate(arrays: list[Array], axis: int) -> Array:
+    lengths = (array.shape[axis] if axis < array.ndim else 0 for array in arrays)
+    return _concatenate(*arrays, axis, (0, *accumulate(lengths)))
+
+
+def _stack(*args: Any) -> Array:
+    *arrays, axis = args
+    # Many scalars are the usual case, and for those np.array is far quicker than np.stack.
+    if axis == 0 and all(array.shape == () for array in arrays):
+        return np.array(arrays)
+    return np.stack(arrays, axis)
+
+
+stack = linear(
+    "stack",
+    _stack,
+    "*arrays; axis",
+    transpose=lambda g, axis, position: g[along(axis, position) if axis else position],
+    samples=lambda draw: [call(draw(2), draw(2), draw(2), 1), call(draw(), draw(), 0)],
+)
+
+
+def _roll(x: Array, shift: int, axis: int) -> Array:
+    # np.roll does the same, but takes several microseconds to work out these two slices.
+    split = -shift % (x.shape[axis] or 1)
+    tail, head = along(axis, slice(split, None)), along(axis, slice(split))
+    return np.concatenate((x[tail], x[head]), axis, out=np.empty_like(x))
+
+
+roll = linear(
+    "roll",
+    _roll,
+    "x; shift, axis",
+    transpose=lambda g, shift, axis: roll(g, -shift, axis),
+    samples=lambda draw: [call(draw(2, 5), 7, 1), call(draw(0), 1, 0)],
+)
+
+
+def matrix_transpose(x: Array) -> Array:
+    last = len(x.shape) - 1
+    return transpose(x, (*range(last - 1), last, last - 1))
+
+
+def kept_shape(shape: Shape, axes: tuple[int, ...]) -> Shape:
+    """The shape of a reduction over `axes` with `keepdims=True`."""
+    return tuple([1 if axis in axes else length for axis, length in enumerate(shape)])

@@ -1,0 +1,82 @@
+"""Exponentials, logarithms, and the circular and hyperbolic functions.
+
+Where the textbook partial overflows or cancels although the true slope is an ordinary number, a
+longer one stands in its place.
+"""
+
+import math
+
+import numpy as np
+
+from tapelib.core.op import Array
+from tapelib.ops.declare import elementwise
+from tapelib.ops.table import NONZERO, POSITIVE, UNIT, Domain
+
+_LOG_2, _LOG_10 = math.log(2), math.log(10)
+
+elementwise(np.exp, lambda out: out)
+elementwise(np.exp2, lambda out: out * _LOG_2)
+elementwise(np.expm1, lambda x: np.exp(x))
+elementwise(np.log, lambda x: 1 / x, domain=POSITIVE)
+elementwise(np.log2, lambda x: (1 / _LOG_2) / x, domain=POSITIVE)
+elementwise(np.log10, lambda x: (1 / _LOG_10) / x, domain=POSITIVE)
+elementwise(np.log1p, lambda x: 1 / (1 + x), domain=Domain(-0.7, 3))
+
+
+def _logistic(x: Array) -> Array:
+    # exp overflows to inf for very negative x, which gives the right limit.
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-x))
+
+
+logistic = elementwise(_logistic, lambda x, out: out * logistic(-x), real_only=True)
+elementwise(
+    np.logaddexp, lambda x, y: logistic(x - y), lambda x, y: logistic(y - x), real_only=True
+)
+elementwise(
+    np.logaddexp2,
+    lambda x, y: logistic((x - y) * _LOG_2),
+    lambda x, y: logistic((y - x) * _LOG_2),
+    real_only=True,
+)
+
+elementwise(np.sin, lambda x: np.cos(x))
+elementwise(np.cos, lambda x: -np.sin(x))
+elementwise(np.tan, lambda out: 1 + out * out, domain=UNIT)
+elementwise(np.arcsin, lambda x: 1 / np.sqrt((1 - x) * (1 + x)), domain=UNIT)
+elementwise(np.arccos, lambda x: -1 / np.sqrt((1 - x) * (1 + x)), domain=UNIT)
+elementwise(np.arctan, lambda x: 1 / (1 + x * x), domain=NONZERO)
+
+
+def _over_squared_radius(numerator: Array, x: Array, y: Array) -> Array:
+    radius = np.hypot(x, y)
+    return numerator / radius / radius
+
+
+elementwise(
+    np.arctan2,
+    lambda x, y: _over_squared_radius(y, x, y),
+    lambda x, y: _over_squared_radius(-x, x, y),
+    domain=NONZERO,
+    real_only=True,
+)
+
+
+def _arcsinh_slope(x: Array) -> Array:
+    if x.dtype.kind == "c":
+        return 1 / (np.sqrt(1 + 1j * x) * np.sqrt(1 - 1j * x))
+    return 1 / np.hypot(x, 1)
+
+
+def _tanh_slope(x: Array) -> Array:
+    # 1 - out**2 has no correct digit left at x = 19, and none in float32 at x = 9.
+    inverse = np.reciprocal(np.cosh(x))
+    return inverse * inverse
+
+
+elementwise(np.sinh, lambda x: np.cosh(x))
+elementwise(np.cosh, lambda x: np.sinh(x))
+elementwise(np.tanh, _tanh_slope)
+elementwise(np.arcsinh, _arcsinh_slope)
+elementwise(np.arccosh, lambda x: 1 / (np.sqrt(x - 1) * np.sqrt(x + 1)), domain=Domain(1.3, 4))
+elementwise(np.arctanh, lambda x: 1 / ((1 - x) * (1 + x)), domain=UNIT)

@@ -1,0 +1,209 @@
+"""Views and in-place writes, built from ordinary ops so that every recorder follows them.
+
+A write is `write_part` on the storage's buffer, and a view that a write has outdated is read
+again with `read_part`. Both cost the size of their part: the buffer is written in place whenever
+nothing else holds its memory. Small reads are copied, to keep it that way. A large read shares
+the memory instead, and the copy that the next write must then make costs no more than that read.
+"""
+
+import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tapelib.core import conversions
+from tapelib.core.chain import chain_of_watchers
+from tapelib.core.op import Array
+from tapelib.core.operands import PYTHON_SCALARS, as_operand, describe
+from tapelib.core.overrides import OPERATIONS, UFUNCS
+from tapelib.core.storage import Storage, View, memory_order, view_of
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.variable import Variable
+from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.ops import shapes
+from tapelib.ops.casting import astype
+from tapelib.ops.declare import OpFunction
+from tapelib.ops.indexing import add_part, normalise_index, read_part, write_part
+
+# Threads may fill different parts of one array, as they can in NumPy. A write replaces the
+# storage's buffer, so two at once would lose one of them.
+_writing = threading.RLock()
+
+
+def view(x: Array, op: OpFunction, *params: Any) -> Array:
+    """`op(x, *params)`, as an alias of `x` if that is what NumPy makes it."""
+    if not isinstance(x, Tensor) or type(x._value) is not np.ndarray:
+        return op(x, *params)
+    if isinstance(x, Variable):
+        x = read_only(x)
+    parent = view_of(x)
+    storage = parent.storage
+    if parent.version == storage.version:
+        result = op(x, *params)
+        template = result._value if x._value is parent.template else op(parent.template, *params)
+        if _aliases(template, storage):
+            result._view = View(storage, template, storage.version)
+        return result
+    template = op(parent.template, *params)
+    return _unread(storage, template) if _aliases(template, storage) else op(x, *params)
+
+
+def _aliases(template: Array, storage: Storage) -> bool:
+    return type(template) is np.ndarray and (
+        template.base is storage.origin or np.may_share_memory(template, storage.origin)
+    )
+
+
+def _unread(storage: Storage, template: NDArray[Any]) -> Tensor:
+    """A view that is read when first used, if ever: it may only be wanted as a place to write."""
+    tensor = wrap(template)
+    tensor._view = View(storage, template, -1)
+    return tensor
+
+
+def read_only(x: Array) -> Array:
+    """An alias of `x` that cannot be written to."""
+    if not isinstance(x, Tensor) or type(x._value) is not np.ndarray:
+        return x
+    x = x._read()
+    place = view_of(x)
+    template = place.template.view()
+    template.flags.writeable = False
+    alias = wrap(x._value, x._key)
+    alias._view = View(place.storage, template, place.version)
+    return alias
+
+
+def getitem(x: Tensor, index: Any) -> Array:
+    index, basic = normalise_index(index)
+    place = x._view
+    if place is None or place.version == place.storage.version:
+        if not basic or (type(index) is int and len(x._value.shape) == 1):
+            return read_part(x, None, index, False)
+        return view(x, read_part, None, index, False)
+    if basic and type(template := place.template[index]) is np.ndarray:
+        return _unread(place.storage, template)
+    with _writing:
+        return read_part(place.storage.buffer, place.window, index, False)
+
+
+def refresh(x: Tensor) -> None:
+    """Read a view again after a write to its storage."""
+    place = x._view
+    assert place is not None
+    storage = place.storage
+    with _writing:
+        buffer = storage.buffer
+        small = 4 * x.size < buffer.size
+        storage.exclusive &= small
+        fresh = chain_of_watchers(buffer._key).run(read_part, buffer, place.window, ..., small)
+        x._value, x._key, place.version = fresh._value, fresh._key, storage.version
+
+
+def setitem(x: Tensor, index: Any, value: Any) -> None:
+    _write(write_part, x, index, value)
+
+
+def add_at(x: Tensor, index: Any, value: Any) -> None:
+    _write(add_part, x, index, value)
+
+
+def _write(op: OpFunction, x: Tensor, index: Any, value: Any) -> None:
+    place = _writable_view(x)
+    index, _ = normalise_index(index)
+    value = _in_dtype(as_operand(value), x.dtype)
+    storage = place.storage
+    with _writing:
+        if isinstance(value, Tensor):
+            # This read may share the buffer's memory, so it has to precede the look at `exclusive`.
+            value = value._read()
+        buffer = storage.buffer
+        if storage.version == 0 and not storage.origin.flags.c_contiguous:
+            buffer = shapes.transpose(buffer, memory_order(storage.origin))
+        for window, watched in storage.watched.items():
+            if window is not None and window.may_overlap():
+                raise InvalidValueError(
+                    "Cannot write to an array while a broadcast or a sliding window of it is "
+                    "watched. Watch a copy of that view, or the array itself."
+                )
+            buffer = write_part(watched, buffer, window, ..., False)
+        storage.buffer = op(value, buffer, place.window, index, storage.exclusive)
+        storage.watched.clear()
+        storage.exclusive = True
+        storage.version += 1
+
+
+def _writable_view(x: Tensor) -> View:
+    _refuse_variable(x)
+    if type(x._value) is not np.ndarray:
+        raise InvalidTypeError(
+            "A scalar Tensor, like a NumPy scalar, does not support item assignment."
+        )
+    place = view_of(x)
+    if not place.template.flags.writeable:
+        raise InvalidValueError(
+            "assignment destination is read-only: it is a broadcast, a diagonal, a sliding "
+            "window, part of a Variable, or an argument of a function with a custom gradient or "
+            "recompute_grad. Write to a copy of it."
+        )
+    return place
+
+
+def _refuse_variable(x: Tensor) -> None:
+    if isinstance(x, Variable):
+        raise InvalidTypeError(
+            "A Variable cannot be written to in place. Use assign, assign_add or assign_sub, "
+            "which carry no derivative, or write to w.copy(), which does."
+        )
+
+
+def _in_dtype(value: Array, dtype: np.dtype[Any]) -> Array:
+    if type(value) in PYTHON_SCALARS or value.dtype == dtype:
+        return value
+    if isinstance(value, Tensor) and dtype.kind not in "fc":
+        value._convert(conversions.INTO_INTEGERS)
+    return astype(value, dtype)
+
+
+def in_place(ufunc: np.ufunc, x: Tensor, y: Any) -> Tensor:
+    """`x += y` and the like."""
+    _refuse_variable(x)
+    result: Tensor = UFUNCS[ufunc](x, y)
+    if type(x._value) is not np.ndarray:
+        # As with NumPy's scalars, `b = a; b += 1` leaves `a` alone.
+        return result
+    if result.shape != x.shape:
+        raise InvalidValueError(
+            f"The result of np.{ufunc.__name__}, of shape {result.shape}, does not fit into "
+            f"{describe(x)}."
+        )
+    overwrite(x, result, ufunc.__name__)
+    return x
+
+
+def overwrite(x: Tensor, result: Array, name: str, casting: Any = "same_kind") -> None:
+    """`x[...] = result`, for a `result` that nobody else holds, under NumPy's casting rules."""
+    if result.dtype != x.dtype and not np.can_cast(result.dtype, x.dtype, casting):
+        raise InvalidTypeError(
+            f"Cannot cast the result of np.{name} from {result.dtype} to {x.dtype} with casting "
+            f"rule {casting!r}. Create the array with the wider dtype."
+        )
+    if type(x) is Tensor and x._view is None and _same_layout(x, result):
+        # Nothing aliases x, so it can simply become the result.
+        x._value, x._key = result._value, result._key
+    else:
+        setitem(x, ..., result)
+
+
+def _same_layout(x: Tensor, result: Array) -> bool:
+    if type(result) is not Tensor or result._view is not None:
+        return False
+    old, new = x._value, result._value
+    return (
+        type(old) is type(new) is np.ndarray
+        and (old.shape, old.dtype, old.strides) == (new.shape, new.dtype, new.strides)
+    )
+
+
+OPERATIONS.update(getitem=getitem, setitem=setitem, refresh=refresh, in_place=in_place)

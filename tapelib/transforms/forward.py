@@ -1,0 +1,81 @@
+"""`jvp` and `hvp`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tapelib import nest
+from tapelib.autodiff.accumulator import Accumulator
+from tapelib.autodiff.arguments import tangents_for
+from tapelib.autodiff.jacobians import zeros_like
+from tapelib.core.operands import describe
+from tapelib.core.tensor import Tensor
+from tapelib.errors import InvalidTypeError
+from tapelib.nest import Nest
+from tapelib.transforms.calling import (
+    call_under,
+    exporter,
+    inputs_from,
+    keys_of,
+    like,
+    outputs_from,
+)
+from tapelib.transforms.reverse import grad
+
+
+def push_forward(
+    f: Callable[[Nest], Any], primals: Nest, inputs: list[Tensor], tangents: Sequence[Tensor | None]
+) -> tuple[Nest, list[Tensor], list[Tensor]]:
+    """What `f` returns under an accumulator of its own, the leaves of that, and their tangents."""
+    accumulator = Accumulator()
+    for key, tangent in zip(keys_of(inputs), tangents, strict=True):
+        if tangent is not None:
+            accumulator.watch(key, tangent)
+    returned = call_under(accumulator, f, primals, inputs)
+    outputs = outputs_from(returned)
+    found = [accumulator.tangent(output._key) for output in outputs]
+    filled = [zeros_like(y) if t is None else t for y, t in zip(outputs, found, strict=True)]
+    return returned, outputs, filled
+
+
+def _jvp(f: Callable[[Nest], Any], primals: Nest, tangents: Nest, cast: bool) -> tuple[Any, Any]:
+    export = exporter(primals, tangents)
+    inputs = inputs_from(primals)
+    checked = tangents_for(nest.rebuild(primals, inputs), tangents, cast)
+    returned, outputs, results = push_forward(f, primals, inputs, checked)
+    return like(returned, map(export, outputs)), like(returned, map(export, results))
+
+
+def jvp(f: Callable[..., Any], primals: Sequence[Nest], tangents: Sequence[Nest]) -> tuple[Any, Any]:
+    """`f(*primals)`, and its derivative in the direction `tangents`, by forward mode.
+
+    >>> tl.jvp(lambda x, y: x * y, (2.0, 3.0), (1.0, 0.0))
+    (np.float64(6.0), np.float64(3.0))
+    """
+    for name, given in (("primals", primals), ("tangents", tangents)):
+        if not isinstance(given, (tuple, list)):
+            raise InvalidTypeError(
+                f"{name} must be a tuple with one item for each argument of the function, but "
+                f"is {describe(given)}. For a single argument, write tl.jvp(f, (x,), (v,))."
+            )
+    return _jvp(lambda arguments: f(*arguments), primals, tangents, cast=False)
+
+
+def hvp(f: Callable[..., Any]) -> Callable[..., Any]:
+    """The function `(x, v, *args)` that gives the Hessian of `f(x, *args)` times `v`.
+
+    It costs a few gradients, whatever the size of `x`, and is the `hessp` that
+    `scipy.optimize.minimize` takes.
+
+    >>> tl.hvp(lambda x: np.sum(x**3))(np.array([1.0, 2.0]), np.array([1.0, 1.0]))
+    array([ 6., 12.])
+    """
+    gradient = grad(f)
+
+    @functools.wraps(f, updated=())
+    def product(x: Nest, v: Nest, *args: Any, **kwargs: Any) -> Any:
+        # `v` is cast, because SciPy probes the product with a vector of integers.
+        return _jvp(lambda point: gradient(point, *args, **kwargs), x, v, cast=True)[1]
+
+    del product.__wrapped__  # Its signature is not that of f.
+    return product

@@ -1,0 +1,150 @@
+"""`jacobian` and `hessian`."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tapelib import nest
+from tapelib.autodiff.jacobians import jacobians
+from tapelib.autodiff.repeatability import same_results
+from tapelib.core.op import Array
+from tapelib.core.operands import is_inexact
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.errors import InvalidTypeError, InvalidValueError, NoRuleError, StateError
+from tapelib.nest import Nest
+from tapelib.ops import shapes
+from tapelib.ops.casting import astype
+from tapelib.transforms.calling import (
+    ArgNums,
+    Selection,
+    exporter,
+    inputs_from,
+    keys_of,
+    like,
+    outputs_from,
+)
+from tapelib.transforms.forward import push_forward
+from tapelib.transforms.reverse import Recording
+
+# What the function returned, the leaves of that, and for each of those a block or None per input.
+Blocks = tuple[Nest, list[Tensor], list[list[Tensor | None]]]
+
+
+def jacobian(f: Callable[..., Any], argnums: ArgNums = 0, mode: str = "auto") -> Callable[..., Any]:
+    """The function that gives the derivative of each output of `f` by each element of its input.
+
+    The shape is the output's followed by the input's; nests give a nest of nests, the output's
+    outermost. Inputs must be real, and a complex output gives ∂Re + i∂Im. The "forward" `mode`
+    runs `f` once per input element, "reverse" walks a tape once per output element, and "auto"
+    takes whichever are fewer.
+
+    >>> tl.jacobian(lambda x: x * x[0])(np.array([1.0, 2.0]))
+    array([[2., 0.],
+           [2., 1.]])
+    """
+    if mode not in _MODES:
+        raise InvalidValueError(f"mode must be 'auto', 'forward' or 'reverse', not {mode!r}.")
+
+    @functools.wraps(f, updated=())
+    def derivative(*args: Any, **kwargs: Any) -> Any:
+        call = Selection(f, argnums, args, kwargs)
+        export = exporter(call.primals)
+        inputs = inputs_from(call.primals)
+        if any(tensor.dtype.kind == "c" for tensor in inputs):
+            raise InvalidTypeError(
+                "A Jacobian or Hessian needs real inputs: by a complex one, a function has two "
+                "derivatives. Pass the real and imaginary parts separately, or use tl.jvp or tl.vjp."
+            )
+        returned, outputs, blocks = _MODES[mode](call, inputs)
+        rows = [
+            [export(_finish(block, output, x)) for block, x in zip(row, inputs, strict=True)]
+            for row, output in zip(blocks, outputs, strict=True)
+        ]
+        return like(returned, [like(call.primals, row) for row in rows])
+
+    return derivative
+
+
+def hessian(f: Callable[..., Any], argnums: ArgNums = 0) -> Callable[..., Any]:
+    """The function that gives the second derivatives of `f`: the Jacobian of its Jacobian.
+
+    >>> tl.hessian(lambda x: x[0] ** 2 * x[1])(np.array([1.0, 2.0]))
+    array([[4., 2.],
+           [2., 0.]])
+    """
+    return jacobian(jacobian(f, argnums, "reverse"), argnums, "reverse")
+
+
+def _finish(block: Tensor | None, output: Tensor, x: Tensor) -> Array:
+    dtype = np.result_type(x.dtype, 1j) if output.dtype.kind == "c" else x.dtype
+    if block is None:
+        return wrap(np.zeros(output.shape + x.shape, dtype)[()])
+    return block if block.dtype == dtype else astype(block, dtype)
+
+
+def _reverse(call: Selection, inputs: list[Tensor]) -> Blocks:
+    return _walk_rows(Recording(call, call.primals, inputs))
+
+
+def _walk_rows(recording: Recording) -> Blocks:
+    outputs = outputs_from(recording.returned)
+    entries = recording.take_entries()
+    blocks = [jacobians(entries, key, recording.sources) for key in keys_of(outputs)]
+    return recording.returned, outputs, blocks
+
+
+def _forward(call: Selection, inputs: list[Tensor]) -> Blocks:
+    first: Any = None
+    columns: list[list[list[Tensor]]] = [[] for _ in inputs]
+    for position, x in enumerate(inputs):
+        for element in range(x.size):
+            unit = np.zeros(x.shape, x.dtype)
+            unit.flat[element] = 1
+            tangents = [wrap(unit[()]) if other is x else None for other in inputs]
+            returned, outputs, results = push_forward(call, call.primals, inputs, tangents)
+            first = first or (returned, outputs)
+            _check_same(outputs, first[1])
+            columns[position].append(results)
+    if first is None:
+        return _reverse(call, inputs)
+
+    def block(number: int, output: Tensor, x: Tensor, results: list[list[Tensor]]) -> Array:
+        if not (results and is_inexact(output)):
+            return None
+        stacked = shapes.stack(*[result[number] for result in results], output.ndim)
+        return shapes.reshape(stacked, output.shape + x.shape)
+
+    returned, outputs = first
+    blocks = [
+        [block(number, output, *pair) for pair in zip(inputs, columns, strict=True)]
+        for number, output in enumerate(outputs)
+    ]
+    return returned, outputs, blocks
+
+
+def _check_same(outputs: list[Tensor], originals: list[Tensor]) -> None:
+    if not same_results([y._value for y in outputs], [y._value for y in originals]):
+        raise StateError(
+            "The function gave different results for the same input, so the columns of its "
+            "Jacobian would belong to different functions. Use mode='reverse', which calls it once."
+        )
+
+
+def _auto(call: Selection, inputs: list[Tensor]) -> Blocks:
+    # The size of the output is only known once the function has run.
+    recording = Recording(call, call.primals, inputs)
+    output_size = sum(output.size for output in outputs_from(recording.returned))
+    if sum(x.size for x in inputs) < output_size:
+        with contextlib.suppress(NoRuleError, StateError):
+            return _forward(call, inputs)
+        return _walk_rows(recording)
+    try:
+        return _walk_rows(recording)
+    except NoRuleError:
+        return _forward(call, inputs)
+
+
+_MODES = {"auto": _auto, "forward": _forward, "reverse": _reverse}

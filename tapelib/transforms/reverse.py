@@ -1,0 +1,159 @@
+"""`grad`, `value_and_grad` and `vjp`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tapelib import nest
+from tapelib.autodiff.arguments import seeds_for
+from tapelib.autodiff.backward import backward
+from tapelib.autodiff.jacobians import zeros_like
+from tapelib.autodiff.tape import Entry, Tape
+from tapelib.core.keys import Key
+from tapelib.core.operands import describe, is_inexact
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.errors import InvalidTypeError
+from tapelib.nest import Nest
+from tapelib.transforms.calling import (
+    ArgNums,
+    Selection,
+    call_under,
+    exporter,
+    inputs_from,
+    keys_of,
+    like,
+    outputs_from,
+)
+
+
+class Recording:
+    """One call of a function under a tape of its own."""
+
+    def __init__(self, f: Callable[[Nest], Any], primals: Nest, inputs: list[Tensor]) -> None:
+        self.sources = keys_of(inputs)
+        self.tape = Tape()
+        for key in self.sources:
+            self.tape.watch(key)
+        self.returned = call_under(self.tape, f, primals, inputs)
+
+    def take_entries(self) -> list[Entry]:
+        entries = self.tape.take_entries((), self.tape.watched_ids)
+        # With the tape gone, the keys have nobody to tell as the walk lets go of them.
+        del self.tape
+        return entries
+
+    def gradients(
+        self, entries: list[Entry], outputs: list[Tensor], seeds: list[Tensor]
+    ) -> list[Tensor]:
+        pairs: list[tuple[Key, Tensor]] = [
+            (output._key, seed)
+            for output, seed in zip(outputs, seeds, strict=True)
+            if output._key is not None and is_inexact(output)
+        ]
+        return [
+            zeros_like(source) if gradient is None else gradient
+            for gradient, source in zip(
+                backward(entries, pairs, self.sources), self.sources, strict=True
+            )
+        ]
+
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: ArgNums = 0, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """Like `grad`, but the function returns `(value, gradient)`, or `((value, aux), gradient)`.
+
+    That is the form which `scipy.optimize.minimize(..., jac=True)` takes.
+
+    >>> tl.value_and_grad(lambda x: np.sum(x**2))(np.array([1.0, 2.0]))
+    (np.float64(5.0), array([2., 4.]))
+    """
+
+    @functools.wraps(f, updated=())
+    def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        call = Selection(f, argnums, args, kwargs)
+        export = exporter(call.primals)
+        recording = Recording(call, call.primals, inputs_from(call.primals))
+        returned, aux = _split_aux(recording.returned) if has_aux else (recording.returned, None)
+        value = _scalar(returned)
+        seed = wrap(np.ones((), value.dtype)[()])
+        gradients = recording.gradients(recording.take_entries(), [value], [seed])
+        gradient = nest.rebuild(call.primals, map(export, gradients))
+        if has_aux:
+            return (export(value), like(aux, map(export, nest.leaves(aux)))), gradient
+        return export(value), gradient
+
+    return value_and_gradient
+
+
+def grad(f: Callable[..., Any], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """The function that gives the gradient of `f`, which must return a real scalar.
+
+    It takes the arguments of `f`, and differentiates by the one at position `argnums`, or by
+    several if that is a tuple. The gradient mirrors the argument, which may be a nest. With
+    `has_aux`, `f` returns `(value, aux)` and the result is `(gradient, aux)`.
+
+    >>> tl.grad(lambda x, a: np.sum(a * x**2))(np.array([1.0, 2.0]), 3.0)
+    array([ 6., 12.])
+    """
+    both = value_and_grad(f, argnums, has_aux)
+
+    @functools.wraps(f, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        value, result = both(*args, **kwargs)
+        return (result, value[1]) if has_aux else result
+
+    return gradient
+
+
+def _split_aux(returned: Any) -> tuple[Any, Any]:
+    if not (isinstance(returned, (tuple, list)) and len(returned) == 2):
+        raise InvalidTypeError(
+            "With has_aux=True the function must return a pair (value, aux), but it returned "
+            f"{describe(returned)}."
+        )
+    return returned[0], returned[1]
+
+
+def _scalar(returned: Any) -> Tensor:
+    outputs = outputs_from(returned)
+    if not nest.is_leaf(returned) or outputs[0].shape:
+        raise InvalidTypeError(
+            f"A gradient needs a function that returns a scalar, but it returned "
+            f"{describe(returned)}. Reduce it with np.sum, use tl.jacobian for the derivative of "
+            "each element, or pass has_aux=True if it is a pair (value, aux)."
+        )
+    if outputs[0].dtype.kind == "c":
+        raise InvalidTypeError(
+            "A gradient needs a function that returns a real scalar, but it returned a complex "
+            "one. Take its .real, .imag or abs(), or use tl.jacobian or tl.vjp."
+        )
+    return outputs[0]
+
+
+def vjp(f: Callable[..., Any], *primals: Nest) -> tuple[Any, Callable[[Nest], tuple[Any, ...]]]:
+    """`f(*primals)`, and a function from a cotangent of that to one for each primal.
+
+    The second result, the pullback, can be called any number of times.
+
+    >>> y, pullback = tl.vjp(lambda x: x**2, np.array([1.0, 2.0]))
+    >>> pullback(np.array([1.0, 10.0]))
+    (array([ 2., 40.]),)
+    """
+    export = exporter(primals)
+    recording = Recording(lambda arguments: f(*arguments), primals, inputs_from(primals))
+    outputs = outputs_from(recording.returned)
+    # Both nests are copied now, since their owners may change them before the pullback runs.
+    output_nest = like(recording.returned, outputs)
+    primal_nest = nest.map_leaves(lambda leaf: leaf if isinstance(leaf, Tensor) else 0, primals)
+    entries = recording.take_entries()
+
+    def pullback(cotangent: Nest) -> tuple[Any, ...]:
+        given = nest.leaves_like(output_nest, cotangent, "The cotangent", "the function's output")
+        seeds = seeds_for(outputs, given, "the cotangent")
+        gradients = recording.gradients(list(entries), outputs, seeds)
+        return nest.rebuild(primal_nest, map(exporter(primal_nest, cotangent), gradients))
+
+    return like(output_nest, map(export, outputs_from(outputs))), pullback
