@@ -6,6 +6,7 @@ structure, so there is no separate "tree definition" type.
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -16,15 +17,15 @@ Nest = Any
 
 def _children(node: Nest) -> dict[Any, Nest] | None:
     """The children of `node` by position, key or field name, or None for a leaf."""
+    if is_leaf(node):
+        return None
     if isinstance(node, (tuple, list)):
         return dict(enumerate(node))
     if isinstance(node, dict):
         return node
     if node is None:
         return {}
-    if hasattr(type(node), "__dataclass_fields__"):
-        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    return None
+    return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
 
 
 def _with_children(node: Nest, children: dict[Any, Nest]) -> Nest:
@@ -47,15 +48,22 @@ def _step(node: Nest, name: Any) -> str:
     return f"[{name!r}]" if isinstance(node, (tuple, list, dict)) else f".{name}"
 
 
+@functools.lru_cache(maxsize=256)
+def _is_leaf_type(kind: type) -> bool:
+    return not (issubclass(kind, (tuple, list, dict, type(None))) or dataclasses.is_dataclass(kind))
+
+
 def is_leaf(node: Nest) -> bool:
-    return _children(node) is None
+    return _is_leaf_type(type(node))
 
 
 def leaves(nest: Nest) -> list[Any]:
-    children = _children(nest)
-    if children is None:
+    if _is_leaf_type(type(nest)):
         return [nest]
-    return [leaf for child in children.values() for leaf in leaves(child)]
+    found = []
+    for child in nest if isinstance(nest, (tuple, list)) else (_children(nest) or {}).values():
+        found += leaves(child)
+    return found
 
 
 def paths(nest: Nest, root: str) -> Iterator[str]:
@@ -69,6 +77,8 @@ def paths(nest: Nest, root: str) -> Iterator[str]:
 
 
 def map_leaves(function: Callable[[Any], Any], nest: Nest) -> Nest:
+    if type(nest) is tuple:
+        return tuple([map_leaves(function, child) for child in nest])
     children = _children(nest)
     if children is None:
         return function(nest)
@@ -80,6 +90,8 @@ def map_leaves(function: Callable[[Any], Any], nest: Nest) -> Nest:
 def rebuild(template: Nest, new_leaves: Iterable[Any]) -> Nest:
     """A nest shaped like `template` that holds `new_leaves`."""
     remaining = iter(new_leaves)
+    if is_leaf(template):
+        return next(remaining)
     return map_leaves(lambda _: next(remaining), template)
 
 

@@ -3,7 +3,6 @@
 Nothing is written down. There is one dictionary, from the id of each live value to its tangent.
 """
 
-import contextvars
 from typing import Any
 
 import numpy as np
@@ -18,11 +17,6 @@ from tapelib.core.operands import is_inexact
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops import shapes
 from tapelib.ops.fitting import fit_tangent
-
-# A context with no handlers and no floating-point warnings: a slope that is infinite where the
-# tangent is zero is no cause for one. Entering a copy of it costs a tenth of an np.errstate.
-_QUIET = contextvars.Context()
-_QUIET.run(np.seterr, all="ignore")
 
 
 class Accumulator(Recorder):
@@ -62,41 +56,23 @@ class Accumulator(Recorder):
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
     ) -> None:
-        known = self.tangents
-        tangents = []
-        found = False
-        for key in keys:
-            tangent = None if key is None else known.get(key.id)
-            tangents.append(tangent)
-            if tangent is not None:
-                found = True
-        if not found:
+        tangents = [None if key is None else self.tangents.get(key.id) for key in keys]
+        if all(tangent is None for tangent in tangents):
             return
-
-        if outer is EMPTY and not op.several_outputs:
-            key = self.adopt(out)
-            saved = (out._value,) + params + values  # noqa: RUF005 (quicker)
-            tangent = _QUIET.copy().run(op.jvp, tangents, saved, key)
-            if type(tangent) is Tensor:
-                tangent = tangent._value
-            if tangent.shape != key.shape or tangent.dtype is not key.dtype:
-                tangent = fit_tangent(tangent, key)
-            known[key.id] = tangent
-            return
-
         # Only the outer recorders see the tangent arithmetic. This one would recurse for ever,
         # and to an inner one it is part of the op, not something that the user computed.
         token = CURRENT.set(outer)
         try:
+            # A slope that is infinite where the tangent is zero is no cause for a warning.
             with np.errstate(all="ignore"):
-                self._record_visibly(op, tangents, (*params, *map(pack, values, keys)), out)
+                self._push_forward(op, tangents, (*params, *map(pack, values, keys)), out)
         finally:
             CURRENT.reset(token)
 
-    def _record_visibly(
+    def _push_forward(
         self, op: Op, tangents: list[Array], arguments: tuple[Any, ...], out: Any
     ) -> None:
-        """Compute the tangent on tensors, so that outer recorders get a higher derivative."""
+        """Run the op's forward rule on tensors, so that outer recorders get a higher derivative."""
         tangents = [t if t is None or isinstance(t, Tensor) else wrap(t) for t in tangents]
         if op.several_outputs:
             out_keys = self.adopt_all(out)

@@ -18,6 +18,7 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops import shapes
 from tapelib.ops.fitting import fit_cotangent
 from tapelib.ops.indexing import Patch, add_patch
+from tapelib.ops.matmul import OUTERS_AT_ONCE, Outer, sum_of_outers
 
 
 def backward(
@@ -49,72 +50,116 @@ class _Walk:
         # By tensor id: the sum of the shares so far, and whether only the walk holds that array.
         self.cotangents: dict[int, Array] = {}
         self.owned: set[int] = set()
+        self.outers: dict[int, tuple[Key, list[Outer]]] = {}
         self.finished: dict[int, Array] = {}
+        # The ids for which `_take` has more to do than pop the cotangent.
+        self.special = set(source_ids)
         # An entry cannot hold its output's key, so its consumers leave it here, when observed.
         self.met: dict[int, Key] = {}
 
     def seed(self, key: Key, seed: Tensor) -> None:
-        share = seed if self.observed else seed._value
-        earlier = self.cotangents.get(key.id)
-        self.cotangents[key.id] = share if earlier is None else earlier + share
+        self.add(seed if self.observed else seed._value, key)
         self.met[key.id] = key
 
+    def step(self, entry: Entry) -> None:
+        """Pass the cotangent of one op's output on to its inputs."""
+        keys: Any
+        op, steps, keys, saved, out_id, _, _ = entry
+        g = self._take_several(entry) if op.several_outputs else self._take(out_id)
+        if g is None:
+            return
+        if self.observed:
+            saved = self._as_tensors(op, keys, saved, output_ids(entry))
+        if op.common is not None:
+            g = op.common(g, saved)
+        if op.hands_down is not None and out_id not in self.owned:
+            g = shapes.copy(g, "C")
+        for position, pull in steps:
+            key = keys[position]
+            # A write's rule reuses the buffer, so one serves all the versions of an array.
+            if position == op.hands_down and key.id not in self.cotangents:
+                self.owned.add(key.id)
+            self.add(g if pull is None else pull(g, saved, key), key)
+
     def run(self, entries: list[Entry]) -> None:
-        cotangents, owned, observed = self.cotangents, self.owned, self.observed
-        source_ids = self.source_ids
+        """`step` for each entry, newest first, with the most common case written out for speed."""
+        cotangents, special, observed = self.cotangents, self.special, self.observed
         keys: Any
         while entries:
-            op, steps, keys, saved, out_id, _, _ = entry = entries.pop()
-            if op.several_outputs:
-                g = self._take_several(entry)
-            else:
-                g = cotangents.pop(out_id, None)
-                if out_id in source_ids:
-                    self.finished[out_id] = g
-                    owned.discard(out_id)
+            op, steps, keys, saved, out_id, shape, dtype = entry = entries.pop()
+            if not op.plain or observed or out_id in special:
+                self.step(entry)
+                continue
+            g = cotangents.pop(out_id, None)
             if g is None:
                 continue
-            if observed:
-                saved = self._as_tensors(op, keys, saved, output_ids(entry))
-            if op.common is not None:
-                g = op.common(g, saved)
-            elif op.hands_down is not None and out_id not in owned:
-                g = shapes.copy(g, "C")
-
             for position, pull in steps:
                 key = keys[position]
                 share = g if pull is None else pull(g, saved, key)
-                if share is None:
-                    continue
-                tensor_id = key.id
-                earlier = cotangents.get(tensor_id)
-                if type(share) is Patch:
-                    cotangents[tensor_id] = add_patch(share, earlier, tensor_id in owned, key)
-                    owned.add(tensor_id)
-                    continue
-                if share.shape != key.shape or share.dtype is not key.dtype:
-                    share = fit_cotangent(share, key)
-                if earlier is None:
-                    cotangents[tensor_id] = share
-                    if position == op.hands_down:
-                        owned.add(tensor_id)
-                elif observed:
-                    # This sum is new, but its tangent may be that of one of its terms.
-                    cotangents[tensor_id] = earlier + share
-                    owned.discard(tensor_id)
-                elif tensor_id in owned:
-                    earlier += share
+                if not (op.keeps_form and key.dtype is dtype and key.shape == shape):
+                    self.add(share, key)
+                elif key.id not in cotangents:
+                    cotangents[key.id] = share
+                elif shape:
+                    self._accumulate(share, key.id)
                 else:
-                    total = cotangents[tensor_id] = earlier + share
-                    if type(total) is np.ndarray:
-                        owned.add(tensor_id)
+                    cotangents[key.id] = cotangents[key.id] + share
+
+    def add(self, share: Any, key: Key) -> None:
+        """Add one share to a tensor's cotangent."""
+        if type(share) is Patch:
+            earlier = self.cotangents.get(key.id)
+            self.cotangents[key.id] = add_patch(share, earlier, key.id in self.owned, key)
+            self.owned.add(key.id)
+        elif type(share) is Outer:
+            self._defer(share, key)
+        elif share is not None:
+            if share.shape != key.shape or share.dtype is not key.dtype:
+                share = fit_cotangent(share, key)
+            if key.id in self.cotangents:
+                self._accumulate(share, key.id)
+            else:
+                self.cotangents[key.id] = share
+
+    def _accumulate(self, share: Array, tensor_id: int) -> None:
+        if self.observed:
+            # The sum is new, but not owned: its tangent may be that of one of its terms.
+            self.cotangents[tensor_id] = self.cotangents[tensor_id] + share
+            self.owned.discard(tensor_id)
+        elif tensor_id in self.owned:
+            self.cotangents[tensor_id] += share
+        else:
+            self.cotangents[tensor_id] = self.cotangents[tensor_id] + share
+            self.owned.add(tensor_id)
+
+    def _defer(self, share: Outer, key: Key) -> None:
+        if key.id not in self.outers:
+            self.outers[key.id] = (key, [])
+            self.special.add(key.id)
+        waiting = self.outers[key.id][1]
+        waiting.append(share)
+        if len(waiting) == OUTERS_AT_ONCE:
+            self._add_outers(key.id)
+
+    def _add_outers(self, tensor_id: int) -> None:
+        key, waiting = self.outers.pop(tensor_id)
+        self.add(sum_of_outers(waiting), key)
+
+    def _take(self, tensor_id: int) -> Array | None:
+        """A tensor's complete cotangent. That of a source is kept, and so is no longer owned."""
+        if tensor_id in self.outers:
+            self._add_outers(tensor_id)
+        g = self.cotangents.pop(tensor_id, None)
+        if tensor_id in self.source_ids:
+            self.owned.discard(tensor_id)
+            return self.finished.setdefault(tensor_id, g)
+        return g
 
     def _take_several(self, entry: Entry) -> tuple[Array, ...] | None:
         op, _, _, _, ids, out_shapes, dtypes = entry
-        gs = [self.cotangents.pop(tensor_id, None) for tensor_id in ids]
+        gs = list(map(self._take, ids))
         if all(g is None for g in gs):
             return None
-        self.finished.update(pair for pair in zip(ids, gs, strict=True) if pair[0] in self.source_ids)
         if op.custom and not self.default_zeros:
             return tuple(gs)
         return tuple(
@@ -127,7 +172,7 @@ class _Walk:
         out_keys = [self.met.pop(tensor_id, None) for tensor_id in ids]
         self.met.update((key.id, key) for key in keys if key is not None)
         items = list(saved)
-        if items and items[OUT] is not None:
+        if items[OUT] is not None:
             if op.several_outputs:
                 family = next(key.family for key in out_keys if isinstance(key, SiblingKey))
                 items[OUT] = tuple(
@@ -143,8 +188,10 @@ class _Walk:
         return tuple(items)
 
     def result(self, key: Key) -> Tensor | None:
-        g = self.cotangents.get(key.id, self.finished.get(key.id))
+        g = self._take(key.id)
         if g is None:
             return None
+        if g.dtype is not key.dtype:
+            g = fit_cotangent(g, key)
         # The gradients of x + y are one object. Under one key, watching either would watch both.
         return shapes.identity(g) if isinstance(g, Tensor) else wrap(g)

@@ -75,7 +75,8 @@ class CustomOp(Op):
             )
         if current().observed():
             return results
-        return [None if result is None else result._value for result in results]
+        # As views, which nobody takes for arrays that the walk made and may give away.
+        return [None if result is None else result._value[...] for result in results]
 
     def jvp(self, tangents: Sequence[Array | None], saved: Saved, out: Any) -> list[Tensor | None]:
         assert self.forward is not None

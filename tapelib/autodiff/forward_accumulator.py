@@ -4,7 +4,7 @@ from types import TracebackType
 from typing import Self
 
 from tapelib import nest
-from tapelib.autodiff.accumulator import Accumulator
+from tapelib.autodiff.fast_paths import FastAccumulator
 from tapelib.autodiff.arguments import present_key, tangents_for, tensors_in, unconnected_filler
 from tapelib.core.chain import CURRENT, current
 from tapelib.core.conversions import surface_refusal
@@ -29,7 +29,7 @@ class ForwardAccumulator:
     """
 
     def __init__(self, primals: Nest, tangents: Nest) -> None:
-        self._accumulator = Accumulator()
+        self._accumulator = FastAccumulator()
         # For each push_state: the depth of the state stack before it, and whether it had to put
         # the accumulator back into the chain.
         self._pushes: list[tuple[int, bool]] = []

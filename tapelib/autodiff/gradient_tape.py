@@ -12,6 +12,7 @@ from tapelib.autodiff.arguments import present_key, seeds_for, tensors_in, uncon
 from tapelib.autodiff.backward import backward
 from tapelib.autodiff.jacobians import jacobians, zeros_like
 from tapelib.autodiff.op_tape import OpTape, OpTapeEntry
+from tapelib.autodiff.fast_paths import FastTape
 from tapelib.autodiff.tape import Entry, Tape
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.keys import BORROWED, Key, Shape
@@ -39,7 +40,7 @@ class GradientTape:
     """
 
     def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
-        self._tape = Tape(watch_accessed_variables)
+        self._tape = FastTape(watch_accessed_variables)
         self._persistent = persistent
         self._consumed = False
         self._pauses = 0

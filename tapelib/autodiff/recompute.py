@@ -8,11 +8,12 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from tapelib import nest
-from tapelib.autodiff.accumulator import Accumulator
+from tapelib.autodiff.fast_paths import FastAccumulator
 from tapelib.autodiff.backward import backward
 from tapelib.autodiff.body_scope import BodyScope, frozen, name_of
 from tapelib.autodiff.custom_op import CustomOp
 from tapelib.autodiff.repeatability import same_results
+from tapelib.autodiff.fast_paths import FastTape
 from tapelib.autodiff.tape import Tape
 from tapelib.core.chain import EMPTY, Handler, Recorder, current
 from tapelib.core.conversions import DIFFERENTIATING_RULE
@@ -154,7 +155,7 @@ class _Checkpoint:
         return outputs
 
     def _backward(self, op: CustomOp, gradients: list[Any], saved: Saved) -> list[Tensor | None]:
-        tape = Tape()
+        tape = FastTape()
         for key in self.input_keys:
             tape.watch(key)
         seeds = [
@@ -166,7 +167,7 @@ class _Checkpoint:
         return backward(entries, seeds, self.input_keys)
 
     def _forward(self, op: CustomOp, tangents: list[Any], saved: Saved) -> list[Tensor | None]:
-        accumulator = Accumulator()
+        accumulator = FastAccumulator()
         for key, tangent in zip(self.input_keys, op.zeros_for_absent(tangents), strict=True):
             assert tangent is not None
             accumulator.watch(key, tangent)

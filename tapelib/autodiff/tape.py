@@ -70,37 +70,27 @@ class Tape(Recorder):
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
     ) -> None:
-        tensor_tape = self.tensor_tape
-        tracked: tuple[bool, ...]
-        if len(keys) == 2:
-            x, y = keys
-            tracked = (x is not None and x.id in tensor_tape, y is not None and y.id in tensor_tape)
-        else:
-            tracked = tuple([key is not None and key.id in tensor_tape for key in keys])
+        tracked = tuple([key is not None and key.id in self.tensor_tape for key in keys])
         if True not in tracked:
             return
-
-        steps, keep, kept_operands = op.plans.get(tracked) or op.plan(tracked)
-        if kept_operands and BORROWED in keys:
-            values = tuple(
-                snapshot(value) if key is BORROWED and position in kept_operands else value
-                for position, (value, key) in enumerate(zip(values, keys, strict=True))
-            )
-
-        if op.several_outputs:
-            saved = keep((tuple(tensor._value for tensor in out), *params, *values, None))
-            self._record_several((op, steps, keys, saved), self.adopt_all(out))
-        else:
-            saved = keep((out._value,) + params + values + (None,))  # noqa: RUF005 (quicker)
+        steps, keeps_out, keeps_operand = op.plan(tracked)
+        operands = [
+            (snapshot(value) if key is BORROWED else value) if keep else None
+            for value, key, keep in zip(values, keys, keeps_operand, strict=True)
+        ]
+        if not op.several_outputs:
+            saved = (out._value if keeps_out else None, *params, *operands)
             key = self.adopt(out)
-            op_id = tensor_tape[key.id] = key.id
-            self.op_tape[op_id] = (op, steps, keys, saved, op_id, key.shape, key.dtype)
+            self.tensor_tape[key.id] = key.id
+            self.op_tape[key.id] = (op, steps, keys, saved, key.id, key.shape, key.dtype)
+            return
 
-    def _record_several(self, start: tuple[Op, Any, Keys, Saved], outputs: list[Key]) -> None:
+        saved = (tuple(part._value for part in out) if keeps_out else None, *params, *operands)
+        outputs = self.adopt_all(out)
         ids, shapes, dtypes = zip(*((key.id, key.shape, key.dtype) for key in outputs), strict=True)
         for key in filter(is_inexact, outputs):
             self.tensor_tape[key.id] = ids[0]
-            self.op_tape[ids[0]] = (*start, ids, shapes, dtypes)
+            self.op_tape[ids[0]] = (op, steps, keys, saved, ids, shapes, dtypes)
 
     def forget(self, tensor_id: int) -> None:
         op_id = self.tensor_tape.pop(tensor_id, None)
@@ -119,6 +109,8 @@ class Tape(Recorder):
                 self._freeing.release()
 
     def clear(self) -> None:
+        # An equal tuple but a new one, so that no old key passes for tracked on the fast path.
+        self.alone = (*self.alone,)
         self.tensor_tape.clear()
         self.op_tape.clear()
         self.watched_ids.clear()

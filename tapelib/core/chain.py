@@ -17,6 +17,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tapelib.core.keys import Key, Keys, SiblingKey, Watchers
+from tapelib.core.overrides import OPERATIONS
 from tapelib.errors import InvalidValueError, StateError
 
 if TYPE_CHECKING:
@@ -28,6 +29,15 @@ Result = TypeVar("Result")
 
 
 class Handler:
+    # Differentiable ops with one operand or two start here. A handler that is alone in its chain
+    # gets them itself, and may take a short cut.
+
+    def unary(self, op: Op, x: Any, params: Params) -> Tensor:
+        return OPERATIONS["unary"](op, x, params)
+
+    def binary(self, op: Op, x: Any, y: Any) -> Tensor:
+        return OPERATIONS["binary"](op, x, y)
+
     def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
         """Called, outermost handler first, for each read. Returns the tensor to use."""
         return snapshot
@@ -116,14 +126,17 @@ class Recorder(Handler):
         """Become a watcher of a value that already exists."""
         with self._watching:
             # A variable meets a new tape at every training step; the dead ones must not pile up.
-            others = tuple(ref for ref in key.watchers if ref() not in (None, self))
-            key.watchers = others + self.alone if others else self.alone
+            others = [ref for ref in key.watchers if ref() not in (None, self)]
+            key.watchers = (*others, *self.alone) if others else self.alone
+
+
+_NO_SHORT_CUTS = Handler()
 
 
 class Chain:
     """Handlers, outermost first, laid out so that dispatch is a flat loop."""
 
-    __slots__ = ("beyond", "forced", "handlers", "interceptor", "recorders", "watchers")
+    __slots__ = ("beyond", "entrance", "forced", "handlers", "interceptor", "recorders")
 
     def __init__(self, forced: bool = False) -> None:
         self.handlers: tuple[Handler, ...] = ()
@@ -134,7 +147,7 @@ class Chain:
         self.recorders: tuple[tuple[Recorder, Chain], ...] = ()
         # A forced chain's recorders record even if they are paused or have been exited.
         self.forced = forced
-        self.watchers: Watchers = ()
+        self.entrance = _NO_SHORT_CUTS
 
     def extended(self, handlers: Iterable[Handler]) -> Chain:
         outer = self
@@ -147,7 +160,8 @@ class Chain:
                 assert isinstance(handler, Recorder)
                 chain.interceptor, chain.beyond = outer.interceptor, outer.beyond
                 chain.recorders = (*outer.recorders, (handler, outer))
-                chain.watchers = outer.watchers + handler.alone
+                if not outer.handlers:
+                    chain.entrance = handler
             outer = chain
         return outer
 
@@ -167,7 +181,7 @@ class Chain:
 
     def observed(self) -> bool:
         """Whether anybody would notice an op. If not, rules can run on raw arrays."""
-        return self.interceptor is not None or bool(self.active_recorders())
+        return bool(self.handlers and (self.interceptor or self.active_recorders()))
 
     def run(self, function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
         """Call `function` with this as the current chain."""

@@ -21,7 +21,7 @@ Shape = tuple[int, ...]
 # Weak references to recorders, so that a tensor that outlives a tape does not keep it.
 Watchers = tuple[weakref.ref[Any], ...]
 
-_new_id = itertools.count().__next__
+new_id = itertools.count().__next__
 
 
 class Key:
@@ -29,7 +29,7 @@ class Key:
 
     def __init__(self, shape: Shape, dtype: np.dtype[Any], watchers: Watchers = ()) -> None:
         # Ids grow with time, so an op's output has a larger id than its inputs.
-        self.id = _new_id()
+        self.id = new_id()
         self.shape = shape
         self.dtype = dtype
         self.watchers = watchers

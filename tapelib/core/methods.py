@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tapelib.core.overrides import OPERATIONS, UFUNCS
+from tapelib.core.chain import current
+from tapelib.core.overrides import OPERATIONS, OPS, UFUNCS
 from tapelib.errors import InvalidTypeError
 
 if TYPE_CHECKING:
@@ -26,6 +27,14 @@ def _binary(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
         lambda self, other: UFUNCS[ufunc](self, other),
         lambda self, other: UFUNCS[ufunc](other, self),
         lambda self, other: OPERATIONS["in_place"](ufunc, self, other),
+    )
+
+
+def _arithmetic(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
+    return (
+        lambda self, other: current().entrance.binary(OPS[ufunc], self, other),
+        lambda self, other: current().entrance.binary(OPS[ufunc], other, self),
+        _binary(ufunc)[2],
     )
 
 
@@ -65,14 +74,14 @@ def _part(function: Any) -> Any:
 class ArrayMethods:
     __slots__ = ()
 
-    __add__, __radd__, __iadd__ = _binary(np.add)
-    __sub__, __rsub__, __isub__ = _binary(np.subtract)
-    __mul__, __rmul__, __imul__ = _binary(np.multiply)
-    __truediv__, __rtruediv__, __itruediv__ = _binary(np.divide)
+    __add__, __radd__, __iadd__ = _arithmetic(np.add)
+    __sub__, __rsub__, __isub__ = _arithmetic(np.subtract)
+    __mul__, __rmul__, __imul__ = _arithmetic(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(np.divide)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _binary(np.floor_divide)
     __mod__, __rmod__, __imod__ = _binary(np.remainder)
     __pow__, __rpow__, __ipow__ = _binary(np.power)
-    __matmul__, __rmatmul__, __imatmul__ = _binary(np.matmul)
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic(np.matmul)
     __and__, __rand__, __iand__ = _binary(np.bitwise_and)
     __or__, __ror__, __ior__ = _binary(np.bitwise_or)
     __xor__, __rxor__, __ixor__ = _binary(np.bitwise_xor)

@@ -9,8 +9,8 @@ in which the tape has put None for every array that the rules it needs do not re
 `tapelib.ops.declare` builds ops from plain formulas.
 """
 
+import functools
 from collections.abc import Callable, Collection, Sequence
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 from tapelib.core.keys import Key
@@ -32,15 +32,16 @@ class Plan(NamedTuple):
 
     # An operand's position and its rule. None stands for the rule that passes the cotangent on.
     steps: tuple[tuple[int, Pull | None], ...]
-    # Turns (out, *params, *operands, None) into `saved`.
-    keep: Callable[[tuple[Any, ...]], Saved]
-    kept_operands: tuple[int, ...]
+    keeps_out: bool
+    keeps_operand: tuple[bool, ...]
 
 
 class Op:
     """An op without a derivative. Subclasses add the rules."""
 
     differentiable = False
+    # True if the pulls return arrays with the shape and dtype of the cotangent.
+    keeps_form = False
     # True if the kernel returns a tuple of arrays.
     several_outputs = False
     # True if the rules run the user's code.
@@ -54,10 +55,17 @@ class Op:
         self.name = name
         self.kernel = kernel
         self.param_count = param_count
-        self.plans: dict[tuple[bool, ...], Plan] = {}
+        self._plans: dict[tuple[bool, ...], Plan] = {}
+        # For the fast paths, as plain tuples: the plans for the first, second and both operands.
+        self.quick_plans: list[tuple[Any, ...]] = []
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
+
+    @functools.cached_property
+    def plain(self) -> bool:
+        """Whether the backward walk has nothing to do for this op but call its pulls."""
+        return not self.several_outputs and self.common is None and self.hands_down is None
 
     def pull(self, position: int) -> Pull | None:
         raise NotImplementedError
@@ -74,24 +82,17 @@ class Op:
         raise NotImplementedError
 
     def plan(self, tracked: tuple[bool, ...]) -> Plan:
-        positions = [position for position, flag in enumerate(tracked) if flag]
-        first_operand = 1 + self.param_count
-        places = {place for position in positions for place in self.reads(position)}
-        dropped = -1
-        length = max(places, default=dropped) + 1
-        plan = Plan(
-            tuple((position, self.pull(position)) for position in positions),
-            picker([place if place in places else dropped for place in range(length)]),
-            tuple(place - first_operand for place in places if place >= first_operand),
-        )
-        # An op with many operands, such as `stack`, has too many combinations to remember.
-        if len(tracked) <= 4:
-            self.plans[tracked] = plan
+        plan = self._plans.get(tracked)
+        if plan is None:
+            positions = [position for position, flag in enumerate(tracked) if flag]
+            places = {place for position in positions for place in self.reads(position)}
+            first_operand = 1 + self.param_count
+            plan = Plan(
+                tuple((position, self.pull(position)) for position in positions),
+                OUT in places,
+                tuple(first_operand + position in places for position in range(len(tracked))),
+            )
+            # An op with many operands, such as `stack`, has too many combinations to remember.
+            if len(tracked) <= 4:
+                self._plans[tracked] = plan
         return plan
-
-
-def picker(places: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    """Like `itemgetter(*places)`, but the result is a tuple for any number of places."""
-    if len(places) > 1:
-        return itemgetter(*places)
-    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))

@@ -9,8 +9,16 @@ from typing import Any
 # By ufunc: what to call for `ufunc(*inputs)`, without keywords.
 UFUNCS: dict[Any, Callable[..., Any]] = {}
 
+# By ufunc: its differentiable op, which lets the arithmetic operators skip one call.
+OPS: dict[Any, Any] = {}
+
 # By NumPy function: an implementation with the same signature.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+
+
+class UnsupportedOption(Exception):
+    """Raised by one of `FUNCTIONS` for a call that it cannot serve. Its text names the option."""
+
 
 # By name: the operations on a tensor that NumPy has no function for, such as "getitem".
 OPERATIONS: dict[str, Callable[..., Any]] = {}

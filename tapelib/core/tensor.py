@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from tapelib.core import conversions
 from tapelib.core.keys import Key, Shape
 from tapelib.core.methods import ArrayMethods
-from tapelib.core.overrides import FUNCTIONS, OPERATIONS, UFUNCS
+from tapelib.core.overrides import FUNCTIONS, OPERATIONS, UFUNCS, UnsupportedOption
 from tapelib.errors import InvalidTypeError, InvalidValueError
 
 if TYPE_CHECKING:
@@ -84,9 +84,13 @@ class Tensor(ArrayMethods):
         return OPERATIONS["ufunc"](ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        option = ""
         if function in FUNCTIONS:
-            return FUNCTIONS[function](*args, **kwargs)
-        return OPERATIONS["without_rule"](function, args, kwargs)
+            try:
+                return FUNCTIONS[function](*args, **kwargs)
+            except UnsupportedOption as unsupported:
+                option = f" with {unsupported}"
+        return OPERATIONS["without_rule"](function, args, kwargs, option)
 
     # Detaching on purpose
 

@@ -1,6 +1,7 @@
 """Declaring tapelib's version of a NumPy function, and what happens to those that have none."""
 
-import inspect
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
@@ -11,7 +12,7 @@ from tapelib import nest
 from tapelib.core import conversions
 from tapelib.core.op import Array
 from tapelib.core.operands import INEXACT, as_array, as_tensor
-from tapelib.core.overrides import FUNCTIONS, OPERATIONS
+from tapelib.core.overrides import FUNCTIONS, OPERATIONS, UnsupportedOption
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError, NoRuleError
 from tapelib.ops import views
@@ -26,13 +27,9 @@ UNSET: Any = object()
 DERIVATIVE_FREE: set[Any] = set()
 
 
-class _UnsupportedOption(Exception):
-    pass
-
-
 def unsupported(option: str) -> NoReturn:
     """Give up on a call, before changing anything. NumPy takes over unless a tensor is tracked."""
-    raise _UnsupportedOption(option)
+    raise UnsupportedOption(option)
 
 
 def composite(
@@ -47,28 +44,27 @@ def composite(
 
     def declare(implementation: Implementation) -> Implementation:
         for function in functions:
-            FUNCTIONS[function] = _adapt(function, implementation)
+            FUNCTIONS[function] = _writing_to_out(implementation)
             enter(qualified_name(function), function, samples, real_only)
         return implementation
 
     return declare
 
 
-def _adapt(function: Any, implementation: Callable[..., Any]) -> Callable[..., Any]:
+def _writing_to_out(implementation: Callable[..., Any]) -> Callable[..., Any]:
     code = implementation.__code__
-    positional = code.co_varnames[: code.co_argcount]
-    out_position = positional.index("out") if "out" in positional else float("inf")
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    if "out" not in names:
+        return implementation
+    position = names.index("out") if "out" in names[: code.co_argcount] else sys.maxsize
 
-    def adapted(*args: Any, **kwargs: Any) -> Any:
-        try:
-            result = implementation(*args, **kwargs)
-        except _UnsupportedOption as option:
-            return without_rule(function, args, kwargs, f" with {option}")
-        out = args[int(out_position)] if len(args) > out_position else kwargs.get("out")
+    @functools.wraps(implementation)
+    def with_out(*args: Any, **kwargs: Any) -> Any:
+        result = implementation(*args, **kwargs)
+        out = args[position] if position < len(args) else kwargs.get("out")
         return result if out is None else deliver(result, out)
 
-    adapted.__signature__ = inspect.signature(implementation)  # type: ignore[attr-defined]
-    return adapted
+    return with_out
 
 
 def deliver(result: Array, out: Array) -> Array:

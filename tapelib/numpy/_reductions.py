@@ -55,6 +55,8 @@ def sum(
     initial: Any = None,
     where: Any = True,
 ) -> Array:
+    if dtype is initial is None and where is True:
+        return reduce(reductions.sum_over, as_array(a), axis, keepdims)
     a = in_dtype(as_array(a), dtype)
     total = reduce(reductions.sum_over, _selected(a, where, False), axis, keepdims)
     if initial is not None:

@@ -153,11 +153,12 @@ def flip(m: Any, axis: Any = None) -> Array:
 def roll(a: Any, shift: Any, axis: Any = None) -> Array:
     a = as_array(a)
     if axis is None:
-        if a.ndim == 1:
-            return roll(a, shift, 0)
-        return shapes.reshape(roll(shapes.reshape(a, (a.size,)), shift, 0), a.shape)
-    simple = type(shift) is type(axis) is int
-    for amount, along in [(shift, axis)] if simple else np.broadcast(shift, axis):
+        if a.ndim != 1:
+            return shapes.reshape(roll(shapes.reshape(a, (a.size,)), shift, 0), a.shape)
+        axis = 0
+    if type(shift) is int and type(axis) is int:
+        return shapes.roll(a, shift, axis and axes_of(axis, a.ndim)[0])
+    for amount, along in np.broadcast(shift, axis):
         a = shapes.roll(a, int(amount), *axes_of(along, a.ndim))
     return a
 

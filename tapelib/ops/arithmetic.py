@@ -9,8 +9,9 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array, as_operand
 from tapelib.core.overrides import UFUNCS
+from tapelib.core.tensor import Tensor
 from tapelib.ops.declare import constant_valued, elementwise, linear
-from tapelib.ops.rules import conjugate
+from tapelib.ops.rules import Reciprocal, conjugate
 from tapelib.ops.table import NONZERO, POSITIVE, REALS, Domain, broadcasting
 from tapelib.ops.zero_wins import times
 
@@ -19,7 +20,7 @@ elementwise(np.subtract, 1, -1, kernel=operator.sub)
 elementwise(np.multiply, lambda y: y, lambda x: x, kernel=operator.mul, promote=False)
 elementwise(
     np.divide,
-    lambda y: 1 / y,
+    Reciprocal(lambda y: y),
     lambda y, out: -out / y,
     domain=(REALS, NONZERO),
     kernel=operator.truediv,
@@ -28,8 +29,8 @@ elementwise(np.negative, -1, kernel=operator.neg)
 elementwise(np.positive, 1, kernel=operator.pos)
 elementwise(np.reciprocal, lambda out: -out * out, domain=NONZERO)
 elementwise(np.square, lambda x: x + x)
-elementwise(np.sqrt, lambda out: 0.5 / out, domain=POSITIVE)
-elementwise(np.cbrt, lambda out: 1 / (3 * out * out), domain=NONZERO, real_only=True)
+elementwise(np.sqrt, Reciprocal(lambda out: out + out), domain=POSITIVE)
+elementwise(np.cbrt, Reciprocal(lambda out: 3 * out * out), domain=NONZERO, real_only=True)
 
 # Zero wins in both partials, so x**0 is flat at x = 0 and 0**y is flat for y > 0.
 elementwise(
@@ -49,7 +50,7 @@ _any_power = UFUNCS[np.power]
 
 
 def _squared(x: Array) -> Array:
-    return x**2
+    return x * x
 
 
 _square = elementwise(_squared, lambda x: x + x)
@@ -57,7 +58,9 @@ _square = elementwise(_squared, lambda x: x + x)
 
 def _power(x: Array, y: Array) -> Array:
     # Most powers are squares, whose rule is a third of the work.
-    return _square(x) if type(y) is int and y == 2 else _any_power(x, y)
+    if type(y) in (int, float) and y == 2 and type(x) is Tensor and x._value.dtype.kind == "f":
+        return _square(x)
+    return _any_power(x, y)
 
 
 UFUNCS[np.power] = _power

@@ -11,21 +11,26 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.core.dispatch import apply, fast_path
+from tapelib.core.chain import current
+from tapelib.core.dispatch import apply, entry_point
 from tapelib.core.op import Op
-from tapelib.core.overrides import UFUNCS
+from tapelib.core.operands import SCALARS
+from tapelib.core.overrides import OPS, UFUNCS
 from tapelib.core.tensor import Tensor
-from tapelib.ops.rules import Elementwise, Formula, General, Linear, Signature
+from tapelib.ops.blocks import for_large_arrays
+from tapelib.ops.rules import Elementwise, Formula, General, Linear, Reciprocal, Signature
 from tapelib.ops.table import REALS, Domain, Samples, broadcasting, enter
-from tapelib.ops.zero_wins import times
+from tapelib.ops.zero_wins import over, times
 
 Rules = Formula | Sequence[Formula | None]
 OpFunction = Callable[..., Any]
 
+_RAW = SCALARS | {np.ndarray}
+
 
 def elementwise(
     function: Any,
-    *partials: Formula | complex,
+    *partials: Formula | Reciprocal | complex,
     domain: Domain | Sequence[Domain] = REALS,
     real_only: bool = False,
     kernel: Formula | None = None,
@@ -37,7 +42,9 @@ def elementwise(
     such as an operator, which on scalars is ten times as fast as the ufunc. Unless `promote` is
     off, a formula gets its arguments in the output's dtype.
     """
-    op = Elementwise(function.__name__, kernel or function, partials, times, promote)
+    if kernel is None and len(partials) == 1 and isinstance(function, np.ufunc):
+        kernel = for_large_arrays(function)
+    op = Elementwise(function.__name__, kernel or function, partials, (times, over), promote)
     domains = [domain] * len(partials) if isinstance(domain, Domain) else domain
     declared = _hook_up(function, op, len(partials))
     enter(op.name, declared, broadcasting(*domains), real_only)
@@ -58,14 +65,16 @@ def linear(
     samples: Samples,
     real_only: bool = False,
     hands_down: int | None = None,
+    keeps_form: bool = False,
 ) -> OpFunction:
     """Declare a linear op by its transpose (for complex arrays, its adjoint) in each operand.
 
-    None marks an integer or boolean operand. The formulas take the cotangent first.
+    None marks an integer or boolean operand. The formulas take the cotangent first. For the
+    last two options, see `Op`.
     """
     names = Signature(signature)
     op = Linear(name, kernel, names, _each(transpose))
-    op.hands_down = hands_down
+    op.hands_down, op.keeps_form = hands_down, keeps_form
     return _declare(op, names, samples, real_only)
 
 
@@ -80,6 +89,7 @@ def general(
     common: Formula | None = None,
     real_only: bool = False,
     several_outputs: bool = False,
+    ufunc: np.ufunc | None = None,
 ) -> OpFunction:
     """Declare an op by both rules for each operand. They take the cotangent or tangent first.
 
@@ -89,6 +99,8 @@ def general(
     names = Signature(signature)
     op = General(name, kernel, names, _each(vjp), _each(jvp), common)
     op.several_outputs = several_outputs
+    if ufunc is not None:
+        _hook_up(ufunc, op, ufunc.nin)
     return _declare(op, names, samples, real_only)
 
 
@@ -105,18 +117,20 @@ def _declare(op: Op, names: Signature, samples: Samples, real_only: bool) -> OpF
 def _hook_up(function: Any, op: Op, operand_count: int) -> OpFunction:
     if not isinstance(function, np.ufunc):
         return _callable(op, operand_count)
-    UFUNCS[function] = fast_path(op, operand_count) if operand_count <= 2 else partial(apply, op)
+    UFUNCS[function] = entry_point(op, operand_count) if operand_count <= 2 else partial(apply, op)
+    OPS[function] = op
     return function
 
 
 def _callable(op: Op, operand_count: int | None) -> OpFunction:
     kernel = op.kernel
-    if operand_count == 1 and not op.several_outputs:
-        unary = fast_path(op, 1)
-        return lambda x, *params: (unary if isinstance(x, Tensor) else kernel)(x, *params)
-    if operand_count == 2 and not op.several_outputs and not op.param_count:
-        binary = fast_path(op, 2)
-        return lambda x, y: (
-            binary if isinstance(x, Tensor) or isinstance(y, Tensor) else kernel
-        )(x, y)
-    return partial(apply, op)
+    if op.several_outputs or not (operand_count == 1 or (operand_count == 2 and not op.param_count)):
+        return partial(apply, op)
+    recorded = entry_point(op, operand_count)
+    if operand_count == 1 and op.differentiable:
+        return lambda x, *params: (
+            current().entrance.unary(op, x, params) if isinstance(x, Tensor) else kernel(x, *params)
+        )
+    if operand_count == 1:
+        return lambda x, *params: (recorded if isinstance(x, Tensor) else kernel)(x, *params)
+    return lambda x, y: (kernel if type(x) in _RAW and type(y) in _RAW else recorded)(x, y)

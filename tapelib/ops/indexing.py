@@ -5,7 +5,7 @@ The part is `x[index]`, or `window.onto(x)[index]` if there is a window. `index`
 `x`, which it must own, and they write into its memory.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,12 +52,13 @@ def _may_repeat(index: Any) -> bool:
     )
 
 
-class Patch(NamedTuple):
-    """A cotangent that is zero except for `part`. The backward walk adds it with `add_part`."""
+class Patch:
+    """A cotangent that is zero except for `part`. The backward walk adds it with `add_patch`."""
 
-    part: Array
-    window: Window | None
-    index: Any  # type: ignore[assignment]
+    __slots__ = ("index", "part", "window")
+
+    def __init__(self, part: Array, window: Window | None, index: Any) -> None:
+        self.part, self.window, self.index = part, window, index
 
 
 def _read_part(x: Array, window: Window | None, index: Any, copy: bool) -> Array:
@@ -157,4 +158,9 @@ def add_patch(patch: Patch, total: Array | None, owned: bool, like: Key) -> Arra
     """`total` plus the patch, as an array that the caller owns."""
     if total is None:
         total, owned = np.zeros(like.shape, like.dtype), True
-    return add_part(patch.part, total, patch.window, patch.index, owned)
+    part, window, index = patch.part, patch.window, patch.index
+    raw = type(total) is np.ndarray and type(part) is not Tensor
+    if owned and raw and window is None and type(index) is not tuple:
+        total[index] += part
+        return total
+    return add_part(part, total, window, index, owned)

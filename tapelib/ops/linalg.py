@@ -3,12 +3,13 @@
 import numpy as np
 
 from tapelib.core.op import Array
+from tapelib.ops import triangular
 from tapelib.ops.declare import OpFunction, general
 from tapelib.ops.matmul import adjoint, product
 from tapelib.ops.reductions import sum_over
 from tapelib.ops.rules import Formula, conjugate
 from tapelib.ops.shapes import matrix_transpose, reshape
-from tapelib.ops.table import Samples, call
+from tapelib.ops.table import Call, Draw, Samples, call
 from tapelib.ops.zero_wins import has_nan, times
 
 
@@ -26,17 +27,18 @@ def _declare_solve(name: str, kernel: Formula) -> OpFunction:
         samples=lambda draw: [
             call(draw.invertible(3, 3), draw(3, 2)),
             call(draw.invertible(2, 1, 3, 3), draw(4, 3, 1)),
+            call(np.tril(draw.invertible(90, 90)), draw(90, 2)),
         ],
     )
 
 
 def _solve_where_zero_wins(a: Array, b: Array) -> Array:
-    x = np.linalg.solve(a, b)
+    x = triangular.solve(a, b)
     return np.where(np.any(b, axis=-2, keepdims=True), x, 0) if has_nan(x) else x
 
 
 # `b` is always a matrix or a stack of them.
-solve = _declare_solve("solve", np.linalg.solve)
+solve = _declare_solve("solve", triangular.solve)
 solve_for_rules = _declare_solve("times_inverse", _solve_where_zero_wins)
 
 
@@ -51,47 +53,26 @@ def _declare_inverse(name: str, kernel: Formula, samples: Samples) -> OpFunction
     )
 
 
-def _inverse_or_nan(a: Array) -> Array:
-    """The inverse, or NaN for a singular matrix, which a zero cotangent can then cancel."""
-    try:
-        return np.linalg.inv(a)
-    except np.linalg.LinAlgError:
-        if a.ndim == 2:
-            return np.full_like(a, np.nan)
-        return np.stack([_inverse_or_nan(matrix) for matrix in a])
+def square_samples(draw: Draw) -> list[Call]:
+    return [call(draw.invertible(3, 3)), call(draw.invertible(2, 2, 2))]
 
 
-def _lower_inverse(a: Array) -> Array:
-    """The inverse of a lower triangular matrix, by blocks: NumPy has no triangular solver."""
-    size = a.shape[-1]
-    if size <= 32:
-        # Transposed, the matrix is upper triangular, so LU exchanges no rows and is exact.
-        return _inverse_or_nan(a.mT).mT
-    half = size // 2
-    inverse = np.zeros_like(a)
-    top = inverse[..., :half, :half] = _lower_inverse(a[..., :half, :half])
-    bottom = inverse[..., half:, half:] = _lower_inverse(a[..., half:, half:])
-    inverse[..., half:, :half] = -bottom @ (a[..., half:, :half] @ top)
-    return inverse
-
-
-_SQUARE: Samples = lambda draw: [call(draw.invertible(3, 3)), call(draw.invertible(2, 2, 2))]  # noqa: E731
-inverse = _declare_inverse("inverse", np.linalg.inv, _SQUARE)
-inverse_or_nan = _declare_inverse("inverse_or_nan", _inverse_or_nan, _SQUARE)
-lower_inverse = _declare_inverse("lower_inverse", _lower_inverse, _SQUARE)
+inverse = _declare_inverse("inverse", np.linalg.inv, square_samples)
+inverse_or_nan = _declare_inverse("inverse_or_nan", triangular.likely_covariance_inverse, square_samples)
+lower_inverse = _declare_inverse("lower_inverse", triangular.lower_inverse, square_samples)
 
 
 def _slogdet_vjp(g: Array, a: Array, out: Array) -> Array:
     g_sign, weight = g
     if a.dtype.kind == "c":
-        weight = weight + 1j * np.imag(conjugate(out[0]) * g_sign)
+        weight = weight + np.imag(conjugate(out[0]) * g_sign) * 1j
     return times(reshape(weight, (*weight.shape, 1, 1)), adjoint(inverse_or_nan(a)))
 
 
 def _slogdet_jvp(t: Array, a: Array, out: Array) -> Array:
     trace = sum_over(times(t, matrix_transpose(inverse_or_nan(a))), (a.ndim - 2, a.ndim - 1))
     if a.dtype.kind == "c":
-        return 1j * out[0] * np.imag(trace), np.real(trace)
+        return out[0] * np.imag(trace) * 1j, np.real(trace)
     return np.zeros(trace.shape, trace.dtype), trace
 
 
@@ -102,7 +83,7 @@ slogdet = general(
     vjp=_slogdet_vjp,
     jvp=_slogdet_jvp,
     several_outputs=True,
-    samples=_SQUARE,
+    samples=square_samples,
 )
 
 
@@ -114,9 +95,21 @@ def _lower_half(x: Array) -> Array:
 
 
 def _cholesky_vjp(g: Array, out: Array) -> Array:
-    whitener = lower_inverse(out)
-    share = product(adjoint(whitener), product(_lower_half(product(adjoint(out), g)), whitener))
-    return _lower_half(share + adjoint(share))
+    size = out.shape[-1]
+    if size <= 2 * triangular.BLOCK:
+        whitener = lower_inverse(out)
+        share = product(adjoint(whitener), product(_lower_half(product(adjoint(out), g)), whitener))
+        return _lower_half(share + adjoint(share))
+
+    # The same with a quarter of the arithmetic, by undoing the three steps that factorise a
+    # matrix by blocks: L11 = chol(A11), L21 = A21 L11^-H and L22 = chol(A22 - L21 L21^H).
+    top, bottom = slice(size // 2), slice(size // 2, None)
+    l11, l21 = out[..., top, top], out[..., bottom, top]
+    a22 = _cholesky_vjp(g[..., bottom, bottom], out[..., bottom, bottom])
+    a21 = product(g[..., bottom, top] - product(a22 + adjoint(a22), l21), lower_inverse(l11))
+    a11 = _cholesky_vjp(g[..., top, top] - product(adjoint(a21), l21), l11)
+    a12 = np.zeros(matrix_transpose(a21).shape, a21.dtype)
+    return np.concatenate([np.concatenate([a11, a12], -1), np.concatenate([a21, a22], -1)], -2)
 
 
 def _cholesky_jvp(t: Array, out: Array) -> Array:
@@ -135,6 +128,6 @@ cholesky = general(
     samples=lambda draw: [
         call(draw.positive_definite(3, 3)),
         call(draw.positive_definite(2, 2, 2)),
-        call(draw.positive_definite(40, 40)),
+        call(draw.positive_definite(90, 90) / 90),
     ],
 )

@@ -6,12 +6,11 @@ import numpy as np
 
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
-from tapelib.core.overrides import UFUNCS
 from tapelib.ops.declare import OpFunction, general
 from tapelib.ops.rules import Formula, conjugate
-from tapelib.ops.shapes import matrix_transpose, reshape
+from tapelib.ops.shapes import matrix_transpose, reshape, stack
 from tapelib.ops.table import call
-from tapelib.ops.zero_wins import sum_of_products, times
+from tapelib.ops.zero_wins import has_nan, sum_of_products, times
 
 
 def adjoint(x: Array) -> Array:
@@ -27,8 +26,32 @@ def _rows(x: Array) -> Array:
     return x if x.ndim == 2 else reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
+class Outer:
+    """The cotangent `np.outer(left, conj(right))` of a matrix that multiplied a vector.
+
+    A loop that applies one matrix many times yields many of these. The backward walk collects
+    them, because one matrix product forms their sum for little more than each alone would cost.
+    """
+
+    __slots__ = ("left", "right")
+
+    def __init__(self, left: Array, right: Array) -> None:
+        self.left, self.right = left, right
+
+
+OUTERS_AT_ONCE = 64
+
+
+def sum_of_outers(outers: list[Outer]) -> Array:
+    lefts = stack(*[outer.left for outer in outers], 0)
+    rights = stack(*[outer.right for outer in outers], 0)
+    return product(matrix_transpose(lefts), conjugate(rights))
+
+
 def _left_share(g: Array, y: Array, like: Key) -> Array:
     if y.ndim == 1:
+        if g.ndim == 1:
+            return Outer(g, y)
         return times(_column(g), conjugate(y))
     if len(like.shape) > 1:
         return product(g, adjoint(y))
@@ -37,22 +60,27 @@ def _left_share(g: Array, y: Array, like: Key) -> Array:
 
 def _right_share(g: Array, x: Array, like: Key) -> Array:
     if len(like.shape) == 1:
-        return product(g if g.ndim == 1 else reshape(g, (g.size,)), conjugate(_rows(x)))
+        if g.ndim != 1:
+            g, x = reshape(g, (g.size,)), _rows(x)
+        return product(g, conjugate(x))
     if x.ndim == 1:
-        return times(_column(conjugate(x)), g if g.ndim == 1 else g[..., None, :])
+        if g.ndim == 1:
+            return Outer(conjugate(x), conjugate(g))
+        return times(_column(conjugate(x)), g[..., None, :])
     if len(like.shape) == 2:
         # One product over all the rows, not a stack of products that is then added up.
         return product(adjoint(_rows(x)), _rows(g))
     return product(adjoint(x), g)
 
 
-def _declare(name: str, kernel: Formula) -> OpFunction:
+def _declare(name: str, kernel: Formula, ufunc: np.ufunc | None = None) -> OpFunction:
     return general(
         name,
         kernel,
         "x, y",
         vjp=(_left_share, _right_share),
         jvp=(lambda t, y: product(t, y), lambda t, x: product(x, t)),
+        ufunc=ufunc,
         samples=lambda draw: [
             call(draw(*left), draw(*right))
             for left in [(3,), (2, 3), (4, 1, 2, 3), (0, 3)]
@@ -61,12 +89,23 @@ def _declare(name: str, kernel: Formula) -> OpFunction:
     )
 
 
-def _matmul_without_broadcasts(x: Array, y: Array) -> Array:
-    # The cotangent of a sum is a broadcast, which BLAS cannot take.
-    return (x.copy() if 0 in x.strides else x) @ (y.copy() if 0 in y.strides else y)
+def _matmul(x: Array, y: Array) -> Array:
+    # With a vector on one side, `dot` makes the same BLAS call in half the time.
+    if type(x) is type(y) is np.ndarray and x.ndim * y.ndim in (1, 2):
+        return x.dot(y)
+    return np.matmul(x, y)
 
 
-UFUNCS[np.matmul] = _declare("matmul", np.matmul)
+def _matmul_where_zero_wins(x: Array, y: Array) -> Array:
+    if x.ndim * y.ndim <= 2:
+        result = x.dot(y)
+    else:
+        # The cotangent of a sum is a broadcast, which matmul would not give to BLAS.
+        result = (x.copy() if 0 in x.strides else x) @ (y.copy() if 0 in y.strides else y)
+    return sum_of_products(np.matmul, x, y) if has_nan(result) else result
+
+
+_declare("matmul", _matmul, np.matmul)
 
 # The product for rules to use: zero wins in it.
-product = _declare("times_matrix", lambda x, y: sum_of_products(_matmul_without_broadcasts, x, y))
+product = _declare("times_matrix", _matmul_where_zero_wins)

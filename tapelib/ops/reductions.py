@@ -19,12 +19,28 @@ def _samples(draw: Draw) -> list[Call]:
     return [call(draw(2, 3, 2), (0, 2)), call(draw(5), (0,)), call(draw(), ())]
 
 
+# NumPy's loops run along the last axis, and take ten times as long per element if that is short,
+# as it is for the coordinates of points.
+_SHORT = 16
+_SMALL = 4096
+
+
+def _sum(x: Array, axes: Axes) -> Array:
+    if x.size > _SMALL and len(axes) == 1 and x.shape[-1] <= _SHORT and x.dtype.char in "fd":
+        length, after = x.shape[axes[0]], math.prod(x.shape[axes[0] + 1 :])
+        if x.flags.c_contiguous and (after > 1 or length <= _SHORT) and after <= _SHORT:
+            ones = np.ones(length, x.dtype)
+            total = x.reshape(-1, length) @ ones if after == 1 else ones @ x.reshape(-1, length, after)
+            return total.reshape(x.shape[: axes[0]] + x.shape[axes[0] + 1 :])
+    return np.add.reduce(x, axes)
+
+
 sum_over = linear(
     "sum_over",
-    np.add.reduce,
+    _sum,
     "x; axes",
     transpose=lambda g, axes, like: spread(g, axes, like.shape),
-    samples=_samples,
+    samples=lambda draw: [*_samples(draw), *(call(draw(40, 40, 3), (axis,)) for axis in range(3))],
 )
 
 
@@ -32,7 +48,9 @@ def _spread(x: Array, axes: Axes, shape: Shape) -> Array:
     if x.ndim:
         x = x.reshape(shapes.kept_shape(shape, axes))
     # A broadcast moves no data, but takes as long to set up as filling a few thousand elements.
-    if math.prod(shape) > 4096:
+    if math.prod(shape) > _SMALL:
+        if axes == (len(shape) - 1,) and shape[-1] <= _SHORT:
+            return np.repeat(x, shape[-1], -1)
         return np.broadcast_to(x, shape)
     filled = np.empty(shape, x.dtype)
     filled[...] = x

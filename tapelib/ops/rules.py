@@ -10,17 +10,21 @@ operands and params by name, `out`, and two that cost nothing to keep:
 - `position` is the number of the operand that the rule is for.
 """
 
+import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tapelib.core.dispatch import apply
 from tapelib.core.keys import Key
-from tapelib.core.op import Array, Op, Pull, Saved, picker
-from tapelib.core.tensor import Tensor
+from tapelib.core.op import Array, Op, Pull, Saved
+from tapelib.core.operands import PYTHON_SCALARS
+from tapelib.ops import blocks
 
 Formula = Callable[..., Any]
+
+_IDENTITY = (lambda x: x).__code__.co_code
 
 
 class Signature:
@@ -32,29 +36,47 @@ class Signature:
         self.variadic = self.operands[0].startswith("*")
         names = ["out", *self.params, *self.operands]
         self.places = {name: place for place, name in enumerate(names)}
-        self.places.update(like=-2, position=-1)
 
 
 class Rule:
-    """A formula, with the places in `saved` of the arguments that it names."""
+    """A formula, and how to call it with the arguments that it names."""
 
     def __init__(self, formula: Formula, signature: Signature, skip: int = 1) -> None:
         code = formula.__code__
-        places = [signature.places[name] for name in code.co_varnames[skip : code.co_argcount]]
+        names = code.co_varnames[skip : code.co_argcount]
         self.formula = formula
-        self.reads = [place for place in places if place >= 0]
-        self.pick = picker(places) if places != [-1] else lambda saved: saved[-1:]
+        # A partial such as `lambda y: y` need not be called.
+        self.is_operand = not skip and code.co_code == _IDENTITY
+        self.reads = [signature.places[name] for name in names if name not in ("like", "position")]
+        self._arguments = [
+            f"saved[{signature.places[name]}]" if name in signature.places else name
+            for name in names
+        ]
+
+    def call(self, each: str = "{}", first: str = "") -> str:
+        """The source of a call of the formula, such as `formula(g, saved[2], like)`."""
+        arguments = first + ", ".join(map(each.format, self._arguments))
+        return arguments if self.is_operand else f"formula({arguments})"
+
+    def compile(self, source: str, **names: Any) -> Formula:
+        """A lambda around such a call.
+
+        Spelling the call out, as `dataclasses` does, makes it five times as fast as picking the
+        arguments each time.
+        """
+        return eval(f"lambda {source}", {"formula": self.formula, **names})
+
+    @functools.cached_property
+    def _at_position(self) -> Callable[[int], Pull]:
+        return self.compile(f"position: lambda g, saved, like=None: {self.call(first='g, ')}")
 
     def for_operand(self, position: int) -> Pull:
-        formula, pick = self.formula, self.pick
-        return lambda g, saved, like: formula(g, *pick((*saved, like, position)))
+        return self._at_position(position)
 
 
 def conjugate(x: Array) -> Array:
     """`np.conj(x)`, at no cost for a real `x`."""
-    if isinstance(x, (Tensor, np.ndarray, np.generic)):
-        return np.conj(x) if x.dtype.kind == "c" else x
-    return x.conjugate()
+    return x.conjugate() if type(x) in PYTHON_SCALARS or x.dtype.kind == "c" else x
 
 
 class General(Op):
@@ -74,23 +96,23 @@ class General(Op):
         super().__init__(name, kernel, len(signature.params))
         self.variadic = signature.variadic
         self.vjps = [formula and Rule(formula, signature) for formula in vjps]
-        self.jvps = [
+        self.pushes = [
             formula and Rule(formula, signature).for_operand(position)
             for position, formula in enumerate(jvps)
         ]
         self.common_reads: list[int] = []
         if common is not None:
             rule = Rule(common, signature)
-            self.common = lambda g, saved: rule.formula(g, *rule.pick(saved))
+            self.common = rule.for_operand(0)
             self.common_reads = rule.reads
 
     def _vjp(self, position: int) -> Rule | None:
         return self.vjps[0 if self.variadic else position]
 
     def pull(self, position: int) -> Pull | None:
+        # An operand without a rule holds integers or booleans, which are never tracked.
         rule = self._vjp(position)
-        assert rule is not None, "an operand without a rule is an integer, which is never tracked"
-        return rule.for_operand(position)
+        return None if rule is None else rule.for_operand(position)
 
     def reads(self, position: int) -> Collection[int]:
         rule = self._vjp(position)
@@ -99,7 +121,7 @@ class General(Op):
     def jvp(self, tangents: Sequence[Array | None], saved: Saved, out: Any) -> Any:
         terms = [
             rule(tangent, saved, out)
-            for rule, tangent in zip(self.jvps, tangents, strict=True)
+            for rule, tangent in zip(self.pushes, tangents, strict=True)
             if rule is not None and tangent is not None
         ]
         if self.several_outputs:
@@ -124,38 +146,46 @@ def _zeros_like(value: Array) -> Array:
     return np.zeros(value.shape, value.dtype) if hasattr(value, "shape") else type(value)(0)
 
 
+class Reciprocal(NamedTuple):
+    """The partial derivative `1 / formula`. Dividing by the formula saves a pass over the data."""
+
+    formula: Formula
+
+
 class Elementwise(Op):
     """An op with one partial derivative per operand: a formula, or a number if it is constant.
 
     A real function of a complex `z`, such as `abs`, gives the `p` for which df = Re(p dz).
+    `products` are the multiplication and the division that apply a partial to a derivative.
     """
 
-    differentiable = True
+    differentiable = keeps_form = True
 
     def __init__(
         self,
         name: str,
         kernel: Formula,
-        partials: Sequence[Formula | complex],
-        times: Formula,
+        partials: Sequence[Formula | Reciprocal | complex],
+        products: tuple[Formula, Formula],
         promote: bool,
     ) -> None:
         super().__init__(name, kernel)
         signature = Signature("x y z"[: 2 * len(partials)])
         self._reads: list[Collection[int]] = []
         self._pulls: list[Pull | None] = []
-        self._pushes: list[Pull | None] = []
+        self.pushes: list[Pull | None] = []
         for partial in partials:
-            if callable(partial):
-                rule = Rule(partial, signature, skip=0)
-                self._reads.append(rule.reads)
-                pull, push = _varying(rule, times, promote and len(partials) > 1)
-                self._pulls.append(pull)
-                self._pushes.append(push)
-            else:
+            if isinstance(partial, (int, float, complex)):
                 self._reads.append(())
                 self._pulls.append(_scaling(partial.conjugate()))
-                self._pushes.append(_scaling(partial))
+                self.pushes.append(_scaling(partial))
+            else:
+                divide = isinstance(partial, Reciprocal)
+                rule = Rule(getattr(partial, "formula", partial), signature, skip=0)
+                pull, push = _varying(rule, products[divide], promote and len(partials) > 1)
+                self._reads.append(rule.reads)
+                self._pulls.append(pull)
+                self.pushes.append(push)
 
     def pull(self, position: int) -> Pull | None:
         return self._pulls[position]
@@ -164,13 +194,12 @@ class Elementwise(Op):
         return self._reads[position]
 
     def jvp(self, tangents: Sequence[Array | None], saved: Saved, out: Any) -> Any:
-        total = None
-        for push, term in zip(self._pushes, tangents):  # noqa: B905 (a keyword slows zip down)
-            if term is not None:
-                if push is not None:
-                    term = push(term, saved, out)
-                total = term if total is None else total + term
-        return total
+        terms = [
+            tangent if push is None else push(tangent, saved, out)
+            for push, tangent in zip(self.pushes, tangents, strict=True)
+            if tangent is not None
+        ]
+        return sum(terms[1:], terms[0])
 
 
 def _scaling(factor: complex) -> Pull | None:
@@ -179,31 +208,38 @@ def _scaling(factor: complex) -> Pull | None:
     if factor == -1:
         return lambda g, saved, like: -g
     if factor == 0:
-        return lambda g, saved, like: np.zeros(like.shape, like.dtype)[()]
+        return lambda g, saved, like: np.zeros(g.shape, g.dtype)[()]
     return lambda g, saved, like: g * factor
 
 
-def _varying(rule: Rule, times: Formula, promote: bool) -> tuple[Pull, Pull]:
-    formula, pick = rule.formula, rule.pick
+def _varying(rule: Rule, product: Formula, promote: bool) -> tuple[Pull, Pull]:
+    # The kernel computed in the output's dtype, and so must the formula: 1 / 0 raises for Python
+    # numbers, y - 1 wraps round for unsigned ones, and log(-2.0) may need to be complex.
+    names = {"product": product, "cast": _cast}
+    for_pull = rule.call("cast({}, g.dtype)" if promote else "{}")
+    for_push = rule.call("cast({}, out.dtype)" if promote else "{}")
+    pull = rule.compile(f"g, saved, like: product(g, {for_pull}, True)", **names)
+    push = rule.compile(f"t, saved, out: product(t, {for_push})", **names)
+    if rule.is_operand:
+        return pull, push
+    return _in_blocks_if_large(pull, rule.reads), _in_blocks_if_large(push, rule.reads)
 
-    def promoted(saved: Saved, dtype: np.dtype[Any]) -> Array:
-        # The kernel computed in the output's dtype, and so must the formula: 1 / 0 raises for
-        # Python numbers, y - 1 wraps round for unsigned ones, and log(-2.0) needs to be complex.
-        return formula(*[_cast(value, dtype) for value in pick(saved)])
 
-    def pull(g: Array, saved: Saved, like: Key) -> Array:
-        slope = promoted(saved, g.dtype) if promote else formula(*pick(saved))
-        if like.dtype.kind == "c" or g.dtype.kind == "c":
-            slope = conjugate(slope)
-        return times(g, slope)
+def _in_blocks_if_large(apply_partial: Pull, reads: Collection[int]) -> Pull:
+    def apply_to_any(derivative: Array, saved: Saved, like: Key) -> Array:
+        if type(derivative) is not np.ndarray or derivative.size < blocks.LARGE:
+            return apply_partial(derivative, saved, like)
+        read = [value if place in reads else None for place, value in enumerate(saved)]
+        return blocks.by_blocks(
+            lambda part, *saved_parts: apply_partial(part, saved_parts, like),
+            [derivative, *read],
+            derivative.shape,
+        )
 
-    def push(tangent: Array, saved: Saved, out: Key) -> Array:
-        return times(tangent, promoted(saved, out.dtype) if promote else formula(*pick(saved)))
-
-    return pull, push
+    return apply_to_any
 
 
 def _cast(value: Array, dtype: np.dtype[Any]) -> Array:
-    if not hasattr(value, "dtype"):
+    if type(value) in PYTHON_SCALARS:
         return dtype.type(value)
     return value if value.dtype is dtype else value.astype(dtype)

@@ -3,6 +3,7 @@
 These make new tensors. Where NumPy would give a view, `tapelib.ops.views` adds the aliasing.
 """
 
+import functools
 from itertools import accumulate
 from typing import Any
 
@@ -76,7 +77,7 @@ copy = linear(
 
 def along(axis: int, index: Any) -> tuple[Any, ...]:
     """An index that applies `index` to `axis` alone."""
-    return (*[slice(None)] * axis, index)
+    return (slice(None),) * axis + (index,)
 
 
 _concatenate = linear(
@@ -97,8 +98,8 @@ def concatenate(arrays: list[Array], axis: int) -> Array:
 
 def _stack(*args: Any) -> Array:
     *arrays, axis = args
-    # Many scalars are the usual case, and for those np.array is far quicker than np.stack.
-    if axis == 0 and all(array.shape == () for array in arrays):
+    # For many scalars or vectors, np.array does the same several times as fast.
+    if axis == 0 and arrays[0].ndim <= 1 and len({array.shape for array in arrays}) == 1:
         return np.array(arrays)
     return np.stack(arrays, axis)
 
@@ -112,8 +113,15 @@ stack = linear(
 )
 
 
+@functools.lru_cache(maxsize=64)
+def _rolled_places(length: int, shift: int) -> Array:
+    return np.roll(np.arange(length), shift)
+
+
 def _roll(x: Array, shift: int, axis: int) -> Array:
-    # np.roll does the same, but takes several microseconds to work out these two slices.
+    # np.roll does the same, but takes longer to work out its slices than to copy small arrays.
+    if x.ndim == 1 and len(x) <= 512:
+        return x[_rolled_places(len(x), shift)]
     split = -shift % (x.shape[axis] or 1)
     tail, head = along(axis, slice(split, None)), along(axis, slice(split))
     return np.concatenate((x[tail], x[head]), axis, out=np.empty_like(x))
@@ -124,6 +132,7 @@ roll = linear(
     _roll,
     "x; shift, axis",
     transpose=lambda g, shift, axis: roll(g, -shift, axis),
+    keeps_form=True,
     samples=lambda draw: [call(draw(2, 5), 7, 1), call(draw(0), 1, 0)],
 )
 

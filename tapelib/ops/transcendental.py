@@ -10,6 +10,7 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.ops.declare import elementwise
+from tapelib.ops.rules import Reciprocal
 from tapelib.ops.table import NONZERO, POSITIVE, UNIT, Domain
 
 _LOG_2, _LOG_10 = math.log(2), math.log(10)
@@ -17,10 +18,10 @@ _LOG_2, _LOG_10 = math.log(2), math.log(10)
 elementwise(np.exp, lambda out: out)
 elementwise(np.exp2, lambda out: out * _LOG_2)
 elementwise(np.expm1, lambda x: np.exp(x))
-elementwise(np.log, lambda x: 1 / x, domain=POSITIVE)
-elementwise(np.log2, lambda x: (1 / _LOG_2) / x, domain=POSITIVE)
-elementwise(np.log10, lambda x: (1 / _LOG_10) / x, domain=POSITIVE)
-elementwise(np.log1p, lambda x: 1 / (1 + x), domain=Domain(-0.7, 3))
+elementwise(np.log, Reciprocal(lambda x: x), domain=POSITIVE)
+elementwise(np.log2, Reciprocal(lambda x: x * _LOG_2), domain=POSITIVE)
+elementwise(np.log10, Reciprocal(lambda x: x * _LOG_10), domain=POSITIVE)
+elementwise(np.log1p, Reciprocal(lambda x: 1 + x), domain=Domain(-0.7, 3))
 
 
 def _logistic(x: Array) -> Array:
@@ -43,9 +44,9 @@ elementwise(
 elementwise(np.sin, lambda x: np.cos(x))
 elementwise(np.cos, lambda x: -np.sin(x))
 elementwise(np.tan, lambda out: 1 + out * out, domain=UNIT)
-elementwise(np.arcsin, lambda x: 1 / np.sqrt((1 - x) * (1 + x)), domain=UNIT)
-elementwise(np.arccos, lambda x: -1 / np.sqrt((1 - x) * (1 + x)), domain=UNIT)
-elementwise(np.arctan, lambda x: 1 / (1 + x * x), domain=NONZERO)
+elementwise(np.arcsin, Reciprocal(lambda x: np.sqrt((1 - x) * (1 + x))), domain=UNIT)
+elementwise(np.arccos, Reciprocal(lambda x: -np.sqrt((1 - x) * (1 + x))), domain=UNIT)
+elementwise(np.arctan, Reciprocal(lambda x: 1 + x * x), domain=NONZERO)
 
 
 def _over_squared_radius(numerator: Array, x: Array, y: Array) -> Array:
@@ -62,21 +63,16 @@ elementwise(
 )
 
 
-def _arcsinh_slope(x: Array) -> Array:
+def _root_of_one_plus_square(x: Array) -> Array:
     if x.dtype.kind == "c":
-        return 1 / (np.sqrt(1 + 1j * x) * np.sqrt(1 - 1j * x))
-    return 1 / np.hypot(x, 1)
-
-
-def _tanh_slope(x: Array) -> Array:
-    # 1 - out**2 has no correct digit left at x = 19, and none in float32 at x = 9.
-    inverse = np.reciprocal(np.cosh(x))
-    return inverse * inverse
+        return np.sqrt(1 + 1j * x) * np.sqrt(1 - 1j * x)
+    return np.hypot(x, 1)
 
 
 elementwise(np.sinh, lambda x: np.cosh(x))
 elementwise(np.cosh, lambda x: np.sinh(x))
-elementwise(np.tanh, _tanh_slope)
-elementwise(np.arcsinh, _arcsinh_slope)
-elementwise(np.arccosh, lambda x: 1 / (np.sqrt(x - 1) * np.sqrt(x + 1)), domain=Domain(1.3, 4))
-elementwise(np.arctanh, lambda x: 1 / ((1 - x) * (1 + x)), domain=UNIT)
+# 1 - out**2 has no correct digit left at x = 19, and none in float32 at x = 9.
+elementwise(np.tanh, Reciprocal(lambda x: np.square(np.cosh(x))))
+elementwise(np.arcsinh, Reciprocal(_root_of_one_plus_square))
+elementwise(np.arccosh, Reciprocal(lambda x: np.sqrt(x - 1) * np.sqrt(x + 1)), domain=Domain(1.3, 4))
+elementwise(np.arctanh, Reciprocal(lambda x: (1 - x) * (1 + x)), domain=UNIT)

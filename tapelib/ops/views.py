@@ -76,16 +76,23 @@ def read_only(x: Array) -> Array:
 
 
 def getitem(x: Tensor, index: Any) -> Array:
-    index, basic = normalise_index(index)
+    basic = type(index) is slice or type(index) is int
+    if not basic:
+        index, basic = normalise_index(index)
     place = x._view
-    if place is None or place.version == place.storage.version:
-        if not basic or (type(index) is int and len(x._value.shape) == 1):
-            return read_part(x, None, index, False)
+    if place is not None and place.version != place.storage.version:
+        if basic and type(template := place.template[index]) is np.ndarray:
+            return _unread(place.storage, template)
+        with _writing:
+            return read_part(place.storage.buffer, place.window, index, False)
+    if basic and type(x) is not Tensor:
         return view(x, read_part, None, index, False)
-    if basic and type(template := place.template[index]) is np.ndarray:
-        return _unread(place.storage, template)
-    with _writing:
-        return read_part(place.storage.buffer, place.window, index, False)
+    # What `view` does, more quickly: a basic index gives a view, unless it gives a scalar.
+    part = read_part(x, None, index, False)
+    if basic and type(part._value) is np.ndarray and type(x._value) is np.ndarray:
+        place = place or view_of(x)
+        part._view = View(place.storage, place.template[index], place.version)
+    return part
 
 
 def refresh(x: Tensor) -> None:

@@ -5,58 +5,76 @@ Every product of a partial derivative with a tangent or cotangent is one of thes
 is infinite. The price: `sqrt(x) ** 2` gets the slope 0 at 0, not 1.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tapelib.core.dispatch import fast_path
+from tapelib.core.dispatch import entry_point
 from tapelib.core.op import Array
 from tapelib.core.tensor import Tensor
-from tapelib.ops.rules import Elementwise
-from tapelib.ops.table import REALS, broadcasting, enter
+from tapelib.ops.rules import Elementwise, Reciprocal, conjugate
+from tapelib.ops.table import NONZERO, REALS, broadcasting, enter
 
 
 def has_nan(array: Array) -> bool:
     """`np.isnan(array).any()` for a raw array, several times as fast."""
     if type(array) is not np.ndarray:
         return array != array
-    if array.size > 4096:
-        found = array.min()
-    elif array.size:
+    if 0 < array.size <= 4096:
         found = array.item(array.argmax())
     else:
-        return False
+        found = array.min(initial=0)
     return found != found
 
 
-def times(a: Array, b: Array) -> Array:
+def times(a: Array, b: Array, conjugate_b: bool = False) -> Array:
     """`a * b`, where zero wins."""
+    if type(b) is float and b and b - b == 0:
+        return a * b
     if type(a) is Tensor or type(b) is Tensor:
-        return _recorded_times(a, b)
+        return _recorded_times(a, conjugate(b) if conjugate_b else b)
     product = a * b
-    if type(product) is np.float64:
+    if type(product) is _DOUBLE:
         if product == product:
             return product
-    elif (type(b) is float and 0.0 < abs(b) < math.inf) or not has_nan(product):
+    elif conjugate_b and product.dtype.kind == "c":
+        return times(a, conjugate(b))
+    elif not has_nan(product):
         return product
     return np.where((a == 0) | (b == 0), 0, product)[()]
 
 
-# An op of its own, whose rules use it again. With `where(g == 0, 0, g * slope)` the derivative by
-# g would vanish wherever g happens to be zero, and second derivatives would be wrong there.
-_recorded_times = fast_path(
-    Elementwise("times", times, [lambda y: y, lambda x: x], times, promote=False), 2
+def over(a: Array, b: Array, conjugate_b: bool = False) -> Array:
+    """`a * (1 / b)`, where zero wins."""
+    if conjugate_b:
+        b = conjugate(b)
+    if type(a) is Tensor or type(b) is Tensor:
+        return _recorded_over(a, b)
+    quotient = a / b
+    if has_nan(quotient):
+        return np.where((a == 0) | np.isinf(b), 0, quotient)[()]
+    return quotient
+
+
+_DOUBLE = np.float64
+
+# They are ops of their own, whose rules use them again. With `where(g == 0, 0, g * slope)` the
+# derivative by g would vanish wherever g happens to be zero, and second derivatives with it.
+_TIMES = Elementwise("times", times, [lambda y: y, lambda x: x], (times, over), promote=False)
+_OVER = Elementwise(
+    "over", over, [Reciprocal(lambda y: y), lambda y, out: over(-out, y)], (times, over), True
 )
+_recorded_times, _recorded_over = entry_point(_TIMES, 2), entry_point(_OVER, 2)
 enter("times", times, broadcasting(REALS, REALS), real_only=False)
+enter("over", over, broadcasting(REALS, NONZERO), real_only=False)
 
 
 def sum_of_products(contract: Callable[[Any, Any], Any], a: Array, b: Array) -> Array:
-    """`contract(a, b)` for raw arrays, where zero wins in each of the products that it adds up."""
-    result = contract(a, b)
-    if not has_nan(result):
-        return result
+    """`contract(a, b)` for raw arrays, where zero wins in each of the products that it adds up.
+
+    This is many times slower than `contract`: call it once the plain result has shown a NaN.
+    """
     a, b = np.asarray(a), np.asarray(b)
     clean = contract(np.where(np.isfinite(a), a, 0), np.where(np.isfinite(b), b, 0))
 

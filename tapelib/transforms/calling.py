@@ -1,6 +1,5 @@
 """What all transforms do around the call of the user's function."""
 
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from tapelib import nest
 from tapelib.core.chain import RUNNING, Recorder, current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.keys import Key
-from tapelib.core.operands import SCALARS, as_tensor, describe, is_inexact
+from tapelib.core.operands import INEXACT, SCALARS, as_tensor, describe, is_inexact
 from tapelib.core.storage import key_for_watching
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
@@ -24,25 +23,27 @@ class Selection:
     """The arguments of one call that are differentiated: one nest, or a tuple of them."""
 
     def __init__(self, f: Callable[..., Any], argnums: ArgNums, args: Any, kwargs: Any) -> None:
-        self.f, self.args, self.kwargs = f, args, kwargs
-        self.single = isinstance(argnums, numbers.Integral)
-        wanted: Any = [argnums] if self.single else argnums
-        if not all(-len(args) <= number < len(args) for number in wanted):
+        self.f, self.argnums, self.args, self.kwargs = f, argnums, list(args), kwargs
+        try:
+            if isinstance(argnums, (tuple, list, range)):
+                self.primals = tuple([args[number] for number in argnums])
+                if len({number % len(args) for number in argnums}) < len(argnums):
+                    raise InvalidValueError(f"argnums={argnums!r} names an argument twice.")
+            else:
+                self.primals = args[argnums]
+        except IndexError:
             raise InvalidTypeError(
                 f"argnums={argnums!r} needs more than the {len(args)} positional argument(s) of "
                 "this call. Pass the arguments to differentiate by position, not by keyword."
-            )
-        self.positions = [number % len(args) for number in wanted]
-        if len(set(self.positions)) < len(self.positions):
-            raise InvalidValueError(f"argnums={argnums!r} names an argument twice.")
-        chosen = tuple(args[position] for position in self.positions)
-        self.primals = chosen[0] if self.single else chosen
+            ) from None
 
     def __call__(self, primals: Nest) -> Any:
-        args = list(self.args)
-        chosen = [primals] if self.single else primals
-        for position, primal in zip(self.positions, chosen, strict=True):
-            args[position] = primal
+        args, argnums = self.args.copy(), self.argnums
+        if isinstance(argnums, (tuple, list, range)):
+            for number, primal in zip(argnums, primals, strict=True):
+                args[number] = primal
+        else:
+            args[argnums] = primals  # type: ignore[call-overload]
         return self.f(*args, **self.kwargs)
 
 
@@ -54,20 +55,27 @@ def inputs_from(primals: Nest) -> list[Tensor]:
     """
     inputs = []
     for position, leaf in enumerate(nest.leaves(primals)):
-        try:
-            tensor = shapes.identity(leaf) if isinstance(leaf, Tensor) else as_tensor(leaf)
-        except InvalidTypeError as error:
-            raise InvalidTypeError(
-                f"Cannot differentiate by {_path(primals, position)}. {error}"
-            ) from None
-        if not is_inexact(tensor):
-            raise InvalidTypeError(
-                f"Cannot differentiate by {_path(primals, position)}, which has the integer or "
-                f"boolean dtype {tensor.dtype}. Pass floats: 2.0 for 2, or x.astype(float)."
-            )
-        key_for_watching(tensor)
+        if type(leaf) is np.ndarray and leaf.dtype.kind in INEXACT:
+            tensor = wrap(leaf.copy("K"))
+        else:
+            tensor = _input_from(leaf, lambda: _path(primals, position))  # noqa: B023
+        if tensor._key is None:
+            tensor._key = Key(tensor._value.shape, tensor._value.dtype)
         inputs.append(tensor)
     return inputs
+
+
+def _input_from(leaf: Any, path: Callable[[], str]) -> Tensor:
+    try:
+        tensor = shapes.identity(leaf) if isinstance(leaf, Tensor) else as_tensor(leaf)
+    except InvalidTypeError as error:
+        raise InvalidTypeError(f"Cannot differentiate by {path()}. {error}") from None
+    if not is_inexact(tensor):
+        raise InvalidTypeError(
+            f"Cannot differentiate by {path()}, which has the integer or boolean dtype "
+            f"{tensor.dtype}. Pass floats: 2.0 for 2, or x.astype(float)."
+        )
+    return tensor
 
 
 def _path(primals: Nest, position: int) -> str:
@@ -120,11 +128,16 @@ class _NumberTuple(_NumPyHooks, tuple[Any, ...]):
     __slots__ = ()
 
 
+_HOOKED = frozenset({_NumberList, _NumberTuple})
+
+
 def _arrange(primals: Nest, tensors: Any) -> Nest:
+    if type(primals) is np.ndarray:
+        return next(tensors)
     if type(primals) not in (list, tuple):
         return nest.rebuild(primals, tensors)
     items = [_arrange(item, tensors) for item in primals]
-    if all(isinstance(item, _NumPyHooks) for item in items) or set(map(type, primals)) <= SCALARS:
+    if SCALARS.issuperset(map(type, primals)) or _HOOKED.issuperset(map(type, items)):
         return _NumberList(items) if type(primals) is list else _NumberTuple(items)
     return type(primals)(items)
 
@@ -146,15 +159,36 @@ def exporter(*given: Nest) -> Callable[[Any], Any]:
 
     Under a recorder even plain arguments give tensors, since the function may close over some.
     """
-    if current().observed() or any(isinstance(leaf, Tensor) for leaf in nest.leaves(given)):
-        return lambda leaf: leaf
-    return _to_plain
+    for leaf in nest.leaves(given):
+        if isinstance(leaf, Tensor):
+            return _as_it_is
+    return _as_it_is if current().observed() else _to_plain
+
+
+def _as_it_is(leaf: Any) -> Any:
+    return leaf
 
 
 def _to_plain(leaf: Any) -> Any:
     if not isinstance(leaf, Tensor):
         return leaf
-    return np.array(leaf._peek(), order="C")[()]
+    value = leaf._peek()
+    return value.copy() if value.ndim else value[()]
+
+
+def export_gradients(gradients: list[Tensor], export: Callable[[Any], Any]) -> list[Any]:
+    """`export` for each gradient, without copying those that the backward walk made anew."""
+    if export is not _to_plain:
+        return gradients
+    results, taken = [], set()
+    for gradient in gradients:
+        value = gradient._value
+        if value.ndim and value.base is None and value.flags.carray and id(value) not in taken:
+            taken.add(id(value))
+            results.append(value)
+        else:
+            results.append(_to_plain(gradient))
+    return results
 
 
 def like(template: Nest, leaves: Any) -> Nest:

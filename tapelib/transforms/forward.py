@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tapelib import nest
-from tapelib.autodiff.accumulator import Accumulator
+from tapelib.autodiff.fast_paths import FastAccumulator
 from tapelib.autodiff.arguments import tangents_for
 from tapelib.autodiff.jacobians import zeros_like
 from tapelib.core.operands import describe
@@ -27,7 +27,7 @@ def push_forward(
     f: Callable[[Nest], Any], primals: Nest, inputs: list[Tensor], tangents: Sequence[Tensor | None]
 ) -> tuple[Nest, list[Tensor], list[Tensor]]:
     """What `f` returns under an accumulator of its own, the leaves of that, and their tangents."""
-    accumulator = Accumulator()
+    accumulator = FastAccumulator()
     for key, tangent in zip(keys_of(inputs), tangents, strict=True):
         if tangent is not None:
             accumulator.watch(key, tangent)

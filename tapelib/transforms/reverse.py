@@ -10,6 +10,7 @@ from tapelib import nest
 from tapelib.autodiff.arguments import seeds_for
 from tapelib.autodiff.backward import backward
 from tapelib.autodiff.jacobians import zeros_like
+from tapelib.autodiff.fast_paths import FastTape
 from tapelib.autodiff.tape import Entry, Tape
 from tapelib.core.keys import Key
 from tapelib.core.operands import describe, is_inexact
@@ -20,6 +21,7 @@ from tapelib.transforms.calling import (
     ArgNums,
     Selection,
     call_under,
+    export_gradients,
     exporter,
     inputs_from,
     keys_of,
@@ -33,13 +35,13 @@ class Recording:
 
     def __init__(self, f: Callable[[Nest], Any], primals: Nest, inputs: list[Tensor]) -> None:
         self.sources = keys_of(inputs)
-        self.tape = Tape()
+        self.tape = FastTape()
         for key in self.sources:
             self.tape.watch(key)
         self.returned = call_under(self.tape, f, primals, inputs)
 
     def take_entries(self) -> list[Entry]:
-        entries = self.tape.take_entries((), self.tape.watched_ids)
+        entries = list(self.tape.op_tape.values())
         # With the tape gone, the keys have nobody to tell as the walk lets go of them.
         del self.tape
         return entries
@@ -78,9 +80,9 @@ def value_and_grad(
         recording = Recording(call, call.primals, inputs_from(call.primals))
         returned, aux = _split_aux(recording.returned) if has_aux else (recording.returned, None)
         value = _scalar(returned)
-        seed = wrap(np.ones((), value.dtype)[()])
+        seed = wrap(value._value.dtype.type(1))
         gradients = recording.gradients(recording.take_entries(), [value], [seed])
-        gradient = nest.rebuild(call.primals, map(export, gradients))
+        gradient = nest.rebuild(call.primals, export_gradients(gradients, export))
         if has_aux:
             return (export(value), like(aux, map(export, nest.leaves(aux)))), gradient
         return export(value), gradient
@@ -118,6 +120,8 @@ def _split_aux(returned: Any) -> tuple[Any, Any]:
 
 
 def _scalar(returned: Any) -> Tensor:
+    if type(returned) is Tensor and isinstance(returned._value, np.floating):
+        return returned
     outputs = outputs_from(returned)
     if not nest.is_leaf(returned) or outputs[0].shape:
         raise InvalidTypeError(
@@ -154,6 +158,7 @@ def vjp(f: Callable[..., Any], *primals: Nest) -> tuple[Any, Callable[[Nest], tu
         given = nest.leaves_like(output_nest, cotangent, "The cotangent", "the function's output")
         seeds = seeds_for(outputs, given, "the cotangent")
         gradients = recording.gradients(list(entries), outputs, seeds)
-        return nest.rebuild(primal_nest, map(exporter(primal_nest, cotangent), gradients))
+        export = exporter(primal_nest, cotangent)
+        return nest.rebuild(primal_nest, export_gradients(gradients, export))
 
     return like(output_nest, map(export, outputs_from(outputs))), pullback

@@ -1,0 +1,173 @@
+"""Dispatch and recording in one piece, for a recorder that is alone in the chain.
+
+Nothing here is needed to understand tapelib. For an op with one operand or two, these methods do
+what `dispatch` and the recorder's `record` do, but without loops and helper calls, which take
+longer than NumPy does for a small array. A property test holds them to the same results.
+
+A key whose watchers are `self.alone` is tracked by this recorder and by nobody else. For any
+other key, the op goes the general way.
+"""
+
+import contextvars
+from typing import Any
+
+import numpy as np
+
+from tapelib.autodiff.accumulator import Accumulator
+from tapelib.autodiff.tape import Tape
+from tapelib.core.chain import current
+from tapelib.core.dispatch import dispatch, unpack
+from tapelib.core.keys import BORROWED, Key, new_id
+from tapelib.core.op import Op, Params
+from tapelib.core.snapshots import snapshot
+from tapelib.core.tensor import Tensor
+from tapelib.ops.fitting import fit_tangent
+from tapelib.ops.rules import Linear
+
+_new = object.__new__
+
+
+class FastTape(Tape):
+    def unary(self, op: Op, x: Any, params: Params) -> Tensor:
+        if type(x) is Tensor and x._view is None:
+            a, x_key = x._value, x._key
+        else:
+            a, x_key = unpack(x)
+        if x_key is None or x_key.watchers is not self.alone or not self.recording:
+            return dispatch(current(), op, (x_key,), (a,), params)
+
+        steps, keeps_out, keeps_x = op.quick_plans[0]
+        out = _new(Tensor)
+        if params:
+            value = out._value = op.kernel(a, *params)
+            saved = (value if keeps_out else None, *params, a if keeps_x else None)
+        else:
+            value = out._value = op.kernel(a)
+            saved = (value if keeps_out else None, a if keeps_x else None)
+        out._view = None
+        key = out._key = _new(Key)
+        key.watchers = self.alone
+        key.id = op_id = new_id()
+        key.shape = shape = value.shape
+        key.dtype = dtype = value.dtype
+        self.tensor_tape[op_id] = op_id
+        self.op_tape[op_id] = (op, steps, (x_key,), saved, op_id, shape, dtype)
+        return out
+
+    def binary(self, op: Op, x: Any, y: Any) -> Tensor:
+        if type(x) is float:
+            a, x_key = x, None
+        elif type(x) is Tensor and x._view is None:
+            a, x_key = x._value, x._key
+        else:
+            a, x_key = unpack(x)
+        if type(y) is Tensor and y._view is None:
+            b, y_key = y._value, y._key
+        elif type(y) is float:
+            b, y_key = y, None
+        else:
+            b, y_key = unpack(y)
+
+        alone = self.alone
+        if y_key is None or y_key is BORROWED:
+            choice = 0 if x_key is not None and x_key.watchers is alone else None
+        elif y_key.watchers is not alone:
+            choice = None
+        elif x_key is None or x_key is BORROWED:
+            choice = 1
+        else:
+            choice = 2 if x_key.watchers is alone else None
+        if choice is None or not self.recording:
+            return dispatch(current(), op, (x_key, y_key), (a, b), ())
+
+        out = _new(Tensor)
+        value = out._value = op.kernel(a, b)
+        out._view = None
+        key = out._key = _new(Key)
+        key.watchers = alone
+        key.id = op_id = new_id()
+        key.shape = shape = value.shape
+        key.dtype = dtype = value.dtype
+        steps, keeps_out, keeps_x, keeps_y = op.quick_plans[choice]
+        if keeps_x or keeps_y or keeps_out:
+            saved = (
+                value if keeps_out else None,
+                (snapshot(a) if x_key is BORROWED else a) if keeps_x else None,
+                (snapshot(b) if y_key is BORROWED else b) if keeps_y else None,
+            )
+        else:
+            saved = (None, None, None)
+        self.tensor_tape[op_id] = op_id
+        self.op_tape[op_id] = (op, steps, (x_key, y_key), saved, op_id, shape, dtype)
+        return out
+
+
+# A context with no handlers and no floating-point warnings. Entering a copy of it costs a tenth
+# of what np.errstate does.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
+
+
+class FastAccumulator(Accumulator):
+    """With no recorder outside it, nobody sees the tangent arithmetic, and raw arrays will do."""
+
+    def unary(self, op: Any, x: Any, params: Params) -> Tensor:
+        a, x_key = unpack(x)
+        tangent = self._raw_tangent(x_key)
+        if tangent is None or tangent is _GENERAL:
+            return dispatch(current(), op, (x_key,), (a,), params)
+        out = self._output(op.kernel(a, *params))
+        if type(op) is Linear:
+            tangent = _QUIET.copy().run(op.kernel, tangent, *params)
+        elif op.pushes[0] is not None:
+            tangent = _QUIET.copy().run(op.pushes[0], tangent, (out._value, *params, a), out._key)
+        return self._with_tangent(out, tangent)
+
+    def binary(self, op: Op, x: Any, y: Any) -> Tensor:
+        (a, x_key), (b, y_key) = unpack(x), unpack(y)
+        x_term, y_term = self._raw_tangent(x_key), self._raw_tangent(y_key)
+        if x_term is _GENERAL or y_term is _GENERAL or (x_term is None and y_term is None):
+            return dispatch(current(), op, (x_key, y_key), (a, b), ())
+        out = self._output(op.kernel(a, b))
+        tangent = _QUIET.copy().run(_push_both, op, x_term, y_term, (out._value, a, b), out._key)
+        return self._with_tangent(out, tangent)
+
+    def _raw_tangent(self, key: Key | None) -> Any:
+        if key is None or key is BORROWED:
+            return None
+        if key.watchers is not self.alone or not self.recording:
+            return _GENERAL
+        tangent = self.tangents.get(key.id)
+        return _GENERAL if type(tangent) is Tensor else tangent
+
+    def _output(self, value: Any) -> Tensor:
+        out = _new(Tensor)
+        out._value = value
+        out._view = None
+        key = out._key = _new(Key)
+        key.watchers = self.alone
+        key.id = new_id()
+        key.shape = value.shape
+        key.dtype = value.dtype
+        return out
+
+    def _with_tangent(self, out: Any, tangent: Any) -> Tensor:
+        key = out._key
+        if tangent.shape != key.shape or tangent.dtype is not key.dtype:
+            tangent = fit_tangent(tangent, key)
+        self.tangents[key.id] = tangent
+        return out
+
+
+_GENERAL = object()
+
+
+def _push_both(op: Any, x_term: Any, y_term: Any, saved: Any, key: Key) -> Any:
+    push_x, push_y = op.pushes
+    if x_term is not None and push_x is not None:
+        x_term = push_x(x_term, saved, key)
+    if y_term is None:
+        return x_term
+    if push_y is not None:
+        y_term = push_y(y_term, saved, key)
+    return y_term if x_term is None else x_term + y_term

@@ -1,0 +1,79 @@
+"""Kernels that exploit a matrix's structure, which `numpy.linalg` cannot be told about.
+
+NumPy factorises every matrix by LU. These split a triangular one into blocks instead, so that
+nearly all the work is in matrix products. They take raw arrays, in stacks like NumPy's.
+"""
+
+import numpy as np
+
+from tapelib.core.op import Array
+
+# Up to this size LAPACK is quicker than the Python around a further split.
+BLOCK = 40
+
+
+def solve(a: Array, b: Array) -> Array:
+    """`np.linalg.solve`, by substitution if `a` is one large triangular matrix."""
+    size = len(a) if a.ndim == 2 else 0
+    if size > 2 * BLOCK and a.shape == (size, size) and b.shape[-2] == size:
+        if a[0, -1] == 0 and _is_lower(a):
+            return _solve_lower(a, b)
+        if a[-1, 0] == 0 and _is_lower(a.T):
+            return _solve_upper(a, b)
+    return np.linalg.solve(a, b)
+
+
+def _is_lower(a: Array) -> bool:
+    return not np.any((a != 0) > np.tri(len(a), dtype=bool))
+
+
+def _solve_lower(a: Array, b: Array) -> Array:
+    if len(a) <= BLOCK:
+        return np.linalg.solve(a, b)
+    half = len(a) // 2
+    top = _solve_lower(a[:half, :half], b[..., :half, :])
+    bottom = _solve_lower(a[half:, half:], b[..., half:, :] - a[half:, :half] @ top)
+    return np.concatenate([top, bottom], -2)
+
+
+def _solve_upper(a: Array, b: Array) -> Array:
+    if len(a) <= BLOCK:
+        return np.linalg.solve(a, b)
+    half = len(a) // 2
+    bottom = _solve_upper(a[half:, half:], b[..., half:, :])
+    top = _solve_upper(a[:half, :half], b[..., :half, :] - a[:half, half:] @ bottom)
+    return np.concatenate([top, bottom], -2)
+
+
+def inverse_or_nan(a: Array) -> Array:
+    """The inverse, or NaN for a singular matrix, which a zero cotangent can then cancel."""
+    try:
+        return np.linalg.inv(a)
+    except np.linalg.LinAlgError:
+        if a.ndim == 2:
+            return np.full_like(a, np.nan)
+        return np.stack([inverse_or_nan(matrix) for matrix in a])
+
+
+def likely_covariance_inverse(a: Array) -> Array:
+    """`inverse_or_nan`, in half the time if `a` is one large positive definite matrix."""
+    if a.ndim == 2 and len(a) > 2 * BLOCK and np.array_equal(a, a.T.conj()):
+        try:
+            whitener = lower_inverse(np.linalg.cholesky(a))
+        except np.linalg.LinAlgError:
+            return inverse_or_nan(a)
+        return whitener.T.conj() @ whitener
+    return inverse_or_nan(a)
+
+
+def lower_inverse(a: Array) -> Array:
+    size = a.shape[-1]
+    if size <= BLOCK:
+        # Transposed, the matrix is upper triangular, so LU exchanges no rows and keeps the zeros.
+        return inverse_or_nan(a.mT).mT
+    half = size // 2
+    inverse = np.zeros_like(a)
+    top = inverse[..., :half, :half] = lower_inverse(a[..., :half, :half])
+    bottom = inverse[..., half:, half:] = lower_inverse(a[..., half:, half:])
+    inverse[..., half:, :half] = -(bottom @ (a[..., half:, :half] @ top))
+    return inverse
