@@ -48,9 +48,11 @@ def _step(node: Nest, name: Any) -> str:
     return f"[{name!r}]" if isinstance(node, (tuple, list, dict)) else f".{name}"
 
 
-@functools.lru_cache(maxsize=256)
-def _is_leaf_type(kind: type) -> bool:
+def _is_not_container(kind: type) -> bool:
     return not (issubclass(kind, (tuple, list, dict, type(None))) or dataclasses.is_dataclass(kind))
+
+
+_is_leaf_type: Callable[[type], bool] = functools.lru_cache(maxsize=256)(_is_not_container)
 
 
 def is_leaf(node: Nest) -> bool:

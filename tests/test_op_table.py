@@ -7,6 +7,7 @@ import pytest
 
 import tapelib as tl
 from tapelib import nest
+from tapelib.core.overrides import FUNCTIONS
 from tapelib.ops.table import TABLE, Draw
 from tests.numerical import assert_close, directional_derivative, inner, random_like
 
@@ -36,9 +37,22 @@ class Case(NamedTuple):
         return [leaf for leaf in nest.leaves(self.whole_result(*inputs)) if is_inexact(leaf)]
 
 
+def reaching_tensors(function):
+    """NumPy's own function for plain arrays, and tapelib's wherever in the call a tensor is."""
+
+    def call(*args, **kwargs):
+        tensors = [leaf for leaf in nest.leaves((args, kwargs)) if isinstance(leaf, tl.Tensor)]
+        if tensors and function in FUNCTIONS:
+            return tensors[0].__array_function__(function, (), args, kwargs)
+        return function(*args, **kwargs)
+
+    return call
+
+
 def cases(name, dtype):
     declared = TABLE[name]
-    found = [Case(declared.function, tuple(call)) for call in declared.samples(Draw(0, dtype))]
+    function = reaching_tensors(declared.function)
+    found = [Case(function, tuple(call)) for call in declared.samples(Draw(0, dtype))]
     assert found, "a declaration needs at least one sample"
     return found
 
@@ -106,7 +120,7 @@ def test_each_input_alone_gets_its_share(name, dtype, random):
     for case in cases(name, dtype):
         inputs = case.inputs
         if len(inputs) < 2 or case.function(*_copied(case.call[0]), **case.call[1]) is None:
-            continue
+            continue  # A function that writes cannot put a tracked value into a plain array.
         outputs, pullback = tl.vjp(case, *inputs)
         us = list(directions_for(outputs, random))
         for position, gradient in enumerate(pullback(us)):

@@ -9,7 +9,7 @@ import numpy as np
 
 from tapelib.autodiff.custom_op import CustomOp
 from tapelib.autodiff.tape import Tape
-from tapelib.core.chain import CURRENT, EMPTY, Chain, Recorder, current
+from tapelib.core.chain import CURRENT, Chain, Recorder, current
 from tapelib.core.dispatch import pack
 from tapelib.core.keys import Key, Keys
 from tapelib.core.op import Array, Op, Params, Values

@@ -33,7 +33,7 @@ def present_key(tensor: Tensor) -> Key | None:
     return (tensor if tensor._view is None else tensor._read())._key
 
 
-def unconnected_filler(option: str) -> Callable[[Tensor | None, Tensor], Tensor | None]:
+def unconnected_filler(option: str) -> Callable[[Tensor | None, Tensor | Key], Tensor | None]:
     """A function of a derivative and its array, which does what `option` says with a None."""
     if option == "none":
         return lambda derivative, like: derivative

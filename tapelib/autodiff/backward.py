@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.autodiff import fused
 from tapelib.autodiff.tape import Entry, output_ids
 from tapelib.core.chain import current
 from tapelib.core.keys import BORROWED, Key, Keys, SiblingKey
 from tapelib.core.op import OUT, Array, Op, Saved
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.ops import shapes
+from tapelib.ops import blocks, shapes
 from tapelib.ops.fitting import fit_cotangent
 from tapelib.ops.indexing import Patch, add_patch
 from tapelib.ops.matmul import OUTERS_AT_ONCE, Outer, sum_of_outers
@@ -52,7 +53,8 @@ class _Walk:
         self.owned: set[int] = set()
         self.outers: dict[int, tuple[Key, list[Outer]]] = {}
         self.finished: dict[int, Array] = {}
-        # The ids for which `_take` has more to do than pop the cotangent.
+        self.large: set[int] = set()
+        # The ids that need more than the loop in `run` does: sources, and the two kinds above.
         self.special = set(source_ids)
         # An entry cannot hold its output's key, so its consumers leave it here, when observed.
         self.met: dict[int, Key] = {}
@@ -88,7 +90,8 @@ class _Walk:
         while entries:
             op, steps, keys, saved, out_id, shape, dtype = entry = entries.pop()
             if not op.plain or observed or out_id in special:
-                self.step(entry)
+                if out_id not in self.large or not self._run_fused(entry, entries):
+                    self.step(entry)
                 continue
             g = cotangents.pop(out_id, None)
             if g is None:
@@ -105,6 +108,16 @@ class _Walk:
                 else:
                     cotangents[key.id] = cotangents[key.id] + share
 
+    def _run_fused(self, entry: Entry, entries: list[Entry]) -> bool:
+        entries.append(entry)
+        run = fused.pop_run(entries, self.cotangents, self.source_ids | self.outers.keys())
+        if not run:
+            entries.pop()
+            return False
+        for share, key in fused.shares_from(run, self.cotangents):
+            self.add(share, key)
+        return True
+
     def add(self, share: Any, key: Key) -> None:
         """Add one share to a tensor's cotangent."""
         if type(share) is Patch:
@@ -120,6 +133,9 @@ class _Walk:
                 self._accumulate(share, key.id)
             else:
                 self.cotangents[key.id] = share
+                if share.size >= blocks.LARGE and not self.observed:
+                    self.large.add(key.id)
+                    self.special.add(key.id)
 
     def _accumulate(self, share: Array, tensor_id: int) -> None:
         if self.observed:

@@ -3,10 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from numbers import Number
 from typing import Any
-
-import numpy as np
 
 from tapelib import nest
 from tapelib.autodiff.body_scope import BodyScope, frozen, name_of, refuse_tracked_keywords

@@ -21,8 +21,8 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import ConversionError, InvalidValueError, NoRuleError
 from tapelib.ops.fitting import fit_tangent
 
-# rule(op, derivatives, saved) takes a Tensor or None per output and returns a derivative or None per
-# input, or the other way round for forward mode.
+# rule(op, derivatives, saved) takes a Tensor or None per output and returns a derivative or None
+# per input, or the other way round for forward mode.
 CustomRule = Callable[["CustomOp", list[Any], Saved], Sequence[Any]]
 
 
@@ -64,7 +64,7 @@ class CustomOp(Op):
     def pull(self, position: int) -> Pull:
         return lambda gradients, saved, like: gradients[position]
 
-    def common(self, cotangents: Sequence[Array], saved: Saved) -> list[Array]:  # type: ignore[override]
+    def common(self, cotangents: Sequence[Array], saved: Saved) -> list[Array]:
         gradients = [None if g is None else _own_tensor(g) for g in cotangents]
         if self.backward is not None:
             results = self._call(self.backward, gradients, saved, self.inputs, "input")
@@ -86,7 +86,9 @@ class CustomOp(Op):
     def jvp_from_backward(
         self, tape: Tape, tangents: Sequence[Tensor | None], saved: Saved, outputs: list[Key]
     ) -> list[Tensor | None]:
-        return self._transposed(tape, lambda dummies: self.common(dummies, saved), outputs, tangents)
+        return self._transposed(
+            tape, lambda dummies: self.common(dummies, saved), outputs, tangents
+        )
 
     def zeros_for_absent(self, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         """`tangents`, in which every float or complex input has one."""
@@ -151,7 +153,9 @@ class CustomOp(Op):
                 pairs.append((result._key, fit_tangent(seed, result._key)))
             elif np.any(result._value):
                 raise self._underivable("ignores the derivative that it is given")
-        return backward(tape.take_entries([key.id for key, _ in pairs], {k.id for k in keys}), pairs, keys)
+        return backward(
+            tape.take_entries([key.id for key, _ in pairs], {k.id for k in keys}), pairs, keys
+        )
 
     def _underivable(self, reason: str) -> NoRuleError:
         given, missing = ("reverse", "forward") if self.forward is None else ("forward", "reverse")

@@ -55,6 +55,8 @@ class FastTape(Tape):
         return out
 
     def binary(self, op: Op, x: Any, y: Any) -> Tensor:
+        a: Any
+        b: Any
         if type(x) is float:
             a, x_key = x, None
         elif type(x) is Tensor and x._view is None:
@@ -162,7 +164,7 @@ class FastAccumulator(Accumulator):
 _GENERAL = object()
 
 
-def _push_both(op: Any, x_term: Any, y_term: Any, saved: Any, key: Key) -> Any:
+def _push_both(op: Any, x_term: Any, y_term: Any, saved: Any, key: Any) -> Any:
     push_x, push_y = op.pushes
     if x_term is not None and push_x is not None:
         x_term = push_x(x_term, saved, key)

@@ -4,8 +4,8 @@ from types import TracebackType
 from typing import Self
 
 from tapelib import nest
-from tapelib.autodiff.fast_paths import FastAccumulator
 from tapelib.autodiff.arguments import present_key, tangents_for, tensors_in, unconnected_filler
+from tapelib.autodiff.fast_paths import FastAccumulator
 from tapelib.core.chain import CURRENT, current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.storage import key_for_watching

@@ -1,21 +1,21 @@
 """`GradientTape`: the tape as users hold it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType, TracebackType
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 from tapelib import nest
 from tapelib.autodiff.arguments import present_key, seeds_for, tensors_in, unconnected_filler
 from tapelib.autodiff.backward import backward
-from tapelib.autodiff.jacobians import jacobians, zeros_like
-from tapelib.autodiff.op_tape import OpTape, OpTapeEntry
 from tapelib.autodiff.fast_paths import FastTape
-from tapelib.autodiff.tape import Entry, Tape
+from tapelib.autodiff.jacobians import jacobians
+from tapelib.autodiff.op_tape import OpTape, OpTapeEntry
+from tapelib.autodiff.tape import Entry
 from tapelib.core.conversions import surface_refusal
-from tapelib.core.keys import BORROWED, Key, Shape
+from tapelib.core.keys import Key
 from tapelib.core.operands import as_tensor, is_inexact
 from tapelib.core.storage import key_for_watching
 from tapelib.core.tensor import Tensor
@@ -96,7 +96,7 @@ class GradientTape:
         return tuple(variables[key_id] for key_id in sorted(variables))
 
     def should_record(self, inputs: Nest) -> bool:
-        """Whether an op on these inputs belongs on the tape: one is tracked and it is not paused."""
+        """Whether the tape wants an op on these inputs: one is tracked, and it is not paused."""
         keys = [present_key(leaf) for leaf in nest.leaves(inputs) if isinstance(leaf, Tensor)]
         return not self._pauses and any(self._tape.tracks(key) for key in keys if key is not None)
 

@@ -5,16 +5,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-import numpy as np
-
 from tapelib import nest
-from tapelib.autodiff.fast_paths import FastAccumulator
 from tapelib.autodiff.backward import backward
 from tapelib.autodiff.body_scope import BodyScope, frozen, name_of
 from tapelib.autodiff.custom_op import CustomOp
+from tapelib.autodiff.fast_paths import FastAccumulator, FastTape
 from tapelib.autodiff.repeatability import same_results
-from tapelib.autodiff.fast_paths import FastTape
-from tapelib.autodiff.tape import Tape
 from tapelib.core.chain import EMPTY, Handler, Recorder, current
 from tapelib.core.conversions import DIFFERENTIATING_RULE
 from tapelib.core.keys import Key

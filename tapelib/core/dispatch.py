@@ -90,7 +90,11 @@ def entry_point(op: Op, operand_count: int) -> Callable[..., Tensor]:
     Unlike `apply`, it returns a Tensor whatever the operands are.
     """
     if not op.differentiable:
-        return (lambda x, *params: _unary(op, x, params)) if operand_count == 1 else partial(_binary, op)
+        return (
+            (lambda x, *params: _unary(op, x, params))
+            if operand_count == 1
+            else partial(_binary, op)
+        )
     choices = [(True,)] if operand_count == 1 else [(True, False), (False, True), (True, True)]
     op.quick_plans = [
         (plan.steps, plan.keeps_out, *plan.keeps_operand) for plan in map(op.plan, choices)

@@ -122,7 +122,7 @@ class ArrayMethods:
 
     def reshape(self: Any, *shape: Any, **options: Any) -> Tensor:
         """As `numpy.ndarray.reshape`."""
-        return np.reshape(self, shape[0] if len(shape) == 1 else shape, **options)
+        return np.reshape(self, shape[0] if len(shape) == 1 else shape, **options)  # type: ignore[return-value]
 
     def transpose(self: Any, *axes: Any) -> Tensor:
         """As `numpy.ndarray.transpose`."""

@@ -47,7 +47,7 @@ class Op:
     # True if the rules run the user's code.
     custom = False
     # Work that all the pulls share: common(cotangent, saved) gives them their first argument.
-    common: Callable[[Any, Saved], Any] | None = None
+    common: Callable[..., Any] | None = None
     # The operand whose pull returns the cotangent's own buffer, possibly after writing to it.
     hands_down: int | None = None
 

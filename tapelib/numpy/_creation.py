@@ -17,7 +17,7 @@ from tapelib.ops.table import call
 
 
 def _declare_constant(function: Any) -> None:
-    """For `np.zeros(shape, like=t)` and `np.zeros_like(t)`, which take nothing from `t`'s values."""
+    """For `np.zeros(shape, like=t)` and `np.zeros_like(t)`, which ignore the values of `t`."""
 
     def create(*args: Any, **kwargs: Any) -> Tensor:
         if function.__name__.endswith("_like"):

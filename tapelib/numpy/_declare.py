@@ -78,7 +78,7 @@ def deliver(result: Array, out: Array) -> Array:
 
 
 def write(target: Array, index: Any, value: Array) -> None:
-    """`target[index] = value`, with a clear refusal if the target is plain and the value tracked."""
+    """`target[index] = value`, refused clearly if the target is plain and the value tracked."""
     if isinstance(target, Tensor):
         views.setitem(target, index, value)
     else:
@@ -122,7 +122,11 @@ def on_values(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for out in outs:
         views.setitem(out, ..., scratch[id(out)])
     given = dict(
-        zip(map(id, nest.leaves(plain_kwargs.get("out"))), nest.leaves(kwargs.get("out")), strict=True)
+        zip(
+            map(id, nest.leaves(plain_kwargs.get("out"))),
+            nest.leaves(kwargs.get("out")),
+            strict=True,
+        )
     )
     return nest.map_leaves(lambda leaf: given.get(id(leaf), tensor_if_inexact(leaf)), result)
 

@@ -63,6 +63,11 @@ def diag(v: Any, k: int = 0) -> Array:
     return write_part(v, np.zeros((size, size), v.dtype), None, _diagonal_index(len(v), k), True)
 
 
+def _up_to(m: Array, k: int) -> Array:
+    """The mask of diagonal `k` and those below it. A vector counts as the rows of a square."""
+    return np.tri(m.shape[-2:][0], m.shape[-1], k, bool)
+
+
 def _triangle_samples(draw: Draw) -> list[Call]:
     return [call(draw(3, 3)), call(draw(2, 3, 4), 1), call(draw(3), -1)]
 
@@ -70,10 +75,10 @@ def _triangle_samples(draw: Draw) -> list[Call]:
 @composite(np.tril, samples=_triangle_samples)
 def tril(m: Any, k: int = 0) -> Array:
     m = as_array(m)
-    return logic.where(np.tri(*m.shape[-2:], k=k, dtype=bool), m, False)
+    return logic.where(_up_to(m, k), m, False)
 
 
 @composite(np.triu, samples=_triangle_samples)
 def triu(m: Any, k: int = 0) -> Array:
     m = as_array(m)
-    return logic.where(np.tri(*m.shape[-2:], k=k - 1, dtype=bool), False, m)
+    return logic.where(_up_to(m, k - 1), False, m)

@@ -49,6 +49,7 @@ def _declare_without_reading(function: Any, stand_in: Any) -> None:
     FUNCTIONS[function] = answer
 
 
+_function: Any
 for _function in (
     np.shape,
     np.ndim,

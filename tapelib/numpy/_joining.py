@@ -1,5 +1,6 @@
 """Joining arrays and splitting them."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,7 @@ def _split(function: Any, ary: Any, indices_or_sections: Any, axis: int) -> list
     else:
         lengths = map(len, function(blank((ary.shape[axis],)), indices_or_sections))
         bounds = np.cumsum([0, *lengths]).tolist()
-    return [ary[shapes.along(axis, slice(*pair))] for pair in zip(bounds, bounds[1:], strict=False)]
+    return [ary[shapes.along(axis, slice(*pair))] for pair in pairwise(bounds)]
 
 
 def _splitting_samples(draw: Draw) -> list[Call]:

@@ -43,7 +43,9 @@ def slogdet(a: Any) -> Any:
 
 @composite(
     np.linalg.cholesky,
-    samples=lambda draw: [call(draw.positive_definite(3, 3), upper=upper) for upper in (False, True)],
+    samples=lambda draw: [
+        call(draw.positive_definite(3, 3), upper=upper) for upper in (False, True)
+    ],
 )
 def cholesky(a: Any, /, *, upper: bool = False) -> Array:
     a = as_array(a)

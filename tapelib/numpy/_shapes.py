@@ -38,7 +38,11 @@ def reshape(
     a, shape = as_array(a), _shape(newshape if shape is None else shape)
     if order != "C" and _is_fortran(a, order):
         return transpose(reshape(transpose(a), shape[::-1], copy=copy))
-    if copy is False and a.size and not np.may_share_memory(layout_of(a), layout_of(a).reshape(shape)):
+    if (
+        copy is False
+        and a.size
+        and not np.may_share_memory(layout_of(a), layout_of(a).reshape(shape))
+    ):
         raise InvalidValueError("Unable to avoid creating a copy while reshaping.")
     return view(shapes.copy(a, "C") if copy else a, shapes.reshape, shape)
 

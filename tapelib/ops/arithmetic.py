@@ -88,10 +88,9 @@ elementwise(
 elementwise(
     np.copysign, lambda x, y: np.sign(x) * np.copysign(1, y), 0, domain=NONZERO, real_only=True
 )
-elementwise(
-    np.ldexp, lambda y: np.exp2(y), 0, domain=(REALS, Domain(integer=True)), real_only=True
-)
+elementwise(np.ldexp, lambda y: np.exp2(y), 0, domain=(REALS, Domain(integer=True)), real_only=True)
 elementwise(np.nextafter, 1, 0, real_only=True)
+_ufunc: np.ufunc
 for _ufunc in (np.deg2rad, np.radians):
     elementwise(_ufunc, math.pi / 180, real_only=True)
 for _ufunc in (np.rad2deg, np.degrees):
@@ -107,9 +106,7 @@ elementwise(np.floor_divide, 0, 0, domain=_DIVISION, real_only=True, kernel=oper
 elementwise(
     np.remainder, 1, lambda x, y: -(x // y), domain=_DIVISION, real_only=True, kernel=operator.mod
 )
-elementwise(
-    np.fmod, 1, lambda x, y, out: np.rint((out - x) / y), domain=_DIVISION, real_only=True
-)
+elementwise(np.fmod, 1, lambda x, y, out: np.rint((out - x) / y), domain=_DIVISION, real_only=True)
 _real_sign = UFUNCS[np.sign]
 
 

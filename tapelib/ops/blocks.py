@@ -6,14 +6,16 @@ element is computed by the same NumPy code here as there, so the results are the
 
 import contextvars
 import functools
+import math
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
+from tapelib.core.keys import Shape
 from tapelib.core.op import Array
+from tapelib.core.operands import SCALARS
 
 # Below this many elements, waking a thread takes longer than the work.
 LARGE = 1 << 18
@@ -32,36 +34,33 @@ def _thread_count() -> int:
     return max(1, min(int(limit) if limit.isdigit() else 8, cores or 1))
 
 
-def by_blocks(function: Callable[..., Array], arrays: Sequence[Array], shape: Any) -> Array:
-    """`function(*arrays)`, for an elementwise function whose result has this shape."""
-    flat = [_flat(array, shape) for array in arrays]
-    if any(array is NotImplemented for array in flat):
-        return function(*arrays)
+def can_split(array: Array, shape: Shape) -> bool:
+    """Whether `split` works on this operand of an elementwise op whose result has this shape."""
+    if type(array) is not np.ndarray:
+        return array is None or type(array) in SCALARS
+    whole = array.shape == shape and (array.flags.c_contiguous or not any(array.strides))
+    return whole or not array.ndim
 
-    def compute(start: int) -> Array:
-        return function(*[a[start : start + _BLOCK] if np.ndim(a) else a for a in flat])
 
-    first = compute(0)
-    result = np.empty(shape, first.dtype)
-    target = result.reshape(-1)
-    target[:_BLOCK] = first
+def split(array: Array, part: slice) -> Array:
+    return array.reshape(-1)[part] if type(array) is np.ndarray and array.ndim else array
+
+
+def by_blocks(compute: Callable[[slice], Sequence[Array]], shape: Shape) -> list[Array]:
+    """Arrays of this shape, put together from what `compute` gives for each flat slice."""
+    firsts = compute(slice(_BLOCK))
+    results = [np.empty(shape, first.dtype) for first in firsts]
     # Shared, so that a thread which is kept waiting leaves its blocks to the others.
-    starts = iter(range(_BLOCK, target.size, _BLOCK))
+    starts = iter(range(0, math.prod(shape), _BLOCK))
 
     def work() -> None:
         for start in starts:
-            target[start : start + _BLOCK] = compute(start)
+            part = slice(start, start + _BLOCK)
+            for result, block in zip(results, compute(part) if start else firsts, strict=True):
+                split(result, part)[...] = block
 
     _run_on_all_threads(work)
-    return result
-
-
-def _flat(array: Array, shape: Any) -> Array:
-    if type(array) is not np.ndarray:
-        return array if array is None or np.isscalar(array) else NotImplemented
-    if array.shape == shape and (array.flags.c_contiguous or not any(array.strides)):
-        return array.reshape(-1)
-    return array if not array.ndim else NotImplemented
+    return results
 
 
 def _run_on_all_threads(work: Callable[[], None]) -> None:
@@ -96,6 +95,17 @@ def _run_on_all_threads(work: Callable[[], None]) -> None:
 
 def for_large_arrays(kernel: Callable[[Array], Array]) -> Callable[[Array], Array]:
     """A unary kernel that goes by blocks when that pays."""
-    return lambda x: (
-        by_blocks(kernel, [x], x.shape) if type(x) is np.ndarray and x.size >= LARGE else kernel(x)
-    )
+
+    def any_size(x: Array) -> Array:
+        if type(x) is np.ndarray and x.size >= LARGE and x.flags.c_contiguous:
+            return by_blocks(lambda part: [kernel(split(x, part))], x.shape)[0]
+        return kernel(x)
+
+    return any_size
+
+
+# glibc gives freed memory back to the system once there is more of it than twice the largest
+# block freed so far. A tape frees all its arrays together, so every gradient would fault its
+# memory in afresh, which can double its time. Freeing one block of the largest size that counts,
+# without ever touching it, raises that limit to 64 MB, as any large temporary would.
+np.empty(2**25 - 2**16, np.uint8)

@@ -124,7 +124,9 @@ def _hook_up(function: Any, op: Op, operand_count: int) -> OpFunction:
 
 def _callable(op: Op, operand_count: int | None) -> OpFunction:
     kernel = op.kernel
-    if op.several_outputs or not (operand_count == 1 or (operand_count == 2 and not op.param_count)):
+    if op.several_outputs or not (
+        operand_count == 1 or (operand_count == 2 and not op.param_count)
+    ):
         return partial(apply, op)
     recorded = entry_point(op, operand_count)
     if operand_count == 1 and op.differentiable:

@@ -15,7 +15,7 @@ from tapelib.core.op import Array
 from tapelib.core.snapshots import snapshot
 from tapelib.core.storage import Window
 from tapelib.core.tensor import Tensor
-from tapelib.ops.declare import linear
+from tapelib.ops.declare import OpFunction, linear
 from tapelib.ops.logic import where
 from tapelib.ops.table import Call, Draw, call
 
@@ -132,7 +132,7 @@ read_part = linear(
 )
 
 # The value comes first so that its share of the cotangent is read before that part is cleared.
-write_part = linear(
+write_part: OpFunction = linear(
     "setitem",
     _write_part,
     "value, x; window, index, donate",

@@ -1,10 +1,14 @@
 """Linear systems, inverses, determinants and the Cholesky factor, for stacks of matrices."""
 
+import functools
+from typing import Any
+
 import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.ops import triangular
 from tapelib.ops.declare import OpFunction, general
+from tapelib.ops.indexing import write_part
 from tapelib.ops.matmul import adjoint, product
 from tapelib.ops.reductions import sum_over
 from tapelib.ops.rules import Formula, conjugate
@@ -58,7 +62,9 @@ def square_samples(draw: Draw) -> list[Call]:
 
 
 inverse = _declare_inverse("inverse", np.linalg.inv, square_samples)
-inverse_or_nan = _declare_inverse("inverse_or_nan", triangular.likely_covariance_inverse, square_samples)
+inverse_or_nan = _declare_inverse(
+    "inverse_or_nan", triangular.likely_covariance_inverse, square_samples
+)
 lower_inverse = _declare_inverse("lower_inverse", triangular.lower_inverse, square_samples)
 
 
@@ -89,27 +95,42 @@ slogdet = general(
 
 def _lower_half(x: Array) -> Array:
     """The part of `x` below the diagonal, and half of the diagonal."""
-    mask = np.tri(x.shape[-1], dtype=np.finfo(x.dtype).dtype)
+    return times(x, _half_mask(x.shape[-1], x.dtype))
+
+
+@functools.lru_cache(maxsize=4)
+def _half_mask(size: int, dtype: np.dtype[Any]) -> Array:
+    mask = np.tri(size, dtype=np.finfo(dtype).dtype)
     np.fill_diagonal(mask, 0.5)
-    return times(x, mask)
+    return mask
 
 
 def _cholesky_vjp(g: Array, out: Array) -> Array:
-    size = out.shape[-1]
+    return _undo_cholesky(g, out, None)
+
+
+def _undo_cholesky(g: Array, factor: Array, inverse: Array | None) -> Array:
+    size = factor.shape[-1]
     if size <= 2 * triangular.BLOCK:
-        whitener = lower_inverse(out)
-        share = product(adjoint(whitener), product(_lower_half(product(adjoint(out), g)), whitener))
+        inverse = lower_inverse(factor) if inverse is None else inverse
+        share = product(
+            adjoint(inverse), product(_lower_half(product(adjoint(factor), g)), inverse)
+        )
         return _lower_half(share + adjoint(share))
 
     # The same with a quarter of the arithmetic, by undoing the three steps that factorise a
     # matrix by blocks: L11 = chol(A11), L21 = A21 L11^-H and L22 = chol(A22 - L21 L21^H).
     top, bottom = slice(size // 2), slice(size // 2, None)
-    l11, l21 = out[..., top, top], out[..., bottom, top]
-    a22 = _cholesky_vjp(g[..., bottom, bottom], out[..., bottom, bottom])
-    a21 = product(g[..., bottom, top] - product(a22 + adjoint(a22), l21), lower_inverse(l11))
-    a11 = _cholesky_vjp(g[..., top, top] - product(adjoint(a21), l21), l11)
-    a12 = np.zeros(matrix_transpose(a21).shape, a21.dtype)
-    return np.concatenate([np.concatenate([a11, a12], -1), np.concatenate([a21, a22], -1)], -2)
+    l11, l21, l22 = factor[..., top, top], factor[..., bottom, top], factor[..., bottom, bottom]
+    inverse11 = lower_inverse(l11) if inverse is None else inverse[..., top, top]
+    inverse22 = None if inverse is None else inverse[..., bottom, bottom]
+    a22 = _undo_cholesky(g[..., bottom, bottom], l22, inverse22)
+    a21 = product(g[..., bottom, top] - product(a22 + adjoint(a22), l21), inverse11)
+    a11 = _undo_cholesky(g[..., top, top] - product(adjoint(a21), l21), l11, inverse11)
+    share = np.zeros(factor.shape, factor.dtype)
+    for block, rows, columns in ((a11, top, top), (a21, bottom, top), (a22, bottom, bottom)):
+        share = write_part(block, share, None, (..., rows, columns), True)
+    return share
 
 
 def _cholesky_jvp(t: Array, out: Array) -> Array:

@@ -4,7 +4,7 @@ import operator
 
 import numpy as np
 
-from tapelib.ops.declare import constant_valued, linear
+from tapelib.ops.declare import OpFunction, constant_valued, linear
 from tapelib.ops.table import call
 
 for _ufunc, _kernel in (
@@ -23,7 +23,7 @@ for _name in """
 """.split():  # noqa: SIM905
     constant_valued(getattr(np, _name), getattr(np, _name).nin)
 
-where = linear(
+where: OpFunction = linear(
     "select",
     np.where,
     "condition, x, y",

@@ -97,7 +97,7 @@ def _matmul(x: Array, y: Array) -> Array:
 
 
 def _matmul_where_zero_wins(x: Array, y: Array) -> Array:
-    if x.ndim * y.ndim <= 2:
+    if x.ndim * y.ndim <= 2 or (x.ndim == y.ndim == 2 and len(y) == 1):
         result = x.dot(y)
     else:
         # The cotangent of a sum is a broadcast, which matmul would not give to BLAS.

@@ -30,7 +30,9 @@ def _sum(x: Array, axes: Axes) -> Array:
         length, after = x.shape[axes[0]], math.prod(x.shape[axes[0] + 1 :])
         if x.flags.c_contiguous and (after > 1 or length <= _SHORT) and after <= _SHORT:
             ones = np.ones(length, x.dtype)
-            total = x.reshape(-1, length) @ ones if after == 1 else ones @ x.reshape(-1, length, after)
+            total = (
+                x.reshape(-1, length) @ ones if after == 1 else ones @ x.reshape(-1, length, after)
+            )
             return total.reshape(x.shape[: axes[0]] + x.shape[axes[0] + 1 :])
     return np.add.reduce(x, axes)
 
@@ -58,7 +60,7 @@ def _spread(x: Array, axes: Axes, shape: Shape) -> Array:
 
 
 # Repeats `x` along the `axes` of `shape`, which `x` lacks.
-spread = linear(
+spread: OpFunction = linear(
     "spread",
     _spread,
     "x; axes, shape",
@@ -118,7 +120,7 @@ def _others_in_row(x: Array) -> Array:
 
 prod_over = _reduction("prod_over", np.multiply, _products_of_others)
 
-cumsum = linear(
+cumsum: OpFunction = linear(
     "cumsum_along",
     np.cumsum,
     "x; axis",

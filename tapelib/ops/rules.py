@@ -17,10 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapelib.core.dispatch import apply
-from tapelib.core.keys import Key
 from tapelib.core.op import Array, Op, Pull, Saved
 from tapelib.core.operands import PYTHON_SCALARS
-from tapelib.ops import blocks
 
 Formula = Callable[..., Any]
 
@@ -180,8 +178,8 @@ class Elementwise(Op):
                 self._pulls.append(_scaling(partial.conjugate()))
                 self.pushes.append(_scaling(partial))
             else:
-                divide = isinstance(partial, Reciprocal)
-                rule = Rule(getattr(partial, "formula", partial), signature, skip=0)
+                formula = partial.formula if isinstance(partial, Reciprocal) else partial
+                rule, divide = Rule(formula, signature, skip=0), formula is not partial
                 pull, push = _varying(rule, products[divide], promote and len(partials) > 1)
                 self._reads.append(rule.reads)
                 self._pulls.append(pull)
@@ -218,25 +216,10 @@ def _varying(rule: Rule, product: Formula, promote: bool) -> tuple[Pull, Pull]:
     names = {"product": product, "cast": _cast}
     for_pull = rule.call("cast({}, g.dtype)" if promote else "{}")
     for_push = rule.call("cast({}, out.dtype)" if promote else "{}")
-    pull = rule.compile(f"g, saved, like: product(g, {for_pull}, True)", **names)
-    push = rule.compile(f"t, saved, out: product(t, {for_push})", **names)
-    if rule.is_operand:
-        return pull, push
-    return _in_blocks_if_large(pull, rule.reads), _in_blocks_if_large(push, rule.reads)
-
-
-def _in_blocks_if_large(apply_partial: Pull, reads: Collection[int]) -> Pull:
-    def apply_to_any(derivative: Array, saved: Saved, like: Key) -> Array:
-        if type(derivative) is not np.ndarray or derivative.size < blocks.LARGE:
-            return apply_partial(derivative, saved, like)
-        read = [value if place in reads else None for place, value in enumerate(saved)]
-        return blocks.by_blocks(
-            lambda part, *saved_parts: apply_partial(part, saved_parts, like),
-            [derivative, *read],
-            derivative.shape,
-        )
-
-    return apply_to_any
+    return (
+        rule.compile(f"g, saved, like: product(g, {for_pull}, True)", **names),
+        rule.compile(f"t, saved, out: product(t, {for_push})", **names),
+    )
 
 
 def _cast(value: Array, dtype: np.dtype[Any]) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array
-from tapelib.ops.declare import constant_valued, elementwise, linear
+from tapelib.ops.declare import OpFunction, constant_valued, elementwise, linear
 from tapelib.ops.table import call
 
 
@@ -27,7 +27,7 @@ def _stop_gradient(x: Array) -> Array:
 identity = elementwise(_identity, 1)
 stop_gradient = constant_valued(_stop_gradient, 1)
 
-reshape = linear(
+reshape: OpFunction = linear(
     "reshape",
     lambda x, shape: x.reshape(shape),
     "x; shape",
@@ -35,7 +35,7 @@ reshape = linear(
     samples=lambda draw: [call(draw(2, 3), (3, -1)), call(draw(1), ())],
 )
 
-transpose = linear(
+transpose: OpFunction = linear(
     "transpose",
     lambda x, axes: x.transpose(axes),
     "x; axes",
@@ -127,7 +127,7 @@ def _roll(x: Array, shift: int, axis: int) -> Array:
     return np.concatenate((x[tail], x[head]), axis, out=np.empty_like(x))
 
 
-roll = linear(
+roll: OpFunction = linear(
     "roll",
     _roll,
     "x; shift, axis",

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.ops.declare import elementwise
+from tapelib.ops.declare import OpFunction, elementwise
 from tapelib.ops.rules import Reciprocal
 from tapelib.ops.table import NONZERO, POSITIVE, UNIT, Domain
 
@@ -30,7 +30,7 @@ def _logistic(x: Array) -> Array:
         return 1 / (1 + np.exp(-x))
 
 
-logistic = elementwise(_logistic, lambda x, out: out * logistic(-x), real_only=True)
+logistic: OpFunction = elementwise(_logistic, lambda x, out: out * logistic(-x), real_only=True)
 elementwise(
     np.logaddexp, lambda x, y: logistic(x - y), lambda x, y: logistic(y - x), real_only=True
 )
@@ -74,5 +74,7 @@ elementwise(np.cosh, lambda x: np.sinh(x))
 # 1 - out**2 has no correct digit left at x = 19, and none in float32 at x = 9.
 elementwise(np.tanh, Reciprocal(lambda x: np.square(np.cosh(x))))
 elementwise(np.arcsinh, Reciprocal(_root_of_one_plus_square))
-elementwise(np.arccosh, Reciprocal(lambda x: np.sqrt(x - 1) * np.sqrt(x + 1)), domain=Domain(1.3, 4))
+elementwise(
+    np.arccosh, Reciprocal(lambda x: np.sqrt(x - 1) * np.sqrt(x + 1)), domain=Domain(1.3, 4)
+)
 elementwise(np.arctanh, Reciprocal(lambda x: (1 - x) * (1 + x)), domain=UNIT)

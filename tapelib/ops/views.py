@@ -207,9 +207,10 @@ def _same_layout(x: Tensor, result: Array) -> bool:
     if type(result) is not Tensor or result._view is not None:
         return False
     old, new = x._value, result._value
-    return (
-        type(old) is type(new) is np.ndarray
-        and (old.shape, old.dtype, old.strides) == (new.shape, new.dtype, new.strides)
+    return type(old) is type(new) is np.ndarray and (old.shape, old.dtype, old.strides) == (
+        new.shape,
+        new.dtype,
+        new.strides,
     )
 
 

@@ -21,10 +21,8 @@ def has_nan(array: Array) -> bool:
     """`np.isnan(array).any()` for a raw array, several times as fast."""
     if type(array) is not np.ndarray:
         return array != array
-    if 0 < array.size <= 4096:
-        found = array.item(array.argmax())
-    else:
-        found = array.min(initial=0)
+    # Both argmax and min stop at a NaN. The first starts sooner, and the second never copies.
+    found = array.item(array.argmax()) if 0 < array.size <= 4096 else array.min(initial=0)
     return found != found
 
 

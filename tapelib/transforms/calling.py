@@ -43,7 +43,7 @@ class Selection:
             for number, primal in zip(argnums, primals, strict=True):
                 args[number] = primal
         else:
-            args[argnums] = primals  # type: ignore[call-overload]
+            args[argnums] = primals  # type: ignore[index]
         return self.f(*args, **self.kwargs)
 
 

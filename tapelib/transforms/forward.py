@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tapelib import nest
-from tapelib.autodiff.fast_paths import FastAccumulator
 from tapelib.autodiff.arguments import tangents_for
+from tapelib.autodiff.fast_paths import FastAccumulator
 from tapelib.autodiff.jacobians import zeros_like
 from tapelib.core.operands import describe
 from tapelib.core.tensor import Tensor
@@ -46,7 +46,9 @@ def _jvp(f: Callable[[Nest], Any], primals: Nest, tangents: Nest, cast: bool) ->
     return like(returned, map(export, outputs)), like(returned, map(export, results))
 
 
-def jvp(f: Callable[..., Any], primals: Sequence[Nest], tangents: Sequence[Nest]) -> tuple[Any, Any]:
+def jvp(
+    f: Callable[..., Any], primals: Sequence[Nest], tangents: Sequence[Nest]
+) -> tuple[Any, Any]:
     """`f(*primals)`, and its derivative in the direction `tangents`, by forward mode.
 
     >>> tl.jvp(lambda x, y: x * y, (2.0, 3.0), (1.0, 0.0))

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.jacobians import jacobians
 from tapelib.autodiff.repeatability import same_results
 from tapelib.core.op import Array
@@ -56,7 +55,7 @@ def jacobian(f: Callable[..., Any], argnums: ArgNums = 0, mode: str = "auto") ->
         if any(tensor.dtype.kind == "c" for tensor in inputs):
             raise InvalidTypeError(
                 "A Jacobian or Hessian needs real inputs: by a complex one, a function has two "
-                "derivatives. Pass the real and imaginary parts separately, or use tl.jvp or tl.vjp."
+                "derivatives. Pass the real and imaginary parts separately, or use tl.jvp."
             )
         returned, outputs, blocks = _MODES[mode](call, inputs)
         rows = [

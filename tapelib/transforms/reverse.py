@@ -9,9 +9,9 @@ import numpy as np
 from tapelib import nest
 from tapelib.autodiff.arguments import seeds_for
 from tapelib.autodiff.backward import backward
-from tapelib.autodiff.jacobians import zeros_like
 from tapelib.autodiff.fast_paths import FastTape
-from tapelib.autodiff.tape import Entry, Tape
+from tapelib.autodiff.jacobians import zeros_like
+from tapelib.autodiff.tape import Entry
 from tapelib.core.keys import Key
 from tapelib.core.operands import describe, is_inexact
 from tapelib.core.tensor import Tensor, wrap
