@@ -61,6 +61,8 @@ class FastTape(Tape):
             a, x_key = x, None
         elif type(x) is Tensor and x._view is None:
             a, x_key = x._value, x._key
+        elif type(x) is complex:
+            return super().binary(op, x, y)
         else:
             a, x_key = unpack(x)
         if type(y) is Tensor and y._view is None:
@@ -126,6 +128,8 @@ class FastAccumulator(Accumulator):
         return self._with_tangent(out, tangent)
 
     def binary(self, op: Op, x: Any, y: Any) -> Tensor:
+        if type(x) is complex:
+            return super().binary(op, x, y)
         (a, x_key), (b, y_key) = unpack(x), unpack(y)
         x_term, y_term = self._raw_tangent(x_key), self._raw_tangent(y_key)
         if x_term is _GENERAL or y_term is _GENERAL or (x_term is None and y_term is None):
