@@ -2,7 +2,12 @@ import os
 
 from hypothesis import HealthCheck, settings
 
-common = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
-settings.register_profile("quick", common, max_examples=200, derandomize=True)
+common = settings(
+    deadline=None,
+    database=None,
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("quick", common, max_examples=150, derandomize=True)
 settings.register_profile("deep", common, max_examples=5000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))

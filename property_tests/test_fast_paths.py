@@ -11,7 +11,7 @@ from tapelib.autodiff.fast_paths import FastAccumulator, FastTape
 from tapelib.autodiff.tape import Tape
 from tapelib.core.operands import as_tensor
 from tapelib.core.overrides import OPS
-from tapelib.core.storage import key_for_watching
+from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor
 
 UFUNCS = sorted(
@@ -42,7 +42,7 @@ def run(recorder, watch, ufunc, described):
         argument = value if role in ("plain", "number") else as_tensor(value)
         if role in ("watched", "view"):
             argument = argument[...] if role == "view" else argument
-            keys.append(key_for_watching(argument))
+            keys.append(ensure_key(argument))
             watch(keys[-1])
         arguments.append(argument)
     recorder.enter()

@@ -106,7 +106,7 @@ def read_only(values):
 def test_input_as_people_give_it(convert):
     values = [1.0, 2.0, 3.0]
     gradient = tl.grad(lambda x: np.sum(np.sin(x)) + np.dot(x, x))(convert(values))
-    assert_close(gradient, np.cos(values) + [2, 4, 6])
+    assert_close(gradient, np.cos(values) + np.array([2, 4, 6]))
     data = convert(values)
     assert_close(tl.grad(lambda x: np.sum(data * x + x / data))(np.ones(3)), [2, 2.5, 10 / 3])
 

@@ -88,7 +88,7 @@ class _Walk:
         cotangents, special, observed = self.cotangents, self.special, self.observed
         keys: Any
         while entries:
-            op, steps, keys, saved, out_id, shape, dtype = entry = entries.pop()
+            op, steps, keys, saved, out_id, shape, _ = entry = entries.pop()
             if not op.plain or observed or out_id in special:
                 if out_id not in self.large or not self._run_fused(entry, entries):
                     self.step(entry)
@@ -99,7 +99,7 @@ class _Walk:
             for position, pull in steps:
                 key = keys[position]
                 share = g if pull is None else pull(g, saved, key)
-                if not (op.keeps_form and key.dtype is dtype and key.shape == shape):
+                if not (op.keeps_shape and key.shape == shape and share.dtype is key.dtype):
                     self.add(share, key)
                 elif key.id not in cotangents:
                     cotangents[key.id] = share
@@ -207,7 +207,5 @@ class _Walk:
         g = self._take(key.id)
         if g is None:
             return None
-        if g.dtype is not key.dtype:
-            g = fit_cotangent(g, key)
         # The gradients of x + y are one object. Under one key, watching either would watch both.
         return shapes.identity(g) if isinstance(g, Tensor) else wrap(g)

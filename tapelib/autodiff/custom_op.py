@@ -16,7 +16,7 @@ from tapelib.core.dispatch import dispatch, unpack
 from tapelib.core.keys import Key
 from tapelib.core.op import Array, Op, Pull, Saved
 from tapelib.core.operands import as_tensor, is_inexact
-from tapelib.core.storage import key_for_watching
+from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import ConversionError, InvalidValueError, NoRuleError
 from tapelib.ops.fitting import fit_tangent
@@ -134,7 +134,7 @@ class CustomOp(Op):
         is its transpose, at whatever point it is taken. So this takes it at dummy ones.
         """
         dummies = [wrap(np.ones(like.shape, like.dtype)[()]) for like in likes]
-        keys = [key_for_watching(dummy) for dummy in dummies]
+        keys = [ensure_key(dummy) for dummy in dummies]
         for key in keys:
             tape.watch(key)
         tape.enter()

@@ -8,9 +8,9 @@ from tapelib.autodiff.arguments import present_key, tangents_for, tensors_in, un
 from tapelib.autodiff.fast_paths import FastAccumulator
 from tapelib.core.chain import CURRENT, current
 from tapelib.core.conversions import surface_refusal
-from tapelib.core.storage import key_for_watching
+from tapelib.core.operands import is_inexact
+from tapelib.core.storage import carrier_for, ensure_key
 from tapelib.core.tensor import Tensor
-from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.nest import Nest
 
@@ -55,10 +55,12 @@ class ForwardAccumulator:
             )
         # A tape that starts to watch a tangent later must still recognise it.
         for tangent in nest.leaves(tangents):
-            if isinstance(tangent, Tensor) and not isinstance(tangent, Variable):
-                key_for_watching(tangent)
+            if isinstance(tangent, Tensor):
+                ensure_key(tangent)
         for primal, tangent in zip(leaves, tangents_for(primals, tangents), strict=True):
-            self._accumulator.watch(key_for_watching(primal), tangent)
+            self._accumulator.watch(ensure_key(primal), tangent)
+            if is_inexact(primal) and (carrier := carrier_for(primal)) is not None:
+                self._accumulator.watch(ensure_key(carrier), tangent)
 
     def jvp(self, outputs: Nest, unconnected_gradients: str = "none") -> Nest:
         """The tangents of `outputs`, in a nest like it. This only looks them up.

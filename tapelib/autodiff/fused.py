@@ -11,6 +11,7 @@ from tapelib.autodiff.tape import Entry
 from tapelib.core.keys import Key, Shape
 from tapelib.core.op import Array
 from tapelib.ops import blocks
+from tapelib.ops.fitting import fit_dtype
 from tapelib.ops.rules import Elementwise
 
 
@@ -56,7 +57,7 @@ def shares_from(run: list[Entry], cotangents: dict[int, Array]) -> list[tuple[Ar
             saved = tuple([blocks.split(array, part) for array in saved])
             for position, pull in steps:
                 key = leaving[keys[position].id] = keys[position]
-                share = g if pull is None else pull(g, saved, key)
+                share = g if pull is None else fit_dtype(pull(g, saved, key), key)
                 found[key.id] = found[key.id] + share if key.id in found else share
         order[:] = found
         return list(found.values())

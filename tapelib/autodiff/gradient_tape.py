@@ -14,10 +14,12 @@ from tapelib.autodiff.fast_paths import FastTape
 from tapelib.autodiff.jacobians import jacobians
 from tapelib.autodiff.op_tape import OpTape, OpTapeEntry
 from tapelib.autodiff.tape import Entry
+from tapelib.core.chain import EMPTY
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.keys import Key
 from tapelib.core.operands import as_tensor, is_inexact
-from tapelib.core.storage import key_for_watching
+from tapelib.core.overrides import OPS
+from tapelib.core.storage import carrier_for, ensure_key
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
@@ -73,17 +75,23 @@ class GradientTape:
         Gradients are taken with respect to the value that a tensor has now, whatever is written
         to it later.
         """
-        tape = self._tape
         for tensor in tensors_in(tensors, "What a tape watches", InvalidValueError):
             if isinstance(tensor, Variable):
-                tape.watch_variable(tensor)
+                self._tape.watch_variable(tensor)
             elif is_inexact(tensor):
-                key = key_for_watching(tensor)
-                pins = getattr(tensor, "_watched_as", {})
-                if not (tape.tracks(key) and self._pinned(tensor)):
-                    tape.watch(key)
-                    alive = {ref: pin for ref, pin in pins.items() if ref() is not None}
-                    tensor._watched_as = {**alive, tape.alone[0]: key}
+                self._watch_value(tensor)
+
+    def _watch_value(self, tensor: Tensor) -> None:
+        tape, key = self._tape, ensure_key(tensor)
+        if not tape.tracks(key):
+            tape.watch(key)
+            if (carrier := carrier_for(tensor)) is not None:
+                tape.record(EMPTY, OPS[np.positive], (key,), (None,), (), carrier)
+        elif self._pinned(tensor):
+            return
+        pins = getattr(tensor, "_watched_as", {})
+        alive = {watcher: pin for watcher, pin in pins.items() if watcher() is not None}
+        tensor._watched_as = {**alive, tape.alone[0]: key}
 
     def _pinned(self, tensor: Tensor) -> Key | None:
         """The key that `tensor` had when this tape began to watch it."""
@@ -246,7 +254,7 @@ def _targets_in(target: Nest) -> list[Tensor]:
 
 def _target_key(target: Tensor) -> Key:
     # A target that nobody tracks gets a key too, so that it can be its own source.
-    return present_key(target) or key_for_watching(target)
+    return ensure_key(target)
 
 
 def _flat_seeds(target: Nest, seeds: Nest) -> list[Any]:

@@ -40,8 +40,8 @@ class Op:
     """An op without a derivative. Subclasses add the rules."""
 
     differentiable = False
-    # True if the pulls return arrays with the shape and dtype of the cotangent.
-    keeps_form = False
+    # True if the pulls return arrays with the shape of the cotangent.
+    keeps_shape = False
     # True if the kernel returns a tuple of arrays.
     several_outputs = False
     # True if the rules run the user's code.

@@ -48,7 +48,7 @@ class Window(NamedTuple):
 
 
 class Storage:
-    __slots__ = ("buffer", "exclusive", "origin", "version", "watched")
+    __slots__ = ("buffer", "carriers", "exclusive", "origin", "version")
 
     def __init__(self, root: Tensor) -> None:
         # The root's first value. Only its place in memory matters: windows are measured from it.
@@ -58,8 +58,8 @@ class Storage:
         # True if nothing else holds the buffer's memory, so that a write need not copy it.
         self.exclusive = False
         self.version = 0
-        # Views that were watched since the last write. The buffer does not know their keys yet.
-        self.watched: dict[Window | None, Tensor] = {}
+        # See `carrier_for`.
+        self.carriers: list[tuple[Window | None, Tensor]] = []
 
 
 class View:
@@ -109,16 +109,35 @@ def view_of(tensor: Tensor) -> View:
     return tensor._view
 
 
-def key_for_watching(tensor: Tensor) -> Key:
+def ensure_key(tensor: Tensor) -> Key:
     """The key of a tensor's present value, which gets one if it had none."""
+    if tensor._view is not None:
+        tensor._read()
     with _keying:
-        tensor = tensor._read() if tensor._view is not None else tensor
         key = tensor._key = tensor._key or Key(tensor.shape, tensor.dtype)
-        view = tensor._view
-        if view is not None and key is not view.storage.buffer._key:
-            # Or the key would be lost with the next write to any other part of the storage.
-            view.storage.watched[view.window] = wrap(tensor._value, key)
     return key
+
+
+def carrier_for(tensor: Tensor) -> Tensor | None:
+    """For a view that is being watched: zeros, to which the watcher must give the same derivative.
+
+    After the next write to its storage the view is read anew from the buffer, which knows nothing
+    of the watch. So that write first adds the carrier to the buffer.
+    """
+    view = tensor._view
+    if view is None or tensor._key is view.storage.buffer._key:
+        return None
+    # Adding -0.0 changes no number, not even -0.0.
+    carrier = wrap(np.broadcast_to(-tensor.dtype.type(0), tensor.shape))
+    view.storage.carriers = [
+        *(pair for pair in view.storage.carriers if _is_watched(pair[1])),
+        (view.window, carrier),
+    ]
+    return carrier
+
+
+def _is_watched(tensor: Tensor) -> bool:
+    return tensor._key is None or any(watcher() for watcher in tensor._key.watchers)
 
 
 def layout_of(array: Any) -> NDArray[Any]:

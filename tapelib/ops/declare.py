@@ -65,7 +65,7 @@ def linear(
     samples: Samples,
     real_only: bool = False,
     hands_down: int | None = None,
-    keeps_form: bool = False,
+    keeps_shape: bool = False,
 ) -> OpFunction:
     """Declare a linear op by its transpose (for complex arrays, its adjoint) in each operand.
 
@@ -74,7 +74,7 @@ def linear(
     """
     names = Signature(signature)
     op = Linear(name, kernel, names, _each(transpose))
-    op.hands_down, op.keeps_form = hands_down, keeps_form
+    op.hands_down, op.keeps_shape = hands_down, keeps_shape
     return _declare(op, names, samples, real_only)
 
 

@@ -20,15 +20,15 @@ def fit_cotangent(g: Array, like: Key) -> Array:
         g = reductions.sum_over(g, tuple(axes))
         if g.shape != like.shape:
             g = shapes.reshape(g, like.shape)
-    return _fit_dtype(g, like)
+    return fit_dtype(g, like)
 
 
 def fit_tangent(t: Array, like: Key) -> Array:
-    t = _fit_dtype(t, like)
+    t = fit_dtype(t, like)
     return t if t.shape == like.shape else shapes.broadcast_to(t, like.shape)
 
 
-def _fit_dtype(derivative: Array, like: Key) -> Array:
+def fit_dtype(derivative: Array, like: Key) -> Array:
     if derivative.dtype.kind == "c" and like.dtype.kind != "c":
         derivative = arithmetic.real(derivative)
     return derivative if derivative.dtype == like.dtype else shapes.cast(derivative, like.dtype)

@@ -157,7 +157,7 @@ class Elementwise(Op):
     `products` are the multiplication and the division that apply a partial to a derivative.
     """
 
-    differentiable = keeps_form = True
+    differentiable = keeps_shape = True
 
     def __init__(
         self,

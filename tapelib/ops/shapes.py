@@ -132,7 +132,7 @@ roll: OpFunction = linear(
     _roll,
     "x; shift, axis",
     transpose=lambda g, shift, axis: roll(g, -shift, axis),
-    keeps_form=True,
+    keeps_shape=True,
     samples=lambda draw: [call(draw(2, 5), 7, 1), call(draw(0), 1, 0)],
 )
 

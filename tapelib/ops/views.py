@@ -128,15 +128,10 @@ def _write(op: OpFunction, x: Tensor, index: Any, value: Any) -> None:
         buffer = storage.buffer
         if storage.version == 0 and not storage.origin.flags.c_contiguous:
             buffer = shapes.transpose(buffer, memory_order(storage.origin))
-        for window, watched in storage.watched.items():
-            if window is not None and window.may_overlap():
-                raise InvalidValueError(
-                    "Cannot write to an array while a broadcast or a sliding window of it is "
-                    "watched. Watch a copy of that view, or the array itself."
-                )
-            buffer = write_part(watched, buffer, window, ..., False)
+        for window, carrier in storage.carriers:
+            buffer = add_part(carrier, buffer, window, ..., False)
         storage.buffer = op(value, buffer, place.window, index, storage.exclusive)
-        storage.watched.clear()
+        storage.carriers.clear()
         storage.exclusive = True
         storage.version += 1
 

@@ -10,7 +10,7 @@ from tapelib.core.chain import RUNNING, Recorder, current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.keys import Key
 from tapelib.core.operands import INEXACT, SCALARS, as_tensor, describe, is_inexact
-from tapelib.core.storage import key_for_watching
+from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.nest import Nest
@@ -83,7 +83,7 @@ def _path(primals: Nest, position: int) -> str:
 
 
 def keys_of(tensors: Sequence[Tensor]) -> list[Key]:
-    return [tensor._key or key_for_watching(tensor) for tensor in tensors]
+    return [tensor._key or ensure_key(tensor) for tensor in tensors]
 
 
 def call_under(

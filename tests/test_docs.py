@@ -1,0 +1,33 @@
+"""The examples in the docs and the docstrings run, and print what they show."""
+
+import doctest
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tapelib as tl
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def run(text, name, names):
+    test = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    assert runner.run(test).failed == 0
+    return len(test.examples)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page):
+    text = page.read_text(encoding="utf-8")
+    run("\n".join(re.findall(r"```pycon\n(.*?)```", text, re.DOTALL)), page.name, {})
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
+        assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+@pytest.mark.parametrize("name", sorted(set(tl.__all__) - {"errors", "Tensor"}))
+def test_docstring(name):
+    assert run(getattr(tl, name).__doc__, name, {"tl": tl, "np": np}), "it needs an example"

@@ -1,0 +1,55 @@
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+
+from tests.numerical import assert_close, numerical_gradient
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def load(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+
+def numbers(line):
+    return [float(number) for number in re.findall(r"\d+\.\d+", line)]
+
+
+def test_predator_prey(tmp_path, capsys):
+    example = load("predator_prey")
+    example["main"](tmp_path / "fit.png")
+    lines = capsys.readouterr().out.splitlines()
+    estimates, errors = np.transpose([numbers(line) for line in lines[:6]])
+    assert estimates[:4].tolist() == [0.540, 0.0272, 0.796, 0.0237]
+    assert lines[6] == "sum of squares 2.019"
+    assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
+
+    def relative(z):
+        return example["sum_of_squares"](z * estimates)
+
+    steps = 1e-4 * np.eye(6)
+    gradients = [[numerical_gradient(relative, 1 + s * step) for s in (1, -1)] for step in steps]
+    hessian = [(above - below) / 2e-4 for above, below in gradients]
+    expected = estimates * np.sqrt(np.diag(2 * 2.019 / 36 * np.linalg.inv(hessian)))
+    assert_close(errors / expected, np.ones(6), 0.02)
+
+
+def test_heat_inverse(tmp_path, capsys):
+    load("heat_inverse")["main"](tmp_path / "plate.png")
+    assert numbers(capsys.readouterr().out)[0] < 0.3
+
+
+def test_kalman_filter(capsys):
+    load("kalman_filter")["main"]()
+    rows = list(map(numbers, capsys.readouterr().out.splitlines()))
+    assert len(rows) == 4
+    for estimate, error, truth in rows:
+        assert abs(estimate - truth) < 3 * error < truth
+
+
+def test_quantum_well(tmp_path, capsys):
+    load("quantum_well")["main"](tmp_path / "well.png")
+    wanted, found = map(numbers, capsys.readouterr().out.splitlines()[:2])
+    assert_close(found, wanted, 2e-3)
