@@ -19,14 +19,14 @@ import tapelib as tl
 def gradient_jobs(workload):
     """For each library, a function that returns the value followed by the gradients."""
     ours, arguments = workload(np, tl.constant)
-    positions = tuple(range(len(arguments)))
+    positions = tuple(range(len(arguments))) if len(arguments) > 1 else 0
     ours = tl.value_and_grad(ours, positions)
     theirs = autograd.value_and_grad(workload(autograd.numpy, lambda x: x)[0], positions)
     torch_function = workload(torch, torch.tensor)[0]
     leaves = [torch.tensor(argument, requires_grad=True) for argument in arguments]
 
     def flat(value, gradients):
-        return value, *gradients
+        return (value, *gradients) if positions else (value, gradients)
 
     def with_torch():
         value = torch_function(*leaves)

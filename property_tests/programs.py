@@ -116,8 +116,9 @@ def statement(draw, variables):
         index = draw(any_index(array))
         value = draw(value_for(variables, array[index]))
         operator = draw(st.sampled_from(["=", "=", "+=", "*="]))
-        if isinstance(index, tuple) and index and isinstance(index[-1], list):
-            # With a repeated index, which write is last depends on the layout of the value.
+        if isinstance(index, Mask) or "[" in repr(index):
+            # NumPy itself gives no defined result for an advanced index if the value overlaps the
+            # target, or if the index repeats and the value is not in C order.
             value = f"np.copy({value}, order='C')"
             if draw(st.booleans()):
                 return f"np.add.at({name}, {index!r}, {value})"

@@ -64,7 +64,10 @@ def leaves(nest: Nest) -> list[Any]:
         return [nest]
     found = []
     for child in nest if isinstance(nest, (tuple, list)) else (_children(nest) or {}).values():
-        found += leaves(child)
+        if _is_leaf_type(type(child)):
+            found.append(child)
+        else:
+            found += leaves(child)
     return found
 
 
@@ -79,11 +82,11 @@ def paths(nest: Nest, root: str) -> Iterator[str]:
 
 
 def map_leaves(function: Callable[[Any], Any], nest: Nest) -> Nest:
+    if _is_leaf_type(type(nest)):
+        return function(nest)
     if type(nest) is tuple:
         return tuple([map_leaves(function, child) for child in nest])
-    children = _children(nest)
-    if children is None:
-        return function(nest)
+    children = _children(nest) or {}
     return _with_children(
         nest, {name: map_leaves(function, child) for name, child in children.items()}
     )
@@ -91,10 +94,8 @@ def map_leaves(function: Callable[[Any], Any], nest: Nest) -> Nest:
 
 def rebuild(template: Nest, new_leaves: Iterable[Any]) -> Nest:
     """A nest shaped like `template` that holds `new_leaves`."""
-    remaining = iter(new_leaves)
-    if is_leaf(template):
-        return next(remaining)
-    return map_leaves(lambda _: next(remaining), template)
+    # The leaf that `next` is called with becomes its default, which is never needed.
+    return map_leaves(functools.partial(next, iter(new_leaves)), template)
 
 
 def leaves_like(template: Nest, nest: Nest, root: str, expected: str) -> list[Any]:

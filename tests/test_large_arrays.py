@@ -29,6 +29,12 @@ def test_a_formula_by_blocks(order):
     assert_close(by_scale, -np.sum(np.cos(x)))
 
 
+def test_slopes_of_sine_and_cosine_keep_their_digits_near_their_zeros():
+    x = np.concatenate([np.pi / 2 * np.arange(-2000, 2000), random.normal(size=9000) ** 9])
+    np.testing.assert_allclose(tl.jvp(np.sin, (x,), (x * 0 + 1,))[1], np.cos(x), rtol=2e-14)
+    np.testing.assert_allclose(tl.jvp(np.cos, (x,), (x * 0 + 1,))[1], -np.sin(x), rtol=2e-14)
+
+
 def test_a_source_in_the_middle_of_a_formula():
     x = tl.constant(np.ones(blocks.LARGE))
     with tl.GradientTape() as tape:

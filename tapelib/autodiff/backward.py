@@ -38,7 +38,7 @@ def backward(
         for key, seed in seeds:
             walk.seed(key, seed)
         walk.run(entries)
-    return [None if key is None else walk.result(key) for key in sources]
+        return list(map(walk.result, sources))
 
 
 class _Walk:
@@ -203,8 +203,8 @@ class _Walk:
                 items[place] = wrap(value, None if key is BORROWED else key)
         return tuple(items)
 
-    def result(self, key: Key) -> Tensor | None:
-        g = self._take(key.id)
+    def result(self, key: Key | None) -> Tensor | None:
+        g = None if key is None else self._take(key.id)
         if g is None:
             return None
         # The gradients of x + y are one object. Under one key, watching either would watch both.

@@ -75,7 +75,8 @@ class Recorder(Handler):
             )
         self.entered = self.recording = True
         # An asyncio task inherits its parent's chain, and may find an exited recorder still in it.
-        CURRENT.set(current().without(self).extended([self]))
+        chain = current()
+        CURRENT.set((chain.without(self) if chain.handlers else chain).extended([self]))
 
     def exit(self) -> None:
         """Leave the current chain. Recorders may do so in any order."""
@@ -125,6 +126,9 @@ class Recorder(Handler):
     def enrol(self, key: Key) -> None:
         """Become a watcher of a value that already exists."""
         with self._watching:
+            if not key.watchers:
+                key.watchers = self.alone
+                return
             # A variable meets a new tape at every training step; the dead ones must not pile up.
             others = [ref for ref in key.watchers if ref() not in (None, self)]
             key.watchers = (*others, *self.alone) if others else self.alone

@@ -55,7 +55,7 @@ def ravel(a: Any, order: Any = "C") -> Array:
     a = as_array(a)
     if order in ("K", "k"):
         # Strides alone do not order broadcast axes; an array that NumPy's iterator makes does.
-        iterator = np.nditer([layout_of(a), None], ["zerosize_ok"])  # type: ignore[list-item]
+        iterator = np.nditer([layout_of(a), None], ["zerosize_ok"])
         a = transpose(a, memory_order(iterator.operands[1]))
     elif _is_fortran(a, order):
         a = transpose(a)

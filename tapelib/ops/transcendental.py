@@ -4,9 +4,11 @@ Where the textbook partial overflows or cancels although the true slope is an or
 longer one stands in its place.
 """
 
+import functools
 import math
 
 import numpy as np
+from numpy.lib.introspect import opt_func_info
 
 from tapelib.core.op import Array
 from tapelib.ops.declare import OpFunction, elementwise
@@ -41,8 +43,39 @@ elementwise(
     real_only=True,
 )
 
-elementwise(np.sin, lambda x: np.cos(x))
-elementwise(np.cos, lambda x: -np.sin(x))
+
+@functools.cache
+def _tangent_is_vectorised() -> bool:
+    targets = opt_func_info("^tan$", "float64").get("tan", {}).values()
+    return any("AVX512" in target["current"] or "V4" in target["current"] for target in targets)
+
+
+def _quicker_by_tangent(x: Array) -> bool:
+    # With AVX-512, NumPy's float64 tan is seven times as fast as its sin and cos. Slopes, unlike
+    # values, need not be NumPy's to the last bit, so they come from tan(x / 2) there.
+    return x.size > 2048 and x.dtype == np.float64 and _tangent_is_vectorised()
+
+
+def _sine_for_slopes(x: Array) -> Array:
+    if not _quicker_by_tangent(x):
+        return np.sin(x)
+    t = np.tan(0.5 * x)
+    return (t + t) / (1 + t * t)
+
+
+def _cosine_for_slopes(x: Array) -> Array:
+    if not _quicker_by_tangent(x):
+        return np.cos(x)
+    cosine = 2 / (1 + np.square(np.tan(0.5 * x))) - 1
+    cancelled = np.nonzero(abs(cosine) < 1 / 16)
+    cosine[cancelled] = np.cos(x[cancelled])
+    return cosine
+
+
+_sine: OpFunction = elementwise(_sine_for_slopes, lambda x: _cosine(x))
+_cosine: OpFunction = elementwise(_cosine_for_slopes, lambda x: -_sine(x))
+elementwise(np.sin, lambda x: _cosine(x))
+elementwise(np.cos, lambda x: -_sine(x))
 elementwise(np.tan, lambda out: 1 + out * out, domain=UNIT)
 elementwise(np.arcsin, Reciprocal(lambda x: np.sqrt((1 - x) * (1 + x))), domain=UNIT)
 elementwise(np.arccos, Reciprocal(lambda x: -np.sqrt((1 - x) * (1 + x))), domain=UNIT)

@@ -9,8 +9,8 @@ from tapelib import nest
 from tapelib.core.chain import RUNNING, Recorder, current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.keys import Key
+from tapelib.core.op import Array
 from tapelib.core.operands import INEXACT, SCALARS, as_tensor, describe, is_inexact
-from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.nest import Nest
@@ -47,69 +47,64 @@ class Selection:
         return self.f(*args, **self.kwargs)
 
 
-def inputs_from(primals: Nest) -> list[Tensor]:
-    """A new tensor, with a key of its own, for each leaf.
+class Inputs:
+    """The leaves of `primals` as values of the transform's own, each under a new key.
 
     Under the argument's own key, the inner derivative in `grad(lambda x: grad(lambda y: x * y)(x))`
     would take `x` for `y`.
     """
-    inputs = []
-    for position, leaf in enumerate(nest.leaves(primals)):
-        if type(leaf) is np.ndarray and leaf.dtype.kind in INEXACT:
-            tensor = wrap(leaf.copy("K"))
-        else:
-            tensor = _input_from(leaf, lambda: _path(primals, position))  # noqa: B023
-        if tensor._key is None:
-            tensor._key = Key(tensor._value.shape, tensor._value.dtype)
-        inputs.append(tensor)
-    return inputs
 
+    def __init__(self, primals: Nest) -> None:
+        self.primals = primals
+        self.values: list[Array] = []
+        self.keys: list[Key] = []
+        # Under a recorder even plain arguments give tensors: the function may close over some.
+        self.plain = not current().observed()
+        for leaf in nest.leaves(primals):
+            if type(leaf) is np.ndarray and leaf.dtype.kind in INEXACT:
+                value, key = leaf.copy("K"), None
+            else:
+                self.plain &= not isinstance(leaf, Tensor)
+                tensor = self._convert(leaf)
+                value, key = tensor._value, tensor._key
+            self.values.append(value)
+            self.keys.append(key or Key(value.shape, value.dtype))
 
-def _input_from(leaf: Any, path: Callable[[], str]) -> Tensor:
-    try:
-        tensor = shapes.identity(leaf) if isinstance(leaf, Tensor) else as_tensor(leaf)
-    except InvalidTypeError as error:
-        raise InvalidTypeError(f"Cannot differentiate by {path()}. {error}") from None
-    if not is_inexact(tensor):
-        raise InvalidTypeError(
-            f"Cannot differentiate by {path()}, which has the integer or boolean dtype "
-            f"{tensor.dtype}. Pass floats: 2.0 for 2, or x.astype(float)."
-        )
-    return tensor
+    def _convert(self, leaf: Any) -> Tensor:
+        try:
+            tensor = shapes.identity(leaf) if isinstance(leaf, Tensor) else as_tensor(leaf)
+            if not is_inexact(tensor):
+                raise InvalidTypeError(
+                    f"It has the integer or boolean dtype {tensor.dtype}. Pass floats: 2.0 for 2, "
+                    "or x.astype(float)."
+                )
+        except InvalidTypeError as error:
+            path = list(nest.paths(self.primals, "the input"))[len(self.keys)]
+            raise InvalidTypeError(f"Cannot differentiate by {path}. {error}") from None
+        return tensor
 
-
-def _path(primals: Nest, position: int) -> str:
-    return list(nest.paths(primals, "the input"))[position]
-
-
-def keys_of(tensors: Sequence[Tensor]) -> list[Key]:
-    return [tensor._key or ensure_key(tensor) for tensor in tensors]
-
-
-def call_under(
-    recorder: Recorder, f: Callable[[Nest], Any], primals: Nest, inputs: Sequence[Tensor]
-) -> Any:
-    """`f` of `inputs`, arranged like `primals`, while `recorder` records. `f` may write to them."""
-    arguments = _arrange(primals, iter([wrap(tensor._value, tensor._key) for tensor in inputs]))
-    token = RUNNING.set((*RUNNING.get(), recorder))
-    recorder.confined = True
-    recorder.enter()
-    try:
-        return f(arguments)
-    except ValueError as error:
-        surface_refusal(error)
-        raise
-    except (TypeError, AttributeError) as error:
-        if "_Number" in str(error):
-            error.add_note(
-                "A list or tuple is a nest, and reaches the function as a sequence of scalars. "
-                "To pass an array, convert it first with np.array(values, dtype=float)."
-            )
-        raise
-    finally:
-        recorder.exit()
-        recorder.confined = False
-        RUNNING.reset(token)
+    def call(self, f: Callable[[Nest], Any], recorder: Recorder) -> Any:
+        """`f` of the inputs, while `recorder` records. It may write to the tensors it gets."""
+        arguments = _arrange(self.primals, map(wrap, self.values, self.keys))
+        token = RUNNING.set((*RUNNING.get(), recorder))
+        recorder.confined = True
+        recorder.enter()
+        try:
+            return f(arguments)
+        except ValueError as error:
+            surface_refusal(error)
+            raise
+        except (TypeError, AttributeError) as error:
+            if "_Number" in str(error):
+                error.add_note(
+                    "A list or tuple is a nest, and reaches the function as a sequence of "
+                    "scalars. To pass an array, convert it first: np.array(values, dtype=float)."
+                )
+            raise
+        finally:
+            recorder.exit()
+            recorder.confined = False
+            RUNNING.reset(token)
 
 
 class _NumPyHooks:
@@ -154,31 +149,21 @@ def outputs_from(returned: Nest) -> list[Tensor]:
         ) from None
 
 
-def exporter(*given: Nest) -> Callable[[Any], Any]:
-    """What turns a result into what the caller gets: plain arrays for plain arrays.
-
-    Under a recorder even plain arguments give tensors, since the function may close over some.
-    """
-    for leaf in nest.leaves(given):
-        if isinstance(leaf, Tensor):
-            return _as_it_is
-    return _as_it_is if current().observed() else _to_plain
+def holds_no_tensor(given: Nest) -> bool:
+    return not any(isinstance(leaf, Tensor) for leaf in nest.leaves(given))
 
 
-def _as_it_is(leaf: Any) -> Any:
-    return leaf
-
-
-def _to_plain(leaf: Any) -> Any:
-    if not isinstance(leaf, Tensor):
+def export(leaf: Any, plain: bool) -> Any:
+    """A result as the caller gets it: if `plain`, as a NumPy array or scalar of its own."""
+    if not (plain and isinstance(leaf, Tensor)):
         return leaf
     value = leaf._peek()
     return value.copy() if value.ndim else value[()]
 
 
-def export_gradients(gradients: list[Tensor], export: Callable[[Any], Any]) -> list[Any]:
+def export_gradients(gradients: list[Tensor], plain: bool) -> list[Any]:
     """`export` for each gradient, without copying those that the backward walk made anew."""
-    if export is not _to_plain:
+    if not plain:
         return gradients
     results, taken = [], set()
     for gradient in gradients:
@@ -187,7 +172,7 @@ def export_gradients(gradients: list[Tensor], export: Callable[[Any], Any]) -> l
             taken.add(id(value))
             results.append(value)
         else:
-            results.append(_to_plain(gradient))
+            results.append(export(gradient, plain))
     return results
 
 

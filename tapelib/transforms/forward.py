@@ -12,26 +12,19 @@ from tapelib.core.operands import describe
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError
 from tapelib.nest import Nest
-from tapelib.transforms.calling import (
-    call_under,
-    exporter,
-    inputs_from,
-    keys_of,
-    like,
-    outputs_from,
-)
+from tapelib.transforms.calling import Inputs, export, holds_no_tensor, like, outputs_from
 from tapelib.transforms.reverse import grad
 
 
 def push_forward(
-    f: Callable[[Nest], Any], primals: Nest, inputs: list[Tensor], tangents: Sequence[Tensor | None]
+    f: Callable[[Nest], Any], inputs: Inputs, tangents: Sequence[Tensor | None]
 ) -> tuple[Nest, list[Tensor], list[Tensor]]:
     """What `f` returns under an accumulator of its own, the leaves of that, and their tangents."""
     accumulator = FastAccumulator()
-    for key, tangent in zip(keys_of(inputs), tangents, strict=True):
+    for key, tangent in zip(inputs.keys, tangents, strict=True):
         if tangent is not None:
             accumulator.watch(key, tangent)
-    returned = call_under(accumulator, f, primals, inputs)
+    returned = inputs.call(f, accumulator)
     outputs = outputs_from(returned)
     found = [accumulator.tangent(output._key) for output in outputs]
     filled = [zeros_like(y) if t is None else t for y, t in zip(outputs, found, strict=True)]
@@ -39,11 +32,14 @@ def push_forward(
 
 
 def _jvp(f: Callable[[Nest], Any], primals: Nest, tangents: Nest, cast: bool) -> tuple[Any, Any]:
-    export = exporter(primals, tangents)
-    inputs = inputs_from(primals)
-    checked = tangents_for(nest.rebuild(primals, inputs), tangents, cast)
-    returned, outputs, results = push_forward(f, primals, inputs, checked)
-    return like(returned, map(export, outputs)), like(returned, map(export, results))
+    inputs = Inputs(primals)
+    checked = tangents_for(nest.rebuild(primals, inputs.keys), tangents, cast)
+    returned, outputs, results = push_forward(f, inputs, checked)
+    plain = inputs.plain and holds_no_tensor(tangents)
+    return (
+        like(returned, [export(output, plain) for output in outputs]),
+        like(returned, [export(result, plain) for result in results]),
+    )
 
 
 def jvp(

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,24 +10,19 @@ import numpy as np
 
 from tapelib.autodiff.jacobians import jacobians
 from tapelib.autodiff.repeatability import same_results
+from tapelib.autodiff.tape import Tape
+from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.operands import is_inexact
+from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError, NoRuleError, StateError
 from tapelib.nest import Nest
 from tapelib.ops import shapes
 from tapelib.ops.casting import astype
-from tapelib.transforms.calling import (
-    ArgNums,
-    Selection,
-    exporter,
-    inputs_from,
-    keys_of,
-    like,
-    outputs_from,
-)
+from tapelib.transforms.calling import ArgNums, Inputs, Selection, export, like, outputs_from
 from tapelib.transforms.forward import push_forward
-from tapelib.transforms.reverse import Recording
+from tapelib.transforms.reverse import record
 
 # What the function returned, the leaves of that, and for each of those a block or None per input.
 Blocks = tuple[Nest, list[Tensor], list[list[Tensor | None]]]
@@ -50,16 +46,18 @@ def jacobian(f: Callable[..., Any], argnums: ArgNums = 0, mode: str = "auto") ->
     @functools.wraps(f, updated=())
     def derivative(*args: Any, **kwargs: Any) -> Any:
         call = Selection(f, argnums, args, kwargs)
-        export = exporter(call.primals)
-        inputs = inputs_from(call.primals)
-        if any(tensor.dtype.kind == "c" for tensor in inputs):
+        inputs = Inputs(call.primals)
+        if any(key.dtype.kind == "c" for key in inputs.keys):
             raise InvalidTypeError(
                 "A Jacobian or Hessian needs real inputs: by a complex one, a function has two "
                 "derivatives. Pass the real and imaginary parts separately, or use tl.jvp."
             )
         returned, outputs, blocks = _MODES[mode](call, inputs)
         rows = [
-            [export(_finish(block, output, x)) for block, x in zip(row, inputs, strict=True)]
+            [
+                export(_finish(block, output, x), inputs.plain)
+                for block, x in zip(row, inputs.keys, strict=True)
+            ]
             for row, output in zip(blocks, outputs, strict=True)
         ]
         return like(returned, [like(call.primals, row) for row in rows])
@@ -77,40 +75,38 @@ def hessian(f: Callable[..., Any], argnums: ArgNums = 0) -> Callable[..., Any]:
     return jacobian(jacobian(f, argnums, "reverse"), argnums, "reverse")
 
 
-def _finish(block: Tensor | None, output: Tensor, x: Tensor) -> Array:
+def _finish(block: Tensor | None, output: Tensor, x: Key) -> Array:
     dtype = np.result_type(x.dtype, 1j) if output.dtype.kind == "c" else x.dtype
     if block is None:
         return wrap(np.zeros(output.shape + x.shape, dtype)[()])
     return block if block.dtype == dtype else astype(block, dtype)
 
 
-def _reverse(call: Selection, inputs: list[Tensor]) -> Blocks:
-    return _walk_rows(Recording(call, call.primals, inputs))
+def _reverse(call: Selection, inputs: Inputs) -> Blocks:
+    return _walk_rows(*record(call, inputs), inputs)
 
 
-def _walk_rows(recording: Recording) -> Blocks:
-    outputs = outputs_from(recording.returned)
-    entries = recording.take_entries()
-    blocks = [jacobians(entries, key, recording.sources) for key in keys_of(outputs)]
-    return recording.returned, outputs, blocks
+def _walk_rows(returned: Nest, tape: Tape, inputs: Inputs) -> Blocks:
+    outputs, entries = outputs_from(returned), list(tape.op_tape.values())
+    return returned, outputs, [jacobians(entries, ensure_key(y), inputs.keys) for y in outputs]
 
 
-def _forward(call: Selection, inputs: list[Tensor]) -> Blocks:
+def _forward(call: Selection, inputs: Inputs) -> Blocks:
     first: Any = None
-    columns: list[list[list[Tensor]]] = [[] for _ in inputs]
-    for position, x in enumerate(inputs):
-        for element in range(x.size):
+    columns: list[list[list[Tensor]]] = [[] for _ in inputs.keys]
+    for position, x in enumerate(inputs.keys):
+        for element in range(math.prod(x.shape)):
             unit = np.zeros(x.shape, x.dtype)
             unit.flat[element] = 1
-            tangents = [wrap(unit[()]) if other is x else None for other in inputs]
-            returned, outputs, results = push_forward(call, call.primals, inputs, tangents)
+            tangents = [wrap(unit[()]) if other is x else None for other in inputs.keys]
+            returned, outputs, results = push_forward(call, inputs, tangents)
             first = first or (returned, outputs)
             _check_same(outputs, first[1])
             columns[position].append(results)
     if first is None:
         return _reverse(call, inputs)
 
-    def block(number: int, output: Tensor, x: Tensor, results: list[list[Tensor]]) -> Array:
+    def block(number: int, output: Tensor, x: Key, results: list[list[Tensor]]) -> Array:
         if not (results and is_inexact(output)):
             return None
         stacked = shapes.stack(*[result[number] for result in results], output.ndim)
@@ -118,7 +114,7 @@ def _forward(call: Selection, inputs: list[Tensor]) -> Blocks:
 
     returned, outputs = first
     blocks = [
-        [block(number, output, *pair) for pair in zip(inputs, columns, strict=True)]
+        [block(number, output, *pair) for pair in zip(inputs.keys, columns, strict=True)]
         for number, output in enumerate(outputs)
     ]
     return returned, outputs, blocks
@@ -132,16 +128,18 @@ def _check_same(outputs: list[Tensor], originals: list[Tensor]) -> None:
         )
 
 
-def _auto(call: Selection, inputs: list[Tensor]) -> Blocks:
+def _auto(call: Selection, inputs: Inputs) -> Blocks:
     # The size of the output is only known once the function has run.
-    recording = Recording(call, call.primals, inputs)
-    output_size = sum(output.size for output in outputs_from(recording.returned))
-    if sum(x.size for x in inputs) < output_size:
+    returned, tape = record(call, inputs)
+    outputs = outputs_from(returned)
+    # Later calls of the function may write to what this one returned.
+    returned = like(returned, outputs)
+    if sum(value.size for value in inputs.values) < sum(output.size for output in outputs):
         with contextlib.suppress(NoRuleError, StateError):
             return _forward(call, inputs)
-        return _walk_rows(recording)
+        return _walk_rows(returned, tape, inputs)
     try:
-        return _walk_rows(recording)
+        return _walk_rows(returned, tape, inputs)
     except NoRuleError:
         return _forward(call, inputs)
 

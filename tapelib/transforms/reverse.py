@@ -12,6 +12,7 @@ from tapelib.autodiff.backward import backward
 from tapelib.autodiff.fast_paths import FastTape
 from tapelib.autodiff.jacobians import zeros_like
 from tapelib.autodiff.tape import Entry
+from tapelib.core.chain import current
 from tapelib.core.keys import Key
 from tapelib.core.operands import describe, is_inexact
 from tapelib.core.tensor import Tensor, wrap
@@ -19,47 +20,32 @@ from tapelib.errors import InvalidTypeError
 from tapelib.nest import Nest
 from tapelib.transforms.calling import (
     ArgNums,
+    Inputs,
     Selection,
-    call_under,
+    export,
     export_gradients,
-    exporter,
-    inputs_from,
-    keys_of,
+    holds_no_tensor,
     like,
     outputs_from,
 )
 
 
-class Recording:
-    """One call of a function under a tape of its own."""
+def record(f: Callable[[Nest], Any], inputs: Inputs) -> tuple[Any, FastTape]:
+    """What `f` returns under a tape of its own, and the tape."""
+    tape = FastTape()
+    for key in inputs.keys:
+        tape.watch(key)
+    return inputs.call(f, tape), tape
 
-    def __init__(self, f: Callable[[Nest], Any], primals: Nest, inputs: list[Tensor]) -> None:
-        self.sources = keys_of(inputs)
-        self.tape = FastTape()
-        for key in self.sources:
-            self.tape.watch(key)
-        self.returned = call_under(self.tape, f, primals, inputs)
 
-    def take_entries(self) -> list[Entry]:
-        entries = list(self.tape.op_tape.values())
-        # With the tape gone, the keys have nobody to tell as the walk lets go of them.
-        del self.tape
-        return entries
-
-    def gradients(
-        self, entries: list[Entry], outputs: list[Tensor], seeds: list[Tensor]
-    ) -> list[Tensor]:
-        pairs: list[tuple[Key, Tensor]] = [
-            (output._key, seed)
-            for output, seed in zip(outputs, seeds, strict=True)
-            if output._key is not None and is_inexact(output)
-        ]
-        return [
-            zeros_like(source) if gradient is None else gradient
-            for gradient, source in zip(
-                backward(entries, pairs, self.sources), self.sources, strict=True
-            )
-        ]
+def _gradients(
+    entries: list[Entry], seeds: list[tuple[Key, Tensor]], sources: list[Key]
+) -> list[Tensor]:
+    gradients: list[Any] = backward(entries, seeds, sources)
+    for position, gradient in enumerate(gradients):
+        if gradient is None:
+            gradients[position] = zeros_like(sources[position])
+    return gradients
 
 
 def value_and_grad(
@@ -76,16 +62,21 @@ def value_and_grad(
     @functools.wraps(f, updated=())
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         call = Selection(f, argnums, args, kwargs)
-        export = exporter(call.primals)
-        recording = Recording(call, call.primals, inputs_from(call.primals))
-        returned, aux = _split_aux(recording.returned) if has_aux else (recording.returned, None)
+        inputs = Inputs(call.primals)
+        returned, tape = record(call, inputs)
+        returned, aux = _split_aux(returned) if has_aux else (returned, None)
         value = _scalar(returned)
-        seed = wrap(value._value.dtype.type(1))
-        gradients = recording.gradients(recording.take_entries(), [value], [seed])
-        gradient = nest.rebuild(call.primals, export_gradients(gradients, export))
+        seeds = [] if value._key is None else [(value._key, wrap(value._key.dtype.type(1)))]
+        entries = list(tape.op_tape.values())
+        # With the tape gone, the keys have nobody to tell as the walk lets go of them.
+        del tape
+        plain = inputs.plain
+        gradients = export_gradients(_gradients(entries, seeds, inputs.keys), plain)
+        gradient = nest.rebuild(call.primals, gradients)
         if has_aux:
-            return (export(value), like(aux, map(export, nest.leaves(aux)))), gradient
-        return export(value), gradient
+            aux = like(aux, [export(leaf, plain) for leaf in nest.leaves(aux)])
+            return (export(value, plain), aux), gradient
+        return export(value, plain), gradient
 
     return value_and_gradient
 
@@ -146,19 +137,25 @@ def vjp(f: Callable[..., Any], *primals: Nest) -> tuple[Any, Callable[[Nest], tu
     >>> pullback(np.array([1.0, 10.0]))
     (array([ 2., 40.]),)
     """
-    export = exporter(primals)
-    recording = Recording(lambda arguments: f(*arguments), primals, inputs_from(primals))
-    outputs = outputs_from(recording.returned)
+    inputs = Inputs(primals)
+    returned, tape = record(lambda arguments: f(*arguments), inputs)
+    outputs = outputs_from(returned)
+    entries, sources = list(tape.op_tape.values()), inputs.keys
     # Both nests are copied now, since their owners may change them before the pullback runs.
-    output_nest = like(recording.returned, outputs)
-    primal_nest = nest.map_leaves(lambda leaf: leaf if isinstance(leaf, Tensor) else 0, primals)
-    entries = recording.take_entries()
+    output_nest, source_nest = like(returned, outputs), nest.rebuild(primals, sources)
+    plain_primals = holds_no_tensor(primals)
 
     def pullback(cotangent: Nest) -> tuple[Any, ...]:
         given = nest.leaves_like(output_nest, cotangent, "The cotangent", "the function's output")
-        seeds = seeds_for(outputs, given, "the cotangent")
-        gradients = recording.gradients(list(entries), outputs, seeds)
-        export = exporter(primal_nest, cotangent)
-        return nest.rebuild(primal_nest, export_gradients(gradients, export))
+        seeds = [
+            (output._key, seed)
+            for output, seed in zip(
+                outputs, seeds_for(outputs, given, "the cotangent"), strict=True
+            )
+            if output._key is not None and is_inexact(output)
+        ]
+        plain = plain_primals and holds_no_tensor(cotangent) and not current().observed()
+        gradients = _gradients(list(entries), seeds, sources)
+        return nest.rebuild(source_nest, export_gradients(gradients, plain))
 
-    return like(output_nest, map(export, outputs_from(outputs))), pullback
+    return like(returned, [export(y, inputs.plain) for y in outputs_from(outputs)]), pullback
