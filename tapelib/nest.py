@@ -36,6 +36,11 @@ def _with_children(node: Nest, children: dict[Any, Nest]) -> Nest:
     # Copying skips __init__ and __post_init__, whose checks and conversions were written for
     # the original values: a gradient need not be positive just because its parameter is.
     duplicate = copy.copy(node)
+    if getattr(node, "__dict__", None) is node:
+        duplicate.__dict__ = duplicate  # A dict whose items double as its attributes.
+    for name in list(getattr(duplicate, "__dict__", ())):
+        if isinstance(getattr(type(node), name, None), functools.cached_property):
+            del duplicate.__dict__[name]
     for name, child in children.items():
         if isinstance(node, dict):
             duplicate[name] = child
@@ -69,6 +74,15 @@ def leaves(nest: Nest) -> list[Any]:
         else:
             found += leaves(child)
     return found
+
+
+def extra_attributes(nest: Nest) -> Iterator[tuple[Any, str]]:
+    """The attributes of the nest's dataclasses that are no fields, and so are copied unchanged."""
+    children = _children(nest) or {}
+    if dataclasses.is_dataclass(nest):
+        yield from ((nest, name) for name in getattr(nest, "__dict__", ()) if name not in children)
+    for child in children.values():
+        yield from extra_attributes(child)
 
 
 def paths(nest: Nest, root: str) -> Iterator[str]:

@@ -1,4 +1,6 @@
+import functools
 import math
+import types
 import weakref
 
 import numpy as np
@@ -319,3 +321,53 @@ class TestRecomputeGrad:
     def test_writing_to_an_argument_is_refused(self):
         with pytest.raises(ValueError, match="Write to a copy"):
             reverse(tl.recompute_grad(lambda x: x.__imul__(2)))(X)
+
+    @both_modes
+    def test_a_result_inside_an_object_that_is_no_nest_is_refused(self, derive):
+        block = tl.recompute_grad(lambda x: types.SimpleNamespace(y=x * x))
+        with pytest.raises(StateError, match="return it as well"):
+            derive(lambda x: block(x).y)(X)
+
+    @both_modes
+    def test_a_cache_that_the_first_run_filled_is_refused(self, derive):
+        def f(x):
+            cached = functools.cache(lambda: np.exp(x))
+            return tl.recompute_grad(lambda z: z * cached())(x)
+
+        with pytest.raises(StateError, match="return it as well"):
+            derive(f)(X)
+
+    def test_a_loop_variable_that_has_moved_on_is_refused_even_if_the_results_agree(self):
+        def f(x):
+            for k in (2.0, 3.0):
+                x = tl.recompute_grad(lambda x: np.sin(k * x))(x)  # noqa: B023
+            return x
+
+        with pytest.raises(StateError, match="did not repeat itself"):
+            tl.grad(f)(0.0)
+
+
+def test_a_rule_that_clips_its_gradient_has_no_forward_mode():
+    clipped = tl.custom_gradient(lambda x: (x, lambda g: np.clip(g, -0.5, 0.5)))
+    assert_close(tl.jacobian(lambda x: 0.1 * clipped(x) * np.ones(2))(1.0), [0.1, 0.1])
+    with pytest.raises(NoRuleError, match="not linear"):
+        forward(clipped)(X)
+
+
+def test_a_linear_rule_whose_sums_cancel_has_one():
+    @tl.custom_gradient
+    def softmax(x):
+        y = np.exp(x) / np.sum(np.exp(x))
+        return y, lambda g: y * (g - np.sum(g * y))
+
+    assert_close(forward(softmax)(np.linspace(0, 1, 7) ** 2), np.zeros(7))
+
+
+def test_a_rule_reads_variables_as_its_function_did():
+    w, x = tl.Variable(2.0), tl.constant(3.0)
+    layer = tl.custom_gradient(lambda x: (x * w, lambda g, variables: (g * w, [g * x])))
+    with tl.GradientTape() as tape:
+        tape.watch(x)
+        y = layer(x)
+    w.assign(10.0)
+    assert tape.gradient(y, [x, w]) == [2, 3]

@@ -136,3 +136,12 @@ def test_no_cycle_keeps_an_array_alive(run):
     finally:
         tracemalloc.stop()
     assert held < x.nbytes / 4 < peak
+
+
+def test_an_accumulator_takes_its_tangents_with_it():
+    w = tl.Variable([1.0])
+    with tl.ForwardAccumulator(w, [1.0]) as acc:
+        y = w * w
+    tangent = data_of(acc.jvp(y))
+    del acc
+    assert tangent() is None

@@ -1,3 +1,4 @@
+import functools
 import itertools
 from dataclasses import dataclass
 
@@ -245,3 +246,28 @@ def test_a_pullback_can_be_called_again_and_differentiated():
     assert y == {"product": 6}
     assert pullback({"product": 1.0}) == (3, 2)
     assert tl.grad(lambda g: pullback({"product": g})[0] ** 2)(1.0) == 18
+
+
+def test_what_a_container_derived_from_its_leaves_is_never_stale():
+    @dataclass
+    class Cached:
+        log_scale: float
+        scale = functools.cached_property(lambda self: np.exp(self.log_scale))
+
+    @dataclass
+    class Derived:
+        log_scale: float
+
+        def __post_init__(self):
+            self.scale = np.exp(self.log_scale)
+
+    class Attributes(dict):
+        def __init__(self, **items):
+            super().__init__(items)
+            self.__dict__ = self
+
+    gradient, cached = tl.grad(lambda p: 2 * p.scale), Cached(0.0)
+    assert (cached.scale, gradient(cached).log_scale) == (1, 2)
+    assert gradient(Attributes(scale=1.0)).scale == 2
+    with pytest.raises(TypeError, match="Make it a property"):
+        gradient(Derived(0.0))

@@ -1,5 +1,6 @@
 """In-place writes. `property_tests` compares whole programs of them with NumPy."""
 
+import enum
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -201,3 +202,52 @@ def test_a_write_keeps_no_copy_of_the_array(derive):
     finally:
         tracemalloc.stop()
     assert peak < 20 * x.nbytes
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("write", [False, True])
+def test_views_taken_before_the_watch_are_views_of_the_watched_array(order, write):
+    x = tl.constant(np.ones((2, 2), order=order))
+    row = x[0]
+    with tl.GradientTape() as tape, tl.ForwardAccumulator(x, np.eye(2)) as acc:
+        tape.watch(x)
+        if write:
+            row *= 2
+        y = np.sum(x) + (0 if write else np.sum(row))
+    assert (tape.gradient(y, x).tolist(), acc.jvp(y)) == ([[2, 2], [1, 1]], 3)
+
+
+def test_a_watched_view_follows_an_update_of_its_array():
+    x = tl.constant([1.0, 2.0, 3.0])
+    head = x[:2]
+    with tl.GradientTape() as tape:
+        tape.watch(head)
+        x *= 2
+        y = np.sum(head)
+    assert tape.gradient(y, head).tolist() == [2, 2]
+
+
+def test_intermediate_sources_that_are_written_to():
+    x = tl.constant([1.0, 2.0, 3.0])
+    with tl.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        h = 2 * x
+        head, tail = h[:2], h[1:]
+        tape.watch(head)
+        y = np.sum(head)
+        h[2] = 0
+        y = y + np.sum(head) + 10 * tail[0] + 100 * h[0]
+    assert tape.gradient(y, head).tolist() == [102, 12]
+    assert tape.gradient(y, h).tolist() == [101, 11, 0]
+    with pytest.raises(ValueError, match="watch the view before"):
+        tape.gradient(y, tail)
+
+
+def test_an_enum_is_an_integer_index():
+    Species = enum.IntEnum("Species", "HARE LYNX", start=0)
+
+    def f(x):
+        x[Species.LYNX][0] = 0
+        return np.sum(x)
+
+    assert tl.grad(f)(np.ones((2, 2))).tolist() == [[1, 1], [0, 1]]

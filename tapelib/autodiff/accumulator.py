@@ -18,14 +18,17 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops import shapes
 from tapelib.ops.fitting import fit_tangent
 
+IDLE, BUSY = "idle", "busy"
+
 
 class Accumulator(Recorder):
     def __init__(self) -> None:
         super().__init__()
         # A tangent is a Tensor if some other recorder may know it, and a raw array if not.
         self.tangents: dict[int, Array] = {}
-        # Who answers `should_record` while a custom rule runs: None for nobody, which means no.
-        self.deciders: list[Recorder | None] = [self]
+        # A stack of IDLE, BUSY while a custom forward rule runs, and the temporary tape while a
+        # forward rule is derived from a backward one.
+        self.states: list[Tape | str] = [IDLE]
 
     def tracks(self, key: Key) -> bool:
         return key.id in self.tangents
@@ -97,13 +100,13 @@ class Accumulator(Recorder):
     def _several_tangents(self, op: Op, tangents: list[Array], saved: Any, outs: list[Key]) -> Any:
         if not isinstance(op, CustomOp):
             return op.jvp(tangents, saved, outs)
-        depth = len(self.deciders)
+        depth = len(self.states)
         try:
             if op.forward is not None:
-                self.deciders.append(None)
+                self.states.append(BUSY)
                 return op.jvp(tangents, saved, outs)
             tape = Tape()
-            self.deciders.append(tape)
+            self.states.append(tape)
             return op.jvp_from_backward(tape, tangents, saved, outs)
         finally:
-            del self.deciders[depth:]
+            del self.states[depth:]

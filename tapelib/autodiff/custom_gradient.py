@@ -5,12 +5,14 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tapelib import nest
 from tapelib.autodiff.body_scope import BodyScope, frozen, name_of, refuse_tracked_keywords
 from tapelib.autodiff.custom_op import CustomOp
-from tapelib.core.chain import Recorder, current
+from tapelib.core.chain import Handler, Recorder, current
 from tapelib.core.operands import describe, is_numeric
-from tapelib.core.tensor import Tensor
+from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.nest import Nest
@@ -77,6 +79,12 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
 
     @functools.wraps(function)
     def with_custom_gradient(*args: Any, **kwargs: Any) -> Any:
+        if args and getattr(type(args[0]), name, None) is with_custom_gradient:
+            # The `self` of a method is not among the arguments that get a gradient.
+            return call(functools.partial(function, args[0]), args[1:], kwargs)
+        return call(function, args, kwargs)
+
+    def call(body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         refuse_tracked_keywords(name, kwargs, allow_variables=True)
         # Under new keys, the arguments can be told from the same tensors reached by a closure.
         aliases = nest.map_leaves(shapes.identity, args)
@@ -86,7 +94,7 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
             scope.allow(getattr(tensor, "_key", None))
 
         outputs, grad = _outputs_and_rule(
-            name, scope.run(function, *nest.map_leaves(frozen, (aliases, kwargs)))
+            name, scope.run(body, *nest.map_leaves(frozen, (aliases, kwargs)))
         )
         leaves = nest.leaves(outputs)
         for leaf in leaves:
@@ -98,8 +106,11 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
         variables = [scope.variables[key_id] for key_id in sorted(scope.variables)]
         rule = _flat_rule(name, grad, nest.map_leaves(is_numeric, args), variables)
         if not any(isinstance(leaf, Tensor) for leaf in (*inputs, *variables, *leaves)):
-            return outputs
-        op = CustomOp(name, lambda op, gradients, saved: rule(gradients), None)
+            return nest.map_leaves(_writable, outputs)
+        values = {variable: variable._value for variable in variables}
+        op = CustomOp(
+            name, lambda op, gradients, saved: _EarlierValues(values).run(rule, gradients), None
+        )
         return nest.rebuild(outputs, op.record(leaves, [*inputs, *variables]))
 
     return with_custom_gradient
@@ -115,6 +126,25 @@ class _VariableScope(BodyScope):
             self.variables[variable._key.id] = variable
             self.allow(snapshot._key)
         return snapshot
+
+
+class _EarlierValues(Handler):
+    """Lets a rule read the variables as they were when its function ran."""
+
+    def __init__(self, values: dict[Variable, Any]) -> None:
+        self.values = values
+
+    def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
+        return wrap(self.values[variable], snapshot._key) if variable in self.values else snapshot
+
+    def run(self, rule: Callable[[list[Any]], list[Any]], gradients: list[Any]) -> list[Any]:
+        return (current().extended([self]) if self.values else current()).run(rule, gradients)
+
+
+def _writable(output: Any) -> Any:
+    return (
+        output.copy() if isinstance(output, np.ndarray) and not output.flags.writeable else output
+    )
 
 
 def _outputs_and_rule(name: str, returned: Any) -> tuple[Nest, Callable[..., Any]]:
@@ -163,17 +193,14 @@ def _per_input(name: str, returned: Any, numeric: Nest) -> list[Any]:
         gradients = nest.leaves_like(
             numeric, gradients, f"What the grad function of {name} returns", "its arguments"
         )
-    elif len(gradients) == sum(flags):
-        # Nothing need be returned for the likes of `self` or a string.
-        return list(gradients)
     elif len(gradients) == len(numeric) and all(flag in (True, False, None) for flag in numeric):
-        flags = list(numeric)
+        flags = list(numeric)  # An argument that is None has no leaves, but may get a None.
     if len(gradients) != len(flags):
         if not flags and returned is None:
             return []
         raise InvalidValueError(
             f"The grad function of {name} returned {len(gradients)} gradients for {len(flags)} "
-            "arguments. Return one for each leaf of the positional arguments, with None for "
-            "those that have none."
+            "arguments. Return one, or None, for each of: "
+            f"{', '.join(nest.paths(numeric, 'args'))}."
         )
     return [gradient for gradient, flag in zip(gradients, flags, strict=True) if flag]

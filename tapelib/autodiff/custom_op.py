@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from tapelib.autodiff.backward import backward
+from tapelib.autodiff.repeatability import same_results
 from tapelib.autodiff.tape import Tape
 from tapelib.core.chain import current
 from tapelib.core.conversions import DIFFERENTIATING_RULE
 from tapelib.core.dispatch import dispatch, unpack
 from tapelib.core.keys import Key
-from tapelib.core.op import Array, Op, Pull, Saved
+from tapelib.core.op import Array, Op, Plan, Pull, Saved
 from tapelib.core.operands import as_tensor, is_inexact
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.errors import ConversionError, InvalidValueError, NoRuleError
+from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, NoRuleError
 from tapelib.ops.fitting import fit_tangent
 
 # rule(op, derivatives, saved) takes a Tensor or None per output and returns a derivative or None
@@ -47,7 +48,12 @@ class CustomOp(Op):
         """Tell the recorders that `inputs` gave `outputs`, and return those under new keys."""
         if not outputs:
             return ()
-        results = tuple(as_tensor(output)._value for output in outputs)
+        try:
+            results = tuple(as_tensor(output)._value for output in outputs)
+        except InvalidTypeError as error:
+            raise InvalidTypeError(
+                f"Every output of {self.name} must be an array. {error}"
+            ) from None
         unpacked = list(map(unpack, inputs))
         values, keys = tuple(pair[0] for pair in unpacked), [pair[1] for pair in unpacked]
         self.inputs = [Key(np.shape(value), np.result_type(value)) for value in values]
@@ -59,24 +65,30 @@ class CustomOp(Op):
             self.kernel = _no_kernel
 
     def reads(self, position: int) -> Collection[int]:
-        return range(1 + len(self.inputs)) if self.reads_values else ()
+        return ()
+
+    def plan(self, tracked: tuple[bool, ...]) -> Plan:
+        keep = self.reads_values
+        return Plan(super().plan(tracked).steps, keep, (keep,) * len(tracked))
 
     def pull(self, position: int) -> Pull:
         return lambda gradients, saved, like: gradients[position]
 
     def common(self, cotangents: Sequence[Array], saved: Saved) -> list[Array]:
-        gradients = [None if g is None else _own_tensor(g) for g in cotangents]
-        if self.backward is not None:
-            results = self._call(self.backward, gradients, saved, self.inputs, "input")
-        else:
-            outputs = [Key(out.shape, out.dtype) for out in saved[0]]
-            results = self._transposed(
-                Tape(), lambda dummies: self.jvp(dummies, saved, outputs), self.inputs, gradients
-            )
+        results = self._vjp(cotangents, saved)
         if current().observed():
             return results
         # As views, which nobody takes for arrays that the walk made and may give away.
         return [None if result is None else result._value[...] for result in results]
+
+    def _vjp(self, cotangents: Sequence[Array], saved: Saved) -> list[Tensor | None]:
+        gradients = [None if g is None else _own_tensor(g) for g in cotangents]
+        if self.backward is not None:
+            return self._call(self.backward, gradients, saved, self.inputs, "input")
+        outputs = [Key(out.shape, out.dtype) for out in saved[0]]
+        return self._transposed(
+            Tape(), lambda dummies: self.jvp(dummies, saved, outputs), self.inputs, gradients
+        )
 
     def jvp(self, tangents: Sequence[Array | None], saved: Saved, out: Any) -> list[Tensor | None]:
         assert self.forward is not None
@@ -86,9 +98,7 @@ class CustomOp(Op):
     def jvp_from_backward(
         self, tape: Tape, tangents: Sequence[Tensor | None], saved: Saved, outputs: list[Key]
     ) -> list[Tensor | None]:
-        return self._transposed(
-            tape, lambda dummies: self.common(dummies, saved), outputs, tangents
-        )
+        return self._transposed(tape, lambda dummies: self._vjp(dummies, saved), outputs, tangents)
 
     def zeros_for_absent(self, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         """`tangents`, in which every float or complex input has one."""
@@ -116,8 +126,8 @@ class CustomOp(Op):
             if result is not None and result.shape != like.shape and is_inexact(like):
                 raise InvalidValueError(
                     f"The rule of {self.name} returned a {kind} of shape {result.shape} for "
-                    f"{role} {position}, which has shape {like.shape}. They must be equal: where "
-                    "an input was broadcast, sum its gradient over the broadcast axes."
+                    f"{role} {position}, which has shape {like.shape}. They must be equal."
+                    + (" Sum it over the axes that were broadcast." if role == "input" else "")
                 )
         return results
 
@@ -145,17 +155,16 @@ class CustomOp(Op):
         finally:
             tape.exit()
 
-        pairs = []
-        for result, seed in zip(results, seeds, strict=True):
-            if result is None or seed is None or not is_inexact(seed):
-                continue
-            if result._key is not None and tape.tracks(result._key):
-                pairs.append((result._key, fit_tangent(seed, result._key)))
-            elif np.any(result._value):
-                raise self._underivable("ignores the derivative that it is given")
-        return backward(
-            tape.take_entries([key.id for key, _ in pairs], {k.id for k in keys}), pairs, keys
-        )
+        pairs = [
+            (result, fit_tangent(seed, ensure_key(result)))
+            for result, seed in zip(results, seeds, strict=True)
+            if result is not None and seed is not None and is_inexact(seed) and is_inexact(result)
+        ]
+        entries = tape.take_entries((), tape.watched_ids)
+        transposed = backward(entries, [(ensure_key(y), seed) for y, seed in pairs], keys)
+        if not _agree_at_ones(pairs, transposed) and not _is_homogeneous(rule, likes, results):
+            raise self._underivable("is not linear in the derivative that it is given")
+        return transposed
 
     def _underivable(self, reason: str) -> NoRuleError:
         given, missing = ("reverse", "forward") if self.forward is None else ("forward", "reverse")
@@ -164,6 +173,27 @@ class CustomOp(Op):
             f"which {reason}. Write that rule with NumPy functions on the tensors themselves, or "
             "give both rules: tl.primitive(fn, vjp=..., jvp=...)."
         )
+
+
+def _agree_at_ones(pairs: list[tuple[Tensor, Tensor]], transposed: list[Tensor | None]) -> bool:
+    """Whether ⟨rule(1), seed⟩ = ⟨1, transposed⟩, as for a linear rule unless the sums cancel."""
+    terms = [np.conj(result._value) * seed._value for result, seed in pairs]
+    terms += [-part._value for part in transposed if part is not None]
+    difference, scale = sum(np.sum(t).real for t in terms), sum(np.sum(abs(t)) for t in terms)
+    return not abs(difference) > 1e-4 * scale
+
+
+def _is_homogeneous(
+    rule: Callable[[list[Any]], list[Tensor | None]],
+    likes: Sequence[Key],
+    at_ones: list[Tensor | None],
+) -> bool:
+    """Whether rule(-2) = -2 rule(1). Scaling by a power of two changes no rounding."""
+    scaled = rule([wrap(np.full(like.shape, -2).astype(like.dtype)[()]) for like in likes])
+    return same_results(
+        [result._value for result in scaled if result is not None],
+        [-2 * result._value for result in at_ones if result is not None],
+    )
 
 
 def _no_kernel(*values: Array) -> Any:

@@ -1,18 +1,21 @@
 """`ForwardAccumulator`: the accumulator as users hold it."""
 
+import functools
 from types import TracebackType
 from typing import Self
 
 from tapelib import nest
+from tapelib.autodiff.accumulator import BUSY, IDLE
 from tapelib.autodiff.arguments import present_key, tangents_for, tensors_in, unconnected_filler
 from tapelib.autodiff.fast_paths import FastAccumulator
 from tapelib.core.chain import CURRENT, current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.operands import is_inexact
-from tapelib.core.storage import carrier_for, ensure_key
+from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.nest import Nest
+from tapelib.ops.watching import watch_aliases
 
 
 class ForwardAccumulator:
@@ -58,9 +61,12 @@ class ForwardAccumulator:
             if isinstance(tangent, Tensor):
                 ensure_key(tangent)
         for primal, tangent in zip(leaves, tangents_for(primals, tangents), strict=True):
-            self._accumulator.watch(ensure_key(primal), tangent)
-            if is_inexact(primal) and (carrier := carrier_for(primal)) is not None:
-                self._accumulator.watch(ensure_key(carrier), tangent)
+            if is_inexact(primal):
+                self._accumulator.watch(ensure_key(primal), tangent)
+                watch_aliases(primal, functools.partial(self._carry, tangent))
+
+    def _carry(self, tangent: Tensor, carrier: Tensor) -> None:
+        self._accumulator.watch(ensure_key(carrier), tangent)
 
     def jvp(self, outputs: Nest, unconnected_gradients: str = "none") -> Nest:
         """The tangents of `outputs`, in a nest like it. This only looks them up.
@@ -84,16 +90,17 @@ class ForwardAccumulator:
         While the accumulator is busy with a custom forward rule, the answer is no. While it is
         deriving a forward rule from a backward one, the temporary tape of that work answers.
         """
-        decider = self._accumulator.deciders[-1]
+        state = self._accumulator.states[-1]
+        decider = self._accumulator if isinstance(state, str) else state
         keys = [present_key(leaf) for leaf in nest.leaves(inputs) if isinstance(leaf, Tensor)]
-        return decider is not None and any(decider.tracks(key) for key in keys if key is not None)
+        return state != BUSY and any(decider.tracks(key) for key in keys if key is not None)
 
     def push_state(self) -> None:
         """Become idle until `pop_state`, so that ops inside a custom rule get tangents too."""
         accumulator, chain = self._accumulator, current()
         hidden = accumulator.entered and accumulator not in chain.handlers
-        self._pushes.append((len(accumulator.deciders), hidden))
-        accumulator.deciders.append(accumulator)
+        self._pushes.append((len(accumulator.states), hidden))
+        accumulator.states.append(IDLE)
         if hidden:
             CURRENT.set(chain.extended([accumulator]))
 
@@ -101,11 +108,11 @@ class ForwardAccumulator:
         """Return to the state before the latest `push_state`."""
         accumulator = self._accumulator
         # A rule that raised between its push and its pop has had its states removed for it.
-        while self._pushes and self._pushes[-1][0] >= len(accumulator.deciders):
+        while self._pushes and self._pushes[-1][0] >= len(accumulator.states):
             self._pushes.pop()
-        if not self._pushes or self._pushes[-1][0] != len(accumulator.deciders) - 1:
+        if not self._pushes or self._pushes[-1][0] != len(accumulator.states) - 1:
             raise StateError("pop_state was called without a push_state to undo.")
         _, hidden = self._pushes.pop()
-        accumulator.deciders.pop()
+        accumulator.states.pop()
         if hidden:
             CURRENT.set(current().without(accumulator))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import MappingProxyType, TracebackType
 from typing import Any, Self
 
@@ -19,11 +20,12 @@ from tapelib.core.conversions import surface_refusal
 from tapelib.core.keys import Key
 from tapelib.core.operands import as_tensor, is_inexact
 from tapelib.core.overrides import OPS
-from tapelib.core.storage import carrier_for, ensure_key
+from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.nest import Nest
+from tapelib.ops.watching import keep_on_path, watch_aliases
 
 
 class GradientTape:
@@ -85,10 +87,13 @@ class GradientTape:
         tape, key = self._tape, ensure_key(tensor)
         if not tape.tracks(key):
             tape.watch(key)
-            if (carrier := carrier_for(tensor)) is not None:
-                tape.record(EMPTY, OPS[np.positive], (key,), (None,), (), carrier)
+            watch_aliases(
+                tensor, partial(tape.record, EMPTY, OPS[np.positive], (key,), (None,), ())
+            )
         elif self._pinned(tensor):
             return
+        else:
+            keep_on_path(tensor)
         pins = getattr(tensor, "_watched_as", {})
         alive = {watcher: pin for watcher, pin in pins.items() if watcher() is not None}
         tensor._watched_as = {**alive, tape.alone[0]: key}
@@ -170,7 +175,7 @@ class GradientTape:
         self._refuse_if_consumed()
         targets, sources = _targets_in(targets), tensors_in(sources, "sources")
         given = [None] * len(targets) if output_gradients is None else output_gradients
-        if isinstance(given, (Tensor, np.ndarray)):
+        if not isinstance(given, (list, tuple)):
             given = [given]
         if len(given) != len(targets):
             raise InvalidValueError(
@@ -231,7 +236,16 @@ class GradientTape:
         ]
 
     def _source_key(self, source: Tensor) -> Key | None:
-        return (self._pinned(source) or present_key(source)) if is_inexact(source) else None
+        if not is_inexact(source):
+            return None
+        pinned, view = self._pinned(source), source._view
+        if pinned is None and view is not None and view.bypassed == view.storage.version:
+            raise InvalidValueError(
+                "A source is a view of an array that was written to, and parts of it have been "
+                "read since, which the tape cannot tell from reads of the array. Differentiate "
+                "by the whole array, or watch the view before using it."
+            )
+        return pinned or present_key(source)
 
     def _entries(self, targets: list[Key], sources: list[Key | None]) -> list[Entry]:
         target_ids = [key.id for key in targets]

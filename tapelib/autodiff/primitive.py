@@ -137,7 +137,11 @@ class _Call:
         per_argument = nest.map_leaves(
             lambda leaf: next(filled) if leaf is _ARRAY else None, self.args
         )
-        return self._like(self.outputs, self._run(jvp, per_argument, saved), "jvp")
+        returned = self._run(jvp, per_argument, saved)
+        if self.outputs is _ARRAY and isinstance(returned, (list, tuple)) and len(returned) == 1:
+            in_a_list = np.shape(returned[0]) == saved[OUT][0].shape
+            returned = returned[0] if in_a_list else returned
+        return self._like(self.outputs, returned, "jvp")
 
     def _like(self, template: Nest, returned: Any, rule: str) -> list[Any]:
         if not nest.is_leaf(template) and isinstance(returned, (Tensor, np.ndarray)):

@@ -11,10 +11,11 @@ from tapelib.autodiff.body_scope import BodyScope, frozen, name_of
 from tapelib.autodiff.custom_op import CustomOp
 from tapelib.autodiff.fast_paths import FastAccumulator, FastTape
 from tapelib.autodiff.repeatability import same_results
-from tapelib.core.chain import EMPTY, Handler, Recorder, current
+from tapelib.core.chain import EMPTY, Chain, Handler, Recorder, current
 from tapelib.core.conversions import DIFFERENTIATING_RULE
-from tapelib.core.keys import Key
-from tapelib.core.op import Saved
+from tapelib.core.keys import Key, Keys
+from tapelib.core.op import Op, Params, Saved, Values
+from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
@@ -51,6 +52,17 @@ class _Run(BodyScope):
     def __init__(self, name: str, recorders: Sequence[Recorder]) -> None:
         super().__init__(name, recorders)
         self.inputs: dict[int, Tensor] = {}
+        # A digest of the Python numbers that the ops used. A closure over a loop variable sees
+        # another one in the rerun, and can give the same results all the same, at zero say.
+        self.numbers = 0
+
+    def record(
+        self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
+    ) -> None:
+        numbers = [repr(value) for value in values if type(value) in PYTHON_SCALARS]
+        if numbers and any(key is not None and self.tracks(key) for key in keys):
+            self.numbers = hash((self.numbers, *numbers))
+        super().record(outer, op, keys, values, params, out)
 
     def capture(self, tensor: Tensor) -> None:
         assert tensor._key is not None
@@ -75,10 +87,14 @@ class _FirstRun(_Run):
 
     def check_use(self) -> None:
         if any(recorder.alone in self.hidden for recorder in current().active_recorders()):
-            raise StateError(
-                f"A tensor that {self.name} computed but did not return was used outside it. "
-                "Under recompute_grad only the results carry a derivative: return it as well."
-            )
+            raise self.escape_error()
+
+    def escape_error(self) -> StateError:
+        return StateError(
+            f"A tensor that {self.name} computed but did not return was used after it. Under "
+            "recompute_grad only the results carry a derivative: return it as well, in a tuple, "
+            "list, dict or dataclass."
+        )
 
     def finish(self) -> None:
         # The tape will hold this object, which therefore must not hold the tape.
@@ -92,9 +108,15 @@ class _Rerun(_Run):
 
     def __init__(self, first: _FirstRun, recorder: Recorder) -> None:
         super().__init__(first.name, [recorder])
+        self.first = first
         self.variable_reads: dict[Variable, deque[Any]] = {}
         for variable, value in first.variable_reads:
             self.variable_reads.setdefault(variable, deque()).append(value)
+
+    def meet(self, value: Any, key: Key | None) -> bool:
+        if key is not None and key.id in self.first.accounted_for:
+            raise self.first.escape_error()
+        return super().meet(value, key)
 
     def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
         values = self.variable_reads.get(variable)
@@ -118,6 +140,15 @@ class _Checkpoint:
         return nest.map_leaves(shapes.identity, self.function(*args, **kwargs))
 
     def record(self) -> Any:
+        recorders = self.first.outside
+        results = self._record()
+        if self.first.accounted_for:
+            # Some tensor of the body lives on, and its guard must last as long as these do.
+            for recorder in recorders:
+                recorder.guards.append(self.first)
+        return results
+
+    def _record(self) -> Any:
         visible: list[Handler] = [h for h in current().handlers if not isinstance(h, Recorder)]
         outputs = EMPTY.extended(visible).run(self.first.run, self._body, (), {})
         self.first.finish()
@@ -142,6 +173,7 @@ class _Checkpoint:
             recorder.exit()
             DIFFERENTIATING_RULE.reset(token)
         same_inputs = rerun.inputs.keys() == {key.id for key in self.input_keys}
+        same_inputs &= rerun.numbers == self.first.numbers
         if not (same_inputs and same_results([tensor._value for tensor in outputs], self.results)):
             raise StateError(
                 f"{self.first.name} did not repeat itself when recompute_grad ran it again, so "

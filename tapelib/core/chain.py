@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tapelib.core.keys import Key, Keys, SiblingKey, Watchers
+from tapelib.core.keys import Key, Keys, SiblingKey, Watchers, new_id
 from tapelib.core.overrides import OPERATIONS
 from tapelib.errors import InvalidValueError, StateError
 
@@ -63,8 +63,12 @@ class Recorder(Handler):
     def __init__(self) -> None:
         self.recording = False
         self.entered = False
+        # Of two recorders, the one that was entered first is the outer one.
+        self.entry_number = new_id()
         # True if `check_use` has to approve every use of the values that this recorder tracks.
         self.confined = False
+        # Confined recorders that guard values on this one's behalf, and must live as long.
+        self.guards: list[Recorder] = []
         self.alone: Watchers = (weakref.ref(self),)
 
     def enter(self) -> None:
@@ -74,6 +78,7 @@ class Recorder(Handler):
                 "again, or create a second one."
             )
         self.entered = self.recording = True
+        self.entry_number = new_id()
         # An asyncio task inherits its parent's chain, and may find an exited recorder still in it.
         chain = current()
         CURRENT.set((chain.without(self) if chain.handlers else chain).extended([self]))
@@ -161,9 +166,10 @@ class Chain:
             if isinstance(handler, Interceptor):
                 chain.interceptor, chain.beyond = handler, outer
             else:
-                assert isinstance(handler, Recorder)
                 chain.interceptor, chain.beyond = outer.interceptor, outer.beyond
-                chain.recorders = (*outer.recorders, (handler, outer))
+                chain.recorders = outer.recorders
+            if isinstance(handler, Recorder):
+                chain.recorders += ((handler, outer),)
                 if not outer.handlers:
                     chain.entrance = handler
             outer = chain
@@ -172,7 +178,7 @@ class Chain:
     def without(self, handler: Handler) -> Chain:
         if handler not in self.handlers:
             return self
-        if self.recorders and self.recorders[-1][0] is handler:
+        if self.recorders and self.recorders[-1][0] is handler is self.handlers[-1]:
             return self.recorders[-1][1]
         return EMPTY.extended(other for other in self.handlers if other is not handler)
 
@@ -201,15 +207,15 @@ CURRENT: ContextVar[Chain] = ContextVar("tapelib.chain", default=EMPTY)
 current = CURRENT.get
 
 
-def chain_of_watchers(key: Key | None) -> Chain:
-    """A chain in which all who know `key` record, wherever they are at present.
+def chain_of_watchers(*keys: Key | None) -> Chain:
+    """A chain in which all who know one of the keys record, wherever they are at present.
 
     For ops that only restate a value, such as bringing a view up to date after its tape has been
     exited: whoever knows the derivative of the original must know that of the result.
     """
-    if key is None:
-        return EMPTY
-    return Chain(forced=True).extended(filter(None, (watcher() for watcher in key.watchers)))
+    found = {watcher(): None for key in keys if key is not None for watcher in key.watchers}
+    recorders = sorted(filter(None, found), key=lambda recorder: recorder.entry_number)
+    return Chain(forced=True).extended(recorders) if recorders else EMPTY
 
 
 # The recorders of the transforms whose functions are running in this context. Unlike the chain,

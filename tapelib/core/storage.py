@@ -48,7 +48,15 @@ class Window(NamedTuple):
 
 
 class Storage:
-    __slots__ = ("buffer", "carriers", "exclusive", "origin", "version")
+    __slots__ = (
+        "buffer",
+        "carriers",
+        "exclusive",
+        "in_memory_order",
+        "origin",
+        "version",
+        "waypoints",
+    )
 
     def __init__(self, root: Tensor) -> None:
         # The root's first value. Only its place in memory matters: windows are measured from it.
@@ -58,12 +66,14 @@ class Storage:
         # True if nothing else holds the buffer's memory, so that a write need not copy it.
         self.exclusive = False
         self.version = 0
-        # See `carrier_for`.
+        self.in_memory_order = self.origin.flags.c_contiguous
+        # Left by watches for the next write to apply; see `tapelib.ops.watching`.
         self.carriers: list[tuple[Window | None, Tensor]] = []
+        self.waypoints: list[tuple[Window | None, Tensor]] = []
 
 
 class View:
-    __slots__ = ("_window", "storage", "template", "version")
+    __slots__ = ("_window", "bypassed", "storage", "template", "version")
 
     def __init__(self, storage: Storage, template: NDArray[Any], version: int) -> None:
         self.storage = storage
@@ -72,6 +82,8 @@ class View:
         self.template = template
         # The version of the storage that the tensor's value and key belong to.
         self.version = version
+        # The latest version at which a part was read from the buffer, not through this view's key.
+        self.bypassed = -1
         self._window: Window | None = None
 
     @property
@@ -116,28 +128,6 @@ def ensure_key(tensor: Tensor) -> Key:
     with _keying:
         key = tensor._key = tensor._key or Key(tensor.shape, tensor.dtype)
     return key
-
-
-def carrier_for(tensor: Tensor) -> Tensor | None:
-    """For a view that is being watched: zeros, to which the watcher must give the same derivative.
-
-    After the next write to its storage the view is read anew from the buffer, which knows nothing
-    of the watch. So that write first adds the carrier to the buffer.
-    """
-    view = tensor._view
-    if view is None or tensor._key is view.storage.buffer._key:
-        return None
-    # Adding -0.0 changes no number, not even -0.0.
-    carrier = wrap(np.broadcast_to(-tensor.dtype.type(0), tensor.shape))
-    view.storage.carriers = [
-        *(pair for pair in view.storage.carriers if _is_watched(pair[1])),
-        (view.window, carrier),
-    ]
-    return carrier
-
-
-def _is_watched(tensor: Tensor) -> bool:
-    return tensor._key is None or any(watcher() for watcher in tensor._key.watchers)
 
 
 def layout_of(array: Any) -> NDArray[Any]:

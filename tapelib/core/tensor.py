@@ -105,6 +105,9 @@ class Tensor(ArrayMethods):
 
     def item(self, *index: Any) -> Any:
         """One element as a Python number. It carries no derivative."""
+        if len(index) == self.ndim > 0 and all(type(place) is int for place in index):
+            # Not by way of the whole array, which may be in the middle of being filled.
+            return self[index].item()
         return self._detach().item(*index)
 
     def tolist(self) -> Any:

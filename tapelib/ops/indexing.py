@@ -5,6 +5,7 @@ The part is `x[index]`, or `window.onto(x)[index]` if there is a window. `index`
 `x`, which it must own, and they write into its memory.
 """
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -37,10 +38,10 @@ def _normalise_part(part: Any) -> Any:
         part = part._peek()
     elif isinstance(part, np.ndarray):
         part = snapshot(np.asarray(part))
-    if isinstance(part, np.integer):
-        return int(part)
     if isinstance(part, np.ndarray):
         return np.asarray(part, order="C")
+    if hasattr(part, "__index__") and not isinstance(part, (bool, np.bool)):
+        return operator.index(part)
     array = np.array(part)
     # An empty list becomes a float array, which NumPy would not take as an index.
     return array if array.size else array.astype(np.intp)

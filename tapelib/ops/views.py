@@ -17,14 +17,14 @@ from tapelib.core.chain import chain_of_watchers
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS, as_operand, describe
 from tapelib.core.overrides import OPERATIONS, UFUNCS
-from tapelib.core.storage import Storage, View, memory_order, view_of
+from tapelib.core.storage import Storage, View, view_of
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.ops import shapes
 from tapelib.ops.casting import astype
 from tapelib.ops.declare import OpFunction
 from tapelib.ops.indexing import add_part, normalise_index, read_part, write_part
+from tapelib.ops.watching import outdate_views, settled_buffer
 
 # Threads may fill different parts of one array, as they can in NumPy. A write replaces the
 # storage's buffer, so two at once would lose one of them.
@@ -46,7 +46,11 @@ def view(x: Array, op: OpFunction, *params: Any) -> Array:
             result._view = View(storage, template, storage.version)
         return result
     template = op(parent.template, *params)
-    return _unread(storage, template) if _aliases(template, storage) else op(x, *params)
+    if not _aliases(template, storage):
+        return op(x, *params)
+    if parent.window is not None:
+        parent.bypassed = storage.version
+    return _unread(storage, template)
 
 
 def _aliases(template: Array, storage: Storage) -> bool:
@@ -81,6 +85,8 @@ def getitem(x: Tensor, index: Any) -> Array:
         index, basic = normalise_index(index)
     place = x._view
     if place is not None and place.version != place.storage.version:
+        if place.window is not None:
+            place.bypassed = place.storage.version
         if basic and type(template := place.template[index]) is np.ndarray:
             return _unread(place.storage, template)
         with _writing:
@@ -104,7 +110,10 @@ def refresh(x: Tensor) -> None:
         buffer = storage.buffer
         small = 4 * x.size < buffer.size
         storage.exclusive &= small
-        fresh = chain_of_watchers(buffer._key).run(read_part, buffer, place.window, ..., small)
+        if place.window is None:
+            fresh = buffer
+        else:
+            fresh = chain_of_watchers(buffer._key).run(read_part, buffer, place.window, ..., small)
         x._value, x._key, place.version = fresh._value, fresh._key, storage.version
 
 
@@ -125,13 +134,7 @@ def _write(op: OpFunction, x: Tensor, index: Any, value: Any) -> None:
         if isinstance(value, Tensor):
             # This read may share the buffer's memory, so it has to precede the look at `exclusive`.
             value = value._read()
-        buffer = storage.buffer
-        if storage.version == 0 and not storage.origin.flags.c_contiguous:
-            buffer = shapes.transpose(buffer, memory_order(storage.origin))
-        for window, carrier in storage.carriers:
-            buffer = add_part(carrier, buffer, window, ..., False)
-        storage.buffer = op(value, buffer, place.window, index, storage.exclusive)
-        storage.carriers.clear()
+        storage.buffer = op(value, settled_buffer(storage), place.window, index, storage.exclusive)
         storage.exclusive = True
         storage.version += 1
 
@@ -171,6 +174,8 @@ def _in_dtype(value: Array, dtype: np.dtype[Any]) -> Array:
 def in_place(ufunc: np.ufunc, x: Tensor, y: Any) -> Tensor:
     """`x += y` and the like."""
     _refuse_variable(x)
+    if x._view is not None and x._view.storage.carriers:
+        outdate_views(x._view.storage)
     result: Tensor = UFUNCS[ufunc](x, y)
     if type(x._value) is not np.ndarray:
         # As with NumPy's scalars, `b = a; b += 1` leaves `a` alone.

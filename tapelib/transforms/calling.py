@@ -6,11 +6,19 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.core.chain import RUNNING, Recorder, current
+from tapelib.core.chain import RUNNING, Recorder, check_confinement, current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
-from tapelib.core.operands import INEXACT, SCALARS, as_tensor, describe, is_inexact
+from tapelib.core.operands import (
+    INEXACT,
+    SCALARS,
+    as_array,
+    as_tensor,
+    describe,
+    is_inexact,
+    is_numeric,
+)
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.nest import Nest
@@ -90,7 +98,9 @@ class Inputs:
         recorder.confined = True
         recorder.enter()
         try:
-            return f(arguments)
+            returned = f(arguments)
+            check_confinement([y._key for y in nest.leaves(returned) if isinstance(y, Tensor)])
+            return returned
         except ValueError as error:
             surface_refusal(error)
             raise
@@ -130,11 +140,23 @@ def _arrange(primals: Nest, tensors: Any) -> Nest:
     if type(primals) is np.ndarray:
         return next(tensors)
     if type(primals) not in (list, tuple):
-        return nest.rebuild(primals, tensors)
+        return _without_stale_attributes(nest.rebuild(primals, tensors))
     items = [_arrange(item, tensors) for item in primals]
     if SCALARS.issuperset(map(type, primals)) or _HOOKED.issuperset(map(type, items)):
         return _NumberList(items) if type(primals) is list else _NumberTuple(items)
     return type(primals)(items)
+
+
+def _without_stale_attributes(argument: Nest) -> Nest:
+    for owner, name in nest.extra_attributes(argument):
+        leaves = filter(is_numeric, nest.leaves(getattr(owner, name)))
+        if any(is_inexact(as_array(leaf)) for leaf in leaves):
+            raise InvalidTypeError(
+                f"{type(owner).__name__}.{name} is no field of that dataclass. If it was computed "
+                "from the fields, their derivative through it would be lost. Make it a property, "
+                "or a field to differentiate by."
+            )
+    return argument
 
 
 def outputs_from(returned: Nest) -> list[Tensor]:
