@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tapelib.core.chain import current
-from tapelib.core.overrides import OPERATIONS, OPS, UFUNCS
-from tapelib.errors import InvalidTypeError
+from tapelib.core.conversions import TO_NUMBER
+from tapelib.core.overrides import FUNCTIONS, OPERATIONS, OPS, UFUNCS
+from tapelib.errors import InvalidTypeError, InvalidValueError, TapelibError
 
 if TYPE_CHECKING:
     from tapelib.core.tensor import Tensor
 
     Binary = Callable[[Any, Any], Tensor]
+
+TO_BYTES = (
+    "to raw bytes",
+    "This happens in tobytes, tofile, dump, byteswap and view with a dtype. To change the dtype, "
+    "write t.astype(dtype). To drop the derivative on purpose, use t.numpy().",
+)
+
+
+class _NoSuchAttribute(TapelibError, AttributeError):
+    """An AttributeError, so that libraries which probe with `hasattr` move on."""
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[Any], Tensor]:
@@ -71,6 +83,28 @@ def _part(function: Any) -> Any:
     return property(function, lambda self, value: function(self).__setitem__(..., value))
 
 
+def _attribute(name: str) -> Any:
+    return property(lambda self: OPERATIONS[name](self), doc=f"As `numpy.ndarray.{name}`.")
+
+
+def _converting(name: str, conversion: tuple[str, str]) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._convert(conversion), name)(*args, **kwargs)
+
+    method.__name__ = name
+    method.__doc__ = f"NumPy's `{name}` of the value. It is refused for a tracked tensor."
+    return method
+
+
+def _refused(name: str, advice: str) -> Any:
+    def refuse(self: Any) -> Any:
+        raise _NoSuchAttribute(
+            f"A Tensor has no `{name}`, because it does not give access to its memory. {advice}"
+        )
+
+    return property(refuse)
+
+
 class ArrayMethods:
     __slots__ = ()
 
@@ -104,6 +138,9 @@ class ArrayMethods:
     def __setitem__(self, index: Any, value: Any) -> None:
         OPERATIONS["setitem"](self, index, value)
 
+    def __delitem__(self, index: Any) -> None:
+        raise InvalidValueError("cannot delete array elements")
+
     def __len__(self: Any) -> int:
         if not self.shape:
             raise InvalidTypeError("A 0-d Tensor has no length and cannot be iterated over.")
@@ -130,7 +167,8 @@ class ArrayMethods:
 
     def copy(self: Any, order: Any = "C") -> Tensor:
         """As `numpy.ndarray.copy`. The copy carries the derivative."""
-        return np.copy(self, order)  # type: ignore[return-value]
+        copy: Any = np.copy(self, order)
+        return copy[()] if isinstance(self._value, np.generic) else copy
 
     def flatten(self: Any, order: Any = "C") -> Tensor:
         """As `numpy.ndarray.flatten`."""
@@ -140,7 +178,35 @@ class ArrayMethods:
         """As `numpy.ndarray.fill`."""
         self[...] = np.reshape(value, ())
 
-    astype = _operation("astype")
+    def astype(
+        self,
+        dtype: Any,
+        order: Any = "K",
+        casting: Any = "unsafe",
+        subok: bool = True,
+        copy: bool = True,
+    ) -> Any:
+        """As `numpy.ndarray.astype`. Text and objects come as an ndarray."""
+        if np.dtype(dtype).kind not in "biufc":
+            return FUNCTIONS[np.array](self, dtype, order=order)
+        return OPERATIONS["astype"](self, dtype, order, casting, subok, copy=copy)
+
+    def sort(
+        self: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
+    ) -> None:
+        """As `numpy.ndarray.sort`."""
+        self[...] = np.sort(self, operator.index(axis), kind, order, stable=stable)
+
+    def partition(
+        self: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None
+    ) -> None:
+        """As `numpy.ndarray.partition`."""
+        self[...] = np.partition(self, kth, operator.index(axis), kind, order)
+
+    def compress(self: Any, condition: Any, axis: Any = None, out: Any = None) -> Any:
+        """As `numpy.ndarray.compress`."""
+        return np.compress(condition, self, axis, out)
+
     all = _method(np.all)
     any = _method(np.any)
     argmax = _method(np.argmax)
@@ -170,6 +236,40 @@ class ArrayMethods:
     trace = _method(np.trace)
     var = _method(np.var)
 
-    def clip(self: Any, min: Any = None, max: Any = None, out: Any = None) -> Tensor:
+    def clip(self: Any, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Any:
         """As `numpy.ndarray.clip`."""
-        return np.clip(self, min, max, out=out)
+        return np.clip(self, min, max, out=out, **options)
+
+    # Memory
+
+    base = _attribute("base")
+    flags = _attribute("flags")
+    strides = _attribute("strides")
+    flat = _attribute("flat").setter(lambda self, values: self.flat.__setitem__(..., values))
+    setflags = _operation("setflags")
+    view = _operation("view")
+    dump = _converting("dump", TO_BYTES)
+    dumps = _converting("dumps", TO_BYTES)
+    tobytes = _converting("tobytes", TO_BYTES)
+    tofile = _converting("tofile", TO_BYTES)
+    ctypes = _refused("ctypes", "Use t.numpy().ctypes, and keep that copy alive meanwhile.")
+    data = _refused("data", "For a copy of its values, use t.numpy().")
+    getfield = _refused("getfield", "Use t.real, t.imag or t.numpy().getfield.")
+    setfield = _refused("setfield", "Assign to t.real, t.imag or t[...].")
+    resize = _refused("resize", "Write t = np.resize(t, shape), which repeats, or use np.pad.")
+
+    def byteswap(self: Any, inplace: bool = False) -> Any:
+        """As `numpy.ndarray.byteswap`. It is refused for a tracked tensor."""
+        swapped = self._convert(TO_BYTES).byteswap()
+        if inplace:
+            self[...] = swapped
+        return self if inplace else swapped
+
+    # The methods of float, for scalars
+
+    as_integer_ratio = _converting("as_integer_ratio", TO_NUMBER)
+    hex = _converting("hex", TO_NUMBER)
+
+    def is_integer(self: Any) -> bool:
+        """As `float.is_integer`."""
+        return self._peek().is_integer()

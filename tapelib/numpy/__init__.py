@@ -10,17 +10,25 @@ Importing this package is also what teaches stock NumPy's functions about tensor
 import numpy as _numpy
 
 from tapelib.numpy import (  # noqa: F401
+    _applying,
+    _attributes,
     _creation,
     _diagonals,
     _inspection,
     _joining,
     _linalg,
     _namespace,
+    _padding,
     _products,
+    _ranges,
     _reductions,
     _selection,
     _shapes,
+    _stand_ins,
+    _taking,
+    _tiling,
     _ufuncs,
+    _writing,
     fft,
     linalg,
 )

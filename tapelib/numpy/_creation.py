@@ -1,44 +1,68 @@
-"""New arrays that are tensors, so that tracked values can be written into them."""
+"""New arrays. Those of floats are tensors, so that tracked values can be written into them.
 
+Stock NumPy gets here through `like=t` and the `_like` functions, and `tapelib.numpy` always.
+"""
+
+import functools
+import itertools
+import operator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tapelib import nest
+from tapelib.core import conversions
 from tapelib.core.op import Array
-from tapelib.core.operands import as_array, holds_tensor
+from tapelib.core.operands import NUMERIC, as_array, holds_tensor
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidValueError
-from tapelib.numpy._declare import DERIVATIVE_FREE, composite, write
-from tapelib.ops import shapes
-from tapelib.ops.casting import astype
-from tapelib.ops.table import call
+from tapelib.numpy._arguments import converted, created, plain, tracked
+from tapelib.numpy._declare import DERIVATIVE_FREE, composite, derivative_free, unsupported, write
+from tapelib.numpy._namespace import ALWAYS_ROUTED
+from tapelib.ops.table import Call, Draw, call
+
+
+def _prototype(a: Any) -> Any:
+    return layout_of(as_array(a)) if holds_tensor(a) else a
 
 
 def _declare_constant(function: Any) -> None:
     """For `np.zeros(shape, like=t)` and `np.zeros_like(t)`, which ignore the values of `t`."""
+    first_argument = _prototype if function.__name__.endswith("_like") else plain
 
-    def create(*args: Any, **kwargs: Any) -> Tensor:
-        if function.__name__.endswith("_like"):
-            first, *others = args or [kwargs.pop("a" if "a" in kwargs else "prototype")]
-            args = (layout_of(as_array(first)), *others)
-        return wrap(function(*args, **kwargs))
+    def create(*args: Any, **kwargs: Any) -> Array:
+        options = {
+            name: _prototype(value) if name in ("a", "prototype") else plain(value)
+            for name, value in kwargs.items()
+        }
+        return created(function(*map(first_argument, args[:1]), *map(plain, args[1:]), **options))
 
     DERIVATIVE_FREE.add(function)
     FUNCTIONS[function] = create
 
 
-for _name in "zeros ones empty eye identity tri zeros_like ones_like empty_like".split():  # noqa: SIM905
+for _name in """
+    zeros ones empty eye identity tri zeros_like ones_like empty_like indices bartlett blackman
+    hamming hanning
+""".split():  # noqa: SIM905
     _declare_constant(getattr(np, _name))
 
+derivative_free(np.fromfile, np.fromstring, np.genfromtxt, np.load, np.loadtxt)
 
-def _filled(target: Tensor, fill_value: Any) -> Tensor:
-    if holds_tensor(fill_value):
-        write(target, ..., fill_value)
-    else:
-        np.copyto(target._value, fill_value, casting="unsafe")
-    return target
+
+def _filled(target: NDArray[Any], fill_value: Any) -> Array:
+    if not holds_tensor(fill_value):
+        np.copyto(target, fill_value, casting="unsafe")
+        return created(target)
+    if target.dtype.kind not in NUMERIC:
+        target[...] = array(fill_value, target.dtype)
+        return target
+    result = wrap(target)
+    write(result, ..., fill_value)
+    return result
 
 
 @composite(np.full_like, samples=lambda draw: [call(draw(2, 3), draw(3))])
@@ -52,18 +76,55 @@ def full_like(
     *,
     device: Any = None,
 ) -> Array:
-    target = np.empty_like(layout_of(as_array(a)), dtype, order, shape=shape)
-    return _filled(wrap(target), fill_value)
+    target = np.empty_like(_prototype(a), dtype, order, subok, plain(shape), device=device)
+    return _filled(target, fill_value)
 
 
+@composite(
+    np.full, samples=lambda draw: [call((2, 3), draw()), call((2, 2), draw(2), complex, "F")]
+)
 def full(
     shape: Any, fill_value: Any, dtype: Any = None, order: Any = "C", *, device: Any = None
 ) -> Array:
-    fill_value = as_array(fill_value)
-    target = np.empty(shape, fill_value.dtype if dtype is None else dtype, order)
-    return _filled(wrap(target), fill_value)
+    if dtype is None:
+        fill_value = as_array(fill_value) if holds_tensor(fill_value) else np.asarray(fill_value)
+        dtype = fill_value.dtype
+    return _filled(np.empty(plain(shape), dtype, order, device=device), fill_value)
 
 
+def _objects(items: Any) -> NDArray[Any]:
+    """An object array, whose elements are tensors wherever numbers would lose something."""
+    result = np.empty(np.array(plain(items), object).shape, object)
+    for index in np.ndindex(result.shape):
+        item = functools.reduce(operator.getitem, index, items)
+        is_number = isinstance(item, Tensor) and not item.ndim and not tracked(item)
+        result[index] = item.item() if is_number else item
+    return result
+
+
+def _other_than_numbers(items: Any, dtype: Any) -> Any:
+    """What NumPy can make an array of `dtype` from, if that is one of objects, text or records."""
+    if np.dtype(object) == dtype:
+        return _objects(items)
+    return nest.map_leaves(
+        lambda leaf: leaf._convert(conversions.TO_ARRAY) if isinstance(leaf, Tensor) else leaf,
+        items,
+    )
+
+
+def _holds_only_numbers(items: Any) -> bool:
+    if isinstance(items, (list, tuple)):
+        return all(map(_holds_only_numbers, items))
+    return isinstance(items, (Tensor, float)) or np.asarray(items).dtype.kind in NUMERIC
+
+
+def _array_samples(draw: Draw) -> list[Call]:
+    return [call([[draw(), 1], draw(2)]), call(draw(2, 3), complex), call(draw())]
+
+
+@composite(
+    np.array, samples=lambda draw: [*_array_samples(draw), call(draw(2, 3), order="F", ndmin=3)]
+)
 def array(
     object: Any,
     dtype: Any = None,
@@ -72,35 +133,99 @@ def array(
     order: Any = "K",
     subok: bool = False,
     ndmin: int = 0,
+    **options: Any,
 ) -> Array:
+    def by_numpy(items: Any, copy: Any) -> NDArray[Any]:
+        return np.array(items, dtype, copy=copy, order=order, subok=subok, ndmin=ndmin, **options)
+
     if not holds_tensor(object):
-        # Always a copy: a tensor cannot share memory with an array that anybody can write to.
-        return wrap(as_array(np.array(object, dtype, order=order, ndmin=ndmin)))
+        return _adopted(by_numpy(object, copy), copy)
+    if options.get("ndmax"):
+        unsupported("ndmax")
+    if dtype is None and not _holds_only_numbers(object):
+        dtype = np.array(plain(object)).dtype
+    if dtype is not None and np.dtype(dtype).kind not in NUMERIC:
+        return by_numpy(_other_than_numbers(object, dtype), copy or None)
     result = as_array(object)
-    if dtype is not None and result.dtype != dtype:
-        result = astype(result, dtype)
-    layout = layout_of(result).flags
-    in_order = {"C": layout.c_contiguous, "F": layout.f_contiguous}.get(order, True)
-    if (copy and result is object) or not in_order or not isinstance(result._value, np.ndarray):
-        result = np.copy(result, order or "K") if result.ndim else shapes.copy(result, "C")
+    if dtype is not None:
+        result = converted(result, dtype)
+    if not _in_order(result, order) or (copy and result is object):
+        result = np.copy(result, order or "K")
     if copy is False and result is not object:
         raise InvalidValueError("Unable to avoid copy while creating an array as requested.")
     return result[(None,) * (ndmin - result.ndim)] if result.ndim < ndmin else result
 
 
+def _adopted(result: NDArray[Any], copy: Any) -> Array:
+    """NumPy's array for plain data. A tensor cannot share memory that others can write to."""
+    if copy or not isinstance(created(result), Tensor):
+        return created(result)
+    if copy is False:
+        raise InvalidValueError("A Tensor cannot share the memory of a plain array: allow a copy.")
+    return wrap(result.copy("K"))
+
+
+def _in_order(a: Tensor, order: Any) -> bool:
+    """Whether `a` is an array, not a scalar, that lies in memory as `order` asks."""
+    if isinstance(a._value, np.generic):
+        return False
+    if order in (None, "K", "k", "A", "a"):
+        return True
+    if order not in ("C", "c", "F", "f"):
+        raise InvalidValueError(f"order must be 'C', 'F', 'A' or 'K', not {order!r}.")
+    return layout_of(a).flags[order.upper()]
+
+
+@composite(np.asarray, np.asanyarray, samples=_array_samples)
 def asarray(
     a: Any, dtype: Any = None, order: Any = None, *, device: Any = None, copy: Any = None
 ) -> Array:
+    if device not in (None, "cpu"):
+        unsupported(f"device={device!r}")
     return array(a, dtype, copy=copy, order=order)
 
 
-FUNCTIONS.update(
-    {
-        np.full: full,
-        np.array: array,
-        np.asarray: asarray,
-        np.asanyarray: asarray,
-        np.ascontiguousarray: lambda a, dtype=None: array(a, dtype, copy=None, order="C", ndmin=1),
-        np.asfortranarray: lambda a, dtype=None: array(a, dtype, copy=None, order="F", ndmin=1),
-    }
-)
+@composite(np.ascontiguousarray, samples=_array_samples)
+def ascontiguousarray(a: Any, dtype: Any = None) -> Array:
+    return array(a, dtype, copy=None, order="C", ndmin=1)
+
+
+@composite(np.asfortranarray, samples=_array_samples)
+def asfortranarray(a: Any, dtype: Any = None) -> Array:
+    return array(a, dtype, copy=None, order="F", ndmin=1)
+
+
+@composite(np.asarray_chkfinite, samples=_array_samples)
+def asarray_chkfinite(a: Any, dtype: Any = None, order: Any = None) -> Array:
+    result = asarray(a, dtype, order)
+    np.asarray_chkfinite(plain(result))
+    return result
+
+
+@composite(np.require, samples=lambda draw: [*_array_samples(draw), call(draw(2, 3), None, "FW")])
+def require(a: Any, dtype: Any = None, requirements: Any = None) -> Array:
+    result = asarray(a, dtype)
+    layout = layout_of(result)
+    wanted = np.require(layout, None, requirements)
+    if wanted is layout:
+        return result
+    return np.copy(result, "F" if wanted.flags.fnc else "C")
+
+
+@composite(np.fromiter, samples=lambda draw: [call([draw(), 2, draw()], draw.dtype, 2)])
+def fromiter(iter: Any, dtype: Any, count: Any = -1) -> Array:
+    count = operator.index(count)
+    items = list(itertools.islice(iter, count if count >= 0 else None))
+    if not holds_tensor(items) or np.dtype(object) == dtype:
+        return created(np.fromiter(items, dtype, count))
+    values = np.fromiter(plain(items), dtype, count)
+    # A dtype such as (float, 2) adds its axes to the result.
+    return array(items, values.dtype)
+
+
+def fromfunction(function: Any, shape: Any, *, dtype: Any = float, **kwargs: Any) -> Any:
+    return function(*created(np.indices(plain(shape), dtype)), **kwargs)
+
+
+FUNCTIONS[np.fromfunction] = fromfunction
+ALWAYS_ROUTED.update([np.fromiter, np.fromfunction])

@@ -1,5 +1,6 @@
 """Diagonals and triangles."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.errors import InvalidValueError
+from tapelib.numpy._arguments import flattened
 from tapelib.numpy._declare import axes_of, composite
 from tapelib.ops import logic
 from tapelib.ops.declare import linear
@@ -42,7 +44,7 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     axes = axes_of((axis1, axis2), a.ndim)
     if axes != (a.ndim - 2, a.ndim - 1):
         a = np.moveaxis(a, axes, (-2, -1))
-    return view(a, _diagonal, int(offset))
+    return view(a, _diagonal, operator.index(offset))
 
 
 @composite(np.trace, samples=_samples)
@@ -59,8 +61,14 @@ def diag(v: Any, k: int = 0) -> Array:
         return diagonal(v, k)
     if v.ndim != 1:
         raise InvalidValueError("Input must be 1- or 2-d.")
+    k = operator.index(k)
     size = len(v) + abs(k)
     return write_part(v, np.zeros((size, size), v.dtype), None, _diagonal_index(len(v), k), True)
+
+
+@composite(np.diagflat, samples=lambda draw: [call(draw(2, 2)), call(draw(), -1)])
+def diagflat(v: Any, k: int = 0) -> Array:
+    return diag(flattened(as_array(v)), k)
 
 
 def _up_to(m: Array, k: int) -> Array:

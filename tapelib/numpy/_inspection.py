@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.core.operands import as_array
+from tapelib.core.operands import as_array, holds_tensor
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor
@@ -23,43 +23,45 @@ derivative_free(
     ),
     np.linalg.matrix_rank,
 )
-
-
-def _layout(argument: Any) -> Any:
-    if isinstance(argument, (list, tuple)):
-        argument = as_array(argument)
-    return layout_of(argument) if isinstance(argument, Tensor) else argument
+derivative_free(np.busday_count, np.busday_offset, np.datetime_as_string, np.is_busday)
+# These write values out on purpose, as printing does.
+derivative_free(np.format_float_positional, np.format_float_scientific)
+derivative_free(np.save, np.savetxt, np.savez, np.savez_compressed)
 
 
 def _described(argument: Any) -> Any:
-    if isinstance(argument, (list, tuple)):
-        argument = as_array(argument)
-    return argument._value if isinstance(argument, Tensor) else argument
+    """A stand-in with the argument's shape and dtype. An outdated value does as well as any."""
+    return as_array(argument)._value if holds_tensor(argument) else argument
 
 
-def _declare_without_reading(function: Any, stand_in: Any) -> None:
-    """For questions that an outdated value answers as well as the present one."""
+def _declare_description(function: Any) -> None:
+    DERIVATIVE_FREE.add(function)
+    FUNCTIONS[function] = lambda *args, **kwargs: function(
+        *map(_described, args), **{name: _described(value) for name, value in kwargs.items()}
+    )
 
-    def answer(*args: Any, **kwargs: Any) -> Any:
-        first, *others = args or [kwargs.pop(next(iter(kwargs)))]
-        others = [stand_in(other) if isinstance(other, Tensor) else other for other in others]
-        return function(stand_in(first), *others, **kwargs)
+
+def _has_own_storage(a: Any) -> bool:
+    return type(a) is Tensor and layout_of(a).flags.writeable
+
+
+def _declare_overlap_test(function: Any) -> None:
+    def overlap(a: Any, b: Any, /, *args: Any, **kwargs: Any) -> bool:
+        arrays = [as_array(x) if holds_tensor(x) else x for x in (a, b)]
+        layouts = list(map(layout_of, arrays))
+        # A copy may use its original's memory until one of them is written to, and is no alias.
+        storages = [getattr(getattr(x, "_view", None), "storage", None) for x in arrays]
+        if storages[0] is not storages[1] and any(map(_has_own_storage, arrays)):
+            return False
+        return function(*layouts, *args, **kwargs)
 
     DERIVATIVE_FREE.add(function)
-    FUNCTIONS[function] = answer
+    FUNCTIONS[function] = overlap
 
 
-_function: Any
-for _function in (
-    np.shape,
-    np.ndim,
-    np.size,
-    np.result_type,
-    np.can_cast,
-    np.common_type,
-    np.iscomplexobj,
-    np.isrealobj,
-):
-    _declare_without_reading(_function, _described)
-for _function in (np.shares_memory, np.may_share_memory):
-    _declare_without_reading(_function, _layout)
+for _name in """
+    shape ndim size result_type can_cast common_type iscomplexobj isrealobj
+""".split():  # noqa: SIM905
+    _declare_description(getattr(np, _name))
+_declare_overlap_test(np.shares_memory)
+_declare_overlap_test(np.may_share_memory)

@@ -1,30 +1,38 @@
 """Joining arrays and splitting them."""
 
+import operator
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.core.operands import as_array
+from tapelib.core.operands import NUMERIC, as_array
+from tapelib.core.overrides import FUNCTIONS
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.numpy._declare import axes_of, blank, composite
+from tapelib.numpy._arguments import converted, flattened, numeric, plain
+from tapelib.numpy._declare import axes_of, blank, composite, unsupported
+from tapelib.numpy._writing import check_cast
 from tapelib.ops import shapes
-from tapelib.ops.casting import astype
 from tapelib.ops.table import Call, Draw, call
 
 
-def _pieces(arrays: Any, dtype: Any, casting: Any) -> list[Array]:
-    pieces = list(map(as_array, arrays))
+def _pieces(arrays: Any, out: Any, dtype: Any, casting: Any) -> list[Array]:
+    pieces = list(map(numeric, arrays))
     if not pieces:
         raise InvalidValueError("Need at least one array to join.")
-    if dtype is None and casting == "same_kind":
+    if out is None and dtype is None and casting == "same_kind":
         return pieces
-    dtype = np.result_type(*(piece.dtype for piece in pieces)) if dtype is None else np.dtype(dtype)
+    if out is not None and dtype is not None:
+        raise InvalidTypeError("Give only one of `out` and `dtype`.")
+    if dtype is None:
+        dtype = np.result_type(*(piece.dtype for piece in pieces)) if out is None else out.dtype
+    if np.dtype(dtype).kind not in NUMERIC:
+        unsupported(f"dtype={np.dtype(dtype)}")
     for piece in pieces:
-        if not np.can_cast(piece.dtype, dtype, casting):
-            raise InvalidTypeError(f"Cannot cast from {piece.dtype} to {dtype} under {casting!r}.")
-    return [astype(piece, dtype) for piece in pieces]
+        check_cast(piece.dtype, np.dtype(dtype), casting)
+    # The write to `out` does its own cast, and refuses to round a tracked value.
+    return pieces if out is not None else [converted(piece, dtype) for piece in pieces]
 
 
 @composite(
@@ -38,9 +46,9 @@ def _pieces(arrays: Any, dtype: Any, casting: Any) -> list[Array]:
 def concatenate(
     arrays: Any, /, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Array:
-    pieces = _pieces(arrays, dtype, casting)
+    pieces = _pieces(arrays, out, dtype, casting)
     if axis is None:
-        pieces, axis = [shapes.reshape(piece, (piece.size,)) for piece in pieces], 0
+        pieces, axis = list(map(flattened, pieces)), 0
     if not pieces[0].ndim:
         raise InvalidValueError("Zero-dimensional arrays cannot be concatenated; use np.stack.")
     return shapes.concatenate(pieces, *axes_of(axis, pieces[0].ndim))
@@ -53,7 +61,7 @@ def concatenate(
 def stack(
     arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Array:
-    pieces = _pieces(arrays, dtype, casting)
+    pieces = _pieces(arrays, out, dtype, casting)
     return shapes.stack(*pieces, *axes_of(axis, pieces[0].ndim + 1))
 
 
@@ -63,24 +71,24 @@ def _stacking_samples(draw: Draw) -> list[Call]:
 
 @composite(np.vstack, samples=_stacking_samples)
 def vstack(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Array:
-    return concatenate([np.atleast_2d(as_array(a)) for a in tup], dtype=dtype, casting=casting)
+    return concatenate([np.atleast_2d(numeric(a)) for a in tup], dtype=dtype, casting=casting)
 
 
 @composite(np.hstack, samples=_stacking_samples)
 def hstack(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Array:
-    pieces = [np.atleast_1d(as_array(a)) for a in tup]
+    pieces = [np.atleast_1d(numeric(a)) for a in tup]
     axis = 0 if pieces and pieces[0].ndim == 1 else 1
     return concatenate(pieces, axis, dtype=dtype, casting=casting)
 
 
 @composite(np.dstack, samples=_stacking_samples)
 def dstack(tup: Any) -> Array:
-    return concatenate([np.atleast_3d(as_array(a)) for a in tup], 2)
+    return concatenate([np.atleast_3d(numeric(a)) for a in tup], 2)
 
 
 @composite(np.column_stack, samples=_stacking_samples)
 def column_stack(tup: Any) -> Array:
-    pieces = map(as_array, tup)
+    pieces = map(numeric, tup)
     return concatenate([a if a.ndim > 1 else shapes.reshape(a, (a.size, 1)) for a in pieces], 1)
 
 
@@ -91,11 +99,45 @@ def append(arr: Any, values: Any, axis: Any = None) -> Array:
     return concatenate([arr, values], axis)
 
 
+if hasattr(np, "row_stack"):
+    # NumPy's own warns that it is deprecated, and hands over to vstack.
+    _row_stack = vars(np)["row_stack"]
+    FUNCTIONS[_row_stack] = lambda tup, **options: _row_stack(list(map(numeric, tup)), **options)
+
+
+def _blocks(arrays: Any, convert: Any) -> Any:
+    """`convert` of each block. Only lists count as nesting."""
+    return [_blocks(item, convert) for item in arrays] if type(arrays) is list else convert(arrays)
+
+
+def _assemble(blocks: Any, ndim: int) -> tuple[Array, int]:
+    """The array that nested lists of blocks make, and how deep they are."""
+    if type(blocks) is not list:
+        return shapes.reshape(blocks, (1,) * (ndim - blocks.ndim) + blocks.shape), 0
+    parts, depths = zip(*(_assemble(item, ndim) for item in blocks), strict=True)
+    return shapes.concatenate(list(parts), ndim - 1 - depths[0]), depths[0] + 1
+
+
+@composite(
+    np.block,
+    samples=lambda draw: [
+        call([[draw(2, 2), draw(2, 1)], [draw(2), draw()]]),
+        call([draw(2, 1), draw(2, 2)]),
+        call(draw(2)),
+    ],
+)
+def block(arrays: Any) -> Array:
+    # NumPy checks the nesting and the shapes, on blocks without data. It refuses tuples.
+    outline = _blocks(arrays, lambda a: a if type(a) is tuple else blank(numeric(a).shape))
+    result, depth = _assemble(_blocks(arrays, numeric), np.block(outline).ndim)
+    return result if depth else shapes.copy(result, "K")
+
+
 def _split(function: Any, ary: Any, indices_or_sections: Any, axis: int) -> list[Array]:
-    ary = as_array(ary)
+    ary, indices_or_sections = numeric(ary), plain(indices_or_sections)
     (axis,) = axes_of(axis, ary.ndim)
     if np.ndim(indices_or_sections):
-        bounds = [0, *map(int, indices_or_sections), ary.shape[axis]]
+        bounds = [0, *map(operator.index, indices_or_sections), ary.shape[axis]]
     else:
         lengths = map(len, function(blank((ary.shape[axis],)), indices_or_sections))
         bounds = np.cumsum([0, *lengths]).tolist()
@@ -118,13 +160,13 @@ def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Array]:
 
 @composite(np.hsplit, samples=_splitting_samples)
 def hsplit(ary: Any, indices_or_sections: Any) -> list[Array]:
-    ary = as_array(ary)
+    ary = numeric(ary)
     return split(ary, indices_or_sections, 1 if ary.ndim > 1 else 0)
 
 
 @composite(np.vsplit, samples=_splitting_samples)
 def vsplit(ary: Any, indices_or_sections: Any) -> list[Array]:
-    ary = as_array(ary)
+    ary = numeric(ary)
     if ary.ndim < 2:
         raise InvalidValueError("vsplit only works on arrays of 2 or more dimensions.")
     return split(ary, indices_or_sections, 0)

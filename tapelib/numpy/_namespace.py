@@ -5,6 +5,7 @@ tensors inside lists, and return new float arrays as tensors so that those can b
 """
 
 import functools
+import importlib.util
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -19,6 +20,10 @@ from tapelib.core.tensor import Tensor, wrap
 # By NumPy's object: what stands in its place, where NumPy offers no hook at all (`np.r_`).
 REPLACEMENTS: list[tuple[Any, Any]] = []
 
+# Functions that may meet tensors which are not among their arguments, such as those that a
+# callback returns. Their versions in FUNCTIONS get every call, and make their own results tensors.
+ALWAYS_ROUTED: set[Any] = set()
+
 _HOOKS = wrap(None)
 
 
@@ -28,13 +33,17 @@ def lookup(module: ModuleType, cache: dict[str, Any]) -> Callable[[str], Any]:
     def __getattr__(name: str) -> Any:
         if name.startswith("__") and name not in module.__all__:
             raise AttributeError(f"module {cache['__name__']!r} has no attribute {name!r}")
-        cache[name] = _drop_in(getattr(module, name))
+        submodule = f"{cache['__name__']}.{name}"
+        if "__path__" in cache and name.isidentifier() and importlib.util.find_spec(submodule):
+            return importlib.import_module(submodule)
+        original = getattr(module, name)
+        cache[name] = _drop_in(original, cache["__name__"], name)
         return cache[name]
 
     return __getattr__
 
 
-def _drop_in(original: Any) -> Any:
+def _drop_in(original: Any, module_name: str, name: str) -> Any:
     for replaced, replacement in REPLACEMENTS:
         if original is replaced:
             return replacement
@@ -42,14 +51,21 @@ def _drop_in(original: Any) -> Any:
         return Ufunc(original)
     if not (callable(original) and original in FUNCTIONS):
         return original
+    always = original in ALWAYS_ROUTED
 
     @functools.wraps(original)
     def function(*args: Any, **kwargs: Any) -> Any:
-        if any(map(holds_tensor, args)) or any(map(holds_tensor, kwargs.values())):
+        if always or any(map(holds_tensor, args)) or any(map(holds_tensor, kwargs.values())):
             kwargs.pop("like", None)
-            return _HOOKS.__array_function__(original, (), args, kwargs)
-        return as_tensors(original(*args, **kwargs), (*args, *kwargs.values()))
+            result = _HOOKS.__array_function__(original, (), args, kwargs)
+            if always or type(result) is Tensor:
+                return result
+        else:
+            result = original(*args, **kwargs)
+        return as_tensors(result, (*args, *kwargs.values()))
 
+    # Pickle stores a function as its name, and checks that the name leads back to it.
+    function.__module__, function.__qualname__ = module_name, name
     return function
 
 
@@ -64,16 +80,21 @@ def as_tensors(result: Any, arguments: tuple[Any, ...]) -> Any:
             return array
         if not array.flags.writeable or not array.dtype.isnative:
             return array
-        if array.base is None:
-            is_new = not any(array is argument for argument in arguments)
-        else:
-            plain = [
-                a for a in arguments if not isinstance(a, (list, tuple)) and hasattr(a, "shape")
-            ]
-            is_new = not any(np.may_share_memory(array, argument) for argument in plain)
-        return wrap(array) if is_new else array
+        return array if _is_borrowed(array, arguments) else wrap(array)
 
     return nest.map_leaves(convert, result)
+
+
+def _is_borrowed(array: Any, arguments: tuple[Any, ...]) -> bool:
+    """Whether somebody else can write to `array`: it is an argument's memory, or a buffer's."""
+    owner = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return owner is not None or any(
+        array is argument or np.may_share_memory(array, argument)
+        for argument in arguments
+        if hasattr(type(argument), "__array__") and not isinstance(argument, (Tensor, np.generic))
+    )
 
 
 class Ufunc:
@@ -111,3 +132,12 @@ class Ufunc:
 
     def __repr__(self) -> str:
         return repr(self._ufunc)
+
+    def __eq__(self, other: object) -> bool:
+        return self._ufunc is getattr(other, "_ufunc", other)
+
+    def __hash__(self) -> int:
+        return hash(self._ufunc)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ufunc, (self._ufunc,)

@@ -1,4 +1,4 @@
-"""Choosing among values: `where`, `clip` and rounding."""
+"""Choosing among values: `where`, `select`, `clip` and rounding."""
 
 from typing import Any
 
@@ -6,11 +6,12 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array, as_operand
-from tapelib.errors import InvalidValueError
+from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.numpy._arguments import common_dtype, converted, numeric
 from tapelib.numpy._declare import UNSET, composite, unsupported
-from tapelib.ops import logic, shapes
+from tapelib.ops import logic
 from tapelib.ops.casting import astype
-from tapelib.ops.declare import general
+from tapelib.ops.declare import elementwise, general
 from tapelib.ops.table import Domain, call
 
 
@@ -29,7 +30,51 @@ def where(condition: Any, x: Any = UNSET, y: Any = UNSET, /) -> Any:
         raise InvalidValueError("either both or neither of x and y should be given")
     if condition.dtype != bool:
         condition = astype(condition, bool)
-    return logic.where(condition, as_operand(x), as_operand(y))
+    return logic.where(condition, numeric(x, as_operand), numeric(y, as_operand))
+
+
+@composite(
+    np.select,
+    samples=lambda draw: [
+        call([draw.mask(2, 3), draw.mask(3)], [draw(3), draw(2, 1)], draw()),
+        call([[True, False]], [draw()]),
+    ],
+)
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
+    if len(condlist) != len(choicelist) or not len(condlist):
+        raise InvalidValueError("select needs at least one condition, and one choice for each.")
+    choices = [numeric(choice, as_operand) for choice in (*choicelist, default)]
+    dtype = common_dtype(*choices)
+    result = converted(choices.pop(), dtype)
+    for condition in reversed(list(map(as_array, condlist))):
+        if condition.dtype != bool:
+            raise InvalidTypeError(
+                f"The conditions of select must be boolean, not {condition.dtype}."
+            )
+        result = logic.where(condition, converted(choices.pop(), dtype), result)
+    return result
+
+
+def _clip_between(x: Array, y: Array, z: Array) -> Array:
+    return np.clip(x, y, z)
+
+
+# Unlike maximum and minimum, this gives `x` the whole slope where it equals a bound. If the bounds
+# cross, the result is the upper one.
+_clip = elementwise(
+    _clip_between,
+    lambda x, y, z: (y <= x) & (x <= z),
+    lambda x, y, z: (x < y) & (y <= z),
+    lambda x, y, z: (z < x) | (z < y),
+    real_only=True,
+)
+
+
+def _limits(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    """Bounds that clip nothing, as Python numbers so that they widen nothing either."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
 
 
 @composite(
@@ -43,8 +88,8 @@ def where(condition: Any, x: Any = UNSET, y: Any = UNSET, /) -> Any:
 )
 def clip(
     a: Any,
-    a_min: Any = None,
-    a_max: Any = None,
+    a_min: Any = UNSET,
+    a_max: Any = UNSET,
     out: Any = None,
     *,
     min: Any = None,
@@ -53,18 +98,20 @@ def clip(
 ) -> Array:
     if options:
         unsupported(", ".join(options))
-    result = a = as_array(a)
-    low, high = min if a_min is None else a_min, max if a_max is None else a_max
-    # Unlike maximum and minimum, this gives `a` the whole slope where it equals a bound.
-    if low is not None:
-        low = as_operand(low)
-        result = logic.where((result < low) | (low != low), low, result)
-    if high is not None:
-        high = as_operand(high)
-        result = logic.where((result > high) | (high != high), high, result)
-    if result is a:
-        return shapes.copy(a, "K")
-    return result if result.ndim else result[()]
+    if a_min is UNSET and a_max is UNSET:
+        a_min, a_max = min, max
+    elif a_min is UNSET or a_max is UNSET:
+        raise InvalidTypeError("clip needs both a_min and a_max. Pass None for no bound.")
+    elif min is not None or max is not None:
+        raise InvalidValueError("Give clip either a_min and a_max, or min and max.")
+    a = as_array(a)
+    if a_min is None and a_max is None:
+        return np.positive(a)
+    bounds = [None if bound is None else as_operand(bound) for bound in (a_min, a_max)]
+    if a_min is None or a_max is None:
+        missing = 0 if a_min is None else 1
+        bounds[missing] = _limits(common_dtype(a, bounds[1 - missing]))[missing]
+    return _clip(a, *bounds)
 
 
 def _flat(derivative: Array, like: Any) -> Array:

@@ -1,0 +1,81 @@
+"""Reading the arguments of functions that move data about, and making their results."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tapelib.core.conversions import is_tracked
+from tapelib.core.op import Array
+from tapelib.core.operands import INEXACT, NUMERIC, PYTHON_SCALARS, as_array, holds_tensor
+from tapelib.core.storage import layout_of
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.errors import InvalidTypeError
+from tapelib.numpy._declare import unsupported
+from tapelib.ops import shapes, views
+from tapelib.ops.casting import astype
+
+
+def numeric(value: Any, convert: Callable[[Any], Array] = as_array) -> Array:
+    """`convert(value)`. Text or objects leave the call to NumPy: `where(t > 0, "a", "b")`."""
+    try:
+        return convert(value)
+    except InvalidTypeError:
+        if not holds_tensor(value) and np.asarray(value).dtype.kind in NUMERIC:
+            raise
+    unsupported("data other than numbers")
+
+
+def plain(value: Any) -> Any:
+    """`value` without its tensors, for an argument with no derivative, such as an index."""
+    if isinstance(value, Tensor):
+        return value._peek()
+    return [plain(item) for item in value] if holds_tensor(value) else value
+
+
+def tracked(value: Any) -> bool:
+    return isinstance(value, Tensor) and is_tracked(value._read()._key)
+
+
+def common_dtype(*operands: Array) -> np.dtype[Any]:
+    """The dtype that operands promote to. Python numbers take on that of the others."""
+    return np.result_type(*(x if type(x) in PYTHON_SCALARS else x.dtype for x in operands))
+
+
+def converted(value: Array, dtype: Any) -> Array:
+    """An operand as an array of `dtype`: itself, if that is what it is."""
+    if type(value) in PYTHON_SCALARS:
+        return np.array(value, dtype)[()]
+    return value if value.dtype == dtype else astype(value, dtype)
+
+
+def stored_as(value: Array, dtype: np.dtype[Any]) -> Array:
+    """What an array of `dtype` holds once `value` is assigned to it.
+
+    Unlike a cast that the user asked for, this refuses to round a tracked value to an integer.
+    """
+    if value.dtype == dtype:
+        return value
+    holder = wrap(np.empty(value.shape, dtype))
+    views.setitem(holder, ..., value)
+    return holder
+
+
+def created(array: NDArray[Any]) -> Array:
+    """A new array as the user gets it: floats as a Tensor, which tracked values can go into."""
+    fits = type(array) is np.ndarray and array.dtype.kind in INEXACT and array.dtype.isnative
+    return wrap(array) if fits else array
+
+
+def flattened(a: Array) -> Array:
+    """The elements of `a` in a row, for reading: if `a` is plain, this may be a view of it."""
+    return a if a.ndim == 1 else shapes.reshape(a, (a.size,))
+
+
+def ordered_like(result: Array, source: Array) -> Array:
+    """A new `result` in Fortran order if `source` is, and otherwise in C order."""
+    if result.ndim < 2:
+        return result
+    order = "F" if layout_of(source).flags.fnc else "C"
+    return result if layout_of(result).flags[order] else shapes.copy(result, order)
