@@ -56,6 +56,10 @@ class Tensor(ArrayMethods):
     def shape(self) -> Shape:
         return self._value.shape
 
+    @shape.setter
+    def shape(self, shape: Any) -> None:
+        OPERATIONS["set_shape"](self, shape)
+
     @property
     def dtype(self) -> np.dtype[Any]:
         return self._value.dtype
