@@ -1,4 +1,4 @@
-"""Sums, means, products, extremes and spreads."""
+"""Sums, means, products, extremes and spreads, and running sums and products."""
 
 import math
 from typing import Any
@@ -9,7 +9,8 @@ from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._declare import UNSET, axes_of, composite
-from tapelib.ops import reductions, shapes
+from tapelib.ops import reductions, scans, shapes
+from tapelib.ops.arithmetic import nonzero
 from tapelib.ops.casting import astype
 from tapelib.ops.declare import OpFunction
 from tapelib.ops.table import Call, Draw, call
@@ -28,8 +29,15 @@ def in_dtype(a: Array, dtype: Any) -> Array:
     return a if dtype is None or a.dtype == dtype else astype(a, dtype)
 
 
+def flattened(a: Array) -> Array:
+    """The elements of `a` as a vector. It may be `a` itself, so it is only for reading."""
+    return a if a.ndim == 1 else shapes.reshape(a, (a.size,))
+
+
 def reduce(op: OpFunction, a: Array, axis: Any, keepdims: Any) -> Array:
-    axes = axes_of(axis, a.ndim)
+    # NumPy lets a scalar be reduced along the axis that it would have as a vector.
+    ndim = a.ndim
+    axes = axes_of(axis, ndim) if ndim or axis not in (0, -1) else ()
     result = op(a, axes)
     return shapes.reshape(result, shapes.kept_shape(a.shape, axes)) if keepdims and axes else result
 
@@ -110,11 +118,11 @@ def as_rows(a: Array, axes: tuple[int, ...]) -> Array:
     return shapes.reshape(moved, (*moved.shape[: len(kept)], length))
 
 
-def _extreme_samples(draw: Draw) -> list[Call]:
+def extreme_samples(draw: Draw) -> list[Call]:
     return [*reduction_samples(draw), call(draw(2, 3), 1, initial=0.1, where=draw.mask(3))]
 
 
-@composite(np.max, np.amax, samples=_extreme_samples)
+@composite(np.max, np.amax, samples=extreme_samples)
 def max(
     a: Any,
     axis: Any = None,
@@ -126,7 +134,7 @@ def max(
     return _extreme(reductions.max_over, as_array(a), axis, keepdims, initial, where)
 
 
-@composite(np.min, np.amin, samples=_extreme_samples)
+@composite(np.min, np.amin, samples=extreme_samples)
 def min(
     a: Any,
     axis: Any = None,
@@ -136,6 +144,12 @@ def min(
     where: Any = True,
 ) -> Array:
     return _extreme(reductions.min_over, as_array(a), axis, keepdims, initial, where)
+
+
+@composite(np.ptp, samples=reduction_samples)
+def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Array:
+    a = as_array(a)
+    return max(a, axis, keepdims=keepdims) - min(a, axis, keepdims=keepdims)
 
 
 def _count(a: Array, axis: Any, keepdims: Any, where: Any) -> Array:
@@ -179,7 +193,7 @@ def squared_modulus(x: Array) -> Array:
     return x.real**2 + x.imag**2 if x.dtype.kind == "c" else x**2
 
 
-def _spread_samples(draw: Draw) -> list[Call]:
+def spread_samples(draw: Draw) -> list[Call]:
     return [
         *reduction_samples(draw)[:3],
         call(draw(2, 4), 1, ddof=1, where=np.array([True, False, True, True])),
@@ -187,7 +201,16 @@ def _spread_samples(draw: Draw) -> list[Call]:
     ]
 
 
-@composite(np.var, samples=_spread_samples)
+def lost_freedom(ddof: Any, correction: Any) -> Any:
+    """The one of these two synonyms that was given."""
+    if correction is UNSET:
+        return ddof
+    if ddof != 0:
+        raise InvalidValueError("ddof and correction can't be provided simultaneously.")
+    return correction
+
+
+@composite(np.var, samples=spread_samples)
 def var(
     a: Any,
     axis: Any = None,
@@ -200,10 +223,7 @@ def var(
     mean: Any = None,
     correction: Any = UNSET,
 ) -> Array:
-    if correction is not UNSET:
-        if ddof != 0:
-            raise InvalidValueError("ddof and correction can't be provided simultaneously.")
-        ddof = correction
+    ddof = lost_freedom(ddof, correction)
     a, dtype = _for_averaging(as_array(a), dtype)
     centre = np.mean(a, axis, keepdims=True, where=where) if mean is None else as_array(mean)
     total = sum(squared_modulus(a - centre), axis, keepdims=keepdims, where=where)
@@ -211,7 +231,12 @@ def var(
     return in_dtype(total / in_dtype(freedom, total.dtype), np.finfo(dtype).dtype)
 
 
-@composite(np.std, samples=_spread_samples)
+def root_of_variance(variance: Array) -> Array:
+    """The square root, with the slope 0 at 0 that a norm has."""
+    return np.sqrt(nonzero(variance)) * (variance != 0)
+
+
+@composite(np.std, samples=spread_samples)
 def std(
     a: Any,
     axis: Any = None,
@@ -219,14 +244,64 @@ def std(
     out: Any = None,
     ddof: Any = 0,
     keepdims: Any = False,
-    **options: Any,
+    *,
+    where: Any = True,
+    mean: Any = None,
+    correction: Any = UNSET,
 ) -> Array:
-    return np.sqrt(var(a, axis, dtype, None, ddof, keepdims, **options))
+    return root_of_variance(
+        var(a, axis, dtype, None, ddof, keepdims, where=where, mean=mean, correction=correction)
+    )
 
 
-@composite(np.cumsum, samples=lambda draw: [call(draw(2, 3)), call(draw(2, 3), -1)])
-def cumsum(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Array:
+def running_samples(draw: Draw) -> list[Call]:
+    return [call(draw(2, 3)), call(draw(2, 3), -1), call(draw(3, 2), 0), call(draw(0, 2), 0)]
+
+
+def _running(ufunc: np.ufunc, a: Any, axis: Any, dtype: Any) -> Array:
     a = in_dtype(as_array(a), dtype)
     if axis is None or not a.ndim:
-        a, axis = shapes.reshape(a, (a.size,)), axis or 0
-    return in_dtype(reductions.cumsum(a, *axes_of(axis, a.ndim)), dtype)
+        a, axis = flattened(a), axis or 0
+    if a.dtype.kind not in "fc":
+        # Small integers are widened, unless a dtype was asked for.
+        a = in_dtype(a, ufunc.reduce(np.ones(1, a.dtype)).dtype)
+    return in_dtype(scans.accumulate(ufunc, a, *axes_of(axis, a.ndim)), dtype)
+
+
+@composite(np.cumsum, samples=running_samples)
+def cumsum(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Array:
+    return _running(np.add, a, axis, dtype)
+
+
+@composite(np.cumprod, samples=running_samples)
+def cumprod(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Array:
+    return _running(np.multiply, a, axis, dtype)
+
+
+def _declare_cumulative(function: Any, ufunc: np.ufunc) -> None:
+    @composite(
+        function,
+        samples=lambda draw: [call(draw(3)), call(draw(2, 3), axis=-1, include_initial=True)],
+    )
+    def cumulative(
+        x: Any,
+        /,
+        *,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        include_initial: bool = False,
+    ) -> Array:
+        x = as_array(x)
+        if axis is None and x.ndim > 1:
+            raise InvalidValueError("For an array of more than one dimension, give `axis`.")
+        result = _running(ufunc, x, axis, dtype)
+        if not include_initial:
+            return result
+        axes = axes_of(axis or 0, result.ndim)
+        first = np.full(shapes.kept_shape(result.shape, axes), ufunc.identity, result.dtype)
+        return shapes.concatenate([first, result], *axes)
+
+
+_declare_cumulative(np.cumulative_sum, np.add)
+_declare_cumulative(np.cumulative_prod, np.multiply)

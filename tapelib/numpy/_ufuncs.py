@@ -1,18 +1,24 @@
-"""Ufuncs called with keywords, and their methods: `reduce`, `accumulate`, `outer` and `at`."""
+"""Ufuncs called with keywords, their methods `outer` and `at`, and those with two results."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from tapelib.core import conversions
 from tapelib.core.op import Array
-from tapelib.core.operands import PYTHON_SCALARS, as_array, as_operand
+from tapelib.core.operands import PYTHON_SCALARS, as_array, as_operand, is_inexact
 from tapelib.core.overrides import OPERATIONS, UFUNCS
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError
-from tapelib.numpy._declare import deliver, without_rule, write
-from tapelib.ops import views
+from tapelib.numpy import _ufunc_reductions
+from tapelib.numpy._declare import deliver, plain_for_writing, qualified_name, without_rule
+from tapelib.numpy._reductions import flattened, in_dtype
+from tapelib.ops import shapes, views
 from tapelib.ops.casting import astype
+from tapelib.ops.declare import constant_valued, elementwise
+from tapelib.ops.indexing import normalise_index
+from tapelib.ops.table import Domain, broadcasting, call, enter
 
 # By name: method(ufunc, *inputs, **keywords), or NotImplemented for a call that it cannot serve.
 METHODS: dict[str, Callable[..., Any]] = {}
@@ -95,22 +101,106 @@ def _outer(ufunc: np.ufunc, x: Any, y: Any, **options: Any) -> Any:
 
 
 def _at(ufunc: np.ufunc, target: Any, index: Any, *others: Any) -> None:
-    operands = list(map(as_operand, others))
-    if isinstance(target, Tensor) and ufunc in (np.add, np.subtract):
-        views.add_at(target, index, operands[0] if ufunc is np.add else -operands[0])
+    index, _ = normalise_index(index)
+    if not isinstance(target, Tensor):
+        ufunc.at(target, index, *map(plain_for_writing, others))
         return
-    # Each round applies the ufunc once to every element that still has an update waiting.
-    places = np.arange(target.size).reshape(target.shape)[index]
-    updates = [np.broadcast_to(as_array(x), places.shape).reshape(-1) for x in operands]
-    places = places.reshape(-1)
-    waiting = np.arange(places.size)
-    while waiting.size:
-        _, firsts = np.unique(places[waiting], return_index=True)
-        turn = waiting[firsts]
-        where = np.unravel_index(places[turn], target.shape)
-        write(target, where, ufunc(target[where], *[update[turn] for update in updates]))
-        waiting = np.delete(waiting, firsts)
+    operands = list(map(as_array, others))
+    if ufunc in (np.add, np.subtract) and is_inexact(target):
+        change = in_dtype(operands[0], target.dtype)
+        views.add_at(target, index, change if ufunc is np.add else -change)
+        return
+    part = target[index]
+    updates = [flattened(np.broadcast_to(x, part.shape)) for x in operands]
+    # Only the indexed entries of this are touched, so the rest is never even paged in.
+    labels = np.empty(target.shape, np.intp)
+    labels[index] = np.arange(part.size).reshape(part.shape)
+    distinct, owners = np.unique(labels[index].ravel(), return_inverse=True)
+    updated = _updated(ufunc, flattened(part)[distinct], owners, updates)
+    target[index] = shapes.reshape(updated[owners], part.shape)
 
 
-METHODS.update({"__call__": _call, "outer": _outer, "at": _at})
+def _updated(ufunc: np.ufunc, values: Array, owners: Any, updates: list[Array]) -> Array:
+    """`values` after `ufunc.at(values, owners, *updates)`, where every value has an update."""
+    if not is_inexact(values):
+        integers = np.array(values)
+        plain = [
+            x._convert(conversions.INTO_INTEGERS) if isinstance(x, Tensor) else x for x in updates
+        ]
+        ufunc.at(integers, owners, *plain)
+        return integers
+    counts = np.bincount(owners)
+    starts = np.cumsum(counts) - counts
+    if updates and _ufunc_reductions.has_slopes(ufunc):
+        # Each value, followed by its updates in their order, is one segment to reduce.
+        order = np.argsort(np.concatenate([np.arange(len(counts)), owners]), stable=True)
+        queue = shapes.concatenate([values, *updates], 0)[order]
+        return ufunc.reduceat(queue, starts + np.arange(len(counts)))
+    order = np.argsort(owners, stable=True)
+    for turn in range(counts.max(initial=0)):
+        waiting = np.flatnonzero(counts > turn)
+        arguments = [update[order[starts[waiting] + turn]] for update in updates]
+        values[waiting] = ufunc(values[waiting], *arguments)
+    return values
+
+
+METHODS.update(
+    {
+        "__call__": _call,
+        "outer": _outer,
+        "at": _at,
+        "reduce": _ufunc_reductions.reduce,
+        "accumulate": _ufunc_reductions.accumulate,
+        "reduceat": _ufunc_reductions.reduceat,
+    }
+)
 OPERATIONS["ufunc"] = apply_ufunc
+
+_ufunc: np.ufunc
+for _ufunc in (np.subtract, np.multiply, np.maximum):
+    enter(
+        qualified_name(_ufunc.outer),
+        _ufunc.outer,
+        lambda draw: [call(draw(2), draw(2, 3))],
+        real_only=False,
+    )
+    enter(
+        qualified_name(_ufunc.at),
+        _ufunc.at,
+        lambda draw: [call(draw(3, 2), [2, 0, 2], draw(3, 1)), call(draw(3), 1, draw())],
+        real_only=False,
+    )
+
+
+def _fractional_part(x: Array) -> Array:
+    return np.modf(x)[0]
+
+
+def _whole_part(x: Array) -> Array:
+    return np.modf(x)[1]
+
+
+def _binary_exponent(x: Array) -> Array:
+    return np.frexp(x)[1]
+
+
+_BETWEEN_JUMPS = Domain(2.1, 2.9, signed=True)
+_fraction = elementwise(_fractional_part, 1, domain=_BETWEEN_JUMPS, real_only=True)
+_whole = elementwise(_whole_part, 0, domain=_BETWEEN_JUMPS, real_only=True)
+_exponent = constant_valued(_binary_exponent, 1)
+
+
+def _modf(x: Any) -> tuple[Array, Array]:
+    x = as_array(x)
+    return _fraction(x), _whole(x)
+
+
+def _frexp(x: Any) -> tuple[Array, Array]:
+    x = as_array(x)
+    exponent = _exponent(x)
+    return np.ldexp(x, -exponent), exponent
+
+
+UFUNCS.update({np.modf: _modf, np.frexp: _frexp})
+for _ufunc in (np.modf, np.frexp):
+    enter(_ufunc.__name__, _ufunc, broadcasting(_BETWEEN_JUMPS), real_only=True)

@@ -1,0 +1,24 @@
+"""Warnings and errors that depend on the values in an array."""
+
+import warnings
+
+import numpy as np
+
+from tapelib.core.dispatch import apply
+from tapelib.core.op import Array, Op
+
+
+def _complain(flags: Array, category: type[Exception], message: str) -> Array:
+    if np.any(flags):
+        if not issubclass(category, Warning):
+            raise category(message)
+        warnings.warn(message, category, stacklevel=2)
+    return flags
+
+
+_COMPLAIN = Op("complain_if", _complain, param_count=2)
+
+
+def complain_if(flags: Array, category: type[Exception], message: str) -> None:
+    """Warn or raise if any flag is set. As an op, it spares the caller a branch on values."""
+    apply(_COMPLAIN, flags, category, message)

@@ -1,0 +1,129 @@
+"""Running results of a binary ufunc: `out[k] = ufunc(out[k - 1], x[k])` along an axis.
+
+Whatever the ufunc, the tangent obeys a linear recurrence whose coefficients are the ufunc's two
+partial derivatives. Solving that takes only products and sums, so zeros need no special care.
+"""
+
+import numpy as np
+
+from tapelib.core.op import Array
+from tapelib.core.overrides import OPS
+from tapelib.ops import shapes
+from tapelib.ops.arithmetic import nonzero
+from tapelib.ops.declare import constant_valued, general
+from tapelib.ops.reductions import cumsum
+from tapelib.ops.rules import conjugate
+from tapelib.ops.table import NONZERO, call
+from tapelib.ops.zero_wins import over, times
+
+EXTREMES = (np.maximum, np.minimum, np.fmax, np.fmin)
+
+
+def part_along(x: Array, axis: int, *bounds: int | None) -> Array:
+    """`x[slice(*bounds)]` along `axis`."""
+    return x[shapes.along(axis, slice(*bounds))]
+
+
+def _solve_recurrence(factors: Array, terms: Array, axis: int) -> Array:
+    """The `y` with `y[0] = terms[0]` and `y[k] = factors[k - 1] * y[k - 1] + terms[k]`.
+
+    The odd entries obey such a recurrence of half the length, and each even one follows from the
+    one before it. So the work is linear, in a logarithmic number of array operations.
+    """
+    length = terms.shape[axis]
+    if length == 1:
+        return terms
+    pairs = length // 2
+
+    def part(x: Array, *bounds: int | None) -> Array:
+        return part_along(x, axis, *bounds)
+
+    into_odd, into_even = part(factors, 0, None, 2), part(factors, 1, None, 2)
+    odd = _solve_recurrence(
+        times(part(into_odd, 1, None), part(into_even, pairs - 1)),
+        times(into_odd, part(terms, 0, -1, 2)) + part(terms, 1, None, 2),
+        axis,
+    )
+    even = times(into_even, part(odd, (length - 1) // 2)) + part(terms, 2, None, 2)
+    even = shapes.concatenate([part(terms, 1), even], axis)
+    woven = shapes.stack(part(even, pairs), odd, axis + 1)
+    woven = shapes.reshape(woven, (*terms.shape[:axis], 2 * pairs, *terms.shape[axis + 1 :]))
+    return shapes.concatenate([woven, part(even, pairs, None)], axis) if length % 2 else woven
+
+
+def _share_of_newcomer(x: Array, out: Array) -> Array:
+    """Along the last axis: 1 / m for the m-th entry to reach the running extreme, else 0."""
+    reached = x == out
+    seen = np.cumsum(reached, -1)
+    changed = out != np.roll(out, 1, -1)
+    outdone = np.maximum.accumulate(np.where(changed, seen - reached, 0), -1)
+    return (reached / (seen - outdone)).astype(x.dtype)
+
+
+_newcomers = constant_valued(_share_of_newcomer, 2)
+
+
+def _partials(x: Array, out: Array, ufunc: np.ufunc, axis: int) -> tuple[Array, Array]:
+    """The slopes of each result but the first in the one before it, and of each in its entry."""
+    if ufunc in EXTREMES:
+        # The ufunc's own partials would give the last of three equal entries a half.
+        shares = _newcomers(np.swapaxes(x, axis, -1), np.swapaxes(out, axis, -1))
+        shares = np.swapaxes(shares, axis, -1)
+        return 1 - part_along(shares, axis, 1, None), shares
+    later = part_along(out, axis, 1, None)
+    saved = (later, part_along(out, axis, -1), part_along(x, axis, 1, None))
+    ones = np.ones(later.shape, later.dtype)
+    carried, taken = (push(ones, saved, later) if push else ones for push in OPS[ufunc].pushes)
+    return carried, shapes.concatenate([part_along(ones, axis, 1), taken], axis)
+
+
+def _push(t: Array, x: Array, out: Array, ufunc: np.ufunc, axis: int) -> Array:
+    carried, taken = _partials(x, out, ufunc, axis)
+    return _solve_recurrence(carried, times(t, taken), axis)
+
+
+def _pull(g: Array, x: Array, out: Array, ufunc: np.ufunc, axis: int) -> Array:
+    carried, taken = _partials(x, out, ufunc, axis)
+    totals = _solve_recurrence(np.flip(conjugate(carried), axis), np.flip(g, axis), axis)
+    return times(np.flip(totals, axis), taken, True)
+
+
+_scan = general(
+    "accumulate",
+    lambda x, ufunc, axis: ufunc.accumulate(x, axis),
+    "x; ufunc, axis",
+    vjp=_pull,
+    jvp=_push,
+    samples=lambda draw: [
+        call(draw(7), np.multiply, 0),
+        call(draw(2, 2, domain=NONZERO), np.divide, 1),
+        call(draw(4, 2), np.maximum, 0),
+    ],
+)
+
+# Step by step, the norm of (0, 0, 1) would pass through the corner at (0, 0) and lose its
+# curvature there.
+_running_norm = general(
+    "running_norm",
+    lambda x, axis: np.hypot.accumulate(abs(x), axis),
+    "x; axis",
+    vjp=lambda g, x, out, axis: times(
+        np.flip(cumsum(np.flip(over(g, nonzero(out)), axis), axis), axis), x
+    ),
+    jvp=lambda t, x, out, axis: over(cumsum(times(t, x), axis), nonzero(out)),
+    samples=lambda draw: [call(draw(2, 3, domain=NONZERO), 1)],
+    real_only=True,
+)
+
+
+def accumulate(ufunc: np.ufunc, x: Array, axis: int) -> Array:
+    """`ufunc.accumulate(x, axis)`, for an `x` that already has the dtype of the result."""
+    if x.shape[axis] <= 1:
+        return shapes.copy(x, "K")
+    if ufunc is np.add:
+        return cumsum(x, axis)
+    if ufunc is np.hypot:
+        # NumPy passes the first entry on as it is, sign and all.
+        norms = part_along(_running_norm(x, axis), axis, 1, None)
+        return shapes.concatenate([part_along(x, axis, 1), norms], axis)
+    return _scan(x, ufunc, axis)
