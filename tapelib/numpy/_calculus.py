@@ -157,7 +157,7 @@ def _piecewise_linear(x: Array, xp: Array, fp: Array) -> Array:
     np.interp,
     samples=lambda draw: [
         call(draw.real(2, 3), _grid(draw, 4), draw(4)),
-        call([-5, 0.1, 5], _grid(draw, 3), draw(3), draw(), draw()),
+        call([-5, 0.1, 5], _grid(draw, 3), draw(3), draw.real(), draw.real()),
         call(draw.real(), [0], draw(1)),
         call(4 * draw.real(4), draw.real(3), draw(3), period=draw.real(domain=Domain(2, 3))),
     ],

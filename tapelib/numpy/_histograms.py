@@ -48,7 +48,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Array:
 
 def _moving_edges(edges: Array, values: Array, bins: Any, limits: Any) -> Array:
     """NumPy's `edges`, with the derivative of whatever it computed them from."""
-    if np.ndim(bins):
+    if np.iterable(bins) and not isinstance(bins, str):
         return as_array(bins)
     if limits is None and not values.size:
         return edges

@@ -172,7 +172,7 @@ def _declare_quantile(function: Any, whole: int, skip_nans: bool) -> None:
         return [
             call(draw(5), 0.3 * whole),
             call(draw(2, 4), draw(2, domain=inner), 1, keepdims=True),
-            call(draw(2, 2, 2), [[0, 0.7 * whole]], (0, 2), method="hazen"),
+            call(draw(2, 2, 2), [0, 0.7 * whole], (0, 2), method="hazen"),
             call(draw(3, 2), whole / 2, 0, method="inverted_cdf", weights=[1, 4, 2]),
         ]
 

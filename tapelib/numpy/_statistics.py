@@ -112,8 +112,9 @@ def cov(
             np.ones(count) if given is None else in_dtype(as_array(given), np.float64)
             for given in (fweights, aweights)
         )
-        # For NumPy's verdict on the weights.
-        on_values(np.cov, (np.zeros(count),), {"ddof": 0, "fweights": repeats, "aweights": trust})
+        # NumPy checks the weights: one kind at a time, or it would write their product into one.
+        for given in ({"fweights": repeats}, {"aweights": trust}):
+            on_values(np.cov, (np.zeros(count),), {"ddof": 0, **given})
         weights = repeats * trust
         centred = in_dtype(rows - average(rows, 1, weights, keepdims=True), rows.dtype)
         weighted = centred * weights
