@@ -128,7 +128,7 @@ class FastAccumulator(Accumulator):
         return self._with_tangent(out, tangent)
 
     def binary(self, op: Op, x: Any, y: Any) -> Tensor:
-        if type(x) is complex:
+        if type(x) is complex or type(op) is Linear:
             return super().binary(op, x, y)
         (a, x_key), (b, y_key) = unpack(x), unpack(y)
         x_term, y_term = self._raw_tangent(x_key), self._raw_tangent(y_key)
