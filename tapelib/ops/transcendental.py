@@ -44,8 +44,17 @@ elementwise(
 elementwise(np.sin, lambda x: np.cos(x))
 elementwise(np.cos, lambda x: -np.sin(x))
 elementwise(np.tan, lambda out: 1 + out * out, domain=UNIT)
-elementwise(np.arcsin, Reciprocal(lambda x: np.sqrt((1 - x) * (1 + x))), domain=UNIT)
-elementwise(np.arccos, Reciprocal(lambda x: -np.sqrt((1 - x) * (1 + x))), domain=UNIT)
+
+
+def _root_of_one_minus_square(x: Array) -> Array:
+    if x.dtype.kind == "c":
+        # On a branch cut the sign of a zero imaginary part picks the side, and 1 - x would lose it.
+        return np.sqrt(-(x - 1)) * np.sqrt(-(-x - 1))
+    return np.sqrt((1 - x) * (1 + x))
+
+
+elementwise(np.arcsin, Reciprocal(_root_of_one_minus_square), domain=UNIT)
+elementwise(np.arccos, Reciprocal(lambda x: -_root_of_one_minus_square(x)), domain=UNIT)
 elementwise(np.arctan, Reciprocal(lambda x: 1 + x * x), domain=NONZERO)
 
 
