@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.core.overrides import OPERATIONS
+from tapelib.core.overrides import OPERATIONS, NotAnOperand
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.errors import InvalidTypeError
 
 NUMERIC = "biufc"
 INEXACT = "fc"
@@ -36,7 +35,7 @@ def as_operand(value: Any) -> Array:
         if holds_tensor(value):
             return OPERATIONS["from_nested"](value)
         if isinstance(value, np.ndarray) and type(value).__mul__ is not np.ndarray.__mul__:
-            raise InvalidTypeError(
+            raise NotAnOperand(
                 f"Cannot use a {type(value).__name__} with a Tensor: it has arithmetic of its "
                 "own, which would be lost. Convert it to a plain array first, with np.asarray(a) "
                 "or, for a masked array, a.filled(value) or a.compressed()."
@@ -50,7 +49,7 @@ def as_operand(value: Any) -> Array:
             return as_operand(items)
         if (array := np.asarray(items)).dtype.kind in NUMERIC:
             return array
-    raise InvalidTypeError(
+    raise NotAnOperand(
         f"Expected numbers, but got {describe(value)}. Convert it first, for instance with "
         "np.asarray(value, dtype=float)."
     )

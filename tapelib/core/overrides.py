@@ -6,6 +6,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from tapelib.errors import InvalidTypeError
+
 # By ufunc: what to call for `ufunc(*inputs)`, without keywords.
 UFUNCS: dict[Any, Callable[..., Any]] = {}
 
@@ -18,6 +20,10 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
 class UnsupportedOption(Exception):
     """Raised by one of `FUNCTIONS` for a call that it cannot serve. Its text names the option."""
+
+
+class NotAnOperand(InvalidTypeError):
+    """Text, None, a masked array or the like, where an op needs plain numbers."""
 
 
 # By name: the operations on a tensor that NumPy has no function for, such as "getitem".

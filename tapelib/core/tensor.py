@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
 from typing import TYPE_CHECKING, Any
@@ -12,8 +13,8 @@ from numpy.typing import DTypeLike, NDArray
 from tapelib.core import conversions
 from tapelib.core.keys import Key, Shape
 from tapelib.core.methods import ArrayMethods
-from tapelib.core.overrides import FUNCTIONS, OPERATIONS, UFUNCS, UnsupportedOption
-from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.core.overrides import FUNCTIONS, OPERATIONS, UFUNCS, NotAnOperand, UnsupportedOption
+from tapelib.errors import InvalidTypeError, InvalidValueError, NoRuleError
 
 if TYPE_CHECKING:
     from tapelib.core.storage import View
@@ -94,6 +95,11 @@ class Tensor(ArrayMethods):
                 return FUNCTIONS[function](*args, **kwargs)
             except UnsupportedOption as unsupported:
                 option = f" with {unsupported}"
+            except NotAnOperand:
+                # NumPy has a use for those, as in np.where(t > 0, "yes", "no").
+                with contextlib.suppress(NoRuleError):
+                    return OPERATIONS["without_rule"](function, args, kwargs)
+                raise
         return OPERATIONS["without_rule"](function, args, kwargs, option)
 
     # Detaching on purpose
