@@ -112,7 +112,7 @@ def tables(np):
     frame["mean"] = x.mean()
     wide = pd.DataFrame(np.eye(2), columns=["a", "b"])
     means = frame.groupby("label")["root"].mean()
-    rows = frame[x > 1.5], frame.loc[x < 1.5]
+    rows = frame[frame.x > 1.5], frame.iloc[np.argsort(-x)]
     return str(frame), str(wide), str(means), str(rows), np.mean(frame.x), np.array(wide)
 
 
@@ -149,6 +149,7 @@ def other_dtypes(np):
     days = np.arange("2020-01-01", "2020-01-03", dtype="datetime64[D]")
     arrays = [
         records,
+        np.broadcast_arrays(x, None)[1],
         names[x > 1],
         days[np.argsort(-x)],
         np.array([(x[0], "a")], records.dtype),
@@ -164,7 +165,7 @@ def other_dtypes(np):
         np.ones(2, ">f8"),
         np.ma.masked_greater(x, 1).filled(0),
     ]
-    return [(str(a.dtype), repr(a.tolist())) for a in arrays]
+    return [(str(a.dtype), a.tolist()) for a in arrays]
 
 
 @script

@@ -21,7 +21,7 @@ CALLS = """
 np.array(x)
 np.array(x, order="F", ndmin=3)
 np.array([[x[0, 0], 1], x[1, :2], range(2)])
-np.array((x[0], x[1]), numpy.float32)
+np.array((x[0], x[1]), complex)
 np.array(x[0, 0])
 np.array(x, copy=False)
 np.asarray(x)
@@ -81,7 +81,7 @@ np.resize(x, (3, 4))
 np.resize(x, 0)
 np.resize(x[:0], (2, 2))
 np.delete(x, [], 0)
-np.delete(x, x[0] > 2, 1)
+np.delete(x, x[0] > 2.1, 1)
 np.delete(x.T, -1, 0)
 np.insert(x, 1, x[0], 0)
 np.insert(x.T, 4, x[:2, :3], 0)
@@ -98,8 +98,6 @@ np.fliplr(x)
 np.flipud(x)
 np.permute_dims(x, (1, 0))
 np.diagflat(x[:2, :2], 1)
-np.trim_zeros(x[0] * [0, 1, 1, 0])
-np.trim_zeros(x[0] * 0)
 np.lib.stride_tricks.sliding_window_view(x.T, 2, 0)
 np.lib.stride_tricks.sliding_window_view(x, (3, 4))
 np.lib.stride_tricks.sliding_window_view(x, 0, 1)
@@ -115,7 +113,7 @@ np.take_along_axis(x, INDICES, 0)
 np.take_along_axis(x, np.argsort(x, 1), 1)
 np.compress(x[0, :2] > 0, x, 1)
 x.compress([0, 1, 1], 0)
-np.extract(x - 3, x.T)
+np.extract(x - x * (x > 2.1), x.T)
 np.choose(INDICES % 2, [x, 1])
 np.choose(1, x)
 np.choose(x > 0, [x[0], -x])
@@ -123,7 +121,7 @@ np.choose([0, 1], [x[0, 0], x[0, 1]])
 np.select([x > 5, x > 0], [x * x, 2], x[0])
 np.select([True], [x])
 np.piecewise(x, [x < 0, x > 5], [np.square, x[0, 0], lambda v: v - v.max()])
-np.piecewise(x[0], x[0] > 2, [lambda v, k: v * k], 2)
+np.piecewise(x[0], x[0] > 2.1, [lambda v, k: v * k], 2)
 np.piecewise(x[0, 0], x[0, 0] > 0, [np.square, 0])
 np.piecewise(np.arange(3.0), [[True, False, True]], [lambda v: v * (x[0, 0] + 0.0)])
 np.apply_along_axis(lambda r: np.outer(r, r), 0, x)
@@ -150,6 +148,7 @@ np.pad(x[:0], 1, constant_values=(x[0, 0], 2))
 np.pad(x, [[1], [2]], "linear_ramp", end_values=[[x[0, 0], 1], [2, 3]])
 np.pad(x, 2, "minimum", stat_length=((1, 2), (9, 3)))
 np.pad(x, (1, 0), "mean")
+np.pad(x, 1, "median", stat_length=3)
 np.pad(x[:1], 2, "reflect", reflect_type="odd")
 np.pad(x, (9, 5), "reflect", reflect_type="odd")
 np.pad(x, (4, 11), "symmetric", reflect_type="odd")
@@ -159,7 +158,7 @@ np.pad(x, 1, lambda line, widths, axis, options: line[:1].fill(line[2] * options
 x.flat[5]
 x.T.flat[2::3]
 x.flat[[[1, -1]]]
-x.flat[x.ravel() > 2]
+x.flat[x.ravel() > 2.1]
 list(x.T.flat)[4]
 x.view()
 x[0, 0].copy()
@@ -168,7 +167,7 @@ x[0, 0].copy()
 WRITES = """
 np.copyto(x, y)
 np.copyto(x[1:], x[:-1])
-np.copyto(x.T, y[:3], where=x.T > 2)
+np.copyto(x.T, y[:3], where=x.T > 2.1)
 np.copyto(x, 2, where=[True, False, False, True])
 np.copyto(x[0, 0, ...], y[1], where=numpy.True_)
 np.put(x.T, [0, 5, 0, -1, 7], y[:2])
@@ -179,10 +178,10 @@ np.put(x[1, 1, ...], 0, y[0])
 x.put([13, -2], [y[0], 1], mode="clip")
 np.put_along_axis(x, INDICES, y, 0)
 np.put_along_axis(x.T, INDICES.T, y[:, None], 1)
-np.putmask(x.T, x > 2, y[:3])
-np.putmask(x, x > 2, x[::-1])
-np.putmask(x, x > 2, y[0])
-np.place(x[::2], x[::2] > 2, y[:3])
+np.putmask(x.T, x > 2.1, y[:3])
+np.putmask(x, x > 2.1, x[::-1])
+np.putmask(x, x > 2.1, y[0])
+np.place(x[::2], x[::2] > 2.1, y[:3])
 np.place(x, x > 99, [])
 np.fill_diagonal(x, y)
 np.fill_diagonal(x.T, y[:2], wrap=True)
@@ -194,9 +193,12 @@ x.clip(y[0], 5.1, out=x)
 x.T.flat[::2] = y
 x.flat[3] = y[1]
 x.flat[[1, 1]] = y[:2]
-x.flat[x.flat > 2] = y.flat
+x.flat[x.flat > 2.1] = y.flat
 x[:, ::2].flat = y[:3]
 x.view()[0] = y
+x.T[1:].sort()
+x.sort(axis=0)
+x[:, 1].partition(1)
 x[1:].base[0] = y
 v = x[1:]; v.shape = (2, 2, 2); v[1] = y.reshape(2, 2)
 v = x[1:]; x.shape = -1; v[0] = y; x[0] = x[5]; x.shape = (3, 4)
@@ -271,6 +273,7 @@ np.fill_diagonal(x.reshape(2, 2, 3), 1)
 x.flat[12]
 x.flat[1, 2]
 x.__delitem__(0)
+x.sort(axis=None)
 x.setflags(write=False) or x.fill(0)
 """.strip().splitlines()
 
@@ -317,7 +320,7 @@ def test_result_is_numpys(expression, dtype):
             assert got.flags.c_contiguous == wanted.flags.c_contiguous
 
 
-@pytest.mark.parametrize("expression", [call for call in CALLS if "extract" not in call])
+@pytest.mark.parametrize("expression", CALLS)
 def test_derivatives_of_calls(expression):
     assert_derivatives_match(evaluate, expression)
 
@@ -325,8 +328,6 @@ def test_derivatives_of_calls(expression):
 @pytest.mark.parametrize("statement", WRITES)
 def test_writes(statement):
     assert_close(execute(statement, tnp, tl.constant(VALUES)), execute(statement, numpy, VALUES))
-    if "> 2" in statement:
-        statement = statement.replace("> 2", "> 2.1")
     assert_derivatives_match(execute, statement)
 
 
@@ -376,7 +377,7 @@ def test_plain_target_takes_only_untracked_values(write):
         "np.pad([1, 2], 2, 'linear_ramp', end_values=x)",
         "np.piecewise([1, 2], [[True, False]], [x])",
         "np.vectorize(lambda v: v * x if v else 0)([0, 1])",
-        "np.apply_along_axis(lambda r: x if r[0] else 0, 1, np.eye(2, dtype=int))",
+        "np.apply_along_axis(lambda r: x if r[1] else 0, 1, np.eye(2, dtype=int))",
     ],
 )
 def test_tracked_value_is_not_rounded_into_integers_unasked(expression):

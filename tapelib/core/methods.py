@@ -187,7 +187,8 @@ class ArrayMethods:
         copy: bool = True,
     ) -> Any:
         """As `numpy.ndarray.astype`. Text and objects come as an ndarray."""
-        if np.dtype(dtype).kind not in "biufc":
+        dtype = np.dtype(dtype)
+        if dtype.kind not in "biufc":
             return FUNCTIONS[np.array](self, dtype, order=order)
         return OPERATIONS["astype"](self, dtype, order, casting, subok, copy=copy)
 

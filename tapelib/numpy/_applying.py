@@ -11,9 +11,10 @@ import numpy as np
 from tapelib import nest
 from tapelib.core.op import Array
 from tapelib.core.operands import NUMERIC, as_array, as_tensor, holds_tensor, is_inexact
+from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidValueError
-from tapelib.numpy._arguments import created, flattened, numeric, plain, stored_as, tracked
+from tapelib.numpy._arguments import created, flattened, ordered_like, plain, stored_as, tracked
 from tapelib.numpy._creation import array
 from tapelib.numpy._declare import axes_of, blank, composite, tensor_if_inexact, write
 from tapelib.numpy._namespace import ALWAYS_ROUTED, REPLACEMENTS
@@ -77,9 +78,7 @@ def _piecewise_samples(draw: Draw) -> list[Call]:
 
 @composite(np.piecewise, samples=_piecewise_samples)
 def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Array:
-    if isinstance(x, np.ma.MaskedArray):
-        return np.piecewise(x, plain(condlist), funclist, *args, **kw)
-    x = numeric(x)
+    x = as_array(x)
     conditions = np.asarray(plain(condlist), bool)
     if conditions.ndim == 0 or (conditions.ndim == 1 and x.ndim):
         conditions = conditions[None]
@@ -119,12 +118,14 @@ class vectorize(np.vectorize):
                 tensor = as_array(value)
                 if tracked(tensor):
                     elements[name] = flattened(tensor)
-                    given[name] = np.arange(tensor.size).reshape(tensor.shape)
+                    # Laid out like the tensor, since that decides the order of the calls.
+                    given[name] = np.empty_like(layout_of(tensor), int)
+                    given[name].flat = np.arange(tensor.size)
         positional = [given.pop(position) for position in range(len(args))]
         results = []
 
         def evaluate(*args: Any, **kwargs: Any) -> Any:
-            arguments = dict(enumerate(args)) | kwargs
+            arguments: dict[Any, Any] = dict(enumerate(args)) | kwargs
             arguments.update({name: flat[arguments[name]] for name, flat in elements.items()})
             result = self.pyfunc(*[arguments.pop(n) for n in range(len(args))], **arguments)
             parts = tuple(map(_as_it_is_now, result if isinstance(result, tuple) else [result]))
@@ -152,7 +153,7 @@ class vectorize(np.vectorize):
 
 
 def _gathered(column: Array, places: Array, like: Array) -> Array:
-    output = flattened(column)[places]
+    output = ordered_like(flattened(column)[places], like)
     if like.dtype.kind in NUMERIC:
         output = stored_as(output, like.dtype)
     return array(output, like.dtype, copy=None)

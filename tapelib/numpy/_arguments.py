@@ -1,6 +1,5 @@
 """Reading the arguments of functions that move data about, and making their results."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,23 +7,11 @@ from numpy.typing import NDArray
 
 from tapelib.core.conversions import is_tracked
 from tapelib.core.op import Array
-from tapelib.core.operands import INEXACT, NUMERIC, PYTHON_SCALARS, as_array, holds_tensor
+from tapelib.core.operands import INEXACT, PYTHON_SCALARS, holds_tensor
 from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.errors import InvalidTypeError
-from tapelib.numpy._declare import unsupported
 from tapelib.ops import shapes, views
 from tapelib.ops.casting import astype
-
-
-def numeric(value: Any, convert: Callable[[Any], Array] = as_array) -> Array:
-    """`convert(value)`. Text or objects leave the call to NumPy: `where(t > 0, "a", "b")`."""
-    try:
-        return convert(value)
-    except InvalidTypeError:
-        if not holds_tensor(value) and np.asarray(value).dtype.kind in NUMERIC:
-            raise
-    unsupported("data other than numbers")
 
 
 def plain(value: Any) -> Any:
@@ -77,5 +64,5 @@ def ordered_like(result: Array, source: Array) -> Array:
     """A new `result` in Fortran order if `source` is, and otherwise in C order."""
     if result.ndim < 2:
         return result
-    order = "F" if layout_of(source).flags.fnc else "C"
+    order: Any = "F" if layout_of(source).flags.fnc else "C"
     return result if layout_of(result).flags[order] else shapes.copy(result, order)

@@ -76,7 +76,7 @@ class FlatIterator:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return self.copy().__array__(dtype, copy)
 
-    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(  # type: ignore[assignment]
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(
         _comparison, (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
     )
 

@@ -60,7 +60,7 @@ def _filled(target: NDArray[Any], fill_value: Any) -> Array:
     if target.dtype.kind not in NUMERIC:
         target[...] = array(fill_value, target.dtype)
         return target
-    result = wrap(target)
+    result = wrap(as_array(target))
     write(result, ..., fill_value)
     return result
 

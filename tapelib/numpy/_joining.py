@@ -10,7 +10,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import NUMERIC, as_array
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.numpy._arguments import converted, flattened, numeric, plain
+from tapelib.numpy._arguments import converted, flattened, plain
 from tapelib.numpy._declare import axes_of, blank, composite, unsupported
 from tapelib.numpy._writing import check_cast
 from tapelib.ops import shapes
@@ -18,7 +18,7 @@ from tapelib.ops.table import Call, Draw, call
 
 
 def _pieces(arrays: Any, out: Any, dtype: Any, casting: Any) -> list[Array]:
-    pieces = list(map(numeric, arrays))
+    pieces = list(map(as_array, arrays))
     if not pieces:
         raise InvalidValueError("Need at least one array to join.")
     if out is None and dtype is None and casting == "same_kind":
@@ -71,24 +71,24 @@ def _stacking_samples(draw: Draw) -> list[Call]:
 
 @composite(np.vstack, samples=_stacking_samples)
 def vstack(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Array:
-    return concatenate([np.atleast_2d(numeric(a)) for a in tup], dtype=dtype, casting=casting)
+    return concatenate([np.atleast_2d(as_array(a)) for a in tup], dtype=dtype, casting=casting)
 
 
 @composite(np.hstack, samples=_stacking_samples)
 def hstack(tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Array:
-    pieces = [np.atleast_1d(numeric(a)) for a in tup]
+    pieces = [np.atleast_1d(as_array(a)) for a in tup]
     axis = 0 if pieces and pieces[0].ndim == 1 else 1
     return concatenate(pieces, axis, dtype=dtype, casting=casting)
 
 
 @composite(np.dstack, samples=_stacking_samples)
 def dstack(tup: Any) -> Array:
-    return concatenate([np.atleast_3d(numeric(a)) for a in tup], 2)
+    return concatenate([np.atleast_3d(as_array(a)) for a in tup], 2)
 
 
 @composite(np.column_stack, samples=_stacking_samples)
 def column_stack(tup: Any) -> Array:
-    pieces = map(numeric, tup)
+    pieces = map(as_array, tup)
     return concatenate([a if a.ndim > 1 else shapes.reshape(a, (a.size, 1)) for a in pieces], 1)
 
 
@@ -102,7 +102,7 @@ def append(arr: Any, values: Any, axis: Any = None) -> Array:
 if hasattr(np, "row_stack"):
     # NumPy's own warns that it is deprecated, and hands over to vstack.
     _row_stack = vars(np)["row_stack"]
-    FUNCTIONS[_row_stack] = lambda tup, **options: _row_stack(list(map(numeric, tup)), **options)
+    FUNCTIONS[_row_stack] = lambda tup, **options: _row_stack(list(map(as_array, tup)), **options)
 
 
 def _blocks(arrays: Any, convert: Any) -> Any:
@@ -128,13 +128,13 @@ def _assemble(blocks: Any, ndim: int) -> tuple[Array, int]:
 )
 def block(arrays: Any) -> Array:
     # NumPy checks the nesting and the shapes, on blocks without data. It refuses tuples.
-    outline = _blocks(arrays, lambda a: a if type(a) is tuple else blank(numeric(a).shape))
-    result, depth = _assemble(_blocks(arrays, numeric), np.block(outline).ndim)
+    outline = _blocks(arrays, lambda a: a if type(a) is tuple else blank(as_array(a).shape))
+    result, depth = _assemble(_blocks(arrays, as_array), np.block(outline).ndim)
     return result if depth else shapes.copy(result, "K")
 
 
 def _split(function: Any, ary: Any, indices_or_sections: Any, axis: int) -> list[Array]:
-    ary, indices_or_sections = numeric(ary), plain(indices_or_sections)
+    ary, indices_or_sections = as_array(ary), plain(indices_or_sections)
     (axis,) = axes_of(axis, ary.ndim)
     if np.ndim(indices_or_sections):
         bounds = [0, *map(operator.index, indices_or_sections), ary.shape[axis]]
@@ -160,13 +160,13 @@ def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Array]:
 
 @composite(np.hsplit, samples=_splitting_samples)
 def hsplit(ary: Any, indices_or_sections: Any) -> list[Array]:
-    ary = numeric(ary)
+    ary = as_array(ary)
     return split(ary, indices_or_sections, 1 if ary.ndim > 1 else 0)
 
 
 @composite(np.vsplit, samples=_splitting_samples)
 def vsplit(ary: Any, indices_or_sections: Any) -> list[Array]:
-    ary = numeric(ary)
+    ary = as_array(ary)
     if ary.ndim < 2:
         raise InvalidValueError("vsplit only works on arrays of 2 or more dimensions.")
     return split(ary, indices_or_sections, 0)

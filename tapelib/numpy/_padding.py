@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapelib.core.op import Array
+from tapelib.core.operands import as_array
 from tapelib.core.tensor import wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.numpy._arguments import converted, numeric, ordered_like, plain, stored_as
+from tapelib.numpy._arguments import converted, ordered_like, plain, stored_as
 from tapelib.numpy._declare import composite
 from tapelib.ops import shapes
 from tapelib.ops.shapes import along
@@ -51,12 +52,12 @@ def _per_side(values: Array, ndim: int) -> Callable[[int, int], Array]:
 
 
 def _constant(values: Any, array: Array) -> Border:
-    value = _per_side(stored_as(numeric(values), array.dtype), array.ndim)
+    value = _per_side(stored_as(as_array(values), array.dtype), array.ndim)
     return lambda a, axis, side, width: value(axis, side)
 
 
 def _ramp(values: Any, array: Array) -> Border:
-    values = numeric(values)
+    values = as_array(values)
     if array.dtype.kind not in "fc":
         stored_as(values, array.dtype)  # Refuses a tracked value, which the ramp would round.
     value = _per_side(values, array.ndim)
@@ -145,7 +146,7 @@ def _widths(pad_width: Any, ndim: int) -> list[list[int]]:
 
 
 def _by_function(array: Array, widths: Any, function: Any, options: dict[str, Any]) -> Array:
-    padded = pad(array, widths)
+    padded: Array = pad(array, widths)
     padded = wrap(padded) if isinstance(padded, np.ndarray) else padded
     for axis, pair in enumerate(widths):
         lines = np.moveaxis(padded, axis, -1)
@@ -167,7 +168,7 @@ def _samples(draw: Draw) -> list[Call]:
 
 @composite(np.pad, samples=_samples)
 def pad(array: Any, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Array:
-    array = numeric(array)
+    array = as_array(array)
     widths = _widths(pad_width, array.ndim)
     if callable(mode):
         return _by_function(array, widths, mode, kwargs)

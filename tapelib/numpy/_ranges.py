@@ -9,7 +9,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import INEXACT, as_array, as_operand
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError
-from tapelib.numpy._arguments import common_dtype, converted, created, numeric, plain
+from tapelib.numpy._arguments import common_dtype, converted, created, plain
 from tapelib.numpy._declare import composite, unsupported
 from tapelib.ops import shapes
 from tapelib.ops.table import POSITIVE, Domain, call
@@ -154,7 +154,7 @@ def meshgrid(
     if indexing == "xy":
         axes[:2] = axes[:2][::-1]
     grids: Any = [
-        np.reshape(numeric(x), [-1 if other == axis else 1 for other in range(len(xi))])
+        np.reshape(as_array(x), [-1 if other == axis else 1 for other in range(len(xi))])
         for x, axis in zip(xi, axes, strict=True)
     ]
     if not sparse:

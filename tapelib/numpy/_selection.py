@@ -7,7 +7,7 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array, as_operand
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.numpy._arguments import common_dtype, converted, numeric
+from tapelib.numpy._arguments import common_dtype, converted
 from tapelib.numpy._declare import UNSET, composite, unsupported
 from tapelib.ops import logic
 from tapelib.ops.casting import astype
@@ -30,7 +30,7 @@ def where(condition: Any, x: Any = UNSET, y: Any = UNSET, /) -> Any:
         raise InvalidValueError("either both or neither of x and y should be given")
     if condition.dtype != bool:
         condition = astype(condition, bool)
-    return logic.where(condition, numeric(x, as_operand), numeric(y, as_operand))
+    return logic.where(condition, as_operand(x), as_operand(y))
 
 
 @composite(
@@ -43,7 +43,7 @@ def where(condition: Any, x: Any = UNSET, y: Any = UNSET, /) -> Any:
 def select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
     if len(condlist) != len(choicelist) or not len(condlist):
         raise InvalidValueError("select needs at least one condition, and one choice for each.")
-    choices = [numeric(choice, as_operand) for choice in (*choicelist, default)]
+    choices = [as_operand(choice) for choice in (*choicelist, default)]
     dtype = common_dtype(*choices)
     result = converted(choices.pop(), dtype)
     for condition in reversed(list(map(as_array, condlist))):

@@ -80,9 +80,10 @@ def _grid(original: Any, key: Any) -> Any:
     """`np.mgrid[key]` or `np.ogrid[key]`."""
     if isinstance(key, slice):
         return _spaced(key)
-    lines = list(map(_spaced, key))
-    dtype = common_dtype(*lines)
-    lines = [converted(line, dtype) for line in lines]
+    steps = [abs(item.step) if np.iscomplexobj(item.step) else item.step for item in key]
+    numbers = [*steps, *(item.start for item in key), *(item.stop for item in key)]
+    dtype = common_dtype(*(as_operand(number) for number in numbers if number is not None))
+    lines = [converted(_spaced(item), dtype) for item in key]
     grids = meshgrid(*lines, indexing="ij", sparse=original.sparse)
     return grids if original.sparse else np.stack(grids)
 

@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array
-from tapelib.core.operands import as_operand
+from tapelib.core.operands import as_array, as_operand
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError
-from tapelib.numpy._arguments import common_dtype, converted, numeric, plain
+from tapelib.numpy._arguments import common_dtype, converted, plain
 from tapelib.numpy._declare import axes_of, composite
 from tapelib.ops import shapes
 from tapelib.ops.table import call
@@ -63,7 +63,7 @@ def read_flat(a: Array, positions: NDArray[np.intp]) -> Array:
     ],
 )
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Array:
-    a = numeric(a)
+    a = as_array(a)
     if axis is None or (not a.ndim and axis in (0, -1)):
         return read_flat(a, positions_in(a.size, indices, mode))
     (axis,) = axes_of(axis, a.ndim)
@@ -91,7 +91,7 @@ def index_along(shape: Shape, indices: Any, axis: Any) -> tuple[Any, ...]:
     ],
 )
 def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Array:
-    arr = numeric(arr)
+    arr = as_array(arr)
     if axis is None:
         return take(arr, *index_along((arr.size,), indices, 0))
     return arr[index_along(arr.shape, indices, axis)]
@@ -123,23 +123,12 @@ def extract(condition: Any, arr: Any) -> Array:
 )
 def choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Array:
     if not isinstance(choices, (Tensor, np.ndarray)):
-        operands = [numeric(choice, as_operand) for choice in choices]
+        operands = [as_operand(choice) for choice in choices]
         dtype = common_dtype(*operands)
         choices = np.stack(np.broadcast_arrays(*(converted(x, dtype) for x in operands)))
-    choices, which = numeric(choices), integers(np.asarray(plain(a)))
+    choices, which = as_array(choices), integers(np.asarray(plain(a)))
     if mode == "raise" and np.any((which < 0) | (which >= len(choices))):
         raise InvalidValueError("invalid entry in choice array")
     np.broadcast_shapes(which.shape, choices.shape[1:])
     everywhere = np.indices(choices.shape[1:], sparse=True)
     return choices[(positions_in(len(choices), which, mode), *everywhere)]
-
-
-@composite(np.trim_zeros, samples=lambda draw: [call(draw(3)), call(draw(3), "f")])
-def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Any:
-    nonzero = np.array(plain(filt), bool, order="C")
-    kept = np.trim_zeros(nonzero, trim, *([] if axis is None else [axis]))
-    offset = kept.ctypes.data - nonzero.ctypes.data
-    corner = np.unravel_index(offset, nonzero.shape) if kept.size else [0] * kept.ndim
-    index = tuple(slice(at, at + n) for at, n in zip(map(int, corner), kept.shape, strict=True))
-    # As in NumPy, a list stays a list.
-    return filt[index[0] if len(index) == 1 else index]

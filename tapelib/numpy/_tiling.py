@@ -12,7 +12,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError
-from tapelib.numpy._arguments import flattened, numeric, ordered_like, plain, stored_as
+from tapelib.numpy._arguments import flattened, ordered_like, plain, stored_as
 from tapelib.numpy._declare import axes_of, blank, composite
 from tapelib.numpy._taking import take
 from tapelib.ops import shapes
@@ -41,7 +41,7 @@ def _copies(a: Array, spaced: Shape, stretched: Shape, merged: Shape) -> Array:
     samples=lambda draw: [call(draw(2), (2, 1, 2)), call(draw(2, 2), 2), call(draw(), 0)],
 )
 def tile(A: Any, reps: Any) -> Array:
-    a, reps = numeric(A), _lengths(reps)
+    a, reps = as_array(A), _lengths(reps)
     extra = len(reps) - a.ndim
     pairs = list(zip((1,) * -extra + reps, (1,) * extra + a.shape, strict=True))
     spaced = tuple(n for _, length in pairs for n in (1, length))
@@ -62,7 +62,7 @@ def _with_axis(a: Array, axis: Any) -> tuple[Array, int]:
     ],
 )
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Array:
-    a, repeats = numeric(a), plain(repeats)
+    a, repeats = as_array(a), plain(repeats)
     a, axis = _with_axis(a if a.ndim else flattened(a), axis)
     if not isinstance(repeats, (int, np.integer)):
         return take(a, np.repeat(np.arange(a.shape[axis]), repeats), axis)
@@ -86,7 +86,7 @@ def cycled(values: Array, count: int) -> Array:
 
 @composite(np.resize, samples=lambda draw: [call(draw(3), (2, 4)), call(draw(2, 3), 4)])
 def resize(a: Any, new_shape: Any) -> Array:
-    a, shape = numeric(a), _lengths(new_shape)
+    a, shape = as_array(a), _lengths(new_shape)
     if not a.size:
         return np.zeros_like(a, shape=shape)
     return shapes.reshape(shapes.copy(cycled(a, math.prod(shape)), "C"), shape)
@@ -101,10 +101,12 @@ def resize(a: Any, new_shape: Any) -> Array:
     ],
 )
 def delete(arr: Any, obj: Any, axis: Any = None) -> Array:
-    arr, axis = _with_axis(numeric(arr), axis)
+    arr, axis = _with_axis(as_array(arr), axis)
     kept = np.zeros(arr.shape[axis], bool)
     kept[np.delete(np.arange(len(kept)), plain(obj))] = True
-    return ordered_like(arr[shapes.along(axis, kept)], arr)
+    result = arr[shapes.along(axis, kept)]
+    # For several positions, NumPy too has whatever layout indexing gives.
+    return result if np.size(obj) > 1 else ordered_like(result, arr)
 
 
 @composite(
@@ -117,8 +119,8 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Array:
     ],
 )
 def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Array:
-    arr, axis = _with_axis(numeric(arr), axis)
-    values, obj = stored_as(numeric(values), arr.dtype), plain(obj)
+    arr, axis = _with_axis(as_array(arr), axis)
+    values, obj = stored_as(as_array(values), arr.dtype), plain(obj)
     old = np.full(arr.shape[axis], -1)
     count = len(np.insert(old, obj, 0)) - len(old)
     if count == 1:
@@ -177,7 +179,7 @@ def sliding_window_view(
             "Windows of a Tensor overlap and cannot be written to. Write to the Tensor itself."
         )
     x, widths = as_array(x), _lengths(window_shape)
-    stride_tricks.sliding_window_view(blank(x.shape), widths, axis)  # type: ignore[call-overload]
+    stride_tricks.sliding_window_view(blank(x.shape), widths, axis)
     axes = range(x.ndim) if axis is None else [int(a) % x.ndim for a in np.atleast_1d(axis)]
     if isinstance(x, Tensor):
         # This also brings it up to date. An outdated view is read by a general, slower op.
@@ -199,10 +201,10 @@ def fliplr(m: Any) -> Array:
 
 @composite(np.rot90, samples=lambda draw: [call(draw(2, 3, 2), k, (-1, 1)) for k in range(-1, 3)])
 def rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Array:
-    m = numeric(m)
+    m = as_array(m)
     if len(axes) != 2:
         raise InvalidValueError("len(axes) must be 2.")
     first, second = axes_of(tuple(axes), m.ndim)
     turns = plain(k) % 4
-    flipped = np.flip(m, {0: (), 1: second, 2: (first, second), 3: first}[turns])
+    flipped = np.flip(m, [(), (second,), (first, second), (first,)][int(turns)])
     return np.swapaxes(flipped, first, second) if turns % 2 else flipped

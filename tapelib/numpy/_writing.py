@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapelib.core.op import Array
-from tapelib.core.operands import PYTHON_SCALARS, as_operand, describe
+from tapelib.core.operands import PYTHON_SCALARS, as_array, as_operand, describe
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.numpy._arguments import flattened, numeric, plain
+from tapelib.numpy._arguments import flattened, plain
 from tapelib.numpy._declare import composite, write
 from tapelib.numpy._taking import flat_index, index_along, positions_in, read_flat
 from tapelib.numpy._tiling import cycled
@@ -29,7 +29,7 @@ def check_cast(source: np.dtype[Any], target: np.dtype[Any], casting: Any) -> No
 
 def write_flat(target: Array, positions: NDArray[np.intp], values: Any) -> None:
     """`target.flat[positions] = values`, which repeats the values or cuts them short."""
-    values = numeric(values)
+    values = as_array(values)
     if values.size:
         # A scalar stays one, so that the write is refused.
         target = target if target.ndim or np.isscalar(plain(target)) else target[None]
@@ -46,7 +46,7 @@ def write_flat(target: Array, positions: NDArray[np.intp], values: Any) -> None:
 )
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     _check_target(dst)
-    src = numeric(src, as_operand)
+    src = as_operand(src)
     if type(src) in PYTHON_SCALARS:
         number, src = src, np.empty((), dst.dtype)
         np.copyto(src, number, casting)
@@ -89,7 +89,7 @@ def put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
     if axis is None:
         put(arr, index_along((arr.size,), indices, 0)[0], values)
     else:
-        write(arr, index_along(arr.shape, indices, axis), numeric(values, as_operand))
+        write(arr, index_along(arr.shape, indices, axis), as_operand(values))
 
 
 def _masked_write(target: Any, mask: Any, values: Any) -> tuple[NDArray[np.intp], Array]:
@@ -100,7 +100,7 @@ def _masked_write(target: Any, mask: Any, values: Any) -> tuple[NDArray[np.intp]
         raise InvalidValueError("mask and data must be the same size")
     if isinstance(values, (Tensor, np.ndarray)) and values.ndim:
         check_cast(values.dtype, target.dtype, "safe")
-    return np.flatnonzero(mask), numeric(values)
+    return np.flatnonzero(mask), as_array(values)
 
 
 @composite(np.putmask, samples=lambda draw: [call(draw(2, 3), draw.mask(2, 3), draw(4))])
