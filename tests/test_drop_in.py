@@ -293,9 +293,10 @@ def test_shuffling_keeps_derivatives():
     assert numpy.sum(tl.grad(f)(x, tnp) * x) == f(x, numpy) != x[0].sum()
 
 
-@pytest.mark.parametrize(
-    "convert", [tnp.float64, lambda x: tnp.array([x, "a"]), lambda x: tnp.array(x, str)]
-)
-def test_conversions_that_would_lose_a_derivative_are_refused(convert):
+def test_conversions_that_would_lose_a_derivative_are_refused():
+    with pytest.raises(ConversionError, match=r"t\.astype\(np\.float64\)"):
+        tl.grad(tnp.float64)(1.0)
     with pytest.raises(ConversionError):
-        tl.grad(convert)(1.0)
+        tl.grad(lambda x: tnp.array([x, "a"]))(1.0)
+    with pytest.raises(TypeError, match="Expected numbers"):
+        tl.grad(lambda x: tnp.where(x > 0, x, None))(1.0)

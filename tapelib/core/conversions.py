@@ -9,10 +9,11 @@ from tapelib.errors import ConversionError
 
 TO_ARRAY = (
     "to a plain ndarray",
-    "This happens in np.array([t, u]), np.asarray(t), a.dot(t) and a[:] = t, when a list of "
-    "tensors is passed to NumPy, and inside compiled code. Write np.stack([t, u]) or a @ t, or "
-    "create arrays with np.zeros_like(t) or `import tapelib.numpy as np`. To use compiled code, "
-    "give it a rule with tl.primitive. To drop the derivative on purpose, call t.numpy().",
+    "This happens in np.array([t, u]), np.asarray(t), np.float64(t), a.dot(t) and a[:] = t, when "
+    "a list of tensors is passed to NumPy, and inside compiled code. Write np.stack([t, u]), "
+    "t.astype(np.float64) or a @ t, or create arrays with np.zeros_like(t) or "
+    "`import tapelib.numpy as np`. To use compiled code, give it a rule with tl.primitive. To "
+    "drop the derivative on purpose, call t.numpy().",
 )
 TO_NUMBER = (
     "to a Python number",
