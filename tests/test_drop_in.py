@@ -109,7 +109,7 @@ def tables(np):
     frame["twice"] = 2 * x
     frame["product"] = frame["x"] * x
     frame["applied"] = frame["x"].apply(np.exp)
-    frame["mean"] = x.mean()
+    frame["mean"] = float(x.mean())
     wide = pd.DataFrame(np.eye(2), columns=["a", "b"])
     means = frame.groupby("label")["root"].mean()
     rows = frame[frame.x > 1.5], frame.iloc[np.argsort(-x)]
