@@ -32,6 +32,7 @@ from tapelib.numpy import (  # noqa: F401
     _ufuncs,
     fft,
     linalg,
+    polynomial,
 )
 
 __all__ = list(_numpy.__all__)

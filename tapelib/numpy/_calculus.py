@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.core.operands import as_array, as_operand, is_inexact
+from tapelib.core.operands import as_array, as_operand
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.numpy._checks import complain_if
 from tapelib.numpy._declare import UNSET, axes_of, composite
-from tapelib.numpy._reductions import flattened, in_dtype
+from tapelib.numpy._reductions import as_floats, flattened, in_dtype
 from tapelib.ops import convolution, shapes
 from tapelib.ops.rules import conjugate
 from tapelib.ops.scans import part_along
@@ -63,7 +63,7 @@ def _steps(spacing: Any, f: Array, axis: int) -> Array:
             f"The spacing along axis {axis} must be a scalar or {f.shape[axis]} coordinates, but "
             f"has shape {spacing.shape}."
         )
-    steps = diff(spacing if is_inexact(spacing) else in_dtype(spacing, np.float64))
+    steps = diff(as_floats(spacing))
     # Even steps in a tensor do not count: each coordinate still has a derivative of its own.
     if type(steps) is np.ndarray and np.all(steps == steps[0]):
         return steps[0]
@@ -106,8 +106,7 @@ def _slopes_along(f: Array, spacing: Any, axis: int, edge_order: int) -> Array:
     ],
 )
 def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
-    f = as_array(f)
-    f = f if is_inexact(f) else in_dtype(f, np.float64)
+    f = as_floats(as_array(f))
     axes = axes_of(axis, f.ndim)
     spacings = varargs or (1.0,)
     if len(spacings) == 1 and not np.ndim(as_array(spacings[0])):

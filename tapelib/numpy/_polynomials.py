@@ -8,11 +8,11 @@ import numpy as np
 from tapelib.core import conversions
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
-from tapelib.core.operands import as_array, is_inexact
+from tapelib.core.operands import as_array
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError, NoRuleError
 from tapelib.numpy._declare import composite, unsupported
-from tapelib.numpy._reductions import flattened, in_dtype
+from tapelib.numpy._reductions import as_floats, flattened, in_dtype
 from tapelib.ops import scans, shapes
 from tapelib.ops.declare import general
 from tapelib.ops.matmul import product
@@ -33,10 +33,6 @@ def _coefficients(p: Any) -> Array:
     return p if p.ndim else flattened(p)
 
 
-def _floats(x: Array) -> Array:
-    return x if is_inexact(x) else in_dtype(x, np.float64)
-
-
 @composite(
     np.polyval,
     samples=lambda draw: [call(draw(3), draw(2, 2)), call(draw(3, 2), draw()), call([], draw(2))],
@@ -51,7 +47,12 @@ def polyval(p: Any, x: Any) -> Array:
 
 @composite(
     np.vander,
-    samples=lambda draw: [call(draw(3)), call(draw(2), 4, True), call(draw(2), 0), call(draw(2), 1)],
+    samples=lambda draw: [
+        call(draw(3)),
+        call(draw(2), 4, True),
+        call(draw(2), 0),
+        call(draw(2), 1),
+    ],
 )
 def vander(x: Any, N: Any = None, increasing: bool = False) -> Array:
     x = as_array(x)
@@ -107,14 +108,12 @@ def polymul(a1: Any, a2: Any) -> Array:
 
 def _division_samples(draw: Draw) -> list[Call]:
     # Dividing by a leading 1 is exact. NumPy would keep what rounding leaves of a cancelled term.
-    return [
-        call(u, np.append(v.dtype.type(1), v[1:])) for (u, v), _ in _pair_samples(draw)
-    ]
+    return [call(u, np.append(v.dtype.type(1), v[1:])) for (u, v), _ in _pair_samples(draw)]
 
 
 @composite(np.polydiv, samples=_division_samples)
 def polydiv(u: Any, v: Any) -> tuple[Array, Array]:
-    u, v = _floats(_coefficients(u)), _floats(_coefficients(v))
+    u, v = as_floats(_coefficients(u)), as_floats(_coefficients(v))
     rest = in_dtype(u, np.promote_types(u.dtype, v.dtype))
     quotient = []
     while len(rest) >= len(v):
@@ -250,7 +249,7 @@ def _check_fit(x: Array, y: Array, deg: Any, w: Array | None) -> None:
 def polyfit(
     x: Any, y: Any, deg: Any, rcond: Any = None, full: bool = False, w: Any = None, cov: Any = False
 ) -> Any:
-    x, y, count = _floats(as_array(x)), _floats(as_array(y)), int(deg) + 1
+    x, y, count = as_floats(as_array(x)), as_floats(as_array(y)), int(deg) + 1
     w = None if w is None else as_array(w)
     _check_fit(x, y, deg, w)
     if rcond is None:

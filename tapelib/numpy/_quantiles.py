@@ -10,7 +10,7 @@ from tapelib.errors import InvalidValueError
 from tapelib.numpy._checks import complain_if
 from tapelib.numpy._declare import axes_of, composite, on_values
 from tapelib.numpy._nan_functions import with_gaps
-from tapelib.numpy._reductions import as_rows, flattened, in_dtype, reduction_samples
+from tapelib.numpy._reductions import as_floats, as_rows, flattened, in_dtype, reduction_samples
 from tapelib.numpy._sorting import gather
 from tapelib.numpy._statistics import aligned_weights
 from tapelib.ops import shapes
@@ -106,7 +106,7 @@ def _declare_median(function: Any, samples: Samples, skip_nans: bool) -> None:
         a = as_array(a)
         if not a.size:
             return np.nanmean(a, axis, keepdims=keepdims)
-        ranking = _Ranking(a if is_inexact(a) else in_dtype(a, np.float64), axis, skip_nans)
+        ranking = _Ranking(as_floats(a), axis, skip_nans)
         low, high = ranking.at((ranking.count - 1) // 2), ranking.at(ranking.count // 2)
         # Halving first keeps the largest floats finite, and a single middle entry stays as it is.
         middle = np.where(ranking.count % 2 == 1, low, low / 2 + high / 2)
@@ -144,12 +144,12 @@ def _interpolated(ranking: _Ranking, method: str, levels: Array, dtype: Any) -> 
     below = np.maximum(np.minimum(np.floor(shapes.stop_gradient(position)), count - 2), 0)
     fraction = np.clip(position - below, 0, 1)
     rank = in_dtype(below, np.intp)
-    low, high = in_dtype(ranking.at(rank), dtype), in_dtype(ranking.at(rank + 1), dtype)
+    low, high = as_floats(ranking.at(rank)), as_floats(ranking.at(rank + 1))
     # Measuring from the nearer entry makes the result exact at both.
     upper = fraction >= 0.5
     offset = in_dtype(np.where(upper, fraction - 1, fraction), dtype)
     with np.errstate(invalid="ignore"):
-        return np.where(upper, high, low) + times(high - low, offset)
+        return in_dtype(np.where(upper, high, low) + times(high - low, offset), dtype)
 
 
 def _weighted(ranking: _Ranking, method: str, levels: Array, weights: Array) -> Array:

@@ -29,6 +29,11 @@ def in_dtype(a: Array, dtype: Any) -> Array:
     return a if dtype is None or a.dtype == dtype else astype(a, dtype)
 
 
+def as_floats(a: Array) -> Array:
+    """`a`, in float64 if it holds integers or booleans."""
+    return a if a.dtype.kind in "fc" else astype(a, np.float64)
+
+
 def flattened(a: Array) -> Array:
     """The elements of `a` as a vector. It may be `a` itself, so it is only for reading."""
     return a if a.ndim == 1 else shapes.reshape(a, (a.size,))

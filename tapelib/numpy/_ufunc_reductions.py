@@ -57,7 +57,7 @@ def reduce(
 ) -> Array:
     a = as_array(array)
     loop = _loop_dtype(ufunc.reduce, a, out, axis, dtype)
-    if loop.kind not in INEXACT:
+    if loop.kind not in INEXACT or not has_slopes(ufunc):
         options = {"out": out, "keepdims": keepdims, "where": where}
         if initial is not UNSET:
             options["initial"] = initial
@@ -103,7 +103,7 @@ def accumulate(
 ) -> Array:
     a = as_array(array)
     loop = _loop_dtype(ufunc.accumulate, a, out, axis, dtype)
-    if loop.kind not in INEXACT:
+    if loop.kind not in INEXACT or not has_slopes(ufunc):
         return on_values(ufunc.accumulate, (a, axis, dtype), {"out": out})
     return _delivered(scans.accumulate(ufunc, in_dtype(a, loop), *axes_of(axis, a.ndim)), out)
 
@@ -113,7 +113,7 @@ def reduceat(
 ) -> Array:
     a = as_array(array)
     loop = _loop_dtype(ufunc.reduceat, a, out, [0], axis, dtype)
-    if loop.kind not in INEXACT:
+    if loop.kind not in INEXACT or not has_slopes(ufunc):
         return on_values(ufunc.reduceat, (a, indices, axis, dtype), {"out": out})
     (axis,) = axes_of(axis, a.ndim)
     # NumPy checks the indices and makes integers of them, on data that takes no time to reduce.

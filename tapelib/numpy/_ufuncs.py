@@ -65,7 +65,8 @@ def _call(
 
 def _masked(operand: Array, where: Any, harmless: int) -> Array:
     if type(operand) in PYTHON_SCALARS:
-        return operand
+        # It stays a Python number, or it would have a say in the result's dtype.
+        return operand if np.any(where) else type(operand)(harmless)
     return np.where(where, operand, operand.dtype.type(harmless))
 
 
