@@ -11,11 +11,16 @@ import numpy as _numpy
 
 from tapelib.numpy import (  # noqa: F401
     _creation,
+    _decompositions,
     _diagonals,
+    _einsum,
+    _fft,
+    _gufuncs,
     _inspection,
     _joining,
     _linalg,
     _namespace,
+    _norms,
     _products,
     _reductions,
     _selection,

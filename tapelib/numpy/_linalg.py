@@ -1,14 +1,17 @@
-"""`numpy.linalg`."""
+"""Systems, inverses, determinants and powers from `numpy.linalg`."""
 
+import math
+import operator
 from typing import Any
 
 import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
-from tapelib.numpy._declare import composite, unsupported
-from tapelib.numpy._reductions import squared_modulus
-from tapelib.ops import linalg, shapes
+from tapelib.core.tensor import wrap
+from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.numpy._declare import composite
+from tapelib.ops import determinant, linalg, shapes
 from tapelib.ops.matmul import adjoint
 from tapelib.ops.table import call
 
@@ -52,8 +55,80 @@ def cholesky(a: Any, /, *, upper: bool = False) -> Array:
     return adjoint(linalg.cholesky(adjoint(a))) if upper else linalg.cholesky(a)
 
 
-@composite(np.linalg.norm, samples=lambda draw: [call(draw(2, 3)), call(draw(2, 3), axis=1)])
-def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
-    if ord is not None:
-        unsupported(f"ord={ord!r}")
-    return np.sqrt(np.sum(squared_modulus(as_array(x)), axis, keepdims=keepdims))
+@composite(np.linalg.det, samples=lambda draw: [call(draw(3, 3)), call(draw(2, 2, 2))])
+def det(a: Any) -> Array:
+    return determinant.det(as_array(a))
+
+
+def require_square(a: Array) -> None:
+    if a.ndim < 2 or a.shape[-2] != a.shape[-1]:
+        raise np.linalg.LinAlgError(
+            f"The last two axes must be square, but the shape is {a.shape}."
+        )
+
+
+@composite(
+    np.linalg.matrix_power,
+    samples=lambda draw: [call(draw.invertible(2, 2, 2) / 3, n) for n in (0, 1, 2, 5, -3)],
+)
+def matrix_power(a: Any, n: Any) -> Array:
+    a = as_array(a)
+    require_square(a)
+    try:
+        n = operator.index(n)
+    except TypeError:
+        raise InvalidTypeError(f"The exponent must be an integer, not {n!r}.") from None
+    if n == 0:
+        return wrap(np.broadcast_to(np.eye(a.shape[-1], dtype=a.dtype), a.shape).copy())
+    result = base = a if n > 0 else linalg.inverse(a)
+    for digit in f"{abs(n):b}"[1:]:
+        result = result @ result
+        if digit == "1":
+            result = result @ base
+    return result
+
+
+@composite(
+    np.linalg.tensorsolve,
+    samples=lambda draw: [
+        call(draw.invertible(4, 4).reshape(2, 2, 4), draw(2, 2)),
+        call(draw.invertible(4, 4).reshape(2, 2, 4), draw(4), axes=(0, 1)),
+    ],
+)
+def tensorsolve(a: Any, b: Any, axes: Any = None) -> Array:
+    a, b = as_array(a), as_array(b)
+    if axes is not None:
+        a = shapes.transpose(a, (*(axis for axis in range(a.ndim) if axis not in axes), *axes))
+    shape = a.shape[b.ndim - a.ndim :]
+    size = math.prod(shape)
+    if a.size != size * size:
+        raise np.linalg.LinAlgError(
+            f"A tensor of shape {a.shape} is not square for a right-hand side of shape {b.shape}."
+        )
+    solution = linalg.solve(shapes.reshape(a, (size, size)), shapes.reshape(b, (b.size, 1)))
+    return shapes.reshape(solution, shape)
+
+
+@composite(
+    np.linalg.tensorinv,
+    samples=lambda draw: [
+        call(draw.invertible(4, 4).reshape(2, 2, 4)),
+        call(draw.invertible(4, 4).reshape(4, 2, 2), ind=1),
+    ],
+)
+def tensorinv(a: Any, ind: int = 2) -> Array:
+    a = as_array(a)
+    if ind <= 0:
+        raise InvalidValueError(f"ind must be positive, not {ind}.")
+    inverse = linalg.inverse(shapes.reshape(a, (math.prod(a.shape[ind:]), -1)))
+    return shapes.reshape(inverse, a.shape[ind:] + a.shape[:ind])
+
+
+@composite(np.linalg.diagonal, samples=lambda draw: [call(draw(2, 2, 3), offset=1)])
+def diagonal(x: Any, /, *, offset: int = 0) -> Array:
+    return np.diagonal(as_array(x), offset, -2, -1)
+
+
+@composite(np.linalg.trace, samples=lambda draw: [call(draw(2, 3, 2), offset=-1, dtype=complex)])
+def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Array:
+    return np.trace(as_array(x), offset, -2, -1, dtype)

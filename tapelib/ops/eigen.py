@@ -1,0 +1,149 @@
+"""Eigenvalues and eigenvectors. `tapelib.ops.spectra` says what happens at ties."""
+
+import numpy as np
+
+from tapelib.core.op import Array
+from tapelib.ops import spectra
+from tapelib.ops.declare import constant_valued, general
+from tapelib.ops.linalg import inverse_or_nan
+from tapelib.ops.logic import where
+from tapelib.ops.matmul import adjoint, product
+from tapelib.ops.rules import conjugate
+from tapelib.ops.spectra import overlaps, scaled
+from tapelib.ops.table import Call, Draw, call
+from tapelib.ops.zero_wins import over, times
+
+
+def hermitian_from(a: Array, triangle: str) -> Array:
+    """The matrix that LAPACK sees when it reads the "L" or the "U" triangle of `a`."""
+    half = spectra.lower_part(a if triangle == "L" else adjoint(a), 0.5)
+    return half + adjoint(half)
+
+
+def _into_triangle(g: Array, triangle: str) -> Array:
+    """The transpose of `hermitian_from`."""
+    half = spectra.lower_part(g + adjoint(g), 0.5)
+    return half if triangle == "L" else adjoint(half)
+
+
+def _hermitian_phase_weights(v: Array, triangle: str) -> Array:
+    # The reduction to a real tridiagonal matrix leaves the row that it starts from alone.
+    return spectra.phase_weights(v, spectra.row_mask(v, 0 if triangle == "L" else v.shape[-1] - 1))
+
+
+def _eigh_jvp(t: Array, a: Array, out: Array, triangle: str) -> Array:
+    w, v = out
+    moved = product(hermitian_from(t, triangle), v)
+    dv = spectra.resolve(moved, hermitian_from(a, triangle), w, v, spectra.ties(w))
+    if v.dtype.kind == "c":
+        dv = dv + scaled(v, spectra.turn(dv, _hermitian_phase_weights(v, triangle)) * 1j)
+    return np.real(overlaps(v, moved)), dv
+
+
+def _eigh_vjp(g: Array, a: Array, out: Array, triangle: str) -> Array:
+    (g_w, g_v), (w, v) = g, out
+    if v.dtype.kind == "c":
+        weights = _hermitian_phase_weights(v, triangle)
+        g_v = g_v + spectra.turn_transposed(np.imag(overlaps(v, g_v)), weights)
+    tied = spectra.ties(w)
+    g_moved = scaled(v, g_w) + spectra.resolve(g_v, hermitian_from(a, triangle), w, v, tied)
+    share = spectra.with_unknown_curvature(product(g_moved, adjoint(v)), g_w, np.any(tied, -1))
+    return _into_triangle(share, triangle)
+
+
+def _hermitian_samples(draw: Draw) -> list[Call]:
+    return [call(draw(3, 3), "L"), call(draw(2, 3, 3), "U"), call(draw(1, 1), "L")]
+
+
+eigh = general(
+    "eigh",
+    lambda a, triangle: tuple(np.linalg.eigh(a, triangle)),
+    "a; triangle",
+    vjp=_eigh_vjp,
+    jvp=_eigh_jvp,
+    several_outputs=True,
+    samples=_hermitian_samples,
+)
+
+
+def _eigvalsh_jvp(t: Array, a: Array, triangle: str) -> Array:
+    _, v = eigh(a, triangle)
+    return np.real(overlaps(v, product(hermitian_from(t, triangle), v)))
+
+
+def _eigvalsh_vjp(g: Array, a: Array, triangle: str) -> Array:
+    w, v = eigh(a, triangle)
+    share = product(scaled(v, g), adjoint(v))
+    share = spectra.with_unknown_curvature(share, g, np.any(spectra.ties(w), -1))
+    return _into_triangle(share, triangle)
+
+
+eigvalsh = general(
+    "eigvalsh",
+    np.linalg.eigvalsh,
+    "a; triangle",
+    vjp=_eigvalsh_vjp,
+    jvp=_eigvalsh_jvp,
+    samples=_hermitian_samples,
+)
+
+
+def _largest_real_entries(v: Array) -> Array:
+    # Two entries may be equally large, and then the pivot is the one that LAPACK made real.
+    score = abs(v.real) - abs(v.imag)
+    best = score == score.max(-2, keepdims=True, initial=-np.inf)
+    return best & (np.cumsum(best, -2) == 1)
+
+
+_pivots = constant_valued(_largest_real_entries, 1)
+
+
+def _left_vectors(v: Array) -> Array:
+    """The inverse of `v`, or NaN if the matrix is defective, so that `v` is no basis."""
+    inverse = inverse_or_nan(v)
+    bounded = np.all(abs(inverse) < np.finfo(v.dtype).eps ** (-2 / 3), (-2, -1), keepdims=True)
+    return times(inverse, np.where(bounded, np.float32(1), np.float32("nan")))
+
+
+def _eig_jvp(t: Array, out: Array) -> Array:
+    w, v = out
+    coupling = product(_left_vectors(v), product(t, v))
+    dv = product(v, over(coupling, spectra.divisors(w, spectra.ties(w))))
+    # The vectors keep their unit length, and their largest entry stays real.
+    rescaling = -np.real(overlaps(v, dv))
+    if v.dtype.kind == "c":
+        rescaling = rescaling + spectra.turn(dv, spectra.phase_weights(v, _pivots(v))) * 1j
+    dw = spectra.column_sums(where(np.eye(w.shape[-1], dtype=bool), coupling, 0))
+    return dw, dv + scaled(v, rescaling)
+
+
+def _eig_vjp(g: Array, out: Array) -> Array:
+    (g_w, g_v), (w, v) = g, out
+    g_rescaling = overlaps(v, g_v)
+    g_v = g_v - scaled(v, np.real(g_rescaling))
+    if v.dtype.kind == "c":
+        weights = spectra.phase_weights(v, _pivots(v))
+        g_v = g_v + spectra.turn_transposed(np.imag(g_rescaling), weights)
+    tied = spectra.ties(w)
+    g_coupling = over(product(adjoint(v), g_v), conjugate(spectra.divisors(w, tied)))
+    g_coupling = where(np.eye(w.shape[-1], dtype=bool), g_w[..., None, :], g_coupling)
+    share = product(adjoint(_left_vectors(v)), product(g_coupling, adjoint(v)))
+    return spectra.with_unknown_curvature(share, g_w, np.any(tied, -1))
+
+
+def general_samples(draw: Draw) -> list[Call]:
+    """Real spectra and complex ones, with well separated values."""
+    stretch = np.diag([1, 5, 9]).astype(draw.dtype)
+    rotation = np.array([[0, -9, 0], [4, 0, 0], [0, 0, 6]], draw.dtype)
+    return [call(draw(3, 3) / 4 + stretch), call(draw(2, 3, 3) / 4 + rotation)]
+
+
+eig = general(
+    "eig",
+    lambda a: tuple(np.linalg.eig(a)),
+    "a",
+    vjp=_eig_vjp,
+    jvp=_eig_jvp,
+    several_outputs=True,
+    samples=general_samples,
+)

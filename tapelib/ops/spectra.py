@@ -1,0 +1,179 @@
+"""What the rules of the decompositions share: ties, phases and the reduced resolvent.
+
+Vectors are columns. A vector whose value is tied with another has no derivative, and gets NaN
+for one. The formulas go column by column and let zero win, so the NaN reaches only the results
+that use that vector.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tapelib.core.dispatch import apply
+from tapelib.core.op import Array
+from tapelib.core.tensor import Tensor
+from tapelib.ops import shapes
+from tapelib.ops.declare import OpFunction, constant_valued
+from tapelib.ops.logic import where
+from tapelib.ops.matmul import adjoint, product
+from tapelib.ops.reductions import sum_over
+from tapelib.ops.rules import Elementwise, Formula, General, Signature, conjugate
+from tapelib.ops.zero_wins import over, times
+
+
+def resolution(dtype: np.dtype[Any]) -> float:
+    """The relative gap below which a difference quotient is mostly rounding error."""
+    return max(8 * float(np.finfo(dtype).eps), 2e-13)
+
+
+def _negligible(values: Array, spectrum: Array) -> Array:
+    largest = np.max(abs(spectrum), -1, initial=0)
+    largest = np.reshape(largest, largest.shape + (1,) * (values.ndim - largest.ndim))
+    return abs(values) <= resolution(spectrum.dtype) * largest
+
+
+# Which `values` cannot be told from zero, beside the largest of their matrix's `spectrum`.
+negligible = constant_valued(_negligible, 2)
+
+
+def _gaps(w: Array) -> Array:
+    return w[..., None, :] - w[..., :, None]
+
+
+def ties(w: Array) -> Array:
+    """At `[i, j]`, whether two different entries of the spectrum `w` are equal up to rounding."""
+    return negligible(_gaps(w), w) & ~np.eye(w.shape[-1], dtype=bool)
+
+
+def divisors(w: Array, tied: Array) -> Array:
+    """`w[j] - w[i]`, with NaN at ties and inf on the diagonal, which division then clears."""
+    return where(np.eye(w.shape[-1], dtype=bool), np.inf, where(tied, np.nan, _gaps(w)))
+
+
+def column_sums(x: Array) -> Array:
+    return sum_over(x, (x.ndim - 2,))
+
+
+def overlaps(x: Array, y: Array) -> Array:
+    """The inner product of each column of `x` with the same column of `y`."""
+    return column_sums(times(y, x, True))
+
+
+def scaled(x: Array, factors: Array) -> Array:
+    """Each column of `x` times its factor."""
+    return times(x, factors[..., None, :])
+
+
+def matrix_sums(x: Array) -> Array:
+    """The sum of each matrix, in a shape that broadcasts against the stack."""
+    return shapes.reshape(sum_over(x, (x.ndim - 2, x.ndim - 1)), (*x.shape[:-2], 1, 1))
+
+
+def lower_part(x: Array, diagonal_share: float) -> Array:
+    """What lies below the diagonal of `x`, and a share of the diagonal."""
+    mask = np.tri(x.shape[-1], dtype=np.finfo(x.dtype).dtype)
+    np.fill_diagonal(mask, diagonal_share)
+    return times(x, mask)
+
+
+def phase_weights(vectors: Array, pivots: Array) -> Array:
+    """The weights with which a tangent's imaginary part is the turn of each column's pivot.
+
+    LAPACK fixes the phase of a complex vector by making one entry, the pivot, real. If that entry
+    is nearly zero, the phase jumps about and following it would drown the uses that do not depend
+    on the phase, so it gets no weight.
+    """
+    usable = pivots & (abs(vectors) > np.finfo(vectors.dtype).eps ** (1 / 3))
+    return where(usable, 1 / where(usable, vectors, 1), 0)
+
+
+def row_mask(vectors: Array, row: int) -> Array:
+    return (np.arange(vectors.shape[-2]) == row)[:, None]
+
+
+def turn(tangent: Array, weights: Array) -> Array:
+    """The rate at which each column must turn, on top of `tangent`, to keep its pivot real."""
+    return -np.imag(column_sums(times(tangent, weights)))
+
+
+def turn_transposed(g_turn: Array, weights: Array) -> Array:
+    return scaled(conjugate(weights), g_turn * -1j)
+
+
+_UNKNOWN_SLOPE = Elementwise(
+    "unknown_slope", np.zeros_like, [lambda: float("nan")], (times, over), promote=False
+)
+
+
+def with_unknown_curvature(share: Array, g_values: Array, degenerate: Array) -> Array:
+    """`share`, with NaN for its derivative if that of a degenerate value's cotangent is not zero.
+
+    The Hessian of `sum(f(w))` holds the quotients `(f'(w[i]) - f'(w[j])) / (w[i] - w[j])`, whose
+    limit at a tie no rule can see. The vectors' NaN says so, unless f' is zero there and wins:
+    `sum((w - 1) ** 2)` at the identity would get a finite Hessian that lacks those terms.
+    """
+    if not isinstance(g_values, Tensor):
+        return share
+    # Once before the sum and once after the broadcast, so that in neither mode can terms cancel.
+    zeros = apply(_UNKNOWN_SLOPE, where(degenerate, g_values, 0))[..., None]
+    return share + apply(_UNKNOWN_SLOPE, shapes.broadcast_to(matrix_sums(zeros), share.shape))
+
+
+def op_for_rules(
+    name: str,
+    kernel: Formula,
+    signature: str,
+    *,
+    common: Formula,
+    vjp: Sequence[Formula | None],
+    jvp: Sequence[Formula | None],
+) -> OpFunction:
+    """An op whose operands must fit together, such as a matrix and its eigenvectors.
+
+    They cannot be varied one at a time, so it has no samples. It is tested by the second
+    derivatives of the ops whose rules use it.
+    """
+    return partial(apply, General(name, kernel, Signature(signature), vjp, jvp, common))
+
+
+def _resolve(x: Array, h: Array, w: Array, v: Array, tied: Array) -> Array:
+    return product(v, over(product(adjoint(v), x), divisors(w, tied)))
+
+
+def _resolve_vectors_vjp(shared: tuple[Array, Array], x: Array, v: Array, out: Array) -> Array:
+    g, resolved = shared
+    return -scaled(resolved, overlaps(x, v)) - scaled(out, overlaps(g, v))
+
+
+def _resolve_vectors_jvp(
+    t: Array, x: Array, h: Array, w: Array, v: Array, tied: Array, out: Array
+) -> Array:
+    return -resolve(scaled(t, overlaps(v, x)), h, w, v, tied) - scaled(v, overlaps(t, out))
+
+
+# For a Hermitian `h` with eigenvalues `w` and vectors `v`: column j of the result is orthogonal to
+# v[:, j], and solves (w[j] - h) y = x[:, j] in the other directions. The kernel expands in all the
+# vectors, but the rules differentiate that equation, which has only vector j in it. So a simple
+# eigenvalue's vector has derivatives of every order, however degenerate the others are.
+resolve: OpFunction = op_for_rules(
+    "resolve",
+    _resolve,
+    "x, h, w, v, tied",
+    common=lambda g, h, w, v, tied: (g, resolve(g, h, w, v, tied)),
+    vjp=(
+        lambda shared: shared[1],
+        lambda shared, out: product(shared[1], adjoint(out)),
+        lambda shared, out: -overlaps(shared[1], out),
+        _resolve_vectors_vjp,
+        None,
+    ),
+    jvp=(
+        lambda t, h, w, v, tied: resolve(t, h, w, v, tied),
+        lambda t, h, w, v, tied, out: resolve(product(t, out), h, w, v, tied),
+        lambda t, h, w, v, tied, out: resolve(scaled(out, -t), h, w, v, tied),
+        _resolve_vectors_jvp,
+        None,
+    ),
+)
