@@ -14,14 +14,19 @@ from tapelib.numpy import (  # noqa: F401
     _attributes,
     _calculus,
     _creation,
+    _decompositions,
     _diagonals,
+    _einsum,
     _elementary,
+    _fft,
+    _gufuncs,
     _histograms,
     _inspection,
     _joining,
     _linalg,
     _namespace,
     _nan_functions,
+    _norms,
     _padding,
     _polynomials,
     _products,
@@ -40,6 +45,7 @@ from tapelib.numpy import (  # noqa: F401
     _writing,
     fft,
     linalg,
+    polynomial,
 )
 
 __all__ = list(_numpy.__all__)
