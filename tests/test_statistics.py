@@ -76,6 +76,7 @@ def test_quantile_derivatives_in_data_and_level(method):
         lambda a: np.nanmedian(a, (0, 1), keepdims=True),
         lambda a: np.median(a, 0, out=np.zeros(5, like=a)),
         lambda a: np.median(a[0, 0]),
+        lambda a: np.median(a[0] * 0 + 1.7e308),
         lambda a: np.nanvar(a, 1, ddof=1),
         lambda a: np.nanstd(a, 1, correction=3, keepdims=True),
         lambda a: np.nanmean(a, dtype=int),

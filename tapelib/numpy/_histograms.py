@@ -156,7 +156,7 @@ def histogramdd(
 def histogram2d(
     x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> tuple[Array, Array, Array]:
-    if np.iterable(bins) and len(bins) not in (1, 2):
+    if np.iterable(bins) and len(list(bins)) not in (1, 2):
         bins = [as_array(bins)] * 2
     counts, edges = histogramdd([x, y], bins, range, density, weights)
     return counts, edges[0], edges[1]

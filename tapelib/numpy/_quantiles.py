@@ -108,8 +108,9 @@ def _declare_median(function: Any, samples: Samples, skip_nans: bool) -> None:
             return np.nanmean(a, axis, keepdims=keepdims)
         ranking = _Ranking(as_floats(a), axis, skip_nans)
         low, high = ranking.at((ranking.count - 1) // 2), ranking.at(ranking.count // 2)
-        # Halving first keeps the largest floats finite, and a single middle entry stays as it is.
-        middle = np.where(ranking.count % 2 == 1, low, low / 2 + high / 2)
+        # A single middle entry is not added to itself, which could overflow.
+        single = ranking.count % 2 == 1
+        middle = np.where(single, low, (low + np.where(single, 0, high)) / 2)
         return ranking.result(middle, (), keepdims)
 
 
@@ -173,7 +174,7 @@ def _declare_quantile(function: Any, whole: int, skip_nans: bool) -> None:
             call(draw(5), 0.3 * whole),
             call(draw(2, 4), draw(2, domain=inner), 1, keepdims=True),
             call(draw(2, 2, 2), [0, 0.7 * whole], (0, 2), method="hazen"),
-            call(draw(3, 2), whole / 2, 0, method="inverted_cdf", weights=[1, 4, 2]),
+            call(draw(3, 2), whole / 2, 0, method="inverted_cdf", weights=[[1, 4]] * 3),
         ]
 
     @composite(function, samples=samples, real_only=True)

@@ -8,7 +8,7 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.errors import InvalidValueError
-from tapelib.numpy._declare import UNSET, axes_of, composite
+from tapelib.numpy._declare import UNSET, axes_of, composite, unsupported
 from tapelib.ops import reductions, scans, shapes
 from tapelib.ops.arithmetic import nonzero
 from tapelib.ops.casting import astype
@@ -228,6 +228,8 @@ def var(
     mean: Any = None,
     correction: Any = UNSET,
 ) -> Array:
+    if dtype is not None and np.dtype(dtype).kind not in "fc":
+        unsupported(f"dtype={np.dtype(dtype)}")
     ddof = lost_freedom(ddof, correction)
     a, dtype = _for_averaging(as_array(a), dtype)
     centre = np.mean(a, axis, keepdims=True, where=where) if mean is None else as_array(mean)

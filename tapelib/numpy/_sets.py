@@ -44,7 +44,7 @@ def _declare_unique(function: Any, *wanted: bool) -> None:
     container = type(function(np.empty(0)))
 
     @composite(function, samples=lambda draw: [call(draw.real(2, 2))], real_only=True)
-    def unique_with(x: Any, /) -> Any:
+    def unique_with(x: Any) -> Any:
         found = unique(x, *wanted, equal_nan=False)
         return container(*found) if wanted else found
 

@@ -16,6 +16,7 @@ from tapelib.numpy._nan_functions import extreme_of_numbers
 from tapelib.numpy._reductions import as_rows, in_dtype
 from tapelib.numpy._sorting import gather
 from tapelib.ops import scans, shapes
+from tapelib.ops.rules import Elementwise
 from tapelib.ops.table import Call, Domain, Draw, call, enter
 
 _REDUCTIONS: dict[np.ufunc, Callable[..., Array]] = {
@@ -29,8 +30,8 @@ _REDUCTIONS: dict[np.ufunc, Callable[..., Array]] = {
 
 
 def has_slopes(ufunc: np.ufunc) -> bool:
-    """Whether `ufunc` makes a float of two floats, with a derivative."""
-    return "dd->d" in ufunc.types and ufunc in OPS and not ufunc.signature
+    """Whether `ufunc` makes a float of two floats, with a partial derivative in each."""
+    return "dd->d" in ufunc.types and isinstance(OPS.get(ufunc), Elementwise)
 
 
 def _loop_dtype(method: Any, a: Array, out: Any, *args: Any, **options: Any) -> np.dtype[Any]:
@@ -57,11 +58,13 @@ def reduce(
 ) -> Array:
     a = as_array(array)
     loop = _loop_dtype(ufunc.reduce, a, out, axis, dtype)
-    if loop.kind not in INEXACT or not has_slopes(ufunc):
+    if loop.kind not in INEXACT:
         options = {"out": out, "keepdims": keepdims, "where": where}
         if initial is not UNSET:
             options["initial"] = initial
         return on_values(ufunc.reduce, (a, axis, dtype), options)
+    if not has_slopes(ufunc):
+        return NotImplemented
     a, axes = in_dtype(a, loop), axes_of(axis if a.ndim else None, a.ndim)
     if initial is None or (initial is UNSET and ufunc.identity is None):
         if where is not True or 0 in (a.shape[axis] for axis in axes):
@@ -103,8 +106,10 @@ def accumulate(
 ) -> Array:
     a = as_array(array)
     loop = _loop_dtype(ufunc.accumulate, a, out, axis, dtype)
-    if loop.kind not in INEXACT or not has_slopes(ufunc):
+    if loop.kind not in INEXACT:
         return on_values(ufunc.accumulate, (a, axis, dtype), {"out": out})
+    if not has_slopes(ufunc):
+        return NotImplemented
     return _delivered(scans.accumulate(ufunc, in_dtype(a, loop), *axes_of(axis, a.ndim)), out)
 
 
@@ -113,10 +118,12 @@ def reduceat(
 ) -> Array:
     a = as_array(array)
     loop = _loop_dtype(ufunc.reduceat, a, out, [0], axis, dtype)
-    if loop.kind not in INEXACT or not has_slopes(ufunc):
+    if loop.kind not in INEXACT:
         return on_values(ufunc.reduceat, (a, indices, axis, dtype), {"out": out})
+    if not has_slopes(ufunc):
+        return NotImplemented
     (axis,) = axes_of(axis, a.ndim)
-    # NumPy checks the indices and makes integers of them, on data that takes no time to reduce.
+    # NumPy checks the indices, on data that takes no time to reduce.
     on_values(np.add.reduceat, (np.empty((0, a.shape[axis])), indices, 1), {})
     starts = np.asarray(indices, np.intp)
     lengths = np.maximum(np.diff(starts, append=a.shape[axis]), 1)
