@@ -18,11 +18,12 @@ from tapelib.core.overrides import FUNCTIONS
 from tapelib.numpy._declare import DERIVATIVE_FREE, qualified_name
 from tests.numerical import directional_derivative
 
-# These act on files or on NumPy's settings, or return uninitialised memory.
+# These act on files or on NumPy's settings, or return uninitialised memory. `bmat` returns None
+# for whatever it does not know.
 NOT_CALLED = {
     *("save", "savez", "savez_compressed", "savetxt", "load", "loadtxt", "genfromtxt", "fromfile"),
     *("fromregex", "memmap", "test", "info", "show_config", "show_runtime", "set_printoptions"),
-    *("seterr", "seterrcall", "setbufsize", "empty", "empty_like", "ndarray", "recarray"),
+    *("seterr", "seterrcall", "setbufsize", "empty", "empty_like", "ndarray", "recarray", "bmat"),
 }
 
 MODULES = [

@@ -35,9 +35,6 @@ class Tensor(ArrayMethods):
     _view: View | None
     _watched_as: dict[Any, Key]
 
-    # Makes `series * tensor` come here, rather than pandas converting the tensor.
-    __pandas_priority__ = 5000
-
     def __init__(self, value: Any, dtype: DTypeLike | None = None) -> None:
         copy = OPERATIONS["copy_in"](value, dtype)
         self._value, self._key, self._view = copy._value, copy._key, None
@@ -80,6 +77,11 @@ class Tensor(ArrayMethods):
     @property
     def nbytes(self) -> int:
         return self.size * self.itemsize
+
+    @property
+    def __pandas_priority__(self) -> int:
+        """Makes `series * tensor` come here if pandas, by converting, would lose a derivative."""
+        return 5000 if conversions.is_tracked(self._read()._key) else 0
 
     # NumPy's hooks
 

@@ -17,10 +17,11 @@ from tapelib.ops.matmul import adjoint
 from tapelib.ops.table import Call, Draw, call
 
 # NumPy does not export its named tuples.
-_EigResult, _EighResult, _QRResult, _SVDResult = (
+_RESULTS: list[Any] = [
     type(function(np.ones((1, 1))))
     for function in (np.linalg.eig, np.linalg.eigh, np.linalg.qr, np.linalg.svd)
-)
+]
+_EigResult, _EighResult, _QRResult, _SVDResult = _RESULTS
 
 
 def _inexact(a: Any) -> Array:
@@ -110,7 +111,7 @@ def _truncates(rcond: Array, dtype: np.dtype[Any]) -> bool:
 
 def _with_a_small_value(draw: Draw, rows: int) -> Array:
     """A matrix with three columns, whose last singular value is about a quarter of the others."""
-    return draw(rows, 3) / 8 + np.eye(rows, 3, dtype=draw.dtype) * np.float32([4, 4, 1])
+    return draw(rows, 3) / 8 + np.eye(rows, 3, dtype=draw.dtype) * np.array([4, 4, 1], np.float32)
 
 
 @composite(

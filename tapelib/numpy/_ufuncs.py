@@ -13,6 +13,7 @@ from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError
 from tapelib.numpy import _ufunc_reductions
 from tapelib.numpy._declare import deliver, plain_for_writing, qualified_name, without_rule
+from tapelib.numpy._gufuncs import WITH_CORE_AXES
 from tapelib.numpy._reductions import flattened, in_dtype
 from tapelib.ops import shapes, views
 from tapelib.ops.casting import astype
@@ -45,16 +46,18 @@ def _call(
     subok: bool = True,
     **others: Any,
 ) -> Any:
-    if others:
+    if "signature" in others or (others and ufunc not in WITH_CORE_AXES):
         return NotImplemented
     operands = list(map(as_operand, inputs))
+    if PYTHON_SCALARS.issuperset(map(type, operands)):
+        operands = list(map(as_array, operands))
     if dtype is not None or casting != "same_kind":
         operands = _cast_for_loop(ufunc, operands, dtype, casting)
     if where is not True:
         # The entries left out must raise no warning, which is usually why they are left out.
         harmless = 0 if ufunc is np.arctanh else 1
         operands = [_masked(operand, where, harmless) for operand in operands]
-    results = UFUNCS[ufunc](*operands)
+    results = WITH_CORE_AXES[ufunc](*operands, **others) if others else UFUNCS[ufunc](*operands)
     if ufunc.nout == 1:
         return _finish(ufunc, results, out[0] if out else None, where, casting, order)
     return tuple(

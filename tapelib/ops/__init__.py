@@ -1,25 +1,7 @@
-"""The primitive ops, by family. Importing this package declares them all."""
+"""The primitive ops, by family, and the means to declare them.
 
-from tapelib.ops import (
-    arithmetic,
-    indexing,
-    linalg,
-    logic,
-    matmul,
-    reductions,
-    shapes,
-    transcendental,
-    views,
-)
+Importing a module declares its ops. Those named here are the ones that a bare Tensor needs;
+`tapelib.numpy` imports the rest.
+"""
 
-__all__ = [
-    "arithmetic",
-    "indexing",
-    "linalg",
-    "logic",
-    "matmul",
-    "reductions",
-    "shapes",
-    "transcendental",
-    "views",
-]
+from tapelib.ops import arithmetic, logic, matmul, transcendental, views  # noqa: F401

@@ -46,7 +46,7 @@ def _cofactors_of_diagonal(s: Array, directions: Array) -> Array:
     result = np.zeros((*s.shape, size), directions.dtype)
     for columns in itertools.permutations(rows):
         sign = (-1) ** sum(left > right for left, right in itertools.combinations(columns, 2))
-        factors = [weights, [..., *rows]]
+        factors: list[Any] = [weights, [..., *rows]]
         for row in rows[1:]:
             factors += [directions[..., row - 1, :, :], [..., row, columns[row]]]
         if columns[0]:
