@@ -1,5 +1,7 @@
 """tapelib differentiates NumPy code as it is written."""
 
+from typing import Any as _Any
+
 from tapelib import errors
 from tapelib import numpy as numpy  # Importing it is also what hooks NumPy up to tensors.
 from tapelib.autodiff.custom_gradient import custom_gradient, record_operation, stop_gradient
@@ -7,6 +9,7 @@ from tapelib.autodiff.forward_accumulator import ForwardAccumulator
 from tapelib.autodiff.gradient_tape import GradientTape
 from tapelib.autodiff.primitive import primitive
 from tapelib.autodiff.recompute import recompute_grad
+from tapelib.core.overrides import load as _load
 from tapelib.core.tensor import Tensor, constant
 from tapelib.core.variable import Variable
 from tapelib.transforms.forward import hvp, jvp
@@ -35,3 +38,9 @@ __all__ = [
     "value_and_grad",
     "vjp",
 ]
+
+
+def __getattr__(name: str) -> _Any:
+    if name == "scipy":
+        return _load(name)
+    raise AttributeError(f"module 'tapelib' has no attribute {name!r}")

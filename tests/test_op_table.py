@@ -9,6 +9,7 @@ import tapelib as tl
 from tapelib import nest
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.ops.table import TABLE, Draw
+from tapelib.scipy import linalg, special, stats  # noqa: F401
 from tests.numerical import assert_close, directional_derivative, inner, random_like
 
 

@@ -3,7 +3,9 @@
 `tapelib.ops` and `tapelib.numpy` fill them, so the core need not import either.
 """
 
+import importlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 # By ufunc: what to call for `ufunc(*inputs)`, without keywords.
@@ -22,3 +24,15 @@ class UnsupportedOption(Exception):
 
 # By name: the operations on a tensor that NumPy has no function for, such as "getitem".
 OPERATIONS: dict[str, Callable[..., Any]] = {}
+
+# By name: the parts of tapelib that are imported on first use, being slow to load or optional.
+LAZY = {
+    "array_api": "tapelib.numpy._array_api",
+    "scipy": "tapelib.scipy",
+    "scipy.special": "tapelib.scipy.special",
+}
+
+
+def load(name: str) -> ModuleType:
+    """One of `LAZY`. If another thread is importing it, the import system waits for that."""
+    return importlib.import_module(LAZY[name])

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,11 +14,13 @@ from numpy.typing import DTypeLike, NDArray
 from tapelib.core import conversions
 from tapelib.core.keys import Key, Shape
 from tapelib.core.methods import ArrayMethods
-from tapelib.core.overrides import FUNCTIONS, OPERATIONS, UFUNCS, UnsupportedOption
+from tapelib.core.overrides import FUNCTIONS, OPERATIONS, UFUNCS, UnsupportedOption, load
 from tapelib.errors import InvalidTypeError, InvalidValueError
 
 if TYPE_CHECKING:
     from tapelib.core.storage import View
+
+CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 
 
 class Tensor(ArrayMethods):
@@ -81,6 +85,8 @@ class Tensor(ArrayMethods):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method == "__call__" and not kwargs and ufunc in UFUNCS:
             return UFUNCS[ufunc](*inputs)
+        if ufunc not in UFUNCS and sys.modules.get("scipy.special") is not None:
+            load("scipy.special")
         return OPERATIONS["ufunc"](ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -91,6 +97,25 @@ class Tensor(ArrayMethods):
             except UnsupportedOption as unsupported:
                 option = f" with {unsupported}"
         return OPERATIONS["without_rule"](function, args, kwargs, option)
+
+    # The Array API standard
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        # The namespace is built on NumPy's, and so serves the versions that NumPy accepts.
+        np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
+        return load("array_api")
+
+    @property
+    def device(self) -> str:
+        """The full name of the device that holds the elements."""
+        return CPU
+
+    def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
+        """This tensor on `device`, which is given by its full name, as "CPU:0" or as "cpu"."""
+        check_device(device)
+        if stream is not None:
+            raise InvalidValueError("The CPU has no streams: leave `stream` out.")
+        return self
 
     # Detaching on purpose
 
@@ -184,6 +209,11 @@ class Tensor(ArrayMethods):
 
     def __format__(self, spec: str) -> str:
         return format(self._peek(), spec)
+
+
+def check_device(device: Any) -> None:
+    if device not in (CPU, "CPU:0", "cpu"):
+        raise InvalidValueError(f"There is no device {device!r}. Use 'cpu', 'CPU:0' or {CPU!r}.")
 
 
 def wrap(value: Any, key: Key | None = None) -> Tensor:

@@ -1,0 +1,30 @@
+"""A drop-in for `scipy`, whose `special`, `linalg` and `stats` differentiate through tensors.
+
+A call without tensors goes to SciPy. So does every other name, and SciPy's attempt to convert a
+tracked tensor then raises.
+"""
+
+import importlib as _importlib
+from typing import Any as _Any
+
+try:
+    import scipy as _scipy
+except ImportError as error:
+    raise ImportError(
+        "tapelib.scipy needs SciPy. Install the extra `scipy`: pip install 'tapelib[scipy]'."
+    ) from error
+
+__all__ = ["linalg", "special", "stats"]
+
+
+def __getattr__(name: str) -> _Any:
+    # Like SciPy's, the subpackages load on first use: `scipy.stats` alone takes about a second.
+    if name in __all__:
+        return _importlib.import_module(f"{__name__}.{name}")
+    if name.startswith("_") and name != "__version__":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_scipy, name)
+
+
+def __dir__() -> list[str]:
+    return dir(_scipy)

@@ -1,0 +1,83 @@
+"""Declaring tapelib's version of a SciPy function."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from tapelib import nest
+from tapelib.core import conversions
+from tapelib.core.operands import holds_tensor
+from tapelib.core.overrides import UnsupportedOption
+from tapelib.core.tensor import Tensor
+from tapelib.errors import NoRuleError
+from tapelib.numpy._declare import without_rule
+from tapelib.ops.table import Samples, enter
+
+Function = Callable[..., Any]
+
+
+def has_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(map(holds_tensor, args)) or any(map(holds_tensor, kwargs.values()))
+
+
+def for_tensors(original: Function, implementation: Function) -> Function:
+    """SciPy's function, with `implementation` in its place when there is a tensor in the call."""
+
+    @functools.wraps(original)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if not has_tensors(args, kwargs):
+            return original(*args, **kwargs)
+        try:
+            return implementation(*args, **kwargs)
+        except UnsupportedOption as unsupported:
+            option = f" with {unsupported}"
+        return without_rule(original, args, kwargs, option)
+
+    return function
+
+
+def version_of(
+    module: ModuleType, *, samples: Samples, real_only: bool = False
+) -> Callable[[Function], Function]:
+    """Like `composite`, for the function in SciPy's `module` with the implementation's name."""
+
+    def declare(implementation: Function) -> Function:
+        name = implementation.__name__
+        function = for_tensors(getattr(module, name), implementation)
+        enter(f"{module.__name__}.{name}", function, samples, real_only)
+        return function
+
+    return declare
+
+
+def refuse_tracked(value: Any, function: str, argument: str) -> None:
+    """Raise if a derivative would have to pass through an argument that has no rule."""
+    for leaf in nest.leaves(value):
+        if isinstance(leaf, Tensor) and conversions.is_tracked(leaf._read()._key):
+            raise no_rule(function, argument)
+
+
+def no_rule(function: str, argument: str) -> NoRuleError:
+    return NoRuleError(
+        f"{function} has no derivative rule for {argument}, and got a tracked Tensor there. Use "
+        "tl.stop_gradient on that argument if it is meant to be constant, or give the function a "
+        "rule with tl.primitive."
+    )
+
+
+def unwrapped(module: ModuleType, name: str) -> Any:
+    """With SCIPY_ARRAY_API=1 a ufunc's name is bound to a Python function around it."""
+    return inspect.unwrap(getattr(module, name))
+
+
+def passing_through(module: ModuleType, own_name: str) -> Callable[[str], Any]:
+    """The `__getattr__` of a drop-in for `module`."""
+
+    def __getattr__(name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(f"module {own_name!r} has no attribute {name!r}")
+        return getattr(module, name)
+
+    return __getattr__

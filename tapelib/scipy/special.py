@@ -1,0 +1,39 @@
+"""A drop-in for `scipy.special`. `__all__` lists the functions that have derivatives.
+
+Importing it teaches SciPy's own ufuncs about tensors, and a tensor that meets one imports it.
+"""
+
+import scipy.special as _original
+
+from tapelib.core.overrides import UFUNCS as _UFUNCS
+from tapelib.scipy import _declare, _error_functions, _integrals, _ufuncs  # noqa: F401
+from tapelib.scipy._bessel import spherical_in, spherical_jn, spherical_kn, spherical_yn
+from tapelib.scipy._exponential import log_softmax, logsumexp, softmax, softplus
+from tapelib.scipy._gamma import comb, factorial, multigammaln, polygamma, zeta
+
+_UFUNCS.update(_ufuncs.DECLARED)
+
+_ufuncs_by_name = {
+    name: _ufuncs.SpecialUfunc(function)
+    for name in _original.__all__
+    if (function := _declare.unwrapped(_original, name)) in _ufuncs.DECLARED
+}
+globals().update(_ufuncs_by_name)
+
+__all__ = [
+    "comb",
+    "factorial",
+    "log_softmax",
+    "logsumexp",
+    "multigammaln",
+    "polygamma",
+    "softmax",
+    "softplus",
+    "spherical_in",
+    "spherical_jn",
+    "spherical_kn",
+    "spherical_yn",
+    "zeta",
+]
+__all__ += _ufuncs_by_name
+__getattr__ = _declare.passing_through(_original, __name__)
