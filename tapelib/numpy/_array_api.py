@@ -16,9 +16,10 @@ import numpy as np
 import tapelib.numpy as drop_in
 from tapelib import nest
 from tapelib.core.op import Array
-from tapelib.core.operands import as_tensor
+from tapelib.core.operands import as_array
 from tapelib.core.overrides import load
-from tapelib.core.tensor import CPU, Tensor, check_device
+from tapelib.core.tensor import CPU, Tensor, check_device, wrap
+from tapelib.ops import shapes
 
 __array_api_version__ = np.__array_api_version__
 
@@ -49,7 +50,12 @@ _FFT = "fft fftn fftshift hfft ifft ifftn ifftshift ihfft irfft irfftn rfft rfft
 
 
 def _tensor_if_array(value: Any) -> Any:
-    return as_tensor(value) if isinstance(value, (np.ndarray, np.generic)) else value
+    if isinstance(value, (np.ndarray, np.generic)):
+        return wrap(as_array(np.array(value)))
+    # The standard has no scalars, and libraries assign to the 0-d result of a reduction.
+    if type(value) is Tensor and isinstance(value._value, np.generic):
+        return shapes.copy(value, "C")
+    return value
 
 
 def _standard(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,8 +63,7 @@ def _standard(function: Callable[..., Any]) -> Callable[..., Any]:
     def conforming(*args: Any, device: Any = None, **kwargs: Any) -> Any:
         if device is not None:
             check_device(device)
-        result = function(*args, **kwargs)
-        return result if type(result) is Tensor else nest.map_leaves(_tensor_if_array, result)
+        return nest.map_leaves(_tensor_if_array, function(*args, **kwargs))
 
     return conforming
 

@@ -11,6 +11,7 @@ import scipy.special
 
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
+from tapelib.ops.casting import astype
 from tapelib.ops.declare import OpFunction
 from tapelib.ops.rules import Formula
 from tapelib.ops.table import NONZERO, POSITIVE, REALS, Domain, call
@@ -85,6 +86,8 @@ k1e: OpFunction = ufunc("k1e", lambda x, out: out - k0e(x) - out / x, domain=POS
 
 
 def _spherical(name: str, below: int, above: int, domain: Any) -> Formula:
+    original = getattr(scipy.special, name)
+
     def slope(x: Array, y: Array) -> Array:
         n = np.trunc(np.real(x))
         lower = times(below * n, function(np.maximum(n - 1, 0), y))
@@ -92,7 +95,7 @@ def _spherical(name: str, below: int, above: int, domain: Any) -> Formula:
 
     function = op(
         f"{name}_of_order",
-        getattr(scipy.special, name),
+        original,
         ORDER,
         slope,
         domain=domain,
@@ -100,7 +103,10 @@ def _spherical(name: str, below: int, above: int, domain: Any) -> Formula:
     )
 
     def implementation(n: Any, z: Any, derivative: bool = False) -> Array:
-        return slope(as_array(n) + 0.0, as_array(z)) if derivative else function(n, z)
+        if not derivative:
+            return function(n, z)
+        z = as_array(z)
+        return astype(slope(as_array(n) + 0.0, z), original(0, np.ones(1, z.dtype), True).dtype)
 
     implementation.__name__ = name
     return version_of(

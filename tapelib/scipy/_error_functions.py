@@ -30,10 +30,10 @@ def _scaled_slope(x: Array, out: Array, rate: int, constant: complex, far: Array
     """
     inverse = 1 / np.where(far, x, _FAR)
     step = inverse * inverse / -rate
-    series = 0
+    series: Array = 0
     for k in range(_TERMS, 0, -1):
         series = (2 * k - 1) * step * (1 + series)
-    return np.where(far, -constant * series, rate * x * out + constant)
+    return np.where(far, series * -constant, rate * x * out + constant)
 
 
 erfcx = ufunc(

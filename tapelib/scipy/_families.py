@@ -8,7 +8,8 @@ from tapelib.core.op import Array
 from tapelib.scipy._distribution import Continuous, Discrete
 from tapelib.scipy._error_functions import log_ndtr, ndtr, ndtri
 from tapelib.scipy._exponential import xlog1py, xlogy
-from tapelib.scipy._gamma import beta_density, betaln, gamma_density, gammaln, poch
+from tapelib.scipy._gamma import betaln, gammaln, poch
+from tapelib.scipy._incomplete import beta_density, gamma_density
 from tapelib.scipy._multivariate_normal import MultivariateNormal
 
 

@@ -1,4 +1,4 @@
-"""The gamma and beta functions, their derivatives and their incomplete forms."""
+"""The gamma and beta functions, and their relatives."""
 
 import math
 from collections.abc import Callable
@@ -14,11 +14,8 @@ from tapelib.numpy._declare import deliver, unsupported
 from tapelib.ops import shapes
 from tapelib.ops.casting import astype
 from tapelib.ops.declare import OpFunction
-from tapelib.ops.rules import Reciprocal
 from tapelib.ops.table import POSITIVE, Domain, call
-from tapelib.ops.zero_wins import times
 from tapelib.scipy._declare import unwrapped, version_of
-from tapelib.scipy._exponential import PROBABILITIES, xlog1py, xlogy
 from tapelib.scipy._ufuncs import DECLARED, ORDERS, Fixed, op, ufunc
 
 _psi, _zeta = unwrapped(scipy.special, "psi"), unwrapped(scipy.special, "zeta")
@@ -56,11 +53,11 @@ hurwitz: OpFunction = op(
 DECLARED[scipy.special._ufuncs._zeta] = hurwitz
 
 
-def _trigamma(x: Array) -> Array:
+def trigamma(x: Array) -> Array:
     return hurwitz(x.dtype.type(2), x)
 
 
-digamma = ufunc("psi", _trigamma, domain=POSITIVE)
+digamma = ufunc("psi", trigamma, domain=POSITIVE)
 gamma = ufunc("gamma", lambda x, out: out * digamma(x), domain=POSITIVE)
 gammaln = ufunc("gammaln", lambda x: digamma(x), domain=POSITIVE)
 ufunc("loggamma", lambda x: digamma(x), domain=POSITIVE)
@@ -76,20 +73,20 @@ def _digamma_step_kernel(x: Array, step: Array) -> Array:
     return np.where((x > 1e3) & (end > 1e3), far, _psi(end) - _psi(x))[()]
 
 
-_digamma_step = op(
+digamma_step = op(
     "digamma_step",
     _digamma_step_kernel,
-    lambda x, y: _trigamma(x + y) - _trigamma(x),
-    lambda x, y: _trigamma(x + y),
+    lambda x, y: trigamma(x + y) - trigamma(x),
+    lambda x, y: trigamma(x + y),
     domain=POSITIVE,
 )
 betaln = ufunc(
-    "betaln", lambda x, y: -_digamma_step(x, y), lambda x, y: -_digamma_step(y, x), domain=POSITIVE
+    "betaln", lambda x, y: -digamma_step(x, y), lambda x, y: -digamma_step(y, x), domain=POSITIVE
 )
 beta = ufunc(
     "beta",
-    lambda x, y, out: -out * _digamma_step(x, y),
-    lambda x, y, out: -out * _digamma_step(y, x),
+    lambda x, y, out: -out * digamma_step(x, y),
+    lambda x, y, out: -out * digamma_step(y, x),
     domain=POSITIVE,
 )
 
@@ -118,8 +115,8 @@ def _poch_slope(x: Array, y: Array, out: Array) -> Array:
     one_pole = out * digamma(end) - _times_digamma(out, x, lambda r: gamma(end) * gamma(r))
     # With a whole number of factors this is a polynomial, and the poles of both ends cancel.
     two_poles = (end <= 0) & (end == np.rint(end)) & (y == np.rint(y))
-    polynomial = out * _digamma_step(np.where(two_poles, 1 - end, 1), np.where(two_poles, y, 0))
-    regular = np.where(_near_pole(x), one_pole, out * _digamma_step(x, y))
+    polynomial = -out * digamma_step(np.where(two_poles, 1 - end, 1), np.where(two_poles, y, 0))
+    regular = np.where(_near_pole(x), one_pole, out * digamma_step(x, y))
     return np.where(two_poles, polynomial, regular)
 
 
@@ -134,7 +131,7 @@ def _binom_term(n: Array, x: Array, out: Array) -> Array:
 def _binom_slope(x: Array, y: Array, out: Array) -> Array:
     rest = x - y + 1
     at_pole = out * digamma(x + 1) - _binom_term(x, rest, out)
-    return np.where(_near_pole(rest), at_pole, out * _digamma_step(rest, y))
+    return np.where(_near_pole(rest), at_pole, out * digamma_step(rest, y))
 
 
 binom = ufunc(
@@ -144,36 +141,6 @@ binom = ufunc(
     domain=POSITIVE,
 )
 
-
-def gamma_density(a: Array, x: Array) -> Array:
-    inside = np.exp(xlogy(a - 1, x) - x - gammaln(a))
-    # Through the logarithm, x e^-x would be flat at 0.
-    at_zero = times(x ** (a - 1), np.exp(-x - gammaln(a)))
-    return np.where(x == 0, at_zero, np.where(x == np.inf, 0, inside))
-
-
-def beta_density(a: Array, b: Array, x: Array) -> Array:
-    inside = np.exp(xlogy(a - 1, x) + xlog1py(b - 1, -x) - betaln(a, b))
-    at_end = times(x ** (a - 1) * (1 - x) ** (b - 1), np.exp(-betaln(a, b)))
-    return np.where((x == 0) | (x == 1), at_end, inside)
-
-
-_SHAPE = Fixed("its shape parameters")
-_GAMMA, _INVERSE = (ORDERS, POSITIVE), (ORDERS, PROBABILITIES)
-ufunc("gammainc", _SHAPE, lambda x, y: gamma_density(x, y), domain=_GAMMA)
-ufunc("gammaincc", _SHAPE, lambda x, y: -gamma_density(x, y), domain=_GAMMA)
-ufunc("gammaincinv", _SHAPE, Reciprocal(lambda x, out: gamma_density(x, out)), domain=_INVERSE)
-ufunc("gammainccinv", _SHAPE, Reciprocal(lambda x, out: -gamma_density(x, out)), domain=_INVERSE)
-ufunc("chdtr", _SHAPE, lambda x, y: gamma_density(x / 2, y / 2) / 2, domain=_GAMMA)
-ufunc("chdtrc", _SHAPE, lambda x, y: -gamma_density(x / 2, y / 2) / 2, domain=_GAMMA)
-
-for _name, _slope in (
-    ("betainc", lambda x, y, z: beta_density(x, y, z)),
-    ("betaincc", lambda x, y, z: -beta_density(x, y, z)),
-    ("betaincinv", Reciprocal(lambda x, y, out: beta_density(x, y, out))),
-    ("betainccinv", Reciprocal(lambda x, y, out: -beta_density(x, y, out))),
-):
-    ufunc(_name, _SHAPE, _SHAPE, _slope, domain=(ORDERS, ORDERS, PROBABILITIES))
 
 _polygamma: OpFunction = op(
     "polygamma_of_order",

@@ -24,7 +24,9 @@ from tapelib.scipy._solvers import checked, square
 def _matrix_argument(a: Any) -> Array:
     """A lone number counts as a matrix. SciPy's kernel refuses any other wrong shape."""
     a = as_array(a)
-    return np.atleast_2d(a) if a.size == 1 else a
+    if a.ndim < 2 and a.size == 1:
+        return np.atleast_2d(astype(a, np.promote_types(a.dtype, float)))
+    return a
 
 
 @version_of(scipy.linalg, samples=lambda draw: [call(draw(2, 2)), call(draw())])
