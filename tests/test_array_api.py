@@ -84,7 +84,7 @@ def test_scipys_own_functions_differentiate():
     run_python(
         """
         import numpy as np, pytest, tapelib as tl
-        from scipy import cluster, integrate, linalg, special, stats
+        from scipy import cluster, fft, integrate, linalg, special, stats
         from tests.numerical import assert_close, directional_derivative
 
         x = np.array([[0.3, 1.2, 0.7], [2.1, 1.6, 0.9], [2.6, 0.5, 1.1]])
@@ -105,7 +105,10 @@ def test_scipys_own_functions_differentiate():
             lambda x: stats.ttest_1samp(x, 1.0).pvalue,
             integrate.trapezoid,
             integrate.romb,
+            integrate.cumulative_trapezoid,
             cluster.vq.whiten,
+            lambda x: abs(fft.fft(x)),
+            lambda x: stats.pearsonr(x[0], x[1]).statistic,
             lambda x: linalg.block_diag(x, x**2),
         ):
             expected = np.stack([directional_derivative(f, [x], [v], 1e-4)[0] for v in units], -1)

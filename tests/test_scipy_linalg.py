@@ -126,6 +126,14 @@ def test_the_square_root_of_a_real_matrix_may_be_complex():
     assert_gradient(lambda x: np.trace(linalg.sqrtm(x * np.diag([-4.0, 9.0]))).imag, 1.0, 1.0)
 
 
+@pytest.mark.parametrize("b", [None, A @ A.T], ids=["standard", "generalised"])
+@pytest.mark.parametrize("lower", [False, True])
+def test_eigenvectors_have_scipys_signs(b, lower):
+    for a in np.random.default_rng(0).normal(size=(5, 3, 3)):
+        vectors = linalg.eigh(tl.constant(a), b, lower=lower)[1]
+        assert_close(vectors, scipy.linalg.eigh(a, b, lower=lower)[1], 1e-10)
+
+
 def test_integer_and_empty_systems():
     a = tl.constant([[2, 0], [1, 4]])
     assert_close(linalg.solve_triangular(a, [1, 1], lower=True), [0.5, 0.125])

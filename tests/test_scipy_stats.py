@@ -93,7 +93,7 @@ def test_counts_and_singular_covariances_are_refused(f):
 @pytest.mark.parametrize(
     "f",
     [
-        lambda x: stats.norm.rvs(x),
+        lambda x: stats.gamma.rvs(x),
         lambda x: stats.norm(x).mean(),
         lambda x: stats.gamma(x).cdf(1.0),
         lambda x: stats.weibull_min.logpdf(x, 2),
@@ -130,5 +130,7 @@ def test_multivariate_normal_reads_the_lower_triangle():
 def test_frozen_distributions_sample_and_copy_as_scipys_do():
     frozen = stats.multivariate_normal([1, 2], seed=3)
     assert_close(frozen.rvs(2), scipy.stats.multivariate_normal([1, 2], seed=3).rvs(2))
+    frozen.random_state = 4
+    assert_close(frozen.rvs(2), scipy.stats.multivariate_normal([1, 2], seed=4).rvs(2))
     for twin in (copy.deepcopy(stats.norm(1, 2)), pickle.loads(pickle.dumps(stats.norm(1, 2)))):
         assert_gradient(twin.logpdf, 3.0, -0.5)

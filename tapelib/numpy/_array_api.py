@@ -38,7 +38,7 @@ _FUNCTIONS = """
     minimum moveaxis multiply negative nextafter nonzero not_equal ones ones_like permute_dims
     positive pow prod real reciprocal remainder repeat reshape result_type roll round searchsorted
     sign signbit sin sinh sqrt square squeeze stack std subtract sum take tan tanh tensordot tile
-    tril triu trunc unique_all unique_counts unique_inverse unique_values unstack var vecdot where
+    tril triu trunc unique_all unique_counts unique_inverse unique_values unstack var where
     zeros zeros_like
 """
 _LINALG = """
@@ -144,7 +144,7 @@ class __array_namespace_info__:
 
 # Served by `__getattr__`: as globals, `bool`, `abs` and others would hide Python's own.
 _NAMES = {name: getattr(np, name) for name in _AS_IN_NUMPY.split()}
-_NAMES |= _functions(drop_in, _FUNCTIONS)
+_NAMES |= _functions(drop_in, _FUNCTIONS) | {"vecdot": linalg.vecdot}
 
 __all__ = ["argsort", "fft", "finfo", "iinfo", "linalg", "sort", "take_along_axis"]
 __all__ += _NAMES

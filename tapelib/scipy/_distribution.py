@@ -17,7 +17,21 @@ from tapelib.ops.table import POSITIVE, Call, Domain, Draw, Samples, call, enter
 from tapelib.scipy._declare import Function, for_tensors, refuse_tracked
 
 
-class Distribution:
+class _StandIn:
+    """For an object of SciPy's, which draws the samples and so must get any new generator."""
+
+    _original: Any
+
+    @property
+    def random_state(self) -> Any:
+        return self._original.random_state
+
+    @random_state.setter
+    def random_state(self, seed: Any) -> None:
+        self._original.random_state = seed
+
+
+class Distribution(_StandIn):
     """One of SciPy's distributions, some of whose methods take tensors."""
 
     def __init__(self, name: str) -> None:
@@ -46,7 +60,7 @@ def _by_name(name: str) -> Distribution:
     return getattr(importlib.import_module("tapelib.scipy.stats"), name)
 
 
-class Frozen:
+class Frozen(_StandIn):
     """A distribution with its parameters, as in `norm(mu, sigma)`."""
 
     def __init__(

@@ -54,7 +54,7 @@ def _tail_integral(integrand: Callable[[Array], Array], width: Array) -> Array:
 
 def _width(first_rate: Array, last_rate: Array) -> Array:
     """Where to centre the nodes, from how fast the density decays at first and far out."""
-    return 1 / np.sqrt(first_rate) / np.sqrt(np.minimum(first_rate, last_rate))
+    return first_rate**-0.25 * np.minimum(first_rate, last_rate) ** -0.75
 
 
 def _gamma_side(a: Array, x: Array) -> Array:
