@@ -16,7 +16,9 @@ from tests.numerical import assert_close, directional_derivative
 from tests.scipy_checks import assert_gradient, slopes
 
 UFUNCS = [
-    name for name in special.__all__ if isinstance(inspect.unwrap(getattr(sc, name)), np.ufunc)
+    name
+    for name in special.__all__
+    if isinstance(inspect.unwrap(getattr(sc, name, None)), np.ufunc)
 ]
 
 
