@@ -16,7 +16,7 @@ derivative_free(
         for name in """
             all allclose any argmax argmin argpartition argsort argwhere array2string array_equal
             array_equiv array_repr array_str count_nonzero diag_indices_from digitize flatnonzero
-            isclose iscomplex isin isneginf isposinf isreal ix_ lexsort min_scalar_type nanargmax
+            isclose iscomplex isin isneginf isposinf isreal lexsort min_scalar_type nanargmax
             nanargmin nonzero packbits ravel_multi_index searchsorted tril_indices_from
             triu_indices_from unpackbits unravel_index
         """.split()  # noqa: SIM905
