@@ -5,6 +5,7 @@ It is a polynomial, so they all exist, although the usual formula `det(a) * inv(
 
 import contextlib
 import itertools
+from typing import Any
 
 import numpy as np
 
