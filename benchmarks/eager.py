@@ -59,8 +59,13 @@ def compare(title, workloads, jobs_for, rounds):
         check_equal({name: job() for name, job in jobs.items()})
         plain, arguments = workload(np, lambda x: x)
         times = race({"NumPy value": lambda f=plain, args=arguments: f(*args), **jobs}, rounds)
-        best_peer = min(times[name] for name in jobs if name != "tapelib")
-        rows[workload.__name__] = times, best_peer / times["tapelib"]
+        # Ratios within a round, since the speed of a shared machine drifts between rounds.
+        ratio = min(
+            np.median(np.divide(times[name], times["tapelib"]))
+            for name in jobs
+            if name != "tapelib"
+        )
+        rows[workload.__name__] = {name: np.median(found) for name, found in times.items()}, ratio
 
     print(f"\n| {title} | " + " | ".join(f"{name}, ms" for name in times) + " | speed-up |")
     print("|---" + "|--:" * (len(times) + 1) + "|")

@@ -1,6 +1,5 @@
 """Timing several implementations of one job against each other."""
 
-import statistics
 import time
 
 import numpy as np
@@ -16,8 +15,8 @@ def check_equal(results):
             np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance, err_msg=name)
 
 
-def race(jobs, rounds, seconds=0.1):
-    """The median time of one call of each job, over rounds in which the jobs take turns."""
+def race(jobs, rounds, seconds=0.05):
+    """For each job, the time of one call in each round. Within a round the jobs take turns."""
     times = {name: [] for name in jobs}
     for _ in range(rounds):
         for name, job in jobs.items():
@@ -29,4 +28,4 @@ def race(jobs, rounds, seconds=0.1):
                 job()
                 calls += 1
             times[name].append(elapsed / calls)
-    return {name: statistics.median(found) for name, found in times.items()}
+    return times

@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from tapelib.autodiff.accumulator import Accumulator
-from tapelib.autodiff.backward import _Walk, backward
+from tapelib.autodiff.backward import backward
 from tapelib.autodiff.fast_paths import FastAccumulator, FastTape
 from tapelib.autodiff.tape import Tape
+from tapelib.autodiff.walk import Walk
 from tapelib.core.operands import as_tensor
 from tapelib.core.overrides import OPS
 from tapelib.core.storage import ensure_key
@@ -63,12 +64,6 @@ def plain(results):
     return [(r.numpy(), r.dtype) if isinstance(r, Tensor) else r for r in results]
 
 
-class StepByStep(_Walk):
-    def run(self, entries):
-        while entries:
-            self.step(entries.pop())
-
-
 @given(calls())
 def test_tape(call):
     def outcome(tape, walk):
@@ -78,11 +73,7 @@ def test_tape(call):
         return plain([out, *walk(list(tape.op_tape.values()), [(out._key, ones(out))], keys)])
 
     def step_by_step(entries, seeds, sources):
-        walk = StepByStep({key.id for key in sources}, default_zeros=True)
-        with np.errstate(all="ignore"):
-            walk.seed(*seeds[0])
-            walk.run(entries)
-        return list(map(walk.result, sources))
+        return Walk(sources, default_zeros=True).gradients(entries, seeds)
 
     np.testing.assert_equal(outcome(FastTape(), backward), outcome(Tape(), step_by_step))
 

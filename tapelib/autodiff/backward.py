@@ -1,211 +1,37 @@
-"""The backward walk: from the cotangents of the targets to those of the sources.
+"""The backward pass: choosing how to walk a tape's entries."""
 
-Entries are visited newest first. An entry is newer than the ones that made its inputs, so by its
-turn every consumer of its output has added its share, and it runs exactly once.
-"""
+from collections.abc import Sequence
 
-from collections.abc import Iterable, Sequence
-from typing import Any
-
-import numpy as np
-
-from tapelib.autodiff import fused
-from tapelib.autodiff.tape import Entry, output_ids
+from tapelib.autodiff.fast_walk import FastWalk
+from tapelib.autodiff.tape import Entry
+from tapelib.autodiff.walk import Walk
 from tapelib.core.chain import current
-from tapelib.core.keys import BORROWED, Key, Keys, SiblingKey
-from tapelib.core.op import OUT, Array, Op, Saved
-from tapelib.core.operands import PYTHON_SCALARS
-from tapelib.core.tensor import Tensor, wrap
-from tapelib.ops import blocks, shapes
-from tapelib.ops.fitting import fit_cotangent
-from tapelib.ops.indexing import Patch, add_patch
-from tapelib.ops.matmul import OUTERS_AT_ONCE, Outer, sum_of_outers
+from tapelib.core.keys import Key
+from tapelib.core.tensor import Tensor
+from tapelib.ops.zero_wins import IN_HASTE, has_nan
 
 
 def backward(
     entries: list[Entry],
-    seeds: Iterable[tuple[Key, Tensor]],
+    seeds: Sequence[tuple[Key, Tensor]],
     sources: Sequence[Key | None],
     default_zeros: bool = True,
 ) -> list[Tensor | None]:
-    """Each source's cotangent, or None if nothing reaches it.
+    """Each source's cotangent, or None if nothing reaches it. `entries` may be used up."""
+    if current().observed():
+        return Walk(sources, default_zeros, observed=True).gradients(entries, seeds)
 
-    `entries` is emptied on the way, so that each saved array is freed as soon as it has served.
-    """
-    walk = _Walk({key.id for key in sources if key is not None}, default_zeros)
-    # A slope that is infinite where the cotangent is zero is no cause for a warning.
-    with np.errstate(all="ignore"):
-        for key, seed in seeds:
-            walk.seed(key, seed)
-        walk.run(entries)
-        return list(map(walk.result, sources))
-
-
-class _Walk:
-    def __init__(self, source_ids: set[int], default_zeros: bool) -> None:
-        self.source_ids = source_ids
-        self.default_zeros = default_zeros
-        # If somebody is recording, rules must run on tensors, and that somebody gets the next
-        # derivative. Otherwise they run on raw arrays, at NumPy's own speed.
-        self.observed = current().observed()
-        # By tensor id: the sum of the shares so far, and whether only the walk holds that array.
-        self.cotangents: dict[int, Array] = {}
-        self.owned: set[int] = set()
-        self.outers: dict[int, tuple[Key, list[Outer]]] = {}
-        self.finished: dict[int, Array] = {}
-        self.large: set[int] = set()
-        # The ids that need more than the loop in `run` does: sources, and the two kinds above.
-        self.special = set(source_ids)
-        # An entry cannot hold its output's key, so its consumers leave it here, when observed.
-        self.met: dict[int, Key] = {}
-
-    def seed(self, key: Key, seed: Tensor) -> None:
-        self.add(seed if self.observed else seed._value, key)
-        self.met[key.id] = key
-
-    def step(self, entry: Entry) -> None:
-        """Pass the cotangent of one op's output on to its inputs."""
-        keys: Any
-        op, steps, keys, saved, out_id, _, _ = entry
-        g = self._take_several(entry) if op.several_outputs else self._take(out_id)
-        if g is None:
-            return
-        if self.observed:
-            saved = self._as_tensors(op, keys, saved, output_ids(entry))
-        if op.common is not None:
-            g = op.common(g, saved)
-        if op.hands_down is not None and out_id not in self.owned:
-            g = shapes.copy(g, "C")
-        for position, pull in steps:
-            key = keys[position]
-            # A write's rule reuses the buffer, so one serves all the versions of an array.
-            if position == op.hands_down and key.id not in self.cotangents:
-                self.owned.add(key.id)
-            self.add(g if pull is None else pull(g, saved, key), key)
-
-    def run(self, entries: list[Entry]) -> None:
-        """`step` for each entry, newest first, with the most common case written out for speed."""
-        cotangents, special, observed = self.cotangents, self.special, self.observed
-        keys: Any
-        while entries:
-            op, steps, keys, saved, out_id, shape, _ = entry = entries.pop()
-            if not op.plain or observed or out_id in special:
-                if out_id not in self.large or not self._run_fused(entry, entries):
-                    self.step(entry)
-                continue
-            g = cotangents.pop(out_id, None)
-            if g is None:
-                continue
-            for position, pull in steps:
-                key = keys[position]
-                share = g if pull is None else pull(g, saved, key)
-                if not (op.keeps_shape and key.shape == shape and share.dtype is key.dtype):
-                    self.add(share, key)
-                elif key.id not in cotangents:
-                    cotangents[key.id] = share
-                elif shape:
-                    self._accumulate(share, key.id)
-                else:
-                    cotangents[key.id] = cotangents[key.id] + share
-
-    def _run_fused(self, entry: Entry, entries: list[Entry]) -> bool:
-        entries.append(entry)
-        run = fused.pop_run(entries, self.cotangents, self.source_ids | self.outers.keys())
-        if not run:
-            entries.pop()
-            return False
-        for share, key in fused.shares_from(run, self.cotangents):
-            self.add(share, key)
-        return True
-
-    def add(self, share: Any, key: Key) -> None:
-        """Add one share to a tensor's cotangent."""
-        if type(share) is Patch:
-            earlier = self.cotangents.get(key.id)
-            self.cotangents[key.id] = add_patch(share, earlier, key.id in self.owned, key)
-            self.owned.add(key.id)
-        elif type(share) is Outer:
-            self._defer(share, key)
-        elif share is not None:
-            if share.shape != key.shape or share.dtype is not key.dtype:
-                share = fit_cotangent(share, key)
-            if key.id in self.cotangents:
-                self._accumulate(share, key.id)
-            else:
-                self.cotangents[key.id] = share
-                if share.size >= blocks.LARGE and not self.observed:
-                    self.large.add(key.id)
-                    self.special.add(key.id)
-
-    def _accumulate(self, share: Array, tensor_id: int) -> None:
-        if self.observed:
-            # The sum is new, but not owned: its tangent may be that of one of its terms.
-            self.cotangents[tensor_id] = self.cotangents[tensor_id] + share
-            self.owned.discard(tensor_id)
-        elif tensor_id in self.owned:
-            self.cotangents[tensor_id] += share
+    # "Zero wins" changes only products that would be NaN, and a NaN that matters reaches a result.
+    # So try without it first, unless that could run a user's rule twice.
+    if not any([entry[0].custom for entry in entries]):  # noqa: C419 (quicker than a generator)
+        token = IN_HASTE.set(True)
+        try:
+            results = FastWalk(sources, default_zeros).gradients(entries.copy(), seeds)
+        finally:
+            IN_HASTE.reset(token)
+        for result in results:
+            if result is not None and has_nan(result._value):
+                break
         else:
-            self.cotangents[tensor_id] = self.cotangents[tensor_id] + share
-            self.owned.add(tensor_id)
-
-    def _defer(self, share: Outer, key: Key) -> None:
-        if key.id not in self.outers:
-            self.outers[key.id] = (key, [])
-            self.special.add(key.id)
-        waiting = self.outers[key.id][1]
-        waiting.append(share)
-        if len(waiting) == OUTERS_AT_ONCE:
-            self._add_outers(key.id)
-
-    def _add_outers(self, tensor_id: int) -> None:
-        key, waiting = self.outers.pop(tensor_id)
-        self.add(sum_of_outers(waiting), key)
-
-    def _take(self, tensor_id: int) -> Array | None:
-        """A tensor's complete cotangent. That of a source is kept, and so is no longer owned."""
-        if tensor_id in self.outers:
-            self._add_outers(tensor_id)
-        g = self.cotangents.pop(tensor_id, None)
-        if tensor_id in self.source_ids:
-            self.owned.discard(tensor_id)
-            return self.finished.setdefault(tensor_id, g)
-        return g
-
-    def _take_several(self, entry: Entry) -> tuple[Array, ...] | None:
-        op, _, _, _, ids, out_shapes, dtypes = entry
-        gs = list(map(self._take, ids))
-        if all(g is None for g in gs):
-            return None
-        if op.custom and not self.default_zeros:
-            return tuple(gs)
-        return tuple(
-            np.zeros(shape, dtype)[()] if g is None else g
-            for g, shape, dtype in zip(gs, out_shapes, dtypes, strict=True)
-        )
-
-    def _as_tensors(self, op: Op, keys: Keys, saved: Saved, ids: tuple[int, ...]) -> Saved:
-        """`saved`, with each array under the key by which the other recorders know it."""
-        out_keys = [self.met.pop(tensor_id, None) for tensor_id in ids]
-        self.met.update((key.id, key) for key in keys if key is not None)
-        items = list(saved)
-        if items[OUT] is not None:
-            if op.several_outputs:
-                family = next(key.family for key in out_keys if isinstance(key, SiblingKey))
-                items[OUT] = tuple(
-                    wrap(value, SiblingKey(family, position))
-                    for position, value in enumerate(items[OUT])
-                )
-            else:
-                items[OUT] = wrap(items[OUT], out_keys[0])
-        for place, key in zip(range(1 + op.param_count, len(items)), keys, strict=False):
-            value = items[place]
-            if value is not None and type(value) not in PYTHON_SCALARS:
-                items[place] = wrap(value, None if key is BORROWED else key)
-        return tuple(items)
-
-    def result(self, key: Key | None) -> Tensor | None:
-        g = None if key is None else self._take(key.id)
-        if g is None:
-            return None
-        # The gradients of x + y are one object. Under one key, watching either would watch both.
-        return shapes.identity(g) if isinstance(g, Tensor) else wrap(g)
+            return results
+    return FastWalk(sources, default_zeros).gradients(entries, seeds)

@@ -9,7 +9,6 @@ in which the tape has put None for every array that the rules it needs do not re
 `tapelib.ops.declare` builds ops from plain formulas.
 """
 
-import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -40,8 +39,6 @@ class Op:
     """An op without a derivative. Subclasses add the rules."""
 
     differentiable = False
-    # True if the pulls return arrays with the shape of the cotangent.
-    keeps_shape = False
     # True if the kernel returns a tuple of arrays.
     several_outputs = False
     # True if the rules run the user's code.
@@ -56,16 +53,16 @@ class Op:
         self.kernel = kernel
         self.param_count = param_count
         self._plans: dict[tuple[bool, ...], Plan] = {}
+        # For `FastWalk`, which finds instance attributes soonest. An op is plain if the walk has
+        # nothing to do but call its pulls. A shortcut replaces a pull when operand and output are
+        # real and alike and zero need not win: it is a quicker pull, or the place of the partial.
+        self.plain = not self.several_outputs
+        self.shortcuts: list[Pull | int | None] | None = None
         # For the fast paths, as plain tuples: the plans for the first, second and both operands.
         self.quick_plans: list[tuple[Any, ...]] = []
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
-
-    @functools.cached_property
-    def plain(self) -> bool:
-        """Whether the backward walk has nothing to do for this op but call its pulls."""
-        return not self.several_outputs and self.common is None and self.hands_down is None
 
     def pull(self, position: int) -> Pull | None:
         raise NotImplementedError

@@ -69,12 +69,14 @@ def linear(
 ) -> OpFunction:
     """Declare a linear op by its transpose (for complex arrays, its adjoint) in each operand.
 
-    None marks an integer or boolean operand. The formulas take the cotangent first. For the
-    last two options, see `Op`.
+    None marks an integer or boolean operand. The formulas take the cotangent first. For
+    `hands_down`, see `Op`; `keeps_shape` promises that the transpose keeps shape and dtype.
     """
     names = Signature(signature)
     op = Linear(name, kernel, names, _each(transpose))
-    op.hands_down, op.keeps_shape = hands_down, keeps_shape
+    op.hands_down, op.plain = hands_down, hands_down is None
+    if keeps_shape:
+        op.shortcuts = [op.pull(0)]
     return _declare(op, names, samples, real_only)
 
 
@@ -98,7 +100,7 @@ def general(
     """
     names = Signature(signature)
     op = General(name, kernel, names, _each(vjp), _each(jvp), common)
-    op.several_outputs = several_outputs
+    op.several_outputs, op.plain = several_outputs, not several_outputs and common is None
     if ufunc is not None:
         _hook_up(ufunc, op, ufunc.nin)
     return _declare(op, names, samples, real_only)

@@ -10,7 +10,7 @@ from tapelib.ops.declare import OpFunction, general
 from tapelib.ops.rules import Formula, conjugate
 from tapelib.ops.shapes import matrix_transpose, reshape, stack
 from tapelib.ops.table import call
-from tapelib.ops.zero_wins import has_nan, sum_of_products, times
+from tapelib.ops.zero_wins import has_nan, in_haste, sum_of_products, times
 
 
 def adjoint(x: Array) -> Array:
@@ -102,7 +102,7 @@ def _matmul_where_zero_wins(x: Array, y: Array) -> Array:
     else:
         # The cotangent of a sum is a broadcast, which matmul would not give to BLAS.
         result = (x.copy() if 0 in x.strides else x) @ (y.copy() if 0 in y.strides else y)
-    return sum_of_products(np.matmul, x, y) if has_nan(result) else result
+    return result if in_haste() or not has_nan(result) else sum_of_products(np.matmul, x, y)
 
 
 _declare("matmul", _matmul, np.matmul)

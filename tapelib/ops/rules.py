@@ -157,7 +157,7 @@ class Elementwise(Op):
     `products` are the multiplication and the division that apply a partial to a derivative.
     """
 
-    differentiable = keeps_shape = True
+    differentiable = True
 
     def __init__(
         self,
@@ -172,11 +172,13 @@ class Elementwise(Op):
         self._reads: list[Collection[int]] = []
         self._pulls: list[Pull | None] = []
         self.pushes: list[Pull | None] = []
+        shortcuts: list[Pull | int | None] = []
         for partial in partials:
             if isinstance(partial, (int, float, complex)):
                 self._reads.append(())
                 self._pulls.append(_scaling(partial.conjugate()))
                 self.pushes.append(_scaling(partial))
+                shortcuts.append(_scaling(partial.real))
             else:
                 formula = partial.formula if isinstance(partial, Reciprocal) else partial
                 rule, divide = Rule(formula, signature, skip=0), formula is not partial
@@ -184,6 +186,10 @@ class Elementwise(Op):
                 self._reads.append(rule.reads)
                 self._pulls.append(pull)
                 self.pushes.append(push)
+                shortcuts.append(
+                    _shortcut(rule, "/" if divide else "*", promote and len(partials) > 1)
+                )
+        self.shortcuts = shortcuts
 
     def pull(self, position: int) -> Pull | None:
         return self._pulls[position]
@@ -219,6 +225,17 @@ def _varying(rule: Rule, product: Formula, promote: bool) -> tuple[Pull, Pull]:
     return (
         rule.compile(f"g, saved, like: product(g, {for_pull}, True)", **names),
         rule.compile(f"t, saved, out: product(t, {for_push})", **names),
+    )
+
+
+def _shortcut(rule: Rule, operator: str, promote: bool) -> Pull | int:
+    if rule.is_operand and operator == "*" and not promote:
+        return rule.reads[0]
+    slope = rule.call("cast({}, like.dtype)" if promote else "{}")
+    return rule.compile(
+        f"g, saved, like: s if (s := g {operator} {slope}).dtype is like.dtype else fit(s, like)",
+        cast=_cast,
+        fit=lambda share, like: share.real.astype(like.dtype),
     )
 
 

@@ -6,6 +6,7 @@ is infinite. The price: `sqrt(x) ** 2` gets the slope 0 at 0, not 1.
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,10 @@ from tapelib.core.op import Array
 from tapelib.core.tensor import Tensor
 from tapelib.ops.rules import Elementwise, Reciprocal, conjugate
 from tapelib.ops.table import NONZERO, REALS, broadcasting, enter
+
+# While this is set the products are ordinary ones, and whoever set it looks for NaN at the end.
+IN_HASTE = ContextVar("tapelib.in_haste", default=False)
+in_haste = IN_HASTE.get
 
 
 def has_nan(array: Array) -> bool:
@@ -38,7 +43,7 @@ def times(a: Array, b: Array, conjugate_b: bool = False) -> Array:
             return product
     elif conjugate_b and product.dtype.kind == "c":
         return times(a, conjugate(b))
-    elif not has_nan(product):
+    elif in_haste() or not has_nan(product):
         return product
     return np.where((a == 0) | (b == 0), 0, product)[()]
 
@@ -50,7 +55,7 @@ def over(a: Array, b: Array, conjugate_b: bool = False) -> Array:
     if type(a) is Tensor or type(b) is Tensor:
         return _recorded_over(a, b)
     quotient = a / b
-    if has_nan(quotient):
+    if not in_haste() and has_nan(quotient):
         return np.where((a == 0) | np.isinf(b), 0, quotient)[()]
     return quotient
 
