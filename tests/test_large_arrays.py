@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tapelib as tl
-from tapelib.ops import blocks
+from tapelib.core.keys import LARGE
 from tapelib.ops.matmul import OUTERS_AT_ONCE
 from tests.numerical import assert_close
 
@@ -13,7 +13,7 @@ random = np.random.default_rng(0)
 
 @pytest.mark.parametrize("order", "CF")
 def test_a_formula_by_blocks(order):
-    x = np.asarray(random.normal(size=(blocks.LARGE // 100 + 7, 100)), order=order)
+    x = np.asarray(random.normal(size=(LARGE // 100 + 7, 100)), order=order)
     x[0, 0] = x[-1, -1] = 0
     weights = np.where(x == 0, 0.0, 2.0)
 
@@ -36,7 +36,7 @@ def test_slopes_of_sine_and_cosine_keep_their_digits_near_their_zeros():
 
 
 def test_a_source_in_the_middle_of_a_formula():
-    x = tl.constant(np.ones(blocks.LARGE))
+    x = tl.constant(np.ones(LARGE))
     with tl.GradientTape() as tape:
         tape.watch(x)
         middle = 2 * x
@@ -45,7 +45,7 @@ def test_a_source_in_the_middle_of_a_formula():
 
 
 def test_floating_point_errors_reach_the_caller_from_any_block():
-    x = np.ones(blocks.LARGE)
+    x = np.ones(LARGE)
     x[-1] = 0
     with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
         np.log(tl.constant(x))

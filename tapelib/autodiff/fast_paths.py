@@ -4,8 +4,8 @@ Nothing here is needed to understand tapelib. For an op with one operand or two,
 what `dispatch` and the recorder's `record` do, but without loops and helper calls, which take
 longer than NumPy does for a small array. A property test holds them to the same results.
 
-A key whose watchers are `self.alone` is tracked by this recorder and by nobody else. For any
-other key, the op goes the general way.
+A key whose watchers are `self.alone` is tracked by this recorder and by nobody else, and its
+value is not large. For any other key, the op goes the general way.
 """
 
 import contextvars
@@ -39,10 +39,10 @@ class FastTape(Tape):
         steps, keeps_out, keeps_x = op.quick_plans[0]
         out = _new(Tensor)
         if params:
-            value = out._value = op.kernel(a, *params)
+            value = out._value = op.small_kernel(a, *params)
             saved = (value if keeps_out else None, *params, a if keeps_x else None)
         else:
-            value = out._value = op.kernel(a)
+            value = out._value = op.small_kernel(a)
             saved = (value if keeps_out else None, a if keeps_x else None)
         out._view = None
         key = out._key = _new(Key)
@@ -85,7 +85,7 @@ class FastTape(Tape):
             return dispatch(current(), op, (x_key, y_key), (a, b), ())
 
         out = _new(Tensor)
-        value = out._value = op.kernel(a, b)
+        value = out._value = op.small_kernel(a, b)
         out._view = None
         key = out._key = _new(Key)
         key.watchers = alone
@@ -120,9 +120,9 @@ class FastAccumulator(Accumulator):
         tangent = self._raw_tangent(x_key)
         if tangent is None or tangent is _GENERAL:
             return dispatch(current(), op, (x_key,), (a,), params)
-        out = self._output(op.kernel(a, *params))
+        out = self._output(op.small_kernel(a, *params))
         if type(op) is Linear:
-            tangent = _QUIET.copy().run(op.kernel, tangent, *params)
+            tangent = _QUIET.copy().run(op.small_kernel, tangent, *params)
         elif op.pushes[0] is not None:
             tangent = _QUIET.copy().run(op.pushes[0], tangent, (out._value, *params, a), out._key)
         return self._with_tangent(out, tangent)
@@ -134,7 +134,7 @@ class FastAccumulator(Accumulator):
         x_term, y_term = self._raw_tangent(x_key), self._raw_tangent(y_key)
         if x_term is _GENERAL or y_term is _GENERAL or (x_term is None and y_term is None):
             return dispatch(current(), op, (x_key, y_key), (a, b), ())
-        out = self._output(op.kernel(a, b))
+        out = self._output(op.small_kernel(a, b))
         tangent = _QUIET.copy().run(_push_both, op, x_term, y_term, (out._value, a, b), out._key)
         return self._with_tangent(out, tangent)
 

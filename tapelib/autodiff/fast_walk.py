@@ -9,7 +9,7 @@ from typing import Any
 from tapelib.autodiff import fused
 from tapelib.autodiff.tape import Entry
 from tapelib.autodiff.walk import Walk
-from tapelib.ops.blocks import LARGE
+from tapelib.core.keys import LARGE
 from tapelib.ops.zero_wins import IN_HASTE
 
 
@@ -48,9 +48,10 @@ class FastWalk(Walk):
                 tensor_id = key.id
                 if tensor_id not in cotangents:
                     cotangents[tensor_id] = share
-                elif shape:
+                elif len(shape) > 1 or shape > (1024,):
                     self.accumulate(share, tensor_id)
                 else:
+                    # For so few elements, adding in place would gain nothing.
                     cotangents[tensor_id] = cotangents[tensor_id] + share
 
     def _run_fused(self, entry: Entry, entries: list[Entry]) -> bool:

@@ -10,13 +10,14 @@ task has its own.
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tapelib.core.keys import Key, Keys, SiblingKey, Watchers, new_id
+from tapelib.core.keys import LARGE, Key, Keys, Shape, SiblingKey, Watchers, new_id
 from tapelib.core.overrides import OPERATIONS
 from tapelib.errors import InvalidValueError, StateError
 
@@ -116,7 +117,7 @@ class Recorder(Handler):
         key = out._key
         if key is None:
             value = out._value
-            key = out._key = Key(value.shape, value.dtype, self.alone)
+            key = out._key = Key(value.shape, value.dtype, self._alone_for(value.shape))
         else:
             key.watchers += self.alone
         return key
@@ -131,12 +132,13 @@ class Recorder(Handler):
     def enrol(self, key: Key) -> None:
         """Become a watcher of a value that already exists."""
         with self._watching:
-            if not key.watchers:
-                key.watchers = self.alone
-                return
             # A variable meets a new tape at every training step; the dead ones must not pile up.
-            others = [ref for ref in key.watchers if ref() not in (None, self)]
-            key.watchers = (*others, *self.alone) if others else self.alone
+            others = key.watchers and [ref for ref in key.watchers if ref() not in (None, self)]
+            key.watchers = (*others, *self.alone) if others else self._alone_for(key.shape)
+
+    def _alone_for(self, shape: Shape) -> Watchers:
+        # An equal tuple that is not the same one keeps a large value off the fast paths.
+        return self.alone if math.prod(shape) < LARGE else (*self.alone,)
 
 
 _NO_SHORT_CUTS = Handler()

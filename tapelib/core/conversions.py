@@ -12,8 +12,8 @@ TO_ARRAY = (
     "This happens in np.array([t, u]), np.asarray(t), a.dot(t) and a[:] = t, when a list of "
     "tensors is passed to NumPy, and inside SciPy and compiled code. Write np.stack([t, u]) or "
     "a @ t, create arrays with np.zeros_like(t), or import tapelib.numpy and tapelib.scipy in "
-    "place of numpy and scipy. To use other code, give it a rule with tl.primitive. To drop the "
-    "derivative on purpose, call t.numpy().",
+    "place of numpy and scipy. For np.float64(t), write t.astype(np.float64). To use other code, "
+    "give it a rule with tl.primitive. To drop the derivative on purpose, call t.numpy().",
 )
 TO_NUMBER = (
     "to a Python number",

@@ -21,6 +21,9 @@ Shape = tuple[int, ...]
 # Weak references to recorders, so that a tensor that outlives a tape does not keep it.
 Watchers = tuple[weakref.ref[Any], ...]
 
+# The number of elements from which elementwise work is worth sharing among threads.
+LARGE = 1 << 18
+
 new_id = itertools.count().__next__
 
 

@@ -50,7 +50,8 @@ class Op:
 
     def __init__(self, name: str, kernel: Callable[..., Any], param_count: int = 0) -> None:
         self.name = name
-        self.kernel = kernel
+        # The fast paths, which seldom see large arrays, use the second.
+        self.kernel = self.small_kernel = kernel
         self.param_count = param_count
         self._plans: dict[tuple[bool, ...], Plan] = {}
         # For `FastWalk`, which finds instance attributes soonest. An op is plain if the walk has

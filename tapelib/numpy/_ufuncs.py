@@ -60,6 +60,8 @@ def _call(
     results = WITH_CORE_AXES[ufunc](*operands, **others) if others else UFUNCS[ufunc](*operands)
     if ufunc.nout == 1:
         return _finish(ufunc, results, out[0] if out else None, where, casting, order)
+    shape = np.broadcast_shapes(*(np.shape(a) for a in (*results, *(out or ())) if a is not None))
+    results = [r if r.shape == shape else np.broadcast_to(r, shape).copy() for r in results]
     return tuple(
         _finish(ufunc, result, target, where, casting, order)
         for result, target in zip(results, out or [None] * ufunc.nout, strict=True)

@@ -13,13 +13,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tapelib.core.keys import Shape
+from tapelib.core.keys import LARGE, Shape
 from tapelib.core.op import Array
 from tapelib.core.operands import SCALARS
 
-# Below this many elements, waking a thread takes longer than the work.
-LARGE = 1 << 18
-_BLOCK = 1 << 15
+# Smaller blocks would suit the cache better, but the threads would then queue for the GIL.
+_BLOCK = 1 << 16
 
 # Held by the thread that has the workers. Any other does its work by itself, so a program that
 # has threads of its own does not end up with their number squared.
@@ -93,15 +92,31 @@ def _run_on_all_threads(work: Callable[[], None]) -> None:
         raise errors[0]
 
 
-def for_large_arrays(kernel: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """A unary kernel that goes by blocks when that pays."""
+def for_large_arrays(ufunc: np.ufunc, kernel: Callable[..., Array]) -> Callable[..., Array]:
+    """`kernel`, or for large operands of one shape its `ufunc` on several threads."""
 
-    def any_size(x: Array) -> Array:
-        if type(x) is np.ndarray and x.size >= LARGE and x.flags.c_contiguous:
-            return by_blocks(lambda part: [kernel(split(x, part))], x.shape)[0]
-        return kernel(x)
+    def any_size(x: Array, *others: Array) -> Array:
+        lead = x if type(x) is np.ndarray or not others else others[0]
+        if type(lead) is np.ndarray and lead.size >= LARGE:
+            operands = (x, *others)
+            if lead.flags.c_contiguous and all(can_split(a, lead.shape) for a in operands):
+                return _ufunc_on_threads(ufunc, operands, lead.shape)
+        return kernel(x, *others) if others else kernel(x)
 
     return any_size
+
+
+def _ufunc_on_threads(ufunc: np.ufunc, operands: Sequence[Array], shape: Shape) -> Array:
+    result = np.empty(shape, ufunc(*[split(array, slice(0)) for array in operands]).dtype)
+    # No temporaries need fit the cache here, so the blocks can be larger.
+    parts = iter([slice(start, start + 2 * _BLOCK) for start in range(0, result.size, 2 * _BLOCK)])
+
+    def work() -> None:
+        for part in parts:
+            ufunc(*[split(array, part) for array in operands], out=split(result, part))
+
+    _run_on_all_threads(work)
+    return result
 
 
 # glibc gives freed memory back to the system once there is more of it than twice the largest

@@ -42,9 +42,12 @@ def elementwise(
     such as an operator, which on scalars is ten times as fast as the ufunc. Unless `promote` is
     off, a formula gets its arguments in the output's dtype.
     """
-    if kernel is None and len(partials) == 1 and isinstance(function, np.ufunc):
-        kernel = for_large_arrays(function)
     op = Elementwise(function.__name__, kernel or function, partials, (times, over), promote)
+    if isinstance(function, np.ufunc) and len(partials) <= 2:
+        op.kernel = for_large_arrays(function, op.kernel)
+        if len(partials) == 1 and kernel is None:
+            # These are costly enough to be worth the check wherever their operand came from.
+            op.small_kernel = op.kernel
     domains = [domain] * len(partials) if isinstance(domain, Domain) else domain
     declared = _hook_up(function, op, len(partials))
     enter(op.name, declared, broadcasting(*domains), real_only)

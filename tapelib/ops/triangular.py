@@ -68,12 +68,16 @@ def likely_covariance_inverse(a: Array) -> Array:
 
 def lower_inverse(a: Array) -> Array:
     size = a.shape[-1]
-    if size <= BLOCK:
+    if size <= 8:
         # Transposed, the matrix is upper triangular, so LU exchanges no rows and keeps the zeros.
         return inverse_or_nan(a.mT).mT
-    half = size // 2
+    # The two diagonal blocks are inverted as one stack, so the calls number log(size), not size.
+    half, rest = (size + 1) // 2, size // 2
+    blocks = np.zeros((2, *a.shape[:-2], half, half), a.dtype)
+    blocks[1, ..., -1, -1] = 1
+    blocks[0], blocks[1, ..., :rest, :rest] = a[..., :half, :half], a[..., half:, half:]
+    top, padded = lower_inverse(blocks)
     inverse = np.zeros_like(a)
-    top = inverse[..., :half, :half] = lower_inverse(a[..., :half, :half])
-    bottom = inverse[..., half:, half:] = lower_inverse(a[..., half:, half:])
-    inverse[..., half:, :half] = -(bottom @ (a[..., half:, :half] @ top))
+    inverse[..., :half, :half], inverse[..., half:, half:] = top, padded[..., :rest, :rest]
+    inverse[..., half:, :half] = -(inverse[..., half:, half:] @ (a[..., half:, :half] @ top))
     return inverse
