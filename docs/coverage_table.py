@@ -1,0 +1,47 @@
+"""Rewrites the table in coverage.md from tapelib's registry.
+
+Usage: python docs/coverage_table.py
+"""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from tapelib.core.overrides import FUNCTIONS, OPS, UFUNCS
+from tapelib.numpy._declare import DERIVATIVE_FREE
+from tapelib.scipy import linalg, special, stats
+
+PAGE = Path(__file__).with_name("coverage.md")
+TABLE = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
+
+
+def status(function):
+    if function in DERIVATIVE_FREE or (function in OPS and not OPS[function].differentiable):
+        return "Derivative-free"
+    if function in FUNCTIONS or function in UFUNCS:
+        return "Differentiable"
+    return None
+
+
+def rows():
+    """(module, status, names) for each row of the table."""
+    for module in (np, np.linalg, np.fft, np.emath):
+        found = {"Differentiable": [], "Derivative-free": [], None: []}
+        for name in sorted(set(module.__all__)):
+            if callable(function := getattr(module, name)):
+                found[status(function)].append(name)
+        title = "numpy.emath" if module is np.emath else module.__name__
+        yield from ((title, kind, names) for kind, names in found.items() if kind and names)
+    for module in (special, linalg, stats):
+        yield module.__name__.removeprefix("tapelib."), "Differentiable", sorted(module.__all__)
+
+
+def main():
+    lines = [f"| `{m}` | {kind} ({len(names)}) | {', '.join(names)} |\n" for m, kind, names in rows()]
+    table = "".join(["| Module | Kind | Names |\n|---|---|---|\n", *lines])
+    PAGE.write_text(TABLE.sub(table, PAGE.read_text("utf-8")), "utf-8")
+
+
+if __name__ == "__main__":
+    main()
