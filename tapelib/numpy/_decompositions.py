@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.core.operands import as_array, as_operand, is_inexact
+from tapelib.core.operands import as_array, as_operand
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._declare import UNSET, composite, unsupported
-from tapelib.numpy._linalg import require_square
+from tapelib.numpy._linalg import as_inexact, require_square
 from tapelib.numpy._reductions import in_dtype, squared_modulus
 from tapelib.ops import eigen, pseudoinverse, shapes, spectra
 from tapelib.ops import qr as qr_ops
@@ -17,20 +17,16 @@ from tapelib.ops.matmul import adjoint
 from tapelib.ops.table import Call, Draw, call
 
 # NumPy does not export its named tuples.
-_EigResult, _EighResult, _QRResult, _SVDResult = (
-    type(function(np.ones((1, 1))))
-    for function in (np.linalg.eig, np.linalg.eigh, np.linalg.qr, np.linalg.svd)
-)
-
-
-def _inexact(a: Any) -> Array:
-    a = as_array(a)
-    return a if is_inexact(a) else in_dtype(a, np.float64)
+_EigResult: Any = type(np.linalg.eig([[1]]))
+_EighResult: Any = type(np.linalg.eigh([[1]]))
+_QRResult: Any = type(np.linalg.qr([[1]]))
+_SVDResult: Any = type(np.linalg.svd([[1]]))
 
 
 @composite(np.linalg.eig, samples=eigen.general_samples)
 def eig(a: Any) -> Any:
-    return _EigResult(*eigen.eig(as_array(a)))
+    w, v = eigen.eig(as_array(a))
+    return _EigResult(w, eigen.checked_vectors(v, np.any(spectra.ties(w), -1)))
 
 
 @composite(np.linalg.eigvals, samples=eigen.general_samples)
@@ -110,7 +106,7 @@ def _truncates(rcond: Array, dtype: np.dtype[Any]) -> bool:
 
 def _with_a_small_value(draw: Draw, rows: int) -> Array:
     """A matrix with three columns, whose last singular value is about a quarter of the others."""
-    return draw(rows, 3) / 8 + np.eye(rows, 3, dtype=draw.dtype) * np.float32([4, 4, 1])
+    return draw(rows, 3) / 8 + (np.eye(rows, 3) * [4, 4, 1]).astype(draw.dtype)
 
 
 @composite(
@@ -123,7 +119,7 @@ def _with_a_small_value(draw: Draw, rows: int) -> Array:
     ],
 )
 def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = UNSET) -> Array:
-    a = _inexact(a)
+    a = as_inexact(a)
     if rcond is not None and rtol is not UNSET:
         raise InvalidValueError("`rtol` and `rcond` can't be both set.")
     if rcond is None:
@@ -149,7 +145,7 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = UNSE
     ],
 )
 def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Array, Array, Any, Array]:
-    a, b = _inexact(a), _inexact(b)
+    a, b = as_inexact(a), as_inexact(b)
     columns = shapes.reshape(b, (*b.shape, 1)) if b.ndim == 1 else b
     rcond = None if rcond is None else float(shapes.stop_gradient(as_operand(rcond)))
     truncating = rcond is not None and _truncates(rcond, a.dtype)

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.core.operands import as_array
+from tapelib.core.operands import as_array, is_inexact
 from tapelib.core.tensor import wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.numpy._declare import composite
 from tapelib.ops import determinant, linalg, shapes
+from tapelib.ops.casting import astype
 from tapelib.ops.matmul import adjoint
 from tapelib.ops.table import call
 
@@ -58,6 +59,11 @@ def cholesky(a: Any, /, *, upper: bool = False) -> Array:
 @composite(np.linalg.det, samples=lambda draw: [call(draw(3, 3)), call(draw(2, 2, 2))])
 def det(a: Any) -> Array:
     return determinant.det(as_array(a))
+
+
+def as_inexact(a: Any) -> Array:
+    a = as_array(a)
+    return a if is_inexact(a) else astype(a, np.float64)
 
 
 def require_square(a: Array) -> None:

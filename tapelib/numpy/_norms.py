@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.core.operands import as_array, is_inexact
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._declare import axes_of, composite, unsupported
-from tapelib.numpy._linalg import require_square
+from tapelib.numpy._linalg import as_inexact, require_square
 from tapelib.ops import euclidean, linalg, shapes
 from tapelib.ops.casting import astype
 from tapelib.ops.reductions import Axes, sum_over
@@ -19,11 +18,6 @@ from tapelib.ops.table import NONZERO, Call, Draw, call
 
 _VECTOR_ORDERS = (None, 2, 1, 0, np.inf, -np.inf, 3, 0.5, -1)
 _MATRIX_ORDERS = (None, "fro", "nuc", 1, -1, 2, -2, np.inf, -np.inf)
-
-
-def _inexact(x: Any) -> Array:
-    x = as_array(x)
-    return x if is_inexact(x) else astype(x, float)
 
 
 def _extreme(x: Array, axes: Any, ord: float) -> Array:
@@ -81,7 +75,7 @@ def _norm_samples(draw: Draw) -> list[Call]:
 
 @composite(np.linalg.norm, samples=_norm_samples)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
-    x = _inexact(x)
+    x = as_inexact(x)
     axes = axes_of(axis if axis is None or type(axis) is tuple else operator.index(axis), x.ndim)
     if len(axes) == 1 or (ord is None and axis is None):
         return _kept(_vector_norm(x, axes, ord), x, axes, keepdims)
@@ -101,7 +95,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     ],
 )
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Array:
-    x = _inexact(x)
+    x = as_inexact(x)
     axes = tuple(sorted(axes_of(axis, x.ndim)))
     return _kept(_vector_norm(x, axes, ord), x, axes, keepdims)
 
@@ -122,7 +116,7 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Array
     ],
 )
 def cond(x: Any, p: Any = None) -> Array:
-    x = _inexact(x)
+    x = as_inexact(x)
     if 0 in x.shape[-2:]:
         raise np.linalg.LinAlgError("cond is not defined on empty arrays")
     with np.errstate(all="ignore"):

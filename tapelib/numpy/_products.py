@@ -194,7 +194,7 @@ def cross(
     lengths = a.shape[-1], b.shape[-1]
     if lengths != (3, 3):
         # Vectors in the plane get whatever warning or error this version of NumPy has for them.
-        np.cross(*map(np.zeros, lengths))
+        np.cross(np.zeros(lengths[0]), np.zeros(lengths[1]))
     if lengths == (2, 2):
         return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
     a, b = _in_three_dimensions(a), _in_three_dimensions(b)

@@ -46,13 +46,12 @@ def _cofactors_of_diagonal(s: Array, directions: Array) -> Array:
     result = np.zeros((*s.shape, size), directions.dtype)
     for columns in itertools.permutations(rows):
         sign = (-1) ** sum(left > right for left, right in itertools.combinations(columns, 2))
-        factors = [weights, [..., *rows]]
+        factors: list[Array] = [weights, [..., *rows]]
         for row in rows[1:]:
             factors += [directions[..., row - 1, :, :], [..., row, columns[row]]]
-        if columns[0]:
-            result += sign * np.einsum(*factors, [..., 0, columns[0]])
-        else:
-            result[..., range(size), range(size)] += sign * np.einsum(*factors, [..., 0])
+        output: Array = [..., 0, columns[0]] if columns[0] else [..., 0]
+        place = ... if columns[0] else (..., range(size), range(size))
+        result[place] += sign * np.einsum(*factors, output)
     return result
 
 

@@ -11,7 +11,7 @@ from tapelib.ops.matmul import adjoint, product
 from tapelib.ops.rules import conjugate
 from tapelib.ops.spectra import overlaps, scaled
 from tapelib.ops.table import Call, Draw, call
-from tapelib.ops.zero_wins import over, times
+from tapelib.ops.zero_wins import over
 
 
 def hermitian_from(a: Array, triangle: str) -> Array:
@@ -102,19 +102,22 @@ def _left_vectors(v: Array) -> Array:
     """The inverse of `v`, or NaN if the matrix is defective, so that `v` is no basis."""
     inverse = inverse_or_nan(v)
     bounded = np.all(abs(inverse) < np.finfo(v.dtype).eps ** (-2 / 3), (-2, -1), keepdims=True)
-    return times(inverse, np.where(bounded, np.float32(1), np.float32("nan")))
+    return where(bounded, inverse, np.nan)
 
 
-def _eig_jvp(t: Array, out: Array) -> Array:
+def _eig_jvp(t: Array, a: Array, out: Array) -> Array:
     w, v = out
     coupling = product(_left_vectors(v), product(t, v))
-    dv = product(v, over(coupling, spectra.divisors(w, spectra.ties(w))))
+    tied = spectra.ties(w)
+    dv = product(v, over(coupling, spectra.divisors(w, tied)))
     # The vectors keep their unit length, and their largest entry stays real.
     rescaling = -np.real(overlaps(v, dv))
     if v.dtype.kind == "c":
         rescaling = rescaling + spectra.turn(dv, spectra.phase_weights(v, _pivots(v))) * 1j
     dw = spectra.column_sums(where(np.eye(w.shape[-1], dtype=bool), coupling, 0))
-    return dw, dv + scaled(v, rescaling)
+    # In a second derivative the shares of `v` and of its inverse cancel at a tie, NaN and all.
+    unknown = spectra.unknown_dependence(a, (*w.shape, 1))[..., 0]
+    return dw + where(np.any(tied, -1), unknown, 0), dv + scaled(v, rescaling)
 
 
 def _eig_vjp(g: Array, out: Array) -> Array:
@@ -146,4 +149,23 @@ eig = general(
     jvp=_eig_jvp,
     several_outputs=True,
     samples=general_samples,
+)
+
+
+def _checked_cotangent(g: Array, degenerate: Array) -> Array:
+    used = np.any(g != 0, -2)
+    spoilt = degenerate & (used | ~np.any(used))
+    return where(spoilt[..., None, :], np.nan, g)
+
+
+# The vectors of `eig` on their way to the caller. In `v * f(w) @ inv(v)` the shares of `v` and of
+# its inverse can cancel exactly at a tie, and that zero would win over the infinite slope. So tied
+# vectors pass for unused only if their cotangent is zero and that of some other vector is not.
+checked_vectors = general(
+    "checked_vectors",
+    lambda v, degenerate: v,
+    "v, degenerate",
+    vjp=(_checked_cotangent, None),
+    jvp=(lambda t: t, None),
+    samples=lambda draw: [call(draw(2, 2), np.zeros(2, bool))],
 )

@@ -9,7 +9,6 @@ from tapelib.ops.linalg import inverse_or_nan
 from tapelib.ops.logic import where
 from tapelib.ops.matmul import adjoint, product
 from tapelib.ops.table import call
-from tapelib.ops.zero_wins import times
 
 
 def _dependent_columns(r: Array) -> Array:
@@ -22,16 +21,12 @@ def _dependent_columns(r: Array) -> Array:
 _dependent = constant_valued(_dependent_columns, 1)
 
 
-def _nan_where(flags: Array, x: Array) -> Array:
-    return times(x, np.where(flags, np.float32("nan"), np.float32(1)))
-
-
 def _leading_inverse(r: Array) -> Array:
     """The inverse of the square part of `r`, with NaN in the columns where Q is arbitrary."""
     square = r[..., : r.shape[-2]]
     dependent = _dependent(square)
     identity = np.eye(r.shape[-2], dtype=r.dtype)
-    return _nan_where(dependent, inverse_or_nan(where(dependent, identity, square)))
+    return where(dependent, np.nan, inverse_or_nan(where(dependent, identity, square)))
 
 
 def _lower_part(x: Array) -> Array:
@@ -51,7 +46,7 @@ def _reflections(q: Array) -> tuple[Array, Array]:
     shifted = q - np.eye(rows, count, dtype=q.dtype)
     inverse = adjoint(inverse_or_nan(shifted[..., :count, :]))
     bounded = np.all(abs(inverse) < np.finfo(q.dtype).eps ** -0.5, (-2, -1), keepdims=True)
-    inverse = _nan_where(~bounded, inverse)
+    inverse = where(bounded, inverse, np.nan)
     return product(shifted, inverse), product(inverse, adjoint(q[..., count:, :]))
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.dispatch import apply
+from tapelib.core.keys import Shape
 from tapelib.core.op import Array
 from tapelib.core.tensor import Tensor
 from tapelib.ops import shapes
@@ -20,7 +21,7 @@ from tapelib.ops.logic import where
 from tapelib.ops.matmul import adjoint, product
 from tapelib.ops.reductions import sum_over
 from tapelib.ops.rules import Elementwise, Formula, General, Signature, conjugate
-from tapelib.ops.zero_wins import over, times
+from tapelib.ops.zero_wins import has_nan, over, times
 
 
 def resolution(dtype: np.dtype[Any]) -> float:
@@ -103,8 +104,18 @@ def turn_transposed(g_turn: Array, weights: Array) -> Array:
 
 
 _UNKNOWN_SLOPE = Elementwise(
-    "unknown_slope", np.zeros_like, [lambda: float("nan")], (times, over), promote=False
+    "unknown_slope", lambda x: x * 0, [lambda: float("nan")], (times, over), promote=False
 )
+
+
+def unknown_dependence(x: Array, shape: Shape) -> Array:
+    """Zeros of this shape, whose derivative by each entry of their matrix in `x` is NaN.
+
+    A matrix with a NaN in it gives NaN in place of the zeros.
+    """
+    # Once before the sum and once after the broadcast, so that in neither mode can terms cancel.
+    sums = matrix_sums(apply(_UNKNOWN_SLOPE, x))
+    return apply(_UNKNOWN_SLOPE, shapes.broadcast_to(sums, shape))
 
 
 def with_unknown_curvature(share: Array, g_values: Array, degenerate: Array) -> Array:
@@ -114,11 +125,9 @@ def with_unknown_curvature(share: Array, g_values: Array, degenerate: Array) -> 
     limit at a tie no rule can see. The vectors' NaN says so, unless f' is zero there and wins:
     `sum((w - 1) ** 2)` at the identity would get a finite Hessian that lacks those terms.
     """
-    if not isinstance(g_values, Tensor):
+    if not (isinstance(g_values, Tensor) or has_nan(g_values)):
         return share
-    # Once before the sum and once after the broadcast, so that in neither mode can terms cancel.
-    zeros = apply(_UNKNOWN_SLOPE, where(degenerate, g_values, 0))[..., None]
-    return share + apply(_UNKNOWN_SLOPE, shapes.broadcast_to(matrix_sums(zeros), share.shape))
+    return share + unknown_dependence(where(degenerate, g_values, 0)[..., None], share.shape)
 
 
 def op_for_rules(
