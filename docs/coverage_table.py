@@ -38,8 +38,9 @@ def rows():
 
 
 def main():
-    lines = [f"| `{m}` | {kind} ({len(names)}) | {', '.join(names)} |\n" for m, kind, names in rows()]
-    table = "".join(["| Module | Kind | Names |\n|---|---|---|\n", *lines])
+    table = "| Module | Kind | Names |\n|---|---|---|\n"
+    for module, kind, names in rows():
+        table += f"| `{module}` | {kind} ({len(names)}) | {', '.join(names)} |\n"
     PAGE.write_text(TABLE.sub(table, PAGE.read_text("utf-8")), "utf-8")
 
 

@@ -2,6 +2,7 @@
 
 import doctest
 import re
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -31,3 +32,11 @@ def test_page(page):
 @pytest.mark.parametrize("name", sorted(set(tl.__all__) - {"errors", "Tensor"}))
 def test_docstring(name):
     assert run(getattr(tl, name).__doc__, name, {"tl": tl, "np": np}), "it needs an example"
+
+
+def test_the_coverage_page_lists_the_whole_registry():
+    script = runpy.run_path(str(ROOT / "docs" / "coverage_table.py"))
+    lines = script["PAGE"].read_text(encoding="utf-8").splitlines()
+    for module, kind, names in script["rows"]():
+        [row] = [line for line in lines if line.startswith(f"| `{module}` | {kind} ")]
+        assert set(names) <= set(re.findall(r"\w+", row)), "run docs/coverage_table.py"

@@ -85,6 +85,8 @@ def test_a_call_that_succeeds_has_the_right_derivative(original, drop_in, name):
                 values, slopes = plain(*xs), directional_derivative(plain, xs, vs, 1e-6)
             except Exception:
                 continue
+            if name == "polydiv" and pattern[-1] is KINDS[-1]:
+                continue  # A divisor that starts with zero, for which NumPy's result is noise.
             for module in (original, drop_in):
                 try:
                     outputs, tangents = tl.jvp(calling(getattr(module, name), pattern), xs, vs)

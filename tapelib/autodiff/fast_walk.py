@@ -31,7 +31,7 @@ class FastWalk(Walk):
 
             if dtype is not real and in_haste and dtype.kind == "f":
                 real = dtype
-            shortcuts = op.shortcuts if dtype is real else None
+            shortcuts: Any = op.shortcuts if dtype is real else None
             for position, pull in steps:
                 key = keys[position]
                 if shortcuts is None or key.dtype is not dtype or key.shape != shape:

@@ -57,7 +57,7 @@ class Op:
         # For `FastWalk`, which finds instance attributes soonest. An op is plain if the walk has
         # nothing to do but call its pulls. A shortcut replaces a pull when operand and output are
         # real and alike and zero need not win: it is a quicker pull, or the place of the partial.
-        self.plain = not self.several_outputs
+        self.plain = False
         self.shortcuts: list[Pull | int | None] | None = None
         # For the fast paths, as plain tuples: the plans for the first, second and both operands.
         self.quick_plans: list[tuple[Any, ...]] = []
@@ -82,6 +82,7 @@ class Op:
     def plan(self, tracked: tuple[bool, ...]) -> Plan:
         plan = self._plans.get(tracked)
         if plan is None:
+            self.plain = not (self.several_outputs or self.common or self.hands_down is not None)
             positions = [position for position, flag in enumerate(tracked) if flag]
             places = {place for position in positions for place in self.reads(position)}
             first_operand = 1 + self.param_count

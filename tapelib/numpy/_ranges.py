@@ -165,7 +165,7 @@ def meshgrid(
 @composite(np.kaiser, samples=lambda draw: [call(5, draw()), call(1, draw())], real_only=True)
 def kaiser(M: Any, beta: Any) -> Array:
     length = plain(M)
-    if length <= 1:
+    if length <= 0 or length == 1:
         return created(np.kaiser(length, 0))
     beta = converted(as_array(beta), np.float64)
     centre = (length - 1) / 2

@@ -205,6 +205,6 @@ def rot90(m: Any, k: Any = 1, axes: Any = (0, 1)) -> Array:
     if len(axes) != 2:
         raise InvalidValueError("len(axes) must be 2.")
     first, second = axes_of(tuple(axes), m.ndim)
-    turns = plain(k) % 4
-    flipped = np.flip(m, [(), (second,), (first, second), (first,)][int(turns)])
+    turns = operator.index(plain(k)) % 4
+    flipped = np.flip(m, [(), (second,), (first, second), (first,)][turns])
     return np.swapaxes(flipped, first, second) if turns % 2 else flipped

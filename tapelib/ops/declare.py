@@ -77,7 +77,7 @@ def linear(
     """
     names = Signature(signature)
     op = Linear(name, kernel, names, _each(transpose))
-    op.hands_down, op.plain = hands_down, hands_down is None
+    op.hands_down = hands_down
     if keeps_shape:
         op.shortcuts = [op.pull(0)]
     return _declare(op, names, samples, real_only)
@@ -103,7 +103,7 @@ def general(
     """
     names = Signature(signature)
     op = General(name, kernel, names, _each(vjp), _each(jvp), common)
-    op.several_outputs, op.plain = several_outputs, not several_outputs and common is None
+    op.several_outputs = several_outputs
     if ufunc is not None:
         _hook_up(ufunc, op, ufunc.nin)
     return _declare(op, names, samples, real_only)
