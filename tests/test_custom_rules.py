@@ -371,3 +371,13 @@ def test_a_rule_reads_variables_as_its_function_did():
         y = layer(x)
     w.assign(10.0)
     assert tape.gradient(y, [x, w]) == [2, 3]
+
+
+def test_an_integer_output_is_not_tracked():
+    ranked = tl.primitive(lambda x: (x, np.argsort(x)), lambda g, out, x: g[0])
+
+    def f(x):
+        values, order = ranked(x)
+        return np.arange(3.0)[order + 1] @ values
+
+    assert tl.grad(f)(X).tolist() == [2, 1]

@@ -130,8 +130,10 @@ class FastAccumulator(Accumulator):
     def binary(self, op: Op, x: Any, y: Any) -> Tensor:
         if type(x) is complex or type(op) is Linear:
             return super().binary(op, x, y)
-        (a, x_key), (b, y_key) = unpack(x), unpack(y)
-        x_term, y_term = self._raw_tangent(x_key), self._raw_tangent(y_key)
+        a, x_key = (x._value, x._key) if type(x) is Tensor and x._view is None else unpack(x)
+        b, y_key = (y._value, y._key) if type(y) is Tensor and y._view is None else unpack(y)
+        x_term = x_key and self._raw_tangent(x_key)
+        y_term = y_key and self._raw_tangent(y_key)
         if x_term is _GENERAL or y_term is _GENERAL or (x_term is None and y_term is None):
             return dispatch(current(), op, (x_key, y_key), (a, b), ())
         out = self._output(op.small_kernel(a, b))

@@ -127,7 +127,8 @@ class Recorder(Handler):
             family = tuple(Key(out.shape, out.dtype) for out in outs)
             for position, out in enumerate(outs):
                 out._key = SiblingKey(family, position)
-        return [self.adopt(out) for out in outs]
+        # An integer output has a key, as part of its family, but nobody tracks it.
+        return [self.adopt(out) if out.dtype.kind in "fc" else out._key for out in outs]  # type: ignore[misc]
 
     def enrol(self, key: Key) -> None:
         """Become a watcher of a value that already exists."""

@@ -95,15 +95,19 @@ def _run_on_all_threads(work: Callable[[], None]) -> None:
 def for_large_arrays(ufunc: np.ufunc, kernel: Callable[..., Array]) -> Callable[..., Array]:
     """`kernel`, or for large operands of one shape its `ufunc` on several threads."""
 
-    def any_size(x: Array, *others: Array) -> Array:
-        lead = x if type(x) is np.ndarray or not others else others[0]
-        if type(lead) is np.ndarray and lead.size >= LARGE:
-            operands = (x, *others)
-            if lead.flags.c_contiguous and all(can_split(a, lead.shape) for a in operands):
-                return _ufunc_on_threads(ufunc, operands, lead.shape)
-        return kernel(x, *others) if others else kernel(x)
+    def unary(x: Array) -> Array:
+        if type(x) is np.ndarray and x.size >= LARGE and x.flags.c_contiguous:
+            return _ufunc_on_threads(ufunc, [x], x.shape)
+        return kernel(x)
 
-    return any_size
+    def binary(x: Array, y: Array) -> Array:
+        lead = x if type(x) is np.ndarray else y
+        large = type(lead) is np.ndarray and lead.size >= LARGE and lead.flags.c_contiguous
+        if large and can_split(x, lead.shape) and can_split(y, lead.shape):
+            return _ufunc_on_threads(ufunc, [x, y], lead.shape)
+        return kernel(x, y)
+
+    return unary if ufunc.nin == 1 else binary
 
 
 def _ufunc_on_threads(ufunc: np.ufunc, operands: Sequence[Array], shape: Shape) -> Array:

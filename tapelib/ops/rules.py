@@ -12,6 +12,7 @@ operands and params by name, `out`, and two that cost nothing to keep:
 
 import functools
 from collections.abc import Callable, Collection, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,7 +63,7 @@ class Rule:
         Spelling the call out, as `dataclasses` does, makes it five times as fast as picking the
         arguments each time.
         """
-        return eval(f"lambda {source}", {"formula": self.formula, **names})
+        return eval(_lambda_code(source), {"formula": self.formula, **names})
 
     @functools.cached_property
     def _at_position(self) -> Callable[[int], Pull]:
@@ -70,6 +71,11 @@ class Rule:
 
     def for_operand(self, position: int) -> Pull:
         return self._at_position(position)
+
+
+@functools.cache
+def _lambda_code(source: str) -> CodeType:
+    return compile(f"lambda {source}", "<rule>", "eval")
 
 
 def conjugate(x: Array) -> Array:
