@@ -66,3 +66,13 @@ def test_other_names_are_scipys():
         tl.jacobian(tl.scipy.linalg.logm)(np.eye(2))
     for module in (tl, tl.scipy, tl.scipy.special):
         assert not hasattr(module, "no_such_name")
+
+
+def test_other_subpackages_are_scipys_own():
+    import scipy.spatial.distance
+    from tapelib.scipy.spatial import distance
+    from tapelib.scipy.spatial.distance import cdist
+
+    assert (distance, cdist) == (scipy.spatial.distance, scipy.spatial.distance.cdist)
+    with pytest.raises(ModuleNotFoundError):
+        import tapelib.scipy.nothing  # noqa: F401

@@ -7,24 +7,28 @@ from tapelib.core.chain import Recorder, check_confinement, current
 from tapelib.core.keys import Key
 from tapelib.errors import ConversionError
 
+_WRITABLE = (
+    "To write tensors into an array, create it with np.zeros(shape, like=t) or np.zeros_like(t), "
+    "or `import tapelib.numpy as np`. There, np.array(a) also converts a float array that is still "
+    "plain, such as a random draw or np.arange(n) * dx."
+)
 TO_ARRAY = (
     "to a plain ndarray",
-    "This happens in np.array([t, u]), np.asarray(t), a.dot(t) and a[:] = t, when a list of "
-    "tensors is passed to NumPy, and inside SciPy and compiled code. Write np.stack([t, u]) or "
-    "a @ t, create arrays with np.zeros_like(t), or import tapelib.numpy and tapelib.scipy in "
-    "place of numpy and scipy. For np.float64(t), write t.astype(np.float64). To use other code, "
-    "give it a rule with tl.primitive. To drop the derivative on purpose, call t.numpy().",
+    "For np.array([t, u]), np.asarray(t) or a list of tensors, write np.stack([t, u]) or use "
+    "tapelib.numpy; for a.dot(t), a @ t; for np.float64(t), t.astype(np.float64); for a sparse "
+    f"matrix, A.toarray() @ t. {_WRITABLE} A function that converts its argument itself needs a "
+    "rule: use that of tapelib.scipy if it has one, or give one with tl.primitive. To drop the "
+    "derivative on purpose, call t.numpy().",
 )
 TO_NUMBER = (
     "to a Python number",
-    "This happens in float(t), math.sin(t) and a[i] = t. Write np.sin(t), or create the array "
-    "with np.zeros(n, like=t) or `import tapelib.numpy as np`. To drop the derivative on "
-    "purpose, call t.item().",
+    "This happens in float(t), math.sin(t), '%f' % t and a[i] = t. Write np.sin(t), and print "
+    f"with an f-string. {_WRITABLE} To drop the derivative on purpose, call t.item().",
 )
 INTO_ARRAY = (
     "into a plain ndarray",
-    "This happens in a += t, out=a, np.add.at(a, i, t) and np.copyto(a, t). Write a = a + t, or "
-    "create the array with np.zeros(shape, like=t) or `import tapelib.numpy as np`.",
+    "This happens in a += t, out=a, np.add.at(a, i, t) and np.copyto(a, t). You can write "
+    f"a = a + t. {_WRITABLE}",
 )
 INTO_INTEGERS = (
     "into an integer or boolean array",

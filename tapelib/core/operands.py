@@ -51,7 +51,7 @@ def as_operand(value: Any) -> Array:
             return array
     raise NotAnOperand(
         f"Expected numbers, but got {describe(value)}. Convert it first, for instance with "
-        "np.asarray(value, dtype=float)."
+        "np.asarray(value, dtype=float), or A.toarray() for a sparse matrix."
     )
 
 

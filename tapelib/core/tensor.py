@@ -169,7 +169,10 @@ class Tensor(ArrayMethods):
         value = self._convert(conversions.TO_ARRAY)
         if copy is False:
             raise InvalidValueError("A Tensor does not share its memory: allow a copy.")
-        return np.array(value, dtype)
+        array = np.array(value, dtype)
+        # Whoever asked for no copy may mean to write to the tensor, and must not fail silently.
+        array.flags.writeable = bool(copy)
+        return array
 
     def __float__(self) -> float:
         return float(self._convert(conversions.TO_NUMBER))

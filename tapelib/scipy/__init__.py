@@ -14,6 +14,8 @@ except ImportError as error:
         "tapelib.scipy needs SciPy. Install the extra `scipy`: pip install 'tapelib[scipy]'."
     ) from error
 
+from tapelib.scipy import _aliases  # noqa: F401
+
 __all__ = ["linalg", "special", "stats"]
 
 
