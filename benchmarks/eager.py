@@ -79,7 +79,7 @@ def compare(title, workloads, jobs_for, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="the workloads to run; all by default")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=21)
     options = parser.parse_args()
     small, large = (
         [workload for workload in group if workload.__name__ in options.names or not options.names]

@@ -63,8 +63,9 @@ def test_printing_detaching_and_questions_always_work():
 def test_no_plain_array_shares_a_tensors_memory():
     source = np.ones(2)
     x = tl.constant(source)
-    for array in (source, x.numpy(), np.array(x), np.from_dlpack(x)):
+    for array in (source, x.numpy(), np.array(x)):
         array[0] = 9
+    assert not np.shares_memory(np.from_dlpack(x), x._value)
     with pytest.raises(ValueError, match="read-only"):
         np.asarray(x)[0] = 9
     assert x.tolist() == [1, 1]

@@ -50,9 +50,20 @@ def reaching_tensors(function):
     return call
 
 
+# Where releases of NumPy or SciPy differ in something that their documentation leaves open.
+SPECIFIED_PART = {
+    "numpy.linalg.cond": np.real,
+    "scipy.linalg.cho_factor": lambda result: (np.tril if result[1] else np.triu)(result[0]),
+}
+
+
 def cases(name, dtype):
     declared = TABLE[name]
-    function = reaching_tensors(declared.function)
+    whole, part = reaching_tensors(declared.function), SPECIFIED_PART.get(name, lambda y: y)
+
+    def function(*args, **kwargs):
+        return part(whole(*args, **kwargs))
+
     found = [Case(function, tuple(call)) for call in declared.samples(Draw(0, dtype))]
     assert found, "a declaration needs at least one sample"
     return found

@@ -474,8 +474,8 @@ def test_small_reads_and_writes_do_not_touch_the_whole_array():
 
 def test_every_public_name_of_ndarray_is_supported_or_refused():
     refused = set()
-    # These two belong to the Array API, and are tested with it.
-    for name in set(dir(numpy.ndarray)) - {"device", "to_device"}:
+    # Two belong to the Array API, and are tested with it. NumPy 2.3 removed the third.
+    for name in set(dir(numpy.ndarray)) - {"device", "to_device", "tostring"}:
         if not name.startswith("_"):
             try:
                 attribute = getattr(tl.constant(VALUES), name)

@@ -50,7 +50,7 @@ for _name in """
 """.split():  # noqa: SIM905
     _declare_constant(getattr(np, _name))
 
-derivative_free(np.fromfile, np.fromstring, np.genfromtxt, np.load, np.loadtxt)
+derivative_free(np.fromfile, np.genfromtxt, np.load, np.loadtxt)
 
 
 def _filled(target: NDArray[Any], fill_value: Any) -> Array:
