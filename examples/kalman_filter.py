@@ -8,10 +8,10 @@ Usage: python examples/kalman_filter.py
 
 import numpy
 from scipy.optimize import minimize
-from tapelib.scipy import linalg, stats
 
 import tapelib as tl
 import tapelib.numpy as np
+from tapelib.scipy import linalg, stats
 
 NAMES = ["frequency", "damping", "forcing", "sensor noise"]
 TRUTH = [2.0, 0.15, 0.8, 0.2]

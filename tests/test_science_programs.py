@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 import scipy
-import tapelib.scipy
 
 import tapelib as tl
 import tapelib.numpy
+import tapelib.scipy
 from tests.numerical import assert_close, directional_derivative, numerical_gradient
 from tests.science_programs import PROGRAMS
 
