@@ -474,8 +474,9 @@ def test_small_reads_and_writes_do_not_touch_the_whole_array():
 
 def test_every_public_name_of_ndarray_is_supported_or_refused():
     refused = set()
-    # Two belong to the Array API, and are tested with it. NumPy 2.3 removed the third.
-    for name in set(dir(numpy.ndarray)) - {"device", "to_device", "tostring"}:
+    tested_with_the_array_api = {"device", "to_device"}
+    removed_by_numpy = {"itemset", "newbyteorder", "ptp", "tostring"}
+    for name in set(dir(numpy.ndarray)) - tested_with_the_array_api - removed_by_numpy:
         if not name.startswith("_"):
             try:
                 attribute = getattr(tl.constant(VALUES), name)

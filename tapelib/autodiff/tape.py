@@ -1,7 +1,7 @@
 """The tape: what reverse mode writes down while ops run.
 
 It is two dictionaries. The TensorTape says which op made each tracked tensor, and the OpTape
-holds an entry for each of those ops. `tapelib.autodiff.backward` walks the entries.
+holds an entry for each of those ops. `tapelib.autodiff.walk` walks the entries.
 
 An entry holds the keys of its inputs and only the ids of its outputs. So it lasts until no tensor
 and no later entry needs any of its outputs, and then lets go of its inputs in turn.
