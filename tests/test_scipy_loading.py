@@ -52,7 +52,7 @@ def test_everything_else_works_without_scipy():
         try:
             import tapelib.scipy
         except ImportError as error:
-            assert "tapelib[scipy]" in str(error)
+            assert ".[scipy]" in str(error)
         else:
             raise AssertionError
         """

@@ -11,7 +11,7 @@ try:
     import scipy as _scipy
 except ImportError as error:
     raise ImportError(
-        "tapelib.scipy needs SciPy. Install the extra `scipy`: pip install 'tapelib[scipy]'."
+        "tapelib.scipy needs SciPy. Install the extra `scipy`: in a clone, pip install '.[scipy]'."
     ) from error
 
 from tapelib.scipy import _aliases  # noqa: F401
