@@ -10,6 +10,7 @@ from tapelib.core.chain import Chain, Recorder
 from tapelib.core.conversions import is_tracked, surface_refusal
 from tapelib.core.keys import Key, Keys
 from tapelib.core.op import Op, Params, Values
+from tapelib.core.operands import is_inexact
 from tapelib.core.snapshots import snapshot
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
@@ -54,7 +55,7 @@ class BodyScope(Recorder):
     ) -> None:
         if sum(map(self.meet, values, keys)):
             outputs = self.adopt_all(out) if op.several_outputs else [self.adopt(out)]
-            self.accounted_for.update(key.id for key in outputs if key.dtype.kind in "fc")
+            self.accounted_for.update(key.id for key in outputs if is_inexact(key))
 
     def meet(self, value: Any, key: Key | None) -> bool:
         """Note that the body uses this value, and return whether it is tracked."""

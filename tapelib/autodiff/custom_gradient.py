@@ -11,7 +11,7 @@ from tapelib import nest
 from tapelib.autodiff.body_scope import BodyScope, frozen, name_of, refuse_tracked_keywords
 from tapelib.autodiff.custom_op import CustomOp
 from tapelib.core.chain import Handler, Recorder, current
-from tapelib.core.operands import describe, is_numeric
+from tapelib.core.operands import describe, is_inexact, is_numeric
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError
@@ -122,7 +122,7 @@ class _VariableScope(BodyScope):
         self.variables: dict[int, Variable] = {}
 
     def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
-        if variable.trainable and variable.dtype.kind in "fc":
+        if variable.trainable and is_inexact(variable):
             self.variables[variable._key.id] = variable
             self.allow(snapshot._key)
         return snapshot

@@ -45,9 +45,9 @@ def _fits(entry: Entry, shape: Shape, cotangents: dict[int, Array], stops: Colle
 def shares_from(run: list[Entry], cotangents: dict[int, Array]) -> list[tuple[Array, Key]]:
     """Take the cotangents of the run's outputs, and return the shares of its inputs."""
     entering = {entry[4]: cotangents.pop(entry[4]) for entry in run if entry[4] in cotangents}
-    leaving: dict[int, Key] = {}
+    inputs = {key.id: key for entry in run for key in entry[2] if key is not None}
 
-    def walk(part: slice) -> list[Array]:
+    def walk(part: slice) -> dict[int, Array]:
         found = {tensor_id: blocks.split(g, part) for tensor_id, g in entering.items()}
         keys: Any
         for _, steps, keys, saved, out_id, _, _ in run:
@@ -56,12 +56,10 @@ def shares_from(run: list[Entry], cotangents: dict[int, Array]) -> list[tuple[Ar
                 continue
             saved = tuple([blocks.split(array, part) for array in saved])
             for position, pull in steps:
-                key = leaving[keys[position].id] = keys[position]
+                key = keys[position]
                 share = g if pull is None else fit_dtype(pull(g, saved, key), key)
                 found[key.id] = found[key.id] + share if key.id in found else share
-        order[:] = found
-        return list(found.values())
+        return found
 
-    order: list[int] = []
     shares = blocks.by_blocks(walk, run[0][5])
-    return [(share, leaving[tensor_id]) for share, tensor_id in zip(shares, order, strict=True)]
+    return [(share, inputs[tensor_id]) for tensor_id, share in shares.items()]

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.core.operands import is_inexact
+
 
 def same_results(arrays: list[Any], originals: list[Any]) -> bool:
     """Whether two runs gave the same results, up to the rounding that BLAS threads can change."""
@@ -11,7 +13,7 @@ def same_results(arrays: list[Any], originals: list[Any]) -> bool:
         return False
     for array, original in zip(arrays, originals, strict=True):
         if not np.array_equal(array, original, equal_nan=True):
-            if original.dtype.kind not in "fc":
+            if not is_inexact(original):
                 return False
             scale = np.max(np.abs(original), initial=0, where=np.isfinite(original))
             slack = 64 * np.finfo(original.dtype).eps * scale

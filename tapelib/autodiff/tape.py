@@ -115,11 +115,15 @@ class Tape(Recorder):
         self.op_tape.clear()
         self.watched_ids.clear()
 
+    def entries(self) -> list[Entry]:
+        """All the entries, oldest first."""
+        return list(self.op_tape.values())
+
     def take_entries(self, targets: Iterable[int], sources: Collection[int]) -> list[Entry]:
         """Empty the tape, and return the entries that a walk from `targets` to `sources` needs."""
         # Every entry leads to a watched tensor, so the usual request needs no search.
         if self.watched_ids.issubset(sources):
-            entries = list(self.op_tape.values())
+            entries = self.entries()
         else:
             entries = self.entries_between(targets, sources)
         self.clear()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.core.operands import as_array
+from tapelib.core.operands import as_array, is_inexact
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._declare import UNSET, axes_of, composite, unsupported
 from tapelib.ops import reductions, scans, shapes
@@ -31,7 +31,7 @@ def in_dtype(a: Array, dtype: Any) -> Array:
 
 def as_floats(a: Array) -> Array:
     """`a`, in float64 if it holds integers or booleans."""
-    return a if a.dtype.kind in "fc" else astype(a, np.float64)
+    return a if is_inexact(a) else astype(a, np.float64)
 
 
 def flattened(a: Array) -> Array:
@@ -168,7 +168,7 @@ def _count(a: Array, axis: Any, keepdims: Any, where: Any) -> Array:
 def _for_averaging(a: Array, dtype: Any) -> tuple[Array, Any]:
     """`a` in the dtype to add it up in, and the dtype of the result."""
     if dtype is None:
-        dtype = a.dtype if a.dtype.kind in "fc" else np.float64
+        dtype = a.dtype if is_inexact(a) else np.float64
     return in_dtype(a, np.promote_types(dtype, np.float32)), dtype
 
 
@@ -269,7 +269,7 @@ def _running(ufunc: np.ufunc, a: Any, axis: Any, dtype: Any) -> Array:
     a = in_dtype(as_array(a), dtype)
     if axis is None or not a.ndim:
         a, axis = flattened(a), axis or 0
-    if a.dtype.kind not in "fc":
+    if not is_inexact(a):
         # Small integers are widened, unless a dtype was asked for.
         a = in_dtype(a, ufunc.reduce(np.ones(1, a.dtype)).dtype)
     return in_dtype(scans.accumulate(ufunc, a, *axes_of(axis, a.ndim)), dtype)

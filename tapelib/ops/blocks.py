@@ -10,6 +10,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -45,18 +46,18 @@ def split(array: Array, part: slice) -> Array:
     return array.reshape(-1)[part] if type(array) is np.ndarray and array.ndim else array
 
 
-def by_blocks(compute: Callable[[slice], Sequence[Array]], shape: Shape) -> list[Array]:
-    """Arrays of this shape, put together from what `compute` gives for each flat slice."""
+def by_blocks(compute: Callable[[slice], dict[Any, Array]], shape: Shape) -> dict[Any, Array]:
+    """Named arrays of this shape, put together from what `compute` gives for each flat slice."""
     firsts = compute(slice(_BLOCK))
-    results = [np.empty(shape, first.dtype) for first in firsts]
+    results = {name: np.empty(shape, first.dtype) for name, first in firsts.items()}
     # Shared, so that a thread which is kept waiting leaves its blocks to the others.
     starts = iter(range(0, math.prod(shape), _BLOCK))
 
     def work() -> None:
         for start in starts:
             part = slice(start, start + _BLOCK)
-            for result, block in zip(results, compute(part) if start else firsts, strict=True):
-                split(result, part)[...] = block
+            for name, block in (compute(part) if start else firsts).items():
+                split(results[name], part)[...] = block
 
     _run_on_all_threads(work)
     return results

@@ -87,7 +87,7 @@ def _reverse(call: Selection, inputs: Inputs) -> Blocks:
 
 
 def _walk_rows(returned: Nest, tape: Tape, inputs: Inputs) -> Blocks:
-    outputs, entries = outputs_from(returned), list(tape.op_tape.values())
+    outputs, entries = outputs_from(returned), tape.entries()
     return returned, outputs, [jacobians(entries, ensure_key(y), inputs.keys) for y in outputs]
 
 

@@ -67,7 +67,7 @@ def value_and_grad(
         returned, aux = _split_aux(returned) if has_aux else (returned, None)
         value = _scalar(returned)
         seeds = [] if value._key is None else [(value._key, wrap(value._key.dtype.type(1)))]
-        entries = list(tape.op_tape.values())
+        entries = tape.entries()
         # With the tape gone, the keys have nobody to tell as the walk lets go of them.
         del tape
         plain = inputs.plain
@@ -140,7 +140,7 @@ def vjp(f: Callable[..., Any], *primals: Nest) -> tuple[Any, Callable[[Nest], tu
     inputs = Inputs(primals)
     returned, tape = record(lambda arguments: f(*arguments), inputs)
     outputs = outputs_from(returned)
-    entries, sources = list(tape.op_tape.values()), inputs.keys
+    entries, sources = tape.entries(), inputs.keys
     # Both nests are copied now, since their owners may change them before the pullback runs.
     output_nest, source_nest = like(returned, outputs), nest.rebuild(primals, sources)
     plain_primals = holds_no_tensor(primals)
