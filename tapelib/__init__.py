@@ -41,6 +41,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _Any:
-    if name == "scipy":
+    if name in ("debug", "scipy", "testing"):
         return _load(name)
     raise AttributeError(f"module 'tapelib' has no attribute {name!r}")

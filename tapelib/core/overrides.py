@@ -34,8 +34,10 @@ OPERATIONS: dict[str, Callable[..., Any]] = {}
 # By name: the parts of tapelib that are imported on first use, being slow to load or optional.
 LAZY = {
     "array_api": "tapelib.numpy._array_api",
+    "debug": "tapelib.debug",
     "scipy": "tapelib.scipy",
     "scipy.special": "tapelib.scipy.special",
+    "testing": "tapelib.testing",
 }
 
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapelib.core.dispatch import apply
+from tapelib.core.frames import RULE_FILENAME
 from tapelib.core.op import Array, Op, Pull, Saved
 from tapelib.core.operands import PYTHON_SCALARS
 
@@ -75,7 +76,7 @@ class Rule:
 
 @functools.cache
 def _lambda_code(source: str) -> CodeType:
-    return compile(f"lambda {source}", "<rule>", "eval")
+    return compile(f"lambda {source}", RULE_FILENAME, "eval")
 
 
 def conjugate(x: Array) -> Array:
