@@ -93,7 +93,7 @@ class Inputs:
 
     def call(self, f: Callable[[Nest], Any], recorder: Recorder) -> Any:
         """`f` of the inputs, while `recorder` records. It may write to the tensors it gets."""
-        arguments = _arrange(self.primals, map(wrap, self.values, self.keys))
+        arguments = arrange(self.primals, map(wrap, self.values, self.keys))
         token = RUNNING.set((*RUNNING.get(), recorder))
         recorder.confined = True
         recorder.enter()
@@ -136,12 +136,12 @@ class _NumberTuple(_NumPyHooks, tuple[Any, ...]):
 _HOOKED = frozenset({_NumberList, _NumberTuple})
 
 
-def _arrange(primals: Nest, tensors: Any) -> Nest:
+def arrange(primals: Nest, tensors: Any) -> Nest:
     if type(primals) is np.ndarray:
         return next(tensors)
     if type(primals) not in (list, tuple):
         return _without_stale_attributes(nest.rebuild(primals, tensors))
-    items = [_arrange(item, tensors) for item in primals]
+    items = [arrange(item, tensors) for item in primals]
     if SCALARS.issuperset(map(type, primals)) or _HOOKED.issuperset(map(type, items)):
         return _NumberList(items) if type(primals) is list else _NumberTuple(items)
     return type(primals)(items)

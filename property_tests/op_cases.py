@@ -1,0 +1,80 @@
+"""The samples of every declared op and composite, as functions of their float arrays."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import tapelib as tl
+from tapelib import nest
+from tapelib.core.overrides import FUNCTIONS
+from tapelib.ops.table import TABLE, Draw
+from tapelib.scipy import linalg, special, stats  # noqa: F401
+
+
+def is_inexact(leaf):
+    return isinstance(leaf, (np.ndarray, np.generic, tl.Tensor)) and leaf.dtype.kind in "fc"
+
+
+class Case(NamedTuple):
+    """One sample call, as a function of its float and complex arrays."""
+
+    function: object
+    call: tuple
+
+    @property
+    def inputs(self):
+        return tuple(leaf for leaf in nest.leaves(self.call) if is_inexact(leaf))
+
+    def whole_result(self, *inputs):
+        # Copies, because the function may be one that writes to its arguments.
+        remaining = (x.copy() for x in inputs)
+        args, kwargs = nest.map_leaves(lambda x: next(remaining) if is_inexact(x) else x, self.call)
+        result = self.function(*args, **kwargs)
+        return args[0] if result is None else result
+
+    def __call__(self, *inputs):
+        return [leaf for leaf in nest.leaves(self.whole_result(*inputs)) if is_inexact(leaf)]
+
+
+def reaching_tensors(function):
+    """NumPy's own function for plain arrays, and tapelib's wherever in the call a tensor is."""
+
+    def call(*args, **kwargs):
+        tensors = [leaf for leaf in nest.leaves((args, kwargs)) if isinstance(leaf, tl.Tensor)]
+        if tensors and function in FUNCTIONS:
+            return tensors[0].__array_function__(function, (), args, kwargs)
+        return function(*args, **kwargs)
+
+    return call
+
+
+# Where releases of NumPy or SciPy differ in something that their documentation leaves open.
+SPECIFIED_PART = {
+    "numpy.linalg.cond": np.real,
+    "scipy.linalg.cho_factor": lambda result: (np.tril if result[1] else np.triu)(result[0]),
+}
+
+
+def cases(name, dtype, seed=0):
+    declared = TABLE[name]
+    whole, part = reaching_tensors(declared.function), SPECIFIED_PART.get(name, lambda y: y)
+
+    def function(*args, **kwargs):
+        return part(whole(*args, **kwargs))
+
+    found = [Case(function, tuple(call)) for call in declared.samples(Draw(seed, dtype))]
+    assert found, "a declaration needs at least one sample"
+    return found
+
+
+def table(*dtypes):
+    return pytest.mark.parametrize(
+        ("name", "dtype"),
+        [
+            (name, dtype)
+            for name, declared in TABLE.items()
+            for dtype in dtypes
+            if not (declared.real_only and dtype.startswith("complex"))
+        ],
+    )

@@ -1,0 +1,70 @@
+"""Narrowing a fault down: to one entry of a higher derivative, and to one op."""
+
+import bisect
+
+import numpy as np
+
+from tapelib.testing._layout import Vector
+from tapelib.testing._search import Probe
+from tapelib.testing._steps import Step, differing_constants, first_steps, steps_at
+from tapelib.testing._subject import BlackBox, Subject, halves
+from tapelib.testing._verdict import Finding, judge
+
+Path = list[tuple[str, Vector]]
+
+
+def path_to(subject: Subject) -> Path:
+    """The modes and seeds that lead from the user's function to this derivative of it."""
+    return [*path_to(subject.origin[0]), subject.origin[1:]] if subject.origin else []
+
+
+def with_single_entries(fault: Finding) -> Finding:
+    """The same fault with one entry in each seed, so that its numbers are partial derivatives."""
+    path = path_to(fault.subject)
+
+    def subject_for(level: int, seed: Vector) -> Subject:
+        subject = fault.subject.original
+        for mode, part in (*path[:level], (path[level][0], seed), *path[level + 1 :]):
+            subject = subject.derivative(mode, part)
+        return subject
+
+    def gap(subject: Subject) -> float:
+        expected = subject.ladder(fault.direction, [fault.output]).estimate().slope[0]
+        actual = subject.slope(fault.mode, subject.point, fault.direction, fault.output)
+        return float(np.nan_to_num(abs(actual - expected), nan=np.inf))
+
+    for level, (mode, seed) in enumerate(path):
+        while parts := halves(seed):
+            gaps = [gap(subject_for(level, part)) for part in parts]
+            seed = parts[int(np.argmax(gaps))]
+        found = judge(subject_for(level, seed), fault.mode, fault.direction, fault.output)
+        if found and found.is_fault:
+            fault, path[level] = found, (mode, seed)
+    return fault
+
+
+def culprit(fault: Finding) -> tuple[Step | None, bool]:
+    """The first op whose result has the fault, and whether one of its operands was detached.
+
+    If no op has it, the derivative was lost after the last one that carried it.
+    """
+    original = fault.subject.original
+    steps = steps_at(original, original.point)
+    if isinstance(original, BlackBox):
+        return None, False
+
+    def has_fault(number: int) -> bool:
+        subject, random = first_steps(original, number + 1), np.random.default_rng(0)
+        for mode, seed in path_to(fault.subject):
+            own_seed = seed if mode == "forward" else subject.random_seed(mode, random)
+            subject = subject.derivative(mode, own_seed)
+        suspects = Probe(subject, [fault.mode], fault.direction).suspects
+        findings = (judge(subject, mode, fault.direction, output) for mode, output in suspects)
+        return any(found and found.is_fault for found in findings)
+
+    number = bisect.bisect_left(range(len(steps)), True, key=has_fault)
+    if number == len(steps):
+        return None, True
+    moved = original.point + 1e-6 * fault.direction[: len(original.point)]
+    others = steps_at(original, moved)[number:] if np.isfinite(original.value(moved)).any() else []
+    return steps[number], bool(others) and differing_constants(steps[number], others[0])

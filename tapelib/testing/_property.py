@@ -1,0 +1,81 @@
+"""`check_function`: letting Hypothesis choose the points for `check_grads`."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tapelib import nest
+from tapelib.errors import InvalidTypeError
+from tapelib.testing._check import MODES, InconclusiveWarning, Outcome, checked_modes, examine
+from tapelib.testing._layout import raw
+
+
+class _Failure(AssertionError):
+    """Carries a fault through Hypothesis, which tries hundreds of them while it shrinks."""
+
+    def __init__(self, args: tuple[Any, ...], outcome: Outcome) -> None:
+        self.example, self.outcome = args, outcome
+
+
+def check_function(
+    f: Callable[..., Any],
+    *strategies: Any,
+    order: int = 2,
+    modes: Sequence[str] = MODES,
+    grad: Callable[..., Any] | None = None,
+) -> None:
+    """Search for arguments at which `check_grads` fails, given a Hypothesis strategy for each.
+
+    The failing arguments are shrunk, and the AssertionError of `check_grads` is raised for the
+    simplest. Inconclusive points are passed over, with a warning only if all were. The current
+    Hypothesis profile sets the number of examples and the seed.
+
+    >>> from hypothesis import strategies as st
+    >>> tl.testing.check_function(np.tanh, st.floats(-5, 5))
+    """
+    __tracebackhide__ = True
+    # This import comes first, because its error names the extra.
+    import tapelib.testing.strategies  # noqa: F401, I001
+    import hypothesis
+    from hypothesis import strategies as st
+
+    checked_modes(order, modes)
+    if not strategies or not all(isinstance(given, st.SearchStrategy) for given in strategies):
+        raise InvalidTypeError(
+            "check_function takes a Hypothesis strategy for each argument of the function. Write "
+            "hypothesis.strategies.just(value) for a fixed one, or use check_grads for one point."
+        )
+    doubts: list[str] = []
+
+    # No database: all calls share the test below, and would replay each other's examples.
+    @hypothesis.settings(
+        deadline=None,
+        database=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+        phases=set(hypothesis.settings().phases) - {hypothesis.Phase.explain},
+    )
+    @hypothesis.given(st.tuples(*strategies))
+    def derivatives_are_right(args: tuple[Any, ...]) -> None:
+        outcome = examine(f, args, order, modes, grad)
+        if outcome.fault and outcome.doubt:
+            # The fault is beside this point. Shrinking should end at one that has it itself.
+            nearby.append(_Failure(args, outcome))
+        elif outcome.fault:
+            raise _Failure(args, outcome)
+        doubts.append(outcome.doubt)
+
+    nearby: list[_Failure] = []
+    try:
+        derivatives_are_right()
+    except _Failure as failure:
+        nearby.insert(0, failure)
+    for found in nearby[:1]:
+        with np.printoptions(floatmode="unique"):
+            example = repr(nest.map_leaves(raw, found.example))
+        raise AssertionError(f"{found.outcome.explanation()}\nFailing input: args = {example}")
+    if all(doubts):
+        message = f"All {len(doubts)} examples were inconclusive. {doubts[-1]}"
+        warnings.warn(message, InconclusiveWarning, stacklevel=2)

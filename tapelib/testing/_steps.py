@@ -1,0 +1,135 @@
+"""Looking inside a function: the results of its ops, and the rounding error that they add up to."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tapelib.autodiff.backward import backward
+from tapelib.autodiff.body_scope import BodyScope
+from tapelib.autodiff.tape import Tape
+from tapelib.core.chain import Chain, Recorder, current
+from tapelib.core.frames import Line, user_line
+from tapelib.core.keys import Key, Keys
+from tapelib.core.op import Array, Op, Params, Values
+from tapelib.core.operands import is_inexact
+from tapelib.core.storage import ensure_key
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.errors import TapelibError
+from tapelib.ops import shapes
+from tapelib.testing._layout import Layout, Vector, flatten
+from tapelib.testing._subject import BlackBox, FlatFunction, Subject, unit
+
+
+class Step(NamedTuple):
+    op: Op
+    line: Line
+    # Copies, since a later write may reuse a result's memory; and the keys of the originals.
+    results: list[Tensor]
+    keys: list[Key]
+    # The operands that carry no derivative.
+    constants: list[Array]
+
+
+class _Follower(Recorder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.followed: set[int] = set()
+        self.steps: list[Step] = []
+
+    def tracks(self, key: Key) -> bool:
+        return key.id in self.followed
+
+    def forget(self, tensor_id: int) -> None:
+        self.followed.discard(tensor_id)
+
+    def record(
+        self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
+    ) -> None:
+        constant = [key is None or not self.tracks(key) for key in keys]
+        if all(constant):
+            return
+        outs = out if op.several_outputs else (out,)
+        out_keys = self.adopt_all(out) if op.several_outputs else [self.adopt(out)]
+        out_keys = list(filter(is_inexact, out_keys))
+        self.followed.update(key.id for key in out_keys)
+        # The body of a function with a rule of its own does not make its derivative.
+        if not any(isinstance(handler, BodyScope) for handler in current().handlers):
+            copies = [outer.run(shapes.copy, part, "C") for part in filter(is_inexact, outs)]
+            constants = [np.array(x) for x, flag in zip(values, constant, strict=True) if flag]
+            self.steps.append(Step(op, user_line(), copies, out_keys, constants))
+
+
+def follow(f: FlatFunction, tensors: list[Tensor]) -> tuple[list[Array], list[Step]]:
+    """What `f` returns, and its ops on values that come from `tensors`."""
+    follower = _Follower()
+    for key in map(ensure_key, tensors):
+        follower.enrol(key)
+        follower.followed.add(key.id)
+    follower.enter()
+    try:
+        return f(tensors), follower.steps
+    finally:
+        follower.exit()
+
+
+def steps_at(subject: Subject, point: Vector) -> list[Step]:
+    if isinstance(subject, BlackBox):
+        return []
+    return follow(subject.f, list(map(wrap, subject.inputs.arrays(point))))[1]
+
+
+def first_steps(subject: Subject, count: int | None = None) -> Subject:
+    """The subject whose outputs are the results of the first ops of this one."""
+
+    def results(tensors: list[Tensor]) -> list[Array]:
+        return [result for step in follow(subject.f, tensors)[1][:count] for result in step.results]
+
+    steps = steps_at(subject, subject.point)[:count]
+    examples = [result for step in steps for result in step.results]
+    names = [f"{step.op.name.lstrip('_')} ({step.line})" for step in steps for _ in step.results]
+    return Subject(results, subject.inputs, Layout(examples, names))
+
+
+def rounding_error(subject: Subject, output: int) -> float:
+    """A bound on the rounding error of one output: that of each op, times its influence.
+
+    The samples of `log(1 + exp(x))` near -50 are all exactly zero, and show no sign of an error.
+    """
+    own = float(_spacing(subject.centre[output], subject.precision, isinstance(subject, BlackBox)))
+    if isinstance(subject, BlackBox):
+        return own
+    tape, tensors = Tape(), list(map(wrap, subject.inputs.arrays(subject.point)))
+    for tensor in tensors:
+        tape.watch(ensure_key(tensor))
+    # A rule that cannot be differentiated leaves only the evidence of the samples.
+    with contextlib.suppress(TapelibError):
+        tape.enter()
+        try:
+            outputs, steps = follow(subject.f, tensors)
+        finally:
+            tape.exit()
+        weights = subject.outputs.arrays(unit(output, len(subject.centre)))
+        seeds = [(ensure_key(y), wrap(w)) for y, w in zip(outputs, weights, strict=True)]
+        influences = iter(backward(tape.entries(), seeds, [k for s in steps for k in s.keys]))
+        for step in steps:
+            for result, influence in zip(step.results, influences, strict=False):
+                if influence is not None:
+                    precision = float(np.finfo(result.dtype).eps)
+                    spacing = _spacing(np.abs(result._value), precision, step.op.custom)
+                    own += float(np.nansum(np.abs(influence._value) * spacing))
+    return own
+
+
+def _spacing(values: Array, precision: float, opaque: bool) -> Array:
+    sizes = np.abs(np.asarray(values, float))
+    if opaque:
+        # Whatever is left of a cancellation between numbers near 1 is a multiple of their spacing.
+        sizes = np.where(sizes % (precision / 2) == 0, np.maximum(sizes, 1), sizes)
+    return precision * sizes + (1e-322 if precision < 1e-10 else 1e-44)
+
+
+def differing_constants(step: Step, other: Step) -> bool:
+    """Whether the same op, in two runs, had different operands that carry no derivative."""
+    ours, theirs = flatten(step.constants), flatten(other.constants)
+    return step.op.name == other.op.name and not np.array_equal(ours, theirs, equal_nan=True)
