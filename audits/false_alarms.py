@@ -106,6 +106,14 @@ def slightly_off(x):
     return x.copy(), lambda g: 1.01 * g
 
 
+def varies(f, args):
+    """Whether moving the arguments by a millionth changes the result by more than rounding."""
+    with np.errstate(all="ignore"):
+        wide = [x.astype(np.promote_types(x.dtype, float)) for x in args]
+        moved = f(*(x * (1 + 1e-6 * np.cos(np.arange(len(x)) + k)) for k, x in enumerate(wide)))
+        return not np.allclose(moved, f(*wide), rtol=1e-13, atol=0)
+
+
 def main(count=10_000, first_seed=0):
     counts = collections.Counter()
     for seed in range(first_seed, first_seed + count):
@@ -120,8 +128,8 @@ def main(count=10_000, first_seed=0):
         counts[outcome] += 1
         if outcome == "wrong":
             print(f"seed {seed}: {name}\n{args}\n{message}\n", flush=True)
-        elif outcome == "passed" and make is formula_case and seed % 10 == 0:
-            planted = verdict(lambda *xs, f=f: slightly_off(f(*xs) + 0 * xs[0][0]), args, {})[0]
+        elif outcome == "passed" and make is formula_case and seed % 10 == 0 and varies(f, args):
+            planted = verdict(lambda *xs, f=f: slightly_off(f(*xs)), args, {})[0]
             counts[f"with a planted fault, {planted}"] += 1
     print(*(f"{number:6} {outcome}" for outcome, number in sorted(counts.items())), sep="\n")
     return counts["wrong"]

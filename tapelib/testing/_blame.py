@@ -4,7 +4,7 @@ import bisect
 
 import numpy as np
 
-from tapelib.testing._layout import Vector
+from tapelib.testing._layout import Vector, flatten
 from tapelib.testing._search import Probe
 from tapelib.testing._steps import Step, differing_constants, first_steps, steps_at
 from tapelib.testing._subject import BlackBox, Subject, halves
@@ -41,6 +41,24 @@ def with_single_entries(fault: Finding) -> Finding:
         if found and found.is_fault:
             fault, path[level] = found, (mode, seed)
     return fault
+
+
+_STAIRCASES = frozenset(
+    "floor ceil trunc rint round_to floor_divide remainder fmod _fractional_part _whole_part "
+    "spacing".split()  # noqa: SIM905
+)
+
+
+def is_on_a_staircase(fault: Finding) -> bool:
+    """Whether the fault lies with a step function. From 2**52 on, `floor(x)` looks like `x`."""
+    original = fault.subject.original
+    stairs = [step for step in steps_at(original, original.point) if step.op.name in _STAIRCASES]
+    if not stairs:
+        return False
+    if any(np.any(np.abs(flatten(step.results)) > 1e12) for step in stairs):
+        return True
+    step, _ = culprit(fault)
+    return step is not None and step.op.name in _STAIRCASES and not step.op.custom
 
 
 def culprit(fault: Finding) -> tuple[Step | None, bool]:

@@ -10,11 +10,12 @@ from tapelib.core.chain import EMPTY
 from tapelib.errors import InvalidValueError, NoRuleError
 from tapelib.nest import Nest
 from tapelib.testing._arguments import Problem
+from tapelib.testing._blame import is_on_a_staircase
 from tapelib.testing._layout import flatten
 from tapelib.testing._report import describe_doubt, describe_fault
 from tapelib.testing._search import search
 from tapelib.testing._subject import Subject, along, scattered
-from tapelib.testing._verdict import Finding
+from tapelib.testing._verdict import Finding, Kind
 
 MODES = ("forward", "reverse")
 
@@ -142,6 +143,8 @@ def _first_fault(
     for derivatives in _by_order(subject, order, modes, random):
         for derivative in derivatives:
             for found in search(derivative, modes, random):
+                if found.is_fault and is_on_a_staircase(found):
+                    found = found._replace(kind=Kind.ILL_CONDITIONED)
                 if found.is_fault:
                     return found, None
                 doubt = doubt or found

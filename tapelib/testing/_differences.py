@@ -77,27 +77,24 @@ class Ladder(NamedTuple):
     def windows(self) -> Iterator[Estimate]:
         step = 0.031 if self.precision < 1e-10 else 0.21
         samples: deque[Any] = deque(maxlen=_WINDOW + 1)
-        quantum = reach = np.zeros_like(self.centre)
+        reach = np.zeros_like(self.centre)
         for _ in range(_MOST_STEPS):
             above, below = self.at(step) - self.centre, self.at(-step) - self.centre
             change = np.maximum(np.abs(above), np.abs(below))
-            quantum = np.where(change > 0, change, quantum)
             samples.append(((above - below) / (2 * step), (above + below) / (2 * step), change))
             if len(samples) > _WINDOW:
                 odd, even, changes = map(np.array, zip(*samples, strict=True))
-                window = self._window(odd, even, changes, step, quantum)
+                window = self._window(odd, even, changes, step)
                 reach = np.maximum(reach, window.size)
                 yield window._replace(reach=reach)
             step /= _RATIO
             if step < 4 * self.grain:
                 return
 
-    def _window(self, odd: Any, even: Any, changes: Any, step: float, quantum: Vector) -> Estimate:
+    def _window(self, odd: Any, even: Any, changes: Any, step: float) -> Estimate:
         slope, jump = _SLOPE @ odd[1:], _JUMP @ even[1:]
         drift = np.abs(slope - _SLOPE @ odd[:-1]) + np.abs(jump - _JUMP @ even[:-1])
         rounding = self.precision * (np.abs(self.centre) + changes[-1]) + 1e-322
-        # A value that has stopped changing may be constant, or on one tread of a staircase.
-        rounding += np.where((changes[-1] == 0) & np.isfinite(quantum), quantum, 0)
         error = drift + (rounding + self.grain * np.abs(slope)) / step
         known = np.isfinite(error)
         size = np.where(known, np.abs(self.centre) + changes.max(0), 0)

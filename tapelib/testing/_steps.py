@@ -115,17 +115,18 @@ def rounding_error(subject: Subject, output: int) -> float:
         for step in steps:
             for result, influence in zip(step.results, influences, strict=False):
                 if influence is not None:
-                    precision = float(np.finfo(result.dtype).eps)
-                    spacing = _spacing(np.abs(result._value), precision, step.op.custom)
+                    # For complex numbers, NumPy computes log1p(z) as log(1 + z).
+                    opaque = step.op.custom or (step.op.name, result.dtype.kind) == ("log1p", "c")
+                    spacing = _spacing(result._value, float(np.finfo(result.dtype).eps), opaque)
                     own += float(np.nansum(np.abs(influence._value) * spacing))
     return own
 
 
 def _spacing(values: Array, precision: float, opaque: bool) -> Array:
-    sizes = np.abs(np.asarray(values, float))
+    sizes = np.abs(values).astype(float)
     if opaque:
         # Whatever is left of a cancellation between numbers near 1 is a multiple of their spacing.
-        sizes = np.where(sizes % (precision / 2) == 0, np.maximum(sizes, 1), sizes)
+        sizes = np.where(values.real % (precision / 2) == 0, np.maximum(sizes, 1), sizes)
     return precision * sizes + (1e-322 if precision < 1e-10 else 1e-44)
 
 

@@ -41,6 +41,10 @@ class Subject:
         return self.origin[0].original if self.origin else self
 
     @property
+    def size(self) -> float:
+        return max(np.abs(self.centre[np.isfinite(self.centre)]).max(initial=0), self.least_size)
+
+    @functools.cached_property
     def scales(self) -> Vector:
         """The natural size of a change in each entry: its own, or one for a zero."""
         return np.where(np.isfinite(self.point), np.where(self.point, np.abs(self.point), 1), 0)
@@ -105,8 +109,7 @@ class Subject:
         derived = Subject(product, inputs, Layout(results, names))
         derived.origin = (self, mode, seed)
         derived.precision = max(derived.precision, self.precision)
-        size = max(np.abs(self.centre[np.isfinite(self.centre)]).max(initial=0), self.least_size)
-        derived.least_size = size if mode == "forward" else size / self.scales.max()
+        derived.least_size = self.size if mode == "forward" else self.size / self.scales.max()
         return derived
 
     def random_seed(self, mode: str, random: np.random.Generator) -> Vector:

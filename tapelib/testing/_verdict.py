@@ -57,7 +57,9 @@ def judge(subject: Subject, mode: str, direction: Vector, output: int) -> Findin
     windows = _with_honest_errors(list(ladder.windows()))
     best = windows[0]
     for window in windows[1:]:
-        best, _ = best.refined(window)
+        # Rounding inside the function makes a staircase of it, on whose treads it is flat.
+        if not (window.slope[0] == 0 and abs(best.slope[0]) > MARGIN * best.error[0]):
+            best, _ = best.refined(window)
     found = finding(Kind.WRONG, subject, direction, output, best)._replace(mode=mode, actual=actual)
     if best.kinked[0]:
         return found._replace(kind=Kind.KINK)
@@ -73,10 +75,15 @@ def judge(subject: Subject, mode: str, direction: Vector, output: int) -> Findin
     if gap <= MARGIN * found.error + slack:
         return None if conclusive else unclear
     able_to_tell = [window for window in windows if 3 * MARGIN * window.error[0] < gap] or [best]
-    if any(abs(actual - w.slope[0]) <= MARGIN * w.error[0] + slack for w in able_to_tell):
-        return None
+    for window in able_to_tell:
+        if abs(actual - window.slope[0]) <= MARGIN * window.error[0] + slack:
+            return unclear if window.slope[0] == 0 else None
+    changing = [w for w in windows if w.slope[0] != 0] if found.expected == 0 else []
+    if any(abs(actual - w.slope[0]) <= 3 * w.error[0] < 30 * gap for w in changing):
+        return unclear
     if gap <= (rounding := _rounding(found, float(best.step[0]))):
-        return unclear._replace(error=rounding)
+        negligible = gap < subject.precision**0.6 * subject.size
+        return None if negligible else unclear._replace(error=rounding)
     return _compare_with_neighbours(found, gap, float(able_to_tell[-1].step[0]))
 
 
@@ -85,7 +92,6 @@ def _with_honest_errors(windows: list[Estimate]) -> list[Estimate]:
     noise = np.zeros(1)
     honest = []
     for window in reversed(windows):
-        # A sample that did not change says nothing about the size of the noise at longer steps.
         if np.isfinite(window.error[0]):
             noise = np.maximum(noise, window.error * window.step)
         honest.append(window._replace(error=np.maximum(window.error, noise / window.step)))
