@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapelib.core.chain import EMPTY
-from tapelib.errors import InvalidValueError, NoRuleError
+from tapelib.errors import ConversionError, InvalidValueError, NoRuleError
 from tapelib.nest import Nest
 from tapelib.testing._arguments import Problem
 from tapelib.testing._blame import is_on_a_staircase
@@ -83,10 +83,10 @@ def examine(
         order, modes = 1, ("forward",)
     try:
         return _quietly(lambda: _examine(Problem(f, args, grad), order, modes))
-    except NoRuleError as error:
+    except (ConversionError, NoRuleError) as error:
         error.add_note(
-            "check_grads asks for both modes and for second derivatives. To check fewer, pass "
-            "order=1 and modes=('reverse',) or ('forward',)."
+            "By default check_grads asks for both modes and for second derivatives. For an opaque "
+            "rule, pass order=1 and modes=['reverse']; for an opaque function, pass grad=."
         )
         raise
 

@@ -1,0 +1,30 @@
+"""Every declared op and composite has the derivatives that finite differences find."""
+
+import warnings
+
+import numpy as np
+from hypothesis import settings
+
+from property_tests.op_cases import cases, table
+from tapelib.testing import InconclusiveWarning, check_grads
+
+# The quick profile has time for the declared samples alone. The deep one draws new ones too.
+NEW_SEEDS = settings().max_examples // 1000
+
+
+def check(name, dtype, seed, order):
+    for case in cases(name, dtype, seed):
+        if case.inputs and case(*case.inputs):
+            check_grads(case, case.inputs, order)
+
+
+@table("float64", "complex128")
+def test_derivatives_match_finite_differences(name, dtype):
+    # NumPy's composites have no rules, so their real second derivatives vouch for the complex ones.
+    is_complex_composite = dtype == "complex128" and name.startswith("numpy.")
+    # Here a doubt is an error too: a sample that sits on a kink would test nothing.
+    check(name, dtype, 0, order=1 if is_complex_composite and not NEW_SEEDS else 2)
+    for seed in np.random.default_rng().integers(1 << 30, size=NEW_SEEDS):
+        print(f"seed {seed}")
+        with warnings.catch_warnings(action="ignore", category=InconclusiveWarning):
+            check(name, dtype, int(seed), order=2)
