@@ -9,6 +9,7 @@ __all__ = [
     "InvalidTypeError",
     "InvalidValueError",
     "NoRuleError",
+    "NumericsError",
     "StateError",
     "TapelibError",
 ]
@@ -40,3 +41,7 @@ class CaptureError(TapelibError, TypeError):
 
 class NoRuleError(TapelibError, TypeError, NotImplementedError):
     """A tracked tensor reached a function, or an option of one, that has no derivative rule."""
+
+
+class NumericsError(TapelibError, FloatingPointError):
+    """`tapelib.debug.check_numerics` found a NaN or an infinity in a value or a derivative."""

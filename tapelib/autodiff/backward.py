@@ -18,12 +18,18 @@ def backward(
     default_zeros: bool = True,
 ) -> list[Tensor | None]:
     """Each source's cotangent, or None if nothing reaches it. `entries` may be used up."""
-    if current().observed():
+    chain = current()
+    # None stands for the user's rules, and a monitor for the ops that were recorded under it.
+    unusual = {entry[0].monitor for entry in entries if entry[0].custom}
+    monitor = chain.monitor or (unusual and next(filter(None, unusual), None))
+    if monitor:
+        return monitor.backward(entries, seeds, sources, default_zeros)
+    if chain.observed():
         return Walk(sources, default_zeros, observed=True).gradients(entries, seeds)
 
     # "Zero wins" changes only products that would be NaN, and a NaN that matters reaches a result.
     # So try without it first, unless that could run a user's rule twice.
-    if not any([entry[0].custom for entry in entries]):  # noqa: C419 (quicker than a generator)
+    if not unusual:
         token = IN_HASTE.set(True)
         try:
             results = FastWalk(sources, default_zeros).gradients(entries.copy(), seeds)

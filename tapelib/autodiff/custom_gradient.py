@@ -11,6 +11,7 @@ from tapelib import nest
 from tapelib.autodiff.body_scope import BodyScope, frozen, name_of, refuse_tracked_keywords
 from tapelib.autodiff.custom_op import CustomOp
 from tapelib.core.chain import Handler, Recorder, current
+from tapelib.core.conversions import report_cut
 from tapelib.core.operands import describe, is_inexact, is_numeric
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
@@ -25,7 +26,14 @@ def stop_gradient(value: Nest) -> Nest:
     >>> tl.grad(lambda x: x * tl.stop_gradient(x))(3.0)
     np.float64(3.0)
     """
-    return nest.map_leaves(shapes.stop_gradient, value)
+    return nest.map_leaves(_stopped, value)
+
+
+def _stopped(leaf: Any) -> Any:
+    result = shapes.stop_gradient(leaf)
+    if isinstance(leaf, Tensor):
+        report_cut(leaf._key, "tl.stop_gradient")
+    return result
 
 
 def record_operation(
@@ -88,7 +96,7 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
         refuse_tracked_keywords(name, kwargs, allow_variables=True)
         # Under new keys, the arguments can be told from the same tensors reached by a closure.
         aliases = nest.map_leaves(shapes.identity, args)
-        scope = _VariableScope(name, current().active_recorders())
+        scope = VariableScope(name, current().active_recorders())
         inputs = list(filter(is_numeric, nest.leaves(aliases)))
         for tensor in inputs:
             scope.allow(getattr(tensor, "_key", None))
@@ -116,7 +124,7 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
     return with_custom_gradient
 
 
-class _VariableScope(BodyScope):
+class VariableScope(BodyScope):
     def __init__(self, name: str, recorders: Sequence[Recorder]) -> None:
         super().__init__(name, recorders)
         self.variables: dict[int, Variable] = {}

@@ -31,6 +31,8 @@ class CustomOp(Op):
     """Either rule may be None, and is then derived from the other."""
 
     differentiable = several_outputs = custom = True
+    # True if the rules only run the user's function again, and differentiate that.
+    replays = False
 
     def __init__(
         self,

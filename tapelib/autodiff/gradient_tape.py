@@ -11,13 +11,13 @@ import numpy as np
 from tapelib import nest
 from tapelib.autodiff.arguments import present_key, seeds_for, tensors_in, unconnected_filler
 from tapelib.autodiff.backward import backward
-from tapelib.autodiff.fast_paths import FastTape
+from tapelib.autodiff.diary import Diary, TapeWithDiary
 from tapelib.autodiff.jacobians import jacobians
 from tapelib.autodiff.op_tape import OpTape, OpTapeEntry
 from tapelib.autodiff.tape import Entry
 from tapelib.core.chain import EMPTY
 from tapelib.core.conversions import surface_refusal
-from tapelib.core.keys import Key
+from tapelib.core.keys import Key, new_id
 from tapelib.core.operands import as_tensor, is_inexact
 from tapelib.core.overrides import OPS
 from tapelib.core.storage import ensure_key
@@ -44,7 +44,7 @@ class GradientTape:
     """
 
     def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
-        self._tape = FastTape(watch_accessed_variables)
+        self._tape = TapeWithDiary(watch_accessed_variables)
         self._persistent = persistent
         self._consumed = False
         self._pauses = 0
@@ -52,6 +52,7 @@ class GradientTape:
     def __enter__(self) -> Self:
         self._refuse_if_consumed()
         self._tape.enter()
+        self._tape.was_entered = True
         self._update_recording()
         return self
 
@@ -79,6 +80,7 @@ class GradientTape:
         """
         for tensor in tensors_in(tensors, "What a tape watches", InvalidValueError):
             if isinstance(tensor, Variable):
+                self._tape.note_watch(tensor._key)
                 self._tape.watch_variable(tensor)
             elif is_inexact(tensor):
                 self._watch_value(tensor)
@@ -86,6 +88,7 @@ class GradientTape:
     def _watch_value(self, tensor: Tensor) -> None:
         tape, key = self._tape, ensure_key(tensor)
         if not tape.tracks(key):
+            tape.note_watch(key)
             tape.watch(key)
             watch_aliases(
                 tensor, partial(tape.record, EMPTY, OPS[np.positive], (key,), (None,), ())
@@ -117,6 +120,7 @@ class GradientTape:
     def stop_recording(self) -> Iterator[Self]:
         """A block in which this tape, and no other, records nothing."""
         self._pauses += 1
+        self._tape.diary.paused = True
         self._update_recording()
         try:
             yield self
@@ -128,6 +132,7 @@ class GradientTape:
         """Forget everything that was recorded or watched. A consumed tape works again."""
         self._tape.clear()
         self._tape.variables.clear()
+        self._tape.diary = Diary(reset_at=new_id())
         self._consumed = False
         self._update_recording()
 
@@ -187,7 +192,9 @@ class GradientTape:
         source_keys = list(map(self._source_key, sources))
         pairs = [pair for pair in zip(target_keys, seeds, strict=True) if is_inexact(pair[0])]
         entries = self._entries(target_keys, source_keys)
-        return backward(entries, pairs, source_keys, build_default_zeros_grads)
+        gradients = backward(entries, pairs, source_keys, build_default_zeros_grads)
+        self._tape.note_results(target_keys, source_keys, gradients)
+        return gradients
 
     def jacobian(self, target: Nest, sources: Nest, unconnected_gradients: str = "none") -> Nest:
         """The derivative of each element of `target` by each element of each source.
@@ -225,14 +232,15 @@ class GradientTape:
         target_keys = list(map(_target_key, targets))
         source_keys = list(map(self._source_key, sources))
         entries = self._entries(target_keys, source_keys)
+        rows = [jacobians(entries, target, source_keys, batch_axes) for target in target_keys]
+        for target, row in zip(target_keys, rows, strict=True):
+            self._tape.note_results([target], source_keys, row)
         return [
             [
                 fill(block, Key(target.shape + source.shape[batch_axes:], source.dtype))
-                for block, source in zip(
-                    jacobians(entries, target, source_keys, batch_axes), sources, strict=True
-                )
+                for block, source in zip(row, sources, strict=True)
             ]
-            for target in target_keys
+            for target, row in zip(target_keys, rows, strict=True)
         ]
 
     def _source_key(self, source: Tensor) -> Key | None:
@@ -250,6 +258,7 @@ class GradientTape:
     def _entries(self, targets: list[Key], sources: list[Key | None]) -> list[Entry]:
         target_ids = [key.id for key in targets]
         source_ids = {key.id for key in sources if key is not None}
+        self._tape.diary.silent_rules = {}
         if self._persistent:
             return self._tape.entries_between(target_ids, source_ids)
         self._consumed = True

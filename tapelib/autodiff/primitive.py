@@ -11,7 +11,7 @@ from tapelib import nest
 from tapelib.autodiff.body_scope import BodyScope, frozen, name_of, refuse_tracked_keywords
 from tapelib.autodiff.custom_gradient import as_sequence
 from tapelib.autodiff.custom_op import CustomOp
-from tapelib.core.chain import current
+from tapelib.core.chain import current, hushed
 from tapelib.core.conversions import is_tracked
 from tapelib.core.op import OUT, Saved
 from tapelib.core.operands import as_tensor, is_numeric
@@ -57,9 +57,10 @@ def primitive(
                 f"{name} got a tracked Tensor, but has no derivative rule. Give it one with "
                 "tl.primitive(fn, vjp=...), or use tl.stop_gradient on its arguments."
             )
-        outputs = _call_opaque(name, fn, args, kwargs, copy=bool(tensors))
         if not tensors:
-            return outputs
+            return _call_opaque(name, fn, args, kwargs, copy=False)
+        with hushed():
+            outputs = _call_opaque(name, fn, args, kwargs, copy=True)
         call = _Call(name, args, kwargs, outputs)
         op = CustomOp(
             name,

@@ -157,6 +157,7 @@ class _Checkpoint:
         self.input_keys = [tensor._key for tensor in inputs if tensor._key is not None]
         self.results = [leaf._value for leaf in _tensors(outputs)]
         op = CustomOp(self.first.name, self._backward, self._forward)
+        op.replays = True
         recorded = iter(op.record(list(map(wrap, self.results)), inputs))
         return nest.map_leaves(
             lambda leaf: next(recorded) if isinstance(leaf, Tensor) else leaf, outputs

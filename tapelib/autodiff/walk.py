@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.autodiff.tape import Entry, output_ids
+from tapelib.core.conversions import report_cut
 from tapelib.core.keys import BORROWED, Key, Keys, SiblingKey
 from tapelib.core.op import OUT, Array, Op, Saved
 from tapelib.core.operands import PYTHON_SCALARS
@@ -67,6 +68,10 @@ class Walk:
             saved = self._as_tensors(op, keys, saved, output_ids(entry))
         if op.common is not None:
             g = op.common(g, saved)
+            if op.custom:
+                for position, _ in steps:
+                    if g[position] is None:
+                        report_cut(keys[position], "a custom rule", op.name)
         if op.hands_down is not None and out_id not in self.owned:
             g = shapes.copy(g, "C")
         for position, pull in steps:

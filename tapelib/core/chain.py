@@ -2,7 +2,8 @@
 
 There are two kinds of handler. A `Recorder` lets the op run and then takes note of it. An
 `Interceptor` decides how the op runs: it may pass other ops on to the handlers outside it, or
-end the chain. If no interceptor ends the chain, NumPy does.
+end the chain. If no interceptor ends the chain, NumPy does. While debugging there may also be a
+`Monitor`, which only looks on.
 
 Chains are immutable and the current one lives in a `ContextVar`, so each thread and each asyncio
 task has its own.
@@ -14,8 +15,11 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
 
 from tapelib.core.keys import LARGE, Key, Keys, Shape, SiblingKey, Watchers, new_id
 from tapelib.core.overrides import OPERATIONS
@@ -54,6 +58,26 @@ class Interceptor(Handler):
 
         Their values can be any object with a `shape` and a `dtype`.
         """
+        raise NotImplementedError
+
+
+class Monitor(Handler):
+    """Looks on while ops run. Since it changes nothing, it does not make a chain `observed`."""
+
+    def run_op(self, chain: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
+        """Dispatch an op, with `monitored=True`."""
+        raise NotImplementedError
+
+    def wants(self, function: Any) -> bool:
+        """Whether this call of a NumPy or SciPy function should go through `run_function`."""
+        raise NotImplementedError
+
+    def run_function(self, function: Any, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        """Return `run()`, which makes the call. Meanwhile `wants` must be false."""
+        raise NotImplementedError
+
+    def backward(self, entries: Any, seeds: Any, sources: Any, default_zeros: bool) -> Any:
+        """Walk a tape's entries, as `tapelib.autodiff.backward` would."""
         raise NotImplementedError
 
 
@@ -112,6 +136,9 @@ class Recorder(Handler):
         """Drop what is known of a value that nobody can use again. May run on any thread."""
         raise NotImplementedError
 
+    def note_cut(self, key: Key, how: str, rule: str = "") -> None:
+        """Hear that a value's derivative was dropped on purpose, by the custom `rule` if given."""
+
     def adopt(self, out: Tensor) -> Key:
         """Become a watcher of an op's output, and return its key."""
         key = out._key
@@ -148,7 +175,7 @@ _NO_SHORT_CUTS = Handler()
 class Chain:
     """Handlers, outermost first, laid out so that dispatch is a flat loop."""
 
-    __slots__ = ("beyond", "entrance", "forced", "handlers", "interceptor", "recorders")
+    __slots__ = ("beyond", "entrance", "forced", "handlers", "interceptor", "monitor", "recorders")
 
     def __init__(self, forced: bool = False) -> None:
         self.handlers: tuple[Handler, ...] = ()
@@ -160,12 +187,14 @@ class Chain:
         # A forced chain's recorders record even if they are paused or have been exited.
         self.forced = forced
         self.entrance = _NO_SHORT_CUTS
+        self.monitor: Monitor | None = None
 
     def extended(self, handlers: Iterable[Handler]) -> Chain:
         outer = self
         for handler in handlers:
             chain = Chain(self.forced)
             chain.handlers = (*outer.handlers, handler)
+            chain.monitor = handler if isinstance(handler, Monitor) else outer.monitor
             if isinstance(handler, Interceptor):
                 chain.interceptor, chain.beyond = handler, outer
             else:
@@ -219,6 +248,11 @@ def chain_of_watchers(*keys: Key | None) -> Chain:
     found = {watcher(): None for key in keys if key is not None for watcher in key.watchers}
     recorders = sorted(filter(None, found), key=lambda recorder: recorder.entry_number)
     return Chain(forced=True).extended(recorders) if recorders else EMPTY
+
+
+def hushed() -> AbstractContextManager[Any]:
+    """For plain NumPy code whose result a monitor will check: its warnings must not come first."""
+    return nullcontext() if current().monitor is None else np.errstate(all="ignore")
 
 
 # The recorders of the transforms whose functions are running in this context. Unlike the chain,

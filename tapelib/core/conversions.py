@@ -74,6 +74,15 @@ def refuse_inside_rule(key: Key | None) -> None:
         )
 
 
+def report_cut(key: Key | None, how: str, rule: str = "") -> None:
+    """Tell those who track a value that its derivative is dropped here, to explain a None later."""
+    if key is not None:
+        for watcher in key.watchers:
+            recorder = watcher()
+            if recorder is not None:
+                recorder.note_cut(key, how, rule)
+
+
 def surface_refusal(error: BaseException | None) -> None:
     """Raise the refusal that NumPy hid, if `error` hides one.
 

@@ -49,7 +49,11 @@ def pack(value: Array, key: Key | None) -> Array:
     return wrap(value, key)
 
 
-def dispatch(chain: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
+def dispatch(
+    chain: Chain, op: Op, keys: Keys, values: Values, params: Params, monitored: bool = False
+) -> Any:
+    if chain.monitor is not None and not monitored:
+        return chain.monitor.run_op(chain, op, keys, values, params)
     recorded = op.differentiable and any(keys)
     if recorded:
         check_confinement(keys)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tapelib.core.chain import current
-from tapelib.core.conversions import TO_NUMBER
+from tapelib.core.conversions import TO_NUMBER, report_cut
 from tapelib.core.overrides import FUNCTIONS, OPERATIONS, OPS, UFUNCS
 from tapelib.errors import InvalidTypeError, InvalidValueError, TapelibError
 
@@ -179,7 +179,7 @@ class ArrayMethods:
         self[...] = np.reshape(value, ())
 
     def astype(
-        self,
+        self: Any,
         dtype: Any,
         order: Any = "K",
         casting: Any = "unsafe",
@@ -190,7 +190,10 @@ class ArrayMethods:
         dtype = np.dtype(dtype)
         if dtype.kind not in "biufc":
             return FUNCTIONS[np.array](self, dtype, order=order)
-        return OPERATIONS["astype"](self, dtype, order, casting, subok, copy=copy)
+        result = OPERATIONS["astype"](self, dtype, order, casting, subok, copy=copy)
+        if dtype.kind in "biu":
+            report_cut(self._key, "a cast to an integer or boolean dtype")
+        return result
 
     def sort(
         self: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None

@@ -12,6 +12,7 @@ in which the tape has put None for every array that the rules it needs do not re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+from tapelib.core.chain import Monitor
 from tapelib.core.keys import Key
 
 # A raw NumPy array or scalar, a Python number, or a Tensor: rules are written for all of them.
@@ -43,6 +44,8 @@ class Op:
     several_outputs = False
     # True if the rules run the user's code.
     custom = False
+    # Set, along with `custom`, on the stand-ins that a monitor leaves on a tape.
+    monitor: Monitor | None = None
     # Work that all the pulls share: common(cotangent, saved) gives them their first argument.
     common: Callable[..., Any] | None = None
     # The operand whose pull returns the cotangent's own buffer, possibly after writing to it.

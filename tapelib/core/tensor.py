@@ -6,6 +6,7 @@ import contextlib
 import math
 import operator
 import sys
+from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tapelib.core import conversions
+from tapelib.core.chain import current
 from tapelib.core.keys import Key, Shape
 from tapelib.core.methods import ArrayMethods
 from tapelib.core.overrides import (
@@ -101,9 +103,17 @@ class Tensor(ArrayMethods):
             return UFUNCS[ufunc](*inputs)
         if ufunc not in UFUNCS and sys.modules.get("scipy.special") is not None:
             load("scipy.special")
+        if (monitor := current().monitor) is not None:
+            function = ufunc if method == "__call__" else getattr(ufunc, method)
+            if monitor.wants(function):
+                run = partial(OPERATIONS["ufunc"], ufunc, method, inputs, kwargs)
+                return monitor.run_function(function, run, inputs, kwargs)
         return OPERATIONS["ufunc"](ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if (monitor := current().monitor) is not None and monitor.wants(function):
+            run = partial(self.__array_function__, function, types, args, kwargs)
+            return monitor.run_function(function, run, args, kwargs)
         option = ""
         if function in FUNCTIONS:
             try:
@@ -138,25 +148,27 @@ class Tensor(ArrayMethods):
 
     # Detaching on purpose
 
-    def _detach(self) -> Any:
+    def _detach(self, how: str) -> Any:
         tensor = self._read()
-        conversions.refuse_inside_rule(tensor._key)
+        if tensor._key is not None:
+            conversions.refuse_inside_rule(tensor._key)
+            conversions.report_cut(tensor._key, how)
         return tensor._value
 
     def numpy(self) -> NDArray[Any]:
         """A writable copy as an ndarray, 0-d for a scalar. It carries no derivative."""
-        return np.array(self._detach())
+        return np.array(self._detach(".numpy()"))
 
     def item(self, *index: Any) -> Any:
         """One element as a Python number. It carries no derivative."""
         if len(index) == self.ndim > 0 and all(type(place) is int for place in index):
             # Not by way of the whole array, which may be in the middle of being filled.
             return self[index].item()
-        return self._detach().item(*index)
+        return self._detach(".item()").item(*index)
 
     def tolist(self) -> Any:
         """The elements as nested lists of Python numbers. They carry no derivative."""
-        return self._detach().tolist()
+        return self._detach(".tolist()").tolist()
 
     # Conversions that could lose a derivative unnoticed
 

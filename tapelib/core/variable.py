@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from tapelib.core import conversions
-from tapelib.core.chain import current
+from tapelib.core.chain import current, hushed
 from tapelib.core.keys import Key
 from tapelib.core.operands import as_operand, describe
 from tapelib.core.tensor import Tensor, wrap
@@ -35,7 +35,7 @@ class Variable(Tensor):
     _updating = threading.RLock()
 
     def __init__(self, value: Any, trainable: bool = True, name: str | None = None) -> None:
-        self._value = np.array(_plain(value))[()]
+        self._value = np.array(_plain(value, "tl.Variable(...)"))[()]
         # All snapshots share this key, which is why their gradients add up.
         self._key = Key(self.shape, self.dtype)
         self._view = None
@@ -61,7 +61,7 @@ class Variable(Tensor):
         return self._update(np.subtract, delta)
 
     def _update(self, combine: Any, value: Any) -> Self:
-        given = np.asarray(_plain(value))
+        given = np.asarray(_plain(value, "Variable.assign"))
         if given.shape != self.shape:
             raise InvalidValueError(
                 f"Cannot assign a value of shape {given.shape} to {describe(self)}. Assignment "
@@ -72,7 +72,7 @@ class Variable(Tensor):
                 f"Cannot assign a value of dtype {given.dtype} to {describe(self)} without "
                 "losing part of it. Create the variable with the wider dtype, or cast the value."
             )
-        with self._updating:
+        with self._updating, hushed():
             updated = np.array(combine(self._value, given), self.dtype)[()]
             if not any(handler.assign_variable(self, updated) for handler in current().handlers):
                 self._value = updated
@@ -95,6 +95,10 @@ class Variable(Tensor):
         return Variable(self._convert(conversions.TO_NEW_VARIABLE), self.trainable, self.name)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, use: str) -> Any:
     operand = as_operand(value)
-    return operand._peek() if isinstance(operand, Tensor) else operand
+    if not isinstance(operand, Tensor):
+        return operand
+    tensor = operand._read()
+    conversions.report_cut(tensor._key, use)
+    return tensor._value

@@ -1,1 +1,7 @@
-"""Tools that explain a bad derivative."""
+"""Tools that explain a bad derivative. They cost nothing while they are not in use."""
+
+from tapelib.debug._explain import explain
+from tapelib.debug._inspection import summary, to_dot
+from tapelib.debug._monitor import check_numerics
+
+__all__ = ["check_numerics", "explain", "summary", "to_dot"]

@@ -8,6 +8,7 @@ from typing import Any
 
 from tapelib import nest
 from tapelib.core import conversions
+from tapelib.core.chain import current
 from tapelib.core.operands import holds_tensor
 from tapelib.core.overrides import UnsupportedOption
 from tapelib.core.tensor import Tensor
@@ -29,6 +30,9 @@ def for_tensors(original: Function, implementation: Function) -> Function:
     def function(*args: Any, **kwargs: Any) -> Any:
         if not has_tensors(args, kwargs):
             return original(*args, **kwargs)
+        if (monitor := current().monitor) is not None and monitor.wants(original):
+            run = functools.partial(function, *args, **kwargs)
+            return monitor.run_function(original, run, args, kwargs)
         try:
             return implementation(*args, **kwargs)
         except UnsupportedOption as unsupported:
