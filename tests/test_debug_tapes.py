@@ -116,6 +116,7 @@ def test_explain_names_no_false_cause():
     assert "dropped by tl.stop_gradient" not in explain(tape, y, b)
     assert "only through ops with a custom rule" in explain(tape, y, c)
     assert tape.gradient(y, [b, c]) == [None, None]
+    tape.watch(b)
     assert "Possible causes" in explain(tape, y, b)
     assert "may well be connected" in explain(tape, y, a)
 

@@ -64,8 +64,10 @@ class TapeWithDiary(FastTape):
         self.diary = Diary()
 
     def note_watch(self, key: Key) -> None:
-        if len(self.diary.watches) < MOST_WATCHES and not self.tracks(key):
-            self.diary.watches[key.id] = Watch(new_id(), len(self.op_tape), self.entered)
+        # Only the first watch counts, also once the tape is consumed and tracks nothing.
+        watches = self.diary.watches
+        if len(watches) < MOST_WATCHES and key.id not in self.variables:
+            watches.setdefault(key.id, Watch(new_id(), len(self.op_tape), self.entered))
 
     def note_cut(self, key: Key, how: str, rule: str = "") -> None:
         if rule:

@@ -127,7 +127,3 @@ def run_in(stretch: Stretch | None, function: Any, *args: Any) -> Any:
             return function(*args)
     finally:
         STRETCH.reset(token)
-
-
-def tangent_of(what: str, order: int) -> str:
-    return "the tangent of " * order + what

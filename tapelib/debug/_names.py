@@ -66,3 +66,7 @@ def function_name(function: Any) -> str:
 
 def array_type(shape: tuple[int, ...], dtype: Any) -> str:
     return f"{dtype} {shape or 'scalar'}"
+
+
+def tangent_of(what: str, order: int) -> str:
+    return "the tangent of " * order + what

@@ -14,18 +14,9 @@ from tapelib.core.chain import EMPTY
 from tapelib.core.keys import BORROWED, Key
 from tapelib.core.op import OUT, Array
 from tapelib.core.tensor import Tensor
-from tapelib.debug._calls import (
-    MOST_OPERANDS,
-    STRETCH,
-    Call,
-    Noted,
-    Operand,
-    Stretch,
-    run_in,
-    tangent_of,
-)
+from tapelib.debug._calls import MOST_OPERANDS, STRETCH, Call, Noted, Operand, Stretch, run_in
 from tapelib.debug._flaws import CONCRETE, Flaw, first_flaw, flaw_in, pair_of
-from tapelib.debug._names import op_name
+from tapelib.debug._names import op_name, tangent_of
 from tapelib.errors import NumericsError
 from tapelib.ops.indexing import Patch, read_part
 from tapelib.ops.matmul import Outer, sum_of_outers
