@@ -64,7 +64,8 @@ def main(wanted=""):
         copy = Path(directory)
         for name in ("tapelib", "tests", "property_tests"):
             shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
-        shutil.copy(ROOT / "pyproject.toml", copy)
+        for name in ("pyproject.toml", "conftest.py"):
+            shutil.copy(ROOT / name, copy)
         if failure := first_failure(copy, *tests_of(*{fault.op for fault in faults})):
             sys.exit(f"{failure} fails without any fault")
         for fault in faults:

@@ -49,6 +49,14 @@ def test_kalman_filter(capsys):
         assert abs(estimate - truth) < 3 * error < truth
 
 
+def test_wrong_gradient(capsys):
+    load("wrong_gradient")["main"]()
+    printed = capsys.readouterr().out
+    assert "forward mode gives 1\n  finite differences give -1 " in printed
+    assert "custom rule of huber" in printed
+    assert re.search(r"args = \(array\(\[[^,]*\]\), ", printed), "it is shrunk to one entry"
+
+
 def test_quantum_well(tmp_path, capsys):
     load("quantum_well")["main"](tmp_path / "well.png")
     wanted, found = map(numbers, capsys.readouterr().out.splitlines()[:2])

@@ -15,7 +15,7 @@ from tapelib.core.chain import Interceptor, Monitor
 from tapelib.core.frames import Line
 from tapelib.core.op import Op
 from tapelib.debug._flaws import CONCRETE, Flaw, flaw_in
-from tapelib.debug._names import array_type
+from tapelib.numpy._names import array_type
 
 MOST_OPERANDS = 6
 _LARGEST_COPY = 1024

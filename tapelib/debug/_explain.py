@@ -14,8 +14,8 @@ from tapelib.core.operands import describe, is_inexact
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
 from tapelib.debug._inspection import recorder_of
-from tapelib.debug._names import op_name, real_op
 from tapelib.nest import Nest
+from tapelib.numpy._names import op_name, real_op
 
 _WATCH_FIRST = "Call tape.watch(source) before its first use."
 _CONNECTED = "Connected: the target depends on the source, so the gradient is not None."

@@ -17,8 +17,8 @@ from tapelib.core.chain import Recorder
 from tapelib.core.dot import Digraph, Dot
 from tapelib.core.operands import SCALARS, describe
 from tapelib.core.tensor import Tensor
-from tapelib.debug._names import array_type, op_name, real_op
 from tapelib.errors import InvalidTypeError
+from tapelib.numpy._names import array_type, op_name, real_op
 
 _CONSUMED = "The tape is consumed. Look at it before gradient(), or make it persistent."
 

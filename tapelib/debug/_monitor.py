@@ -19,9 +19,9 @@ from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
 from tapelib.debug._calls import MOST_OPERANDS, STRETCH, Call, Noted, Operand, Stretch, run_in
 from tapelib.debug._flaws import CONCRETE, Flaw, Pair, first_flaw, flaw_in, pair_of
-from tapelib.debug._names import function_name, op_name, tangent_of
 from tapelib.debug._walk import CheckedWalk
 from tapelib.errors import NumericsError
+from tapelib.numpy._names import function_name, op_name, tangent_of
 from tapelib.numpy._namespace import ALWAYS_ROUTED
 from tapelib.ops.rules import Elementwise
 

@@ -16,8 +16,8 @@ from tapelib.core.op import OUT, Array
 from tapelib.core.tensor import Tensor
 from tapelib.debug._calls import MOST_OPERANDS, STRETCH, Call, Noted, Operand, Stretch, run_in
 from tapelib.debug._flaws import CONCRETE, Flaw, first_flaw, flaw_in, pair_of
-from tapelib.debug._names import op_name, tangent_of
 from tapelib.errors import NumericsError
+from tapelib.numpy._names import op_name, tangent_of
 from tapelib.ops.indexing import Patch, read_part
 from tapelib.ops.matmul import Outer, sum_of_outers
 from tapelib.ops.rules import Elementwise

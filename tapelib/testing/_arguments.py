@@ -110,7 +110,7 @@ class Problem:
 
     def _jacobian(self, arrays: list[Array], outputs: Layout) -> Vector:
         shape, rows = outputs.examples[0].shape, outputs.starts[-1]
-        blocks = zip(self._blocks(arrays, shape), self.varied, strict=True)
+        blocks: Any = zip(self._blocks(arrays, shape), self.varied, strict=True)
         columns = [
             flatten([block.astype(np.result_type(x, block))]).reshape(rows, -1)
             for block, x in zip((block for block, varied in blocks if varied), arrays, strict=True)

@@ -44,8 +44,9 @@ def with_single_entries(fault: Finding) -> Finding:
 
 
 _STAIRCASES = frozenset(
-    "floor ceil trunc rint round_to floor_divide remainder fmod _fractional_part _whole_part "
-    "spacing".split()  # noqa: SIM905
+    """
+    ceil floor floor_divide fmod remainder rint round_to spacing trunc _fractional_part _whole_part
+    """.split()  # noqa: SIM905
 )
 
 

@@ -101,7 +101,7 @@ def checked_modes(order: int, modes: Sequence[str]) -> tuple[str, ...]:
 
 
 def _quietly(function: Callable[..., Any], *args: Any) -> Any:
-    """Call it unseen by the caller's recorders, and without warnings about steps that go too far."""
+    """Call it unseen by the caller's recorders, with no warnings about steps that go too far."""
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         return EMPTY.run(function, *args)
 

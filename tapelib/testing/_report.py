@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tapelib.numpy._names import op_name
 from tapelib.testing._blame import culprit, path_to, with_single_entries
 from tapelib.testing._differences import MARGIN
 from tapelib.testing._layout import Layout, Vector
@@ -83,7 +84,7 @@ def describe_fault(fault: Finding) -> str:
     if step is None and detached:
         lines.append(f"No op is at fault, so the derivative was dropped, as by {_DETACHING}.")
     elif step is not None:
-        name = step.op.name.lstrip("_")
+        name = op_name(step.op)
         if detached:
             lines.append(
                 f"An operand of {name} depends on the input but carries no derivative, as after "

@@ -16,6 +16,7 @@ from tapelib.core.operands import is_inexact
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import TapelibError
+from tapelib.numpy._names import op_name
 from tapelib.ops import shapes
 from tapelib.testing._layout import Layout, Vector, flatten
 from tapelib.testing._subject import BlackBox, FlatFunction, Subject, unit
@@ -87,7 +88,7 @@ def first_steps(subject: Subject, count: int | None = None) -> Subject:
 
     steps = steps_at(subject, subject.point)[:count]
     examples = [result for step in steps for result in step.results]
-    names = [f"{step.op.name.lstrip('_')} ({step.line})" for step in steps for _ in step.results]
+    names = [f"{op_name(step.op)} ({step.line})" for step in steps for _ in step.results]
     return Subject(results, subject.inputs, Layout(examples, names))
 
 

@@ -1,3 +1,5 @@
+"""The Hypothesis profiles: "quick" is seeded, and HYPOTHESIS_PROFILE=deep searches anew."""
+
 import os
 
 from hypothesis import HealthCheck, settings
