@@ -75,6 +75,9 @@ def formula_case(random):
 
 def black_box_case(random):
     source, f, (x, y) = random_formula(random)
+    # Seen from outside, floor(x) is x itself once x is large, and 0 is not its slope.
+    while "floor" in source:
+        source, f, (x, y) = random_formula(random)
     args = (x.real.astype(float), y.real.astype(float))
     return f"black box {source}", f, args, {"grad": tl.jacobian(f, (0, 1))}
 

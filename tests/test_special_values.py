@@ -119,3 +119,9 @@ def test_no_warning_comes_from_a_derivative():
     x = np.array([0.0, 1.0])
     assert_close(tl.hvp(f)(x, [1.0, 1.0]), [0, -0.25])
     assert_close(tl.jvp(f, (x,), (x + 1,))[1], 1)
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_arctan2_is_flat_at_an_infinite_radius(mode):
+    slopes = tl.jacobian(lambda x: np.arctan2(x[0], x[1]), mode=mode)(np.array([1.0, np.inf]))
+    assert slopes.tolist() == [0, 0]

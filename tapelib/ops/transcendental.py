@@ -14,6 +14,7 @@ from tapelib.core.op import Array
 from tapelib.ops.declare import OpFunction, elementwise
 from tapelib.ops.rules import Reciprocal
 from tapelib.ops.table import NONZERO, POSITIVE, UNIT, Domain
+from tapelib.ops.zero_wins import over
 
 _LOG_2, _LOG_10 = math.log(2), math.log(10)
 
@@ -93,7 +94,7 @@ elementwise(np.arctan, Reciprocal(lambda x: 1 + x * x), domain=NONZERO)
 
 def _over_squared_radius(numerator: Array, x: Array, y: Array) -> Array:
     radius = np.hypot(x, y)
-    return numerator / radius / radius
+    return over(numerator / radius, radius)  # Zero, not NaN, if the radius is infinite.
 
 
 elementwise(

@@ -97,7 +97,7 @@ def rounding_error(subject: Subject, output: int) -> float:
 
     The samples of `log(1 + exp(x))` near -50 are all exactly zero, and show no sign of an error.
     """
-    own = float(_spacing(subject.centre[output], subject.precision, isinstance(subject, BlackBox)))
+    own = float(spacing(subject.centre[output], subject.precision, isinstance(subject, BlackBox)))
     if isinstance(subject, BlackBox):
         return own
     tape, tensors = Tape(), list(map(wrap, subject.inputs.arrays(subject.point)))
@@ -118,17 +118,22 @@ def rounding_error(subject: Subject, output: int) -> float:
                 if influence is not None:
                     # For complex numbers, NumPy computes log1p(z) as log(1 + z).
                     opaque = step.op.custom or (step.op.name, result.dtype.kind) == ("log1p", "c")
-                    spacing = _spacing(result._value, float(np.finfo(result.dtype).eps), opaque)
-                    own += float(np.nansum(np.abs(influence._value) * spacing))
+                    error = spacing(result._value, float(np.finfo(result.dtype).eps), opaque)
+                    own += float(np.nansum(np.abs(influence._value) * error))
     return own
 
 
-def _spacing(values: Array, precision: float, opaque: bool) -> Array:
-    sizes = np.abs(values).astype(float)
-    if opaque:
-        # Whatever is left of a cancellation between numbers near 1 is a multiple of their spacing.
-        sizes = np.where(values.real % (precision / 2) == 0, np.maximum(sizes, 1), sizes)
-    return precision * sizes + (1e-322 if precision < 1e-10 else 1e-44)
+def spacing(values: Array, precision: float, opaque: bool) -> Array:
+    """The rounding error of results. Those of `opaque` code may be what a cancellation left."""
+    error = precision * np.abs(values).astype(float) + (1e-322 if precision < 1e-10 else 1e-44)
+    if not opaque:
+        return error
+    # Such a number ends in zero bits. Its last one bit tells the size of what cancelled, which is
+    # taken to be 1 at most.
+    mantissa, exponent = np.frexp(np.nan_to_num(np.real(values).astype(float)))
+    bits = np.ldexp(mantissa, 53).astype(np.int64)
+    last_bit = np.where(bits, np.ldexp(bits & -bits, exponent - 53), np.inf)
+    return np.maximum(error, np.minimum(2 * last_bit, precision))
 
 
 def differing_constants(step: Step, other: Step) -> bool:

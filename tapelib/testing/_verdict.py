@@ -10,7 +10,7 @@ import numpy as np
 
 from tapelib.testing._differences import MARGIN, Estimate
 from tapelib.testing._layout import Vector
-from tapelib.testing._steps import first_steps, rounding_error
+from tapelib.testing._steps import first_steps, rounding_error, spacing, steps_at
 from tapelib.testing._subject import BlackBox, Subject, scattered, unit
 
 
@@ -103,7 +103,8 @@ def _rounding(found: Finding, step: float) -> float:
     subject, output = found.subject, found.output
     total = 4 * rounding_error(subject, output) / step
     if isinstance(subject, BlackBox):
-        return total
+        length = np.abs(found.direction).max()
+        return total + 4 * length * float(spacing(_gradient_entry(found), subject.precision, True))
     if found.mode == "forward":
         return total + 4 * rounding_error(subject.derivative("forward", found.direction), output)
     gradient = subject.derivative("reverse", unit(output, len(subject.centre)))
@@ -111,6 +112,11 @@ def _rounding(found: Finding, step: float) -> float:
     moved = np.flatnonzero(found.direction)
     entry = moved[np.argmax(np.abs(gradient.centre * found.direction)[moved])]
     return total + 4 * len(moved) * rounding_error(gradient, entry) * abs(found.direction[entry])
+
+
+def _gradient_entry(found: Finding) -> np.float64:
+    entry = unit(int(np.abs(found.direction).argmax()), len(found.direction))
+    return np.float64(found.subject.slope(found.mode, found.subject.point, entry, found.output))
 
 
 _NEIGHBOURS = np.array([0.23, 0.41, 0.58, 0.79, 1.0])
@@ -165,6 +171,10 @@ def _at_a_special_point(found: Finding, gap: float, step: float) -> Finding:
     size = gap + np.abs(slopes).max() * 0.01 + abs(subject.centre[found.output]) * 1e-3
     if np.ptp(slopes) > 0.1 * size:
         return found._replace(kind=Kind.KINK_INSIDE, where="the function")
+    own_rules = inside is subject or any(s.op.custom for s in steps_at(subject, subject.point))
+    if not (np.isfinite(found.actual) or own_rules):
+        # As arctan2(x - x, 0) does, an op can rest on its singularity wherever the inputs go.
+        return found._replace(kind=Kind.KINK_INSIDE, where="one of its ops")
     # A derivative that is not finite nearby either is simply wrong.
     only_here = np.isfinite(slopes).all()
     return found._replace(kind=Kind.WRONG_ONLY_HERE if only_here else Kind.WRONG)
