@@ -41,7 +41,9 @@ def formula(random, depth, decades):
         return random.choice(["x", "x", "y", "x[::-1]", "x[0]"])
     if random.random() < 0.25:
         operator = random.choice(["*", "+"])
-        return f"({formula(random, depth - 1, decades)} {operator} {magnitude(random, decades):.3g})"
+        return (
+            f"({formula(random, depth - 1, decades)} {operator} {magnitude(random, decades):.3g})"
+        )
     arity = 1 + (random.random() < 0.4)
     operands = [formula(random, random.integers(depth), decades) for _ in range(arity)]
     return f"({random.choice(FORMS[arity - 1]).format(*operands)})"

@@ -59,7 +59,7 @@ def check_order(order, program, modes):
         assert abs(actual - expected) <= tolerance, [mode.__name__ for mode in nesting]
 
 
-@share(0.6)
+@share(0.4)
 @given(programs(), st.sampled_from([TRANSFORMS, RECORDERS]))
 def test_second_derivatives_of_programs(program, modes):
     check_order(2, program, [modes] * 2)
@@ -82,7 +82,7 @@ def derivative(mode, f, point):
     return mode(f, tl.constant(point) if mode in RECORDERS else point, 1.0)
 
 
-@share(0.2)
+@share(0.1)
 @given(
     st.tuples(*[st.integers(1, 4)] * 3),
     st.sampled_from([(0, 1), (1, 0), (1, 1), (0, 0)]),

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import tapelib as tl
 from property_tests.budget import share
+from tapelib.testing import check_grads
 from tapelib.testing.strategies import programs
 
 SWITCHES = ["writes", "loops", "branches", "complex_values"]
@@ -15,6 +16,13 @@ ANY_PROGRAM = st.one_of(
     programs(st.sampled_from([(), (1,), (5,), (2, 3)]), **dict(zip(SWITCHES, on, strict=True)))
     for on in itertools.product([False, True], repeat=4)
 )
+
+
+@share(0.1)
+@given(programs())
+def test_programs_pass_the_gradient_check(program):
+    """Warnings are errors here, so this also holds the programs to being smooth."""
+    check_grads(program, (program.input,))
 
 
 @share(0.7)

@@ -27,7 +27,7 @@ class Pair(NamedTuple):
 def assert_same(actual, expected):
     assert (actual is None) == (expected is None), (actual, expected and expected.array)
     if actual is not None:
-        assert np.allclose(actual.numpy(), expected.array, 1e-9, 1e-9), (actual, expected.array)
+        assert actual.tolist() == pytest.approx(expected.array.tolist(), 1e-9, 1e-9)
 
 
 class Recorders(RuleBasedStateMachine):
@@ -290,4 +290,4 @@ class Recorders(RuleBasedStateMachine):
 
 
 TestRecorders = Recorders.TestCase
-TestRecorders.settings = share(1, stateful_step_count=30)
+TestRecorders.settings = share(0.8, stateful_step_count=30)

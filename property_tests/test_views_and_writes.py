@@ -15,7 +15,7 @@ from tests.numerical import assert_close, directional_derivative, inner, random_
 PROGRAMS = programs(loops=False, branches=False) | programs()
 
 
-@share(2)
+@share(1.3)
 @given(PROGRAMS, st.booleans())
 def test_values_and_aliases_are_numpys(program, watched):
     expected = program.variables(program.input)
@@ -25,10 +25,11 @@ def test_values_and_aliases_are_numpys(program, watched):
             tape.watch(x)
         actual = program.variables(x)
 
+    assert [(v.shape, v.dtype) for v in actual] == [(v.shape, v.dtype) for v in expected]
+
     def assert_same_values():
-        for got, wanted in zip(actual, expected, strict=True):
-            assert got.dtype == wanted.dtype
-            assert_close(got, wanted)
+        got = np.concatenate([v.numpy() for v in actual], axis=None)
+        assert_close(got, np.concatenate(expected, axis=None))
 
     assert_same_values()
     # Whoever aliases an array sees a write to it.
@@ -54,6 +55,7 @@ def assert_near(actual, expected, scale):
     assert np.all(np.abs(actual - expected) <= 1e-6 * (1 + scale))
 
 
+@share(0.7)
 @given(PROGRAMS)
 def test_first_derivatives_match_finite_differences(program):
     f, us, v = as_function(program)
@@ -65,6 +67,7 @@ def test_first_derivatives_match_finite_differences(program):
     assert_near(inner(tl.vjp(f, x)[1](us), [v]), inner(us, expected), scale)
 
 
+@share(0.7)
 @given(PROGRAMS)
 def test_explicit_recorders_agree_after_their_blocks(program):
     """Here the input itself is written to, and outdated views are first read outside the block."""

@@ -144,6 +144,15 @@ def test_matrices_stay_positive_definite_while_they_shrink(dtype):
     assert simplest(matrices, promise, lambda a: len(a) > 1).tolist() == [[1, 0], [0, 2]]
 
 
+def test_values_go_through_the_gradient_check():
+    @settings(FEW, max_examples=3)
+    @given(ts.positive_definite_matrices(2), ts.tensors(2, "f4", "unit"))
+    def check(a, x):
+        tl.testing.check_grads(lambda a, x: np.linalg.solve(a, np.log(x)), (a, x), order=1)
+
+    check()
+
+
 def parts(index, kinds):
     return [part for part in index if isinstance(part, kinds)] if type(index) is tuple else []
 
@@ -209,7 +218,7 @@ def test_loops_and_branches_are_switched_apart(switch, present, absent):
         assert absent not in str(program).split("def ")[1]
 
     found = simplest(
-        ts.programs(1, max_statements=4, complex_values=False, **{switch: False}),
+        ts.programs(1, max_statements=2, writes=False, complex_values=False, **{switch: False}),
         promise,
         lambda program: present in str(program),
     )

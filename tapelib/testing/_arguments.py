@@ -132,7 +132,9 @@ def _blocks_like(argument: Nest, gradient: Any, shape: tuple[int, ...]) -> list[
         return [b for pair in zip(leaves, parts, strict=True) for b in _blocks_like(*pair, shape)]
     wanted = shape + np.shape(argument)
     if isinstance(gradient, (tuple, list)) and len({np.shape(part) for part in gradient}) > 1:
-        raise InvalidValueError(f"grad must return an array of shape {wanted}, or one per argument.")
+        raise InvalidValueError(
+            f"grad must return an array of shape {wanted}, or one per argument."
+        )
     block = raw(as_array(gradient))
     if block.shape != wanted or (block.dtype.kind == "c" and not np.iscomplexobj(argument)):
         raise InvalidValueError(

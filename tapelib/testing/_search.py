@@ -124,7 +124,9 @@ class _Search:
         return not probe.sharp and self.probes < _FOR_PRECISION
 
 
-def search(subject: Subject, modes: Sequence[str], random: np.random.Generator) -> Iterator[Finding]:
+def search(
+    subject: Subject, modes: Sequence[str], random: np.random.Generator
+) -> Iterator[Finding]:
     """The faults in the subject's first derivatives, and reasons why there may be unseen ones."""
     if not (subject.scales.any() and subject.centre.size):
         return

@@ -6,18 +6,14 @@ of forms the simplest comes first, for shrinking.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-from hypothesis import strategies as st
-from hypothesis.extra import numpy as hnp
 
 from tapelib.core.keys import Shape
-from tapelib.testing.strategies._indices import indices
+from tapelib.testing.strategies._choices import reading
+from tapelib.testing.strategies._indices import choose_index
 from tapelib.testing.strategies._program import literal
-
-Choice = TypeVar("Choice")
 
 _PLAIN_PRODUCTS = 3
 _FUNCTIONS = [
@@ -32,20 +28,17 @@ _FUNCTIONS = [
 
 
 class Expressions:
-    """Draws source over `variables`, which hold their values at the example input."""
+    """Chooses source over `variables`, which hold their values at the example input."""
 
-    def __init__(self, draw: st.DrawFn, start: Any, complex_values: bool) -> None:
-        self.draw = draw
+    def __init__(self, start: Any, complex_values: bool) -> None:
+        self.choose = reading(b"")
         self.variables: dict[str, Any] = {"v0": start.copy("K")}
         self.complex_values = complex_values
         self.products_left = _PLAIN_PRODUCTS
 
-    def pick(self, options: Sequence[Choice]) -> Choice:
-        return options[self.draw(st.integers(0, len(options) - 1))]
-
     def name(self) -> str:
         # Counted from the newest, a choice keeps its meaning when earlier statements shrink away.
-        return self.pick(list(self.variables)[::-1])
+        return self.choose.pick(list(self.variables)[::-1])
 
     def real(self, name: str) -> str:
         return f"{name}.real" if np.iscomplexobj(self.variables[name]) else name
@@ -59,15 +52,15 @@ class Expressions:
 
     def index(self, name: str) -> Any:
         shape = self.variables[name].shape
-        return self.draw(indices(shape, self.pick(["basic", None])))
+        return choose_index(self.choose, shape, self.choose.pick(["basic", None]))
 
     def mask(self, shape: Shape) -> str:
-        return literal(self.draw(hnp.arrays(bool, shape)))
+        return literal(self.choose.mask(shape))
 
     def view(self, name: str, in_memory: bool) -> str:
         """A rearrangement of one variable, which as a rule aliases it."""
         array = self.variables[name]
-        if isinstance(array, np.ndarray) and self.draw(st.booleans()):
+        if isinstance(array, np.ndarray) and self.choose.flag():
             return f"{name}[{literal(self.index(name))}]"
         forms = ["{}.T", "{}.ravel()", "{}.reshape(-1)", "{}.copy()", "np.copy({})"]
         forms += ["np.flip({})", "{}.squeeze()"]
@@ -83,7 +76,7 @@ class Expressions:
             forms += ["list({})[-1]", "np.roll({}, 1, 0)"]
         if isinstance(array, np.ndarray) and array.size < 20:
             forms += [f"np.broadcast_to({{}}, {(2, *array.shape)})"]
-        return self.pick(forms).format(name)
+        return self.choose.pick(forms).format(name)
 
     def computed(self, name: str) -> str:
         """A new array, from this variable and perhaps another."""
@@ -92,18 +85,18 @@ class Expressions:
             makers += [self.matmul, self.joined]
         if self.complex_values:
             makers += [self.complex]
-        return self.pick(makers)(name)
+        return self.choose.pick(makers)(name)
 
     def unary(self, name: str) -> str:
-        if self.draw(st.booleans()):
-            return self.pick(_FUNCTIONS).format(self.real(name))
-        return self.pick(["0.5 * {}", "-{}", "1 - {}", "np.zeros_like({})"]).format(name)
+        if self.choose.flag():
+            return self.choose.pick(_FUNCTIONS).format(self.real(name))
+        return self.choose.pick(["0.5 * {}", "-{}", "1 - {}", "np.zeros_like({})"]).format(name)
 
     def complex(self, name: str) -> str:
         forms = [f"{name} * (0.5 + 0.25j)", f"np.exp(1j * {self.real(name)})"]
         if np.iscomplexobj(self.variables[name]):
             forms += [f"np.conj({name})", f"np.abs(2 + np.exp(1j * {name}.imag))"]
-        return self.pick(forms)
+        return self.choose.pick(forms)
 
     def partner(self, name: str) -> str:
         """Another variable, cut to broadcast with this one if it does not."""
@@ -111,7 +104,7 @@ class Expressions:
         given = self.variables[other].shape
         if all(m == n or 1 in (m, n) for m, n in zip(given[::-1], shape[::-1], strict=False)):
             return other
-        return self.fitted(other, self.pick([shape[-1:], (*shape[:-1], 1), shape]))
+        return self.fitted(other, self.choose.pick([shape[-1:], (*shape[:-1], 1), shape]))
 
     def fitted(self, name: str, shape: Shape) -> str:
         """Elements of a variable in just this shape: a view of it, where that can be had."""
@@ -126,15 +119,19 @@ class Expressions:
 
     def binary(self, name: str) -> str:
         other = self.partner(name)
-        form = self.pick(["{} + {}", "{} * {}", "{1} - {0}", "{} / (2 + np.cos(np.real({})))"])
+        form = self.choose.pick(
+            ["{} + {}", "{} * {}", "{1} - {0}", "{} / (2 + np.cos(np.real({})))"]
+        )
         return form.format(name, self.factor(other) if "*" in form else other)
 
     def reduction(self, name: str) -> str:
         array = self.variables[name]
         if not array.size:
             return f"{name}.sum()"
-        axis = self.pick([None, *range(array.ndim)])
-        options = "" if axis is None else f", axis={axis}" + self.pick(["", ", keepdims=True"])
+        axis = self.choose.pick([None, *range(array.ndim)])
+        options = (
+            "" if axis is None else f", axis={axis}" + self.choose.pick(["", ", keepdims=True"])
+        )
         forms = [
             f"np.sum({name}{options})",
             f"np.mean({name}{options})",
@@ -142,11 +139,11 @@ class Expressions:
             f"np.var(np.tanh({self.real(name)}){options})",
             f"np.cumsum({name}, axis={axis})",
         ]
-        return self.pick(forms)
+        return self.choose.pick(forms)
 
     def selection(self, name: str) -> str:
         array, real = self.variables[name], self.real(name)
-        if array.size and self.draw(st.booleans()):
+        if array.size and self.choose.flag():
             # The middle of the widest gap among the elements is the farthest from a tie.
             levels = np.sort(np.append(array.real, np.mean(array.real) + 0.25))
             gap = np.argmax(np.diff(levels))
@@ -157,15 +154,17 @@ class Expressions:
 
     def matmul(self, name: str) -> str:
         length = self.variables[name].shape[-1]
-        other = self.fitted(self.name(), self.pick([(length,), (length, 2), (length, 1)]))
+        other = self.fitted(self.name(), self.choose.pick([(length,), (length, 2), (length, 1)]))
         return f"{name} @ {self.factor(other)} / {length}"
 
     def joined(self, name: str) -> str:
         shape = self.variables[name].shape
-        axis = self.pick(range(len(shape)))
-        if self.draw(st.booleans()):
+        axis = self.choose.pick(range(len(shape)))
+        if self.choose.flag():
             return f"np.stack([{name}, {self.fitted(self.name(), shape)}], axis={axis})"
-        other = self.fitted(self.name(), (*shape[:axis], self.pick([1, 2]), *shape[axis + 1 :]))
+        other = self.fitted(
+            self.name(), (*shape[:axis], self.choose.pick([1, 2]), *shape[axis + 1 :])
+        )
         return f"np.concatenate([{name}, {other}], axis={axis})"
 
     def value_for(self, target: Any) -> str:
@@ -179,7 +178,7 @@ class Expressions:
             for length, wanted in zip(source.shape[::-1], target.shape[::-1], strict=False)
         ):
             forms += [name + part, name + part, f"np.sin({real})"]
-        return self.pick(forms)
+        return self.choose.pick(forms)
 
 
 def above(source: str, level: float) -> str:

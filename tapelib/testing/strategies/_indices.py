@@ -1,16 +1,14 @@
 """Index expressions of every kind that NumPy has."""
 
-import functools
 from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
-from hypothesis.extra import numpy as hnp
-from numpy.typing import NDArray
 
 from tapelib.core.keys import Shape
 from tapelib.errors import InvalidValueError
 from tapelib.testing.strategies._arguments import Shapes, as_shape, strategy_of
+from tapelib.testing.strategies._choices import Chooser
 
 
 def indices(shape: Shapes, kind: str | None = None) -> st.SearchStrategy[Any]:
@@ -27,77 +25,106 @@ def indices(shape: Shapes, kind: str | None = None) -> st.SearchStrategy[Any]:
     """
     if kind is not None and kind not in list(_KINDS):
         raise InvalidValueError(f"kind must be None or one of {list(_KINDS)}, not {kind!r}.")
-    return strategy_of(lambda given: _indices(as_shape(given), kind), shape).flatmap(lambda s: s)
 
+    def checked(given: Any) -> Shape:
+        shape = as_shape(given)
+        if kind is not None and kind not in _kinds_for(shape):
+            raise InvalidValueError(
+                f"An index of kind {kind!r} needs an axis and an element, which shape {shape} "
+                "lacks. Use 'basic' or 'mask', or leave the kind out."
+            )
+        return shape
 
-@functools.lru_cache(maxsize=512)
-def _indices(shape: Shape, kind: str | None) -> st.SearchStrategy[Any]:
-    possible = list(_KINDS) if shape and all(shape) else ["basic", "mask"]
-    if kind is None:
-        return st.one_of([_KINDS[name](shape) for name in possible])
-    if kind not in possible:
-        raise InvalidValueError(
-            f"An index of kind {kind!r} needs an axis and an element, which shape {shape} lacks. "
-            "Use 'basic' or 'mask', or leave the kind out."
-        )
-    return _KINDS[kind](shape)
-
-
-def _places(length: int, shape: Shape) -> st.SearchStrategy[NDArray[Any]]:
-    return hnp.arrays(np.intp, shape, elements=st.integers(-length, length - 1), fill=st.nothing())
-
-
-def _basic(shape: Shape) -> st.SearchStrategy[Any]:
-    return hnp.basic_indices(shape, allow_newaxis=True)
+    return _indices(strategy_of(checked, shape), kind)
 
 
 @st.composite
-def _advanced(draw: st.DrawFn, shape: Shape) -> Any:
-    count = draw(st.integers(1, len(shape)))
-    group = hnp.mutually_broadcastable_shapes(num_shapes=count, min_dims=1, max_dims=2, max_side=3)
-    return tuple(map(draw, map(_places, shape, draw(group).input_shapes)))
+def _indices(draw: st.DrawFn, shapes: Any, kind: str | None) -> Any:
+    return choose_index(Chooser(lambda count: draw(st.integers(0, count - 1))), draw(shapes), kind)
 
 
-@st.composite
-def _mask(draw: st.DrawFn, shape: Shape) -> Any:
-    return draw(hnp.arrays(bool, shape[: draw(st.integers(min(1, len(shape)), len(shape)))]))
+def choose_index(choose: Chooser, shape: Shape, kind: str | None) -> Any:
+    return _KINDS[kind or choose.pick(_kinds_for(shape))](choose, shape)
 
 
-@st.composite
-def _repeated(draw: st.DrawFn, shape: Shape) -> Any:
-    axis = draw(st.integers(0, len(shape) - 1))
-    places = draw(_places(shape[axis], (draw(st.integers(1, 3)),)))
-    again = places[draw(st.integers(0, len(places) - 1))]
-    return (*[slice(None)] * axis, np.append(places, again))
+def _kinds_for(shape: Shape) -> list[str]:
+    return list(_KINDS) if shape and all(shape) else ["basic", "mask"]
 
 
-@st.composite
-def _mixed(draw: st.DrawFn, shape: Shape) -> Any:
-    # One axis gets an array, and all other arrays broadcast with the elements that it picks.
-    chosen = draw(st.integers(0, len(shape) - 1))
-    if draw(st.booleans()):
-        leader = draw(hnp.arrays(bool, shape[chosen]))
-        count = int(leader.sum())
-    else:
-        count = draw(st.integers(1, 3))
-        leader = draw(_places(shape[chosen], (count,)))
+def _basic_item(choose: Chooser, length: int) -> Any:
+    form = choose.pick(["whole", "place", "part", "part"])
+    if form == "whole":
+        return slice(None)
+    if form == "place" and length:
+        return choose.place(length)
+    # Most slices are not empty, so that what is done with them shows.
+    first, last = sorted(choose.below(length + 1) for _ in range(2))
+    step = choose.pick([None, None, -1, 2, -2, 3])
+    if step is not None and step < 0:
+        return slice(last, first - 1 - length if first else None, step)
+    return slice(first or None, last + 1 if last < length else None, step)
 
-    def item(length: int) -> Any:
-        places = _places(length, (count,)) | _places(length, (2, 1))
-        return draw(st.slices(length) | st.integers(-length, length - 1) | places)
 
-    items = [item(length) for length in shape[:chosen]]
-    items.append(leader.tolist() if draw(st.booleans()) else leader)
-    items += [item(length) for length in shape[chosen + 1 :]]
-    if draw(st.booleans()):
-        skipped = draw(st.integers(0, chosen))
-        items[skipped : draw(st.integers(skipped, chosen))] = [...]
-    if len(items) == 1 or draw(st.booleans()):
-        items.insert(draw(st.integers(0, len(items))), None)
+def _shortened(choose: Chooser, items: list[Any], first: int, last: int) -> tuple[Any, ...]:
+    """`items`, perhaps with `...` for some of those from `first` to `last`, and with new axes."""
+    if choose.flag():
+        start, stop = sorted(first + choose.below(last - first + 1) for _ in range(2))
+        items[start:stop] = [...]
+    for _ in range(choose.pick([0, 0, 0, 1, 1, 2])):
+        items.insert(choose.below(len(items) + 1), None)
     return tuple(items)
 
 
-_KINDS: dict[str, Any] = {
+def _basic(choose: Chooser, shape: Shape) -> Any:
+    items = [_basic_item(choose, length) for length in shape]
+    if choose.below(4) == 3:
+        index = tuple(items[: choose.below(len(items) + 1)])
+    else:
+        index = _shortened(choose, items, 0, len(items))
+    return index[0] if len(index) == 1 and not choose.flag() else index
+
+
+def _advanced(choose: Chooser, shape: Shape) -> Any:
+    count = 1 + choose.below(3)
+    shapes = [(count,), (1,), (2, 1), (2, count)]
+    lengths = shape[: 1 + choose.below(len(shape))]
+    return tuple(choose.places(length, choose.pick(shapes)) for length in lengths)
+
+
+def _mask(choose: Chooser, shape: Shape) -> Any:
+    return choose.mask(shape[: 1 + choose.below(len(shape) or 1)])
+
+
+def _repeated(choose: Chooser, shape: Shape) -> Any:
+    axis = choose.below(len(shape))
+    places = choose.places(shape[axis], (1 + choose.below(3),))
+    return (*[slice(None)] * axis, np.append(places, choose.pick(places.tolist())))
+
+
+def _mixed(choose: Chooser, shape: Shape) -> Any:
+    # One axis gets an array, and all other arrays broadcast with the elements that it picks.
+    chosen = choose.below(len(shape))
+    if choose.flag():
+        leader = choose.mask((shape[chosen],))
+        count = int(leader.sum())
+    else:
+        count = 1 + choose.below(3)
+        leader = choose.places(shape[chosen], (count,))
+
+    def item(axis: int) -> Any:
+        if axis == chosen:
+            return leader.tolist() if choose.flag() else leader
+        if choose.below(4) == 3:
+            return choose.places(shape[axis], choose.pick([(count or 1,), (2, 1)]))
+        return _basic_item(choose, shape[axis])
+
+    span = choose.pick([(0, chosen), (chosen + 1, len(shape))])
+    index = _shortened(choose, list(map(item, range(len(shape)))), *span)
+    has_basic = not all(isinstance(part, (list, np.ndarray)) for part in index)
+    return index if has_basic else (*index, None)
+
+
+_KINDS = {
     "basic": _basic,
     "advanced": _advanced,
     "mask": _mask,

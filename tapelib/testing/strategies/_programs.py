@@ -11,10 +11,14 @@ from hypothesis.extra import numpy as hnp
 from tapelib.core.keys import Shape
 from tapelib.errors import InvalidValueError
 from tapelib.testing.strategies._arguments import Shapes, as_shape, strategy_of
+from tapelib.testing.strategies._choices import reading
 from tapelib.testing.strategies._expressions import Expressions, above
 from tapelib.testing.strategies._program import Program, indented, literal
 
 _SHAPES = hnp.array_shapes(min_dims=1, max_dims=3, max_side=4)
+# Drawing a statement's choices one by one would take several times as long as building it. Any
+# bytes make a statement, smaller ones a simpler one, and zeros none.
+_STATEMENTS = st.binary(min_size=32, max_size=32)
 _BOUND, _MARGIN = 4.0, 0.05
 _MOST_ELEMENTS = 128
 _DEEPEST = 2
@@ -48,7 +52,21 @@ def programs(
     if not isinstance(max_statements, (int, np.integer)) or max_statements < 1:
         raise InvalidValueError(f"max_statements must be 1 or more, not {max_statements!r}.")
     shapes = strategy_of(_as_input_shape, _SHAPES if shape is None else shape)
-    return _programs(shapes, int(max_statements), writes, loops, branches, complex_values)
+
+    def build(shape: Shape, seed: int, fortran: bool, statements: tuple[bytes, ...]) -> Program:
+        # A seed is far cheaper to draw than every element, and gives no zeros to hide behind.
+        random = np.random.default_rng(seed)
+        values = np.round(random.uniform(0.05, 1, shape) * random.choice([-1, 1], shape), 3)
+        start = np.array(values, order="F" if fortran else "C")
+        builder = _Builder(start, writes, loops, branches, complex_values)
+        for choices in statements:
+            builder.add_statement(choices)
+        return builder.program()
+
+    statements = st.tuples(*[_STATEMENTS] * max_statements)
+    return st.tuples(shapes, st.integers(0, 99), st.booleans(), statements).map(
+        lambda drawn: build(*drawn)
+    )
 
 
 def _as_input_shape(given: Any) -> Shape:
@@ -56,25 +74,6 @@ def _as_input_shape(given: Any) -> Shape:
     if not all(shape):
         raise InvalidValueError(f"A program's input needs an element, and shape {shape} has none.")
     return shape
-
-
-@st.composite
-def _programs(draw: st.DrawFn, shapes: Any, max_statements: int, *switches: bool) -> Program:
-    # One seed is far cheaper to draw than every element, and gives no ties or zeros to hide behind.
-    shape, random = draw(shapes), np.random.default_rng(draw(st.integers(0, 99)))
-    start = np.round(random.uniform(0.05, 1, shape) * random.choice([-1, 1], shape), 3)
-    start = np.array(start, order="F" if draw(st.booleans()) else "C")
-    builder = _Builder(draw, start, *switches)
-    for _ in range(draw(st.integers(1, max_statements))):
-        draw(_step(builder))
-    return builder.program()
-
-
-@st.composite
-def _step(draw: st.DrawFn, builder: "_Builder") -> None:
-    """As a strategy of its own, a statement is a unit that the shrinker can move or delete."""
-    builder.draw = draw
-    builder.add_statement()
 
 
 class _Unfit(Exception):
@@ -98,14 +97,13 @@ class _Level:
 class _Builder(Expressions):
     def __init__(
         self,
-        draw: st.DrawFn,
         start: Any,
         writes: bool,
         loops: bool,
         branches: bool,
         complex_values: bool,
     ) -> None:
-        super().__init__(draw, start, complex_values)
+        super().__init__(start, complex_values)
         self.start, self.writes = start, writes
         self.most_elements = max(_MOST_ELEMENTS, 2 * start.size)
         self.blocks: list[Callable[[int], list[str]]] = [self.for_loop] * loops
@@ -120,15 +118,15 @@ class _Builder(Expressions):
         body.append(f"return [{', '.join(self.variables)}]")
         return Program(self.start, body, any(map(np.iscomplexobj, self.variables.values())))
 
-    def add_statement(self) -> None:
-        # The simplest statement is none, so that shrinking can drop one in place.
-        kinds = ["none", *["view", "computed"] * 3, *["write"] * 4 * self.writes]
-        kind = self.pick(kinds + ["block"] * 2 * bool(self.blocks))
+    def add_statement(self, choices: bytes) -> None:
+        self.choose = reading(choices)
+        kinds = ["none", *["view"] * 4, *["computed"] * 5, *["write"] * 4 * self.writes]
+        kind = self.choose.pick(kinds + ["block"] * 2 * bool(self.blocks))
         if kind == "none":
             return
         name, new = self.name(), f"v{len(self.variables)}"
         if kind == "block":
-            self.attempt(self.pick(self.blocks)(1))
+            self.attempt(self.choose.pick(self.blocks)(1))
         elif kind == "write" and self.writable(name):
             self.attempt([self.write(name, in_block=False)])
         elif kind == "computed":
@@ -163,32 +161,34 @@ class _Builder(Expressions):
 
     def write(self, name: str, in_block: bool) -> str:
         array = self.variables[name]
-        if not self.draw(st.integers(0, 2)):
+        if not self.choose.below(3):
             value = self.value_for(array)
-            form = self.pick(["{0} -= {1}", "{0} *= {1}", "np.multiply({0}, {1}, out={0})", ""])
+            form = self.choose.pick(
+                ["{0} -= {1}", "{0} *= {1}", "np.multiply({0}, {1}, out={0})", ""]
+            )
             if not form:
                 return f"np.add({name}, {value}, out={name}, where={self.mask(array.shape)})"
             return form.format(name, value if "-=" in form else self.factor(value, in_block))
         index = self.index(name)
         value, place = self.value_for(array[index]), literal(index)
-        operator = self.pick(["=", "=", "+=", "*="])
+        operator = self.choose.pick(["=", "=", "+=", "*="])
         if operator == "*=":
             value = self.factor(value, in_block)
         if "[" in place or "np." in place:
             # NumPy itself gives no defined result for an advanced index if the value overlaps the
             # target, or if the index repeats and the value is not in C order.
             value = f"np.copy({value}, order='C')"
-            if self.draw(st.booleans()):
+            if self.choose.flag():
                 return f"np.add.at({name}, np.s_[{place}], {value})"
         return f"{name}[{place}] {operator} {value}"
 
     def body(self, depth: int) -> list[str]:
         """Statements that leave every variable's shape and dtype alone, whether they run or not."""
         lines = []
-        for _ in range(self.draw(st.integers(1, 2))):
-            kind, name = self.pick(["rebind", "write", "write", "block"]), self.name()
+        for _ in range(1 + self.choose.below(2)):
+            kind, name = self.choose.pick(["rebind", "write", "write", "block"]), self.name()
             if kind == "block" and depth < _DEEPEST:
-                lines += self.pick(self.blocks)(depth + 1)
+                lines += self.choose.pick(self.blocks)(depth + 1)
             elif kind == "write" and self.writes and self.writable(name):
                 lines.append(self.write(name, in_block=True))
             else:
@@ -197,7 +197,7 @@ class _Builder(Expressions):
 
     def rebinding(self, name: str) -> str:
         array = self.variables[name]
-        form = self.pick(["0.5 * {} + {}", "{} * np.cos(np.real({}))"])
+        form = self.choose.pick(["0.5 * {} + {}", "{} * np.cos(np.real({}))"])
         source = form.format(name, self.value_for(array))
         # Arithmetic turns a 0-d array into a scalar, which later statements could not write to.
         is_0d = isinstance(array, np.ndarray) and not array.ndim
@@ -206,20 +206,20 @@ class _Builder(Expressions):
     def condition(self) -> str:
         name = self.name()
         name = name if self.variables[name].size else "v0"
-        level = np.mean(self.variables[name].real) + self.pick([-0.2, 0.2, -0.5])
+        level = np.mean(self.variables[name].real) + self.choose.pick([-0.2, 0.2, -0.5])
         return above(f"np.mean({self.real(name)})", level)
 
     def for_loop(self, depth: int) -> list[str]:
         counter, name = "ij"[depth - 1], self.name()
         array = self.variables[name]
-        if self.writes and self.writable(name) and array.ndim and self.draw(st.booleans()):
+        if self.writes and self.writable(name) and array.ndim and self.choose.flag():
             step = f"{name}[{counter}] += np.sin({self.real(name)}[{counter} - 1])"
             return [f"for {counter} in range({min(len(array), 4)}):", *indented([step])]
-        return [f"for {counter} in range({self.pick([2, 3])}):", *self.body(depth)]
+        return [f"for {counter} in range({self.choose.pick([2, 3])}):", *self.body(depth)]
 
     def if_else(self, depth: int) -> list[str]:
         lines = [f"if {self.condition()}:", *self.body(depth)]
-        return [*lines, "else:", *self.body(depth)] if self.draw(st.booleans()) else lines
+        return [*lines, "else:", *self.body(depth)] if self.choose.flag() else lines
 
     def while_loop(self, depth: int) -> list[str]:
         counter = "nm"[depth - 1]
