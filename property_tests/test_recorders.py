@@ -27,7 +27,8 @@ class Pair(NamedTuple):
 def assert_same(actual, expected):
     assert (actual is None) == (expected is None), (actual, expected and expected.array)
     if actual is not None:
-        assert actual.tolist() == pytest.approx(expected.array.tolist(), 1e-9, 1e-9)
+        error = np.abs(actual.numpy() - expected.array).max()
+        assert error <= 1e-9 * (1 + np.abs(expected.array).max()), (actual, expected.array)
 
 
 class Recorders(RuleBasedStateMachine):
@@ -37,8 +38,9 @@ class Recorders(RuleBasedStateMachine):
         options=st.tuples(*[st.tuples(st.booleans(), st.booleans())] * 2),
         order=st.permutations(range(4)),
         active=st.integers(1, 4),
+        paused=st.sampled_from([0, 0, 0, 1]),
     )
-    def begin(self, options, order, active):
+    def begin(self, options, order, active, paused):
         """Start with recorders at work, or most runs would have nothing to differentiate."""
         self.tapes = [Pair(tl.GradientTape(*given), model.Tape(*given)) for given in options]
         self.accumulators = [
@@ -48,8 +50,9 @@ class Recorders(RuleBasedStateMachine):
             Pair(tl.Variable([0.75, -0.5], trainable), model.Variable([0.75, -0.5], trainable))
             for trainable in (True, False)
         ]
-        self.tensors, self.chain, self.pauses = [], [], []
+        self.tensors, self.chain, self.pauses = [], [], ([], [])
         self.keep(tl.constant([1.25, 0.5]), model.Value([1.25, 0.5]))
+        self.pause_and_resume(0, (0, paused))
         for number in order[:active]:
             self.enter_or_exit(number)
             if number < 2:
@@ -95,9 +98,9 @@ class Recorders(RuleBasedStateMachine):
         reads = [model.read(self.chain, value) for value in models]
         self.keep(getattr(np, name)(*reals), getattr(model, name)(self.chain, *reads))
 
-    @rule(place=PLACES, array=ARRAYS)
-    def scale(self, place, array):
-        x = self.value(place)
+    @rule(number=EITHER, array=ARRAYS)
+    def read(self, number, array):
+        x = self.variables[number]
         expected = model.scale(self.chain, model.read(self.chain, x.model), array)
         self.keep(x.real * array, expected)
 
@@ -181,17 +184,15 @@ class Recorders(RuleBasedStateMachine):
         tape.real.watch(x.real)
         tape.model.watch(x.model)
 
-    @rule(number=EITHER, resuming=st.booleans())
-    def pause_or_resume(self, number, resuming):
-        if resuming and self.pauses:
-            pause, paused = self.pauses.pop(-number)
-            pause.__exit__(None, None, None)
-            paused.pauses -= 1
-        elif not resuming:
-            tape = self.tapes[number]
-            self.pauses.append(Pair(tape.real.stop_recording(), tape.model))
-            self.pauses[-1].real.__enter__()
-            tape.model.pauses += 1
+    @rule(number=EITHER, depths=st.tuples(st.integers(0, 2), st.integers(0, 2)))
+    def pause_and_resume(self, number, depths):
+        tape, pauses = self.tapes[number], self.pauses[number]
+        while len(pauses) < max(depths):
+            pauses.append(tape.real.stop_recording())
+            pauses[-1].__enter__()
+        while len(pauses) > depths[1]:
+            pauses.pop().__exit__(None, None, None)
+        tape.model.pauses = len(pauses)
 
     @rule(number=EITHER, watching=st.none() | PLACES)
     def reset(self, number, watching):
@@ -255,19 +256,35 @@ class Recorders(RuleBasedStateMachine):
 
     # Checks
 
+    def assert_known_alike(self, x, depth):
+        """Who tracks a value, its tangents, and the tangents of those."""
+        for tape in self.tapes:
+            expected = tape.model.tracks(x.model) and not tape.model.pauses
+            assert tape.model.consumed or tape.real.should_record(x.real) == expected
+        for acc in self.accumulators:
+            tangent = Pair(acc.real.jvp(x.real), acc.model.jvp(x.model))
+            assert_same(*tangent)
+            if tangent.real is not None and depth > 1:
+                assert acc.real.should_record(x.real)
+                self.assert_known_alike(tangent, depth - 1)
+
     @invariant()
     def lookups_agree(self):
-        values = self.variables + self.tensors
-        for acc in self.accumulators:
-            for x in values:
-                assert_same(acc.real.jvp(x.real), acc.model.jvp(x.model))
-                assert acc.real.should_record(x.real) == acc.model.tracks(x.model)
+        for x in self.variables + self.tensors[-2:]:
+            self.assert_known_alike(x, depth=2)
         for tape in self.tapes:
             watched = [id(w.real) for w in self.variables if w.model in tape.model.variables]
             assert list(map(id, tape.real.watched_variables())) == watched
-            for x in values:
-                expected = tape.model.tracks(x.model) and not tape.model.pauses
-                assert tape.model.consumed or tape.real.should_record(x.real) == expected
+
+    @invariant()
+    def tapes_record_when_they_should(self):
+        for tape in self.tapes:
+            for x in [x for x in self.tensors if tape.model.tracks(x.model)][:1]:
+                entries = len(tape.real.op_tape)
+                probe = -x.real
+                recording = tape.model in self.chain and tape.model.on
+                assert (len(tape.real.op_tape) > entries) == recording
+                del probe
 
     def teardown(self):
         try:
@@ -282,12 +299,12 @@ class Recorders(RuleBasedStateMachine):
         # What a tape recorded shows only in a gradient, so ask each for that of all the tensors.
         for number in range(2):
             self.gradient(number, [(place, None) for place in range(len(self.tensors))], None)
-        self.lookups_agree()
+        while self.tensors:
+            self.assert_known_alike(self.tensors.pop(), depth=3)
         while self.accumulators:
             self.accumulators.pop().real.__exit__(None, None, None)
-        self.tensors.clear()
         assert not any(tape.real.op_tape for tape in self.tapes), "entries outlive their outputs"
 
 
 TestRecorders = Recorders.TestCase
-TestRecorders.settings = share(0.8, stateful_step_count=30)
+TestRecorders.settings = share(0.8, stateful_step_count=40)

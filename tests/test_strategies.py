@@ -153,17 +153,13 @@ def test_values_go_through_the_gradient_check():
     check()
 
 
-def parts(index, kinds):
-    return [part for part in index if isinstance(part, kinds)] if type(index) is tuple else []
-
-
 @pytest.mark.parametrize(
     ("kind", "holds"),
     [
         ("basic", lambda a, i: np.ndim(a[i]) == 0 or a[i].base is a),
         ("advanced", lambda a, i: all(part.dtype.kind == "i" for part in i)),
         ("mask", lambda a, i: i.dtype == bool and len(a[i]) == i.sum()),
-        ("mixed", lambda a, i: 0 < len(parts(i, (list, np.ndarray))) and a[i].base is not a),
+        ("mixed", lambda a, i: {type(part) in (list, np.ndarray) for part in i} == {True, False}),
         ("repeated", lambda a, i: np.unique(a[i]).size < a[i].size),
     ],
 )
@@ -173,6 +169,7 @@ def test_indices_are_of_their_kind(kind, holds):
     @settings(FEW, max_examples=25)
     @given(ts.indices(array.shape, kind))
     def check(index):
+        array[index]
         assert holds(array, index)
 
     check()
