@@ -157,6 +157,18 @@ def test_a_rule_that_detaches_its_seed():
     assert "must not detach it" in failure(f, X, modes=["reverse"])
 
 
+@pytest.mark.parametrize(
+    ("f", "x"),
+    [
+        (with_rule(np.sin, lambda g, x: np.cos(x)), 0.5),
+        (with_rule(lambda x: x * np.ones(8), lambda g, x: np.max(g)), 0.5),
+    ],
+)
+def test_a_rule_that_is_not_linear_in_its_seed(f, x):
+    message = failure(f, x, order=1, modes=["reverse"])
+    assert "must be linear" in message and "custom rule of mine" in message
+
+
 def test_only_the_mode_with_the_wrong_rule_fails():
     f = tl.primitive(np.sin, lambda g, y, x: [g * np.cos(x)], lambda t, y, x: -t[0] * np.cos(x))
     check_grads(f, (X,), modes=["reverse"])

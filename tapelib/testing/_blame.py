@@ -77,9 +77,8 @@ def culprit(fault: Finding) -> tuple[Step | None, bool]:
         for mode, seed in path_to(fault.subject):
             own_seed = seed if mode == "forward" else subject.random_seed(mode, random)
             subject = subject.derivative(mode, own_seed)
-        suspects = Probe(subject, [fault.mode], fault.direction).suspects
-        findings = (judge(subject, mode, fault.direction, output) for mode, output in suspects)
-        return any(found and found.is_fault for found in findings)
+        findings = Probe(subject, [fault.mode], fault.direction).findings()
+        return any(found.is_fault for found in findings)
 
     number = bisect.bisect_left(range(len(steps)), True, key=has_fault)
     if number == len(steps):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tapelib.numpy._names import op_name
-from tapelib.testing._blame import culprit, path_to, with_single_entries
+from tapelib.testing._blame import culprit, with_single_entries
 from tapelib.testing._differences import MARGIN
 from tapelib.testing._layout import Layout, Vector
 from tapelib.testing._subject import SEED, BlackBox, unit
@@ -16,12 +16,12 @@ class _Derivative:
     """The partial derivative that a finding is about, and the factor that its numbers include."""
 
     def __init__(self, found: Finding) -> None:
-        subject = found.subject
+        subject, weights = found.subject, unit(found.output, len(found.subject.centre))
+        subject, weights = subject.terms or (subject, weights)
         self.factor = 1.0
         self.by: list[str] = []
         self.places: list[int] = []
         # Forward mode keeps the outputs. Reverse mode uses them up, and returns one per input.
-        weights = unit(found.output, len(subject.centre))
         self._add_input(subject.inputs, found.direction)
         while subject.origin:
             subject, mode, seed = subject.origin
@@ -66,14 +66,16 @@ def _mode(found: Finding) -> str:
 
 
 def describe_fault(fault: Finding) -> str:
-    fault = with_single_entries(fault) if path_to(fault.subject) else fault
+    fault = fault if fault.subject.terms else with_single_entries(fault)
     derivative = _Derivative(fault)
     lines = [
         f"Wrong {derivative}:",
         f"  {_mode(fault)} gives {derivative.number(fault.actual)}",
         f"  {derivative.estimate(fault)}",
     ]
-    if SEED in derivative.by:
+    if fault.subject.terms:
+        lines.append("It is right for a seed of one, but this is for another.")
+    if SEED in derivative.by or fault.subject.terms:
         lines.append(
             "The seed is the gradient or tangent that a rule is given. The rule must be linear "
             "in it, and must not detach it."

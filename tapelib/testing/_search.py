@@ -39,11 +39,16 @@ class Probe:
         self.tolerance = MARGIN * estimate.error + 1e3 * subject.precision * np.where(
             estimate.size, np.abs(estimate.slope), estimate.size.max(initial=0)
         )
-        self.suspects = [
-            (mode, int(output))
-            for mode in modes
-            for output in (self._in_reverse() if mode == "reverse" else self._forward())
-        ]
+        self.suspects: list[tuple[Subject, str, int]] = []
+        if "forward" in modes:
+            self.suspects += [(subject, "forward", int(output)) for output in self._forward()]
+        if "reverse" in modes:
+            self.suspects += self._in_reverse()
+
+    def findings(self) -> Iterator[Finding]:
+        for subject, mode, output in self.suspects[:6]:
+            if found := judge(subject, mode, self.direction, output):
+                yield found
 
     def _forward(self) -> Sequence[int]:
         slopes = self.subject.forward(self.subject.point, self.direction)
@@ -51,7 +56,7 @@ class Probe:
         found = np.flatnonzero(self.usable & (excess > 1))
         return list(found[np.argsort(-excess[found], kind="stable")[:2]])
 
-    def _in_reverse(self) -> Iterator[int]:
+    def _in_reverse(self) -> Iterator[tuple[Subject, str, int]]:
         """Weights each output by its precision, so that a large one cannot hide a small one."""
         if not self.usable.any():
             return
@@ -61,9 +66,12 @@ class Probe:
             sizes = np.where(bands == band, self.tolerance[bands == band].min() / self.tolerance, 0)
             weights = scattered(sizes, np.random.default_rng(0))
             if self._excess(weights) > 1:
-                while parts := halves(weights):
-                    weights = max(parts, key=self._excess)
-                yield int(np.flatnonzero(weights)[0])
+                worst = weights
+                while parts := halves(worst):
+                    worst = max(parts, key=self._excess)
+                yield self.subject, "reverse", int(np.flatnonzero(worst)[0])
+                # A rule that ignores its seed, or clips it, is right for a seed of one.
+                yield self.subject.weighted(weights), "reverse", 0
 
     def _excess(self, weights: Vector) -> float:
         slope = along(self.subject.pullback_here(weights), self.direction)
@@ -98,8 +106,9 @@ class _Search:
 
         # What neither half shows is spread too thinly to show in either, or takes both to show.
         if not any(part.suspects for part in parts):
-            for mode, output in probe.suspects[:4]:
-                if found := judge(self.subject, mode, probe.direction, output):
+            for found in probe.findings():
+                # A sum of outputs is harder to measure than each, so its doubts add nothing.
+                if found.is_fault or not found.subject.terms:
                     self.doubted = True
                     yield found
         if probe.irregular.any() and not self.doubted:

@@ -30,6 +30,8 @@ class Subject:
         self.origin: tuple[Subject, str, Vector] | None = None
         # Below this size, values may be nothing but the rounding errors of the function's own.
         self.least_size = 0.0
+        # For a weighted sum of another subject's outputs: that subject, and the weights.
+        self.terms: tuple[Subject, Vector] | None = None
 
     @property
     def modes(self) -> list[str]:
@@ -38,7 +40,8 @@ class Subject:
 
     @property
     def original(self) -> "Subject":
-        return self.origin[0].original if self.origin else self
+        source = self.terms or self.origin
+        return source[0].original if source else self
 
     @property
     def size(self) -> float:
@@ -111,6 +114,21 @@ class Subject:
         derived.precision = max(derived.precision, self.precision)
         derived.least_size = self.size if mode == "forward" else self.size / self.scales.max()
         return derived
+
+    def weighted(self, weights: Vector) -> "Subject":
+        """The sum of the outputs times `weights`, whose reverse rules get those as their seed."""
+        factors = [np.conj(part) for part in self.outputs.arrays(weights)]
+
+        def total(arrays: list[Array]) -> list[Array]:
+            pairs = zip(factors, self.f(arrays), strict=True)
+            return [sum(np.sum(np.real(w * np.where(w != 0, y, 0))) for w, y in pairs)]
+
+        summed = Subject(
+            total, self.inputs, Layout([np.float64(along(self.centre, weights))], [""])
+        )
+        summed.origin, summed.terms = self.origin, (self, weights)
+        summed.precision, summed.least_size = self.precision, self.size * np.abs(weights).max()
+        return summed
 
     def random_seed(self, mode: str, random: np.random.Generator) -> Vector:
         sizes = self.scales if mode == "forward" else np.isfinite(self.centre).astype(float)
