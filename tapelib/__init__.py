@@ -15,6 +15,7 @@ from tapelib.core.variable import Variable
 from tapelib.transforms.forward import hvp, jvp
 from tapelib.transforms.jacobian import hessian, jacobian
 from tapelib.transforms.reverse import grad, value_and_grad, vjp
+from tapelib.transforms.vmap import vmap
 
 __version__ = "0.1.0"
 
@@ -37,6 +38,7 @@ __all__ = [
     "stop_gradient",
     "value_and_grad",
     "vjp",
+    "vmap",
 ]
 
 

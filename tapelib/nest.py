@@ -119,19 +119,29 @@ def leaves_like(template: Nest, nest: Nest, root: str, expected: str) -> list[An
     whole, so it may be a list of numbers or None. `root` and `expected` name the two nests in
     the error for a mismatch.
     """
-    wanted = _children(template)
-    if wanted is None:
+    if is_leaf(template):
         return [nest]
-    given = _children(nest)
-    if given is None or given.keys() != wanted.keys():
+    return [
+        leaf
+        for name, child, part in _matched(template, nest, root, expected)
+        for leaf in leaves_like(child, part, root + _step(template, name), expected)
+    ]
+
+
+def paired_children(
+    template: Nest, nest: Nest, root: str, expected: str
+) -> list[tuple[Nest, Nest]]:
+    """Each child of `template` with that of `nest`, matched as in `leaves_like`."""
+    return [(child, part) for _, child, part in _matched(template, nest, root, expected)]
+
+
+def _matched(template: Nest, nest: Nest, root: str, expected: str) -> list[tuple[Any, Nest, Nest]]:
+    wanted, given = _children(template), _children(nest)
+    if wanted is None or given is None or given.keys() != wanted.keys():
         raise InvalidValueError(
             f"{root} must mirror {expected}: expected {_outline(template)}, got {_outline(nest)}."
         )
-    return [
-        leaf
-        for name, child in wanted.items()
-        for leaf in leaves_like(child, given[name], root + _step(template, name), expected)
-    ]
+    return [(name, child, given[name]) for name, child in wanted.items()]
 
 
 def _outline(node: Nest) -> str:

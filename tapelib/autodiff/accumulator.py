@@ -41,11 +41,14 @@ class Accumulator(Recorder):
             return
         earlier = self.tangent(key)
         if earlier is not None:
-            tangent = self._outer_chain().run(np.add, earlier, tangent)
+            tangent = self.outer_chain().run(np.add, earlier, tangent)
         self.enrol(key)
-        self.tangents[key.id] = tangent if tangent._key is not None else tangent._value
+        self.store(key, tangent if tangent._key is not None else tangent._value)
 
-    def _outer_chain(self) -> Chain:
+    def store(self, key: Key, tangent: Array) -> None:
+        self.tangents[key.id] = tangent
+
+    def outer_chain(self) -> Chain:
         chain = current()
         return next((outer for recorder, outer in chain.recorders if recorder is self), chain)
 
@@ -95,7 +98,7 @@ class Accumulator(Recorder):
                 elif op.custom or any(tangent is given for given in tangents):
                     # The tangent of x + 1 is that of x. Watching one must not watch the other.
                     tangent = shapes.identity(tangent)
-            self.tangents[key.id] = tangent
+            self.store(key, tangent)
 
     def _several_tangents(self, op: Op, tangents: list[Array], saved: Any, outs: list[Key]) -> Any:
         if not isinstance(op, CustomOp):

@@ -7,10 +7,11 @@ import numpy as np
 
 from tapelib import nest
 from tapelib.autodiff.jacobians import zeros_like
+from tapelib.core.chain import Recorder
 from tapelib.core.keys import Key
-from tapelib.core.operands import as_tensor, describe
+from tapelib.core.operands import as_tensor, describe, is_opaque
 from tapelib.core.tensor import Tensor
-from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.nest import Nest
 from tapelib.ops.casting import astype
 
@@ -31,6 +32,15 @@ def tensors_in(given: Nest, name: str, error: type[Exception] = InvalidTypeError
 def present_key(tensor: Tensor) -> Key | None:
     """The key of a tensor's present value. Asking for a variable's does not count as reading it."""
     return (tensor if tensor._view is None else tensor._read())._key
+
+
+def refuse_if_batched_inside(tensor: Tensor, recorder: Recorder) -> None:
+    """A recorder outside vmap sees ops on the whole batch, and would never meet this tensor."""
+    if recorder.entered and is_opaque(tensor) and tensor._value.owner not in recorder.within:
+        raise StateError(
+            "A recorder that was entered outside vmap cannot watch one example. Watch the whole "
+            "batch before calling vmap, or create the recorder inside the function."
+        )
 
 
 def unconnected_filler(option: str) -> Callable[[Tensor | None, Tensor | Key], Tensor | None]:

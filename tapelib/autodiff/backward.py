@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from tapelib.autodiff.batcher import Batcher
 from tapelib.autodiff.fast_walk import FastWalk
 from tapelib.autodiff.tape import Entry
 from tapelib.autodiff.walk import Walk
-from tapelib.core.chain import current
+from tapelib.core.chain import Chain, current
 from tapelib.core.keys import Key
+from tapelib.core.opaque import contents
 from tapelib.core.tensor import Tensor
 from tapelib.ops.zero_wins import IN_HASTE, has_nan
 
@@ -24,20 +26,24 @@ def backward(
     monitor = chain.monitor or (unusual and next(filter(None, unusual), None))
     if monitor:
         return monitor.backward(entries, seeds, sources, default_zeros)
-    if chain.observed():
-        return Walk(sources, default_zeros, observed=True).gradients(entries, seeds)
+    observed = chain.observed()
+    walk = Walk if observed else FastWalk
 
     # "Zero wins" changes only products that would be NaN, and a NaN that matters reaches a result.
-    # So try without it first, unless that could run a user's rule twice.
-    if not unusual:
+    # So try without it first, unless that could run a user's rule twice or be recorded.
+    if not unusual and (not observed or _only_batching(chain)):
         token = IN_HASTE.set(True)
         try:
-            results = FastWalk(sources, default_zeros).gradients(entries.copy(), seeds)
+            results = walk(sources, default_zeros, observed).gradients(entries.copy(), seeds)
         finally:
             IN_HASTE.reset(token)
         for result in results:
-            if result is not None and has_nan(result._value):
+            if result is not None and has_nan(contents(result._value)):
                 break
         else:
             return results
-    return FastWalk(sources, default_zeros).gradients(entries, seeds)
+    return walk(sources, default_zeros, observed).gradients(entries, seeds)
+
+
+def _only_batching(chain: Chain) -> bool:
+    return not chain.active_recorders() and all(type(i) is Batcher for i in chain.interceptors())

@@ -8,7 +8,7 @@ import numpy as np
 from tapelib import nest
 from tapelib.core.chain import Chain, Recorder
 from tapelib.core.conversions import is_tracked, surface_refusal
-from tapelib.core.keys import Key, Keys
+from tapelib.core.keys import Key, Keys, lineage
 from tapelib.core.op import Op, Params, Values
 from tapelib.core.operands import is_inexact
 from tapelib.core.snapshots import snapshot
@@ -41,7 +41,9 @@ class BodyScope(Recorder):
             self.exit()
 
     def tracks(self, key: Key) -> bool:
-        return key.id in self.accounted_for or any(other.tracks(key) for other in self.outside)
+        return key.id in self.accounted_for or any(
+            other.tracks(known_as) for known_as in lineage(key) for other in self.outside
+        )
 
     def forget(self, tensor_id: int) -> None:
         self.accounted_for.discard(tensor_id)

@@ -12,6 +12,7 @@ from tapelib.autodiff.body_scope import BodyScope, frozen, name_of, refuse_track
 from tapelib.autodiff.custom_op import CustomOp
 from tapelib.core.chain import Handler, Recorder, current
 from tapelib.core.conversions import report_cut
+from tapelib.core.dispatch import unpack
 from tapelib.core.operands import describe, is_inexact, is_numeric
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
@@ -109,7 +110,7 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
             if isinstance(leaf, Variable) and leaf.trainable:
                 scope.read_variable(leaf, leaf._read())
             elif isinstance(leaf, Tensor):
-                scope.meet(leaf._peek(), leaf._read()._key)
+                scope.meet(*unpack(leaf))
 
         variables = [scope.variables[key_id] for key_id in sorted(scope.variables)]
         rule = _flat_rule(name, grad, nest.map_leaves(is_numeric, args), variables)

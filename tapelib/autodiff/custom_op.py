@@ -3,20 +3,24 @@
 `record_operation`, `custom_gradient`, `primitive` and `recompute_grad` all come down to this.
 """
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
+from tapelib import nest
 from tapelib.autodiff.backward import backward
+from tapelib.autodiff.batcher import Batcher
+from tapelib.autodiff.per_example import batcher_of, joined, results_per_example
 from tapelib.autodiff.repeatability import same_results
 from tapelib.autodiff.tape import Tape
-from tapelib.core.chain import current
+from tapelib.core.chain import Chain, current
 from tapelib.core.conversions import DIFFERENTIATING_RULE
-from tapelib.core.dispatch import dispatch, unpack
-from tapelib.core.keys import Key
-from tapelib.core.op import Array, Op, Plan, Pull, Saved
-from tapelib.core.operands import as_tensor, is_inexact
+from tapelib.core.dispatch import dispatch, pack, unpack
+from tapelib.core.keys import Key, Keys
+from tapelib.core.op import Array, Op, Params, Plan, Pull, Saved, Values
+from tapelib.core.operands import as_tensor, is_inexact, is_opaque
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, NoRuleError
@@ -58,13 +62,44 @@ class CustomOp(Op):
             ) from None
         unpacked = list(map(unpack, inputs))
         values, keys = tuple(pair[0] for pair in unpacked), [pair[1] for pair in unpacked]
-        self.inputs = [Key(np.shape(value), np.result_type(value)) for value in values]
+        self.inputs = [Key(x.shape, x.dtype) for x in map(_with_shape, values)]
         self.kernel = lambda *_: results
         try:
             return dispatch(current(), self, keys, values, ())
         finally:
             # The tape keeps this op, which must not keep the results.
             self.kernel = _no_kernel
+
+    def meets_batcher(
+        self, batcher: Batcher, outer: Chain, keys: Keys, values: Values, params: Params
+    ) -> Any:
+        """To the recorders outside, a batch of calls is one call whose rules are batched."""
+        results = self.kernel()
+        if not any(map(batcher.owns, (*values, *results))):
+            return dispatch(outer, self, keys, values, params)
+
+        def batched(rule: Callable[..., Any], likes: Sequence[Key]) -> CustomRule:
+            def on_examples(op: CustomOp, derivatives: list[Any], saved: Saved) -> list[Any]:
+                found = batcher.run(rule, *nest.map_leaves(_example(batcher), (derivatives, saved)))
+                return [
+                    batcher.whole(result) if result is not None and is_inexact(like) else None
+                    for result, like in zip(found, likes, strict=True)
+                ]
+
+            return on_examples
+
+        outputs = [Key(result.shape, result.dtype) for result in results]
+        whole = CustomOp(
+            self.name,
+            self.backward and batched(self._vjp, self.inputs),
+            self.forward and batched(functools.partial(self.jvp, out=outputs), outputs),
+            self.reads_values,
+        )
+        # Even a shared input is repeated, so that the rule gives each example's share of it.
+        arrays = [list(map(wrap, results)), list(map(pack, values, keys))]
+        return batcher.examples(
+            outer.run(lambda: whole.record(*[list(map(batcher.whole, part)) for part in arrays]))
+        )
 
     def reads(self, position: int) -> Collection[int]:
         return ()
@@ -105,7 +140,7 @@ class CustomOp(Op):
     def zeros_for_absent(self, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         """`tangents`, in which every float or complex input has one."""
         return [
-            wrap(np.zeros(like.shape, like.dtype)[()]) if t is None and is_inexact(like) else t
+            _zeros(like) if t is None and is_inexact(like) else t
             for t, like in zip(tangents, self.inputs, strict=True)
         ]
 
@@ -113,10 +148,20 @@ class CustomOp(Op):
         self, rule: CustomRule, given: list[Any], saved: Saved, likes: Sequence[Key], role: str
     ) -> list[Tensor | None]:
         token = DIFFERENTIATING_RULE.set(current().active_recorders())
+        batcher = batcher_of((given, saved)) if current().interceptor else None
         try:
-            returned = rule(self, given, saved)
+            # The rule may write to what it is given, and may have to be given it again.
+            returned = rule(self, nest.map_leaves(as_tensor, given) if batcher else given, saved)
+        except Exception:
+            # Code for plain arrays fails on a batched tensor in any number of ways.
+            if batcher is None:
+                raise
+            returned = None
         finally:
             DIFFERENTIATING_RULE.reset(token)
+        if returned is None:
+            assert batcher is not None
+            return self._call_per_example(rule, (given, saved), likes, role, batcher)
         kind = "gradient" if role == "input" else "tangent"
         if len(returned) != len(likes):
             raise InvalidValueError(
@@ -132,6 +177,20 @@ class CustomOp(Op):
                     + (" Sum it over the axes that were broadcast." if role == "input" else "")
                 )
         return results
+
+    def _call_per_example(
+        self, rule: CustomRule, arguments: Any, likes: Sequence[Key], role: str, batcher: Batcher
+    ) -> list[Tensor | None]:
+        def call(example: Any) -> list[Tensor | None]:
+            return self._call(rule, example[0], example[1], likes, role)
+
+        rows = results_per_example(f"The rule of {self.name}", call, arguments, batcher)
+        return [
+            joined(self.name, [_zeros(like) if x is None else x for x in column], batcher)
+            if is_inexact(like) and any(x is not None for x in column)
+            else None
+            for column, like in zip(zip(*rows, strict=True), likes, strict=True)
+        ]
 
     def _transposed(
         self,
@@ -179,6 +238,8 @@ class CustomOp(Op):
 
 def _agree_at_ones(pairs: list[tuple[Tensor, Tensor]], transposed: list[Tensor | None]) -> bool:
     """Whether ⟨rule(1), seed⟩ = ⟨1, transposed⟩, as for a linear rule unless the sums cancel."""
+    if any(map(is_opaque, nest.leaves((pairs, transposed)))):
+        return False
     terms = [np.conj(result._value) * seed._value for result, seed in pairs]
     terms += [-part._value for part in transposed if part is not None]
     difference, scale = sum(np.sum(t).real for t in terms), sum(np.sum(abs(t)) for t in terms)
@@ -196,6 +257,18 @@ def _is_homogeneous(
         [result._value for result in scaled if result is not None],
         [-2 * result._value for result in at_ones if result is not None],
     )
+
+
+def _zeros(like: Key) -> Tensor:
+    return wrap(np.zeros(like.shape, like.dtype)[()])
+
+
+def _with_shape(value: Array) -> Array:
+    return value if hasattr(value, "shape") else np.asarray(value)
+
+
+def _example(batcher: Batcher) -> Callable[[Array], Tensor]:
+    return lambda whole: batcher.example(_own_tensor(whole))
 
 
 def _no_kernel(*values: Array) -> Any:

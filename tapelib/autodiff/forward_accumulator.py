@@ -6,11 +6,19 @@ from typing import Self
 
 from tapelib import nest
 from tapelib.autodiff.accumulator import BUSY, IDLE
-from tapelib.autodiff.arguments import present_key, tangents_for, tensors_in, unconnected_filler
+from tapelib.autodiff.arguments import (
+    present_key,
+    refuse_if_batched_inside,
+    tangents_for,
+    tensors_in,
+    unconnected_filler,
+)
+from tapelib.autodiff.batched_accumulator import BatchedAccumulator
 from tapelib.autodiff.fast_paths import FastAccumulator
 from tapelib.core.chain import CURRENT, current
 from tapelib.core.conversions import surface_refusal
-from tapelib.core.operands import is_inexact
+from tapelib.core.keys import Key
+from tapelib.core.operands import as_array, is_inexact
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
@@ -22,7 +30,8 @@ class ForwardAccumulator:
     """Computes Jacobian-vector products as the ops inside its `with` block run.
 
     `tangents` mirrors the nest `primals`, in shapes and dtypes too. Each tangent is freed with its
-    tensor, so memory does not grow with the number of ops.
+    tensor, so memory does not grow with the number of ops. If `batched`, every tangent has one
+    more axis in front, and all those directions are computed in one pass.
 
     >>> x = tl.constant([1.0, 2.0])
     >>> with tl.ForwardAccumulator(x, np.array([1.0, 0.0])) as acc:
@@ -31,8 +40,10 @@ class ForwardAccumulator:
     Tensor([3., 0.], dtype=float64)
     """
 
-    def __init__(self, primals: Nest, tangents: Nest) -> None:
-        self._accumulator = FastAccumulator()
+    def __init__(self, primals: Nest, tangents: Nest, batched: bool = False) -> None:
+        # The shape that tangents have before their primal's.
+        self._batch = (_batch_size(primals, tangents),) if batched else ()
+        self._accumulator = BatchedAccumulator(*self._batch) if batched else FastAccumulator()
         # For each push_state: the depth of the state stack before it, and whether it had to put
         # the accumulator back into the chain.
         self._pushes: list[tuple[int, bool]] = []
@@ -60,10 +71,15 @@ class ForwardAccumulator:
         for tangent in nest.leaves(tangents):
             if isinstance(tangent, Tensor):
                 ensure_key(tangent)
-        for primal, tangent in zip(leaves, tangents_for(primals, tangents), strict=True):
+        likes = nest.rebuild(primals, map(self._like_tangent, leaves))
+        for primal, tangent in zip(leaves, tangents_for(likes, tangents), strict=True):
             if is_inexact(primal):
+                refuse_if_batched_inside(primal, self._accumulator)
                 self._accumulator.watch(ensure_key(primal), tangent)
                 watch_aliases(primal, functools.partial(self._carry, tangent))
+
+    def _like_tangent(self, primal: Tensor) -> Key:
+        return Key((*self._batch, *primal.shape), primal.dtype)
 
     def _carry(self, tangent: Tensor, carrier: Tensor) -> None:
         self._accumulator.watch(ensure_key(carrier), tangent)
@@ -82,7 +98,7 @@ class ForwardAccumulator:
             )
         leaves = tensors_in(outputs, "outputs")
         tangents = [self._accumulator.tangent(present_key(leaf)) for leaf in leaves]
-        return nest.rebuild(outputs, map(fill, tangents, leaves))
+        return nest.rebuild(outputs, map(fill, tangents, map(self._like_tangent, leaves)))
 
     def should_record(self, inputs: Nest) -> bool:
         """Whether an op on these inputs would get a tangent: whether one of them has one.
@@ -116,3 +132,15 @@ class ForwardAccumulator:
         accumulator.states.pop()
         if hidden:
             CURRENT.set(current().without(accumulator))
+
+
+def _batch_size(primals: Nest, tangents: Nest) -> int:
+    leaves = tensors_in(primals, "primals", InvalidValueError)
+    given = nest.leaves_like(primals, tangents, "tangents", "the primals")
+    shape = as_array(given[0]).shape if given and given[0] is not None else ()
+    if not leaves or len(shape) != leaves[0].ndim + 1:
+        raise InvalidValueError(
+            "With batched=True there must be a primal, and each tangent must have its primal's "
+            f"shape after one more axis in front, but the first has the shape {shape}."
+        )
+    return shape[0]

@@ -9,7 +9,13 @@ from typing import Any, Self
 import numpy as np
 
 from tapelib import nest
-from tapelib.autodiff.arguments import present_key, seeds_for, tensors_in, unconnected_filler
+from tapelib.autodiff.arguments import (
+    present_key,
+    refuse_if_batched_inside,
+    seeds_for,
+    tensors_in,
+    unconnected_filler,
+)
 from tapelib.autodiff.backward import backward
 from tapelib.autodiff.diary import Diary, TapeWithDiary
 from tapelib.autodiff.jacobians import jacobians
@@ -83,6 +89,7 @@ class GradientTape:
                 self._tape.note_watch(tensor._key)
                 self._tape.watch_variable(tensor)
             elif is_inexact(tensor):
+                refuse_if_batched_inside(tensor, self._tape)
                 self._watch_value(tensor)
 
     def _watch_value(self, tensor: Tensor) -> None:
@@ -232,7 +239,7 @@ class GradientTape:
         target_keys = list(map(_target_key, targets))
         source_keys = list(map(self._source_key, sources))
         entries = self._entries(target_keys, source_keys)
-        rows = [jacobians(entries, target, source_keys, batch_axes) for target in target_keys]
+        rows = [jacobians(entries, [target], source_keys, batch_axes)[0] for target in target_keys]
         for target, row in zip(target_keys, rows, strict=True):
             self._tape.note_results([target], source_keys, row)
         return [

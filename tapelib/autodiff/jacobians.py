@@ -1,60 +1,144 @@
-"""Jacobians from a tape: one backward walk for each element of the target."""
+"""Jacobians from a tape: a backward walk that carries many rows at once."""
 
+import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from tapelib.autodiff.backward import backward
-from tapelib.autodiff.tape import Entry
+from tapelib.autodiff.batcher import Batcher
+from tapelib.autodiff.tape import Entry, output_ids
 from tapelib.core.keys import Key, Shape
 from tapelib.core.op import Array
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops import shapes
+from tapelib.ops.indexing import read_part
+
+# About how many elements the derivatives of one chunk of rows or columns may take up together.
+CHUNK_ELEMENTS = 1 << 22
+
+
+def batched_backward(
+    entries: list[Entry], seeds: Sequence[tuple[Key, Tensor]], sources: Sequence[Key | None]
+) -> list[Tensor | None]:
+    """`backward` for seeds, and so for results, that have one more axis in front."""
+    batcher = Batcher(len(seeds[0][1]))
+    examples = [(key, batcher.example(seed)) for key, seed in seeds]
+    results = batcher.run(backward, list(entries), examples, sources)
+    return [None if result is None else batcher.whole(result) for result in results]
+
+
+def rows_at_once(
+    entries: list[Entry], targets: Sequence[Key], sources: Sequence[Key | None]
+) -> int:
+    """How many rows fit into a chunk, given the most cotangents that a walk holds at one time."""
+    kept = {key.id for key in sources if key is not None}
+    sizes = {key.id: math.prod(key.shape) for key in targets}
+    peak = live = sum(sizes.values())
+    keys: Any
+    for entry in reversed(entries):
+        ids, (_, steps, keys, *_) = output_ids(entry), entry
+        for position, _ in steps:
+            if (key := keys[position]).id not in sizes:
+                sizes[key.id] = math.prod(key.shape)
+                live += sizes[key.id]
+        used = sum(sizes.get(i, 0) if i in kept else sizes.pop(i, 0) for i in ids)
+        # A rule's temporaries are about as large as the cotangent that it is given.
+        peak = max(peak, live + 2 * used)
+        live -= used * kept.isdisjoint(ids)
+    return max(1, CHUNK_ELEMENTS // max(peak, 1))
+
+
+def unit_vectors(
+    likes: Sequence[Key], start: int, stop: int, batch_axes: int = 0
+) -> list[tuple[Key, Any]]:
+    """Rows `start:stop` of the identity over the elements of all `likes`, cut into their shapes.
+
+    Those that would get only zeros are left out. The first `batch_axes` axes are all ones.
+    """
+    parts, offset = [], 0
+    for like in likes:
+        batch, size = math.prod(like.shape[:batch_axes]), math.prod(like.shape[batch_axes:])
+        first, last = max(start, offset), min(stop, offset + size)
+        if first < last:
+            part, rows = np.zeros((stop - start, *like.shape), like.dtype), np.arange(first, last)
+            part.reshape(stop - start, batch, size)[rows - start, :, rows - offset] = 1
+            parts.append((like, part))
+        offset += size
+    return parts
 
 
 def jacobians(
-    entries: list[Entry], target: Key, sources: Sequence[Key | None], batch_axes: int = 0
-) -> list[Tensor | None]:
-    """The derivative of `target` by each source, or None where there is no connection.
+    entries: list[Entry], targets: Sequence[Key], sources: Sequence[Key | None], batch_axes: int = 0
+) -> list[list[Tensor | None]]:
+    """The derivative of each target by each source, or None if no target depends on that source.
 
-    Each walk serves all positions along the first `batch_axes` axes at once, which is right only
+    Each row serves all positions along the first `batch_axes` axes at once, which is right only
     if those positions are independent.
     """
-    batch, shape = target.shape[:batch_axes], target.shape[batch_axes:]
-    size = math.prod(shape)
+    sizes = [math.prod(target.shape[batch_axes:]) for target in targets]
+    count = sum(sizes)
 
-    def walk(element: int, unit: complex) -> list[Tensor | None]:
-        seed = np.zeros((*batch, size), target.dtype)
-        seed[..., element : element + 1] = unit
-        return backward(list(entries), [(target, wrap(seed.reshape(target.shape)))], sources)
+    def walk(start: int, stop: int, unit: complex) -> list[Tensor | None]:
+        # Without any rows there is still one walk, to learn which sources are connected.
+        units = unit_vectors(targets, start, stop, batch_axes) or [
+            (key, np.zeros((1, *key.shape), key.dtype)) for key in targets
+        ]
+        seeds = [(key, rows if unit == 1 else unit * rows) for key, rows in units]
+        seeds = [(key, rows) for key, rows in seeds if rows.dtype == key.dtype]
+        if seeds and len(seeds[0][1]) > 1:
+            return batched_backward(entries, [(key, wrap(rows)) for key, rows in seeds], sources)
+        results = backward(list(entries), [(key, wrap(rows[0])) for key, rows in seeds], sources)
+        return [None if g is None else shapes.reshape(g, (1, *g.shape)) for g in results]
 
-    def row(element: int) -> list[Tensor | None]:
-        parts = walk(element, 1)
-        if target.dtype.kind != "c":
+    def chunk(start: int, stop: int) -> list[Tensor | None]:
+        parts = walk(start, stop, 1)
+        if all(target.dtype.kind != "c" for target in targets):
             return parts
         # For a real source, the seed 1 finds the derivative of the real part only.
         return [
-            real if real is None or real.dtype.kind == "c" else real + 1j * imag  # type: ignore[operator]
-            for real, imag in zip(parts, walk(element, 1j), strict=True)
+            real if real is None or imag is None or real.dtype.kind == "c" else real + 1j * imag
+            for real, imag in zip(parts, walk(start, stop, 1j), strict=True)
         ]
 
-    # An empty target still gets one walk, to learn which sources it is connected to.
-    rows = [row(element) for element in range(size or 1)]
-    return [_assemble(parts, batch, shape) for parts in zip(*rows, strict=True)]
+    step = rows_at_once(entries, targets, sources) if count > 1 else 1
+    bounds = [(start, min(start + step, count)) for start in range(0, count or 1, step)]
+    chunks = [chunk(*pair) for pair in bounds]
+    lengths = [stop - start for start, stop in bounds]
+    tables = [joined_chunks(parts, lengths) for parts in zip(*chunks, strict=True)]
+    return [
+        [None if rows is None else _block(rows, first, target.shape, batch_axes) for rows in tables]
+        for target, first in zip(targets, itertools.accumulate([0, *sizes]), strict=False)
+    ]
 
 
-def _assemble(rows: Sequence[Tensor | None], batch: Shape, shape: Shape) -> Tensor | None:
-    example = next((row for row in rows if row is not None), None)
-    if example is None:
-        return None
-    full_shape = (*batch, *shape, *example.shape[len(batch) :])
-    if 0 in shape:
-        return wrap(np.zeros(full_shape, example.dtype))
-    filled: list[Array] = [zeros_like(example) if row is None else row for row in rows]
+def joined_chunks(chunks: Sequence[Tensor | None], lengths: Sequence[int]) -> Tensor | None:
+    """The chunks one after the other, with zeros for those that are None, unless all are."""
+    example = next((chunk for chunk in chunks if chunk is not None), None)
+    if example is None or len(chunks) == 1:
+        return example
+    filled = [
+        np.zeros((length, *example.shape[1:]), example.dtype) if chunk is None else chunk
+        for chunk, length in zip(chunks, lengths, strict=True)
+    ]
+    return shapes.concatenate(filled, 0)
+
+
+def rows_of(table: Array, first: int, count: int) -> Array:
+    whole = count == len(table)
+    return table if whole else read_part(table, None, slice(first, first + count), False)
+
+
+def _block(table: Tensor, first: int, target: Shape, batch_axes: int) -> Tensor:
+    block = rows_of(table, first, math.prod(target[batch_axes:]))
+    if batch_axes:
+        block = shapes.transpose(block, (1, 0, *range(2, block.ndim)))
+    shape = (*target, *table.shape[1 + batch_axes :])
     if not shape:
-        return filled[0]
-    return shapes.reshape(shapes.stack(*filled, len(batch)), full_shape)
+        return read_part(block, None, 0, False)
+    return block if block.shape == shape else shapes.reshape(block, shape)
 
 
 def zeros_like(like: Tensor | Key) -> Tensor:

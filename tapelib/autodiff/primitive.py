@@ -11,10 +11,13 @@ from tapelib import nest
 from tapelib.autodiff.body_scope import BodyScope, frozen, name_of, refuse_tracked_keywords
 from tapelib.autodiff.custom_gradient import as_sequence
 from tapelib.autodiff.custom_op import CustomOp
+from tapelib.autodiff.per_example import batcher_of, per_example
 from tapelib.core.chain import current, hushed
 from tapelib.core.conversions import is_tracked
+from tapelib.core.dispatch import unpack
 from tapelib.core.op import OUT, Saved
-from tapelib.core.operands import as_tensor, is_numeric
+from tapelib.core.opaque import HiddenValueError
+from tapelib.core.operands import as_tensor, is_numeric, is_opaque
 from tapelib.core.tensor import Tensor
 from tapelib.errors import ConversionError, InvalidValueError, NoRuleError
 from tapelib.nest import Nest
@@ -34,7 +37,8 @@ def primitive(
 
     `fn` gets copies of the arrays. So do the rules, except for the arrays by which they are being
     differentiated, which are Tensors. Keywords are not differentiated, and go to `fn` and to each
-    rule that accepts them.
+    rule that accepts them. Under `vmap`, `fn` runs once for each example. A rule is first tried on
+    the whole batch, as Tensors, and is run for each example if that fails.
 
     >>> import math
     >>> erf = tl.primitive(
@@ -49,6 +53,8 @@ def primitive(
     @functools.wraps(fn, updated=())
     def with_rules(*args: Any, **kwargs: Any) -> Any:
         refuse_tracked_keywords(name, kwargs, allow_variables=False)
+        if current().interceptor is not None and batcher_of((args, kwargs)):
+            return per_example(name, with_rules, args, kwargs)
         args, kwargs = nest.map_leaves(_present, (args, kwargs))
         inputs = list(filter(is_numeric, nest.leaves(args)))
         tensors = [leaf for leaf in inputs if isinstance(leaf, Tensor)]
@@ -84,7 +90,7 @@ def _plain(leaf: Any) -> Any:
 
 
 def _plain_unless_tracked(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor) and is_tracked(leaf._key):
+    if isinstance(leaf, Tensor) and (is_tracked(leaf._key) or is_opaque(leaf)):
         return as_tensor(leaf)
     return _plain(leaf)
 
@@ -98,11 +104,13 @@ def _call_opaque(name: str, fn: Callable[..., Any], args: Any, kwargs: Any, copy
     scope = BodyScope(name, recorders)
     try:
         outputs = scope.run(fn, args, kwargs)
+    except HiddenValueError:
+        raise
     except ConversionError as error:
         raise scope.capture_error() from error
     for leaf in nest.leaves(outputs):
         if isinstance(leaf, Tensor):
-            scope.meet(leaf._peek(), leaf._read()._key)
+            scope.meet(*unpack(leaf))
     return outputs
 
 

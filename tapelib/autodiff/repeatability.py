@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.core.opaque import contents
 from tapelib.core.operands import is_inexact
 
 
 def same_results(arrays: list[Any], originals: list[Any]) -> bool:
     """Whether two runs gave the same results, up to the rounding that BLAS threads can change."""
+    arrays, originals = list(map(contents, arrays)), list(map(contents, originals))
     if [array.shape for array in arrays] != [array.shape for array in originals]:
         return False
     for array, original in zip(arrays, originals, strict=True):

@@ -92,6 +92,8 @@ class Walk:
         elif share is not None:
             if share.shape != key.shape or share.dtype is not key.dtype:
                 share = fit_cotangent(share, key)
+            if self.observed and not isinstance(share, Tensor):
+                share = wrap(share)
             if key.id in self.cotangents:
                 self.accumulate(share, key.id)
             else:

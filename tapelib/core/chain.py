@@ -21,7 +21,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from tapelib.core.keys import LARGE, Key, Keys, Shape, SiblingKey, Watchers, new_id
+from tapelib.core.keys import LARGE, Key, Keys, Shape, SiblingKey, Watchers, lineage, new_id
+from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import OPERATIONS
 from tapelib.errors import InvalidValueError, StateError
 
@@ -53,6 +54,9 @@ class Handler:
 
 
 class Interceptor(Handler):
+    def __init__(self) -> None:
+        self.entry_number = new_id()
+
     def process(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
         """Run `op`, with the help of the `outer` handlers or without, and return new tensors.
 
@@ -94,6 +98,8 @@ class Recorder(Handler):
         self.confined = False
         # Confined recorders that guard values on this one's behalf, and must live as long.
         self.guards: list[Recorder] = []
+        # The interceptors that were outside it, whose values it may hold.
+        self.within: tuple[Interceptor, ...] = ()
         self.alone: Watchers = (weakref.ref(self),)
 
     def enter(self) -> None:
@@ -106,6 +112,7 @@ class Recorder(Handler):
         self.entry_number = new_id()
         # An asyncio task inherits its parent's chain, and may find an exited recorder still in it.
         chain = current()
+        self.within = chain.interceptors() if chain.interceptor else ()
         CURRENT.set((chain.without(self) if chain.handlers else chain).extended([self]))
 
     def exit(self) -> None:
@@ -221,6 +228,9 @@ class Chain:
             if isinstance(handler, Recorder) and (handler.recording or self.forced)
         ]
 
+    def interceptors(self) -> tuple[Interceptor, ...]:
+        return tuple(handler for handler in self.handlers if isinstance(handler, Interceptor))
+
     def observed(self) -> bool:
         """Whether anybody would notice an op. If not, rules can run on raw arrays."""
         return bool(self.handlers and (self.interceptor or self.active_recorders()))
@@ -239,15 +249,23 @@ CURRENT: ContextVar[Chain] = ContextVar("tapelib.chain", default=EMPTY)
 current = CURRENT.get
 
 
-def chain_of_watchers(*keys: Key | None) -> Chain:
-    """A chain in which all who know one of the keys record, wherever they are at present.
+def chain_of_watchers(*tensors: Tensor) -> Chain:
+    """A chain in which all who know one of the tensors record, wherever they are at present.
 
     For ops that only restate a value, such as bringing a view up to date after its tape has been
     exited: whoever knows the derivative of the original must know that of the result.
     """
-    found = {watcher(): None for key in keys if key is not None for watcher in key.watchers}
-    recorders = sorted(filter(None, found), key=lambda recorder: recorder.entry_number)
-    return Chain(forced=True).extended(recorders) if recorders else EMPTY
+    found: set[Any] = set()
+    for tensor in tensors:
+        found.update(watcher() for key in lineage(tensor._key) for watcher in key.watchers)
+        value = tensor._value
+        while isinstance(value, Opaque):
+            found.add(value.owner)
+            value = value.data
+    found.discard(None)
+    found.update(*[handler.within for handler in found if isinstance(handler, Recorder)])
+    handlers = sorted(found, key=lambda handler: handler.entry_number)
+    return Chain(forced=True).extended(handlers) if handlers else EMPTY
 
 
 def hushed() -> AbstractContextManager[Any]:

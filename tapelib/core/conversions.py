@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 
 from tapelib.core.chain import Recorder, check_confinement, current
-from tapelib.core.keys import Key
+from tapelib.core.keys import Key, lineage
 from tapelib.errors import ConversionError
 
 _WRITABLE = (
@@ -51,8 +51,9 @@ def is_tracked(key: Key | None) -> bool:
     """Whether an op on this value, here and now, would be recorded."""
     if key is None:
         return False
-    check_confinement((key,))
-    return any(recorder.tracks(key) for recorder in current().active_recorders())
+    keys = list(lineage(key))
+    check_confinement(keys)
+    return any(recorder.tracks(k) for recorder in current().active_recorders() for k in keys)
 
 
 def refuse_if_tracked(key: Key | None, conversion: tuple[str, str]) -> None:
@@ -76,11 +77,12 @@ def refuse_inside_rule(key: Key | None) -> None:
 
 def report_cut(key: Key | None, how: str, rule: str = "") -> None:
     """Tell those who track a value that its derivative is dropped here, to explain a None later."""
-    if key is not None:
+    while key is not None:
         for watcher in key.watchers:
             recorder = watcher()
             if recorder is not None:
                 recorder.note_cut(key, how, rule)
+        key = key.behind
 
 
 def surface_refusal(error: BaseException | None) -> None:

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ new_id = itertools.count().__next__
 
 class Key:
     __slots__ = ("dtype", "id", "shape", "watchers")
+    behind: Key | None = None
 
     def __init__(self, shape: Shape, dtype: np.dtype[Any], watchers: Watchers = ()) -> None:
         # Ids grow with time, so an op's output has a larger id than its inputs.
@@ -44,6 +45,23 @@ class Key:
                 recorder.forget(self.id)
 
 
+class LinkedKey(Key):
+    """The key of an interceptor's value, whose data the recorders outside know by another."""
+
+    __slots__ = ("behind",)
+
+    def __init__(self, shape: Shape, dtype: np.dtype[Any], behind: Key) -> None:
+        super().__init__(shape, dtype)
+        self.behind = behind
+
+
+def lineage(key: Key | None) -> Iterator[Key]:
+    """All the keys under which somebody may know a value."""
+    while key is not None:
+        yield key
+        key = key.behind
+
+
 class SiblingKey(Key):
     """The key of one output among several, none of which is forgotten until all can be.
 
@@ -51,12 +69,13 @@ class SiblingKey(Key):
     enclosing recorder must still know them then, or the second derivative comes out wrong.
     """
 
-    __slots__ = ("family", "member")
+    __slots__ = ("behind", "family", "member")
 
     def __init__(self, family: tuple[Key, ...], position: int) -> None:
         self.family = family
         self.member = member = family[position]
         self.id, self.shape, self.dtype = member.id, member.shape, member.dtype
+        self.behind = member.behind
 
     @property
     def watchers(self) -> Watchers:

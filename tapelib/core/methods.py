@@ -10,6 +10,7 @@ import numpy as np
 
 from tapelib.core.chain import current
 from tapelib.core.conversions import TO_NUMBER, report_cut
+from tapelib.core.opaque import is_scalar
 from tapelib.core.overrides import FUNCTIONS, OPERATIONS, OPS, UFUNCS
 from tapelib.errors import InvalidTypeError, InvalidValueError, TapelibError
 
@@ -168,7 +169,7 @@ class ArrayMethods:
     def copy(self: Any, order: Any = "C") -> Tensor:
         """As `numpy.ndarray.copy`. The copy carries the derivative."""
         copy: Any = np.copy(self, order)
-        return copy[()] if isinstance(self._value, np.generic) else copy
+        return copy[()] if is_scalar(self._value) else copy
 
     def flatten(self: Any, order: Any = "C") -> Tensor:
         """As `numpy.ndarray.flatten`."""

@@ -50,6 +50,10 @@ class Op:
     common: Callable[..., Any] | None = None
     # The operand whose pull returns the cotangent's own buffer, possibly after writing to it.
     hands_down: int | None = None
+    # How to run it on many examples at once; see `tapelib.ops.batching`. None means in a loop.
+    batch: Callable[[Any], Any] | None = None
+    # Takes the place of `Batcher.process` for an op that needs to know the batcher itself.
+    meets_batcher: Callable[..., Any] | None = None
 
     def __init__(self, name: str, kernel: Callable[..., Any], param_count: int = 0) -> None:
         self.name = name

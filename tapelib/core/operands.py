@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.op import Array
+from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import OPERATIONS, NotAnOperand
 from tapelib.core.tensor import Tensor, wrap
 
@@ -77,6 +78,11 @@ def is_numeric(value: Any) -> bool:
     if type(value) is np.ndarray:
         return value.dtype.kind in NUMERIC
     return isinstance(value, Tensor) or type(value) in SCALARS
+
+
+def is_opaque(value: Any) -> bool:
+    """Whether `value` is a Tensor whose elements cannot be looked at."""
+    return type(value) is Tensor and isinstance(value._read()._value, Opaque)
 
 
 def is_inexact(array: Array) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapelib.core.keys import Key, Shape
+from tapelib.core.opaque import Opaque, is_array
 from tapelib.core.tensor import Tensor, wrap
 
 # Two threads that start to watch one tensor together must not each give it a key.
@@ -58,9 +59,9 @@ class Storage:
         "waypoints",
     )
 
-    def __init__(self, root: Tensor) -> None:
+    def __init__(self, root: Tensor, origin: NDArray[Any]) -> None:
         # The root's first value. Only its place in memory matters: windows are measured from it.
-        self.origin: NDArray[Any] = root._value
+        self.origin = origin
         # The present contents. From the first write on, their axes are in memory order.
         self.buffer = wrap(root._value, root._key)
         # True if nothing else holds the buffer's memory, so that a write need not copy it.
@@ -111,13 +112,14 @@ def view_of(tensor: Tensor) -> View:
     """The view of an array-valued tensor, which gets a storage of its own if it had none."""
     if tensor._view is None:
         value = tensor._value
-        flags = value.flags
+        if isinstance(value, Opaque):
+            value = value.layout()
         # A gradient's value, for one, may be a broadcast. To the user it is an ordinary array.
-        if not flags.writeable or not (
-            flags.c_contiguous or value.transpose(memory_order(value)).flags.c_contiguous
+        elif not value.flags.writeable or not (
+            value.flags.c_contiguous or value.transpose(memory_order(value)).flags.c_contiguous
         ):
-            tensor._value = value.copy(order="K")
-        tensor._view = View(Storage(tensor), tensor._value, 0)
+            value = tensor._value = value.copy(order="K")
+        tensor._view = View(Storage(tensor, value), value, 0)
     return tensor._view
 
 
@@ -134,6 +136,6 @@ def layout_of(array: Any) -> NDArray[Any]:
     """An ndarray that lies in memory as `array` would without tapelib. Its contents may be old."""
     if not isinstance(array, Tensor):
         return np.asarray(array)
-    if type(array) is Tensor and type(array._value) is np.ndarray:
+    if type(array) is Tensor and is_array(array._value):
         return view_of(array).template
-    return np.asarray(array._value)
+    return array._value.layout() if isinstance(array._value, Opaque) else np.asarray(array._value)

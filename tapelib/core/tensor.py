@@ -17,6 +17,7 @@ from tapelib.core import conversions
 from tapelib.core.chain import current
 from tapelib.core.keys import Key, Shape
 from tapelib.core.methods import ArrayMethods
+from tapelib.core.opaque import HiddenValueError, Opaque
 from tapelib.core.overrides import (
     FUNCTIONS,
     OPERATIONS,
@@ -59,9 +60,10 @@ class Tensor(ArrayMethods):
             OPERATIONS["refresh"](self)
         return self
 
-    def _peek(self) -> Any:
+    def _peek(self, use: str = "read the elements of") -> Any:
         """The present value, for a use that has no derivative."""
-        return self._read()._value
+        value = self._read()._value
+        return value.refuse(use) if isinstance(value, Opaque) else value
 
     @property
     def shape(self) -> Shape:
@@ -108,24 +110,32 @@ class Tensor(ArrayMethods):
             if monitor.wants(function):
                 run = partial(OPERATIONS["ufunc"], ufunc, method, inputs, kwargs)
                 return monitor.run_function(function, run, inputs, kwargs)
-        return OPERATIONS["ufunc"](ufunc, method, inputs, kwargs)
+        try:
+            return OPERATIONS["ufunc"](ufunc, method, inputs, kwargs)
+        except HiddenValueError as error:
+            return error.call_anyway(getattr(ufunc, method), inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if (monitor := current().monitor) is not None and monitor.wants(function):
             run = partial(self.__array_function__, function, types, args, kwargs)
             return monitor.run_function(function, run, args, kwargs)
         option = ""
-        if function in FUNCTIONS:
-            try:
-                return FUNCTIONS[function](*args, **kwargs)
-            except UnsupportedOption as unsupported:
-                option = f" with {unsupported}"
-            except NotAnOperand:
-                # NumPy has a use for those, as in np.where(t > 0, "yes", "no").
-                with contextlib.suppress(NoRuleError):
-                    return OPERATIONS["without_rule"](function, args, kwargs)
-                raise
-        return OPERATIONS["without_rule"](function, args, kwargs, option)
+        try:
+            if function in FUNCTIONS:
+                try:
+                    return FUNCTIONS[function](*args, **kwargs)
+                except UnsupportedOption as unsupported:
+                    option = f" with {unsupported}"
+                except NotAnOperand:
+                    # NumPy has a use for those, as in np.where(t > 0, "yes", "no").
+                    with contextlib.suppress(NoRuleError):
+                        return OPERATIONS["without_rule"](function, args, kwargs)
+                    raise
+            return OPERATIONS["without_rule"](function, args, kwargs, option)
+        except HiddenValueError as error:
+            # Not `function` itself, since NumPy does not look for tensors in all its arguments.
+            again = partial(self.__array_function__, function, types)
+            return error.call_anyway(function, args, kwargs, again)
 
     # The Array API standard
 
@@ -150,6 +160,8 @@ class Tensor(ArrayMethods):
 
     def _detach(self, how: str) -> Any:
         tensor = self._read()
+        if isinstance(tensor._value, Opaque):
+            tensor._value.refuse(f"call {how} on")
         if tensor._key is not None:
             conversions.refuse_inside_rule(tensor._key)
             conversions.report_cut(tensor._key, how)
@@ -174,6 +186,8 @@ class Tensor(ArrayMethods):
 
     def _convert(self, conversion: tuple[str, str]) -> Any:
         tensor = self._read()
+        if isinstance(tensor._value, Opaque):
+            tensor._value.refuse("convert")
         conversions.refuse_if_tracked(tensor._key, conversion)
         return tensor._value
 
@@ -210,13 +224,13 @@ class Tensor(ArrayMethods):
     # Conversions that are constant between their jumps, and so lose nothing
 
     def __bool__(self) -> bool:
-        return bool(self._peek())
+        return bool(self._peek("branch on"))
 
     def __int__(self) -> int:
-        return int(self._peek())
+        return int(self._peek("take an integer from"))
 
     def __trunc__(self) -> int:
-        return int(self._peek())
+        return int(self._peek("take an integer from"))
 
     def __floor__(self) -> int:
         return math.floor(self._peek())
@@ -228,7 +242,7 @@ class Tensor(ArrayMethods):
         return round(self._peek()) if ndigits is None else self.round(ndigits)
 
     def __index__(self) -> int:
-        return operator.index(self._peek())
+        return operator.index(self._peek("take an integer from"))
 
     def __hash__(self) -> int:
         # A cache keyed by a float's value would hand back another tensor's derivative.
@@ -238,14 +252,17 @@ class Tensor(ArrayMethods):
 
     def __repr__(self) -> str:
         prefix = f"{type(self).__name__}("
-        text = np.array2string(np.asarray(self._peek()), separator=", ", prefix=prefix)
+        text = value = self._read()._value
+        if not isinstance(value, Opaque):
+            text = np.array2string(np.asarray(value), separator=", ", prefix=prefix)
         return f"{prefix}{text}, dtype={self.dtype})"
 
     def __str__(self) -> str:
-        return str(self._peek())
+        return str(self._read()._value)
 
     def __format__(self, spec: str) -> str:
-        return format(self._peek(), spec)
+        value = self._read()._value
+        return str(value) if isinstance(value, Opaque) else format(value, spec)
 
 
 def check_device(device: Any) -> None:

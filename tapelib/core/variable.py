@@ -101,4 +101,4 @@ def _plain(value: Any, use: str) -> Any:
         return operand
     tensor = operand._read()
     conversions.report_cut(tensor._key, use)
-    return tensor._value
+    return tensor._peek("assign")

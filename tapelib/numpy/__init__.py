@@ -31,6 +31,7 @@ from tapelib.numpy import (  # noqa: F401
     _polynomials,
     _products,
     _quantiles,
+    _queries,
     _ranges,
     _reductions,
     _selection,

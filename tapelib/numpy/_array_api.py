@@ -16,6 +16,7 @@ import numpy as np
 import tapelib.numpy as drop_in
 from tapelib import nest
 from tapelib.core.op import Array
+from tapelib.core.opaque import is_scalar
 from tapelib.core.operands import as_array
 from tapelib.core.overrides import load
 from tapelib.core.tensor import CPU, Tensor, check_device, wrap
@@ -53,7 +54,7 @@ def _tensor_if_array(value: Any) -> Any:
     if isinstance(value, (np.ndarray, np.generic)):
         return wrap(as_array(np.array(value)))
     # The standard has no scalars, and libraries assign to the 0-d result of a reduction.
-    if type(value) is Tensor and isinstance(value._value, np.generic):
+    if type(value) is Tensor and is_scalar(value._value):
         return shapes.copy(value, "C")
     return value
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tapelib.core.methods import TO_BYTES
 from tapelib.core.op import Array
+from tapelib.core.opaque import is_array
 from tapelib.core.overrides import OPERATIONS
 from tapelib.core.storage import View, layout_of
 from tapelib.core.tensor import Tensor, wrap
@@ -117,7 +118,7 @@ class Flags:
 
 def _can_be_written(x: Tensor) -> bool:
     """False for a scalar, a Variable and a read-only view."""
-    return type(x) is Tensor and type(x._value) is np.ndarray and layout_of(x).flags.writeable
+    return type(x) is Tensor and is_array(x._value) and layout_of(x).flags.writeable
 
 
 def _setflags(x: Tensor, write: Any = None, align: Any = None, uic: Any = None) -> None:
@@ -146,7 +147,7 @@ def _strides(x: Tensor) -> tuple[int, ...]:
 
 
 def _set_shape(x: Tensor, shape: Any) -> None:
-    if type(x) is not Tensor or type(x._value) is not np.ndarray:
+    if type(x) is not Tensor or not is_array(x._value):
         raise InvalidTypeError("Cannot set the shape of a scalar or a Variable. Use reshape.")
     reshaped: Array = x.reshape(shape, copy=False)
     x._value, x._key, x._view = reshaped._value, reshaped._key, reshaped._view
@@ -156,7 +157,7 @@ def _view(x: Tensor, dtype: Any = None, type: Any = None) -> Array:
     if inspect.isclass(dtype) and issubclass(dtype, np.ndarray):
         dtype, type = None, dtype
     if (dtype is None or x.dtype == dtype) and (type is None or issubclass(np.ndarray, type)):
-        return x[...] if x.ndim or isinstance(x._value, np.ndarray) else x[()]
+        return x[...] if is_array(x._value) else x[()]
     # It cannot be an alias, so a write to it has to fail rather than be lost.
     copy = np.array(x._convert(TO_BYTES))
     copy.flags.writeable = False

@@ -6,6 +6,7 @@ import numpy as np
 
 from tapelib.core.dispatch import apply
 from tapelib.core.op import Array, Op
+from tapelib.ops.batching import broadcasting_rule
 
 
 def _complain(flags: Array, category: type[Exception], message: str) -> Array:
@@ -17,6 +18,7 @@ def _complain(flags: Array, category: type[Exception], message: str) -> Array:
 
 
 _COMPLAIN = Op("complain_if", _complain, param_count=2)
+_COMPLAIN.batch = broadcasting_rule
 
 
 def complain_if(flags: Array, category: type[Exception], message: str) -> None:

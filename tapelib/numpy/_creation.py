@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tapelib import nest
 from tapelib.core import conversions
 from tapelib.core.op import Array
+from tapelib.core.opaque import is_scalar
 from tapelib.core.operands import NUMERIC, as_array, holds_tensor
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.core.storage import layout_of
@@ -167,7 +168,7 @@ def _adopted(result: NDArray[Any], copy: Any) -> Array:
 
 def _in_order(a: Tensor, order: Any) -> bool:
     """Whether `a` is an array, not a scalar, that lies in memory as `order` asks."""
-    if isinstance(a._value, np.generic):
+    if is_scalar(a._value):
         return False
     if order in (None, "K", "k", "A", "a"):
         return True

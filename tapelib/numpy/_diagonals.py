@@ -11,6 +11,7 @@ from tapelib.errors import InvalidValueError
 from tapelib.numpy._arguments import flattened
 from tapelib.numpy._declare import axes_of, composite
 from tapelib.ops import logic
+from tapelib.ops.batching import stacking
 from tapelib.ops.declare import linear
 from tapelib.ops.indexing import Patch, write_part
 from tapelib.ops.table import Call, Draw, call
@@ -28,6 +29,7 @@ _diagonal = linear(
     lambda x, offset: x.diagonal(offset, -2, -1),
     "x; offset",
     transpose=lambda g, offset: Patch(g, None, _diagonal_index(g.shape[-1], offset)),
+    batch=stacking(2),
     samples=lambda draw: [call(draw(2, 3, 4), 1), call(draw(5, 2), -1)],
 )
 

@@ -14,6 +14,7 @@ from tapelib.numpy._declare import composite, derivative_free
 from tapelib.numpy._einsum_plan import LETTERS, Arrangement, Plan, plan
 from tapelib.numpy._reductions import in_dtype
 from tapelib.ops import shapes
+from tapelib.ops.batching import with_params
 from tapelib.ops.declare import linear
 from tapelib.ops.indexing import Patch
 from tapelib.ops.reductions import sum_over
@@ -24,9 +25,9 @@ derivative_free(np.einsum_path)
 
 
 def _onto_diagonal(g: Array, subscripts: str) -> Patch:
-    labels, output = subscripts.split("->")
-    places = np.indices(g.shape, sparse=True)
-    return Patch(g, None, tuple(places[output.index(label)] for label in labels))
+    labels, output = subscripts.replace("...", "").split("->")
+    places = np.indices(g.shape[g.ndim - len(output) :], sparse=True)
+    return Patch(g, None, (..., *(places[output.index(label)] for label in labels)))
 
 
 # An einsum of one operand that sums nothing. Unlike np.diagonal, it gives a writable view.
@@ -35,6 +36,9 @@ _diagonal = linear(
     lambda x, subscripts: np.einsum(subscripts, x),
     "x; subscripts",
     transpose=_onto_diagonal,
+    batch=with_params(
+        lambda batch, subscripts: ("..." + subscripts.replace("...", "").replace("->", "->..."),)
+    ),
     samples=lambda draw: [call(draw(2, 3, 2), "iji->ji"), call(draw(2, 2, 2), "iii->i")],
 )
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.core.opaque import Opaque
 from tapelib.core.operands import as_array, holds_tensor
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.core.storage import layout_of
@@ -26,12 +27,16 @@ derivative_free(
 derivative_free(np.busday_count, np.busday_offset, np.datetime_as_string, np.is_busday)
 # These write values out on purpose, as printing does.
 derivative_free(np.format_float_positional, np.format_float_scientific)
-derivative_free(np.save, np.savetxt, np.savez, np.savez_compressed)
+WRITE_FILES = (np.save, np.savetxt, np.savez, np.savez_compressed)
+derivative_free(*WRITE_FILES)
 
 
 def _described(argument: Any) -> Any:
     """A stand-in with the argument's shape and dtype. An outdated value does as well as any."""
-    return as_array(argument)._value if holds_tensor(argument) else argument
+    if not holds_tensor(argument):
+        return argument
+    value = as_array(argument)._value
+    return np.broadcast_to(value.dtype.type(0), value.shape) if isinstance(value, Opaque) else value
 
 
 def _declare_description(function: Any) -> None:

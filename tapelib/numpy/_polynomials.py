@@ -172,6 +172,7 @@ _roots = general(
         over(-g, _slopes_at_roots(p, out), True), conjugate(vander(out, len(p)))
     ),
     jvp=lambda t, p, out: over(-product(vander(out, len(p)), t), _slopes_at_roots(p, out)),
+    batch=None,
     samples=lambda draw: [call(draw(length, domain=POSITIVE)) for length in (2, 3, 4)],
 )
 
@@ -205,6 +206,7 @@ _characteristic = general(
     "a",
     vjp=_pull_characteristic,
     jvp=lambda t, a, out: product(_adjugate_terms(a, out), flattened(t)),
+    batch=None,
     samples=lambda draw: [call(draw(3, 3))],
 )
 

@@ -14,6 +14,7 @@ from tapelib.numpy._reductions import as_floats, as_rows, flattened, in_dtype, r
 from tapelib.numpy._sorting import gather
 from tapelib.numpy._statistics import aligned_weights
 from tapelib.ops import shapes
+from tapelib.ops.batching import stacking
 from tapelib.ops.declare import OpFunction, general, linear
 from tapelib.ops.table import Call, Domain, Draw, Samples, call
 from tapelib.ops.zero_wins import times
@@ -43,6 +44,7 @@ _even_out: OpFunction = linear(
     _mean_of_runs,
     "x, opens_run",
     transpose=(lambda g, opens_run: _even_out(g, opens_run), None),
+    batch=stacking(1, 1),
     samples=lambda draw: [call(draw(2, 3), np.array([[True, False, True], [True, False, False]]))],
 )
 
@@ -59,6 +61,7 @@ _share_ties = general(
     "x",
     vjp=_shared_within_ties,
     jvp=_shared_within_ties,
+    batch=stacking(1),
     samples=lambda draw: [call(draw(2, 3))],
 )
 

@@ -10,6 +10,7 @@ from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.numpy._arguments import common_dtype, converted
 from tapelib.numpy._declare import UNSET, composite, unsupported
 from tapelib.ops import logic
+from tapelib.ops.batching import broadcasting_rule
 from tapelib.ops.casting import astype
 from tapelib.ops.declare import elementwise, general
 from tapelib.ops.table import Domain, call
@@ -124,6 +125,7 @@ _round = general(
     "x; decimals",
     vjp=_flat,
     jvp=_flat,
+    batch=broadcasting_rule,
     samples=lambda draw: [call(draw(3, domain=Domain(1.11, 1.14)), 1)],
     real_only=True,
 )

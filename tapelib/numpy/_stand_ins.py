@@ -7,6 +7,7 @@ import numpy as np
 
 from tapelib import nest
 from tapelib.core.op import Array
+from tapelib.core.opaque import is_scalar
 from tapelib.core.operands import as_operand, holds_tensor
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError
@@ -18,7 +19,7 @@ from tapelib.ops import shapes
 
 def isscalar(element: Any) -> bool:
     """As `numpy.isscalar`, and True for a Tensor that stands for a NumPy scalar."""
-    return np.isscalar(element._value if isinstance(element, Tensor) else element)
+    return is_scalar(element._value) if isinstance(element, Tensor) else np.isscalar(element)
 
 
 class _CountingTensors(type):

@@ -7,10 +7,11 @@ from numpy.typing import NDArray
 
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array
-from tapelib.core.operands import as_array, as_operand
+from tapelib.core.operands import as_array, as_operand, as_tensor, is_opaque
+from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError
-from tapelib.numpy._arguments import common_dtype, converted, plain
+from tapelib.numpy._arguments import common_dtype, converted, flattened, plain
 from tapelib.numpy._declare import axes_of, composite
 from tapelib.ops import shapes
 from tapelib.ops.table import call
@@ -64,6 +65,9 @@ def read_flat(a: Array, positions: NDArray[np.intp]) -> Array:
 )
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Array:
     a = as_array(a)
+    if is_opaque(indices) and indices.dtype.kind != "b" and mode == "raise" and a.ndim:
+        a, axis = (flattened(a), 0) if axis is None else (a, axes_of(axis, a.ndim)[0])
+        return as_tensor(a)[shapes.along(axis, indices)]
     if axis is None or (not a.ndim and axis in (0, -1)):
         return read_flat(a, positions_in(a.size, indices, mode))
     (axis,) = axes_of(axis, a.ndim)
@@ -74,10 +78,13 @@ def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "r
 
 def index_along(shape: Shape, indices: Any, axis: Any) -> tuple[Any, ...]:
     """The index that takes `indices` along `axis`, and every position along the other axes."""
-    indices = np.asarray(plain(indices))
+    opaque = is_opaque(indices)
+    indices = indices if opaque else np.asarray(plain(indices))
     (axis,) = axes_of(axis, len(shape))
     # NumPy checks the indices, on an array with no data.
-    np.take_along_axis(np.empty(shape, "V0"), indices, axis)
+    np.take_along_axis(
+        np.empty(shape, "V0"), np.zeros_like(layout_of(indices)) if opaque else indices, axis
+    )
     others = np.indices([1 if at == axis else n for at, n in enumerate(shape)], sparse=True)
     return (*others[:axis], indices, *others[axis + 1 :])
 
@@ -94,7 +101,7 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Array:
     arr = as_array(arr)
     if axis is None:
         return take(arr, *index_along((arr.size,), indices, 0))
-    return arr[index_along(arr.shape, indices, axis)]
+    return (as_tensor(arr) if is_opaque(indices) else arr)[index_along(arr.shape, indices, axis)]
 
 
 @composite(

@@ -16,6 +16,7 @@ from tapelib.numpy._arguments import flattened, ordered_like, plain, stored_as
 from tapelib.numpy._declare import axes_of, blank, composite
 from tapelib.numpy._taking import take
 from tapelib.ops import shapes
+from tapelib.ops.batching import along_axis
 from tapelib.ops.declare import OpFunction, linear
 from tapelib.ops.indexing import write_part
 from tapelib.ops.table import call
@@ -155,6 +156,7 @@ _windows: OpFunction = linear(
     stride_tricks.sliding_window_view,
     "x; width, axis",
     transpose=lambda g, axis: _overlap_add(g, axis),
+    batch=along_axis(1),
     samples=lambda draw: [call(draw(2, 4), 2, 1), call(draw(4, 2), 3, 0)],
 )
 
@@ -163,6 +165,7 @@ _overlap_add: OpFunction = linear(
     _add_windows,
     "windows; axis",
     transpose=lambda g, axis, like: _windows(g, like.shape[-1], axis),
+    batch=along_axis(0),
     samples=lambda draw: [call(draw(2, 3, 2), 1), call(draw(2, 2, 3), 0)],
 )
 

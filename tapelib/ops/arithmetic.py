@@ -10,6 +10,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import as_array, as_operand
 from tapelib.core.overrides import UFUNCS
 from tapelib.core.tensor import Tensor
+from tapelib.ops.batching import broadcasting_rule
 from tapelib.ops.declare import constant_valued, elementwise, linear
 from tapelib.ops.rules import Reciprocal, conjugate
 from tapelib.ops.table import NONZERO, POSITIVE, REALS, Domain, broadcasting
@@ -156,6 +157,7 @@ UFUNCS[np.conjugate] = linear(
     np.conjugate,
     "x",
     transpose=lambda g: conjugate(g),
+    batch=broadcasting_rule,
     samples=broadcasting(REALS),
 )
 

@@ -8,13 +8,15 @@ from numpy.typing import DTypeLike
 
 from tapelib.core.dispatch import apply
 from tapelib.core.op import Array, Op
-from tapelib.core.operands import INEXACT, NUMERIC, as_array, as_tensor, holds_tensor
+from tapelib.core.operands import INEXACT, NUMERIC, as_array, as_tensor, holds_tensor, is_opaque
 from tapelib.core.overrides import OPERATIONS
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.ops import arithmetic, shapes
+from tapelib.ops.batching import broadcasting_rule
 
 _TRUNCATE = Op("truncate", lambda x, dtype: x.astype(dtype), param_count=1)
+_TRUNCATE.batch = broadcasting_rule
 
 
 def astype(x: Array, dtype: DTypeLike) -> Array:
@@ -51,7 +53,7 @@ def copy_in(value: Any, dtype: DTypeLike | None) -> Tensor:
     if dtype is not None and not holds_tensor(value):
         value = np.asarray(value, dtype)
     tensor = as_tensor(value)
-    if tensor._key is None and (dtype is None or tensor.dtype == dtype):
+    if tensor._key is None and not is_opaque(tensor) and (dtype is None or tensor.dtype == dtype):
         return tensor if tensor.ndim else wrap(tensor._value[()])
     copy = astype(tensor, tensor.dtype if dtype is None else dtype)
     return copy if copy.ndim else copy[()]

@@ -2,7 +2,8 @@
 
 Each function here returns the op as a callable, which takes the operands and then the params.
 Given no Tensor it is just the kernel, so rules can call ops without knowing what they hold.
-`tapelib.ops.rules` says how to write the formulas.
+`tapelib.ops.rules` says how to write the formulas, and `tapelib.ops.batching` has the rules to
+choose from for `batch`, where None means a loop over the examples.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from tapelib.core.op import Op
 from tapelib.core.operands import SCALARS
 from tapelib.core.overrides import OPS, UFUNCS
 from tapelib.core.tensor import Tensor
+from tapelib.ops.batching import BatchRule, broadcasting_rule
 from tapelib.ops.blocks import for_large_arrays
 from tapelib.ops.rules import Elementwise, Formula, General, Linear, Reciprocal, Signature
 from tapelib.ops.table import REALS, Domain, Samples, broadcasting, enter
@@ -54,9 +56,19 @@ def elementwise(
     return declared
 
 
-def constant_valued(function: Any, operand_count: int, kernel: Formula | None = None) -> OpFunction:
-    """Declare a function without params whose result carries no derivative, such as `less`."""
-    return _hook_up(function, Op(function.__name__, kernel or function), operand_count)
+def constant_valued(
+    function: Any,
+    operand_count: int,
+    kernel: Formula | None = None,
+    batch: BatchRule | None = broadcasting_rule,
+) -> OpFunction:
+    """Declare a function without params whose result carries no derivative, such as `less`.
+
+    It is taken to work element by element, unless `batch` says otherwise.
+    """
+    op = Op(function.__name__, kernel or function)
+    op.batch = batch
+    return _hook_up(function, op, operand_count)
 
 
 def linear(
@@ -65,10 +77,12 @@ def linear(
     signature: str,
     *,
     transpose: Rules,
+    batch: BatchRule | None,
     samples: Samples,
     real_only: bool = False,
     hands_down: int | None = None,
     keeps_shape: bool = False,
+    several_outputs: bool = False,
 ) -> OpFunction:
     """Declare a linear op by its transpose (for complex arrays, its adjoint) in each operand.
 
@@ -77,7 +91,7 @@ def linear(
     """
     names = Signature(signature)
     op = Linear(name, kernel, names, _each(transpose))
-    op.hands_down = hands_down
+    op.hands_down, op.batch, op.several_outputs = hands_down, batch, several_outputs
     if keeps_shape:
         op.shortcuts = [op.pull(0)]
     return _declare(op, names, samples, real_only)
@@ -90,6 +104,7 @@ def general(
     *,
     vjp: Rules,
     jvp: Rules,
+    batch: BatchRule | None,
     samples: Samples,
     common: Formula | None = None,
     real_only: bool = False,
@@ -103,7 +118,7 @@ def general(
     """
     names = Signature(signature)
     op = General(name, kernel, names, _each(vjp), _each(jvp), common)
-    op.several_outputs = several_outputs
+    op.several_outputs, op.batch = several_outputs, batch
     if ufunc is not None:
         _hook_up(ufunc, op, ufunc.nin)
     return _declare(op, names, samples, real_only)

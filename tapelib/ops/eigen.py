@@ -4,6 +4,7 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.ops import spectra
+from tapelib.ops.batching import stacking
 from tapelib.ops.declare import constant_valued, general
 from tapelib.ops.linalg import inverse_or_nan
 from tapelib.ops.logic import where
@@ -62,6 +63,7 @@ eigh = general(
     vjp=_eigh_vjp,
     jvp=_eigh_jvp,
     several_outputs=True,
+    batch=stacking(2),
     samples=_hermitian_samples,
 )
 
@@ -84,6 +86,7 @@ eigvalsh = general(
     "a; triangle",
     vjp=_eigvalsh_vjp,
     jvp=_eigvalsh_jvp,
+    batch=stacking(2),
     samples=_hermitian_samples,
 )
 
@@ -95,7 +98,7 @@ def _largest_real_entries(v: Array) -> Array:
     return best & (np.cumsum(best, -2) == 1)
 
 
-_pivots = constant_valued(_largest_real_entries, 1)
+_pivots = constant_valued(_largest_real_entries, 1, batch=stacking(2))
 
 
 def _left_vectors(v: Array) -> Array:
@@ -148,6 +151,7 @@ eig = general(
     vjp=_eig_vjp,
     jvp=_eig_jvp,
     several_outputs=True,
+    batch=stacking(2),
     samples=general_samples,
 )
 
@@ -167,5 +171,6 @@ checked_vectors = general(
     "v, degenerate",
     vjp=(_checked_cotangent, None),
     jvp=(lambda t: t, None),
+    batch=stacking(2, 1),
     samples=lambda draw: [call(draw(2, 2), np.zeros(2, bool))],
 )

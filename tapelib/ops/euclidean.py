@@ -4,6 +4,7 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.ops import shapes
+from tapelib.ops.batching import along_axis
 from tapelib.ops.declare import general
 from tapelib.ops.logic import where
 from tapelib.ops.reductions import Axes, sum_over
@@ -32,5 +33,6 @@ length = general(
     "x; axes",
     vjp=_vjp,
     jvp=lambda t, x, out, axes: _per_length(np.real(sum_over(times(t, x, True), axes)), out),
+    batch=along_axis(0),
     samples=lambda draw: [call(draw(2, 3), (0, 1)), call(draw(2, 3, 2), (1,)), call(draw(), ())],
 )

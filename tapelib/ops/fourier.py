@@ -7,6 +7,7 @@ import numpy as np
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.ops import shapes
+from tapelib.ops.batching import along_axis
 from tapelib.ops.declare import OpFunction, linear
 from tapelib.ops.rules import Formula
 from tapelib.ops.table import call
@@ -40,6 +41,7 @@ def _declare(name: str, kernel: Formula, adjoint: Formula, real_only: bool = Fal
             adjoint(g, n, axis, OPPOSITE_NORM[norm]), axis, like
         ),
         real_only=real_only,
+        batch=along_axis(1),
         samples=lambda draw: [
             call(draw(4), 4, 0, "backward"),
             call(draw(2, 2), 7, 0, "forward"),

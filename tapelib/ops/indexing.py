@@ -5,6 +5,7 @@ The part is `x[index]`, or `window.onto(x)[index]` if there is a window. `index`
 `x`, which it must own, and they write into its memory.
 """
 
+import math
 import operator
 from typing import Any
 
@@ -13,10 +14,13 @@ from numpy.typing import NDArray
 
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
+from tapelib.core.opaque import Opaque, OpenIndex
+from tapelib.core.operands import as_operand, holds_tensor
 from tapelib.core.snapshots import snapshot
 from tapelib.core.storage import Window
-from tapelib.core.tensor import Tensor
+from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.declare import OpFunction, linear
+from tapelib.ops.index_batching import reading, writing
 from tapelib.ops.logic import where
 from tapelib.ops.table import Call, Draw, call
 
@@ -28,14 +32,28 @@ def normalise_index(index: Any) -> tuple[Any, bool]:
     if type(index) in _BASIC:
         return index, True
     parts = tuple(map(_normalise_part, index if isinstance(index, tuple) else (index,)))
-    return parts, _BASIC.issuperset(map(type, parts))
+    return (parts, True) if _BASIC.issuperset(map(type, parts)) else (as_index(parts), False)
+
+
+def as_index(parts: tuple[Any, ...]) -> tuple[Any, ...]:
+    return OpenIndex(parts) if any(isinstance(part, Opaque) for part in parts) else parts
+
+
+def refuse_open_mask(index: Any) -> None:
+    for part in index if type(index) is OpenIndex else ():
+        if isinstance(part, Opaque) and part.dtype.kind == "b":
+            part.refuse("select with")
 
 
 def _normalise_part(part: Any) -> Any:
     if type(part) in _BASIC:
         return part
-    if isinstance(part, Tensor):
-        part = part._peek()
+    if isinstance(part, Opaque):
+        return part
+    if holds_tensor(part):
+        part = as_operand(part)._read()._value
+        if isinstance(part, Opaque):
+            return part
     elif isinstance(part, np.ndarray):
         part = snapshot(np.asarray(part))
     if isinstance(part, np.ndarray):
@@ -48,8 +66,9 @@ def _normalise_part(part: Any) -> Any:
 
 
 def _may_repeat(index: Any) -> bool:
-    return type(index) is tuple and any(
-        type(part) is np.ndarray and part.dtype.kind != "b" and part.size > 1 for part in index
+    return isinstance(index, tuple) and any(
+        type(part) not in _BASIC and part.dtype.kind != "b" and math.prod(part.shape) > 1
+        for part in index
     )
 
 
@@ -107,10 +126,11 @@ def _surviving_writes(g: Array, window: Window | None, index: Any) -> Array:
     if not _may_repeat(index):
         return part
     # Only the indexed entries of this are touched, so the rest is never even paged in.
-    last_writer = np.empty((g if window is None else window).shape, np.intp)
+    blank = np.empty((g if window is None else window).shape, np.intp)
     writers = np.arange(part.size).reshape(part.shape)
-    last_writer[index] = writers
-    return where(last_writer[index] == writers, part, 0)
+    given = wrap(writers) if type(index) is OpenIndex else writers
+    last_writer = write_part(given, blank, None, index, True)
+    return where(read_part(last_writer, None, index, False) == writers, part, 0)
 
 
 def _samples(draw: Draw) -> list[Call]:
@@ -129,6 +149,7 @@ read_part = linear(
     _read_part,
     "x; window, index, copy",
     transpose=lambda g, window, index: Patch(g, window, index),
+    batch=reading,
     samples=lambda draw: [call(*sample.args[1:]) for sample in _samples(draw)],
 )
 
@@ -142,6 +163,7 @@ write_part: OpFunction = linear(
         lambda g, window, index: write_part(0, g, window, index, True),
     ),
     hands_down=1,
+    batch=writing,
     samples=_samples,
 )
 
@@ -151,6 +173,7 @@ add_part = linear(
     "value, x; window, index, donate",
     transpose=(lambda g, window, index: read_part(g, window, index, True), lambda g: g),
     hands_down=1,
+    batch=writing,
     samples=_samples,
 )
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.ops import triangular
+from tapelib.ops.batching import solving, stacking
 from tapelib.ops.declare import OpFunction, general
 from tapelib.ops.indexing import write_part
 from tapelib.ops.matmul import adjoint, product
@@ -28,6 +29,7 @@ def _declare_solve(name: str, kernel: Formula) -> OpFunction:
             lambda t, a, out: solve_for_rules(a, -product(t, out)),
             lambda t, a: solve_for_rules(a, t),
         ),
+        batch=solving,
         samples=lambda draw: [
             call(draw.invertible(3, 3), draw(3, 2)),
             call(draw.invertible(2, 1, 3, 3), draw(4, 3, 1)),
@@ -53,6 +55,7 @@ def _declare_inverse(name: str, kernel: Formula, samples: Samples) -> OpFunction
         "a",
         vjp=lambda g, out: -product(product(adjoint(out), g), adjoint(out)),
         jvp=lambda t, out: -product(product(out, t), out),
+        batch=stacking(2),
         samples=samples,
     )
 
@@ -89,6 +92,7 @@ slogdet = general(
     vjp=_slogdet_vjp,
     jvp=_slogdet_jvp,
     several_outputs=True,
+    batch=stacking(2),
     samples=square_samples,
 )
 
@@ -144,6 +148,7 @@ cholesky = general(
     "a",
     vjp=_cholesky_vjp,
     jvp=_cholesky_jvp,
+    batch=stacking(2),
     samples=lambda draw: [
         call(draw.positive_definite(3, 3)),
         call(draw.positive_definite(2, 2, 2)),

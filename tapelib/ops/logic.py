@@ -4,6 +4,7 @@ import operator
 
 import numpy as np
 
+from tapelib.ops.batching import broadcasting_rule
 from tapelib.ops.declare import OpFunction, constant_valued, linear
 from tapelib.ops.table import call
 
@@ -32,6 +33,7 @@ where: OpFunction = linear(
         lambda g, condition: where(condition, g, 0),
         lambda g, condition: where(condition, 0, g),
     ),
+    batch=broadcasting_rule,
     samples=lambda draw: [
         call(draw.mask(2, 3), draw(2, 3), draw(3)),
         call(draw.mask(2, 1), 1.5, draw(3)),

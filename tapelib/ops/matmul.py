@@ -6,6 +6,7 @@ import numpy as np
 
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
+from tapelib.ops.batching import Batch, in_a_loop
 from tapelib.ops.declare import OpFunction, general
 from tapelib.ops.rules import Formula, conjugate
 from tapelib.ops.shapes import matrix_transpose, reshape, stack
@@ -73,6 +74,29 @@ def _right_share(g: Array, x: Array, like: Key) -> Array:
     return product(adjoint(x), g)
 
 
+def _products(batch: Batch) -> Array:
+    """The batching rule. With one operand shared, it is one large product where it can be."""
+    (x, y), (left, right) = batch.operands, map(batch.shape, (0, 1))
+    if not (left and right) or left[-1] != right[-min(2, len(right))]:
+        return in_a_loop(batch)  # For NumPy's own error.
+    if not batch.mapped[1] and len(right) <= 2:
+        if len(left) == 1:
+            return batch.run(x, y)
+        return reshape(batch.run(_rows(x), y), (*x.shape[:-1], *right[1:]))
+    if not batch.mapped[0] and len(right) == 1 and len(left) <= 2:
+        return batch.run(y, x if len(left) == 1 else matrix_transpose(x))
+
+    # Otherwise both become stacks of matrices.
+    shapes = [(1, *left)[-max(2, len(left)) :], (*right, 1)[: max(2, len(right))]]
+    rank = max(map(len, shapes))
+    matrices = [
+        reshape(operand, (batch.size, *[1] * (rank - len(shape)), *shape) if mapped else shape)
+        for operand, shape, mapped in zip(batch.operands, shapes, batch.mapped, strict=True)
+    ]
+    result = batch.run(*matrices)
+    return reshape(result, (*result.shape[:-2], *left[-2:-1], *right[1:][-1:]))
+
+
 def _declare(name: str, kernel: Formula, ufunc: np.ufunc | None = None) -> OpFunction:
     return general(
         name,
@@ -81,6 +105,7 @@ def _declare(name: str, kernel: Formula, ufunc: np.ufunc | None = None) -> OpFun
         vjp=(_left_share, _right_share),
         jvp=(lambda t, y: product(t, y), lambda t, x: product(x, t)),
         ufunc=ufunc,
+        batch=_products,
         samples=lambda draw: [
             call(draw(*left), draw(*right))
             for left in [(3,), (2, 3), (4, 1, 2, 3), (0, 3)]

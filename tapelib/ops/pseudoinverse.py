@@ -117,6 +117,7 @@ pseudoinverse = general(
     "a, rcond, rank; truncating",
     vjp=(_pull, None, None),
     jvp=(_push, None, None),
+    batch=None,
     samples=lambda draw: [
         call(draw(2, 4, 2), 1e-15, 2, False),
         call(draw(2, 3), 1e-15, 2, False),
@@ -157,6 +158,7 @@ least_squares = general(
         lambda t, a, out, truncating: (product(_inverse_used(a, out, truncating), t), 0),
     ),
     several_outputs=True,
+    batch=None,
     samples=lambda draw: [
         call(draw(4, 2), draw(4, 3), None, False),
         call(draw(2, 4), draw(2, 1), None, False),

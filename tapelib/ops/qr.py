@@ -4,6 +4,7 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.ops import shapes, spectra
+from tapelib.ops.batching import stacking
 from tapelib.ops.declare import constant_valued, general
 from tapelib.ops.linalg import inverse_or_nan
 from tapelib.ops.logic import where
@@ -18,7 +19,7 @@ def _dependent_columns(r: Array) -> Array:
     return np.logical_or.accumulate(dependent, -1)[..., None, :]
 
 
-_dependent = constant_valued(_dependent_columns, 1)
+_dependent = constant_valued(_dependent_columns, 1, batch=stacking(2))
 
 
 def _leading_inverse(r: Array) -> Array:
@@ -102,6 +103,7 @@ qr = general(
     vjp=_qr_vjp,
     jvp=_qr_jvp,
     several_outputs=True,
+    batch=stacking(2),
     samples=lambda draw: [
         call(draw.invertible(3, 3), "reduced"),
         call(draw(2, 4, 2), "reduced"),

@@ -7,6 +7,7 @@ import numpy as np
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array
 from tapelib.ops import shapes
+from tapelib.ops.batching import along_axis, shifted, with_params
 from tapelib.ops.declare import OpFunction, general, linear
 from tapelib.ops.rules import Formula, conjugate
 from tapelib.ops.table import Call, Draw, call
@@ -42,6 +43,7 @@ sum_over = linear(
     _sum,
     "x; axes",
     transpose=lambda g, axes, like: spread(g, axes, like.shape),
+    batch=along_axis(0),
     samples=lambda draw: [*_samples(draw), *(call(draw(40, 40, 3), (axis,)) for axis in range(3))],
 )
 
@@ -65,6 +67,7 @@ spread: OpFunction = linear(
     _spread,
     "x; axes, shape",
     transpose=lambda g, axes: sum_over(g, axes),
+    batch=with_params(lambda batch, axes, shape: (shifted(axes), (batch.size, *shape))),
     samples=lambda draw: [call(draw(3), (0, 2), (2, 3, 4)), call(draw(), (0,), (4,))],
 )
 
@@ -79,7 +82,9 @@ def _reduction(name: str, ufunc: np.ufunc, partials: Formula) -> OpFunction:
     def jvp(t: Array, x: Array, out: Array, axes: Axes) -> Array:
         return sum_over(times(t, partials(x, out, axes)), axes)
 
-    return general(name, ufunc.reduce, "x; axes", vjp=vjp, jvp=jvp, samples=_samples)
+    return general(
+        name, ufunc.reduce, "x; axes", vjp=vjp, jvp=jvp, batch=along_axis(0), samples=_samples
+    )
 
 
 def _shares_of_extreme(x: Array, out: Array, axes: Axes) -> Array:
@@ -125,5 +130,6 @@ cumsum: OpFunction = linear(
     np.cumsum,
     "x; axis",
     transpose=lambda g, axis: np.flip(cumsum(np.flip(g, axis), axis), axis),
+    batch=along_axis(0),
     samples=lambda draw: [call(draw(2, 4), 1)],
 )

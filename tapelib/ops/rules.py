@@ -21,6 +21,7 @@ from tapelib.core.dispatch import apply
 from tapelib.core.frames import RULE_FILENAME
 from tapelib.core.op import Array, Op, Pull, Saved
 from tapelib.core.operands import PYTHON_SCALARS
+from tapelib.ops.batching import broadcasting_rule
 
 Formula = Callable[..., Any]
 
@@ -175,6 +176,7 @@ class Elementwise(Op):
         promote: bool,
     ) -> None:
         super().__init__(name, kernel)
+        self.batch = broadcasting_rule
         signature = Signature("x y z"[: 2 * len(partials)])
         self._reads: list[Collection[int]] = []
         self._pulls: list[Pull | None] = []

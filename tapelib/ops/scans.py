@@ -10,6 +10,7 @@ from tapelib.core.op import Array
 from tapelib.core.overrides import OPS
 from tapelib.ops import shapes
 from tapelib.ops.arithmetic import nonzero
+from tapelib.ops.batching import along_axis, stacking
 from tapelib.ops.declare import constant_valued, general
 from tapelib.ops.reductions import cumsum
 from tapelib.ops.rules import conjugate
@@ -60,7 +61,7 @@ def _share_of_newcomer(x: Array, out: Array) -> Array:
     return (reached / (seen - outdone)).astype(x.dtype)
 
 
-_newcomers = constant_valued(_share_of_newcomer, 2)
+_newcomers = constant_valued(_share_of_newcomer, 2, batch=stacking(1, 1))
 
 
 def _partials(x: Array, out: Array, ufunc: np.ufunc, axis: int) -> tuple[Array, Array]:
@@ -94,6 +95,7 @@ _scan = general(
     "x; ufunc, axis",
     vjp=_pull,
     jvp=_push,
+    batch=along_axis(1),
     samples=lambda draw: [
         call(draw(7), np.multiply, 0),
         call(draw(2, 2, domain=NONZERO), np.divide, 1),
@@ -111,6 +113,7 @@ _running_norm = general(
         np.flip(cumsum(np.flip(over(g, nonzero(out)), axis), axis), axis), x
     ),
     jvp=lambda t, x, out, axis: over(cumsum(times(t, x), axis), nonzero(out)),
+    batch=along_axis(0),
     samples=lambda draw: [call(draw(2, 3, domain=NONZERO), 1)],
     real_only=True,
 )

@@ -11,6 +11,7 @@ import numpy as np
 
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array
+from tapelib.ops.batching import Batch, along_axis, broadcasting_rule, shifted, with_params
 from tapelib.ops.declare import OpFunction, constant_valued, elementwise, linear
 from tapelib.ops.table import call
 
@@ -27,11 +28,18 @@ def _stop_gradient(x: Array) -> Array:
 identity = elementwise(_identity, 1)
 stop_gradient = constant_valued(_stop_gradient, 1)
 
+
+def _resolved(old: Shape, new: Shape) -> Shape:
+    """`new` without a -1, which in a batch of no examples could stand for anything."""
+    return np.empty(old, "V0").reshape(new).shape
+
+
 reshape: OpFunction = linear(
     "reshape",
     lambda x, shape: x.reshape(shape),
     "x; shape",
     transpose=lambda g, like: reshape(g, like.shape),
+    batch=with_params(lambda batch, shape: ((batch.size, *_resolved(batch.shape(0), shape)),)),
     samples=lambda draw: [call(draw(2, 3), (3, -1)), call(draw(1), ())],
 )
 
@@ -40,12 +48,19 @@ transpose: OpFunction = linear(
     lambda x, axes: x.transpose(axes),
     "x; axes",
     transpose=lambda g, axes: transpose(g, inverse_permutation(axes)),
+    batch=with_params(lambda batch, axes: ((0, *shifted(axes)),)),
     samples=lambda draw: [call(draw(2, 3, 4), (1, 2, 0))],
 )
 
 
 def inverse_permutation(axes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
+
+
+def _broadcast_examples(batch: Batch) -> Array:
+    (shape,) = batch.params
+    np.broadcast_to(np.empty(batch.shape(0), "V0"), shape)  # Raises as it would for one example.
+    return batch.run(batch.aligned(0, len(shape)), (batch.size, *shape))
 
 
 # The next three leave the rest to the backward walk, which always sums a cotangent down to its
@@ -55,6 +70,7 @@ broadcast_to = linear(
     np.broadcast_to,
     "x; shape",
     transpose=lambda g: g,
+    batch=_broadcast_examples,
     samples=lambda draw: [call(draw(3, 1), (2, 3, 4))],
 )
 
@@ -63,6 +79,7 @@ cast = linear(
     lambda x, dtype: x.astype(dtype),
     "x; dtype",
     transpose=lambda g: g,
+    batch=broadcasting_rule,
     samples=lambda draw: [call(draw(3), np.dtype(complex))],
 )
 
@@ -71,6 +88,7 @@ copy = linear(
     lambda x, order: np.array(x, order=order),
     "x; order",
     transpose=lambda g: g,
+    batch=broadcasting_rule,
     samples=lambda draw: [call(draw(2, 3), "F"), call(draw(), "C")],
 )
 
@@ -87,6 +105,7 @@ _concatenate = linear(
     transpose=lambda g, axis, bounds, position: g[
         along(axis, slice(bounds[position], bounds[position + 1]))
     ],
+    batch=along_axis(0),
     samples=lambda draw: [call(draw(2, 1), draw(2, 0), draw(2, 3), 1, (0, 1, 1, 4))],
 )
 
@@ -109,7 +128,21 @@ stack = linear(
     _stack,
     "*arrays; axis",
     transpose=lambda g, axis, position: g[along(axis, position) if axis else position],
+    batch=along_axis(0),
     samples=lambda draw: [call(draw(2), draw(2), draw(2), 1), call(draw(), draw(), 0)],
+)
+
+
+unstack = linear(
+    "unstack",
+    tuple,
+    "x",
+    transpose=lambda g: stack(*g, 0),
+    batch=lambda batch: batch.run(
+        transpose(batch.operands[0], (1, 0, *range(2, 1 + len(batch.shape(0)))))
+    ),
+    samples=lambda draw: [call(draw(3, 2)), call(draw(2))],
+    several_outputs=True,
 )
 
 
@@ -133,6 +166,7 @@ roll: OpFunction = linear(
     "x; shift, axis",
     transpose=lambda g, shift, axis: roll(g, -shift, axis),
     keeps_shape=True,
+    batch=along_axis(1),
     samples=lambda draw: [call(draw(2, 5), 7, 1), call(draw(0), 1, 0)],
 )
 

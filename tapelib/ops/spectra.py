@@ -16,6 +16,7 @@ from tapelib.core.keys import Shape
 from tapelib.core.op import Array
 from tapelib.core.tensor import Tensor
 from tapelib.ops import shapes
+from tapelib.ops.batching import BatchRule, stacking, with_params
 from tapelib.ops.declare import OpFunction, constant_valued
 from tapelib.ops.logic import where
 from tapelib.ops.matmul import adjoint, product
@@ -36,7 +37,7 @@ def _negligible(values: Array, spectrum: Array) -> Array:
 
 
 # Which `values` cannot be told from zero, beside the largest of their matrix's `spectrum`.
-negligible = constant_valued(_negligible, 2)
+negligible = constant_valued(_negligible, 2, batch=with_params(lambda batch: ()))
 
 
 def _gaps(w: Array) -> Array:
@@ -138,13 +139,16 @@ def op_for_rules(
     common: Formula,
     vjp: Sequence[Formula | None],
     jvp: Sequence[Formula | None],
+    batch: BatchRule | None = None,
 ) -> OpFunction:
     """An op whose operands must fit together, such as a matrix and its eigenvectors.
 
     They cannot be varied one at a time, so it has no samples. It is tested by the second
     derivatives of the ops whose rules use it.
     """
-    return partial(apply, General(name, kernel, Signature(signature), vjp, jvp, common))
+    op = General(name, kernel, Signature(signature), vjp, jvp, common)
+    op.batch = batch
+    return partial(apply, op)
 
 
 def _resolve(x: Array, h: Array, w: Array, v: Array, tied: Array) -> Array:
@@ -170,6 +174,7 @@ resolve: OpFunction = op_for_rules(
     "resolve",
     _resolve,
     "x, h, w, v, tied",
+    batch=stacking(2, 2, 1, 2, 2),
     common=lambda g, h, w, v, tied: (g, resolve(g, h, w, v, tied)),
     vjp=(
         lambda shared: shared[1],

@@ -8,6 +8,7 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.ops import shapes, spectra
+from tapelib.ops.batching import stacking
 from tapelib.ops.declare import constant_valued, general
 from tapelib.ops.logic import where
 from tapelib.ops.matmul import adjoint, product
@@ -21,7 +22,7 @@ def _largest_or_one(s: Array) -> Array:
     return np.where(largest > 0, largest, 1)
 
 
-_scale_of = constant_valued(_largest_or_one, 1)
+_scale_of = constant_valued(_largest_or_one, 1, batch=stacking(1))
 
 
 class _Factors:
@@ -148,6 +149,7 @@ svd = general(
     vjp=_svd_vjp,
     jvp=_svd_jvp,
     several_outputs=True,
+    batch=stacking(2),
     samples=samples,
 )
 
@@ -168,5 +170,6 @@ singular_values = general(
     "a",
     vjp=_values_vjp,
     jvp=_values_jvp,
+    batch=stacking(2),
     samples=lambda draw: [call(draw(3, 3)), call(draw(2, 2, 4))],
 )

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tapelib.core import conversions
 from tapelib.core.chain import chain_of_watchers
 from tapelib.core.op import Array
+from tapelib.core.opaque import OpenIndex, is_array
 from tapelib.core.operands import PYTHON_SCALARS, as_operand, describe
 from tapelib.core.overrides import OPERATIONS, UFUNCS
 from tapelib.core.storage import Storage, View, view_of
@@ -23,7 +24,9 @@ from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.ops.casting import astype
 from tapelib.ops.declare import OpFunction
-from tapelib.ops.indexing import add_part, normalise_index, read_part, write_part
+from tapelib.ops.indexing import add_part, normalise_index, read_part, refuse_open_mask, write_part
+from tapelib.ops.logic import where
+from tapelib.ops.shapes import reshape
 from tapelib.ops.watching import outdate_views, settled_buffer
 
 # Threads may fill different parts of one array, as they can in NumPy. A write replaces the
@@ -33,7 +36,7 @@ _writing = threading.RLock()
 
 def view(x: Array, op: OpFunction, *params: Any) -> Array:
     """`op(x, *params)`, as an alias of `x` if that is what NumPy makes it."""
-    if not isinstance(x, Tensor) or type(x._value) is not np.ndarray:
+    if not isinstance(x, Tensor) or not is_array(x._value):
         return op(x, *params)
     if isinstance(x, Variable):
         x = read_only(x)
@@ -68,7 +71,7 @@ def _unread(storage: Storage, template: NDArray[Any]) -> Tensor:
 
 def read_only(x: Array) -> Array:
     """An alias of `x` that cannot be written to."""
-    if not isinstance(x, Tensor) or type(x._value) is not np.ndarray:
+    if not isinstance(x, Tensor) or not is_array(x._value):
         return x
     x = x._read()
     place = view_of(x)
@@ -83,6 +86,7 @@ def getitem(x: Tensor, index: Any) -> Array:
     basic = type(index) is slice or type(index) is int
     if not basic:
         index, basic = normalise_index(index)
+        refuse_open_mask(index)
     place = x._view
     if place is not None and place.version != place.storage.version:
         if place.window is not None:
@@ -95,7 +99,7 @@ def getitem(x: Tensor, index: Any) -> Array:
         return view(x, read_part, None, index, False)
     # What `view` does, more quickly: a basic index gives a view, unless it gives a scalar.
     part = read_part(x, None, index, False)
-    if basic and type(part._value) is np.ndarray and type(x._value) is np.ndarray:
+    if basic and is_array(part._value) and is_array(x._value):
         place = place or view_of(x)
         part._view = View(place.storage, place.template[index], place.version)
     return part
@@ -113,7 +117,7 @@ def refresh(x: Tensor) -> None:
         if place.window is None:
             fresh = buffer
         else:
-            fresh = chain_of_watchers(buffer._key).run(read_part, buffer, place.window, ..., small)
+            fresh = chain_of_watchers(buffer).run(read_part, buffer, place.window, ..., small)
         x._value, x._key, place.version = fresh._value, fresh._key, storage.version
 
 
@@ -129,6 +133,9 @@ def _write(op: OpFunction, x: Tensor, index: Any, value: Any) -> None:
     place = _writable_view(x)
     index, _ = normalise_index(index)
     value = _in_dtype(as_operand(value), x.dtype)
+    if type(index) is OpenIndex and op is write_part and _write_where(x, index, value):
+        return
+    refuse_open_mask(index)
     storage = place.storage
     with _writing:
         if isinstance(value, Tensor):
@@ -139,9 +146,34 @@ def _write(op: OpFunction, x: Tensor, index: Any, value: Any) -> None:
         storage.version += 1
 
 
+def _write_where(x: Tensor, index: OpenIndex, value: Array) -> bool:
+    """`x[mask] = value` for an opaque mask, if all that it selects get the same value."""
+    arrays = [place for place, part in enumerate(index) if hasattr(part, "dtype")]
+    if len(arrays) != 1 or index[arrays[0]].dtype.kind != "b":
+        return False
+    before, mask, after = index[: arrays[0]], wrap(index[arrays[0]]), index[arrays[0] + 1 :]
+    part_of_x = x[
+        (*before, *[slice(None)] * mask.ndim, *after, *[...] * (... not in before + after))
+    ]
+    kept = [part for part in before if type(part) is not int]
+    first = (
+        part_of_x.ndim - mask.ndim - sum(type(p) is not int for p in after)
+        if ... in kept
+        else len(kept)
+    )
+    spare = part_of_x.ndim - first - mask.ndim
+    if part_of_x.shape[first:][: mask.ndim] != mask.shape:
+        raise IndexError(f"A mask of shape {mask.shape} does not fit an array of shape {x.shape}.")
+    if np.size(value) != 1 and (np.ndim(value) > spare or len(index) > 1):
+        return False
+    chosen = where(reshape(mask, (*mask.shape, *[1] * spare)), value, part_of_x)
+    _write(write_part, part_of_x, ..., chosen)
+    return True
+
+
 def _writable_view(x: Tensor) -> View:
     _refuse_variable(x)
-    if type(x._value) is not np.ndarray:
+    if not is_array(x._value):
         raise InvalidTypeError(
             "A scalar Tensor, like a NumPy scalar, does not support item assignment."
         )
@@ -177,7 +209,7 @@ def in_place(ufunc: np.ufunc, x: Tensor, y: Any) -> Tensor:
     if x._view is not None and x._view.storage.carriers:
         outdate_views(x._view.storage)
     result: Tensor = UFUNCS[ufunc](x, y)
-    if type(x._value) is not np.ndarray:
+    if not is_array(x._value):
         # As with NumPy's scalars, `b = a; b += 1` leaves `a` alone.
         return result
     if result.shape != x.shape:

@@ -60,8 +60,8 @@ def _watchers(tensor: Tensor) -> set[object]:
 def settled_buffer(storage: Storage) -> Tensor:
     """The storage's buffer, ready for windows: in memory order, and with all notes applied."""
     if storage.carriers or storage.waypoints or not storage.in_memory_order:
-        keys = [carrier._key for _, carrier in storage.carriers]
-        chain_of_watchers(storage.buffer._key, *keys).run(_settle, storage)
+        carriers = [carrier for _, carrier in storage.carriers]
+        chain_of_watchers(storage.buffer, *carriers).run(_settle, storage)
     return storage.buffer
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from tapelib import nest
 from tapelib.core import conversions
 from tapelib.core.chain import current
+from tapelib.core.opaque import HiddenValueError
 from tapelib.core.operands import holds_tensor
 from tapelib.core.overrides import UnsupportedOption
 from tapelib.core.tensor import Tensor
@@ -34,10 +35,13 @@ def for_tensors(original: Function, implementation: Function) -> Function:
             run = functools.partial(function, *args, **kwargs)
             return monitor.run_function(original, run, args, kwargs)
         try:
-            return implementation(*args, **kwargs)
-        except UnsupportedOption as unsupported:
-            option = f" with {unsupported}"
-        return without_rule(original, args, kwargs, option)
+            try:
+                return implementation(*args, **kwargs)
+            except UnsupportedOption as unsupported:
+                option = f" with {unsupported}"
+            return without_rule(original, args, kwargs, option)
+        except HiddenValueError as error:
+            return error.call_anyway(function, args, kwargs)
 
     return function
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tapelib.core.op import Array
 from tapelib.ops import shapes
+from tapelib.ops.batching import solving, stacking
 from tapelib.ops.declare import OpFunction, general, linear
 from tapelib.ops.linalg import square_samples
 from tapelib.ops.matmul import adjoint, product
@@ -71,6 +72,7 @@ solve_triangle: OpFunction = general(
         ),
         lambda t, a, lower, unit: solve_triangle(a, t, lower, unit, True),
     ),
+    batch=solving,
     samples=lambda draw: [
         call(draw.invertible(3, 3), draw(3, 2), True, False, False),
         call(draw.invertible(2, 1, 3, 3), draw(2, 3, 1), False, True, True),
@@ -95,6 +97,7 @@ swap_rows: OpFunction = linear(
     _swap_rows_kernel,
     "x, pivots; undo",
     transpose=(lambda g, pivots, undo: swap_rows(g, pivots, not undo), None),
+    batch=stacking(2, 1),
     samples=lambda draw: [call(draw(3, 2), np.array([[2, 2, 2], [1, 2, 2]]), False)],
 )
 
@@ -138,6 +141,7 @@ lu = general(
     vjp=_lu_vjp,
     jvp=_lu_jvp,
     several_outputs=True,
+    batch=stacking(2),
     samples=pivoting_samples,
 )
 
@@ -190,6 +194,7 @@ solve_bands: OpFunction = general(
         ),
         lambda t, bands, below, above: solve_bands(bands, t, below, above, True),
     ),
+    batch=solving,
     samples=lambda draw: [
         call(banded_matrix(draw, 2, 1, 5), draw(5, 2), 2, 1, False),
         call(banded_matrix(draw, 1, 1, 2, 3), draw(3, 1), 1, 1, True),
@@ -224,6 +229,7 @@ sylvester: OpFunction = general(
         lambda t, a, b, out: sylvester(a, b, -product(out, t)),
         lambda t, a, b: sylvester(a, b, t),
     ),
+    batch=stacking(2, 2, 2),
     samples=lambda draw: [call(draw.invertible(2, 3, 3), draw.invertible(2, 2), draw(3, 2))],
 )
 
@@ -234,6 +240,7 @@ square_root = general(
     "a",
     vjp=lambda g, out: sylvester(adjoint(out), adjoint(out), g),
     jvp=lambda t, out: sylvester(out, out, t),
+    batch=None,
     samples=lambda draw: square_samples(draw)[:1],
 )
 
@@ -269,6 +276,7 @@ _expm_slope: OpFunction = general(
         lambda t, a, direction: _expm_curvature(a, direction, t),
         lambda t, a: _expm_slope(a, t),
     ),
+    batch=stacking(2, 2),
     samples=lambda draw: [call(draw(2, 2, 2), draw(2, 2, 2))],
 )
 
@@ -278,5 +286,6 @@ exponential = general(
     "a",
     vjp=lambda g, a: _expm_slope(adjoint(a), g),
     jvp=lambda t, a: _expm_slope(a, t),
+    batch=stacking(2),
     samples=lambda draw: [call(draw(3, 3) / 2), call(draw(2, 2, 2) / 2)],
 )

@@ -23,7 +23,7 @@ def _has_full_rank(cov: Array) -> Array:
     return values[0] > 1e6 * np.finfo(float).eps * values[-1]
 
 
-_full_rank = constant_valued(_has_full_rank, 1)
+_full_rank = constant_valued(_has_full_rank, 1, batch=None)
 
 
 def _parameters(mean: Any, cov: Any) -> tuple[Array, Array]:

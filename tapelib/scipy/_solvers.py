@@ -25,7 +25,7 @@ from tapelib.scipy._matrix_ops import solve_triangle, swap_rows, triangle
 def _require_finite(x: Array) -> Array:
     if not np.isfinite(x).all():
         raise InvalidValueError("array must not contain infs or NaNs")
-    return np.True_
+    return x
 
 
 _check_finite = constant_valued(_require_finite, 1)

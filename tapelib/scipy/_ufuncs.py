@@ -9,6 +9,7 @@ import scipy.special
 from tapelib.core.op import Array
 from tapelib.core.operands import as_operand
 from tapelib.numpy._namespace import Ufunc
+from tapelib.ops.batching import broadcasting_rule
 from tapelib.ops.declare import OpFunction, elementwise, general
 from tapelib.ops.rules import Formula, Reciprocal
 from tapelib.ops.table import REALS, Domain, broadcasting
@@ -90,6 +91,7 @@ def ufunc_of_several(name: str, slopes: Formula, domain: Domain = REALS) -> None
         ),
         jvp=lambda t, x, out: [times(t, slope) for slope in slopes(x, out)],
         several_outputs=True,
+        batch=broadcasting_rule,
         samples=broadcasting(domain),
     )
 

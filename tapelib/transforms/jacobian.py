@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tapelib.autodiff.jacobians import jacobians
-from tapelib.autodiff.repeatability import same_results
+from tapelib.autodiff.jacobians import jacobians, rows_of, unit_vectors
 from tapelib.autodiff.tape import Tape
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
@@ -20,8 +20,15 @@ from tapelib.errors import InvalidTypeError, InvalidValueError, NoRuleError, Sta
 from tapelib.nest import Nest
 from tapelib.ops import shapes
 from tapelib.ops.casting import astype
-from tapelib.transforms.calling import ArgNums, Inputs, Selection, export, like, outputs_from
-from tapelib.transforms.forward import push_forward
+from tapelib.transforms.calling import (
+    ArgNums,
+    Inputs,
+    Selection,
+    export_gradients,
+    like,
+    outputs_from,
+)
+from tapelib.transforms.columns import push_many
 from tapelib.transforms.reverse import record
 
 # What the function returned, the leaves of that, and for each of those a block or None per input.
@@ -33,8 +40,7 @@ def jacobian(f: Callable[..., Any], argnums: ArgNums = 0, mode: str = "auto") ->
 
     The shape is the output's followed by the input's; nests give a nest of nests, the output's
     outermost. Inputs must be real, and a complex output gives ∂Re + i∂Im. The "forward" `mode`
-    runs `f` once per input element, "reverse" walks a tape once per output element, and "auto"
-    takes whichever are fewer.
+    computes many columns in one pass and "reverse" many rows; "auto" takes whichever are fewer.
 
     >>> tl.jacobian(lambda x: x * x[0])(np.array([1.0, 2.0]))
     array([[2., 0.],
@@ -53,14 +59,13 @@ def jacobian(f: Callable[..., Any], argnums: ArgNums = 0, mode: str = "auto") ->
                 "derivatives. Pass the real and imaginary parts separately, or use tl.jvp."
             )
         returned, outputs, blocks = _MODES[mode](call, inputs)
-        rows = [
-            [
-                export(_finish(block, output, x), inputs.plain)
-                for block, x in zip(row, inputs.keys, strict=True)
-            ]
+        results = [
+            _finish(block, output, x)
             for row, output in zip(blocks, outputs, strict=True)
+            for block, x in zip(row, inputs.keys, strict=True)
         ]
-        return like(returned, [like(call.primals, row) for row in rows])
+        exported = iter(export_gradients(results, inputs.plain))
+        return like(returned, [like(call.primals, exported) for _ in outputs])
 
     return derivative
 
@@ -87,45 +92,33 @@ def _reverse(call: Selection, inputs: Inputs) -> Blocks:
 
 
 def _walk_rows(returned: Nest, tape: Tape, inputs: Inputs) -> Blocks:
-    outputs, entries = outputs_from(returned), tape.entries()
-    return returned, outputs, [jacobians(entries, ensure_key(y), inputs.keys) for y in outputs]
-
-
-def _forward(call: Selection, inputs: Inputs) -> Blocks:
-    first: Any = None
-    columns: list[list[list[Tensor]]] = [[] for _ in inputs.keys]
-    for position, x in enumerate(inputs.keys):
-        for element in range(math.prod(x.shape)):
-            unit = np.zeros(x.shape, x.dtype)
-            unit.flat[element] = 1
-            tangents = [wrap(unit[()]) if other is x else None for other in inputs.keys]
-            returned, outputs, results = push_forward(call, inputs, tangents)
-            first = first or (returned, outputs)
-            _check_same(outputs, first[1])
-            columns[position].append(results)
-    if first is None:
-        return _reverse(call, inputs)
-
-    def block(number: int, output: Tensor, x: Key, results: list[list[Tensor]]) -> Array:
-        if not (results and is_inexact(output)):
-            return None
-        stacked = shapes.stack(*[result[number] for result in results], output.ndim)
-        return shapes.reshape(stacked, output.shape + x.shape)
-
-    returned, outputs = first
-    blocks = [
-        [block(number, output, *pair) for pair in zip(inputs.keys, columns, strict=True)]
-        for number, output in enumerate(outputs)
-    ]
+    outputs = outputs_from(returned)
+    targets = [ensure_key(y) for y in outputs if is_inexact(y)]
+    rows = iter(jacobians(tape.entries(), targets, inputs.keys))
+    blocks = [next(rows) if is_inexact(y) else [None] * len(inputs.keys) for y in outputs]
     return returned, outputs, blocks
 
 
-def _check_same(outputs: list[Tensor], originals: list[Tensor]) -> None:
-    if not same_results([y._value for y in outputs], [y._value for y in originals]):
-        raise StateError(
-            "The function gave different results for the same input, so the columns of its "
-            "Jacobian would belong to different functions. Use mode='reverse', which calls it once."
-        )
+def _forward(call: Selection, inputs: Inputs) -> Blocks:
+    sizes = [math.prod(x.shape) for x in inputs.keys]
+    if not sum(sizes):
+        return _reverse(call, inputs)
+    directions = functools.partial(unit_vectors, inputs.keys)
+    returned, outputs, tables = push_many(call, inputs, sum(sizes), directions)
+
+    def block(table: Tensor | None, x: Key, first: int) -> Tensor | None:
+        if table is None:
+            return None
+        columns = rows_of(table, first, math.prod(x.shape))
+        moved = shapes.transpose(columns, (*range(1, table.ndim), 0))
+        shape = table.shape[1:] + x.shape
+        return shapes.reshape(moved, shape) if shape else moved[0]
+
+    firsts = list(itertools.accumulate([0, *sizes]))
+    blocks = [
+        [block(table, *pair) for pair in zip(inputs.keys, firsts, strict=False)] for table in tables
+    ]
+    return returned, outputs, blocks
 
 
 def _auto(call: Selection, inputs: Inputs) -> Blocks:

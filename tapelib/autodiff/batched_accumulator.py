@@ -1,0 +1,65 @@
+"""Forward mode with many tangents at once: the tangent rules run under a batcher of their own."""
+
+from typing import Any
+
+from tapelib.autodiff.accumulator import Accumulator
+from tapelib.autodiff.batcher import Batcher
+from tapelib.core.chain import EMPTY, Chain, current
+from tapelib.core.keys import Key, Keys, new_id
+from tapelib.core.op import Array, Op, Params, Values
+from tapelib.core.tensor import Tensor, wrap
+
+
+class BatchedAccumulator(Accumulator):
+    """Its tangents go in and come out with one more axis in front, of length `size`."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.use(Batcher(size))
+
+    def use(self, batcher: Batcher) -> None:
+        self.batcher = batcher
+        self._outer, self._with_batcher = EMPTY, EMPTY.extended([batcher])
+
+    def enter(self) -> None:
+        self.batcher.entry_number = new_id()
+        super().enter()
+
+    def store(self, key: Key, tangent: Array) -> None:
+        if not self.batcher.owns(tangent._value if isinstance(tangent, Tensor) else tangent):
+            tangent = tangent if isinstance(tangent, Tensor) else wrap(tangent)
+            # Now, while the outer recorders are there to see it. `tangent` only looks up.
+            chain = current()
+            outside = chain.beyond if chain.interceptor is self.batcher else chain
+            assert outside is not None
+            tangent = self.batcher.example(outside.run(self.batcher.whole, tangent))
+        super().store(key, tangent)
+
+    def watch(self, key: Key, tangent: Tensor) -> None:
+        if (earlier := self.tangent(key)) is not None:
+            tangent = self.outer_chain().run(earlier.__add__, tangent)
+            self.forget(key.id)
+        super().watch(key, self.batcher.example(tangent))
+
+    def tangent(self, key: Key | None) -> Tensor | None:
+        tangent = super().tangent(key)
+        # A custom forward rule, which is written for one tangent, gets one.
+        if tangent is None or self.batcher in current().handlers:
+            return tangent
+        return wrap(tangent._value.data, tangent._value.key)
+
+    def record(
+        self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
+    ) -> None:
+        if outer is not self._outer:
+            inside = self.batcher in outer.handlers
+            self._outer, self._with_batcher = (
+                outer,
+                outer.extended([] if inside else [self.batcher]),
+            )
+        super().record(self._with_batcher, op, keys, values, params, out)
+
+    def exit(self) -> None:
+        super().exit()
+        # The chain holds the outer recorders, and they need not live as long as this one.
+        self.use(self.batcher)

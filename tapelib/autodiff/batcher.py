@@ -1,0 +1,179 @@
+"""The batcher: running a function that was written for one example on many at once.
+
+Inside it, a tensor's value may be `Batched`: it has the shape of one example, and holds all of
+them. The batcher unwraps an op's operands, has the handlers outside it run the op's batching rule
+on the whole arrays, and wraps the result. So recorders inside it differentiate one example, and
+those outside it see ordinary ops on the whole batch.
+"""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tapelib.core.chain import Chain, Interceptor, current
+from tapelib.core.dispatch import dispatch, pack
+from tapelib.core.frames import user_line
+from tapelib.core.keys import Keys, LinkedKey, SiblingKey, new_id
+from tapelib.core.op import Array, Op, Params, Values
+from tapelib.core.opaque import HiddenValueError, Opaque, OpenIndex, is_array
+from tapelib.core.operands import as_tensor
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.errors import StateError
+from tapelib.ops import shapes
+from tapelib.ops.batching import Batch, in_a_loop
+from tapelib.ops.index_batching import Mapped
+
+Result = TypeVar("Result")
+
+_ADVICE = {
+    "branch on": (
+        "An `if`, `while`, `and`, `or`, or Python's max() runs once for the whole batch. Compute "
+        "both sides and choose with np.where or np.maximum, or use a Python loop in place of vmap."
+    ),
+    "select with": (
+        "The result could have another shape in each. Keep the shape: np.where(mask, x, 0) for "
+        "x[mask], and x = np.where(mask, new, x) for a write of more than one value."
+    ),
+    "take an integer from": (
+        "To index with it, the array must be a Tensor: tl.constant(table)[i]. A slice, a shape "
+        "or a loop count must be the same for all examples."
+    ),
+    "assign": "Return it from the function, and assign after vmap.",
+}
+_GENERAL_ADVICE = (
+    "Keep it a Tensor: write np.stack([t, u]) for np.array([t, u]), tl.constant(a)[t] for a[t], "
+    "and np.zeros(shape, like=t) for an array to write into, or import tapelib.numpy as np. Wrap "
+    "code that needs plain arrays in tl.primitive, which is run in a loop."
+)
+
+
+class Batched(Opaque):
+    __slots__ = ()
+    owner: "Batcher"
+
+    def layout(self) -> NDArray[Any]:
+        whole = self.data.layout() if isinstance(self.data, Opaque) else self.data
+        if whole.flags.c_contiguous:
+            return np.empty(self.shape, self.dtype)
+        return np.empty_like(np.empty_like(whole, shape=(1, *self.shape))[0, ...])
+
+    def refuse(self, use: str) -> NoReturn:
+        if self.owner.finished:
+            _escaped()
+        raise HiddenValueError(
+            f"Cannot {use} a Tensor that vmap has batched: it has a value for each of "
+            f"{self.owner.size} examples. {_ADVICE.get(use, _GENERAL_ADVICE)}\n  {user_line()}"
+        )
+
+    def __str__(self) -> str:
+        return f"<{self.owner.size} examples: {self.data}>"
+
+
+def _escaped(*args: Any, **kwargs: Any) -> NoReturn:
+    raise StateError(
+        "A Tensor that vmap had batched was used after vmap returned, or from another thread. It "
+        "was stored somewhere, or written into an array that the function did not create. Return "
+        "it from the function instead."
+    )
+
+
+# With its batcher in the chain, a batched value never reaches a kernel.
+for _name in """
+    __array__ __array_ufunc__ __array_function__ __getitem__ __neg__ __pos__ __abs__ __lt__ __le__
+    __gt__ __ge__ __eq__ __ne__ __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__
+    __rtruediv__ __floordiv__ __rfloordiv__ __mod__ __rmod__ __pow__ __rpow__ astype copy diagonal
+    reshape transpose
+""".split():  # noqa: SIM905
+    setattr(Batched, _name, _escaped)
+for _name in ("ndim", "size"):
+    setattr(Batched, _name, property(_escaped))
+
+
+class Batcher(Interceptor):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+        self.finished = False
+
+    def run(self, function: Callable[..., Result], *args: Any) -> Result:
+        self.entry_number, self.finished = new_id(), False
+        try:
+            return current().extended([self]).run(function, *args)
+        finally:
+            self.finished = True
+
+    def owns(self, value: Any) -> bool:
+        return type(value) is Batched and value.owner is self
+
+    def example(self, whole: Array, scalar: bool = True) -> Tensor:
+        """The tensor that stands for each `whole[i]`. Recorders outside know it by its data."""
+        value = Batched()
+        data, key = (whole._value, whole._key) if isinstance(whole, Tensor) else (whole, None)
+        value.owner, value.data, value.key = self, data, key
+        value.shape, value.dtype = data.shape[1:], data.dtype
+        value.scalar = scalar and not value.shape
+        return wrap(value, key and LinkedKey(value.shape, value.dtype, key))
+
+    def examples(self, wholes: tuple[Array, ...]) -> tuple[Tensor, ...]:
+        """The same for the outputs of one op, whose keys must be siblings."""
+        tensors = tuple(map(self.example, wholes))
+        family: Any = tuple(tensor._key for tensor in tensors)
+        if any(family):
+            for position, tensor in enumerate(tensors):
+                tensor._key = SiblingKey(family, position)
+        return tensors
+
+    def whole(self, example: Array) -> Tensor:
+        """The inverse of `example`. Call it outside the batcher, with an up-to-date tensor."""
+        tensor = as_tensor(example)
+        if self.owns(value := tensor._value):
+            return wrap(value.data, value.key)
+        return shapes.broadcast_to(tensor, (self.size, *value.shape))
+
+    def process(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
+        if op.meets_batcher is not None:
+            return op.meets_batcher(self, outer, keys, values, params)
+        return self.by_rule(outer, op, keys, values, params)
+
+    def by_rule(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
+        mapped = [type(value) is Batched and value.owner is self for value in values]
+        indexed = OpenIndex in map(type, params) and any(map(self.owns, params[1]))
+        if not (indexed or True in mapped):
+            return dispatch(outer, op, keys, values, params)
+
+        # As with derivative rules, raw arrays will do if nobody is looking.
+        observed = outer.observed()
+        if observed:
+            operands = [
+                wrap(value.data, value.key) if flag else pack(value, key)
+                for value, key, flag in zip(values, keys, mapped, strict=True)
+            ]
+        else:
+            operands = [v.data if flag else v for v, flag in zip(values, mapped, strict=True)]
+        batch = Batch(op, self.size, operands, mapped, params)
+        if indexed:
+            parts = [
+                Mapped(wrap(p.data) if observed else p.data) if self.owns(p) else p
+                for p in params[1]
+            ]
+            batch.params = (params[0], tuple(parts), *params[2:])
+        result = outer.run(op.batch or in_a_loop, batch)
+        if op.several_outputs:
+            return self.examples(result)
+        return self.example(result, len(result.shape) == 1 and _is_scalar(op, values[0], params))
+
+
+_GIVE_ARRAYS = frozenset({"additem", "broadcast_to", "copy", "select", "setitem", "spread"})
+_KEEP_KIND = frozenset(
+    {"_identity", "_stop_gradient", "cast", "imag", "real", "reshape", "transpose", "truncate"}
+)
+
+
+def _is_scalar(op: Op, first_operand: Any, params: Params) -> bool:
+    """Whether NumPy would give this op's 0-d result as a scalar, and not as an array."""
+    if op.name == "getitem":
+        index = params[1]
+        return not any(part is ... for part in (index if isinstance(index, tuple) else [index]))
+    return not (op.name in _GIVE_ARRAYS or (op.name in _KEEP_KIND and is_array(first_operand)))

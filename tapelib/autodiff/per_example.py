@@ -1,0 +1,183 @@
+"""Calling a function once for each example of a batch, when it needs to look at values.
+
+Two linear ops lead out of the batch and back into it, and each is the other's transpose. So the
+recorders inside the batcher follow such a call as they do any other code.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tapelib import nest
+from tapelib.autodiff.batcher import Batched, Batcher
+from tapelib.autodiff.body_scope import BodyScope
+from tapelib.core.chain import Chain, current
+from tapelib.core.dispatch import apply, pack
+from tapelib.core.keys import Keys
+from tapelib.core.op import Array, Op, Params, Values
+from tapelib.core.opaque import HiddenValueError
+from tapelib.core.operands import as_array, as_tensor, is_numeric
+from tapelib.core.overrides import OPERATIONS
+from tapelib.core.tensor import Tensor
+from tapelib.errors import InvalidValueError
+from tapelib.nest import Nest
+from tapelib.numpy._inspection import WRITE_FILES
+from tapelib.ops import shapes
+from tapelib.ops.batching import with_params
+from tapelib.ops.rules import Linear, Signature
+
+
+def _needs_batcher(*args: Any) -> Any:
+    raise InvalidValueError("A tape that recorded inside vmap must be used inside that same call.")
+
+
+_SPLIT = Linear(
+    "split_examples",
+    _needs_batcher,
+    Signature("x; batcher"),
+    [lambda g, batcher: apply(_JOIN, *map(as_tensor, g), batcher)],
+)
+_JOIN = Linear(
+    "join_examples",
+    _needs_batcher,
+    Signature("*examples; batcher"),
+    [lambda shares, position: shares[position]],
+    common=lambda g, batcher: apply(_SPLIT, g, batcher),
+)
+_SPLIT.several_outputs = True
+# To any other batcher, they leave every element where it is.
+_SPLIT.batch = _JOIN.batch = with_params(lambda batch, batcher: (batcher,))
+
+
+def _meet(
+    op: Op, batcher: Batcher, outer: Chain, keys: Keys, values: Values, params: Params
+) -> Any:
+    if batcher is not params[0]:
+        return batcher.by_rule(outer, op, keys, values, params)
+    tensors = [as_tensor(x) for x in map(pack, values, keys)]
+    if op is _SPLIT:
+        return outer.run(lambda: shapes.unstack(batcher.whole(tensors[0])))
+    for value in filter(batcher.owns, values):
+        value.refuse("run code in a loop that closes over")
+    return batcher.example(outer.run(shapes.stack, *tensors, 0))
+
+
+for _op in (_SPLIT, _JOIN):
+    _op.meets_batcher = partial(_meet, _op)
+
+
+def batcher_of(arguments: Nest) -> Batcher | None:
+    """The innermost batcher that has batched any of these values."""
+    owners = set()
+    for leaf in nest.leaves(arguments):
+        if isinstance(leaf, Tensor) and type(value := leaf._read()._value) is Batched:
+            owners.add(value.owner)
+    return next((h for h in reversed(current().handlers) if h in owners), None)  # type: ignore[return-value]
+
+
+def results_per_example(
+    name: str, function: Callable[[Nest], Any], arguments: Nest, batcher: Batcher
+) -> list[Any]:
+    """`function` of each example of `arguments`."""
+    if not batcher.size:
+        raise InvalidValueError(
+            f"{name} has to run once for each example, and with an empty batch the shape of its "
+            "result is unknown. Treat that case before calling vmap."
+        )
+    handlers = current().handlers
+    inner = [r for r in current().active_recorders() if r in handlers[handlers.index(batcher) :]]
+    # What those recorders track has a derivative of its own in each example, batched or not.
+    scope = BodyScope(name, inner)
+
+    def examples(leaf: Any) -> Sequence[Any]:
+        if not isinstance(leaf, Tensor):
+            return [leaf] * batcher.size
+        tensor = as_tensor(leaf)
+        if not (batcher.owns(tensor._value) or (tensor._key and scope.tracks(tensor._key))):
+            return [as_tensor(tensor) for _ in range(batcher.size)]
+        parts = apply(_SPLIT, tensor, batcher)
+        for part in parts:
+            scope.allow(part._key)
+        return parts
+
+    rows = zip(*map(examples, nest.leaves(arguments)), strict=True)
+    calls = [nest.rebuild(arguments, row) for row in rows]
+    if not inner:
+        return list(map(function, calls))
+    return [scope.run(function, (call,), {}) for call in calls]
+
+
+def joined(name: str, results: Sequence[Nest], batcher: Batcher) -> Nest:
+    """The nest of batched tensors whose examples are `results`."""
+    columns = [nest.leaves_like(results[0], r, f"A result of {name}", "the first") for r in results]
+    leaves = []
+    for column in zip(*columns, strict=True):
+        if not is_numeric(column[0]):
+            if any(leaf != column[0] for leaf in column):
+                raise InvalidValueError(f"Under vmap, {name} must return arrays or numbers.")
+            leaves.append(column[0])
+            continue
+        if len(found := dict.fromkeys(as_array(leaf).shape for leaf in column)) > 1:
+            raise InvalidValueError(
+                f"{name} gave the examples of a batch results of different shapes, "
+                f"{' and '.join(map(str, list(found)[:2]))}, which vmap cannot stack. Keep the "
+                "shape fixed, with np.where say, or use a Python loop."
+            )
+        leaves.append(apply(_JOIN, *map(as_tensor, column), batcher))
+    return nest.rebuild(results[0], leaves)
+
+
+def per_example(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """`function(*args, **kwargs)` in a loop over the innermost batch among its arguments."""
+    batcher = batcher_of((args, kwargs))
+    assert batcher is not None
+    results = results_per_example(name, lambda a: function(*a[0], **a[1]), (args, kwargs), batcher)
+    return joined(name, results, batcher)
+
+
+def _call_per_example(
+    function: Any, run: Callable[[Any, Any], Any], arguments: Any, error: HiddenValueError
+) -> Any:
+    """The same for a function of NumPy or SciPy, which may also write to its arguments."""
+    batcher, name = batcher_of(arguments), getattr(function, "__name__", "A function")
+    if batcher is None or function in WRITE_FILES:
+        raise error
+
+    def call(example: Nest) -> tuple[Any, dict[int, Tensor]]:
+        example = nest.map_leaves(_guarded, example)
+        tensors = {n: x for n, x in enumerate(nest.leaves(example)) if isinstance(x, Tensor)}
+        before = {n: x._value for n, x in tensors.items()}
+        try:
+            result = run(*example)
+        except ValueError as refusal:
+            raise (error if "read-only" in str(refusal) else refusal) from None
+        written.update(n for n, x in tensors.items() if _was_written(x, before[n]))
+        return result, tensors
+
+    written: set[int] = set()
+    results, tensors = zip(*results_per_example(name, call, arguments, batcher), strict=True)
+    leaves = nest.leaves(arguments)
+    for number in written:
+        leaves[number][...] = joined(name, [example[number] for example in tensors], batcher)
+        if results[0] is tensors[0][number]:
+            return leaves[number]
+    return joined(name, results, batcher)
+
+
+def _guarded(leaf: Any) -> Any:
+    """A plain array cannot take a value for each example, so a write to one has to fail."""
+    if type(leaf) is np.ndarray:
+        leaf = leaf.view()
+        leaf.flags.writeable = False
+    return leaf
+
+
+def _was_written(tensor: Tensor, before: Array) -> bool:
+    if tensor._view is None:
+        return tensor._value is not before
+    return tensor._view.storage.exclusive or tensor._view.storage.version > 0
+
+
+OPERATIONS["call_per_example"] = _call_per_example

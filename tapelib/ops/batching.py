@@ -1,0 +1,131 @@
+"""Batching rules: how to run an op on many examples at once.
+
+A rule gets a `Batch` and returns the results of all its examples, stacked along a first axis.
+Like a derivative rule it is made of ops, so it runs on raw arrays or on tensors. An op that
+declares no rule is run in a loop.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tapelib import ops
+from tapelib.core.dispatch import apply
+from tapelib.core.keys import Shape
+from tapelib.core.op import Array, Op, Params
+
+
+class Batch:
+    """One call of an op. The operands that are `mapped` have the examples as a first axis."""
+
+    __slots__ = ("mapped", "op", "operands", "params", "size")
+
+    def __init__(
+        self, op: Op, size: int, operands: list[Array], mapped: list[bool], params: Params
+    ) -> None:
+        self.op, self.size, self.params = op, size, params
+        self.operands, self.mapped = operands, mapped
+
+    def run(self, *args: Any) -> Any:
+        return apply(self.op, *args)
+
+    def shape(self, position: int) -> Shape:
+        """The shape of one example of an operand."""
+        shape = getattr(self.operands[position], "shape", ())
+        return shape[1:] if self.mapped[position] else shape
+
+    def aligned(self, position: int, rank: int) -> Array:
+        """An operand, ready to broadcast with examples of this rank."""
+        x = self.operands[position]
+        if not self.mapped[position] or len(x.shape) > rank:
+            return x
+        return ops.shapes.reshape(x, (self.size, *[1] * (rank + 1 - len(x.shape)), *x.shape[1:]))
+
+    def full(self, position: int, rank: int = 0) -> Array:
+        """An operand with an axis of examples, even if they are all the same."""
+        if self.mapped[position]:
+            return self.aligned(position, rank)
+        shape = self.shape(position)
+        padding = [1] * (rank - len(shape))
+        return ops.shapes.broadcast_to(self.operands[position], (self.size, *padding, *shape))
+
+
+BatchRule = Callable[[Batch], Any]
+
+
+def broadcasting_rule(batch: Batch) -> Any:
+    """For an op that works element by element."""
+    positions = range(len(batch.operands))
+    if len(positions) == 1:
+        return batch.run(*batch.operands, *batch.params)
+    rank = max(map(len, map(batch.shape, positions)))
+    return batch.run(*[batch.aligned(position, rank) for position in positions], *batch.params)
+
+
+def with_params(new_params: Callable[..., Params]) -> BatchRule:
+    """For an op whose params name axes or shapes. `new_params` gets the batch and the old ones."""
+    return lambda batch: batch.run(
+        *map(batch.full, range(len(batch.operands))), *new_params(batch, *batch.params)
+    )
+
+
+def along_axis(place: int) -> BatchRule:
+    """For an op whose param at this place is an axis, or a tuple of them."""
+    return with_params(
+        lambda batch, *params: (*params[:place], shifted(params[place]), *params[place + 1 :])
+    )
+
+
+def shifted(axes: Any) -> Any:
+    return tuple(map(shifted, axes)) if type(axes) is tuple else axes + (axes >= 0)
+
+
+def stacking(*core_ranks: int) -> BatchRule:
+    """For an op that works on the last so many axes of each operand, and takes stacks of those."""
+
+    def rule(batch: Batch) -> Any:
+        spare = [len(batch.shape(position)) - rank for position, rank in enumerate(core_ranks)]
+        if min(spare) < 0:
+            # The axis of examples must not pass for one that the operand lacks.
+            return in_a_loop(batch)
+        operands = [batch.full(i, max(spare) + rank) for i, rank in enumerate(core_ranks)]
+        return batch.run(*operands, *batch.params)
+
+    return rule
+
+
+def solving(batch: Batch) -> Any:
+    """For an op that solves `a x = b`. One matrix is factorised once, for all the examples."""
+    a, b = batch.operands
+    if batch.mapped[0] or len(batch.shape(0)) != 2 or len(batch.shape(1)) != 2:
+        return stacking(2, 2)(batch)
+    size, rows, columns = b.shape
+    sides = ops.shapes.reshape(ops.shapes.transpose(b, (1, 0, 2)), (rows, size * columns))
+    solutions = ops.shapes.reshape(batch.run(a, sides, *batch.params), (rows, size, columns))
+    return ops.shapes.transpose(solutions, (1, 0, 2))
+
+
+def in_a_loop(batch: Batch) -> Any:
+    if not batch.size:
+        return _without_examples(batch)
+    columns = [
+        ops.shapes.unstack(x) if mapped else [x] * batch.size
+        for x, mapped in zip(batch.operands, batch.mapped, strict=True)
+    ]
+    results = [batch.run(*example, *batch.params) for example in zip(*columns, strict=True)]
+    if batch.op.several_outputs:
+        return tuple(ops.shapes.stack(*parts, 0) for parts in zip(*results, strict=True))
+    return ops.shapes.stack(*results, 0)
+
+
+def _without_examples(batch: Batch) -> Any:
+    """Empty results, with the shapes that an arbitrary example gives."""
+    random = np.random.default_rng(0)
+    operands = [
+        random.uniform(1, 2, (1, *x.shape[1:])).astype(x.dtype) if mapped else x
+        for x, mapped in zip(batch.operands, batch.mapped, strict=True)
+    ]
+    with np.errstate(all="ignore"):
+        results = in_a_loop(Batch(batch.op, 1, operands, batch.mapped, batch.params))
+    return tuple(part[:0] for part in results) if batch.op.several_outputs else results[:0]

@@ -1,0 +1,86 @@
+"""Forward mode for many directions at once, in as many calls of the function as memory allows."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tapelib.autodiff.batched_accumulator import BatchedAccumulator
+from tapelib.autodiff.batcher import Batcher
+from tapelib.autodiff.jacobians import CHUNK_ELEMENTS, joined_chunks
+from tapelib.autodiff.repeatability import same_results
+from tapelib.core.chain import Chain
+from tapelib.core.keys import Key, Keys
+from tapelib.core.op import Array, Op, Params, Values
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.errors import StateError
+from tapelib.nest import Nest
+from tapelib.ops.indexing import read_part
+from tapelib.transforms.calling import Inputs, like, outputs_from
+
+# directions(start, stop) gives those tangents, stacked, for each input that has any.
+Directions = Callable[[int, int], list[tuple[Key, Array]]]
+
+
+class _Narrowing(BatchedAccumulator):
+    """Gives up its last tangents when they would take too much memory.
+
+    How large the function's arrays are is only known as it runs.
+    """
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.live = 0
+
+    def store(self, key: Key, tangent: Array) -> None:
+        super().store(key, tangent)
+        self.live += math.prod(key.shape)
+
+    def forget(self, tensor_id: int) -> None:
+        if (tangent := self.tangents.pop(tensor_id, None)) is not None:
+            self.live -= math.prod(tangent.shape)
+
+    def record(
+        self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
+    ) -> None:
+        size = self.batcher.size
+        # A rule's temporaries are about as large as the tangent that it gives.
+        needed = self.live + 3 * (sum(y.size for y in out) if op.several_outputs else out.size)
+        if size > 1 and size * needed > CHUNK_ELEMENTS and any(k and self.tracks(k) for k in keys):
+            outer.run(self._narrow, max(1, min(size // 2, CHUNK_ELEMENTS // needed)))
+        super().record(outer, op, keys, values, params, out)
+
+    def _narrow(self, size: int) -> None:
+        self.use(Batcher(size))
+        for tensor_id, tangent in self.tangents.copy().items():
+            value = tangent._value if isinstance(tangent, Tensor) else tangent
+            first = read_part(wrap(value.data, value.key), None, slice(size), True)
+            if tensor_id in self.tangents:
+                self.tangents[tensor_id] = self.batcher.example(first, value.scalar)
+
+
+def push_many(
+    f: Callable[[Nest], Any], inputs: Inputs, count: int, directions: Directions
+) -> tuple[Nest, list[Tensor], list[Tensor | None]]:
+    """What `f` returns, the leaves of that, and their tangents in `count` directions, stacked."""
+    first: Any = None
+    chunks, lengths, done = [], [], 0
+    size = max(1, CHUNK_ELEMENTS // max(1, 4 * sum(math.prod(key.shape) for key in inputs.keys)))
+    while done < count:
+        accumulator = _Narrowing(min(size, count - done))
+        for key, tangents in directions(done, done + accumulator.batcher.size):
+            accumulator.watch(key, wrap(tangents))
+        returned = inputs.call(f, accumulator)
+        outputs = outputs_from(returned)
+        # Later calls of the function may write to what this one returned.
+        first = first or (like(returned, outputs), outputs)
+        if done and not same_results([y._value for y in outputs], [y._value for y in first[1]]):
+            raise StateError(
+                "The function gave different results for the same input, so the columns of its "
+                "Jacobian would belong to different functions. Use mode='reverse', which calls "
+                "it once."
+            )
+        size = accumulator.batcher.size
+        chunks.append([accumulator.tangent(output._key) for output in outputs])
+        lengths.append(size)
+        done += size
+    return *first, [joined_chunks(parts, lengths) for parts in zip(*chunks, strict=True)]
