@@ -177,8 +177,12 @@ class _Builder(Expressions):
         if "[" in place or "np." in place:
             # NumPy itself gives no defined result for an advanced index if the value overlaps the
             # target, or if the index repeats and the value is not in C order.
+            adds_at, shape = self.choose.flag(), array[index].shape
+            if adds_at and array.ndim == 1 < len(shape):
+                # Here NumPy's add.at fails to broadcast a vector, and reads past its end.
+                value = f"np.broadcast_to({value}, {shape})"
             value = f"np.copy({value}, order='C')"
-            if self.choose.flag():
+            if adds_at:
                 return f"np.add.at({name}, np.s_[{place}], {value})"
         return f"{name}[{place}] {operator} {value}"
 
