@@ -251,3 +251,10 @@ def test_an_enum_is_an_integer_index():
         return np.sum(x)
 
     assert tl.grad(f)(np.ones((2, 2))).tolist() == [[1, 1], [0, 1]]
+
+
+@pytest.mark.parametrize("through_view", [False, True])
+def test_add_at_broadcasts_a_vector_over_a_2d_index(through_view):
+    target = tl.constant(np.zeros(3))
+    np.add.at(target[:2] if through_view else target, np.array([[0, 1], [1, 1]]), [1.0, 10.0])
+    assert target.tolist() == [1, 21, 0]

@@ -81,14 +81,23 @@ def _write_part(value: Array, x: Array, window: Window | None, index: Any, donat
     return result
 
 
+def _add_at(target: Array, index: Any, value: Array) -> None:
+    if target.ndim == np.ndim(value) == 1:
+        # With a 2-D index, NumPy would read past the end of the value instead of repeating it.
+        parts = index if isinstance(index, tuple) else (index,)
+        if any(np.ndim(part) > 1 for part in parts):
+            value = np.broadcast_to(value, target[index].shape)
+    np.add.at(target, index, value)
+
+
 def _add_part(value: Array, x: Array, window: Window | None, index: Any, donate: bool) -> Array:
     result, target = _target(x, window, donate)
     if window is not None and window.may_overlap():
         # Both += and add.at would work on a copy of a target that overlaps itself.
         flat = result.reshape(-1).view(window.dtype)
-        np.add.at(flat, _places(window)[index], value)
+        _add_at(flat, _places(window)[index], value)
     elif _may_repeat(index):
-        np.add.at(target, index, value)
+        _add_at(target, index, value)
     else:
         target[index] += value
     return result
