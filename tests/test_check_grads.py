@@ -161,12 +161,20 @@ def test_a_rule_that_detaches_its_seed():
     ("f", "x"),
     [
         (with_rule(np.sin, lambda g, x: np.cos(x)), 0.5),
+        (with_rule(np.sin, lambda g, x: abs(g) * np.cos(x)), 0.5),
+        (with_rule(np.copy, lambda g, x: np.clip(g, -1, 1)), X),
         (with_rule(lambda x: x * np.ones(8), lambda g, x: np.max(g)), 0.5),
     ],
 )
 def test_a_rule_that_is_not_linear_in_its_seed(f, x):
     message = failure(f, x, order=1, modes=["reverse"])
     assert "must be linear" in message and "custom rule of mine" in message
+    assert "custom rule of mine" in failure(f, x)
+
+
+def test_a_masked_output_does_not_end_the_check_of_the_others():
+    f = with_rule(np.sin, lambda g, x: g * np.cos(tl.stop_gradient(x)))
+    assert "second derivative" in failure(lambda x: np.where(X > 0, f(x), -np.inf), X)
 
 
 def test_only_the_mode_with_the_wrong_rule_fails():
@@ -239,6 +247,9 @@ class TestBlackBox:
         assert "by args[1]," in message
         assert both_values(message) == pytest.approx([1, self.f(X, 1)])
 
+    def test_integers_in_a_list_count(self):
+        assert "by args[0][0]," in failure(math.prod, [1, 2.5], grad=lambda x: [99, x[0]])
+
     def test_nests_complex_numbers_and_jacobians(self):
         check_grads(lambda p: abs(p["z"]) ** 2, ({"z": 3 + 4j},), grad=lambda p: {"z": 2 * p["z"]})
         check_grads(np.cumsum, (X,), grad=lambda x: np.tri(3))
@@ -267,6 +278,7 @@ class TestBlackBox:
         (np.sin, X, {}, TypeError, r"check_grads\(f, \(x,\)\)"),
         (np.sin, (np.arange(3),), {}, TypeError, "Pass floats"),
         (np.argmax, (X,), {}, TypeError, "no floats"),
+        (np.sin, (X,), {"grad": True}, TypeError, "must be a function"),
         (np.sin, (X,), {"order": 0}, ValueError, "order"),
         (np.sin, (X,), {"modes": ("fwd",)}, ValueError, "'forward', 'reverse'"),
         (lambda x: x * np.random.default_rng().random(), (X,), {}, RuntimeError, "Seed its"),
@@ -297,6 +309,7 @@ def test_check_function_shrinks_the_failing_input():
 
 def test_check_function_takes_any_floats():
     check_function(lambda x: np.abs(x) * np.tanh(x), hnp.arrays(float, 2), order=1)
+    check_function(np.sum, st.sampled_from([[], [1], [1.0]]))
 
 
 def test_check_function_says_if_it_checked_nothing():

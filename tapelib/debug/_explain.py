@@ -223,7 +223,11 @@ class _Inquiry:
                     f"The source was watched too late: the target already existed. {_WATCH_FIRST}"
                 )
             if made < key.id:
-                return "The source was computed after the target, so the target cannot use it."
+                return (
+                    "The source was computed after the target, or written to in place since, so "
+                    "the target did not use its present value. To differentiate by the value that "
+                    "it had before a write, watch it before the write."
+                )
         if made is None and any(map(self._ever_tracked, self.keys)):
             return "The tape was reset after the target was computed. Compute the target again."
 

@@ -18,6 +18,10 @@ from tapelib.testing._subject import BlackBox, Subject
 from tapelib.transforms.calling import arrange, outputs_from
 
 
+class NothingToVary(InvalidTypeError):
+    pass
+
+
 class Problem:
     """`f` as a function of the float and complex leaves of `args`. The others are held fixed."""
 
@@ -29,6 +33,9 @@ class Problem:
                 "args must be a tuple with one item for each argument of the function, but is "
                 f"{describe(args)}. For a single argument, write check_grads(f, (x,))."
             )
+        if grad is not None and args and isinstance(args[0], list):
+            # As for SciPy, [1, 2.5] is a vector of floats.
+            args = [[float(x) if type(x) is int else x for x in args[0]], *args[1:]]
         self.f, self.args, self.grad = f, tuple(args), grad
         self.leaves = nest.leaves(self.args)
         found = list(map(_differentiable, self.leaves))
@@ -37,8 +44,8 @@ class Problem:
         paths = zip(nest.paths(self.args, "args"), self.varied, strict=True)
         self.names = [path for path, varied in paths if varied]
         if not self.arrays:
-            raise InvalidTypeError(
-                "There is nothing to differentiate by: integers and booleans are held fixed. "
+            raise NothingToVary(
+                "The arguments hold no floats to differentiate by, and integers are held fixed. "
                 "Pass floats: 2.0 for 2, or x.astype(float)."
             )
 

@@ -1,5 +1,7 @@
 """`check_grads`."""
 
+import contextlib
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapelib.core.chain import EMPTY
-from tapelib.errors import ConversionError, InvalidValueError, NoRuleError
+from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, NoRuleError
 from tapelib.nest import Nest
 from tapelib.testing._arguments import Problem
 from tapelib.testing._blame import is_on_a_staircase
@@ -80,10 +82,20 @@ def examine(
 ) -> Outcome:
     modes = checked_modes(order, modes)
     if grad is not None:
+        if not callable(grad):
+            raise InvalidTypeError(
+                f"grad must be a function, not {grad!r}. If `f` returns (value, gradient), check "
+                "lambda x: f(x)[0] with grad=lambda x: f(x)[1]."
+            )
         order, modes = 1, ("forward",)
     try:
         return _quietly(lambda: _examine(Problem(f, args, grad), order, modes))
     except (ConversionError, NoRuleError) as error:
+        # A rule from which nothing can be derived may simply be wrong, which is worth more to know.
+        for mode in modes if (order, len(modes)) != (1, 1) else ():
+            with contextlib.suppress(ConversionError, NoRuleError):
+                if (outcome := examine(f, args, 1, [mode], None)).fault:
+                    return outcome
         error.add_note(
             "By default check_grads asks for both modes and for second derivatives. For an opaque "
             "rule, pass order=1 and modes=['reverse']; for an opaque function, pass grad=."
@@ -124,7 +136,7 @@ def _examine(problem: Problem, order: int, modes: Sequence[str]) -> Outcome:
     for point in (subject.point + move, subject.point + np.abs(move), subject.point - np.abs(move)):
         nearby = _if_defined(problem, subject.inputs.arrays(point))
         if nearby and np.isfinite(nearby.centre).sum() >= np.isfinite(subject.centre).sum():
-            return Outcome(_first_fault(nearby, order, modes)[0], describe_doubt(doubt))
+            return Outcome(_first_fault(nearby, order, modes, True)[0], describe_doubt(doubt))
     return Outcome(None, describe_doubt(doubt))
 
 
@@ -136,19 +148,18 @@ def _if_defined(problem: Problem, arrays: list[Any]) -> Subject | None:
 
 
 def _first_fault(
-    subject: Subject, order: int, modes: Sequence[str]
+    subject: Subject, order: int, modes: Sequence[str], thorough: bool = False
 ) -> tuple[Finding | None, Finding | None]:
-    """The first fault and the first doubt. The orders above a doubt are not looked at."""
+    """The first fault and the first doubt. Unless `thorough`, a doubt ends the search."""
     random, doubt = np.random.default_rng(0), None
-    for derivatives in _by_order(subject, order, modes, random):
-        for derivative in derivatives:
-            for found in search(derivative, modes, random):
-                if found.is_fault and is_on_a_staircase(found):
-                    found = found._replace(kind=Kind.ILL_CONDITIONED)
-                if found.is_fault:
-                    return found, None
-                doubt = doubt or found
-        if doubt:
+    for derivative in itertools.chain.from_iterable(_by_order(subject, order, modes, random)):
+        for found in search(derivative, modes, random):
+            if found.is_fault and is_on_a_staircase(found):
+                found = found._replace(kind=Kind.ILL_CONDITIONED)
+            if found.is_fault:
+                return found, None
+            doubt = doubt or found
+        if doubt and not thorough:
             break
     return None, doubt
 

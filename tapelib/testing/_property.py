@@ -8,6 +8,7 @@ import numpy as np
 
 from tapelib import nest
 from tapelib.errors import InvalidTypeError
+from tapelib.testing._arguments import NothingToVary
 from tapelib.testing._check import MODES, InconclusiveWarning, Outcome, checked_modes, examine
 from tapelib.testing._layout import raw
 
@@ -59,7 +60,10 @@ def check_function(
     )
     @hypothesis.given(st.tuples(*strategies))
     def derivatives_are_right(args: tuple[Any, ...]) -> None:
-        outcome = examine(f, args, order, modes, grad)
+        try:
+            outcome = examine(f, args, order, modes, grad)
+        except NothingToVary as error:
+            outcome = Outcome(doubt=str(error))
         if outcome.fault and outcome.doubt:
             # The fault is beside this point. Shrinking should end at one that has it itself.
             nearby.append(_Failure(args, outcome))

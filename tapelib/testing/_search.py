@@ -17,10 +17,13 @@ from tapelib.testing._verdict import Finding, Kind, finding, judge
 
 # How many probes may go into entries that are only hard to measure, and into suspect ones.
 _FOR_PRECISION, _FOR_SUSPECTS = 24, 120
+# At a tie every entry may be a suspect. A point nearby is then the quicker way to the truth.
+_MOST_EXCUSES = 2
 # Weights that are further apart would drown each other's outputs in rounding errors.
 _DECADES_PER_PULLBACK = 5
 # Steps in proportion to an entry this small may be lost on a function whose own scale is one.
 _TINY = 1e-3
+_OTHER_SEED = -1000.0
 
 
 class Probe:
@@ -46,8 +49,14 @@ class Probe:
             self.suspects += self._in_reverse()
 
     def findings(self) -> Iterator[Finding]:
+        excused = False
         for subject, mode, output in self.suspects[:6]:
-            if found := judge(subject, mode, self.direction, output):
+            if subject.terms and excused:
+                continue
+            found = judge(subject, mode, self.direction, output)
+            # A sum of outputs is harder to measure than each, so its doubts add nothing.
+            if found and (found.is_fault or not subject.terms):
+                excused = True
                 yield found
 
     def _forward(self) -> Sequence[int]:
@@ -65,13 +74,15 @@ class Probe:
         for band in np.unique(bands[self.usable]):
             sizes = np.where(bands == band, self.tolerance[bands == band].min() / self.tolerance, 0)
             weights = scattered(sizes, np.random.default_rng(0))
-            if self._excess(weights) > 1:
-                worst = weights
-                while parts := halves(worst):
-                    worst = max(parts, key=self._excess)
-                yield self.subject, "reverse", int(np.flatnonzero(worst)[0])
-                # A rule that ignores its seed, or clips it, is right for a seed of one.
-                yield self.subject.weighted(weights), "reverse", 0
+            # A rule that ignores its seed, drops its sign or clips it is right for some seeds.
+            for seed in (weights, _OTHER_SEED * weights):
+                if self._excess(seed) > 1:
+                    worst = seed
+                    while parts := halves(worst):
+                        worst = max(parts, key=self._excess)
+                    yield self.subject, "reverse", int(np.flatnonzero(worst)[0])
+                    yield self.subject.weighted(seed), "reverse", 0
+                    break
 
     def _excess(self, weights: Vector) -> float:
         slope = along(self.subject.pullback_here(weights), self.direction)
@@ -93,10 +104,12 @@ class Probe:
 class _Search:
     def __init__(self, subject: Subject, modes: Sequence[str]) -> None:
         self.subject, self.modes = subject, modes
-        self.probes = 0
+        self.probes = self.excuses = 0
         self.doubted = False
 
     def visit(self, probe: Probe) -> Iterator[Finding]:
+        if self.excuses >= _MOST_EXCUSES:
+            return
         parts = []
         if self._worth_cutting(probe):
             parts = [Probe(self.subject, self.modes, half) for half in halves(probe.direction)]
@@ -107,10 +120,11 @@ class _Search:
         # What neither half shows is spread too thinly to show in either, or takes both to show.
         if not any(part.suspects for part in parts):
             for found in probe.findings():
-                # A sum of outputs is harder to measure than each, so its doubts add nothing.
-                if found.is_fault or not found.subject.terms:
-                    self.doubted = True
-                    yield found
+                self.doubted = True
+                self.excuses += 1
+                yield found
+                if self.excuses >= _MOST_EXCUSES:
+                    return
         if probe.irregular.any() and not self.doubted:
             doubt = probe.doubt()
             if (doubt.kind is Kind.KINK or not parts) and not self._is_zero(probe, doubt.output):

@@ -70,7 +70,7 @@ def judge(subject: Subject, mode: str, direction: Vector, output: int) -> Findin
         return _at_a_special_point(found, abs(found.expected), step) if conclusive else unclear
 
     # Rules that integrate or iterate are good to less than the last digit.
-    slack = subject.precision**0.42 * abs(found.expected)
+    slack = (2e-7 + 100 * subject.precision) * abs(found.expected)
     gap = abs(actual - found.expected)
     if gap <= MARGIN * found.error + slack:
         return None if conclusive else unclear
