@@ -23,7 +23,7 @@ _OWN_ARGUMENTS = frozenset({"a", "b", "v", "axis"})
 
 
 def _declare(function: Any, rule: BatchRule, param_count: int, call: Callable[..., Any]) -> None:
-    """`call(op, **arguments)` applies the op. Its last param holds the options that pass through."""
+    """`call(op, **arguments)` applies the op. Its last param holds the other options."""
     on_values, signature = FUNCTIONS[function], inspect.signature(function)
     op = Op(function.__name__, lambda *args: function(*args[:-1], **dict(args[-1])), param_count)
     op.batch = rule

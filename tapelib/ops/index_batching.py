@@ -42,7 +42,7 @@ def _rank(part: Any) -> int:
 
 
 def _place(batch: Batch, position: int, batched: bool) -> _Place:
-    """Where the part lies in the operand at `position`, which has an axis of examples if `batched`."""
+    """Where the part lies in the operand at `position`, which has all examples if `batched`."""
     window, index, _ = batch.params
     rank = len(batch.shape(position) if window is None else window.shape)
     if window is not None and batched:

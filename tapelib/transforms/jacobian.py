@@ -19,7 +19,7 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError, NoRuleError, StateError
 from tapelib.nest import Nest
 from tapelib.ops import shapes
-from tapelib.ops.casting import astype
+from tapelib.ops.fitting import fit_dtype
 from tapelib.transforms.calling import (
     ArgNums,
     Inputs,
@@ -84,7 +84,7 @@ def _finish(block: Tensor | None, output: Tensor, x: Key) -> Array:
     dtype = np.result_type(x.dtype, 1j) if output.dtype.kind == "c" else x.dtype
     if block is None:
         return wrap(np.zeros(output.shape + x.shape, dtype)[()])
-    return block if block.dtype == dtype else astype(block, dtype)
+    return fit_dtype(block, Key((), dtype))
 
 
 def _reverse(call: Selection, inputs: Inputs) -> Blocks:
