@@ -10,9 +10,7 @@ import pytest
 import tapelib as tl
 from property_tests.op_cases import cases
 from tapelib import nest
-from tapelib.core.chain import EMPTY, Interceptor, current
-from tapelib.core.dispatch import dispatch
-from tapelib.core.tensor import wrap
+from tapelib.core.chain import EMPTY, current
 from tapelib.debug import check_numerics
 from tapelib.debug._calls import Call
 from tapelib.errors import ConversionError, TapelibError
@@ -298,27 +296,3 @@ def test_lines_go_with_the_values(no_cycle_collector, monkeypatch):
         assert (len(alive), unsaved()) == (3, None)
         del y
         assert not alive
-
-
-class Boxed:
-    def __init__(self, array):
-        self.array, self.shape, self.dtype = array, array.shape, array.dtype
-
-
-class Boxing(Interceptor):
-    """Passes the data on to the outer chain, and shows the inner one a shape and a dtype."""
-
-    def process(self, outer, op, keys, values, params):
-        data = tuple(getattr(value, "array", value) for value in values)
-        return wrap(Boxed(dispatch(outer, op, [None] * len(data), data, params)._value))
-
-
-def test_values_behind_an_interceptor():
-    def boxed(f, x):
-        return current().extended([Boxing()]).run(f, tl.constant(x))
-
-    assert report(boxed, lambda x: np.log(x + 0), X).startswith("log gave -inf")
-    assert report(boxed, tl.grad(root), X).startswith("sqrt gave inf in the gradient")
-    assert report(boxed, forward(root), X).startswith("sqrt gave inf in the tangent")
-    with check_numerics():
-        assert boxed(tl.grad(lambda x: np.sum(np.sqrt(x) ** 2)), X)._value.array.tolist() == [1, 0]

@@ -84,11 +84,9 @@ for _name in """
     __array__ __array_ufunc__ __array_function__ __getitem__ __neg__ __pos__ __abs__ __lt__ __le__
     __gt__ __ge__ __eq__ __ne__ __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__
     __rtruediv__ __floordiv__ __rfloordiv__ __mod__ __rmod__ __pow__ __rpow__ astype copy diagonal
-    reshape transpose
+    dot reshape transpose
 """.split():  # noqa: SIM905
     setattr(Batched, _name, _escaped)
-for _name in ("ndim", "size"):
-    setattr(Batched, _name, property(_escaped))
 
 
 class Batcher(Interceptor):

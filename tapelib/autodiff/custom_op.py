@@ -20,6 +20,7 @@ from tapelib.core.conversions import DIFFERENTIATING_RULE
 from tapelib.core.dispatch import dispatch, pack, unpack
 from tapelib.core.keys import Key, Keys
 from tapelib.core.op import Array, Op, Params, Plan, Pull, Saved, Values
+from tapelib.core.opaque import contents
 from tapelib.core.operands import as_tensor, is_inexact, is_opaque
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
@@ -255,7 +256,7 @@ def _is_homogeneous(
     scaled = rule([wrap(np.full(like.shape, -2).astype(like.dtype)[()]) for like in likes])
     return same_results(
         [result._value for result in scaled if result is not None],
-        [-2 * result._value for result in at_ones if result is not None],
+        [-2 * contents(result._value) for result in at_ones if result is not None],
     )
 
 

@@ -6,6 +6,7 @@ shape, a dtype and a layout, and refuses whatever would need their elements.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -41,6 +42,14 @@ class Opaque:
     # The value and key by which the handlers outside its owner know it.
     data: Any
     key: Key | None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     def layout(self) -> NDArray[Any]:
         """A new ndarray that lies in memory as the array it stands for would."""

@@ -107,13 +107,8 @@ class Stretch:
         self.call, self.order = call, order
         # Whether any op did more than move elements, and whether any tape took an op down.
         self.computed = self.recorded = False
-        # For each op that is running: its interceptor, and the last result that this passed on for.
-        self.running: list[tuple[Interceptor | None, list[Any]]] = []
-        # By id: an interceptor's value, kept so that the id stays its own, and the data behind it.
-        self.behind: dict[int, tuple[Any, Any]] = {}
-
-    def data_of(self, value: Any) -> Any:
-        return self.behind.get(id(value), (None, value))[1]
+        # The interceptor of each op that is running.
+        self.running: list[Interceptor | None] = []
 
 
 STRETCH: ContextVar[Stretch | None] = ContextVar("tapelib.debug.stretch", default=None)

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapelib.autodiff.accumulator import Accumulator
-from tapelib.core.keys import Key
+from tapelib.core.keys import Key, lineage
+from tapelib.core.opaque import contents
 from tapelib.core.tensor import Tensor
 
 # What a value is made of, and the key that leads to its tangents.
@@ -35,6 +36,7 @@ class Flaw(NamedTuple):
 
 
 def flaw_in(value: Any) -> Flaw | None:
+    value = contents(value)
     if not isinstance(value, CONCRETE):
         return None
     array: NDArray[Any] = np.asarray(value)
@@ -55,7 +57,7 @@ def pair_of(array: Any) -> Pair:
 
 
 def first_flaw(
-    pair: Pair, data_of: Callable[[Any], Any], ignored: Collection[Any] = ()
+    pair: Pair, data_of: Callable[[Any], Any] = contents, ignored: Collection[Any] = ()
 ) -> Flaw | None:
     """The flaw of lowest order. `data_of` gives the data to look at in place of a value."""
     pending = deque([(*pair, 0)])
@@ -65,10 +67,10 @@ def first_flaw(
         value, key, order = pending.popleft()
         if flaw := flaw_in(data_of(value)):
             return flaw._replace(order=order)
-        if key is not None and key.id not in seen:
-            seen.add(key.id)
-            for watcher in key.watchers:
+        for known in lineage(key):
+            for watcher in known.watchers if known.id not in seen else ():
                 recorder = watcher()
                 if isinstance(recorder, Accumulator) and recorder not in ignored:
-                    pending.append((*pair_of(recorder.tangents.get(key.id)), order + 1))
+                    pending.append((*pair_of(recorder.tangents.get(known.id)), order + 1))
+            seen.add(known.id)
     return None

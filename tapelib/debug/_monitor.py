@@ -130,20 +130,13 @@ class Checker(Monitor):
     ) -> Any:
         """Run one op of a stretch, and leave the call in the entries that tapes made for it."""
         running = stretch.running
-        order = stretch.order + sum(outer is chain.interceptor for outer, _ in running)
-        running.append((chain.interceptor, []))
+        order = stretch.order + running.count(chain.interceptor)
+        running.append(chain.interceptor)
         try:
             result = dispatch(chain, op, keys, values, params, monitored=True)
         finally:
-            _, passed_on = running.pop()
+            running.pop()
         outputs = nest.leaves(result)
-        # An interceptor's results have the data of the last op that it had run for them.
-        for out, data in zip(outputs, passed_on, strict=False):
-            if not isinstance(out._value, CONCRETE):
-                stretch.behind[id(out._value)] = (out._value, data)
-        if running and running[-1][0] is not chain.interceptor:
-            running[-1][1][:] = [stretch.data_of(out._value) for out in outputs]
-
         if not running and (op.custom or op.name not in _MOVES):
             stretch.computed |= any(out.dtype.kind in "fc" for out in outputs)
         key = outputs[0]._key
@@ -199,9 +192,7 @@ def _finish(call: Call, stretch: Stretch, given: list[Given], outputs: list[Tens
     bodies = [scope for scope in current().handlers if isinstance(scope, VariableScope)]
     ignored = [recorder for scope in bodies for recorder in scope.outside]
     for out in outputs:
-        if flaw := first_flaw(
-            pair_of(out if out._view is None else out._read()), stretch.data_of, ignored
-        ):
+        if flaw := first_flaw(pair_of(out if out._view is None else out._read()), ignored=ignored):
             _describe_operands(call, given)
             raise NumericsError(_message(call, given, flaw, ignored))
 

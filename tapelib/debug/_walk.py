@@ -103,7 +103,7 @@ class CheckedWalk(Walk):
         handed_down = first and op.hands_down is not None and key is keys[op.hands_down]
         if handed_down and out_id not in self.blame and key.id not in self.source_ids:
             return
-        flaw = self._flaw_in_total(share, key, visit.stretch)
+        flaw = self._flaw_in_total(share, key)
         if flaw is None:
             return
         if key.id not in self.blame:
@@ -112,7 +112,7 @@ class CheckedWalk(Walk):
         if leaves_call or key.id in self.source_ids:
             raise NumericsError(self.blame[key.id])
 
-    def _flaw_in_total(self, share: Any, key: Key, stretch: Stretch) -> Flaw | None:
+    def _flaw_in_total(self, share: Any, key: Key) -> Flaw | None:
         if type(share) is Outer:
             return _flaw_in_outer(share)
         total = pair_of(self.cotangents[key.id])
@@ -124,7 +124,7 @@ class CheckedWalk(Walk):
 
             if first_flaw(total, part) is None:
                 return None
-        return first_flaw(total, stretch.data_of)
+        return first_flaw(total)
 
     def _blame(self, visit: _Visit, share: Any, key: Key, flaw: Flaw) -> str:
         entry, call, stretch, received = visit
@@ -144,7 +144,7 @@ class CheckedWalk(Walk):
         for tensor_id, g in received.items():
             if own:
                 more.append(Operand("gradient of the result", pair_of(g)[0], g))
-            if earlier := first_flaw(pair_of(g), stretch.data_of):
+            if earlier := first_flaw(pair_of(g)):
                 return self.blame.get(tensor_id) or call.report(
                     f"{earlier.number!s} was already in {tangent_of('the gradient', earlier.order)}"
                     f" that {call.name} received in the backward pass.",
@@ -160,7 +160,7 @@ class CheckedWalk(Walk):
         else:
             what = "the gradient of its input"
         part = share.part if type(share) is Patch else share
-        fresh = flaw if type(share) is Outer else first_flaw(pair_of(part), stretch.data_of)
+        fresh = flaw if type(share) is Outer else first_flaw(pair_of(part))
         # Each Outer passed its own check, so it is their sum that failed.
         if fresh is None or (self.adding_outers and not flaw.order):
             return call.report(

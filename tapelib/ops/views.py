@@ -148,26 +148,22 @@ def _write(op: OpFunction, x: Tensor, index: Any, value: Any) -> None:
 
 def _write_where(x: Tensor, index: OpenIndex, value: Array) -> bool:
     """`x[mask] = value` for an opaque mask, if all that it selects get the same value."""
-    arrays = [place for place, part in enumerate(index) if hasattr(part, "dtype")]
-    if len(arrays) != 1 or index[arrays[0]].dtype.kind != "b":
+    [(place, mask), *others] = [pair for pair in enumerate(index) if hasattr(pair[1], "dtype")]
+    if others or mask.dtype.kind != "b":
         return False
-    before, mask, after = index[: arrays[0]], wrap(index[arrays[0]]), index[arrays[0] + 1 :]
-    part_of_x = x[
-        (*before, *[slice(None)] * mask.ndim, *after, *[...] * (... not in before + after))
-    ]
-    kept = [part for part in before if type(part) is not int]
-    first = (
-        part_of_x.ndim - mask.ndim - sum(type(p) is not int for p in after)
-        if ... in kept
-        else len(kept)
-    )
-    spare = part_of_x.ndim - first - mask.ndim
-    if part_of_x.shape[first:][: mask.ndim] != mask.shape:
+    before, after = index[:place], index[place + 1 :]
+    target = x[(*before, *[slice(None)] * mask.ndim, *after, *[...] * (... not in before + after))]
+    # The number of the target's axes that come after those of the mask.
+    if ... in before:
+        later = sum(type(part) is not int for part in after)
+    else:
+        later = target.ndim - mask.ndim - sum(type(part) is not int for part in before)
+    if target.shape[: target.ndim - later][target.ndim - later - mask.ndim :] != mask.shape:
         raise IndexError(f"A mask of shape {mask.shape} does not fit an array of shape {x.shape}.")
-    if np.size(value) != 1 and (np.ndim(value) > spare or len(index) > 1):
+    if np.size(value) != 1 and (np.ndim(value) > later or len(index) > 1):
         return False
-    chosen = where(reshape(mask, (*mask.shape, *[1] * spare)), value, part_of_x)
-    _write(write_part, part_of_x, ..., chosen)
+    flags = reshape(wrap(mask), (*mask.shape, *[1] * later))
+    _write(write_part, target, ..., where(flags, value, target))
     return True
 
 
