@@ -125,3 +125,8 @@ def test_no_warning_comes_from_a_derivative():
 def test_arctan2_is_flat_at_an_infinite_radius(mode):
     slopes = tl.jacobian(lambda x: np.arctan2(x[0], x[1]), mode=mode)(np.array([1.0, np.inf]))
     assert slopes.tolist() == [0, 0]
+
+
+def test_the_sign_of_an_infinite_complex_number_is_numpys():
+    z = np.array([complex(np.inf, 0), complex(2, -np.inf), 3 + 4j, 0])
+    np.testing.assert_allclose(np.sign(tl.constant(z)), np.sign(z), rtol=1e-15)

@@ -112,8 +112,12 @@ _real_sign = UFUNCS[np.sign]
 
 def _sign(x: Array) -> Array:
     x = as_array(x)
-    # The sign of a complex number is its direction, which is no step function.
-    return x / nonzero(abs(x)) if x.dtype.kind == "c" else _real_sign(x)
+    if x.dtype.kind != "c":
+        return _real_sign(x)
+    # The sign of a complex number is its direction, which is no step function. At infinity the
+    # quotient would be NaN, and the direction is flat.
+    bounded = np.where(np.isinf(x), 0, x)
+    return np.where(np.isinf(x), _real_sign(x), bounded / nonzero(abs(bounded)))[()]
 
 
 UFUNCS[np.sign] = _sign

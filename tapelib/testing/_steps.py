@@ -116,9 +116,10 @@ def rounding_error(subject: Subject, output: int) -> float:
         for step in steps:
             for result, influence in zip(step.results, influences, strict=False):
                 if influence is not None:
+                    precision = float(np.finfo(result.dtype).eps)
+                    error = spacing(result._value, precision, step.op.custom)
                     # For complex numbers, NumPy computes log1p(z) as log(1 + z).
-                    opaque = step.op.custom or (step.op.name, result.dtype.kind) == ("log1p", "c")
-                    error = spacing(result._value, float(np.finfo(result.dtype).eps), opaque)
+                    error += precision * ((step.op.name, result.dtype.kind) == ("log1p", "c"))
                     own += float(np.nansum(np.abs(influence._value) * error))
     return own
 
