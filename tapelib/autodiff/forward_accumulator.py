@@ -2,7 +2,7 @@
 
 import functools
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from tapelib import nest
 from tapelib.autodiff.accumulator import BUSY, IDLE
@@ -137,7 +137,7 @@ class ForwardAccumulator:
 def _batch_size(primals: Nest, tangents: Nest) -> int:
     leaves = tensors_in(primals, "primals", InvalidValueError)
     given = nest.leaves_like(primals, tangents, "tangents", "the primals")
-    shape = as_array(given[0]).shape if given and given[0] is not None else ()
+    shape: Any = as_array(given[0]).shape if given and given[0] is not None else ()
     if not leaves or len(shape) != leaves[0].ndim + 1:
         raise InvalidValueError(
             "With batched=True there must be a primal, and each tangent must have its primal's "

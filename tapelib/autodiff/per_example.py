@@ -39,7 +39,7 @@ _SPLIT = Linear(
     Signature("x; batcher"),
     [lambda g, batcher: apply(_JOIN, *map(as_tensor, g), batcher)],
 )
-_JOIN = Linear(
+_JOIN: Op = Linear(
     "join_examples",
     _needs_batcher,
     Signature("*examples; batcher"),
@@ -74,7 +74,7 @@ def batcher_of(arguments: Nest) -> Batcher | None:
     for leaf in nest.leaves(arguments):
         if isinstance(leaf, Tensor) and type(value := leaf._read()._value) is Batched:
             owners.add(value.owner)
-    return next((h for h in reversed(current().handlers) if h in owners), None)  # type: ignore[return-value]
+    return next((h for h in reversed(current().handlers) if h in owners), None)
 
 
 def results_per_example(
@@ -114,11 +114,13 @@ def joined(name: str, results: Sequence[Nest], batcher: Batcher) -> Nest:
     columns = [nest.leaves_like(results[0], r, f"A result of {name}", "the first") for r in results]
     leaves = []
     for column in zip(*columns, strict=True):
-        if not is_numeric(column[0]):
-            if any(leaf != column[0] for leaf in column):
-                raise InvalidValueError(f"Under vmap, {name} must return arrays or numbers.")
+        if all(leaf is column[0] for leaf in column) or all(
+            isinstance(leaf, str) and leaf == column[0] for leaf in column
+        ):
             leaves.append(column[0])
             continue
+        if not all(map(is_numeric, column)):
+            raise InvalidValueError(f"Under vmap, {name} must return arrays or numbers.")
         if len(found := dict.fromkeys(as_array(leaf).shape for leaf in column)) > 1:
             raise InvalidValueError(
                 f"{name} gave the examples of a batch results of different shapes, "

@@ -62,6 +62,7 @@ def _in_one_table(batch: Batch) -> Array:
     return in_a_loop(batch) if batch.mapped[0] else batch.run(*batch.operands, *batch.params)
 
 
+_function: Any
 for _function in (np.all, np.any, np.count_nonzero):
     _declare(_function, along_axis(0), 2, _over_axes)
 for _function in (np.argmax, np.argmin, np.nanargmax, np.nanargmin):

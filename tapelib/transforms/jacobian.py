@@ -95,7 +95,7 @@ def _walk_rows(returned: Nest, tape: Tape, inputs: Inputs) -> Blocks:
     outputs = outputs_from(returned)
     targets = [ensure_key(y) for y in outputs if is_inexact(y)]
     rows = iter(jacobians(tape.entries(), targets, inputs.keys))
-    blocks = [next(rows) if is_inexact(y) else [None] * len(inputs.keys) for y in outputs]
+    blocks: Any = [next(rows) if is_inexact(y) else [None] * len(inputs.keys) for y in outputs]
     return returned, outputs, blocks
 
 
