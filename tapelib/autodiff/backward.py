@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tapelib.autodiff.batched_walk import BatchedWalk
 from tapelib.autodiff.batcher import Batcher
 from tapelib.autodiff.fast_walk import FastWalk
 from tapelib.autodiff.tape import Entry
@@ -27,11 +28,11 @@ def backward(
     if monitor:
         return monitor.backward(entries, seeds, sources, default_zeros)
     observed = chain.observed()
-    walk = Walk if observed else FastWalk
+    walk = FastWalk if not observed else BatchedWalk if _lone_batcher(chain) else Walk
 
     # "Zero wins" changes only products that would be NaN, and a NaN that matters reaches a result.
     # So try without it first, unless that could run a user's rule twice or be recorded.
-    if not unusual and (not observed or _only_batching(chain)):
+    if not unusual and walk is not Walk:
         token = IN_HASTE.set(True)
         try:
             results = walk(sources, default_zeros, observed).gradients(entries.copy(), seeds)
@@ -45,5 +46,7 @@ def backward(
     return walk(sources, default_zeros, observed).gradients(entries, seeds)
 
 
-def _only_batching(chain: Chain) -> bool:
-    return not chain.active_recorders() and all(type(i) is Batcher for i in chain.interceptors())
+def _lone_batcher(chain: Chain) -> bool:
+    outside = chain.beyond
+    is_alone = outside is not None and not (outside.interceptor or chain.active_recorders())
+    return is_alone and type(chain.interceptor) is Batcher

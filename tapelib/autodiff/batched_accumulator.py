@@ -4,10 +4,14 @@ from typing import Any
 
 from tapelib.autodiff.accumulator import Accumulator
 from tapelib.autodiff.batcher import Batcher
+from tapelib.autodiff.fast_paths import QUIET
 from tapelib.core.chain import EMPTY, Chain, current
 from tapelib.core.keys import Key, Keys, new_id
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.tensor import Tensor, wrap
+from tapelib.ops.batching import padded
+from tapelib.ops.fitting import fit_tangent
+from tapelib.ops.rules import Elementwise
 
 
 class BatchedAccumulator(Accumulator):
@@ -51,6 +55,9 @@ class BatchedAccumulator(Accumulator):
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
     ) -> None:
+        if not outer.handlers and type(op) is Elementwise:
+            self._on_raw(op, keys, values, out)
+            return
         if outer is not self._outer:
             inside = self.batcher in outer.handlers
             self._outer, self._with_batcher = (
@@ -58,6 +65,22 @@ class BatchedAccumulator(Accumulator):
                 outer.extended([] if inside else [self.batcher]),
             )
         super().record(self._with_batcher, op, keys, values, params, out)
+
+    def _on_raw(self, op: Op, keys: Keys, values: Values, out: Tensor) -> None:
+        """A short cut for when nobody else is looking: a partial broadcasts over the tangents."""
+        shape, tangents, found = out._value.shape, [], False
+        for key in keys:
+            tangent = key and self.tangents.get(key.id)
+            if tangent is not None:
+                value = tangent._value if type(tangent) is Tensor else tangent
+                tangent, found = padded(value.data, len(shape)), True
+            tangents.append(tangent)
+        if found:
+            key = self.adopt(out)
+            result = QUIET.copy().run(op.jvp, tangents, (out._value, *values), key)
+            if result.shape[1:] != shape or result.dtype is not key.dtype:
+                result = fit_tangent(result, Key((self.batcher.size, *shape), key.dtype))
+            self.store(key, self.batcher.example(result))
 
     def exit(self) -> None:
         super().exit()

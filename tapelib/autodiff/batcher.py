@@ -22,7 +22,7 @@ from tapelib.core.operands import as_tensor
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import StateError
 from tapelib.ops import shapes
-from tapelib.ops.batching import Batch, in_a_loop
+from tapelib.ops.batching import Batch, broadcasting_rule, in_a_loop
 from tapelib.ops.index_batching import Mapped
 
 Result = TypeVar("Result")
@@ -133,16 +133,26 @@ class Batcher(Interceptor):
     def process(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
         if op.meets_batcher is not None:
             return op.meets_batcher(self, outer, keys, values, params)
+        if op.batch is broadcasting_rule and not outer.handlers and len(values) == 2:
+            # The commonest case, written out for speed.
+            x, y = values
+            if type(x) is Batched and x.owner is self:
+                if type(y) is float:
+                    return self.example(op.kernel(x.data, y, *params))
+                if type(y) is Batched and y.owner is self and len(x.shape) == len(y.shape):
+                    return self.example(op.kernel(x.data, y.data, *params))
+            elif type(x) is float and type(y) is Batched and y.owner is self:
+                return self.example(op.kernel(x, y.data, *params))
         return self.by_rule(outer, op, keys, values, params)
 
     def by_rule(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
         mapped = [type(value) is Batched and value.owner is self for value in values]
-        indexed = OpenIndex in map(type, params) and any(map(self.owns, params[1]))
+        indexed = params and OpenIndex in map(type, params) and any(map(self.owns, params[1]))
         if not (indexed or True in mapped):
             return dispatch(outer, op, keys, values, params)
 
         # As with derivative rules, raw arrays will do if nobody is looking.
-        observed = outer.observed()
+        observed = outer.handlers and outer.observed()
         if observed:
             operands = [
                 wrap(value.data, value.key) if flag else pack(value, key)
@@ -157,7 +167,8 @@ class Batcher(Interceptor):
                 for p in params[1]
             ]
             batch.params = (params[0], tuple(parts), *params[2:])
-        result = outer.run(op.batch or in_a_loop, batch)
+        rule = op.batch or in_a_loop
+        result = outer.run(rule, batch) if outer.handlers else rule(batch)
         if op.several_outputs:
             return self.examples(result)
         return self.example(result, len(result.shape) == 1 and _is_scalar(op, values[0], params))

@@ -108,8 +108,8 @@ class FastTape(Tape):
 
 # A context with no handlers and no floating-point warnings. Entering a copy of it costs a tenth
 # of what np.errstate does.
-_QUIET = contextvars.Context()
-_QUIET.run(np.seterr, all="ignore")
+QUIET = contextvars.Context()
+QUIET.run(np.seterr, all="ignore")
 
 
 class FastAccumulator(Accumulator):
@@ -122,9 +122,9 @@ class FastAccumulator(Accumulator):
             return dispatch(current(), op, (x_key,), (a,), params)
         out = self._output(op.small_kernel(a, *params))
         if type(op) is Linear:
-            tangent = _QUIET.copy().run(op.small_kernel, tangent, *params)
+            tangent = QUIET.copy().run(op.small_kernel, tangent, *params)
         elif op.pushes[0] is not None:
-            tangent = _QUIET.copy().run(op.pushes[0], tangent, (out._value, *params, a), out._key)
+            tangent = QUIET.copy().run(op.pushes[0], tangent, (out._value, *params, a), out._key)
         return self._with_tangent(out, tangent)
 
     def binary(self, op: Op, x: Any, y: Any) -> Tensor:
@@ -137,7 +137,7 @@ class FastAccumulator(Accumulator):
         if x_term is _GENERAL or y_term is _GENERAL or (x_term is None and y_term is None):
             return dispatch(current(), op, (x_key, y_key), (a, b), ())
         out = self._output(op.small_kernel(a, b))
-        tangent = _QUIET.copy().run(_push_both, op, x_term, y_term, (out._value, a, b), out._key)
+        tangent = QUIET.copy().run(_push_both, op, x_term, y_term, (out._value, a, b), out._key)
         return self._with_tangent(out, tangent)
 
     def _raw_tangent(self, key: Key | None) -> Any:

@@ -78,6 +78,8 @@ def jacobians(
     Each row serves all positions along the first `batch_axes` axes at once, which is right only
     if those positions are independent.
     """
+    if len(targets) == 1 and not targets[0].shape and targets[0].dtype.kind == "f":
+        return [backward(list(entries), [(targets[0], wrap(targets[0].dtype.type(1)))], sources)]
     sizes = [math.prod(target.shape[batch_axes:]) for target in targets]
     count = sum(sizes)
 

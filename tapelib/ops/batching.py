@@ -38,9 +38,7 @@ class Batch:
     def aligned(self, position: int, rank: int) -> Array:
         """An operand, ready to broadcast with examples of this rank."""
         x = self.operands[position]
-        if not self.mapped[position] or len(x.shape) > rank:
-            return x
-        return ops.shapes.reshape(x, (self.size, *[1] * (rank + 1 - len(x.shape)), *x.shape[1:]))
+        return padded(x, rank) if self.mapped[position] else x
 
     def full(self, position: int, rank: int = 0) -> Array:
         """An operand with an axis of examples, even if they are all the same."""
@@ -49,6 +47,14 @@ class Batch:
         shape = self.shape(position)
         padding = [1] * (rank - len(shape))
         return ops.shapes.broadcast_to(self.operands[position], (self.size, *padding, *shape))
+
+
+def padded(whole: Array, rank: int) -> Array:
+    """A stack of examples, with axes of length one put before each until it has this rank."""
+    shape = whole.shape
+    if len(shape) > rank:
+        return whole
+    return ops.shapes.reshape(whole, (shape[0], *[1] * (rank + 1 - len(shape)), *shape[1:]))
 
 
 BatchRule = Callable[[Batch], Any]

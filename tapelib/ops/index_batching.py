@@ -14,7 +14,7 @@ from tapelib import ops
 from tapelib.core.op import Array
 from tapelib.core.storage import Window
 from tapelib.ops import shapes
-from tapelib.ops.batching import Batch
+from tapelib.ops.batching import Batch, padded
 
 
 class Mapped(NamedTuple):
@@ -51,6 +51,8 @@ def _place(batch: Batch, position: int, batched: bool) -> _Place:
         window = Window(shape, window.dtype, window.offset if batch.size else 0, strides)
 
     parts = index if isinstance(index, tuple) else (index,)
+    if rank and (type(index) is slice or type(index) is int):
+        return _Place(window, (slice(None), index), tuple(range(rank + (type(index) is slice))))
     basic = [part is None or part is ... or type(part) is slice for part in parts]
     advanced = [place for place, flag in enumerate(basic) if not flag]
     used = [0 if p is None or p is ... else p.ndim if _is_mask(p) else 1 for p in parts]
@@ -69,7 +71,7 @@ def _place(batch: Batch, position: int, batched: bool) -> _Place:
         axes = (first, *range(first), *range(first + 1, total))
         return _Place(window, ops.indexing.as_index((slice(None), *parts)), axes)
 
-    parts = tuple(_aligned(p.data, block) if type(p) is Mapped else p for p in parts)
+    parts = tuple(padded(p.data, block) if type(p) is Mapped else p for p in parts)
     if batched:
         # Now the arrays start at the first axis, so theirs come first in any case.
         parts = (np.arange(batch.size).reshape(-1, *[1] * block), *parts)
@@ -78,11 +80,6 @@ def _place(batch: Batch, position: int, batched: bool) -> _Place:
     else:
         axes = (before, *range(before), *range(before + 1, total))
     return _Place(window, ops.indexing.normalise_index(parts)[0], axes)
-
-
-def _aligned(data: Array, rank: int) -> Array:
-    shape = data.shape
-    return shapes.reshape(data, (shape[0], *[1] * (rank + 1 - len(shape)), *shape[1:]))
 
 
 def _in_order(axes: tuple[int, ...]) -> bool:

@@ -44,6 +44,9 @@ OUTERS_AT_ONCE = 64
 
 
 def sum_of_outers(outers: list[Outer]) -> Array:
+    if len(outers) == 1:
+        left, right = outers[0].left, outers[0].right
+        return product(_column(left), reshape(conjugate(right), (1, *right.shape)))
     lefts = stack(*[outer.left for outer in outers], 0)
     rights = stack(*[outer.right for outer in outers], 0)
     return product(matrix_transpose(lefts), conjugate(rights))
@@ -124,6 +127,9 @@ def _matmul(x: Array, y: Array) -> Array:
 def _matmul_where_zero_wins(x: Array, y: Array) -> Array:
     if x.ndim * y.ndim <= 2 or (x.ndim == y.ndim == 2 and len(y) == 1):
         result = x.dot(y)
+    elif min(x.ndim, y.ndim) > 2 and x.shape[-1] == 1 == y.shape[-2]:
+        # A stack of outer products, for which matmul has only its slowest loop.
+        result = np.einsum("...i,...j->...ij", x[..., 0], y[..., 0, :])
     else:
         # The cotangent of a sum is a broadcast, which matmul would not give to BLAS.
         result = (x.copy() if 0 in x.strides else x) @ (y.copy() if 0 in y.strides else y)

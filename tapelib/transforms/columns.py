@@ -83,4 +83,8 @@ def push_many(
         chunks.append([accumulator.tangent(output._key) for output in outputs])
         lengths.append(size)
         done += size
-    return first[0], first[1], [joined_chunks(parts, lengths) for parts in zip(*chunks, strict=True)]
+    return (
+        first[0],
+        first[1],
+        [joined_chunks(parts, lengths) for parts in zip(*chunks, strict=True)],
+    )

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.autodiff.jacobians import jacobians, rows_of, unit_vectors
-from tapelib.autodiff.tape import Tape
+from tapelib.autodiff.tape import Entry, Tape
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.operands import is_inexact
@@ -40,7 +40,8 @@ def jacobian(f: Callable[..., Any], argnums: ArgNums = 0, mode: str = "auto") ->
 
     The shape is the output's followed by the input's; nests give a nest of nests, the output's
     outermost. Inputs must be real, and a complex output gives ∂Re + i∂Im. The "forward" `mode`
-    computes many columns in one pass and "reverse" many rows; "auto" takes whichever are fewer.
+    computes many columns in one pass and "reverse" many rows; "auto" takes the cheaper. Forward
+    mode calls `f` again for each chunk of columns, where memory does not allow them all at once.
 
     >>> tl.jacobian(lambda x: x * x[0])(np.array([1.0, 2.0]))
     array([[2., 0.],
@@ -127,7 +128,8 @@ def _auto(call: Selection, inputs: Inputs) -> Blocks:
     outputs = outputs_from(returned)
     # Later calls of the function may write to what this one returned.
     returned = like(returned, outputs)
-    if sum(value.size for value in inputs.values) < sum(output.size for output in outputs):
+    more_rows = sum(y.size for y in outputs) - sum(value.size for value in inputs.values)
+    if more_rows > 0 and _outweigh_another_call(more_rows, tape.entries()):
         with contextlib.suppress(NoRuleError, StateError):
             return _forward(call, inputs)
         return _walk_rows(returned, tape, inputs)
@@ -135,6 +137,17 @@ def _auto(call: Selection, inputs: Inputs) -> Blocks:
         return _walk_rows(returned, tape, inputs)
     except NoRuleError:
         return _forward(call, inputs)
+
+
+# Running an op again in forward mode takes about as long as a rule takes for this many elements.
+_ELEMENTS_PER_OP = 10_000
+
+
+def _outweigh_another_call(rows: int, entries: list[Entry]) -> bool:
+    # What a user's rule costs is unknown, and it may have to run once for each row.
+    if any(entry[0].several_outputs for entry in entries):
+        return True
+    return rows * sum(math.prod(entry[5]) for entry in entries) > _ELEMENTS_PER_OP * len(entries)
 
 
 _MODES = {"auto": _auto, "forward": _forward, "reverse": _reverse}

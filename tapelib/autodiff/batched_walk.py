@@ -1,0 +1,57 @@
+"""The backward walk under a lone batcher, with its elementwise steps done on raw arrays.
+
+Nothing here is needed to understand tapelib. A partial derivative broadcasts over the axis of the
+examples by itself, so these steps need neither tensors nor batching rules.
+"""
+
+from typing import Any
+
+from tapelib.autodiff.batcher import Batched, Batcher
+from tapelib.autodiff.tape import Entry
+from tapelib.autodiff.walk import Walk
+from tapelib.core.chain import current
+from tapelib.core.keys import Key
+from tapelib.core.op import Array
+from tapelib.ops.batching import padded
+from tapelib.ops.fitting import fit_cotangent
+from tapelib.ops.rules import Elementwise
+
+
+class BatchedWalk(Walk):
+    def run(self, entries: list[Entry]) -> None:
+        batcher = current().interceptor
+        assert isinstance(batcher, Batcher)
+        cotangents, special = self.cotangents, self.special
+        keys: Any
+        while entries:
+            op, steps, keys, saved, out_id, shape, _ = entry = entries.pop()
+            g = None if type(op) is not Elementwise or out_id in special else cotangents.get(out_id)
+            if g is None or not batcher.owns(g._value):
+                self.step(entry)
+                continue
+            g = cotangents.pop(out_id)._value.data
+            if Batched in map(type, saved):
+                saved = [padded(x.data, len(shape)) if batcher.owns(x) else x for x in saved]
+            for position, pull in steps:
+                key = keys[position]
+                share = g if pull is None else pull(g, saved, key)
+                if key.shape != shape or share.dtype is not key.dtype:
+                    ones = (1,) * (len(shape) - len(key.shape))
+                    share = fit_cotangent(share, Key((batcher.size, *ones, *key.shape), key.dtype))
+                    share = share.reshape(batcher.size, *key.shape)
+                if key.id in cotangents:
+                    self.accumulate(batcher.example(share), key.id)
+                    continue
+                cotangents[key.id] = batcher.example(share)
+                if pull is not None and share.flags.c_contiguous:
+                    self.owned.add(key.id)
+
+    def accumulate(self, share: Array, tensor_id: int) -> None:
+        total, part = self.cotangents[tensor_id]._value, share._value
+        if not type(total) is type(part) is Batched or total.owner is not part.owner:
+            super().accumulate(share, tensor_id)
+        elif tensor_id in self.owned:
+            total.data += part.data
+        else:
+            self.cotangents[tensor_id] = total.owner.example(total.data + part.data)
+            self.owned.add(tensor_id)
