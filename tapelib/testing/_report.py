@@ -52,7 +52,11 @@ class _Derivative:
         return f"{order}derivative of {self.of} by {' and '.join(self.by)}{place}"
 
     def number(self, value: float, error: float = 0.0) -> str:
-        return "0" if abs(value) <= error else f"{value / self.factor:.10g}"
+        """With no more digits than are known."""
+        if abs(value) <= error:
+            return "0"
+        digits = np.clip(np.log10(abs(value) / error), 1, 10) if error > 0 else 10
+        return f"{value / self.factor:.{int(digits)}g}"
 
     def estimate(self, found: Finding) -> str:
         value, error = self.number(found.expected, found.error), abs(found.error / self.factor)
