@@ -5,30 +5,38 @@ import pytest
 
 import tapelib as tl
 from tapelib.core.chain import Interceptor, current
+from tapelib.core.opaque import Opaque
 from tapelib.core.tensor import wrap
 from tests.numerical import assert_close
 
 
-class Sealed:
+class Sealed(Opaque):
     """A value that lives elsewhere. NumPy can do nothing with it."""
 
     __array_ufunc__ = None
 
-    def __init__(self, array):
-        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+    def __init__(self, array, owner):
+        self.array, self.shape, self.dtype, self.owner = array, array.shape, array.dtype, owner
+        self.scalar, self.data, self.key = isinstance(array, np.generic), None, None
+
+    def layout(self):
+        return np.empty_like(self.array)
 
 
 class Elsewhere(Interceptor):
     """Ends the chain, and keeps every result sealed."""
 
     def __init__(self):
+        super().__init__()
         self.ops = []
 
     def process(self, outer, op, keys, values, params):
         self.ops.append(op.name)
         result = op.kernel(*(getattr(value, "array", value) for value in values), *params)
         return (
-            tuple(wrap(Sealed(r)) for r in result) if op.several_outputs else wrap(Sealed(result))
+            tuple(wrap(Sealed(r, self)) for r in result)
+            if op.several_outputs
+            else wrap(Sealed(result, self))
         )
 
 

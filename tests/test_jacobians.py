@@ -141,3 +141,15 @@ def test_chunks_bound_memory(mode, monkeypatch):
     assert_close(found, np.diag(cosines.sum(1)) - cosines)
     # All the rows of one intermediate array would take 8 MB.
     assert peak < 3e6
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "cheaper"), [(2, 40, "forward"), (40, 2, "reverse")])
+def test_auto_takes_the_cheaper_direction(inputs, outputs, cheaper):
+    matrix, used = np.arange(80.0).reshape(outputs, inputs), set()
+    f = tl.primitive(
+        lambda x: matrix @ x,
+        vjp=lambda g, y, x: used.add("reverse") or [g @ matrix],
+        jvp=lambda t, y, x: used.add("forward") or matrix @ t[0],
+    )
+    assert_close(tl.jacobian(f)(np.ones(inputs)), matrix)
+    assert used == {cheaper}

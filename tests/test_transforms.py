@@ -229,14 +229,19 @@ def test_hessian_of_a_complex_output_and_of_two_arguments():
     assert tl.hessian(lambda x, y: x * x * y, (0, 1))(3.0, 5.0) == ((10, 6), (6, 0))
 
 
-def test_the_columns_of_a_jacobian_come_from_one_function():
+def test_the_columns_of_a_jacobian_come_from_one_function(monkeypatch):
     random = np.random.default_rng(0)
 
     def noisy(x):
         return np.sum(x) * random.normal(size=3)
 
-    jacobian = tl.jacobian(noisy)(np.ones(2))
-    assert_close(jacobian[:, 0], jacobian[:, 1])
+    def assert_alike(mode):
+        jacobian = tl.jacobian(noisy, mode=mode)(np.ones(2))
+        assert_close(jacobian[:, 0], jacobian[:, 1])
+
+    assert_alike("forward")
+    monkeypatch.setattr("tapelib.transforms.columns.CHUNK_ELEMENTS", 1)
+    assert_alike("auto")
     with pytest.raises(RuntimeError, match="mode='reverse'"):
         tl.jacobian(noisy, mode="forward")(np.ones(2))
 
