@@ -10,8 +10,10 @@ from tapelib.autodiff.batcher import Batched, Batcher
 from tapelib.autodiff.tape import Entry
 from tapelib.autodiff.walk import Walk
 from tapelib.core.chain import current
-from tapelib.core.keys import Key
-from tapelib.core.op import Array
+from tapelib.core.keys import Key, Keys
+from tapelib.core.op import OUT, Array, Op, Saved
+from tapelib.core.operands import PYTHON_SCALARS
+from tapelib.core.tensor import wrap
 from tapelib.ops.batching import padded
 from tapelib.ops.fitting import fit_cotangent
 from tapelib.ops.rules import Elementwise
@@ -55,3 +57,13 @@ class BatchedWalk(Walk):
         else:
             self.cotangents[tensor_id] = total.owner.example(total.data + part.data)
             self.owned.add(tensor_id)
+
+    def _as_tensors(self, op: Op, keys: Keys, saved: Saved, ids: tuple[int, ...]) -> Saved:
+        """Nobody is recording, so they need no keys."""
+        out, first_operand = saved[OUT], 1 + op.param_count
+        operands = [
+            x if x is None or type(x) in PYTHON_SCALARS else wrap(x) for x in saved[first_operand:]
+        ]
+        if out is not None:
+            out = tuple(map(wrap, out)) if op.several_outputs else wrap(out)
+        return (out, *saved[1:first_operand], *operands)
