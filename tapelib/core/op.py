@@ -44,6 +44,8 @@ class Op:
     several_outputs = False
     # True if the rules run the user's code.
     custom = False
+    # True if it can raise or warn on purpose, or run the user's code. A graph never drops it.
+    has_effects = False
     # Set, along with `custom`, on the stand-ins that a monitor leaves on a tape.
     monitor: Monitor | None = None
     # Work that all the pulls share: common(cotangent, saved) gives them their first argument.

@@ -18,7 +18,7 @@ def _complain(flags: Array, category: type[Exception], message: str) -> Array:
 
 
 _COMPLAIN = Op("complain_if", _complain, param_count=2)
-_COMPLAIN.batch = broadcasting_rule
+_COMPLAIN.batch, _COMPLAIN.has_effects = broadcasting_rule, True
 
 
 def complain_if(flags: Array, category: type[Exception], message: str) -> None:

@@ -1,0 +1,1 @@
+"""Traced graphs: their passes, back ends and files."""
