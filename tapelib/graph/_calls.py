@@ -1,0 +1,145 @@
+"""Nodes for what cannot be traced: a primitive, or a NumPy function that has to see the values.
+
+Such a call is made again each time the graph runs. The types of its results come from making it
+once while tracing, and are checked in every later call.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tapelib import nest
+from tapelib.autodiff.body_scope import BodyScope, name_of
+from tapelib.autodiff.per_example import guarded, was_written
+from tapelib.core.chain import EMPTY, current
+from tapelib.core.frames import user_line
+from tapelib.core.op import Array, Params
+from tapelib.core.opaque import HiddenValueError
+from tapelib.core.operands import as_tensor, is_numeric
+from tapelib.core.overrides import FUNCTIONS, OPERATIONS
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.variable import Variable
+from tapelib.errors import InvalidValueError
+from tapelib.graph._composite import Composite
+from tapelib.graph._traced import Traced
+from tapelib.graph._tracer import Tracer, example_of
+from tapelib.graph.ir import type_of
+from tapelib.nest import Nest
+from tapelib.numpy._inspection import WRITE_FILES
+from tapelib.ops.inference import ArrayType
+
+_SHAPE_DEPENDS_ON_DATA = frozenset(
+    """
+    argwhere bincount compress extract flatnonzero intersect1d nonzero setdiff1d setxor1d
+    trim_zeros union1d unique unique_all unique_counts unique_inverse unique_values where
+    """.split()  # noqa: SIM905
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Hole:
+    """The place of an array in a nest of arguments or results."""
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, (Tensor, np.ndarray)) and is_numeric(leaf)
+
+
+def filled(template: Nest, arrays: Sequence[Any]) -> Nest:
+    remaining = iter(arrays)
+    return nest.map_leaves(lambda leaf: next(remaining) if type(leaf) is Hole else leaf, template)
+
+
+def _make_call(function: Any, template: Nest, tensors: Sequence[Tensor]) -> Any:
+    args, kwargs = filled(template, tensors)
+    if function in FUNCTIONS:
+        # NumPy does not look for tensors in all of a function's arguments.
+        return wrap(None).__array_function__(function, (), args, kwargs)
+    return function(*args, **kwargs)
+
+
+class _Call(Composite):
+    """Its params are the function, its `(args, kwargs)` with holes for the operands, the positions
+    of the operands that it writes to, and the types of its results followed by those operands.
+    """
+
+    def expand(self, tensors: list[Tensor], *params: Any) -> Sequence[Array]:
+        function, template, written, types = params
+        tensors = list(map(as_tensor, tensors))
+        returned = nest.leaves(_make_call(function, template, tensors))
+        results = [as_tensor(y) for y in (*returned, *[tensors[place] for place in written])]
+        if (found := tuple(map(type_of, results))) != types:
+            raise InvalidValueError(
+                f"{name_of(function)} gave {_listed(found)}, but {_listed(types)} when it was "
+                "traced. The shape and dtype of a traced result cannot depend on the data: do "
+                "this step outside tl.function."
+            )
+        return results
+
+    def result_types(self, operands: Sequence[Any], params: Params) -> tuple[ArrayType, ...]:
+        return tuple(params[3])
+
+
+def _listed(types: Sequence[ArrayType]) -> str:
+    return ", ".join(f"{like.dtype} {like.shape}" for like in types)
+
+
+# The user's own code, and a function of NumPy or SciPy.
+CALLBACK, LIBRARY_CALL = _Call("callback", 4), _Call("library_call", 4)
+CALLBACK.has_effects = True
+
+
+class _Scope(BodyScope):
+    def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
+        if variable.trainable and self.outside:
+            raise self.capture_error()
+        return snapshot
+
+
+def _trace_call(tracer: Tracer, function: Any, arguments: Nest, error: Exception | None) -> Any:
+    """`error` is what a function of NumPy or SciPy raised, and None for the user's own."""
+    leaves, name = nest.leaves(arguments), name_of(function)
+    if error is not None:
+        if name in _SHAPE_DEPENDS_ON_DATA:
+            raise HiddenValueError(
+                f"The shape of the result of np.{name} depends on the data, so it cannot be "
+                "traced. Keep the shape fixed, with np.where(mask, x, 0) say, or do this step "
+                f"outside tl.function.\n  {user_line()}"
+            ) from None
+        if function in WRITE_FILES or any(callable(x) and not isinstance(x, type) for x in leaves):
+            raise error
+
+    arrays = list(filter(_is_array, leaves))
+    template = nest.map_leaves(lambda leaf: Hole() if _is_array(leaf) else leaf, arguments)
+    tensors = list(map(as_tensor, arrays))
+    before = [example_of(tensor._value) for tensor in tensors]
+    examples = [wrap(x) if isinstance(a, Tensor) else guarded(x) for x, a in zip(before, arrays, strict=True)]
+    scope = _Scope(name, current().active_recorders())
+    try:
+        returned = EMPTY.run(scope.run, _make_call, (function, template, examples), {})
+    except ValueError as refusal:
+        raise (error if error and "read-only" in str(refusal) else refusal) from None
+    if not all(map(is_numeric, nest.leaves(returned))):
+        raise error or InvalidValueError(f"To be traced, {name} must return arrays or numbers.")
+
+    written = tuple(
+        place
+        for place, (x, value) in enumerate(zip(examples, before, strict=True))
+        if isinstance(x, Tensor) and was_written(x, value)
+    )
+    found = [as_tensor(y)._value for y in (*nest.leaves(returned), *[examples[p] for p in written])]
+    op = CALLBACK if error is None else LIBRARY_CALL
+    results = op(tensors, function, template, written, tuple(map(type_of, found)))
+    for result, example in zip(results, found, strict=True):
+        if type(result._value) is Traced:
+            tracer.examples[result._value.id] = example
+    for place, result in zip(written, results[len(results) - len(written) :], strict=True):
+        arrays[place][...] = result
+        if returned is examples[place]:
+            return arrays[place]
+    return nest.rebuild(returned, results)
+
+
+OPERATIONS["trace_call"] = _trace_call

@@ -1,0 +1,238 @@
+"""`function`: tracing a Python function once for each signature, and keeping the graphs."""
+
+import collections
+import contextlib
+import functools
+import threading
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tapelib import nest
+from tapelib.core.chain import current
+from tapelib.core.conversions import surface_refusal
+from tapelib.core.op import Array
+from tapelib.core.operands import as_tensor, is_numeric
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.graph import _optimizer
+from tapelib.graph._calls import Hole
+from tapelib.graph._custom_rules import orders_of_rules
+from tapelib.graph._graph import Graph, Interface
+from tapelib.graph._lowering import check_back_end
+from tapelib.graph._signature import is_traced, signature_of
+from tapelib.graph._surroundings import outlived_error
+from tapelib.graph._tracer import Tracer
+from tapelib.nest import Nest
+from tapelib.transforms.calling import arrange, export, holds_no_tensor, like
+
+_MOST_GRAPHS = 64
+# A warning comes once so many traces fall within so many calls.
+_MANY_TRACES, _FEW_CALLS = 6, 12
+
+
+class RetracingWarning(UserWarning):
+    """A function is traced again so often that `tl.function` makes it slower, not faster."""
+
+
+class _Trace(NamedTuple):
+    graph: Graph
+    # False if it holds a value of this call alone.
+    reusable: bool
+    # With more recorders than this around a call, the Python function runs instead.
+    most_recorders: float
+    generation: int
+
+
+class Function:
+    def __init__(self, f: Callable[..., Any], flags: Any, back_end: str) -> None:
+        functools.update_wrapper(self, f, updated=())
+        self._f, self._flags, self._back_end = f, flags, back_end
+        self._traces: dict[Any, _Trace] = {}
+        self._last_used: dict[Any, int] = {}
+        self._tracing = threading.RLock()
+        self._calls = 0
+        self._traced_at: collections.deque[int] | None = collections.deque(maxlen=_MANY_TRACES)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else _Bound(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        chain = current()
+        if chain.monitor is not None:
+            return self._in_python(args, kwargs)
+        observed = bool(chain.handlers) and chain.observed()
+        trace, arrays = self._find(args, kwargs, observed)
+        if trace.most_recorders < (len(chain.active_recorders()) if observed else 0):
+            return self._in_python(args, kwargs)
+        return trace.graph._run(arrays, observed)
+
+    def trace(self, *args: Any, **kwargs: Any) -> Graph:
+        """The graph for these arguments. Nothing is computed, and no variable is assigned."""
+        return self._find(args, kwargs, current().observed())[0].graph
+
+    def _find(self, args: Any, kwargs: Any, observed: bool) -> tuple[_Trace, list[Array]]:
+        signature, arrays = signature_of(args, kwargs)
+        self._calls += 1
+        trace = self._usable(signature, observed)
+        if trace is None:
+            # Two traces that wait for each other's functions would never end.
+            with contextlib.nullcontext() if current().tracer else self._tracing:
+                trace = self._usable(signature, observed) or self._add(signature, args, kwargs, arrays)
+        return trace, arrays
+
+    def _usable(self, signature: Any, observed: bool) -> _Trace | None:
+        trace = self._traces.get(signature)
+        if trace is None or trace.generation != _optimizer.generation():
+            return None
+        guards = trace.graph._guards
+        if guards is not None and not guards.hold(observed):
+            return None
+        self._last_used[signature] = self._calls
+        return trace
+
+    def _add(self, signature: Any, args: Any, kwargs: Any, arrays: list[Array]) -> _Trace:
+        trace = _trace(self._f, (args, kwargs), arrays, self._flags, self._back_end)
+        if trace.reusable:
+            self._traces[signature], self._last_used[signature] = trace, self._calls
+            ages = self._last_used.copy()
+            for oldest in sorted(ages, key=ages.__getitem__)[:-_MOST_GRAPHS]:
+                self._traces.pop(oldest, None)
+                self._last_used.pop(oldest, None)
+        if current().tracer is None:
+            self._warn_if_frequent()
+        return trace
+
+    def _warn_if_frequent(self) -> None:
+        times = self._traced_at
+        if times is None:
+            return
+        times.append(self._calls)
+        if len(times) == _MANY_TRACES and times[-1] - times[0] < _FEW_CALLS:
+            self._traced_at = None
+            warnings.warn(
+                f"{getattr(self, '__name__', 'A function')} was traced {_MANY_TRACES} times in "
+                f"{times[-1] - times[0] + 1} calls. It is traced again for each new shape, dtype, "
+                "Python int or other object among its arguments, and when an array that it closes "
+                "over changes or is differentiated. Pass such values as arrays of one shape.",
+                RetracingWarning,
+                stacklevel=5,
+            )
+
+    def _in_python(self, args: Any, kwargs: Any) -> Any:
+        """What the graph would do, by running the function. That shows each line to a debugger."""
+        plain = holds_no_tensor((args, kwargs)) and not current().observed()
+        given = [
+            as_tensor(leaf) if is_traced(leaf) and type(leaf) not in (float, complex) else leaf
+            for leaf in nest.leaves((args, kwargs))
+        ]
+        args, kwargs = arrange((args, kwargs), iter(given))
+        returned = self._f(*args, **kwargs)
+        results = [as_tensor(y) if _is_result(y) else y for y in nest.leaves(returned)]
+        return like(returned, [export(result, plain) for result in results])
+
+
+class _Bound(functools.partial[Any]):
+    def trace(self, *args: Any, **kwargs: Any) -> Graph:
+        graph: Graph = self.func.trace(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
+        template = graph._interface.arguments
+        if any(type(leaf) is Hole for leaf in nest.leaves(template[0][0])):
+            return graph
+        interface = graph._interface._replace(arguments=(template[0][1:], template[1]))
+        return Graph(graph._traced, interface, graph._flags, graph._back_end, graph._guards)
+
+
+def _is_result(leaf: Any) -> bool:
+    return isinstance(leaf, (Tensor, np.ndarray, np.generic)) and is_numeric(leaf)
+
+
+def _trace(f: Any, arguments: Nest, arrays: list[Array], flags: Any, back_end: str) -> _Trace:
+    generation, tracer = _optimizer.generation(), Tracer()
+    surroundings, is_outermost = tracer.surroundings, current().tracer is None
+    template = nest.map_leaves(lambda leaf: Hole() if is_traced(leaf) else leaf, arguments)
+    leaves = nest.leaves(arguments)
+    names = [*nest.paths(arguments[0], "args"), *nest.paths(arguments[1], "kwargs")]
+    values = iter(arrays)
+    given = []
+    for leaf, name in zip(leaves, names, strict=True):
+        if is_traced(leaf):
+            array = next(values)
+            value = leaf if type(leaf) in (float, complex) else getattr(array, "_value", array)
+            leaf = wrap(tracer.parameter_like(array._read()._value if isinstance(array, Tensor) else value, name))
+        given.append(leaf)
+
+    def run() -> tuple[Nest, list[int]]:
+        args, kwargs = arrange(arguments, iter(given))
+        given.clear()
+        try:
+            returned = f(*args, **kwargs)
+        except ValueError as error:
+            surface_refusal(error)
+            raise
+        results = nest.leaves(returned)
+        outputs = [tracer.value_of(leaf) for leaf in results if _is_result(leaf)]
+        return like(returned, [Hole() if _is_result(y) else _plain(y) for y in results]), outputs
+
+    try:
+        results, outputs = tracer.run(run)
+    finally:
+        outlived = is_outermost and surroundings.undo_writes()
+    if outlived:
+        raise outlived_error()
+    surroundings.notice_named(f, [leaf for leaf in leaves if not is_traced(leaf)])
+
+    taken: dict[int, Tensor] = {value.id: tensor for tensor, value in tracer.captures.values()}
+    guards = surroundings.guards(list(taken.values()))
+    taken |= {slot.handle.id: variable for variable, slot in tracer.variables.items()}
+    captured = tuple(taken[node.outputs[0]] for node in tracer.parameters[len(arrays) :])
+    assigned = tuple(tracer.assigned())
+    unread = frozenset(v for v in assigned if not tracer.variables[v].is_read)
+    body = tracer.body([*outputs, *[tracer.variables[variable].value.id for variable in assigned]])
+    graph = Graph(body, Interface(template, results, captured, assigned, unread), flags, back_end, guards)
+    orders = -1 if surroundings.debugged else orders_of_rules(body)
+    return _Trace(graph, guards is not None, orders, generation)
+
+
+def _plain(leaf: Any) -> Any:
+    """A result that is no array is the same in every call, so it must not be able to hold one."""
+    if not isinstance(leaf, (bool, int, float, complex, str, bytes, type, np.dtype, types.EllipsisType)):
+        raise InvalidTypeError(
+            f"A traced function must return arrays, numbers or text, in tuples, lists, dicts or "
+            f"dataclasses, but it returned a {type(leaf).__name__}."
+        )
+    return leaf
+
+
+def function(
+    f: Callable[..., Any] | None = None,
+    jit_compile: bool = False,
+    *,
+    passes: Any = None,
+    back_end: str = "numpy",
+) -> Any:
+    """Trace `f` into a graph, once for each signature of its arguments, and run that from then on.
+
+    The signature is the nest of the arguments, the shapes and dtypes of its arrays, and the values
+    of everything else but Python floats. Variables are read and assigned in every call. The Python
+    code itself runs only while it is traced, so its side effects happen then, and a name that is
+    rebound later is not seen. `fn.trace(*args)` gives the `Graph`.
+
+    `passes` maps the names of passes to "default", "on" or "off". There is no native back end for
+    `jit_compile` to choose, so it must be False.
+
+    >>> step = tl.function(tl.value_and_grad(lambda x, a: a * np.sum(x**2)))
+    >>> step(np.array([1.0, 2.0]), 0.5)
+    (np.float64(2.5), array([1., 2.]))
+    """
+    if jit_compile:
+        raise InvalidValueError("jit_compile=True needs a native back end, and there is none.")
+    check_back_end(back_end)
+    flags = _optimizer.checked_flags(passes or {})
+    if f is None:
+        return functools.partial(Function, flags=flags, back_end=back_end)
+    if not callable(f):
+        raise InvalidTypeError(f"tl.function takes a function, not a {type(f).__name__}.")
+    return Function(f, flags, back_end)

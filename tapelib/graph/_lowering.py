@@ -1,0 +1,134 @@
+"""Preparing a body for a back end, which computes its values and none of its derivatives."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tapelib.core.keys import LARGE, Shape
+from tapelib.core.op import Array, Op
+from tapelib.errors import InvalidValueError
+from tapelib.graph import _numpy_backend, ir
+from tapelib.graph._composite import DERIVED, has_effects
+from tapelib.graph._custom_rules import CUSTOM
+from tapelib.graph._numpy_backend import Program
+from tapelib.graph._optimizer import optimise
+from tapelib.graph.ir import Body, Node
+from tapelib.ops import blocks
+from tapelib.ops.inference import ArrayType
+from tapelib.ops.rules import Elementwise
+
+
+def _for_numpy(body: Body) -> Program:
+    return _numpy_backend.compiled(_with_blocks(body), owned_results=True)[0]
+
+
+_BACK_ENDS: dict[str, Callable[[Body], Program]] = {"numpy": _for_numpy}
+
+
+def check_back_end(name: str) -> None:
+    if name not in list(_BACK_ENDS):
+        known = ", ".join(map(repr, _BACK_ENDS))
+        raise InvalidValueError(f"There is no back end {name!r}. Choose from: {known}.")
+
+
+def lowered(body: Body, flags: Any, back_end: str) -> Program:
+    """A function from the body's parameters to its results, which the caller owns."""
+    return _BACK_ENDS[back_end](optimise(_without_rules(body), flags))
+
+
+def _without_rules(body: Body) -> Body:
+    """Drop the nodes that only say how to differentiate."""
+    same: dict[int, int] = {}
+    nodes = []
+    for node in body.nodes:
+        inputs = tuple([same.get(value, value) for value in node.inputs]) if same else node.inputs
+        if node.op is CUSTOM or node.op.name in ("_stop_gradient", "_reread"):
+            same.update(zip(node.outputs, inputs, strict=False))
+            continue
+        # A loop that is differentiated as it runs needs them still.
+        if node.op.several_outputs and node.op is not DERIVED:
+            node = node._replace(params=ir.with_bodies(node.params, _without_rules))
+        nodes.append(node if inputs == node.inputs else node._replace(inputs=inputs))
+    return Body(tuple(nodes), tuple(same.get(value, value) for value in body.outputs))
+
+
+def _by_blocks(*args: Any) -> Sequence[Array]:
+    *operands, body, shape = args
+    program, _ = _numpy_backend.compiled(body)
+    if not all(blocks.can_split(operand, shape) for operand in operands):
+        return [result.copy() for result in program(*operands)]
+    return list(
+        blocks.by_blocks(
+            lambda part: dict(enumerate(program(*[blocks.split(x, part) for x in operands]))), shape
+        ).values()
+    )
+
+
+BLOCKWISE = Op("blockwise", _by_blocks, param_count=2)
+BLOCKWISE.several_outputs = True
+
+
+def _with_blocks(body: Body) -> Body:
+    """Gather elementwise nodes on large arrays into runs, which go by blocks that fit the cache."""
+    types = body.types()
+    if not any(math.prod(like.shape) >= LARGE for like in types.values()):
+        return body
+    constants = {node.outputs[0]: node for node in body.nodes if node.op is ir.CONSTANT}
+    ordered: list[Node | list[Node]] = []
+    run: list[Node] = []
+    # The nodes that have to wait for the run, and the values of each kind.
+    waiting: list[Node] = []
+    in_run, late = set[int](), set[int]()
+
+    def close() -> None:
+        ordered.extend([list(run), *waiting] if len(run) > 1 else [*run, *waiting])
+        for collection in (run, waiting, in_run, late):
+            collection.clear()
+
+    for node in body.nodes:
+        shape = _block_shape(node, types)
+        if has_effects(node.op, node.params) or (
+            shape and run and (shape != run[0].types[0].shape or not late.isdisjoint(node.inputs))
+        ):
+            close()
+        if shape:
+            run.append(node)
+            in_run.update(node.outputs)
+        elif in_run.isdisjoint(node.inputs) and late.isdisjoint(node.inputs):
+            ordered.append(node)
+        else:
+            waiting.append(node)
+            late.update(node.outputs)
+    close()
+
+    needed, nodes = set(body.outputs), []
+    for item in reversed(ordered):
+        nodes.append(_gathered(item, needed, types, constants) if isinstance(item, list) else item)
+        needed.update(nodes[-1].inputs)
+    return Body(tuple(reversed(nodes)), body.outputs)
+
+
+def _block_shape(node: Node, types: dict[int, ArrayType]) -> Shape | None:
+    if not isinstance(node.op, Elementwise) or math.prod(shape := node.types[0].shape) < LARGE:
+        return None
+    return shape if all(types[value].shape in (shape, ()) for value in node.inputs) else None
+
+
+def _gathered(
+    run: list[Node], needed: set[int], types: dict[int, ArrayType], constants: dict[int, Node]
+) -> Node:
+    made = [node.outputs[0] for node in run]
+    own = set(made)
+    taken = dict.fromkeys(v for node in run for v in node.inputs if v not in own)
+    numbers = [constants[v] for v in taken if v in constants and not types[v].shape]
+    inputs = [v for v in taken if v not in constants or types[v].shape]
+    outputs = tuple(value for value in made if value in needed)
+
+    def of_block(value: int) -> tuple[ArrayType]:
+        # Any length will do that is not large: the kernels take blocks of all sizes.
+        return (ArrayType((2,) if types[value].shape else (), types[value].dtype),)
+
+    parameters = [Node(ir.PARAMETER, (), (), (v,), of_block(v), "block") for v in inputs]
+    inner = [node._replace(types=of_block(node.outputs[0])) for node in run]
+    params = (Body((*parameters, *numbers, *inner), outputs), run[0].types[0].shape)
+    return Node(BLOCKWISE, tuple(inputs), params, outputs, tuple(types[v] for v in outputs), "run")

@@ -1,0 +1,214 @@
+"""What a traced function took from around it without a parameter, and whether that has changed.
+
+A graph holds a copy of each array that the function used. It is right only as long as the arrays
+are the same, and as long as nobody wants a derivative by one of them.
+"""
+
+import contextlib
+import functools
+import gc
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tapelib import nest
+from tapelib.core.conversions import is_tracked
+from tapelib.core.keys import new_id
+from tapelib.core.opaque import TRACES, Opaque
+from tapelib.core.snapshots import same_bits, snapshot
+from tapelib.core.storage import Storage
+from tapelib.core.tensor import Tensor
+from tapelib.errors import StateError
+
+
+class Guards:
+    """Checks that a graph's constants are up to date. What has been freed cannot change."""
+
+    def __init__(self) -> None:
+        self.arrays: list[tuple[weakref.ref[NDArray[Any]], NDArray[Any]]] = []
+        # A tensor, its value and key, and whether the graph can differentiate by it.
+        self.tensors: list[tuple[weakref.ref[Tensor], Any, Any, bool]] = []
+        self.versions: list[tuple[weakref.ref[Storage], int]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self.arrays or self.tensors or self.versions)
+
+    def hold(self, observed: bool) -> bool:
+        for reference, value, key, is_parameter in self.tensors:
+            tensor = reference()
+            if tensor is None:
+                # Its name may now stand for another tensor that is being differentiated.
+                if is_parameter:
+                    return False
+            elif is_parameter and tensor._key is not key:
+                return False
+            elif tensor._value is not value or (tensor._view and tensor._view.version != tensor._view.storage.version and not self._knows(tensor._view.storage)):
+                return False
+            elif observed and not is_parameter and _is_wanted(tensor):
+                return False
+        for storage_reference, version in self.versions:
+            storage = storage_reference()
+            if storage is not None and storage.version != version:
+                return False
+        for array_reference, copy in self.arrays:
+            array = array_reference()
+            if array is not None and not same_bits(array, copy):
+                return False
+        return True
+
+    def _knows(self, storage: Storage) -> bool:
+        return any(reference() is storage for reference, _ in self.versions)
+
+
+def _is_wanted(tensor: Tensor) -> bool:
+    return is_tracked(tensor._key) or (
+        tensor._view is not None and is_tracked(tensor._view.storage.buffer._key)
+    )
+
+
+class Surroundings:
+    """Hears of every array and tensor that a function touches while it is traced."""
+
+    def __init__(self) -> None:
+        self.start = new_id()
+        # True if the function looks for NaNs, which a graph cannot do for it.
+        self.debugged = False
+        self._seen: dict[int, weakref.ref[Any]] = {}
+        # For a temporary view, the array whose memory it shows.
+        self._owners: list[tuple[weakref.ref[Any], weakref.ref[Any]]] = []
+        self._written: dict[int, tuple[weakref.ref[Storage], Tensor, bool]] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        TRACES.append(self)
+        try:
+            yield
+        finally:
+            TRACES.remove(self)
+
+    def notice(self, array: Any) -> None:
+        earlier = self._seen.get(id(array))
+        if (earlier and earlier() is array) or isinstance(getattr(array, "_value", 0), Opaque):
+            return
+        self._seen[id(array)] = reference = weakref.ref(array)
+        owner = array
+        while isinstance(getattr(owner, "base", None) if type(owner) is not Tensor else 0, np.ndarray):
+            owner = owner.base
+        if owner is not array:
+            self._owners.append((reference, weakref.ref(owner)))
+
+    def notice_named(self, *roots: Any) -> None:
+        """Notice the arrays that functions name. NumPy computes `2 * a` without telling anyone."""
+        for array in _named_arrays(roots):
+            self.notice(array)
+
+    def adopt(self, guards: Guards) -> None:
+        """Depend on what a graph that is called depends on."""
+        for reference, *_ in (*guards.arrays, *guards.tensors):
+            if (array := reference()) is not None:
+                self.notice(array)
+
+    def before_write(self, storage: Storage) -> None:
+        earlier = self._written.get(id(storage))
+        if not (earlier and earlier[0]() is storage):
+            self._written[id(storage)] = weakref.ref(storage), storage.buffer, storage.in_memory_order
+            storage.exclusive = False
+
+    def undo_writes(self) -> bool:
+        """Restore the tensors that were written to and have outlived the function, if any."""
+        if any(reference() for reference, _, _ in self._written.values()):
+            gc.collect()
+        survivors = [entry for entry in self._written.values() if entry[0]()]
+        for reference, buffer, in_memory_order in survivors:
+            storage: Any = reference()
+            storage.buffer, storage.in_memory_order = buffer, in_memory_order
+            storage.exclusive = False
+            storage.version += 1
+        self._written.clear()
+        return bool(survivors)
+
+    def guards(self, captured: list[Tensor]) -> Guards | None:
+        """None if a tensor that became a parameter cannot be found again in a later call."""
+        guards, lost = Guards(), {id(tensor._key) for tensor in captured}
+        parameters = frozenset(lost)
+        alive = {id(array): array for reference in self._seen.values() if (array := reference()) is not None}
+        for view, owner in self._owners:
+            if view() is None and (array := owner()) is not None:
+                alive[id(array)] = array
+        for array in alive.values():
+            if not isinstance(array, Tensor):
+                guards.arrays.append((weakref.ref(array), snapshot(array)))
+                continue
+            lost.discard(id(array._key))
+            is_parameter = id(array._key) in parameters
+            guards.tensors.append((weakref.ref(array), array._value, array._key if is_parameter else None, is_parameter))
+            if array._view is not None:
+                guards.versions.append((weakref.ref(array._view.storage), array._view.storage.version))
+        return None if lost or any(isinstance(t._value, Opaque) for t in captured) else guards
+
+
+def outlived_error() -> StateError:
+    return StateError(
+        "A traced function wrote to a Tensor that outlives the call, and later calls would not "
+        "repeat that write. The Tensor is unchanged. Write to a copy and return it, or keep the "
+        "state in a tl.Variable."
+    )
+
+
+# A search of everything that a function can reach would never end.
+_MOST_OBJECTS = 2000
+_LIBRARIES = ("tapelib.", "numpy.", "scipy.")
+
+
+def _named_arrays(roots: tuple[Any, ...]) -> Iterator[NDArray[Any]]:
+    """The arrays in functions' closures, defaults and globals, and in attributes that they name."""
+    pending, seen, names = list(roots), set(), set[str]()
+    owners: list[Any] = []
+    while (pending or _attributes(owners, names, seen, pending)) and len(seen) < _MOST_OBJECTS:
+        item = pending.pop()
+        if id(item) in seen or isinstance(item, (Tensor, type, types.ModuleType)):
+            continue
+        seen.add(id(item))
+        if isinstance(item, np.ndarray):
+            if item.dtype.kind in "biufc":
+                yield item
+        elif isinstance(item, types.FunctionType):
+            pending += _reached_by(item, names)
+        elif isinstance(item, types.MethodType):
+            pending += [item.__func__, item.__self__]
+        elif isinstance(item, functools.partial):
+            pending += [item.func, item.args, item.keywords]
+        elif isinstance(item, (tuple, list, dict)):
+            parts = list(item.values() if isinstance(item, dict) else item)[:_MOST_OBJECTS]
+            pending += [part for part in parts if not isinstance(part, (int, float, str))]
+        elif hasattr(item, "__dict__") or not nest.is_leaf(item):
+            owners.append(item)
+
+
+def _reached_by(function: Callable[..., Any], names: set[str]) -> list[Any]:
+    reached = [function.__defaults__, function.__kwdefaults__]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The cell is still empty.
+            reached.append(cell.cell_contents)
+    if not f"{function.__globals__.get('__name__')}.".startswith(_LIBRARIES):
+        codes = [function.__code__]
+        for code in codes:
+            codes += [part for part in code.co_consts if isinstance(part, types.CodeType)]
+            names.update(code.co_names)
+            reached += [function.__globals__.get(name) for name in code.co_names]
+    return reached
+
+
+def _attributes(owners: list[Any], names: set[str], seen: set[int], pending: list[Any]) -> bool:
+    """Add the attributes and methods that any of the functions names. False if none is new."""
+    for owner in owners:
+        for space in (getattr(owner, "__dict__", {}), *map(vars, type(owner).__mro__[:-1])):
+            for name in (names | {"__call__", "__wrapped__"}) & space.keys():
+                item = space[name]
+                if id(item) not in seen and isinstance(item, (np.ndarray, types.FunctionType, tuple, list, dict)) | (hasattr(item, "__dict__") and not isinstance(item, (Tensor, type, types.ModuleType))):
+                    pending.append(item)
+    return bool(pending)

@@ -1,0 +1,161 @@
+"""`Traced`: the value of a tensor while its function is traced, and what it knows besides its type.
+
+NumPy decides by an array's layout whether `reshape` gives a view, and by whether a number is a
+Python float which dtype a product has. The traced function has to be told the same.
+"""
+
+import contextlib
+import math
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tapelib.core.frames import user_line
+from tapelib.core.op import Array, Op, Params, Values
+from tapelib.core.opaque import HiddenValueError, Opaque, is_array
+from tapelib.core.operands import PYTHON_SCALARS
+from tapelib.core.storage import memory_order
+from tapelib.errors import StateError
+from tapelib.ops.batching import broadcasting_rule
+from tapelib.ops.inference import ArrayType
+from tapelib.ops.rules import Linear
+from tapelib.ops.shapes import inverse_permutation
+
+if TYPE_CHECKING:
+    from tapelib.graph._tracer import Tracer
+
+# The axes from the slowest in memory to the fastest, or None for C order.
+Order = tuple[int, ...] | None
+
+_ADVICE = {
+    "branch on": (
+        "An `if`, `while`, `and`, `or`, or Python's max() would be decided once and for all. Use "
+        "tl.cond or np.where for a branch, and tl.while_loop for a loop. Python ints and bools "
+        "among the arguments are not traced, and can be branched on."
+    ),
+    "select with": (
+        "The shape of the result would depend on the data. Keep the shape: np.where(mask, x, 0) "
+        "for x[mask], and x = np.where(mask, new, x) for a write of more than one value."
+    ),
+    "take an integer from": (
+        "To index with it, the array must be a Tensor: tl.constant(table)[i]. The shape of a slice "
+        "cannot depend on the data: for x[i : i + n] write x[i + np.arange(n)]. For a loop count, "
+        "pass a Python int or use tl.while_loop."
+    ),
+    "assign": "Create the Variable before the function is traced.",
+}
+_GENERAL_ADVICE = (
+    "Keep it a Tensor: write np.sin(t) for math.sin(t), np.stack([t, u]) for np.array([t, u]), "
+    "tl.constant(a)[t] for a[t], and np.zeros(shape, like=t) for an array to write into, or import "
+    "tapelib.numpy as np. Wrap code that needs plain arrays in tl.primitive."
+)
+
+
+class Traced(Opaque):
+    __slots__ = ("id", "order", "weak")
+    owner: "Tracer"
+
+    def __init__(
+        self,
+        owner: "Tracer",
+        value_id: int,
+        like: ArrayType,
+        scalar: bool = True,
+        order: Order = None,
+        weak: bool = False,
+    ) -> None:
+        self.owner, self.id, self.order, self.weak = owner, value_id, order, weak
+        self.shape, self.dtype = like
+        self.scalar = scalar and not self.shape
+        self.data = self.key = None
+
+    @staticmethod
+    def traits_of(value: Array) -> dict[str, Any]:
+        weak = type(value) in PYTHON_SCALARS or (type(value) is Traced and value.weak)
+        return {"scalar": not is_array(value), "order": order_of(value), "weak": weak}
+
+    def layout(self) -> NDArray[Any]:
+        if self.order is None:
+            return np.empty(self.shape, self.dtype)
+        array = np.empty([self.shape[axis] for axis in self.order], self.dtype)
+        return np.empty_like(array.transpose(inverse_permutation(self.order)))
+
+    def contents(self) -> Any:
+        return self.owner.example(self.id)
+
+    def refuse(self, use: str) -> NoReturn:
+        if self.owner.finished:
+            raise self.escape_error()
+        raise HiddenValueError(
+            f"Cannot {use} a traced Tensor: its value is not known while the function is traced, "
+            f"and may be another in each call. {_ADVICE.get(use, _GENERAL_ADVICE)}\n  {user_line()}"
+        )
+
+    def escape_error(self) -> StateError:
+        return StateError(
+            "A traced Tensor was used after its trace had ended, or from another thread. It has no "
+            "value. Return it from the function instead of storing it, or assign it to a Variable."
+        )
+
+    def __str__(self) -> str:
+        return f"<traced, shape {self.shape}>"
+
+
+def order_of(value: Any) -> Order:
+    if type(value) is Traced:
+        return value.order
+    if len(getattr(value, "shape", ())) < 2:
+        return None
+    array = value.layout() if isinstance(value, Opaque) else value
+    if array.flags.c_contiguous:
+        return None
+    order = memory_order(np.empty_like(array) if 0 in array.strides else array)
+    return None if order == tuple(range(array.ndim)) else order
+
+
+_REORDERING = frozenset({"copy", "diagonal", "einsum_diagonal", "transpose"})
+
+
+def order_of_result(op: Op, values: Values, params: Params, result: ArrayType) -> Order:
+    if len(result.shape) < 2 or op.name in ("setitem", "additem"):
+        return None
+    by_arrays = op.name == "getitem" and any(
+        type(part) is np.ndarray for part in (params[1] if type(params[1]) is tuple else ())
+    )
+    by_window = op.name == "getitem" and params[0] is not None
+    if not (op.name in _REORDERING or by_arrays or by_window or any(map(order_of, values))):
+        return None
+    # NumPy itself is asked, with arrays that have the operands' layouts and no contents.
+    arrays = [x.layout() if isinstance(x, Opaque) else x for x in values]
+    if op.batch is broadcasting_rule and op.name != "copy":
+        return order_of(np.nditer([*arrays, None], ["zerosize_ok"]).operands[-1])
+    if isinstance(op, Linear) or math.prod(result.shape) <= 4096:
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):
+            return order_of(op.kernel(*arrays, *params))
+    return None
+
+
+# The ops that Python itself would do on its own numbers.
+_ARITHMETIC = frozenset(
+    """
+    absolute add divide floor_divide multiply negative positive power remainder subtract _squared
+    """.split()  # noqa: SIM905
+)
+
+
+def is_weak(value: Any) -> bool:
+    return type(value) in PYTHON_SCALARS or (type(value) is Traced and value.weak)
+
+
+def stays_weak(op: Op, values: Values) -> bool:
+    return op.name in _ARITHMETIC and all(map(is_weak, values))
+
+
+def weak_dtype(op: Op, values: Values) -> np.dtype[Any] | None:
+    """The narrower real dtype that Python floats would take on in this op, if there is one."""
+    if op.batch is not broadcasting_rule:
+        return None
+    dtype = np.result_type(1.0, *[value.dtype for value in values if not is_weak(value)])
+    real = np.finfo(dtype).dtype
+    return real if real.itemsize < 8 else None
