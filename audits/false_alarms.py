@@ -136,6 +136,8 @@ def main(count=10_000, first_seed=0):
         elif outcome == "passed" and make is formula_case and seed % 10 == 0 and varies(f, args):
             planted = verdict(lambda *xs, f=f: slightly_off(f(*xs)), args, {})[0]
             counts[f"with a planted fault, {planted}"] += 1
+            if planted == "passed":
+                print(f"seed {seed}: a planted fault went unseen in {name}\n{args}\n", flush=True)
     print(*(f"{number:6} {outcome}" for outcome, number in sorted(counts.items())), sep="\n")
     return counts["wrong"]
 

@@ -263,6 +263,10 @@ class TestBlackBox:
             check_grads(f, (0.7,), grad=math.cos)
         assert both_values(failure(f, 0.7, grad=math.sin))[1] == pytest.approx(math.cos(0.7), 1e-3)
 
+    def test_a_change_that_is_absorbed(self):
+        with pytest.warns(InconclusiveWarning):
+            check_grads(lambda x: math.cos(1e12 + x), (1e-8,), grad=lambda x: -math.sin(1e12 + x))
+
     def test_a_tie(self):
         with pytest.warns(InconclusiveWarning, match="kink"):
             check_grads(np.median, (np.ones(3),), grad=tl.grad(np.median))

@@ -78,8 +78,7 @@ def judge(subject: Subject, mode: str, direction: Vector, output: int) -> Findin
     for window in able_to_tell:
         if abs(actual - window.slope[0]) <= MARGIN * window.error[0] + slack:
             return unclear if window.slope[0] == 0 else None
-    changing = [w for w in windows if w.slope[0] != 0] if found.expected == 0 else []
-    if any(abs(actual - w.slope[0]) <= 3 * w.error[0] < 30 * gap for w in changing):
+    if found.expected == 0 and _shows_at_longer_steps(found, gap):
         return unclear
     if gap <= (rounding := _rounding(found, float(best.step[0]))):
         negligible = gap < subject.precision**0.6 * subject.size
@@ -96,6 +95,19 @@ def _with_honest_errors(windows: list[Estimate]) -> list[Estimate]:
             noise = np.maximum(noise, window.error * window.step)
         honest.append(window._replace(error=np.maximum(window.error, noise / window.step)))
     return honest[::-1]
+
+
+def _shows_at_longer_steps(found: Finding, gap: float) -> bool:
+    """In `cos(1e12 + x)`, a small change of `x` is lost altogether, and the function looks flat."""
+    for factor in (1, 1e16, 1e32):
+        for window in found.subject.ladder(factor * found.direction, [found.output]).windows():
+            slope, error = window.slope[0] / factor, window.error[0] / factor
+            if (
+                slope
+                and abs(found.actual - slope) <= 3 * error < (30 if factor == 1 else 0.5) * gap
+            ):
+                return True
+    return False
 
 
 def _rounding(found: Finding, step: float) -> float:
