@@ -88,6 +88,8 @@ class Monitor(Handler):
 class Recorder(Handler):
     # Several threads may start to watch one value at the same moment.
     _watching = threading.RLock()
+    # False for one that only raises errors, and so need not see the ops of derivative rules.
+    observes = True
 
     def __init__(self) -> None:
         self.recording = False
@@ -233,7 +235,9 @@ class Chain:
 
     def observed(self) -> bool:
         """Whether anybody would notice an op. If not, rules can run on raw arrays."""
-        return bool(self.handlers and (self.interceptor or self.active_recorders()))
+        return bool(self.handlers) and (
+            self.interceptor is not None or any(r.observes for r in self.active_recorders())
+        )
 
     def run(self, function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
         """Call `function` with this as the current chain."""

@@ -1,0 +1,219 @@
+"""`implicit_root`: derivatives through a solver, by the implicit function theorem.
+
+If F(x, p) = 0, then J dx = -(∂F/∂p) dp with J = ∂F/∂x. So there are two ops, the root and the
+product with J⁻¹. The rules of each are made of derivatives of F and of the second op, which is all
+that higher orders take.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from tapelib import nest
+from tapelib.autodiff.body_scope import BodyScope, name_of
+from tapelib.autodiff.custom_op import CustomOp
+from tapelib.autodiff.per_example import batcher_of, per_example
+from tapelib.core.chain import EMPTY, current
+from tapelib.core.dispatch import apply, unpack
+from tapelib.core.keys import Key
+from tapelib.core.op import OUT, Array, Op, Pull, Saved
+from tapelib.core.opaque import Opaque
+from tapelib.core.operands import as_tensor, describe
+from tapelib.core.tensor import Tensor
+from tapelib.core.variable import Variable
+from tapelib.errors import CaptureError, ConversionError, InvalidTypeError, StateError
+from tapelib.nest import Nest
+from tapelib.transforms.calling import holds_no_tensor, like
+from tapelib.transforms.equations import Equations, as_root, as_vector, from_vector, plain_copy
+from tapelib.transforms.forward import jvp
+from tapelib.transforms.reverse import grad, vjp
+from tapelib.transforms.root_check import Root
+from tapelib.transforms.vmap import vmap
+
+
+def implicit_root(residual: Callable[..., Any], solve: Callable[..., Any]) -> Callable[..., Any]:
+    """`solve`, with the derivatives that follow from `residual(solve(*params), *params) = 0`.
+
+    `solve(*params)` is any code for plain arrays. It gets copies, runs once per call (under `vmap`,
+    once per example) and is not recorded. `residual(x, *params)` must be differentiable, and return
+    as many numbers as `x` has. Both `x` and the parameters may be nests.
+
+    A result that is no root is a ValueError, and so is asking for a derivative where the Jacobian
+    of the residual by `x` is singular. Large systems need the extra `scipy`.
+
+    >>> def newton(p):
+    ...     x = p
+    ...     while abs(x * x - p) > 1e-12:
+    ...         x = (x + p / x) / 2
+    ...     return x
+    >>> sqrt = tl.implicit_root(lambda x, p: x * x - p, newton)
+    >>> print(tl.grad(sqrt)(4.0).round(9), tl.hessian(sqrt)(4.0).round(9))
+    0.25 -0.03125
+    """
+    for role, function in (("residual", residual), ("solve", solve)):
+        if not callable(function):
+            raise InvalidTypeError(f"{role} must be a function, but is {describe(function)}.")
+    name = f"implicit_root of {name_of(solve)}"
+
+    @functools.wraps(solve, updated=())
+    def root_of(*params: Any) -> Any:
+        if current().interceptor is not None and batcher_of(params):
+            return per_example(name, root_of, params, {})
+        params = nest.map_leaves(lambda p: as_tensor(p) if isinstance(p, Tensor) else p, params)
+        copies = like(params, map(plain_copy, nest.leaves(params)))
+        x = as_root(_Sealed("The `solve` of implicit_root").call(solve, *copies))
+        equations = Equations(residual, x, params)
+        value = _Sealed("The `residual` of implicit_root").call(equations.at_root)
+        root = EMPTY.run(Root, equations, value)
+        if holds_no_tensor(params):
+            return x
+        rules = functools.partial(_backward, root), functools.partial(_forward, root)
+        op = CustomOp(name, *rules, reads_values=True)
+        leaves = nest.leaves(params)
+        inputs = [leaves[place] for place in equations.tracked]
+        outputs = list(map(as_tensor, nest.leaves(x)))
+        return nest.rebuild(x, op.record(outputs, inputs) if inputs else outputs)
+
+    return root_of
+
+
+class _Sealed(BodyScope):
+    """Runs code as if nothing were recording, except that it may use no tracked tensor.
+
+    A Newton loop can then call `tl.jacobian`, and gets plain arrays from it.
+    """
+
+    observes = False
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, current().active_recorders())
+        self.met_tracked = False
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            if self.outside:
+                result = EMPTY.run(self.run, function, args, {})
+            else:
+                result = EMPTY.run(function, *args)
+        except (ConversionError, StateError) as error:
+            if self.met_tracked:
+                raise self.capture_error() from error
+            if current().interceptor is not None and "batched" in str(error):
+                raise self._batch_error() from error
+            raise
+        for leaf in nest.leaves(result):
+            if isinstance(leaf, Tensor):
+                self.meet(*unpack(leaf))
+                if isinstance(leaf._value, Opaque):
+                    raise self._batch_error()
+        return result
+
+    def tracks(self, key: Key) -> bool:
+        tracked = super().tracks(key)
+        self.met_tracked |= tracked
+        return tracked
+
+    def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
+        return functools.reduce(lambda x, r: r.read_variable(variable, x), self.outside, snapshot)
+
+    def _batch_error(self) -> CaptureError:
+        return CaptureError(
+            f"{self.name} uses a Tensor that vmap has batched and that is not among its "
+            "arguments. Pass it as a positional argument."
+        )
+
+
+def _backward(root: Root, op: CustomOp, gradients: list[Any], saved: Saved) -> Sequence[Array]:
+    root.require_derivative()
+    xs, params = saved[OUT], saved[1:]
+    z = as_vector(xs)
+    seed = as_vector(
+        [np.zeros(x.shape, x.dtype) if g is None else g for g, x in zip(gradients, xs, strict=True)]
+    )
+    _, pullback = vjp(functools.partial(root.equations, z), *params)
+    return pullback(-apply(_INVERSE, seed, z, *params, root, True))
+
+
+def _forward(root: Root, op: CustomOp, tangents: list[Any], saved: Saved) -> Sequence[Array]:
+    root.require_derivative()
+    z, params = as_vector(saved[OUT]), saved[1:]
+    change = _change(functools.partial(root.equations, z), params, tangents)
+    return from_vector(-apply(_INVERSE, change, z, *params, root, False), saved[OUT])
+
+
+def _change(f: Callable[..., Any], point: Sequence[Array], tangents: Sequence[Array]) -> Array:
+    """The tangent of `f(*point)`. An argument whose own tangent is None is not differentiated."""
+    moving = {place: t for place, t in enumerate(tangents) if t is not None}
+
+    def of_moving(moved: dict[int, Array]) -> Array:
+        return f(*[moved.get(place, value) for place, value in enumerate(point)])
+
+    return jvp(of_moving, ({place: point[place] for place in moving},), (moving,))[1]
+
+
+def _products(root: Root, vectors: Array, transposed: bool, z: Array, *params: Array) -> Array:
+    """J or Jᵀ times each vector along the last axis, as a function of where J is taken."""
+
+    def of_unknowns(z: Array) -> Array:
+        return root.equations(z, *params)
+
+    def product(vector: Array) -> Nest:
+        if transposed:
+            return vjp(of_unknowns, z)[1](vector)[0]
+        return jvp(of_unknowns, (z,), (vector,))[1]
+
+    return functools.reduce(lambda f, _: vmap(f), vectors.shape[:-1], product)(vectors)
+
+
+class _Inverse(Op):
+    """J⁻¹b or J⁻ᵀb along the last axis of `b`, for the operands `b, z, *params`.
+
+    The params of the op are the `Root`, which holds the solver for J, and whether to transpose. The
+    kernel has no use for `z` and `params`: they are there because J depends on them. They are never
+    batched, since each example of a batch has a root of its own.
+    """
+
+    differentiable = True
+
+    def __init__(self) -> None:
+        super().__init__("implicit_solve", self._solve, param_count=2)
+        self.batch = lambda batch: batch.run(*batch.operands, *batch.params)
+
+    def _solve(self, b: Array, *others: Any) -> Array:
+        root, transposed = others[-2:]
+        return EMPTY.run(root.solver.solve, b, transposed)
+
+    def reads(self, position: int) -> Collection[int]:
+        return ()
+
+    def plan(self, tracked: tuple[bool, ...]) -> Any:
+        keeps_operand = (False, *[True] * (len(tracked) - 1))
+        return super().plan(tracked)._replace(keeps_out=True, keeps_operand=keeps_operand)
+
+    def pull(self, position: int) -> Pull:
+        return lambda shares, saved, like: shares(position)
+
+    def common(self, g: Array, saved: Saved) -> Callable[[int], Array]:
+        out, root, transposed, _, *point = saved
+        share = apply(self, g, *point, root, not transposed)
+        left, right = (out, share) if transposed else (share, out)
+
+        # Only on demand: a residual may have no second derivative, and `b` needs none.
+        @functools.cache
+        def of_point() -> Sequence[Array]:
+            return grad(lambda at: -np.sum(_products(root, left, True, *at) * right))(point)
+
+        return lambda position: of_point()[position - 1] if position else share
+
+    def jvp(self, tangents: Sequence[Array | None], saved: Saved, out: Any) -> Array:
+        solution, root, transposed, _, *point = saved
+        side, *moves = tangents
+        if any(move is not None for move in moves):
+            change = _change(functools.partial(_products, root, solution, transposed), point, moves)
+            side = -change if side is None else side - change
+        return apply(self, side, *point, root, transposed)
+
+
+_INVERSE = _Inverse()

@@ -1,0 +1,193 @@
+"""Deciding whether what a solver returned is a root, and whether it has a derivative.
+
+The size of the residual proves nothing: it depends on the units of the equations, and for a fine
+grid it is small at any smooth function. The Newton step J⁻¹F estimates the error itself, in the
+units of the unknowns, so that is what is judged.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from tapelib import nest
+from tapelib.core.chain import EMPTY
+from tapelib.core.op import Array
+from tapelib.core.tensor import Tensor
+from tapelib.errors import ConversionError, InvalidValueError, NoRuleError, StateError
+from tapelib.transforms.equations import Equations, as_vector, is_float
+from tapelib.transforms.linear_solvers import Linearisation, Solver, UnsolvableError, singular
+
+# The relative error that passes. A fixed-point loop that stops at steps of 1e-6, and contracts by
+# 0.99, is 1e-4 from its root.
+_RELATIVE = 2e-4
+# Near zero, solvers stop at an absolute error, and this is the largest that can pass.
+_ABSOLUTE = 2e-5
+# An array with more entries than this is taken for a field, whose entries share one unit.
+_FIELD = 16
+# The relative step of the differences that measure the terms of the equations.
+_NUDGE = 1e-7
+
+
+class Root:
+    """A solver's result that has passed as much of the test as can be made without a derivative."""
+
+    def __init__(self, equations: Equations, value: Tensor) -> None:
+        self.equations, self.z, self.value = equations, equations.z, value._peek()
+        self.solver = Solver(equations, self.z, equations.eps)
+        self.random = np.random.default_rng(0)
+        self.is_regular = not self.z.size
+        if not np.isfinite(self.value).all():
+            raise _no_root("the residual there is NaN or infinite")
+        if self.value.any():
+            with np.errstate(all="ignore"):
+                self._check_value()
+
+    def require_derivative(self) -> None:
+        with np.errstate(all="ignore"):
+            EMPTY.run(self._check_derivative)
+
+    def _check_value(self) -> None:
+        # No solver could do better than rounding allows, and that is known without a Jacobian.
+        if np.all(abs(self.value) <= 8 * np.finfo(float).eps * self._terms):
+            return
+        try:
+            self._check_step()
+        except (UnsolvableError, ConversionError, NoRuleError, ImportError):
+            # Those stand in the way of a derivative only, and are raised again if one is wanted.
+            moved = self._at(self.z + _ABSOLUTE * self.random.normal(size=self.z.size))
+            allowed = self._terms / 100 + 10 * np.nan_to_num(abs(moved - self.value), nan=np.inf)
+            if np.any(abs(self.value) > max(allowed)):
+                raise _no_root(f"the residual there reaches {max(abs(self.value)):.3g}") from None
+
+    def _check_derivative(self) -> None:
+        now = self._at(self.z)
+        same = np.array_equal(now, self.value)
+        if not (same or np.all(abs(now - self.value) <= 100 * self.equations.eps * self._terms)):
+            raise StateError(
+                "The residual of implicit_root no longer gives what it gave when the root was "
+                "found, so its derivative would be that of other equations. Pass it, as "
+                "parameters, whatever it uses that changes later."
+            )
+        if not self.is_regular:
+            self._check_step()
+            # At a double root J is only as far from singular as the solver is from the root.
+            if not self._bend(self._step + self._noise) < 0.1:
+                raise singular("is singular within the accuracy of the root, as at a double root")
+            self.is_regular = True
+
+    def _check_step(self) -> None:
+        error, size = abs(self._step), abs(self.z - self._step)
+        doubtful = ~(error <= _RELATIVE * size)
+        if doubtful.any():
+            doubtful &= ~(error <= 100 * abs(self._noise))
+        if doubtful.any() and not self._is_near_zero(doubtful, error, size):
+            worst = np.argmax(np.where(doubtful, error, 0))
+            raise _no_root(
+                f"a Newton step would move unknown {worst} from {self.z[worst]:.6g} to "
+                f"{self.z[worst] - self._step[worst]:.6g}",
+                " (Solvers also stop short of a double root, where the Jacobian is singular.)",
+            )
+
+    def _is_near_zero(self, doubtful: Array, error: Array, size: Array) -> bool:
+        """Whether these unknowns are zero but for a solver's absolute error, or else just small.
+
+        Their own size cannot tell. They pass if there is a larger scale against which they are
+        zero, and if the error makes no difference to the Jacobian.
+        """
+        if not self._bend(np.where(doubtful, self._step, 0)) < 10 * _RELATIVE:
+            return False
+        doubtful = doubtful & (error > _RELATIVE * self._field_scale(size))
+        if np.any(doubtful & ~(error <= _ABSOLUTE * max(1, max(size)))):
+            return False
+        # An error as large as the root looks like a mistake in small units. It is none if the
+        # equations themselves have a scale of about one, by bending over that distance.
+        doubtful &= (size < 200 * error) & (error < 100 * size)
+        return not (doubtful.any() and self._bend(doubtful / 4) < 10 * _RELATIVE)
+
+    def _field_scale(self, sizes: Array) -> Array:
+        """For each unknown the largest size in its field, or its own if it is not in one."""
+        counts = [as_vector([leaf]).size for leaf in nest.leaves(self.equations.x)]
+        parts = np.split(sizes, np.cumsum(counts)[:-1])
+        return np.concatenate([np.full_like(p, p.max()) if p.size > _FIELD else p for p in parts])
+
+    def _bend(self, step: Array) -> float:
+        """By what share J changes over this step: the spectral radius of J⁻¹ΔJ, which has no unit.
+
+        A kink changes J over any step that crosses it, and is no fault. So this looks at a stretch
+        on either side of the root, and takes the smaller change.
+        """
+        first = self._bend_between(step, 2 * step)
+        return (
+            first
+            if first < _RELATIVE
+            else float(np.fmin(first, self._bend_between(-step, -2 * step)))
+        )
+
+    def _bend_between(self, near: Array, far: Array) -> float:
+        transposed = self.solver.linear.has_reverse
+        one, other = (Linearisation(self.equations, self.z + step) for step in (near, far))
+        vector, growth = self.random.normal(size=self.z.size), 0.0
+        for _ in range(3):
+            change = one.times(vector, transposed) - other.times(vector, transposed)
+            image = self.solver.solve(change, transposed)
+            if np.all(abs(image) <= _RELATIVE / 2 * self._field_scale(abs(vector))):
+                return 0.0
+            growth = max(abs(image)) / max(abs(vector))
+            vector = image / max(abs(image))
+        return growth
+
+    @functools.cached_property
+    def _step(self) -> Array:
+        return self.solver.solve(self.value, False)
+
+    @functools.cached_property
+    def _noise(self) -> Array:
+        """How far the root moves if each equation is off by a rounding error."""
+        errors = self._terms * self.random.uniform(0.5, 1, self.z.size)
+        signs = self.random.choice([-1, 1], self.z.size)
+        return self.equations.coarsest_eps * self.solver.solve(signs * errors, False)
+
+    @functools.cached_property
+    def _terms(self) -> Array:
+        """The size of the terms of each equation: its change per relative change of the inputs."""
+        return np.maximum(self._sample_terms(), self._sample_terms())
+
+    def _sample_terms(self) -> Array:
+        inputs = [self.z, *self.equations.values]
+        shares = [
+            _NUDGE * self.random.normal(size=np.shape(x)) if is_float(x) else 0 for x in inputs
+        ]
+
+        def moved(sign: int) -> Array:
+            z, *values = [
+                _scaled(x, 1 + sign * share) if is_float(x) else x
+                for x, share in zip(inputs, shares, strict=True)
+            ]
+            return self.equations.evaluate(z, values)._peek()
+
+        try:
+            up, down = moved(1), moved(-1)
+        except (
+            Exception
+        ):  # The user did not ask for these points, and the residual may refuse them.
+            return np.zeros_like(self.z)
+        # The least of the three, so that a branch on a parameter does not pass for a steep slope.
+        least = np.min(np.abs([up - self.value, down - self.value, (up - down) / 2]), axis=0)
+        return np.nan_to_num(least / _NUDGE, posinf=0)
+
+    def _at(self, z: Array) -> Array:
+        return self.equations(z)._peek()
+
+
+def _scaled(x: Any, factor: Array) -> Any:
+    product = x * np.asarray(factor)
+    return product.item() if type(x) in (float, complex) else product
+
+
+def _no_root(evidence: str, remark: str = "") -> InvalidValueError:
+    return InvalidValueError(
+        f"What `solve` returned to implicit_root is not a root of the residual: {evidence}. Check "
+        "that the solver converged, tighten its tolerance, and check that both functions describe "
+        f"the same equations.{remark}"
+    )
