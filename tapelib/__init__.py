@@ -13,7 +13,7 @@ from tapelib.core.overrides import load as _load
 from tapelib.core.tensor import Tensor, constant
 from tapelib.core.variable import Variable
 from tapelib.transforms.forward import hvp, jvp
-from tapelib.transforms.implicit import implicit_root
+from tapelib.transforms.implicit.rules import implicit_root
 from tapelib.transforms.jacobian import hessian, jacobian
 from tapelib.transforms.reverse import grad, value_and_grad, vjp
 from tapelib.transforms.vmap import vmap

@@ -61,3 +61,12 @@ def test_quantum_well(tmp_path, capsys):
     load("quantum_well")["main"](tmp_path / "well.png")
     wanted, found = map(numbers, capsys.readouterr().out.splitlines()[:2])
     assert_close(found, wanted, 2e-3)
+
+
+def test_sparse_newton(tmp_path, capsys):
+    example = load("sparse_newton")
+    example["main"](tmp_path / "slab.png")
+    centre, slope, curvature, influence = numbers(capsys.readouterr().out.split("plot")[0])
+    below, at, above = (example["newton"](heating).max() for heating in (4.999, 5.0, 5.001))
+    assert_close([centre, slope, influence], [at, *[(above - below) / 2e-3] * 2], 1e-7)
+    assert_close(curvature, (above - 2 * at + below) / 1e-6, 1e-6)

@@ -26,10 +26,16 @@ from tapelib.core.variable import Variable
 from tapelib.errors import CaptureError, ConversionError, InvalidTypeError, StateError
 from tapelib.nest import Nest
 from tapelib.transforms.calling import holds_no_tensor, like
-from tapelib.transforms.equations import Equations, as_root, as_vector, from_vector, plain_copy
+from tapelib.transforms.implicit.equations import (
+    Equations,
+    as_root,
+    as_vector,
+    from_vector,
+    plain_copy,
+)
 from tapelib.transforms.forward import jvp
 from tapelib.transforms.reverse import grad, vjp
-from tapelib.transforms.root_check import Root
+from tapelib.transforms.implicit.root_check import Root
 from tapelib.transforms.vmap import vmap
 
 

@@ -15,8 +15,9 @@ from tapelib.core.chain import EMPTY
 from tapelib.core.op import Array
 from tapelib.core.tensor import Tensor
 from tapelib.errors import ConversionError, InvalidValueError, NoRuleError, StateError
-from tapelib.transforms.equations import Equations, as_vector, is_float
-from tapelib.transforms.linear_solvers import Linearisation, Solver, UnsolvableError, singular
+from tapelib.transforms.implicit.equations import Equations, as_vector, is_float
+from tapelib.transforms.implicit.products import Products, UnsolvableError, singular
+from tapelib.transforms.implicit.solver import Solver
 
 # The relative error that passes. A fixed-point loop that stops at steps of 1e-6, and contracts by
 # 0.99, is 1e-4 from its root.
@@ -34,7 +35,7 @@ class Root:
 
     def __init__(self, equations: Equations, value: Tensor) -> None:
         self.equations, self.z, self.value = equations, equations.z, value._peek()
-        self.solver = Solver(equations, self.z, equations.eps)
+        self.solver = Solver(self._products(self.z))
         self.random = np.random.default_rng(0)
         self.is_regular = not self.z.size
         if not np.isfinite(self.value).all():
@@ -57,8 +58,10 @@ class Root:
             # Those stand in the way of a derivative only, and are raised again if one is wanted.
             moved = self._at(self.z + _ABSOLUTE * self.random.normal(size=self.z.size))
             allowed = self._terms / 100 + 10 * np.nan_to_num(abs(moved - self.value), nan=np.inf)
-            if np.any(abs(self.value) > max(allowed)):
-                raise _no_root(f"the residual there reaches {max(abs(self.value)):.3g}") from None
+            if np.any(abs(self.value) > allowed.max()):
+                raise _no_root(
+                    f"the residual there reaches {np.max(abs(self.value)):.3g}"
+                ) from None
 
     def _check_derivative(self) -> None:
         now = self._at(self.z)
@@ -72,7 +75,8 @@ class Root:
         if not self.is_regular:
             self._check_step()
             # At a double root J is only as far from singular as the solver is from the root.
-            if not self._bend(self._step + self._noise) < 0.1:
+            spacing = 2 * self.equations.eps * self.z
+            if not self._bend(self._step + self._noise + spacing) < 0.1:
                 raise singular("is singular within the accuracy of the root, as at a double root")
             self.is_regular = True
 
@@ -98,7 +102,7 @@ class Root:
         if not self._bend(np.where(doubtful, self._step, 0)) < 10 * _RELATIVE:
             return False
         doubtful = doubtful & (error > _RELATIVE * self._field_scale(size))
-        if np.any(doubtful & ~(error <= _ABSOLUTE * max(1, max(size)))):
+        if np.any(doubtful & ~(error <= _ABSOLUTE * max(1, size.max()))):
             return False
         # An error as large as the root looks like a mistake in small units. It is none if the
         # equations themselves have a scale of about one, by bending over that distance.
@@ -125,16 +129,16 @@ class Root:
         )
 
     def _bend_between(self, near: Array, far: Array) -> float:
-        transposed = self.solver.linear.has_reverse
-        one, other = (Linearisation(self.equations, self.z + step) for step in (near, far))
+        transposed = self.solver.products.has_reverse
+        one, other = (self._products(self.z + step) for step in (near, far))
         vector, growth = self.random.normal(size=self.z.size), 0.0
         for _ in range(3):
             change = one.times(vector, transposed) - other.times(vector, transposed)
             image = self.solver.solve(change, transposed)
             if np.all(abs(image) <= _RELATIVE / 2 * self._field_scale(abs(vector))):
                 return 0.0
-            growth = max(abs(image)) / max(abs(vector))
-            vector = image / max(abs(image))
+            growth = np.max(abs(image)) / np.max(abs(vector))
+            vector = image / np.max(abs(image))
         return growth
 
     @functools.cached_property
@@ -175,6 +179,9 @@ class Root:
         # The least of the three, so that a branch on a parameter does not pass for a steep slope.
         least = np.min(np.abs([up - self.value, down - self.value, (up - down) / 2]), axis=0)
         return np.nan_to_num(least / _NUDGE, posinf=0)
+
+    def _products(self, z: Array) -> Products:
+        return Products(self.equations, z, self.equations.eps)
 
     def _at(self, z: Array) -> Array:
         return self.equations(z)._peek()

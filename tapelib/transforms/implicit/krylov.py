@@ -1,0 +1,68 @@
+"""Linear solves that only ever multiply by the Jacobian."""
+
+import numpy as np
+
+from tapelib.core.op import Array
+from tapelib.transforms.implicit.products import Method, Products, load_scipy
+
+_RESTART = 20
+# The relative residual that can be reached where the products are finite differences.
+_ROUGH = 1e-5
+
+
+def krylov(products: Products, steps: int, tolerance: float) -> Method | None:
+    """A method that takes about so many `steps` at most, or None if those are too few for J."""
+    linalg, size = load_scipy("sparse.linalg"), products.z.size
+    random = np.random.default_rng(0)
+    rows, columns = _estimated_scales(products, random)
+
+    def solve_one(side: Array, transposed: bool) -> Array | None:
+        before, after = (columns, rows) if transposed else (rows, columns)
+
+        def times(vector: Array) -> Array:
+            return before * products.times(after * vector.ravel(), transposed)
+
+        norm = np.linalg.norm(side * before)
+        unit = side * before / norm
+        allowed = tolerance if transposed or products.has_forward else _ROUGH
+        # GCROT keeps a subspace across its restarts, and goes on where restarted GMRES stalls.
+        solution, _ = linalg.gcrotmk(
+            linalg.LinearOperator((size, size), times, dtype=float),
+            unit,
+            rtol=allowed / 10,
+            m=_RESTART,
+            maxiter=steps // _RESTART,
+        )
+        converged = np.linalg.norm(unit - times(solution)) <= allowed
+        return solution * norm * after if converged else None
+
+    def method(sides: Array, transposed: bool) -> Array | None:
+        solutions = np.empty_like(sides)
+        for solution, side in zip(solutions, sides, strict=True):
+            if (found := solve_one(side, transposed)) is None:
+                return None
+            solution[:] = found
+        return solutions
+
+    if not np.all(np.isfinite(rows * columns) & (rows * columns > 0)):
+        return None
+    # A singular system may have a solution for the side that is wanted, but not for a random one.
+    probe = random.normal(size=size) / (columns if products.has_reverse else rows)
+    return None if solve_one(probe, products.has_reverse) is None else method
+
+
+def _estimated_scales(products: Products, random: np.random.Generator) -> list[Array]:
+    """Factors for the rows and columns of J that bring their sizes to one, from a few products."""
+    size = products.z.size
+    scales = [np.ones(size), np.ones(size)]
+    for transposed in (False, True) * 3 if products.has_reverse else (False,):
+        probes = random.uniform(0.9, 1.1, (8, size)) * random.choice([-1, 1], (8, size))
+        images = [products.times(probe * scales[not transposed], transposed) for probe in probes]
+        sizes = np.max(np.abs(images), axis=0) * scales[transposed]
+        # The estimates are rough, and would scatter the spectrum of a J that is balanced already.
+        typical = np.median(sizes)
+        balanced = np.all((sizes < 100 * typical) & (sizes > typical / 100))
+        scales[transposed] /= typical if balanced else sizes
+        if transposed and balanced:
+            break
+    return scales
