@@ -1,18 +1,46 @@
 """Linear solves that only ever multiply by the Jacobian."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.transforms.implicit.products import Method, Products, load_scipy
 
-_RESTART = 20
 # The relative residual that can be reached where the products are finite differences.
 _ROUGH = 1e-5
 
+# iterate(operator, side of length one, relative residual to aim for) gives its best solution.
+Iteration = Callable[[Any, Array, float], Array]
 
-def krylov(products: Products, steps: int, tolerance: float) -> Method | None:
-    """A method that takes about so many `steps` at most, or None if those are too few for J."""
-    linalg, size = load_scipy("sparse.linalg"), products.z.size
+
+def brief(products: Products) -> Method | None:
+    """Some 120 cheap steps, which are enough if J is well conditioned."""
+    bicgstab = load_scipy("sparse.linalg").bicgstab
+    return _checked(products, lambda a, b, aim: bicgstab(a, b, rtol=aim, maxiter=60)[0], 1e-11)
+
+
+def patient(products: Products) -> Method | None:
+    """Up to 10,000 steps of GCROT, which goes on where restarted GMRES stalls."""
+    gcrotmk = load_scipy("sparse.linalg").gcrotmk
+
+    def iterate(a: Any, b: Array, aim: float) -> Array:
+        subspace: list[Any] = []
+        solution, left = np.zeros_like(b), 1.0
+        for _ in range(50):
+            solution = gcrotmk(a, b, solution, rtol=aim, maxiter=10, m=20, CU=subspace)[0]
+            before, left = left, float(np.linalg.norm(b - a @ solution))
+            if not aim < left < 0.9 * before:
+                break
+        return solution
+
+    # A J that needs this is ill-conditioned, and rounding then leaves a larger residual.
+    return _checked(products, iterate, 1e-9)
+
+
+def _checked(products: Products, iterate: Iteration, tolerance: float) -> Method | None:
+    operator, size = load_scipy("sparse.linalg").LinearOperator, products.z.size
     random = np.random.default_rng(0)
     rows, columns = _estimated_scales(products, random)
 
@@ -25,14 +53,7 @@ def krylov(products: Products, steps: int, tolerance: float) -> Method | None:
         norm = np.linalg.norm(side * before)
         unit = side * before / norm
         allowed = tolerance if transposed or products.has_forward else _ROUGH
-        # GCROT keeps a subspace across its restarts, and goes on where restarted GMRES stalls.
-        solution, _ = linalg.gcrotmk(
-            linalg.LinearOperator((size, size), times, dtype=float),
-            unit,
-            rtol=allowed / 10,
-            m=_RESTART,
-            maxiter=steps // _RESTART,
-        )
+        solution = iterate(operator((size, size), times, dtype=float), unit, allowed / 10)
         converged = np.linalg.norm(unit - times(solution)) <= allowed
         return solution * norm * after if converged else None
 

@@ -3,14 +3,13 @@
 Setting a method up shows that J is regular, and each checks the true residual of what it returns.
 """
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.transforms.implicit.direct import dense, sparse
-from tapelib.transforms.implicit.krylov import krylov
+from tapelib.transforms.implicit.krylov import brief, patient
 from tapelib.transforms.implicit.products import Method, Products, load_scipy, singular
 
 # Up to the first size J is always formed, and up to the second if nothing cheaper works.
@@ -19,10 +18,6 @@ _SMALL, _MODERATE = 600, 4000
 _MANY = 16
 
 SetUp = Callable[[Products], Method | None]
-
-# A J that takes more than a few steps is ill-conditioned, and rounding then limits the residual.
-_SHORT_KRYLOV = functools.partial(krylov, steps=120, tolerance=1e-11)
-_LONG_KRYLOV = functools.partial(krylov, steps=6000, tolerance=1e-9)
 
 
 class Solver:
@@ -61,8 +56,8 @@ class Solver:
             return [dense]
         direct: list[SetUp] = [sparse, dense] if size <= _MODERATE else [sparse]
         if count > _MANY or any(map(self.methods.get, direct)):
-            return [*direct, _SHORT_KRYLOV, _LONG_KRYLOV]
-        return [_SHORT_KRYLOV, *direct, _LONG_KRYLOV]
+            return [*direct, brief, patient]
+        return [brief, *direct, patient]
 
 
 def _has_scipy() -> bool:
