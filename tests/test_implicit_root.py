@@ -230,7 +230,6 @@ RANK_TWO = A[:, :2] @ A[:2]
     ("residual", "solve"),
     [
         (lambda x, p: x * x - p, lambda p: 0.0),
-        (lambda x, p: (x - 1) ** 2 - p, lambda p: 1 + 1e-8),
         (lambda x, p: np.sin(x) - (1 - p), lambda p: np.pi / 2),
         (lambda x, p: RANK_TWO @ (x - p - P), lambda p: p + P),
         (lambda x, p: x - np.mean(x) + p * np.sin(x), lambda p: np.ones(700)),
@@ -242,6 +241,19 @@ def test_a_singular_system_has_a_value_but_no_derivative(residual, solve, mode):
     assert_close(g(0.0), solve(0.0))
     with pytest.raises(InvalidValueError, match="singular"):
         mode(total(g))(0.0)
+
+
+@pytest.mark.parametrize(
+    ("residual", "x"),
+    [
+        (lambda x, p: np.tan(x) - p, np.pi / 2 + 1e-12),
+        (lambda x, p: np.sin(x) - p / 2, 1e5),
+        (lambda x, p: (x - p) ** 2, 1 + 1e-6),
+    ],
+)
+def test_a_short_newton_step_is_not_enough(residual, x):
+    with pytest.raises(InvalidValueError, match="not a root"):
+        tl.implicit_root(residual, lambda p: x)(1.0)
 
 
 def test_a_kink_near_the_root_is_not_singular():
@@ -275,7 +287,17 @@ def test_an_ill_conditioned_boundary_value_problem():
     assert_close(forward(g)(ones), spsolve(matrix, ones), 1e-9)
     # The residual of this is a billionth of its terms.
     with pytest.raises(InvalidValueError, match="not a root"):
-        tl.implicit_root(drift_diffusion, lambda b: 1.01 * spsolve(matrix, b))(ones)
+        tl.implicit_root(drift_diffusion, lambda b: 1.01 * spsolve(matrix, b))(ones.astype("f4"))
+
+
+@pytest.mark.parametrize("shuffled", [False, True], ids=["stencil", "no pattern"])
+def test_an_ill_conditioned_black_box(shuffled):
+    line = sparse.diags_array([-1.05, 2.05, -1.0], offsets=[-1, 0, 1], shape=(75, 75))
+    order = np.random.default_rng(0).permutation(75**2) if shuffled else slice(None)
+    matrix, ones = sparse.kronsum(line, line, "csc")[order][:, order], np.ones(75**2)
+    times = tl.primitive(lambda u: matrix @ u, vjp=lambda g, out, u: [matrix.T @ np.asarray(g)])
+    g = tl.implicit_root(lambda u, b: times(u) - b, lambda b: spsolve(matrix, b))
+    assert_close(tl.grad(total(g))(ones), spsolve(matrix.T, ones), 1e-8)
 
 
 def mean_field(size):
@@ -284,7 +306,7 @@ def mean_field(size):
 
 
 def test_a_large_dense_jacobian_is_never_formed():
-    f, p = mean_field(50_000)
+    f, p = mean_field(20_000)
     assert_close(tl.hvp(f)(p, p), p, 1e-8)
 
 

@@ -35,9 +35,7 @@ class Equations:
         ]
         self.values = [p._peek() if isinstance(p, Tensor) else frozen(p) for p in leaves]
         self.params = nest.rebuild(params, self.values)
-        # The spacing of the numbers that the root is given in, and of the coarsest in the problem.
-        self.eps = _eps(nest.leaves(self.x))
-        self.coarsest_eps = max(self.eps, _eps(self.values))
+        self.eps = precision_of(self.x)
 
     def __call__(self, z: Array, *tracked: Array) -> Tensor:
         values = self.values.copy()
@@ -83,7 +81,7 @@ def plain_copy(leaf: Any) -> Any:
 
 
 def as_root(returned: Any) -> Nest:
-    """What `solve` returned, as a nest of plain floats of its own. A list of numbers is an array."""
+    """What `solve` returned, as a nest of plain floats. A list of numbers is an array."""
     advice = next(
         (field for field in ("x", "root") if hasattr(returned, field) and _is_report(returned)), ""
     )
@@ -125,8 +123,9 @@ def _numbers(leaf: Any, role: str) -> Array:
         ) from None
 
 
-def _eps(leaves: Sequence[Any]) -> float:
-    dtypes = [as_array(leaf).dtype for leaf in leaves if is_float(leaf)]
+def precision_of(values: Nest) -> float:
+    """The spacing near one of the coarsest floats among the values."""
+    dtypes = [as_array(leaf).dtype for leaf in nest.leaves(values) if is_float(leaf)]
     return max(float(np.finfo(dtype).eps) for dtype in [*dtypes, np.dtype(float)])
 
 

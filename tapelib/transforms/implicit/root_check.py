@@ -15,7 +15,7 @@ from tapelib.core.chain import EMPTY
 from tapelib.core.op import Array
 from tapelib.core.tensor import Tensor
 from tapelib.errors import ConversionError, InvalidValueError, NoRuleError, StateError
-from tapelib.transforms.implicit.equations import Equations, as_vector, is_float
+from tapelib.transforms.implicit.equations import Equations, as_vector, is_float, precision_of
 from tapelib.transforms.implicit.products import Products, UnsolvableError, singular
 from tapelib.transforms.implicit.solver import Solver
 
@@ -24,6 +24,8 @@ from tapelib.transforms.implicit.solver import Solver
 _RELATIVE = 2e-4
 # Near zero, solvers stop at an absolute error, and this is the largest that can pass.
 _ABSOLUTE = 2e-5
+# A change of J by this share, within the error of the root, leaves no digit of a derivative.
+_SHARP = 0.1
 # An array with more entries than this is taken for a field, whose entries share one unit.
 _FIELD = 16
 # The relative step of the differences that measure the terms of the equations.
@@ -37,7 +39,7 @@ class Root:
         self.equations, self.z, self.value = equations, equations.z, value._peek()
         self.solver = Solver(self._products(self.z))
         self.random = np.random.default_rng(0)
-        self.is_regular = not self.z.size
+        self.is_root = self.is_regular = not self.z.size
         if not np.isfinite(self.value).all():
             raise _no_root("the residual there is NaN or infinite")
         if self.value.any():
@@ -54,55 +56,63 @@ class Root:
             return
         try:
             self._check_step()
-        except (UnsolvableError, ConversionError, NoRuleError, ImportError):
-            # Those stand in the way of a derivative only, and are raised again if one is wanted.
-            moved = self._at(self.z + _ABSOLUTE * self.random.normal(size=self.z.size))
-            allowed = self._terms / 100 + 10 * np.nan_to_num(abs(moved - self.value), nan=np.inf)
-            if np.any(abs(self.value) > allowed.max()):
-                raise _no_root(
-                    f"the residual there reaches {np.max(abs(self.value)):.3g}"
-                ) from None
+        # These stand in the way of a derivative only, and are raised again if one is wanted.
+        except UnsolvableError:
+            self._check_size(0)
+        except (ConversionError, NoRuleError, ImportError):
+            moved = self._at(self.z + 10 * _ABSOLUTE * self.random.uniform(1, 2, self.z.size))
+            self._check_size(np.nan_to_num(abs(moved - self.value), nan=np.inf))
+
+    def _check_size(self, slack: Array) -> None:
+        """The rough test that is left where there is no Newton step."""
+        if (largest := np.max(abs(self.value))) > np.max(self._terms / 100 + slack):
+            raise _no_root(f"the residual there reaches {largest:.3g}")
 
     def _check_derivative(self) -> None:
         now = self._at(self.z)
         same = np.array_equal(now, self.value)
-        if not (same or np.all(abs(now - self.value) <= 100 * self.equations.eps * self._terms)):
+        if not (same or np.all(abs(now - self.value) <= 100 * self._rounding)):
             raise StateError(
                 "The residual of implicit_root no longer gives what it gave when the root was "
                 "found, so its derivative would be that of other equations. Pass it, as "
                 "parameters, whatever it uses that changes later."
             )
-        if not self.is_regular:
+        if not self.is_root:
             self._check_step()
-            # At a double root J is only as far from singular as the solver is from the root.
-            spacing = 2 * self.equations.eps * self.z
-            if not self._bend(self._step + self._noise + spacing) < 0.1:
+        if not self.is_regular:
+            # At a double root the residual can round to zero while J is not quite zero.
+            if not self._bend(self._noise() + 2 * self.equations.eps * self.z) < _SHARP:
                 raise singular("is singular within the accuracy of the root, as at a double root")
             self.is_regular = True
 
     def _check_step(self) -> None:
-        error, size = abs(self._step), abs(self.z - self._step)
+        step = self.solver.solve(self.value, False)
+        error, size = abs(step), abs(self.z - step)
         doubtful = ~(error <= _RELATIVE * size)
         if doubtful.any():
-            doubtful &= ~(error <= 100 * abs(self._noise))
-        if doubtful.any() and not self._is_near_zero(doubtful, error, size):
+            doubtful &= ~(error <= 20 * np.maximum(abs(self._noise()), abs(self._noise())))
+        if doubtful.any() and not self._is_near_zero(doubtful, step):
             worst = np.argmax(np.where(doubtful, error, 0))
             raise _no_root(
                 f"a Newton step would move unknown {worst} from {self.z[worst]:.6g} to "
-                f"{self.z[worst] - self._step[worst]:.6g}",
-                " (Solvers also stop short of a double root, where the Jacobian is singular.)",
+                f"{self.z[worst] - step[worst]:.6g}"
             )
+        # The step is also short next to a pole, or where x is large and F oscillates.
+        if step.any() and not self._bend(step) < _SHARP:
+            raise _no_root("the Jacobian changes sharply within one Newton step, as at a pole")
+        self.is_root = True
 
-    def _is_near_zero(self, doubtful: Array, error: Array, size: Array) -> bool:
+    def _is_near_zero(self, doubtful: Array, step: Array) -> bool:
         """Whether these unknowns are zero but for a solver's absolute error, or else just small.
 
         Their own size cannot tell. They pass if there is a larger scale against which they are
         zero, and if the error makes no difference to the Jacobian.
         """
-        if not self._bend(np.where(doubtful, self._step, 0)) < 10 * _RELATIVE:
+        error, size = abs(step), abs(self.z - step)
+        if not self._bend(np.where(doubtful, step, 0)) < 10 * _RELATIVE:
             return False
         doubtful = doubtful & (error > _RELATIVE * self._field_scale(size))
-        if np.any(doubtful & ~(error <= _ABSOLUTE * max(1, size.max()))):
+        if np.any(doubtful & ~(error <= max(_ABSOLUTE, 1e-8 * size.max()))):
             return False
         # An error as large as the root looks like a mistake in small units. It is none if the
         # equations themselves have a scale of about one, by bending over that distance.
@@ -141,26 +151,33 @@ class Root:
             vector = image / np.max(abs(image))
         return growth
 
-    @functools.cached_property
-    def _step(self) -> Array:
-        return self.solver.solve(self.value, False)
-
-    @functools.cached_property
     def _noise(self) -> Array:
-        """How far the root moves if each equation is off by a rounding error."""
-        errors = self._terms * self.random.uniform(0.5, 1, self.z.size)
-        signs = self.random.choice([-1, 1], self.z.size)
-        return self.equations.coarsest_eps * self.solver.solve(signs * errors, False)
+        """A sample of how far the root moves if each equation is off by a rounding error."""
+        shares = self.random.uniform(0.5, 1, self.z.size) * self.random.choice([-1, 1], self.z.size)
+        return self.solver.solve(shares * self._rounding, False)
 
     @functools.cached_property
     def _terms(self) -> Array:
         """The size of the terms of each equation: its change per relative change of the inputs."""
-        return np.maximum(self._sample_terms(), self._sample_terms())
+        return self._response([1.0] * (1 + len(self.equations.values)))
 
-    def _sample_terms(self) -> Array:
+    @functools.cached_property
+    def _rounding(self) -> Array:
+        """The change of each equation if each input is rounded to its own precision."""
+        spacings = [self.equations.eps, *map(precision_of, self.equations.values)]
+        if len(set(spacings)) == 1:
+            return spacings[0] * self._terms
+        return max(spacings) * self._response([eps / max(spacings) for eps in spacings])
+
+    def _response(self, weights: list[float]) -> Array:
+        # The terms of one random sample can cancel.
+        return np.maximum(self._sample_response(weights), self._sample_response(weights))
+
+    def _sample_response(self, weights: list[float]) -> Array:
         inputs = [self.z, *self.equations.values]
         shares = [
-            _NUDGE * self.random.normal(size=np.shape(x)) if is_float(x) else 0 for x in inputs
+            _NUDGE * weight * self.random.normal(size=np.shape(x)) if is_float(x) else 0
+            for x, weight in zip(inputs, weights, strict=True)
         ]
 
         def moved(sign: int) -> Array:
@@ -172,9 +189,7 @@ class Root:
 
         try:
             up, down = moved(1), moved(-1)
-        except (
-            Exception
-        ):  # The user did not ask for these points, and the residual may refuse them.
+        except Exception:  # The user did not ask for these points, which the residual may refuse.
             return np.zeros_like(self.z)
         # The least of the three, so that a branch on a parameter does not pass for a steep slope.
         least = np.min(np.abs([up - self.value, down - self.value, (up - down) / 2]), axis=0)
@@ -192,9 +207,10 @@ def _scaled(x: Any, factor: Array) -> Any:
     return product.item() if type(x) in (float, complex) else product
 
 
-def _no_root(evidence: str, remark: str = "") -> InvalidValueError:
+def _no_root(evidence: str) -> InvalidValueError:
     return InvalidValueError(
         f"What `solve` returned to implicit_root is not a root of the residual: {evidence}. Check "
         "that the solver converged, tighten its tolerance, and check that both functions describe "
-        f"the same equations.{remark}"
+        "the same equations. Solvers also stop short of a double root, where the Jacobian is "
+        "singular and there is no derivative."
     )
