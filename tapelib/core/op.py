@@ -10,7 +10,7 @@ in which the tape has put None for every array that the rules it needs do not re
 """
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from tapelib.core.chain import Monitor
 from tapelib.core.keys import Key
@@ -25,6 +25,14 @@ OUT = 0
 # pull(cotangent, saved, the operand's key) gives the operand's share of the cotangent, or None.
 # The backward walk then sums it over broadcast axes and casts it to the operand's dtype.
 Pull = Callable[[Any, Saved, Key], Any]
+
+# Which elements of the operands reach which of the output, for sparse Jacobians. An op states this
+# only where its batching rule says something else, or too little:
+# - "gather": each output element is a copy of an element of the one operand;
+# - "scatter": each operand element goes into one output element, so the transposes gather;
+# - "scan": each output element reads those up to its own place, along the batching rule's axis;
+# - the others are the ops of those names, and the three of `tapelib.ops.indexing`.
+Reach = Literal["gather", "scatter", "scan", "matmul", "convolution", "read", "write", "add"]
 
 
 class Plan(NamedTuple):
@@ -52,6 +60,7 @@ class Op:
     hands_down: int | None = None
     # How to run it on many examples at once; see `tapelib.ops.batching`. None means in a loop.
     batch: Callable[[Any], Any] | None = None
+    reach: Reach | None = None
     # Takes the place of `Batcher.process` for an op that needs to know the batcher itself.
     meets_batcher: Callable[..., Any] | None = None
 

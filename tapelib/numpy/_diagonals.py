@@ -30,6 +30,7 @@ _diagonal = linear(
     "x; offset",
     transpose=lambda g, offset: Patch(g, None, _diagonal_index(g.shape[-1], offset)),
     batch=stacking(2),
+    reach="gather",
     samples=lambda draw: [call(draw(2, 3, 4), 1), call(draw(5, 2), -1)],
 )
 

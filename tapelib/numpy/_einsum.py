@@ -39,6 +39,7 @@ _diagonal = linear(
     batch=with_params(
         lambda batch, subscripts: ("..." + subscripts.replace("...", "").replace("->", "->..."),)
     ),
+    reach="gather",
     samples=lambda draw: [call(draw(2, 3, 2), "iji->ji"), call(draw(2, 2, 2), "iii->i")],
 )
 

@@ -157,6 +157,7 @@ _windows: OpFunction = linear(
     "x; width, axis",
     transpose=lambda g, axis: _overlap_add(g, axis),
     batch=along_axis(1),
+    reach="gather",
     samples=lambda draw: [call(draw(2, 4), 2, 1), call(draw(4, 2), 3, 0)],
 )
 
@@ -166,6 +167,7 @@ _overlap_add: OpFunction = linear(
     "windows; axis",
     transpose=lambda g, axis, like: _windows(g, like.shape[-1], axis),
     batch=along_axis(0),
+    reach="scatter",
     samples=lambda draw: [call(draw(2, 3, 2), 1), call(draw(2, 2, 3), 0)],
 )
 

@@ -76,29 +76,35 @@ def with_params(new_params: Callable[..., Params]) -> BatchRule:
     )
 
 
-def along_axis(place: int) -> BatchRule:
-    """For an op whose param at this place is an axis, or a tuple of them."""
-    return with_params(
-        lambda batch, *params: (*params[:place], shifted(params[place]), *params[place + 1 :])
-    )
+class along_axis:
+    """For an op whose param at this place is an axis, or a tuple of them, that it works along."""
+
+    def __init__(self, place: int) -> None:
+        self.place = place
+
+    def __call__(self, batch: Batch) -> Any:
+        params = list(batch.params)
+        params[self.place] = shifted(params[self.place])
+        return batch.run(*map(batch.full, range(len(batch.operands))), *params)
 
 
 def shifted(axes: Any) -> Any:
     return tuple(map(shifted, axes)) if type(axes) is tuple else axes + (axes >= 0)
 
 
-def stacking(*core_ranks: int) -> BatchRule:
+class stacking:
     """For an op that works on the last so many axes of each operand, and takes stacks of those."""
 
-    def rule(batch: Batch) -> Any:
-        spare = [len(batch.shape(position)) - rank for position, rank in enumerate(core_ranks)]
+    def __init__(self, *core_ranks: int) -> None:
+        self.core_ranks = core_ranks
+
+    def __call__(self, batch: Batch) -> Any:
+        spare = [len(batch.shape(i)) - rank for i, rank in enumerate(self.core_ranks)]
         if min(spare) < 0:
             # The axis of examples must not pass for one that the operand lacks.
             return in_a_loop(batch)
-        operands = [batch.full(i, max(spare) + rank) for i, rank in enumerate(core_ranks)]
+        operands = [batch.full(i, max(spare) + rank) for i, rank in enumerate(self.core_ranks)]
         return batch.run(*operands, *batch.params)
-
-    return rule
 
 
 def solving(batch: Batch) -> Any:

@@ -33,6 +33,7 @@ def _declare(name: str, kernel: Formula) -> OpFunction:
             lambda t, x, start, stop: _product(x, t, start, stop),
         ),
         batch=None,
+        reach="convolution",
         samples=lambda draw: [call(draw(3), draw(5), cut, 7 - cut) for cut in range(3)],
     )
 

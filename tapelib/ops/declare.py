@@ -3,7 +3,8 @@
 Each function here returns the op as a callable, which takes the operands and then the params.
 Given no Tensor it is just the kernel, so rules can call ops without knowing what they hold.
 `tapelib.ops.rules` says how to write the formulas, and `tapelib.ops.batching` has the rules to
-choose from for `batch`, where None means a loop over the examples.
+choose from for `batch`, where None means a loop over the examples. Sparse Jacobians take an op's
+pattern from that rule too, unless it states a `reach`.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ import numpy as np
 
 from tapelib.core.chain import current
 from tapelib.core.dispatch import apply, entry_point
-from tapelib.core.op import Op
+from tapelib.core.op import Op, Reach
 from tapelib.core.operands import SCALARS
 from tapelib.core.overrides import OPS, UFUNCS
 from tapelib.core.tensor import Tensor
@@ -79,6 +80,7 @@ def linear(
     transpose: Rules,
     batch: BatchRule | None,
     samples: Samples,
+    reach: Reach | None = None,
     real_only: bool = False,
     hands_down: int | None = None,
     keeps_shape: bool = False,
@@ -92,6 +94,7 @@ def linear(
     names = Signature(signature)
     op = Linear(name, kernel, names, _each(transpose))
     op.hands_down, op.batch, op.several_outputs = hands_down, batch, several_outputs
+    op.reach = reach
     if keeps_shape:
         op.shortcuts = [op.pull(0)]
     return _declare(op, names, samples, real_only)
@@ -106,6 +109,7 @@ def general(
     jvp: Rules,
     batch: BatchRule | None,
     samples: Samples,
+    reach: Reach | None = None,
     common: Formula | None = None,
     real_only: bool = False,
     several_outputs: bool = False,
@@ -118,7 +122,7 @@ def general(
     """
     names = Signature(signature)
     op = General(name, kernel, names, _each(vjp), _each(jvp), common)
-    op.several_outputs, op.batch = several_outputs, batch
+    op.several_outputs, op.batch, op.reach = several_outputs, batch, reach
     if ufunc is not None:
         _hook_up(ufunc, op, ufunc.nin)
     return _declare(op, names, samples, real_only)

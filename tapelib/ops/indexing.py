@@ -159,6 +159,7 @@ read_part = linear(
     "x; window, index, copy",
     transpose=lambda g, window, index: Patch(g, window, index),
     batch=reading,
+    reach="read",
     samples=lambda draw: [call(*sample.args[1:]) for sample in _samples(draw)],
 )
 
@@ -173,6 +174,7 @@ write_part: OpFunction = linear(
     ),
     hands_down=1,
     batch=writing,
+    reach="write",
     samples=_samples,
 )
 
@@ -183,6 +185,7 @@ add_part = linear(
     transpose=(lambda g, window, index: read_part(g, window, index, True), lambda g: g),
     hands_down=1,
     batch=writing,
+    reach="add",
     samples=_samples,
 )
 

@@ -109,6 +109,7 @@ def _declare(name: str, kernel: Formula, ufunc: np.ufunc | None = None) -> OpFun
         jvp=(lambda t, y: product(t, y), lambda t, x: product(x, t)),
         ufunc=ufunc,
         batch=_products,
+        reach="matmul",
         samples=lambda draw: [
             call(draw(*left), draw(*right))
             for left in [(3,), (2, 3), (4, 1, 2, 3), (0, 3)]

@@ -68,6 +68,7 @@ spread: OpFunction = linear(
     "x; axes, shape",
     transpose=lambda g, axes: sum_over(g, axes),
     batch=with_params(lambda batch, axes, shape: (shifted(axes), (batch.size, *shape))),
+    reach="gather",
     samples=lambda draw: [call(draw(3), (0, 2), (2, 3, 4)), call(draw(), (0,), (4,))],
 )
 
@@ -131,5 +132,6 @@ cumsum: OpFunction = linear(
     "x; axis",
     transpose=lambda g, axis: np.flip(cumsum(np.flip(g, axis), axis), axis),
     batch=along_axis(0),
+    reach="scan",
     samples=lambda draw: [call(draw(2, 4), 1)],
 )

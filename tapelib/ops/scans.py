@@ -96,6 +96,7 @@ _scan = general(
     vjp=_pull,
     jvp=_push,
     batch=along_axis(1),
+    reach="scan",
     samples=lambda draw: [
         call(draw(7), np.multiply, 0),
         call(draw(2, 2, domain=NONZERO), np.divide, 1),
@@ -114,6 +115,7 @@ _running_norm = general(
     ),
     jvp=lambda t, x, out, axis: over(cumsum(times(t, x), axis), nonzero(out)),
     batch=along_axis(0),
+    reach="scan",
     samples=lambda draw: [call(draw(2, 3, domain=NONZERO), 1)],
     real_only=True,
 )

@@ -40,6 +40,7 @@ reshape: OpFunction = linear(
     "x; shape",
     transpose=lambda g, like: reshape(g, like.shape),
     batch=with_params(lambda batch, shape: ((batch.size, *_resolved(batch.shape(0), shape)),)),
+    reach="gather",
     samples=lambda draw: [call(draw(2, 3), (3, -1)), call(draw(1), ())],
 )
 
@@ -49,6 +50,7 @@ transpose: OpFunction = linear(
     "x; axes",
     transpose=lambda g, axes: transpose(g, inverse_permutation(axes)),
     batch=with_params(lambda batch, axes: ((0, *shifted(axes)),)),
+    reach="gather",
     samples=lambda draw: [call(draw(2, 3, 4), (1, 2, 0))],
 )
 
@@ -71,6 +73,7 @@ broadcast_to = linear(
     "x; shape",
     transpose=lambda g: g,
     batch=_broadcast_examples,
+    reach="gather",
     samples=lambda draw: [call(draw(3, 1), (2, 3, 4))],
 )
 
@@ -106,6 +109,7 @@ _concatenate = linear(
         along(axis, slice(bounds[position], bounds[position + 1]))
     ],
     batch=along_axis(0),
+    reach="scatter",
     samples=lambda draw: [call(draw(2, 1), draw(2, 0), draw(2, 3), 1, (0, 1, 1, 4))],
 )
 
@@ -129,6 +133,7 @@ stack = linear(
     "*arrays; axis",
     transpose=lambda g, axis, position: g[along(axis, position) if axis else position],
     batch=along_axis(0),
+    reach="scatter",
     samples=lambda draw: [call(draw(2), draw(2), draw(2), 1), call(draw(), draw(), 0)],
 )
 
@@ -141,6 +146,7 @@ unstack = linear(
     batch=lambda batch: batch.run(
         transpose(batch.operands[0], (1, 0, *range(2, 1 + len(batch.shape(0)))))
     ),
+    reach="gather",
     samples=lambda draw: [call(draw(3, 2)), call(draw(2))],
     several_outputs=True,
 )
@@ -167,6 +173,7 @@ roll: OpFunction = linear(
     transpose=lambda g, shift, axis: roll(g, -shift, axis),
     keeps_shape=True,
     batch=along_axis(1),
+    reach="gather",
     samples=lambda draw: [call(draw(2, 5), 7, 1), call(draw(0), 1, 0)],
 )
 
