@@ -15,6 +15,7 @@ from tapelib.core.variable import Variable
 from tapelib.transforms.forward import hvp, jvp
 from tapelib.transforms.jacobian import hessian, jacobian
 from tapelib.transforms.reverse import grad, value_and_grad, vjp
+from tapelib.transforms.sparse.derivatives import sparse_hessian, sparse_jacobian
 from tapelib.transforms.vmap import vmap
 
 __version__ = "0.1.0"
@@ -35,6 +36,8 @@ __all__ = [
     "primitive",
     "recompute_grad",
     "record_operation",
+    "sparse_hessian",
+    "sparse_jacobian",
     "stop_gradient",
     "value_and_grad",
     "vjp",

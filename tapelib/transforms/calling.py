@@ -91,6 +91,13 @@ class Inputs:
             raise InvalidTypeError(f"Cannot differentiate by {path}. {error}") from None
         return tensor
 
+    def refuse_complex(self) -> None:
+        if any(key.dtype.kind == "c" for key in self.keys):
+            raise InvalidTypeError(
+                "A Jacobian or Hessian needs real inputs: by a complex one, a function has two "
+                "derivatives. Pass the real and imaginary parts separately, or use tl.jvp."
+            )
+
     def call(self, f: Callable[[Nest], Any], recorder: Recorder) -> Any:
         """`f` of the inputs, while `recorder` records. It may write to the tensors it gets."""
         arguments = arrange(self.primals, map(wrap, self.values, self.keys))

@@ -16,7 +16,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import is_inexact
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.errors import InvalidTypeError, InvalidValueError, NoRuleError, StateError
+from tapelib.errors import InvalidValueError, NoRuleError, StateError
 from tapelib.nest import Nest
 from tapelib.ops import shapes
 from tapelib.ops.fitting import fit_dtype
@@ -54,11 +54,7 @@ def jacobian(f: Callable[..., Any], argnums: ArgNums = 0, mode: str = "auto") ->
     def derivative(*args: Any, **kwargs: Any) -> Any:
         call = Selection(f, argnums, args, kwargs)
         inputs = Inputs(call.primals)
-        if any(key.dtype.kind == "c" for key in inputs.keys):
-            raise InvalidTypeError(
-                "A Jacobian or Hessian needs real inputs: by a complex one, a function has two "
-                "derivatives. Pass the real and imaginary parts separately, or use tl.jvp."
-            )
+        inputs.refuse_complex()
         returned, outputs, blocks = _MODES[mode](call, inputs)
         results = [
             _finish(block, output, x)
