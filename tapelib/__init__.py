@@ -16,6 +16,7 @@ from tapelib.transforms.forward import hvp, jvp
 from tapelib.transforms.implicit.rules import implicit_root
 from tapelib.transforms.jacobian import hessian, jacobian
 from tapelib.transforms.reverse import grad, value_and_grad, vjp
+from tapelib.transforms.sparse.derivatives import sparse_hessian, sparse_jacobian
 from tapelib.transforms.vmap import vmap
 
 __version__ = "0.1.0"
@@ -37,6 +38,8 @@ __all__ = [
     "primitive",
     "recompute_grad",
     "record_operation",
+    "sparse_hessian",
+    "sparse_jacobian",
     "stop_gradient",
     "value_and_grad",
     "vjp",
