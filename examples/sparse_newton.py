@@ -17,7 +17,7 @@ from scipy.sparse.linalg import spsolve
 
 import tapelib as tl
 
-SIZE, HEATING = 41, 5.0
+SIZE, HEATING = 31, 5.0
 
 
 def residual(u, heating):

@@ -188,6 +188,23 @@ def test_real_solvers_pass_also_near_zero(solver, p):
     assert_close(tl.grad(g)(p), 1 / (1 - np.cos(g(p)) / 2), 1e-6)
 
 
+def test_unknowns_that_are_small_beside_their_neighbours():
+    matrix = 3 * np.eye(15) - np.eye(15, k=1) - np.eye(15, k=-1)
+
+    def jacobi(b):
+        x = np.zeros(15)
+        while np.max(abs(step := (matrix @ x - b) / 3)) > 1e-6:
+            x -= step
+        return x
+
+    for solve, b in [
+        (jacobi, np.eye(15)[0]),
+        (lambda b: np.linalg.solve(matrix, b) + 1e4, matrix @ np.arange(15) * 1e12),
+    ]:
+        g = tl.implicit_root(lambda x, b: matrix @ x - b, solve)
+        assert_close(tl.jacobian(g)(b), np.linalg.inv(matrix))
+
+
 @pytest.mark.parametrize("power", [1, 2])
 @pytest.mark.parametrize("weight", [1e-20, 1e20])
 @pytest.mark.parametrize("unit", [1e-12, 1, 1e12])

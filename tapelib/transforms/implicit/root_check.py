@@ -111,13 +111,25 @@ class Root:
         error, size = abs(step), abs(self.z - step)
         if not self._bend(np.where(doubtful, step, 0)) < 10 * _RELATIVE:
             return False
+        evident = ~doubtful & (error > 1000 * self.equations.eps * size)
         doubtful = doubtful & (error > _RELATIVE * self._field_scale(size))
+        if not doubtful.any() or self._is_lost_among_others(np.where(doubtful, step, 0)):
+            return True
         if np.any(doubtful & ~(error <= max(_ABSOLUTE, 1e-8 * size.max()))):
             return False
         # An error as large as the root looks like a mistake in small units. It is none if the
-        # equations themselves have a scale of about one, by bending over that distance.
+        # solver left as much in the larger unknowns, or if the equations themselves have a scale
+        # of about one, by bending over that distance.
         doubtful &= (size < 200 * error) & (error < 100 * size)
+        doubtful &= error > 10 * np.max(error, initial=0, where=evident)
         return not (doubtful.any() and self._bend(doubtful / 4) < 10 * _RELATIVE)
+
+    def _is_lost_among_others(self, errors: Array) -> bool:
+        """Whether in every equation these errors are tiny beside the terms of the unknowns."""
+        # With their own signs, smooth errors would cancel in a difference operator.
+        moved = self._at(self.z + errors * self.random.choice([-1, 1], self.z.size))
+        terms = self._response([1.0] + [0.0] * len(self.equations.values))
+        return bool(np.all(abs(moved - self.value) <= _RELATIVE / 10 * terms))
 
     def _field_scale(self, sizes: Array) -> Array:
         """For each unknown the largest size in its field, or its own if it is not in one."""

@@ -26,6 +26,7 @@ from tapelib.core.variable import Variable
 from tapelib.errors import CaptureError, ConversionError, InvalidTypeError, StateError
 from tapelib.nest import Nest
 from tapelib.transforms.calling import holds_no_tensor, like
+from tapelib.transforms.forward import jvp
 from tapelib.transforms.implicit.equations import (
     Equations,
     as_root,
@@ -33,9 +34,8 @@ from tapelib.transforms.implicit.equations import (
     from_vector,
     plain_copy,
 )
-from tapelib.transforms.forward import jvp
-from tapelib.transforms.reverse import grad, vjp
 from tapelib.transforms.implicit.root_check import Root
+from tapelib.transforms.reverse import grad, vjp
 from tapelib.transforms.vmap import vmap
 
 
