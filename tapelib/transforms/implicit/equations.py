@@ -126,7 +126,7 @@ def _numbers(leaf: Any, role: str) -> Array:
 def precision_of(values: Nest) -> float:
     """The spacing near one of the coarsest floats among the values."""
     dtypes: list[Any] = [as_array(leaf).dtype for leaf in nest.leaves(values) if is_float(leaf)]
-    return max(float(np.finfo(dtype).eps) for dtype in [*dtypes, np.dtype(float)])
+    return max(float(np.finfo(dtype).eps) for dtype in dtypes or [float])
 
 
 def _argument(leaf: Any) -> Any:

@@ -26,10 +26,10 @@ def patient(products: Products) -> Method | None:
     gcrotmk = load_scipy("sparse.linalg").gcrotmk
 
     def iterate(a: Any, b: Array, aim: float) -> Array:
-        subspace: list[Any] = []
         solution, left = np.zeros_like(b), 1.0
-        for _ in range(50):
-            solution = gcrotmk(a, b, solution, rtol=aim, maxiter=10, m=20, CU=subspace)[0]
+        for _ in range(25):
+            # Each round corrects the last from its true residual, so errors cannot pile up.
+            solution += gcrotmk(a, b - a @ solution, rtol=0, atol=aim, maxiter=20, m=20)[0]
             before, left = left, float(np.linalg.norm(b - a @ solution))
             if not aim < left < 0.9 * before:
                 break
