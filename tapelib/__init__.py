@@ -13,8 +13,10 @@ from tapelib.core.overrides import load as _load
 from tapelib.core.tensor import Tensor, constant
 from tapelib.core.variable import Variable
 from tapelib.transforms.forward import hvp, jvp
+from tapelib.transforms.implicit.rules import implicit_root
 from tapelib.transforms.jacobian import hessian, jacobian
 from tapelib.transforms.reverse import grad, value_and_grad, vjp
+from tapelib.transforms.sparse.derivatives import sparse_hessian, sparse_jacobian
 from tapelib.transforms.vmap import vmap
 
 __version__ = "0.1.0"
@@ -30,11 +32,14 @@ __all__ = [
     "grad",
     "hessian",
     "hvp",
+    "implicit_root",
     "jacobian",
     "jvp",
     "primitive",
     "recompute_grad",
     "record_operation",
+    "sparse_hessian",
+    "sparse_jacobian",
     "stop_gradient",
     "value_and_grad",
     "vjp",
