@@ -381,3 +381,9 @@ def test_an_integer_output_is_not_tracked():
         return np.arange(3.0)[order + 1] @ values
 
     assert tl.grad(f)(X).tolist() == [2, 1]
+
+
+def test_no_forward_rule_is_derived_from_one_that_detaches_its_gradient():
+    f = tl.primitive(np.sin, vjp=lambda g, out, x: [tl.stop_gradient(g) * np.cos(x)])
+    with pytest.raises(tl.errors.NoRuleError, match="detaches"):
+        tl.jvp(f, (1.0,), (1.0,))

@@ -127,13 +127,14 @@ def test_any_size_of_chunk_gives_the_same(mode, budget, monkeypatch):
 
 
 @MODES
-def test_chunks_bound_memory(mode, monkeypatch):
+@pytest.mark.parametrize("wrapper", [lambda f: f, tl.recompute_grad])
+def test_chunks_bound_memory(mode, wrapper, monkeypatch):
     for module in (jacobians, columns):
         monkeypatch.setattr(module, "CHUNK_ELEMENTS", 100_000)
     x = np.linspace(0, 1, 100)
     tracemalloc.start()
     try:
-        found = tl.jacobian(lambda x: np.sin(x[:, None] - x).sum(1), mode=mode)(x)
+        found = tl.jacobian(wrapper(lambda x: np.sin(x[:, None] - x).sum(1)), mode=mode)(x)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -153,3 +154,17 @@ def test_auto_takes_the_cheaper_direction(inputs, outputs, cheaper):
     )
     assert_close(tl.jacobian(f)(np.ones(inputs)), matrix)
     assert used == {cheaper}
+
+
+def test_auto_differentiates_the_first_call_of_a_function_with_a_state():
+    def f(x, state):
+        state *= 2
+        return x * state
+
+    assert (tl.jacobian(f)(1.0, np.ones(50_000)) == 2).all()
+
+
+@MODES
+def test_an_op_with_several_outputs_before_an_elementwise_one(mode):
+    found = tl.jacobian(lambda w: 2 * np.linalg.eigh(np.diag(w))[0], mode=mode)(np.sort(X))
+    assert_close(found, 2 * np.eye(3))

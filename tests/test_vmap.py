@@ -96,12 +96,16 @@ def test_an_empty_batch():
         lambda x: np.interp(x, [-1, 0, 2], W) + np.searchsorted([0, 1], x) + np.isclose(x, x[0]),
         lambda x: np.unique(x) + np.median(x) + np.linalg.matrix_rank(np.outer(x, x)),
         lambda x: x[[np.argmax(x), 0]],
+        lambda x: tl.numpy.vectorize(lambda t: t * t if t > 0 else -t)(x),
+        lambda x: np.polyfit([0.0, 1.0, 3.0], x, 1),
         lambda x: np.add.reduce((x > 0).astype(int)) * x,
     ],
 )
 def test_functions_that_look_at_values(f):
     assert_close(tl.vmap(f)(XS), looped(f, XS))
     assert_close(tl.vmap(tl.jacobian(f))(XS), looped(tl.jacobian(f), XS))
+    total = tl.grad(lambda xs: tl.vmap(f)(xs).sum())
+    assert_close(total(XS), looped(tl.grad(lambda x: f(x).sum()), XS))
 
 
 @pytest.mark.parametrize(
@@ -115,6 +119,10 @@ def test_functions_that_look_at_values(f):
         "y[1, x < 0] = 7",
         "y[..., x < 0] = 7",
         "y[np.argmax(x)] *= 2",
+        "y[np.argmax(x)][0] = x[1]",
+        "part = y[1:][np.argmin(x) % 2]; part *= part",
+        "part = y[:, np.argmax(x)]; y *= 2; y[0] = part",
+        "a, b = y[np.argmax(x)], y[np.argmax(abs(x))]; a[1:] = x[0]; y[2] += b",
         "np.putmask(y, y > 0, x)",
         "np.put(y, np.argmax(x), x[1])",
         "np.add(y, 1, out=y, where=x > 0)",
@@ -129,6 +137,8 @@ def test_writes_whose_place_differs_between_examples(write):
 
     assert_close(tl.vmap(f)(XS), looped(f, XS))
     assert_close(tl.vmap(tl.jacobian(f))(XS), looped(tl.jacobian(f), XS))
+    total = tl.grad(lambda xs: tl.vmap(f)(xs).sum())
+    assert_close(total(XS), looped(tl.grad(lambda x: f(x).sum()), XS))
 
 
 def test_an_element_that_was_read_survives_a_later_write():
@@ -310,9 +320,12 @@ def test_another_thread_needs_the_context():
         assert_close(f(XS), np.sin(XS))
 
 
-def test_a_tape_outside_cannot_watch_an_example():
-    with tl.GradientTape() as tape, pytest.raises(StateError, match="outside vmap"):
-        tl.vmap(tape.watch)(XS)
+def test_a_recorder_outside_cannot_be_asked_about_an_example():
+    w = tl.Variable(W)
+    with tl.GradientTape(persistent=True) as tape, tl.ForwardAccumulator(w, W) as acc:
+        for f in (tape.watch, lambda x: tape.gradient(w @ x, w), lambda x: acc.jvp(w @ x)):
+            with pytest.raises(StateError, match="outside vmap"):
+                tl.vmap(f)(XS)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 from tapelib import nest
 from tapelib.autodiff.jacobians import zeros_like
 from tapelib.core.chain import Recorder
-from tapelib.core.keys import Key
+from tapelib.core.keys import Key, lineage
 from tapelib.core.operands import as_tensor, describe, is_opaque
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
@@ -36,10 +36,12 @@ def present_key(tensor: Tensor) -> Key | None:
 
 def refuse_if_batched_inside(tensor: Tensor, recorder: Recorder) -> None:
     """A recorder outside vmap sees ops on the whole batch, and would never meet this tensor."""
-    if recorder.entered and is_opaque(tensor) and tensor._value.owner not in recorder.within:
+    if not is_opaque(tensor) or tensor._value.owner in recorder.within:
+        return
+    if recorder.entered or any(map(recorder.tracks, list(lineage(tensor._key))[1:])):
         raise StateError(
-            "A recorder that was entered outside vmap cannot watch one example. Watch the whole "
-            "batch before calling vmap, or create the recorder inside the function."
+            "A recorder that was entered outside vmap knows only whole batches, and cannot watch "
+            "or differentiate one example. Do that outside vmap, or create the recorder inside."
         )
 
 

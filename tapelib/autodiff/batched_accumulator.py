@@ -70,7 +70,7 @@ class BatchedAccumulator(Accumulator):
         """A short cut for when nobody else is looking: a partial broadcasts over the tangents."""
         shape, tangents, found = out._value.shape, [], False
         for key in keys:
-            tangent = key and self.tangents.get(key.id)
+            tangent: Any = key and self.tangents.get(key.id)
             if tangent is not None:
                 value = tangent._value if type(tangent) is Tensor else tangent
                 tangent, found = padded(value.data, len(shape)), True

@@ -25,6 +25,7 @@ class BatchedWalk(Walk):
         assert isinstance(batcher, Batcher)
         cotangents, special = self.cotangents, self.special
         keys: Any
+        saved: Any
         while entries:
             op, steps, keys, saved, out_id, shape, _ = entry = entries.pop()
             g = None if type(op) is not Elementwise or out_id in special else cotangents.get(out_id)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tapelib.core.chain import Chain, Interceptor, current
 from tapelib.core.dispatch import dispatch, pack
 from tapelib.core.frames import user_line
-from tapelib.core.keys import Keys, LinkedKey, SiblingKey, new_id
+from tapelib.core.keys import Key, Keys, LinkedKey, SiblingKey, new_id
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.opaque import HiddenValueError, Opaque, OpenIndex, is_array
 from tapelib.core.operands import as_tensor
@@ -93,7 +93,6 @@ class Batcher(Interceptor):
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size = size
-        self.finished = False
 
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
         self.entry_number, self.finished = new_id(), False
@@ -117,8 +116,8 @@ class Batcher(Interceptor):
     def examples(self, wholes: tuple[Array, ...]) -> tuple[Tensor, ...]:
         """The same for the outputs of one op, whose keys must be siblings."""
         tensors = tuple(map(self.example, wholes))
-        family: Any = tuple(tensor._key for tensor in tensors)
-        if any(family):
+        if any(tensor._key for tensor in tensors):
+            family = tuple(tensor._key or Key(tensor.shape, tensor.dtype) for tensor in tensors)
             for position, tensor in enumerate(tensors):
                 tensor._key = SiblingKey(family, position)
         return tensors

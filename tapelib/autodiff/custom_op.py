@@ -13,7 +13,6 @@ from tapelib import nest
 from tapelib.autodiff.backward import backward
 from tapelib.autodiff.batcher import Batcher
 from tapelib.autodiff.per_example import batcher_of, joined, results_per_example
-from tapelib.autodiff.repeatability import same_results
 from tapelib.autodiff.tape import Tape
 from tapelib.core.chain import Chain, current
 from tapelib.core.conversions import DIFFERENTIATING_RULE
@@ -211,7 +210,7 @@ class CustomOp(Op):
             tape.watch(key)
         tape.enter()
         try:
-            results = rule(dummies)
+            results = rule(list(map(as_tensor, dummies)))
         except (ConversionError, NoRuleError) as error:
             raise self._underivable("cannot be differentiated") from error
         finally:
@@ -224,8 +223,13 @@ class CustomOp(Op):
         ]
         entries = tape.take_entries((), tape.watched_ids)
         transposed = backward(entries, [(ensure_key(y), seed) for y, seed in pairs], keys)
-        if not _agree_at_ones(pairs, transposed) and not _is_homogeneous(rule, likes, results):
-            raise self._underivable("is not linear in the derivative that it is given")
+        # At ones the sums may cancel, as softmax's do, and then say nothing.
+        if not _agree(results, seeds, dummies, transposed):
+            others = [_scattered(like) for like in likes]
+            if not _agree(rule(list(map(as_tensor, others))), seeds, others, transposed):
+                raise self._underivable(
+                    "is not linear in the derivative it is given, or detaches it"
+                )
         return transposed
 
     def _underivable(self, reason: str) -> NoRuleError:
@@ -237,27 +241,34 @@ class CustomOp(Op):
         )
 
 
-def _agree_at_ones(pairs: list[tuple[Tensor, Tensor]], transposed: list[Tensor | None]) -> bool:
-    """Whether ⟨rule(1), seed⟩ = ⟨1, transposed⟩, as for a linear rule unless the sums cancel."""
-    if any(map(is_opaque, nest.leaves((pairs, transposed)))):
-        return False
-    terms = [np.conj(result._value) * seed._value for result, seed in pairs]
-    terms += [-part._value for part in transposed if part is not None]
-    difference, scale = sum(np.sum(t).real for t in terms), sum(np.sum(abs(t)) for t in terms)
-    return not abs(difference) > 1e-4 * scale
-
-
-def _is_homogeneous(
-    rule: Callable[[list[Any]], list[Tensor | None]],
-    likes: Sequence[Key],
-    at_ones: list[Tensor | None],
+def _agree(
+    results: Sequence[Tensor | None],
+    seeds: Sequence[Tensor | None],
+    given: Sequence[Tensor],
+    transposed: Sequence[Tensor | None],
 ) -> bool:
-    """Whether rule(-2) = -2 rule(1). Scaling by a power of two changes no rounding."""
-    scaled = rule([wrap(np.full(like.shape, -2).astype(like.dtype)[()]) for like in likes])
-    return same_results(
-        [result._value for result in scaled if result is not None],
-        [-2 * contents(result._value) for result in at_ones if result is not None],
-    )
+    """Whether ⟨rule(given), seeds⟩ = ⟨given, transposed⟩, as it must be for a linear rule."""
+
+    def terms(lefts: Sequence[Any], rights: Sequence[Any]) -> list[Array]:
+        pairs = [
+            (x, y) for x, y in zip(lefts, rights, strict=True) if x is not None and y is not None
+        ]
+        return [
+            np.real(np.conj(_raw(x)) * _raw(y)) for x, y in pairs if is_inexact(x) and is_inexact(y)
+        ]
+
+    products = [*terms(results, seeds), *[-term for term in terms(given, transposed)]]
+    excess = abs(sum(map(np.sum, products))) - 1e-4 * sum(np.sum(abs(term)) for term in products)
+    return not np.any(contents(as_tensor(excess)._value) > 0)
+
+
+def _raw(tensor: Tensor) -> Array:
+    """For a check that no recorder need see."""
+    return wrap(tensor._value) if is_opaque(tensor) else tensor._value
+
+
+def _scattered(like: Key) -> Tensor:
+    return wrap(np.random.default_rng(0).uniform(-4, -1, like.shape).astype(like.dtype)[()])
 
 
 def _zeros(like: Key) -> Tensor:

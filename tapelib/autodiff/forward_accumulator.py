@@ -97,6 +97,9 @@ class ForwardAccumulator:
                 "pass unconnected_gradients='zero' there to get zeros instead."
             )
         leaves = tensors_in(outputs, "outputs")
+        # In a forward rule, the accumulator's own tangents are batched.
+        for leaf in leaves if self._accumulator.states == [IDLE] else ():
+            refuse_if_batched_inside(leaf, self._accumulator)
         tangents = [self._accumulator.tangent(present_key(leaf)) for leaf in leaves]
         return nest.rebuild(outputs, map(fill, tangents, map(self._like_tangent, leaves)))
 

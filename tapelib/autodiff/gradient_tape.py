@@ -186,6 +186,7 @@ class GradientTape:
         """
         self._refuse_if_consumed()
         targets, sources = _targets_in(targets), tensors_in(sources, "sources")
+        self._refuse_examples(targets)
         given = [None] * len(targets) if output_gradients is None else output_gradients
         if not isinstance(given, (list, tuple)):
             given = [given]
@@ -236,6 +237,7 @@ class GradientTape:
     ) -> list[list[Tensor | None]]:
         fill = unconnected_filler(unconnected)
         self._refuse_if_consumed()
+        self._refuse_examples(targets)
         target_keys = list(map(_target_key, targets))
         source_keys = list(map(self._source_key, sources))
         entries = self._entries(target_keys, source_keys)
@@ -249,6 +251,10 @@ class GradientTape:
             ]
             for target, row in zip(target_keys, rows, strict=True)
         ]
+
+    def _refuse_examples(self, targets: Sequence[Tensor]) -> None:
+        for target in targets:
+            refuse_if_batched_inside(target, self._tape)
 
     def _source_key(self, source: Tensor) -> Key | None:
         if not is_inexact(source):

@@ -46,7 +46,7 @@ def rows_at_once(
                 live += sizes[key.id]
         used = sum(sizes.get(i, 0) if i in kept else sizes.pop(i, 0) for i in ids)
         # A rule's temporaries are about as large as the cotangent that it is given.
-        peak = max(peak, live + 2 * used)
+        peak = max(peak, live + 2 * used + 3 * entry[0].working_size)
         live -= used * kept.isdisjoint(ids)
     return max(1, CHUNK_ELEMENTS // max(peak, 1))
 

@@ -55,6 +55,7 @@ class _Run(BodyScope):
         # A digest of the Python numbers that the ops used. A closure over a loop variable sees
         # another one in the rerun, and can give the same results all the same, at zero say.
         self.numbers = 0
+        self.largest = 0
 
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
@@ -62,6 +63,7 @@ class _Run(BodyScope):
         numbers = [repr(value) for value in values if type(value) in PYTHON_SCALARS]
         if numbers and any(key is not None and self.tracks(key) for key in keys):
             self.numbers = hash((self.numbers, *numbers))
+        self.largest = max(self.largest, op.working_size if op.several_outputs else out.size)
         super().record(outer, op, keys, values, params, out)
 
     def capture(self, tensor: Tensor) -> None:
@@ -157,7 +159,7 @@ class _Checkpoint:
         self.input_keys = [tensor._key for tensor in inputs if tensor._key is not None]
         self.results = [leaf._value for leaf in _tensors(outputs)]
         op = CustomOp(self.first.name, self._backward, self._forward)
-        op.replays = True
+        op.replays, op.working_size = True, self.first.largest
         recorded = iter(op.record(list(map(wrap, self.results)), inputs))
         return nest.map_leaves(
             lambda leaf: next(recorded) if isinstance(leaf, Tensor) else leaf, outputs

@@ -56,6 +56,8 @@ class Handler:
 class Interceptor(Handler):
     def __init__(self) -> None:
         self.entry_number = new_id()
+        # True once the function that it served has returned. Its values are then of no use.
+        self.finished = False
 
     def process(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
         """Run `op`, with the help of the `outer` handlers or without, and return new tensors.

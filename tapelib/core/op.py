@@ -52,6 +52,8 @@ class Op:
     several_outputs = False
     # True if the rules run the user's code.
     custom = False
+    # For a rule that runs a whole function: the size of the largest array in that.
+    working_size = 0
     # Set, along with `custom`, on the stand-ins that a monitor leaves on a tape.
     monitor: Monitor | None = None
     # Work that all the pulls share: common(cotangent, saved) gives them their first argument.

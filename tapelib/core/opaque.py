@@ -65,6 +65,9 @@ class OpenIndex(tuple[Any, ...]):
 
     __slots__ = ()
 
+    def has_escaped(self) -> bool:
+        return any(isinstance(part, Opaque) and part.owner.finished for part in self)
+
 
 def is_array(value: Any) -> bool:
     """Whether a tensor's value is, or stands for, an ndarray and not a scalar."""

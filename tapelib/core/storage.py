@@ -8,6 +8,7 @@ behind reads its part again. `tapelib.ops.views` does the reading and writing, w
 from __future__ import annotations
 
 import threading
+import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,11 +51,14 @@ class Window(NamedTuple):
 
 class Storage:
     __slots__ = (
+        "__weakref__",
         "buffer",
         "carriers",
         "exclusive",
+        "followers",
         "in_memory_order",
         "origin",
+        "source",
         "version",
         "waypoints",
     )
@@ -71,6 +75,9 @@ class Storage:
         # Left by watches for the next write to apply; see `tapelib.ops.watching`.
         self.carriers: list[tuple[Window | None, Tensor]] = []
         self.waypoints: list[tuple[Window | None, Tensor]] = []
+        # See `tapelib.ops.views._follow`: what this is a part of, and the parts of this.
+        self.source: tuple[Tensor, Any] | None = None
+        self.followers: weakref.WeakSet[Storage] | None = None
 
 
 class View:

@@ -10,6 +10,7 @@ import numpy as np
 
 from tapelib import nest
 from tapelib.core.op import Array
+from tapelib.core.opaque import HiddenValueError
 from tapelib.core.operands import NUMERIC, as_array, as_tensor, holds_tensor, is_inexact
 from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor, wrap
@@ -112,6 +113,11 @@ class vectorize(np.vectorize):
             # `vectorize(otypes=...)` as a decorator, which is now given its function.
             return super().__call__(*args, **kwargs)
         given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        try:
+            for value in given.values():
+                plain(value)
+        except HiddenValueError as error:
+            return error.call_anyway(self, args, kwargs)
         elements = {}
         for name, value in given.items():
             if name not in self.excluded and holds_tensor(value):

@@ -7,6 +7,7 @@ the memory instead, and the copy that the next write must then make costs no mor
 """
 
 import threading
+import weakref
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from tapelib.core import conversions
 from tapelib.core.chain import chain_of_watchers
 from tapelib.core.op import Array
-from tapelib.core.opaque import OpenIndex, is_array
+from tapelib.core.opaque import Opaque, OpenIndex, is_array
 from tapelib.core.operands import PYTHON_SCALARS, as_operand, describe
 from tapelib.core.overrides import OPERATIONS, UFUNCS
 from tapelib.core.storage import Storage, View, view_of
@@ -86,7 +87,9 @@ def getitem(x: Tensor, index: Any) -> Array:
     basic = type(index) is slice or type(index) is int
     if not basic:
         index, basic = normalise_index(index)
-        refuse_open_mask(index)
+        if type(index) is OpenIndex:
+            refuse_open_mask(index)
+            return _follow(x, index, _read_at(x, index))
     place = x._view
     if place is not None and place.version != place.storage.version:
         if place.window is not None:
@@ -103,6 +106,46 @@ def getitem(x: Tensor, index: Any) -> Array:
         place = place or view_of(x)
         part._view = View(place.storage, place.template[index], place.version)
     return part
+
+
+def _read_at(x: Tensor, index: OpenIndex) -> Tensor:
+    place = x._view
+    if place is None or place.version == place.storage.version:
+        return read_part(x, None, index, False)
+    if place.window is not None:
+        place.bypassed = place.storage.version
+    with _writing:
+        return read_part(place.storage.buffer, place.window, index, False)
+
+
+def _follow(x: Tensor, index: OpenIndex, part: Tensor) -> Tensor:
+    """Make `part` act as the view that `x[i]` is in NumPy, though `i` is opaque.
+
+    No window can say where it lies. So it has a storage of its own, and a write to either storage
+    is repeated in the other.
+    """
+    arrays = [item for item in index if hasattr(item, "dtype")]
+    if not (part.ndim and all(isinstance(item, Opaque) and item.scalar for item in arrays)):
+        return part
+    if isinstance(x, Variable) or not view_of(x).template.flags.writeable:
+        return read_only(part)
+    storage, own = view_of(x).storage, view_of(part).storage
+    own.source = _unread(storage, view_of(x).template), index
+    storage.followers = storage.followers or weakref.WeakSet()
+    storage.followers.add(own)
+    return part
+
+
+def _repeat_write(storage: Storage, cause: Storage | None) -> None:
+    if storage.source is not None:
+        whole, index = storage.source
+        if view_of(whole).storage is not cause and not index.has_escaped():
+            _write(write_part, whole, index, _unread(storage, storage.origin), storage)
+    for follower in list(storage.followers or ()):
+        assert follower.source is not None
+        if follower is not cause and not follower.source[1].has_escaped():
+            target = _unread(follower, follower.origin)
+            _write(write_part, target, ..., _read_at(*follower.source), storage)
 
 
 def refresh(x: Tensor) -> None:
@@ -129,7 +172,7 @@ def add_at(x: Tensor, index: Any, value: Any) -> None:
     _write(add_part, x, index, value)
 
 
-def _write(op: OpFunction, x: Tensor, index: Any, value: Any) -> None:
+def _write(op: OpFunction, x: Tensor, index: Any, value: Any, cause: Storage | None = None) -> None:
     place = _writable_view(x)
     index, _ = normalise_index(index)
     value = _in_dtype(as_operand(value), x.dtype)
@@ -144,6 +187,8 @@ def _write(op: OpFunction, x: Tensor, index: Any, value: Any) -> None:
         storage.buffer = op(value, settled_buffer(storage), place.window, index, storage.exclusive)
         storage.exclusive = True
         storage.version += 1
+        if storage.source or storage.followers:
+            _repeat_write(storage, cause)
 
 
 def _write_where(x: Tensor, index: OpenIndex, value: Array) -> bool:

@@ -44,7 +44,8 @@ class _Narrowing(BatchedAccumulator):
     ) -> None:
         size = self.batcher.size
         # A rule's temporaries are about as large as the tangent that it gives.
-        needed = self.live + 3 * (sum(y.size for y in out) if op.several_outputs else out.size)
+        made = sum(y.size for y in out) + op.working_size if op.several_outputs else out.size
+        needed = self.live + 3 * made
         if size > 1 and size * needed > CHUNK_ELEMENTS and any(k and self.tracks(k) for k in keys):
             outer.run(self._narrow, max(1, min(size // 2, CHUNK_ELEMENTS // needed)))
         super().record(outer, op, keys, values, params, out)

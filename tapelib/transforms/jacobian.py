@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.autodiff.jacobians import jacobians, rows_of, unit_vectors
+from tapelib.autodiff.repeatability import same_results
 from tapelib.autodiff.tape import Entry, Tape
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
@@ -127,7 +128,10 @@ def _auto(call: Selection, inputs: Inputs) -> Blocks:
     more_rows = sum(y.size for y in outputs) - sum(value.size for value in inputs.values)
     if more_rows > 0 and _outweigh_another_call(more_rows, tape.entries()):
         with contextlib.suppress(NoRuleError, StateError):
-            return _forward(call, inputs)
+            blocks = _forward(call, inputs)
+            # A function that has a state, or draws random numbers, has moved on since.
+            if same_results([y._value for y in blocks[1]], [y._value for y in outputs]):
+                return blocks
         return _walk_rows(returned, tape, inputs)
     try:
         return _walk_rows(returned, tape, inputs)
