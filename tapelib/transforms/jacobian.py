@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from tapelib.autodiff.jacobians import jacobians, rows_of, unit_vectors
+from tapelib.autodiff.repeatability import same_results
 from tapelib.autodiff.tape import Entry, Tape
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.operands import is_inexact
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.errors import InvalidTypeError, InvalidValueError, NoRuleError, StateError
+from tapelib.errors import InvalidValueError, NoRuleError, StateError
 from tapelib.nest import Nest
 from tapelib.ops import shapes
 from tapelib.ops.fitting import fit_dtype
@@ -54,11 +55,7 @@ def jacobian(f: Callable[..., Any], argnums: ArgNums = 0, mode: str = "auto") ->
     def derivative(*args: Any, **kwargs: Any) -> Any:
         call = Selection(f, argnums, args, kwargs)
         inputs = Inputs(call.primals)
-        if any(key.dtype.kind == "c" for key in inputs.keys):
-            raise InvalidTypeError(
-                "A Jacobian or Hessian needs real inputs: by a complex one, a function has two "
-                "derivatives. Pass the real and imaginary parts separately, or use tl.jvp."
-            )
+        inputs.refuse_complex()
         returned, outputs, blocks = _MODES[mode](call, inputs)
         results = [
             _finish(block, output, x)
@@ -131,7 +128,10 @@ def _auto(call: Selection, inputs: Inputs) -> Blocks:
     more_rows = sum(y.size for y in outputs) - sum(value.size for value in inputs.values)
     if more_rows > 0 and _outweigh_another_call(more_rows, tape.entries()):
         with contextlib.suppress(NoRuleError, StateError):
-            return _forward(call, inputs)
+            blocks = _forward(call, inputs)
+            # A function that has a state, or draws random numbers, has moved on since.
+            if same_results([y._value for y in blocks[1]], [y._value for y in outputs]):
+                return blocks
         return _walk_rows(returned, tape, inputs)
     try:
         return _walk_rows(returned, tape, inputs)
