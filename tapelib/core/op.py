@@ -54,6 +54,8 @@ class Op:
     hands_down: int | None = None
     # How to run it on many examples at once; see `tapelib.ops.batching`. None means in a loop.
     batch: Callable[[Any], Any] | None = None
+    # infer(operands, params) gives the types of its results; see `tapelib.ops.inference`.
+    infer: Callable[[Sequence[Any], Params], tuple[Any, ...]] | None = None
     # Takes the place of `Batcher.process` for an op that needs to know the batcher itself.
     meets_batcher: Callable[..., Any] | None = None
 

@@ -7,6 +7,9 @@ import numpy as np
 from tapelib.core.dispatch import apply
 from tapelib.core.op import Array, Op
 from tapelib.ops.batching import broadcasting_rule
+from tapelib.ops.registry import register
+from tapelib.ops.results.basic import same_type
+from tapelib.ops.results.params import EXCEPTION, TEXT
 
 
 def _complain(flags: Array, category: type[Exception], message: str) -> Array:
@@ -19,6 +22,7 @@ def _complain(flags: Array, category: type[Exception], message: str) -> Array:
 
 _COMPLAIN = Op("complain_if", _complain, param_count=2)
 _COMPLAIN.batch, _COMPLAIN.has_effects = broadcasting_rule, True
+register(_COMPLAIN, same_type(EXCEPTION, TEXT), 1, ["category", "message"])
 
 
 def complain_if(flags: Array, category: type[Exception], message: str) -> None:

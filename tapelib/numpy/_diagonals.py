@@ -14,6 +14,7 @@ from tapelib.ops import logic
 from tapelib.ops.batching import stacking
 from tapelib.ops.declare import linear
 from tapelib.ops.indexing import Patch, write_part
+from tapelib.ops.results.rearranging import on_diagonal
 from tapelib.ops.table import Call, Draw, call
 from tapelib.ops.views import view
 
@@ -29,6 +30,7 @@ _diagonal = linear(
     lambda x, offset: x.diagonal(offset, -2, -1),
     "x; offset",
     transpose=lambda g, offset: Patch(g, None, _diagonal_index(g.shape[-1], offset)),
+    result=on_diagonal,
     batch=stacking(2),
     samples=lambda draw: [call(draw(2, 3, 4), 1), call(draw(5, 2), -1)],
 )

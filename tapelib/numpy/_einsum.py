@@ -18,6 +18,7 @@ from tapelib.ops.batching import with_params
 from tapelib.ops.declare import linear
 from tapelib.ops.indexing import Patch
 from tapelib.ops.reductions import sum_over
+from tapelib.ops.results.rearranging import on_labelled_diagonal
 from tapelib.ops.table import Call, Draw, call
 from tapelib.ops.views import view
 
@@ -36,6 +37,7 @@ _diagonal = linear(
     lambda x, subscripts: np.einsum(subscripts, x),
     "x; subscripts",
     transpose=_onto_diagonal,
+    result=on_labelled_diagonal,
     batch=with_params(
         lambda batch, subscripts: ("..." + subscripts.replace("...", "").replace("->", "->..."),)
     ),

@@ -16,6 +16,8 @@ from tapelib.numpy._reductions import as_floats, flattened, in_dtype
 from tapelib.ops import scans, shapes
 from tapelib.ops.declare import general
 from tapelib.ops.matmul import product
+from tapelib.ops.results.basic import by_values
+from tapelib.ops.results.matrices import coefficients_of_matrix
 from tapelib.ops.rules import conjugate
 from tapelib.ops.table import NONZERO, POSITIVE, Call, Draw, call
 from tapelib.ops.zero_wins import over
@@ -172,6 +174,7 @@ _roots = general(
         over(-g, _slopes_at_roots(p, out), True), conjugate(vander(out, len(p)))
     ),
     jvp=lambda t, p, out: over(-product(vander(out, len(p)), t), _slopes_at_roots(p, out)),
+    result=by_values("biufc"),
     batch=None,
     samples=lambda draw: [call(draw(length, domain=POSITIVE)) for length in (2, 3, 4)],
 )
@@ -206,6 +209,7 @@ _characteristic = general(
     "a",
     vjp=_pull_characteristic,
     jvp=lambda t, a, out: product(_adjugate_terms(a, out), flattened(t)),
+    result=by_values("c", coefficients_of_matrix),
     batch=None,
     samples=lambda draw: [call(draw(3, 3))],
 )

@@ -16,6 +16,7 @@ from tapelib.numpy._statistics import aligned_weights
 from tapelib.ops import shapes
 from tapelib.ops.batching import stacking
 from tapelib.ops.declare import OpFunction, general, linear
+from tapelib.ops.results.matrices import like_first
 from tapelib.ops.table import Call, Domain, Draw, Samples, call
 from tapelib.ops.zero_wins import times
 
@@ -44,6 +45,7 @@ _even_out: OpFunction = linear(
     _mean_of_runs,
     "x, opens_run",
     transpose=(lambda g, opens_run: _even_out(g, opens_run), None),
+    result=like_first("(n),(n)->(n)"),
     batch=stacking(1, 1),
     samples=lambda draw: [call(draw(2, 3), np.array([[True, False, True], [True, False, False]]))],
 )
@@ -61,6 +63,7 @@ _share_ties = general(
     "x",
     vjp=_shared_within_ties,
     jvp=_shared_within_ties,
+    result=like_first("(n)->(n)"),
     batch=stacking(1),
     samples=lambda draw: [call(draw(2, 3))],
 )

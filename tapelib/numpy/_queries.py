@@ -18,15 +18,21 @@ from tapelib.numpy import _inspection  # noqa: F401 (it declares what these fall
 from tapelib.numpy._declare import axes_of
 from tapelib.ops import shapes
 from tapelib.ops.batching import Batch, BatchRule, along_axis, broadcasting_rule, in_a_loop
+from tapelib.ops.inference import ResultRule
+from tapelib.ops.registry import register
+from tapelib.ops.results.basic import each_element, places_in_table, queried, same_shape
+from tapelib.ops.results.params import AXES, AXIS, keywords
 
 _OWN_ARGUMENTS = frozenset({"a", "b", "v", "axis"})
 
 
-def _declare(function: Any, rule: BatchRule, param_count: int, call: Callable[..., Any]) -> None:
+def _declare(function: Any, rule: BatchRule, result: ResultRule, call: Callable[..., Any]) -> None:
     """`call(op, **arguments)` applies the op. Its last param holds the other options."""
     on_values, signature = FUNCTIONS[function], inspect.signature(function)
-    op = Op(function.__name__, lambda *args: function(*args[:-1], **dict(args[-1])), param_count)
+    names = [{AXIS: "axis", AXES: "axes"}.get(allowed, "options") for allowed in result.params]
+    op = Op(function.__name__, lambda *args: function(*args[:-1], **dict(args[-1])), len(names))
     op.batch = rule
+    register(op, result, 2 if call is _of_two else 1, names)
 
     def query(*args: Any, **kwargs: Any) -> Any:
         if any(map(is_opaque, args)):
@@ -64,9 +70,11 @@ def _in_one_table(batch: Batch) -> Array:
 
 _function: Any
 for _function in (np.all, np.any, np.count_nonzero):
-    _declare(_function, along_axis(0), 2, _over_axes)
+    _declare(_function, along_axis(0), queried(AXES), _over_axes)
 for _function in (np.argmax, np.argmin, np.nanargmax, np.nanargmin):
-    _declare(_function, along_axis(0), 2, _along_one_axis)
-_declare(np.argsort, along_axis(0), 2, _order)
-_declare(np.isclose, broadcasting_rule, 1, _of_two)
-_declare(np.searchsorted, _in_one_table, 1, _of_two)
+    _declare(_function, along_axis(0), queried(AXIS), _along_one_axis)
+_declare(np.argsort, along_axis(0), same_shape(AXIS, keywords("kind", "order", "stable")), _order)
+_declare(
+    np.isclose, broadcasting_rule, each_element(keywords("rtol", "atol", "equal_nan")), _of_two
+)
+_declare(np.searchsorted, _in_one_table, places_in_table, _of_two)

@@ -13,6 +13,8 @@ from tapelib.ops import logic
 from tapelib.ops.batching import broadcasting_rule
 from tapelib.ops.casting import astype
 from tapelib.ops.declare import elementwise, general
+from tapelib.ops.results.basic import each_element
+from tapelib.ops.results.params import DECIMALS
 from tapelib.ops.table import Domain, call
 
 
@@ -125,6 +127,7 @@ _round = general(
     "x; decimals",
     vjp=_flat,
     jvp=_flat,
+    result=each_element(DECIMALS),
     batch=broadcasting_rule,
     samples=lambda draw: [call(draw(3, domain=Domain(1.11, 1.14)), 1)],
     real_only=True,

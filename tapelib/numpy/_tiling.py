@@ -19,6 +19,7 @@ from tapelib.ops import shapes
 from tapelib.ops.batching import along_axis
 from tapelib.ops.declare import OpFunction, linear
 from tapelib.ops.indexing import write_part
+from tapelib.ops.results.rearranging import in_windows, overlapped
 from tapelib.ops.table import call
 from tapelib.ops.views import read_only, view
 
@@ -156,6 +157,7 @@ _windows: OpFunction = linear(
     stride_tricks.sliding_window_view,
     "x; width, axis",
     transpose=lambda g, axis: _overlap_add(g, axis),
+    result=in_windows,
     batch=along_axis(1),
     samples=lambda draw: [call(draw(2, 4), 2, 1), call(draw(4, 2), 3, 0)],
 )
@@ -165,6 +167,7 @@ _overlap_add: OpFunction = linear(
     _add_windows,
     "windows; axis",
     transpose=lambda g, axis, like: _windows(g, like.shape[-1], axis),
+    result=overlapped,
     batch=along_axis(0),
     samples=lambda draw: [call(draw(2, 3, 2), 1), call(draw(2, 2, 3), 0)],
 )

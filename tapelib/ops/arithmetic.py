@@ -12,6 +12,7 @@ from tapelib.core.overrides import UFUNCS
 from tapelib.core.tensor import Tensor
 from tapelib.ops.batching import broadcasting_rule
 from tapelib.ops.declare import constant_valued, elementwise, linear
+from tapelib.ops.results.basic import by_values, each_element
 from tapelib.ops.rules import Reciprocal, conjugate
 from tapelib.ops.table import NONZERO, POSITIVE, REALS, Domain, broadcasting
 from tapelib.ops.zero_wins import times
@@ -133,7 +134,7 @@ def _share_of_maximum(x: Array, y: Array) -> Array:
     return np.where(x == y, 0.5, np.where((x != x) | (y != y), np.nan, share))[()]
 
 
-_share = constant_valued(_share_of_maximum, 2)
+_share = constant_valued(_share_of_maximum, 2, result=by_values("biu", each_element()))
 
 
 def _share_among_numbers(share: Array, x: Array, y: Array) -> Array:
@@ -161,6 +162,7 @@ UFUNCS[np.conjugate] = linear(
     np.conjugate,
     "x",
     transpose=lambda g: conjugate(g),
+    result=each_element(),
     batch=broadcasting_rule,
     samples=broadcasting(REALS),
 )

@@ -14,9 +14,12 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.ops import arithmetic, shapes
 from tapelib.ops.batching import broadcasting_rule
+from tapelib.ops.registry import register
+from tapelib.ops.results.basic import in_given_dtype
 
 _TRUNCATE = Op("truncate", lambda x, dtype: x.astype(dtype), param_count=1)
 _TRUNCATE.batch = broadcasting_rule
+register(_TRUNCATE, in_given_dtype, 1, ["dtype"])
 
 
 def astype(x: Array, dtype: DTypeLike) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.ops.declare import OpFunction, general
+from tapelib.ops.results.basic import convolved
 from tapelib.ops.rules import Formula, conjugate
 from tapelib.ops.table import call
 from tapelib.ops.zero_wins import has_nan, sum_of_products
@@ -32,6 +33,7 @@ def _declare(name: str, kernel: Formula) -> OpFunction:
             lambda t, y, start, stop: _product(t, y, start, stop),
             lambda t, x, start, stop: _product(x, t, start, stop),
         ),
+        result=convolved(numpys_modes=kernel is _in_numpys_modes),
         batch=None,
         samples=lambda draw: [call(draw(3), draw(5), cut, 7 - cut) for cut in range(3)],
     )

@@ -3,7 +3,8 @@
 Each function here returns the op as a callable, which takes the operands and then the params.
 Given no Tensor it is just the kernel, so rules can call ops without knowing what they hold.
 `tapelib.ops.rules` says how to write the formulas, and `tapelib.ops.batching` has the rules to
-choose from for `batch`, where None means a loop over the examples.
+choose from for `batch`, where None means a loop over the examples. Those for `result`, which
+give the shapes and dtypes of the results, are in `tapelib.ops.results`.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,6 +21,9 @@ from tapelib.core.overrides import OPS, UFUNCS
 from tapelib.core.tensor import Tensor
 from tapelib.ops.batching import BatchRule, broadcasting_rule
 from tapelib.ops.blocks import for_large_arrays
+from tapelib.ops.inference import ResultRule
+from tapelib.ops.registry import register
+from tapelib.ops.results.basic import each_element
 from tapelib.ops.rules import Elementwise, Formula, General, Linear, Reciprocal, Signature
 from tapelib.ops.table import REALS, Domain, Samples, broadcasting, enter
 from tapelib.ops.zero_wins import over, times
@@ -61,13 +65,17 @@ def constant_valued(
     operand_count: int,
     kernel: Formula | None = None,
     batch: BatchRule | None = broadcasting_rule,
+    result: ResultRule | None = None,
+    name: str | None = None,
+    has_effects: bool = False,
 ) -> OpFunction:
     """Declare a function without params whose result carries no derivative, such as `less`.
 
-    It is taken to work element by element, unless `batch` says otherwise.
+    It is taken to work element by element, unless `batch` and `result` say otherwise.
     """
-    op = Op(function.__name__, kernel or function)
-    op.batch = batch
+    op = Op(name or function.__name__, kernel or function)
+    op.batch, op.has_effects = batch, has_effects
+    register(op, result or each_element(), operand_count)
     return _hook_up(function, op, operand_count)
 
 
@@ -77,6 +85,7 @@ def linear(
     signature: str,
     *,
     transpose: Rules,
+    result: ResultRule,
     batch: BatchRule | None,
     samples: Samples,
     real_only: bool = False,
@@ -94,7 +103,7 @@ def linear(
     op.hands_down, op.batch, op.several_outputs = hands_down, batch, several_outputs
     if keeps_shape:
         op.shortcuts = [op.pull(0)]
-    return _declare(op, names, samples, real_only)
+    return _declare(op, names, result, samples, real_only)
 
 
 def general(
@@ -104,6 +113,7 @@ def general(
     *,
     vjp: Rules,
     jvp: Rules,
+    result: ResultRule,
     batch: BatchRule | None,
     samples: Samples,
     common: Formula | None = None,
@@ -121,15 +131,19 @@ def general(
     op.several_outputs, op.batch = several_outputs, batch
     if ufunc is not None:
         _hook_up(ufunc, op, ufunc.nin)
-    return _declare(op, names, samples, real_only)
+    return _declare(op, names, result, samples, real_only)
 
 
 def _each(rules: Rules) -> Sequence[Formula | None]:
     return [rules] if callable(rules) else rules
 
 
-def _declare(op: Op, names: Signature, samples: Samples, real_only: bool) -> OpFunction:
-    function = _callable(op, None if names.variadic else len(names.operands))
+def _declare(
+    op: Op, names: Signature, result: ResultRule, samples: Samples, real_only: bool
+) -> OpFunction:
+    operand_count = None if names.variadic else len(names.operands)
+    register(op, result, operand_count, names.params)
+    function = _callable(op, operand_count)
     enter(op.name, function, samples, real_only)
     return function
 

@@ -13,6 +13,7 @@ from tapelib.ops import shapes
 from tapelib.ops.batching import stacking
 from tapelib.ops.declare import OpFunction, general
 from tapelib.ops.reductions import sum_over
+from tapelib.ops.results.matrices import cofactor_matrices, gufunc
 from tapelib.ops.rules import conjugate
 from tapelib.ops.table import call
 from tapelib.ops.zero_wins import times
@@ -102,6 +103,7 @@ cofactors: OpFunction = general(
         _directions_vjp,
     ),
     jvp=(lambda t, a, directions: _along_one_more(a, directions, t), _directions_jvp),
+    result=cofactor_matrices,
     batch=stacking(2, 3),
     samples=lambda draw: [call(draw(2, 3, 3), draw(2, 1, 3, 3)), call(draw(4, 4), draw(2, 4, 4))],
 )
@@ -117,6 +119,7 @@ det = general(
     "a",
     vjp=lambda g, a: times(shapes.reshape(g, (*g.shape, 1, 1)), conjugate(_slopes(a))),
     jvp=lambda t, a: sum_over(times(t, _slopes(a)), (a.ndim - 2, a.ndim - 1)),
+    result=gufunc("(n,n)->()"),
     batch=stacking(2),
     samples=lambda draw: [call(draw(2, 3, 3)), call(draw(1, 1)), call(draw(3, 1) * draw(1, 3))],
 )

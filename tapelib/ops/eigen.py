@@ -9,6 +9,9 @@ from tapelib.ops.declare import constant_valued, general
 from tapelib.ops.linalg import inverse_or_nan
 from tapelib.ops.logic import where
 from tapelib.ops.matmul import adjoint, product
+from tapelib.ops.results.basic import by_values
+from tapelib.ops.results.matrices import gufunc, like_first
+from tapelib.ops.results.params import TRIANGLE
 from tapelib.ops.rules import conjugate
 from tapelib.ops.spectra import overlaps, scaled
 from tapelib.ops.table import Call, Draw, call
@@ -63,6 +66,7 @@ eigh = general(
     vjp=_eigh_vjp,
     jvp=_eigh_jvp,
     several_outputs=True,
+    result=gufunc("(n,n)->(n),(n,n)", TRIANGLE),
     batch=stacking(2),
     samples=_hermitian_samples,
 )
@@ -86,6 +90,7 @@ eigvalsh = general(
     "a; triangle",
     vjp=_eigvalsh_vjp,
     jvp=_eigvalsh_jvp,
+    result=gufunc("(n,n)->(n)", TRIANGLE),
     batch=stacking(2),
     samples=_hermitian_samples,
 )
@@ -98,7 +103,9 @@ def _largest_real_entries(v: Array) -> Array:
     return best & (np.cumsum(best, -2) == 1)
 
 
-_pivots = constant_valued(_largest_real_entries, 1, batch=stacking(2))
+_pivots = constant_valued(
+    _largest_real_entries, 1, batch=stacking(2), result=gufunc("(m,n)->(m,n)")
+)
 
 
 def _left_vectors(v: Array) -> Array:
@@ -151,6 +158,7 @@ eig = general(
     vjp=_eig_vjp,
     jvp=_eig_jvp,
     several_outputs=True,
+    result=by_values("biuf", gufunc("(n,n)->(n),(n,n)")),
     batch=stacking(2),
     samples=general_samples,
 )
@@ -171,6 +179,7 @@ checked_vectors = general(
     "v, degenerate",
     vjp=(_checked_cotangent, None),
     jvp=(lambda t: t, None),
+    result=like_first("(m,n),(n)->(m,n)"),
     batch=stacking(2, 1),
     samples=lambda draw: [call(draw(2, 2), np.zeros(2, bool))],
 )

@@ -8,6 +8,7 @@ from tapelib.ops.batching import along_axis
 from tapelib.ops.declare import general
 from tapelib.ops.logic import where
 from tapelib.ops.reductions import Axes, sum_over
+from tapelib.ops.results.basic import reduced
 from tapelib.ops.table import call
 from tapelib.ops.zero_wins import over, times
 
@@ -33,6 +34,7 @@ length = general(
     "x; axes",
     vjp=_vjp,
     jvp=lambda t, x, out, axes: _per_length(np.real(sum_over(times(t, x, True), axes)), out),
+    result=reduced,
     batch=along_axis(0),
     samples=lambda draw: [call(draw(2, 3), (0, 1)), call(draw(2, 3, 2), (1,)), call(draw(), ())],
 )

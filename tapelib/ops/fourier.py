@@ -9,6 +9,7 @@ from tapelib.core.op import Array
 from tapelib.ops import shapes
 from tapelib.ops.batching import along_axis
 from tapelib.ops.declare import OpFunction, linear
+from tapelib.ops.results.basic import transformed
 from tapelib.ops.rules import Formula
 from tapelib.ops.table import call
 
@@ -41,6 +42,7 @@ def _declare(name: str, kernel: Formula, adjoint: Formula, real_only: bool = Fal
             adjoint(g, n, axis, OPPOSITE_NORM[norm]), axis, like
         ),
         real_only=real_only,
+        result=transformed(lambda n: n // 2 + 1 if name == "rfft" else n),
         batch=along_axis(1),
         samples=lambda draw: [
             call(draw(4), 4, 0, "backward"),

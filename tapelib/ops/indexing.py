@@ -22,6 +22,7 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.declare import OpFunction, linear
 from tapelib.ops.index_batching import reading, writing
 from tapelib.ops.logic import where
+from tapelib.ops.results.indexing import selected_part, written_to
 from tapelib.ops.table import Call, Draw, call
 
 _BASIC = frozenset({int, slice, type(None), type(Ellipsis)})
@@ -158,6 +159,7 @@ read_part = linear(
     _read_part,
     "x; window, index, copy",
     transpose=lambda g, window, index: Patch(g, window, index),
+    result=selected_part,
     batch=reading,
     samples=lambda draw: [call(*sample.args[1:]) for sample in _samples(draw)],
 )
@@ -172,6 +174,7 @@ write_part: OpFunction = linear(
         lambda g, window, index: write_part(0, g, window, index, True),
     ),
     hands_down=1,
+    result=written_to(adding=False),
     batch=writing,
     samples=_samples,
 )
@@ -182,6 +185,7 @@ add_part = linear(
     "value, x; window, index, donate",
     transpose=(lambda g, window, index: read_part(g, window, index, True), lambda g: g),
     hands_down=1,
+    result=written_to(adding=True),
     batch=writing,
     samples=_samples,
 )

@@ -12,6 +12,7 @@ from tapelib.ops.declare import OpFunction, general
 from tapelib.ops.indexing import write_part
 from tapelib.ops.matmul import adjoint, product
 from tapelib.ops.reductions import sum_over
+from tapelib.ops.results.matrices import gufunc
 from tapelib.ops.rules import Formula, conjugate
 from tapelib.ops.shapes import matrix_transpose, reshape
 from tapelib.ops.table import Call, Draw, Samples, call
@@ -29,6 +30,7 @@ def _declare_solve(name: str, kernel: Formula) -> OpFunction:
             lambda t, a, out: solve_for_rules(a, -product(t, out)),
             lambda t, a: solve_for_rules(a, t),
         ),
+        result=gufunc("(n,n),(n,k)->(n,k)"),
         batch=solving,
         samples=lambda draw: [
             call(draw.invertible(3, 3), draw(3, 2)),
@@ -55,6 +57,7 @@ def _declare_inverse(name: str, kernel: Formula, samples: Samples) -> OpFunction
         "a",
         vjp=lambda g, out: -product(product(adjoint(out), g), adjoint(out)),
         jvp=lambda t, out: -product(product(out, t), out),
+        result=gufunc("(n,n)->(n,n)"),
         batch=stacking(2),
         samples=samples,
     )
@@ -92,6 +95,7 @@ slogdet = general(
     vjp=_slogdet_vjp,
     jvp=_slogdet_jvp,
     several_outputs=True,
+    result=gufunc("(n,n)->(),()"),
     batch=stacking(2),
     samples=square_samples,
 )
@@ -148,6 +152,7 @@ cholesky = general(
     "a",
     vjp=_cholesky_vjp,
     jvp=_cholesky_jvp,
+    result=gufunc("(n,n)->(n,n)"),
     batch=stacking(2),
     samples=lambda draw: [
         call(draw.positive_definite(3, 3)),

@@ -6,6 +6,7 @@ import numpy as np
 
 from tapelib.ops.batching import broadcasting_rule
 from tapelib.ops.declare import OpFunction, constant_valued, linear
+from tapelib.ops.results.basic import each_element
 from tapelib.ops.table import call
 
 for _ufunc, _kernel in (
@@ -33,6 +34,7 @@ where: OpFunction = linear(
         lambda g, condition: where(condition, g, 0),
         lambda g, condition: where(condition, 0, g),
     ),
+    result=each_element(),
     batch=broadcasting_rule,
     samples=lambda draw: [
         call(draw.mask(2, 3), draw(2, 3), draw(3)),

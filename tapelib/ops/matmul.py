@@ -8,6 +8,7 @@ from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.ops.batching import Batch, in_a_loop
 from tapelib.ops.declare import OpFunction, general
+from tapelib.ops.results.matrices import matrix_product
 from tapelib.ops.rules import Formula, conjugate
 from tapelib.ops.shapes import matrix_transpose, reshape, stack
 from tapelib.ops.table import call
@@ -108,6 +109,7 @@ def _declare(name: str, kernel: Formula, ufunc: np.ufunc | None = None) -> OpFun
         vjp=(_left_share, _right_share),
         jvp=(lambda t, y: product(t, y), lambda t, x: product(x, t)),
         ufunc=ufunc,
+        result=matrix_product,
         batch=_products,
         samples=lambda draw: [
             call(draw(*left), draw(*right))

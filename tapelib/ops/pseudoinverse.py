@@ -13,6 +13,8 @@ from tapelib.core.op import Array
 from tapelib.ops import spectra
 from tapelib.ops.declare import OpFunction, general
 from tapelib.ops.matmul import adjoint, product
+from tapelib.ops.results.matrices import gufunc
+from tapelib.ops.results.params import FLAG, REAL, optional
 from tapelib.ops.shapes import stop_gradient
 from tapelib.ops.table import call
 
@@ -62,6 +64,7 @@ _with_exchange: OpFunction = spectra.op_for_rules(
     "solve_exchange",
     _solve_exchange,
     "t, kept, dropped, a, rcond, rank",
+    result=gufunc("(m,n),(m,n),(m,n),(m,n),(),()->(m,n)"),
     common=lambda g, kept, dropped, a, rcond, rank: _with_exchange(
         g, kept, dropped, a, rcond, rank
     ),
@@ -117,6 +120,7 @@ pseudoinverse = general(
     "a, rcond, rank; truncating",
     vjp=(_pull, None, None),
     jvp=(_push, None, None),
+    result=gufunc("(m,n),(),()->(n,m)", FLAG),
     batch=None,
     samples=lambda draw: [
         call(draw(2, 4, 2), 1e-15, 2, False),
@@ -158,6 +162,7 @@ least_squares = general(
         lambda t, a, out, truncating: (product(_inverse_used(a, out, truncating), t), 0),
     ),
     several_outputs=True,
+    result=gufunc("(m,n),(m,k)->(n,k),()", optional(REAL), FLAG, stacks=False),
     batch=None,
     samples=lambda draw: [
         call(draw(4, 2), draw(4, 3), None, False),

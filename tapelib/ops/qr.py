@@ -9,6 +9,7 @@ from tapelib.ops.declare import constant_valued, general
 from tapelib.ops.linalg import inverse_or_nan
 from tapelib.ops.logic import where
 from tapelib.ops.matmul import adjoint, product
+from tapelib.ops.results.matrices import gufunc, qr_factors
 from tapelib.ops.table import call
 
 
@@ -19,7 +20,9 @@ def _dependent_columns(r: Array) -> Array:
     return np.logical_or.accumulate(dependent, -1)[..., None, :]
 
 
-_dependent = constant_valued(_dependent_columns, 1, batch=stacking(2))
+_dependent = constant_valued(
+    _dependent_columns, 1, batch=stacking(2), result=gufunc("(n,n)->(1,n)")
+)
 
 
 def _leading_inverse(r: Array) -> Array:
@@ -103,6 +106,7 @@ qr = general(
     vjp=_qr_vjp,
     jvp=_qr_jvp,
     several_outputs=True,
+    result=qr_factors,
     batch=stacking(2),
     samples=lambda draw: [
         call(draw.invertible(3, 3), "reduced"),

@@ -9,6 +9,9 @@ from tapelib.core.op import Array
 from tapelib.ops import shapes
 from tapelib.ops.batching import along_axis, shifted, with_params
 from tapelib.ops.declare import OpFunction, general, linear
+from tapelib.ops.results.basic import reduced, same_shape
+from tapelib.ops.results.params import AXIS
+from tapelib.ops.results.rearranging import spread_out
 from tapelib.ops.rules import Formula, conjugate
 from tapelib.ops.table import Call, Draw, call
 from tapelib.ops.zero_wins import times
@@ -43,6 +46,7 @@ sum_over = linear(
     _sum,
     "x; axes",
     transpose=lambda g, axes, like: spread(g, axes, like.shape),
+    result=reduced,
     batch=along_axis(0),
     samples=lambda draw: [*_samples(draw), *(call(draw(40, 40, 3), (axis,)) for axis in range(3))],
 )
@@ -67,6 +71,7 @@ spread: OpFunction = linear(
     _spread,
     "x; axes, shape",
     transpose=lambda g, axes: sum_over(g, axes),
+    result=spread_out,
     batch=with_params(lambda batch, axes, shape: (shifted(axes), (batch.size, *shape))),
     samples=lambda draw: [call(draw(3), (0, 2), (2, 3, 4)), call(draw(), (0,), (4,))],
 )
@@ -83,7 +88,14 @@ def _reduction(name: str, ufunc: np.ufunc, partials: Formula) -> OpFunction:
         return sum_over(times(t, partials(x, out, axes)), axes)
 
     return general(
-        name, ufunc.reduce, "x; axes", vjp=vjp, jvp=jvp, batch=along_axis(0), samples=_samples
+        name,
+        ufunc.reduce,
+        "x; axes",
+        vjp=vjp,
+        jvp=jvp,
+        result=reduced,
+        batch=along_axis(0),
+        samples=_samples,
     )
 
 
@@ -130,6 +142,7 @@ cumsum: OpFunction = linear(
     np.cumsum,
     "x; axis",
     transpose=lambda g, axis: np.flip(cumsum(np.flip(g, axis), axis), axis),
+    result=same_shape(AXIS),
     batch=along_axis(0),
     samples=lambda draw: [call(draw(2, 4), 1)],
 )

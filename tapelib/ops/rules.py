@@ -22,6 +22,8 @@ from tapelib.core.frames import RULE_FILENAME
 from tapelib.core.op import Array, Op, Pull, Saved
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.ops.batching import broadcasting_rule
+from tapelib.ops.registry import register
+from tapelib.ops.results.basic import each_element
 
 Formula = Callable[..., Any]
 
@@ -177,6 +179,7 @@ class Elementwise(Op):
     ) -> None:
         super().__init__(name, kernel)
         self.batch = broadcasting_rule
+        register(self, each_element(), len(partials))
         signature = Signature("x y z"[: 2 * len(partials)])
         self._reads: list[Collection[int]] = []
         self._pulls: list[Pull | None] = []

@@ -13,6 +13,9 @@ from tapelib.ops.arithmetic import nonzero
 from tapelib.ops.batching import along_axis, stacking
 from tapelib.ops.declare import constant_valued, general
 from tapelib.ops.reductions import cumsum
+from tapelib.ops.results.basic import same_shape
+from tapelib.ops.results.matrices import like_first
+from tapelib.ops.results.params import AXIS, BINARY_UFUNC
 from tapelib.ops.rules import conjugate
 from tapelib.ops.table import NONZERO, call
 from tapelib.ops.zero_wins import over, times
@@ -61,7 +64,9 @@ def _share_of_newcomer(x: Array, out: Array) -> Array:
     return (reached / (seen - outdone)).astype(x.dtype)
 
 
-_newcomers = constant_valued(_share_of_newcomer, 2, batch=stacking(1, 1))
+_newcomers = constant_valued(
+    _share_of_newcomer, 2, batch=stacking(1, 1), result=like_first("(n),(n)->(n)")
+)
 
 
 def _partials(x: Array, out: Array, ufunc: np.ufunc, axis: int) -> tuple[Array, Array]:
@@ -95,6 +100,7 @@ _scan = general(
     "x; ufunc, axis",
     vjp=_pull,
     jvp=_push,
+    result=same_shape(BINARY_UFUNC, AXIS),
     batch=along_axis(1),
     samples=lambda draw: [
         call(draw(7), np.multiply, 0),
@@ -113,6 +119,7 @@ _running_norm = general(
         np.flip(cumsum(np.flip(over(g, nonzero(out)), axis), axis), axis), x
     ),
     jvp=lambda t, x, out, axis: over(cumsum(times(t, x), axis), nonzero(out)),
+    result=same_shape(AXIS),
     batch=along_axis(0),
     samples=lambda draw: [call(draw(2, 3, domain=NONZERO), 1)],
     real_only=True,

@@ -11,6 +11,8 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.ops.batching import broadcasting_rule
 from tapelib.ops.declare import OpFunction, general
+from tapelib.ops.results.basic import each_element
+from tapelib.ops.results.params import DERIVATIVE_ORDER
 from tapelib.ops.table import Domain, call
 from tapelib.ops.zero_wins import times
 
@@ -30,6 +32,7 @@ def _with_derivatives(
         "x; order",
         vjp=lambda g, x, order: times(g, op(x, order + 1), True),
         jvp=lambda t, x, order: times(t, op(x, order + 1)),
+        result=each_element(DERIVATIVE_ORDER),
         batch=broadcasting_rule,
         samples=lambda draw: [call(draw(4, domain=Domain(-1.2, 1.2)), n) for n in range(3)],
         real_only=real_only,

@@ -13,6 +13,17 @@ from tapelib.core.keys import Shape
 from tapelib.core.op import Array
 from tapelib.ops.batching import Batch, along_axis, broadcasting_rule, shifted, with_params
 from tapelib.ops.declare import OpFunction, constant_valued, elementwise, linear
+from tapelib.ops.results.basic import in_given_dtype, same_type
+from tapelib.ops.results.params import MEMORY_ORDER
+from tapelib.ops.results.rearranging import (
+    concatenated,
+    each_row,
+    in_given_shape,
+    reshaped,
+    rolled,
+    stacked_up,
+    transposed,
+)
 from tapelib.ops.table import call
 
 
@@ -39,6 +50,7 @@ reshape: OpFunction = linear(
     lambda x, shape: x.reshape(shape),
     "x; shape",
     transpose=lambda g, like: reshape(g, like.shape),
+    result=reshaped,
     batch=with_params(lambda batch, shape: ((batch.size, *_resolved(batch.shape(0), shape)),)),
     samples=lambda draw: [call(draw(2, 3), (3, -1)), call(draw(1), ())],
 )
@@ -48,6 +60,7 @@ transpose: OpFunction = linear(
     lambda x, axes: x.transpose(axes),
     "x; axes",
     transpose=lambda g, axes: transpose(g, inverse_permutation(axes)),
+    result=transposed,
     batch=with_params(lambda batch, axes: ((0, *shifted(axes)),)),
     samples=lambda draw: [call(draw(2, 3, 4), (1, 2, 0))],
 )
@@ -70,6 +83,7 @@ broadcast_to = linear(
     np.broadcast_to,
     "x; shape",
     transpose=lambda g: g,
+    result=in_given_shape,
     batch=_broadcast_examples,
     samples=lambda draw: [call(draw(3, 1), (2, 3, 4))],
 )
@@ -79,6 +93,7 @@ cast = linear(
     lambda x, dtype: x.astype(dtype),
     "x; dtype",
     transpose=lambda g: g,
+    result=in_given_dtype,
     batch=broadcasting_rule,
     samples=lambda draw: [call(draw(3), np.dtype(complex))],
 )
@@ -88,6 +103,7 @@ copy = linear(
     lambda x, order: np.array(x, order=order),
     "x; order",
     transpose=lambda g: g,
+    result=same_type(MEMORY_ORDER),
     batch=broadcasting_rule,
     samples=lambda draw: [call(draw(2, 3), "F"), call(draw(), "C")],
 )
@@ -105,6 +121,7 @@ _concatenate = linear(
     transpose=lambda g, axis, bounds, position: g[
         along(axis, slice(bounds[position], bounds[position + 1]))
     ],
+    result=concatenated,
     batch=along_axis(0),
     samples=lambda draw: [call(draw(2, 1), draw(2, 0), draw(2, 3), 1, (0, 1, 1, 4))],
 )
@@ -128,6 +145,7 @@ stack = linear(
     _stack,
     "*arrays; axis",
     transpose=lambda g, axis, position: g[along(axis, position) if axis else position],
+    result=stacked_up,
     batch=along_axis(0),
     samples=lambda draw: [call(draw(2), draw(2), draw(2), 1), call(draw(), draw(), 0)],
 )
@@ -138,6 +156,7 @@ unstack = linear(
     tuple,
     "x",
     transpose=lambda g: stack(*g, 0),
+    result=each_row,
     batch=lambda batch: batch.run(
         transpose(batch.operands[0], (1, 0, *range(2, 1 + len(batch.shape(0)))))
     ),
@@ -166,6 +185,7 @@ roll: OpFunction = linear(
     "x; shift, axis",
     transpose=lambda g, shift, axis: roll(g, -shift, axis),
     keeps_shape=True,
+    result=rolled,
     batch=along_axis(1),
     samples=lambda draw: [call(draw(2, 5), 7, 1), call(draw(0), 1, 0)],
 )

@@ -18,9 +18,12 @@ from tapelib.core.tensor import Tensor
 from tapelib.ops import shapes
 from tapelib.ops.batching import BatchRule, stacking, with_params
 from tapelib.ops.declare import OpFunction, constant_valued
+from tapelib.ops.inference import ResultRule
 from tapelib.ops.logic import where
 from tapelib.ops.matmul import adjoint, product
 from tapelib.ops.reductions import sum_over
+from tapelib.ops.registry import register
+from tapelib.ops.results.matrices import flags_beside_spectrum, gufunc
 from tapelib.ops.rules import Elementwise, Formula, General, Signature, conjugate
 from tapelib.ops.zero_wins import has_nan, over, times
 
@@ -37,7 +40,9 @@ def _negligible(values: Array, spectrum: Array) -> Array:
 
 
 # Which `values` cannot be told from zero, beside the largest of their matrix's `spectrum`.
-negligible = constant_valued(_negligible, 2, batch=with_params(lambda batch: ()))
+negligible = constant_valued(
+    _negligible, 2, batch=with_params(lambda batch: ()), result=flags_beside_spectrum
+)
 
 
 def _gaps(w: Array) -> Array:
@@ -136,6 +141,7 @@ def op_for_rules(
     kernel: Formula,
     signature: str,
     *,
+    result: ResultRule,
     common: Formula,
     vjp: Sequence[Formula | None],
     jvp: Sequence[Formula | None],
@@ -148,6 +154,7 @@ def op_for_rules(
     """
     op = General(name, kernel, Signature(signature), vjp, jvp, common)
     op.batch = batch
+    register(op, result, len(vjp))
     return partial(apply, op)
 
 
@@ -174,6 +181,7 @@ resolve: OpFunction = op_for_rules(
     "resolve",
     _resolve,
     "x, h, w, v, tied",
+    result=gufunc("(n,k),(n,n),(k),(n,k),(k,k)->(n,k)"),
     batch=stacking(2, 2, 1, 2, 2),
     common=lambda g, h, w, v, tied: (g, resolve(g, h, w, v, tied)),
     vjp=(

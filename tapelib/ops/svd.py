@@ -12,6 +12,7 @@ from tapelib.ops.batching import stacking
 from tapelib.ops.declare import constant_valued, general
 from tapelib.ops.logic import where
 from tapelib.ops.matmul import adjoint, product
+from tapelib.ops.results.matrices import gufunc, svd_factors
 from tapelib.ops.spectra import overlaps, scaled
 from tapelib.ops.table import Call, Draw, call
 from tapelib.ops.zero_wins import over, times
@@ -22,7 +23,7 @@ def _largest_or_one(s: Array) -> Array:
     return np.where(largest > 0, largest, 1)
 
 
-_scale_of = constant_valued(_largest_or_one, 1, batch=stacking(1))
+_scale_of = constant_valued(_largest_or_one, 1, batch=stacking(1), result=gufunc("(n)->(1)"))
 
 
 class _Factors:
@@ -149,6 +150,7 @@ svd = general(
     vjp=_svd_vjp,
     jvp=_svd_jvp,
     several_outputs=True,
+    result=svd_factors,
     batch=stacking(2),
     samples=samples,
 )
@@ -170,6 +172,7 @@ singular_values = general(
     "a",
     vjp=_values_vjp,
     jvp=_values_jvp,
+    result=gufunc("(m,n)->(min)"),
     batch=stacking(2),
     samples=lambda draw: [call(draw(3, 3)), call(draw(2, 2, 4))],
 )

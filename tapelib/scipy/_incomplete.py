@@ -13,6 +13,8 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.ops.batching import broadcasting_rule
 from tapelib.ops.declare import OpFunction, general
+from tapelib.ops.results.basic import each_element
+from tapelib.ops.results.params import DERIVATIVE_ORDER
 from tapelib.ops.rules import Reciprocal
 from tapelib.ops.table import POSITIVE, Domain, call
 from tapelib.ops.zero_wins import over, times
@@ -94,6 +96,7 @@ _gamma_tail: OpFunction = general(
     "a, x; power",
     vjp=(_gamma_tail_by_a, _gamma_tail_by_x),
     jvp=(_gamma_tail_by_a, _gamma_tail_by_x),
+    result=each_element(DERIVATIVE_ORDER),
     batch=broadcasting_rule,
     samples=lambda draw: [call(draw(2, 1, domain=POSITIVE), draw(3, domain=POSITIVE) * 2, 1)],
     real_only=True,
@@ -183,6 +186,7 @@ _beta_tail: OpFunction = general(
     "a, b, x; m, n",
     vjp=(_beta_tail_by_shape, _beta_tail_by_shape, _beta_tail_by_x),
     jvp=(_beta_tail_by_shape, _beta_tail_by_shape, _beta_tail_by_x),
+    result=each_element(DERIVATIVE_ORDER, DERIVATIVE_ORDER),
     batch=broadcasting_rule,
     samples=lambda draw: [call(draw(2, 1) + 3, draw() + 3, draw(3, domain=PROBABILITIES), 1, 1)],
     real_only=True,

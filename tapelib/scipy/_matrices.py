@@ -13,6 +13,8 @@ from tapelib.numpy._declare import unsupported
 from tapelib.ops.casting import astype
 from tapelib.ops.indexing import write_part
 from tapelib.ops.matmul import adjoint
+from tapelib.ops.registry import register
+from tapelib.ops.results.matrices import signs_of_vectors
 from tapelib.ops.rules import conjugate
 from tapelib.ops.table import Call, Draw, call
 from tapelib.scipy import _matrix_ops
@@ -103,6 +105,7 @@ def _signs_kernel(vectors: Array, a: Array, b: Array, options: tuple[Any, ...]) 
 
 # NumPy and SciPy call different LAPACK routines, which choose the signs of eigenvectors apart.
 _SIGNS_OF_SCIPY = Op("scipy.linalg.eigenvector_signs", _signs_kernel, param_count=1)
+register(_SIGNS_OF_SCIPY, signs_of_vectors, 3, ["options"])
 
 
 def _standard_form(a: Array, b: Array, lower: bool) -> tuple[Array, Array]:

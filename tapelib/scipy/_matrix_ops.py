@@ -16,6 +16,9 @@ from tapelib.ops.batching import solving, stacking
 from tapelib.ops.declare import OpFunction, general, linear
 from tapelib.ops.linalg import square_samples
 from tapelib.ops.matmul import adjoint, product
+from tapelib.ops.results.basic import by_values
+from tapelib.ops.results.matrices import banded_solution, gufunc, like_first
+from tapelib.ops.results.params import FLAG
 from tapelib.ops.rules import Formula, conjugate
 from tapelib.ops.table import Call, Draw, call
 from tapelib.ops.zero_wins import has_nan, times
@@ -72,6 +75,7 @@ solve_triangle: OpFunction = general(
         ),
         lambda t, a, lower, unit: solve_triangle(a, t, lower, unit, True),
     ),
+    result=gufunc("(n,n),(n,k)->(n,k)", FLAG, FLAG, FLAG),
     batch=solving,
     samples=lambda draw: [
         call(draw.invertible(3, 3), draw(3, 2), True, False, False),
@@ -97,6 +101,7 @@ swap_rows: OpFunction = linear(
     _swap_rows_kernel,
     "x, pivots; undo",
     transpose=(lambda g, pivots, undo: swap_rows(g, pivots, not undo), None),
+    result=like_first("(n,k),(n)->(n,k)", FLAG),
     batch=stacking(2, 1),
     samples=lambda draw: [call(draw(3, 2), np.array([[2, 2, 2], [1, 2, 2]]), False)],
 )
@@ -141,6 +146,7 @@ lu = general(
     vjp=_lu_vjp,
     jvp=_lu_jvp,
     several_outputs=True,
+    result=gufunc("(n,n)->(n,n),(n)"),
     batch=stacking(2),
     samples=pivoting_samples,
 )
@@ -194,6 +200,7 @@ solve_bands: OpFunction = general(
         ),
         lambda t, bands, below, above: solve_bands(bands, t, below, above, True),
     ),
+    result=banded_solution,
     batch=solving,
     samples=lambda draw: [
         call(banded_matrix(draw, 2, 1, 5), draw(5, 2), 2, 1, False),
@@ -229,6 +236,7 @@ sylvester: OpFunction = general(
         lambda t, a, b, out: sylvester(a, b, -product(out, t)),
         lambda t, a, b: sylvester(a, b, t),
     ),
+    result=gufunc("(m,m),(n,n),(m,n)->(m,n)"),
     batch=stacking(2, 2, 2),
     samples=lambda draw: [call(draw.invertible(2, 3, 3), draw.invertible(2, 2), draw(3, 2))],
 )
@@ -240,6 +248,7 @@ square_root = general(
     "a",
     vjp=lambda g, out: sylvester(adjoint(out), adjoint(out), g),
     jvp=lambda t, out: sylvester(out, out, t),
+    result=by_values("biuf", gufunc("(n,n)->(n,n)")),
     batch=None,
     samples=lambda draw: square_samples(draw)[:1],
 )
@@ -276,6 +285,7 @@ _expm_slope: OpFunction = general(
         lambda t, a, direction: _expm_curvature(a, direction, t),
         lambda t, a: _expm_slope(a, t),
     ),
+    result=gufunc("(n,n),(n,n)->(n,n)"),
     batch=stacking(2, 2),
     samples=lambda draw: [call(draw(2, 2, 2), draw(2, 2, 2))],
 )
@@ -286,6 +296,7 @@ exponential = general(
     "a",
     vjp=lambda g, a: _expm_slope(adjoint(a), g),
     jvp=lambda t, a: _expm_slope(a, t),
+    result=gufunc("(n,n)->(n,n)"),
     batch=stacking(2),
     samples=lambda draw: [call(draw(3, 3) / 2), call(draw(2, 2, 2) / 2)],
 )

@@ -11,6 +11,7 @@ from tapelib.errors import InvalidValueError
 from tapelib.numpy._declare import unsupported
 from tapelib.ops import linalg, shapes
 from tapelib.ops.declare import constant_valued
+from tapelib.ops.results.matrices import gufunc
 from tapelib.ops.table import Call, Draw, call
 from tapelib.scipy._distribution import Distribution, Frozen, double
 from tapelib.scipy._matrix_ops import solve_triangle
@@ -23,7 +24,13 @@ def _has_full_rank(cov: Array) -> Array:
     return values[0] > 1e6 * np.finfo(float).eps * values[-1]
 
 
-_full_rank = constant_valued(_has_full_rank, 1, batch=None)
+_full_rank = constant_valued(
+    _has_full_rank,
+    1,
+    batch=None,
+    result=gufunc("(n,n)->()", stacks=False),
+    name="scipy.stats.has_full_rank",
+)
 
 
 def _parameters(mean: Any, cov: Any) -> tuple[Array, Array]:

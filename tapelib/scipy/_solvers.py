@@ -16,6 +16,7 @@ from tapelib.ops import linalg, shapes
 from tapelib.ops.casting import astype
 from tapelib.ops.declare import constant_valued
 from tapelib.ops.matmul import adjoint
+from tapelib.ops.results.basic import same_type
 from tapelib.ops.table import Call, Draw, call
 from tapelib.scipy import _matrix_ops
 from tapelib.scipy._declare import version_of
@@ -28,7 +29,9 @@ def _require_finite(x: Array) -> Array:
     return x
 
 
-_check_finite = constant_valued(_require_finite, 1)
+_check_finite = constant_valued(
+    _require_finite, 1, result=same_type(), name="scipy.linalg.require_finite", has_effects=True
+)
 
 
 def checked(x: Any, check_finite: bool) -> Array:

@@ -11,6 +11,7 @@ from tapelib.core.operands import as_operand
 from tapelib.numpy._namespace import Ufunc
 from tapelib.ops.batching import broadcasting_rule
 from tapelib.ops.declare import OpFunction, elementwise, general
+from tapelib.ops.results.basic import each_element
 from tapelib.ops.rules import Formula, Reciprocal
 from tapelib.ops.table import REALS, Domain, broadcasting
 from tapelib.ops.zero_wins import times
@@ -91,6 +92,7 @@ def ufunc_of_several(name: str, slopes: Formula, domain: Domain = REALS) -> None
         ),
         jvp=lambda t, x, out: [times(t, slope) for slope in slopes(x, out)],
         several_outputs=True,
+        result=each_element(outputs=function.nout),
         batch=broadcasting_rule,
         samples=broadcasting(domain),
     )

@@ -1,0 +1,1 @@
+"""The rules to choose from for an op's `result`. `tapelib.ops.inference` applies them."""
