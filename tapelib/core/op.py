@@ -65,6 +65,8 @@ class Op:
     # How to run it on many examples at once; see `tapelib.ops.batching`. None means in a loop.
     batch: Callable[[Any], Any] | None = None
     reach: Reach | None = None
+    # infer(operands, params) gives the types of its results; see `tapelib.ops.inference`.
+    infer: Callable[[Sequence[Any], Params], tuple[Any, ...]] | None = None
     # Takes the place of `Batcher.process` for an op that needs to know the batcher itself.
     meets_batcher: Callable[..., Any] | None = None
 
