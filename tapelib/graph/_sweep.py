@@ -1,0 +1,121 @@
+"""One walk over a body, which offers each node to local rewrites and collects what is left.
+
+A rewrite sees a node whose inputs have been rewritten already, so a chain of any length is
+simplified by looking one step back.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+
+from tapelib.core.op import Array
+from tapelib.core.operands import PYTHON_SCALARS
+from tapelib.graph._constants import Constants
+from tapelib.graph.ir import CONSTANT, PARAMETER, Body, Node, bodies_in, constant
+from tapelib.ops.inference import ArrayType
+
+# None keeps the node. A node takes its place, with the same outputs, and is offered to the
+# rewrites in turn: it must be simpler. A list has the values to use in place of its outputs.
+Outcome = Node | list[int] | None
+Rewrite = Callable[[Node, "Sweep"], Outcome]
+
+
+class Sweep:
+    def __init__(self, body: Body, rewrites: Sequence[Rewrite]) -> None:
+        self.constants = Constants()
+        self.producers: dict[int, Node] = {}
+        self.types: dict[int, ArrayType] = {}
+        self._body, self._rewrites = body, rewrites
+        self._nodes: list[Node] = []
+        self._replaced: dict[int, int] = {}
+        self._suffixes: dict[str, int] = {}
+
+    def run(self) -> Body:
+        """The new body, or the old one if no rewrite applied."""
+        replaced = self._replaced
+        for node in self._body.nodes:
+            if not replaced.keys().isdisjoint(node.inputs):
+                node = Node(node.op, tuple([replaced.get(v, v) for v in node.inputs]), *node[2:])
+            self.add(node)
+        outputs = tuple(replaced.get(v, v) for v in self._body.outputs)
+        return changed_to(self._body, self._nodes, outputs)
+
+    def add(self, node: Node) -> None:
+        """Rewrite the node, and keep what comes of it."""
+        pending = () if node.op is PARAMETER or has_effects(node) else self._rewrites
+        while pending:
+            for rewrite in pending:
+                if (outcome := rewrite(node, self)) is not None:
+                    break
+            else:
+                break
+            if isinstance(outcome, list):
+                self._replaced.update(zip(node.outputs, outcome, strict=True))
+                return
+            node = outcome
+        self.keep(node)
+
+    def keep(self, node: Node) -> None:
+        self._nodes.append(node)
+        for place, value in enumerate(node.outputs):
+            self.producers[value] = node
+            self.types[value] = node.types[place]
+
+    def add_constant(self, array: Array, user: Node) -> int:
+        node = constant(array, self.fresh_name(user.name))._replace(device=user.device)
+        self.add(node)
+        return self._replaced.get(node.outputs[0], node.outputs[0])
+
+    @functools.cached_property
+    def _names(self) -> set[str]:
+        return {node.name for node in self._body.nodes}
+
+    def fresh_name(self, stem: str) -> str:
+        name = stem
+        while name in self._names:
+            self._suffixes[stem] = suffix = self._suffixes.get(stem, 0) + 1
+            name = f"{stem}_{suffix}"
+        self._names.add(name)
+        return name
+
+    def constant(self, value: int) -> Array | None:
+        node = self.producers[value]
+        return node.params[0] if node.op is CONSTANT else None
+
+    def is_weak(self, value: int) -> bool:
+        """Whether it is a Python number, which takes on the dtype of the other operand."""
+        return type(self.constant(value)) in PYTHON_SCALARS
+
+    def fill(self, value: int) -> Array | None:
+        """The number that every element is known to be, if there is one."""
+        node = self.producers[value]
+        if node.op.name in ("spread", "broadcast_to") and not node.op.custom:
+            node = self.producers[node.inputs[0]]
+        return self.constants.fill(node.params[0]) if node.op is CONSTANT else None
+
+
+def changed_to(body: Body, nodes: Sequence[Node], outputs: tuple[int, ...]) -> Body:
+    """A body of these nodes. If nothing differs it is `body`, which keeps its cache."""
+    same = len(nodes) == len(body.nodes) and all(map(operator.is_, nodes, body.nodes))
+    return body if same and outputs == body.outputs else Body(tuple(nodes), outputs)
+
+
+def has_effects(node: Node) -> bool:
+    return node.op.has_effects or (bool(node.params) and _holds(node, "has_effects"))
+
+
+def is_custom(node: Node) -> bool:
+    return node.op.custom or (bool(node.params) and _holds(node, "custom"))
+
+
+def _holds(node: Node, trait: str) -> bool:
+    """Whether an op with this trait is in one of the node's bodies, at any depth."""
+    if node.op is CONSTANT:
+        return False
+    for body in bodies_in(node.params):
+        key = ("holds", trait)
+        if key not in body.cache:
+            body.cache[key] = any(getattr(n.op, trait) or _holds(n, trait) for n in body.nodes)
+        if body.cache[key]:
+            return True
+    return False
