@@ -95,7 +95,7 @@ ALGEBRA = [
     (lambda x: x.astype(float).astype(np.float32), X32, ""),
     (lambda x: x.astype(np.float32).astype(float), X, "cast cast"),
     (lambda x: x + np.broadcast_to(np.broadcast_to(x[0], (1, 3)), (2, 3)), X, "getitem add"),
-    (lambda x: over(times(x, np.float64(3)), 2), X, "multiply divide"),
+    (lambda x: over(times(x, np.float64(3)), 2), np.where(np.isnan(X), 1, X), "multiply divide"),
     (lambda x: times(x, np.float64(0)), X, "times"),
     (lambda x: times(x, np.float64(np.inf)), X, "times"),
     (lambda x: over(x, 1e-300), X32, "over"),

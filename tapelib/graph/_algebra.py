@@ -14,22 +14,34 @@ from tapelib.core.overrides import OPS
 from tapelib.graph._sweep import Outcome, Rewrite, Sweep
 from tapelib.graph.ir import Node
 
-_RULES: dict[str, list[Rewrite]] = {}
+# By the type of a node, and the type of the producer of one of its inputs or "" for any.
+_RULES: dict[str, dict[str, list[Rewrite]]] = {}
+_FILLED = "constant spread broadcast_to"
 _PRODUCTS, _QUOTIENTS, _SUMS = "multiply times", "divide over", "add subtract"
 
 
 def algebra(node: Node, sweep: Sweep) -> Outcome:
+    rules = _RULES.get(node.op.name)
     # A user's op may have any name.
-    for rule in () if node.op.custom else _RULES.get(node.op.name, ()):
+    if rules is None or node.op.custom:
+        return None
+    candidates = rules.get("", [])
+    for value in node.inputs:
+        if (producer := sweep.producers[value].op.name) in rules:
+            candidates = candidates + rules[producer]
+    for rule in candidates:
         if (outcome := rule(node, sweep)) is not None:
             return outcome
     return None
 
 
-def _rule(*op_types: str) -> Callable[[Rewrite], Rewrite]:
+def _rule(*op_types: str, after: str = "") -> Callable[[Rewrite], Rewrite]:
+    """Try a rule on these ops. `after` saves time: one of those must have given an input."""
+
     def enter(rule: Rewrite) -> Rewrite:
         for op_type in " ".join(op_types).split():
-            _RULES.setdefault(op_type, []).append(rule)
+            for producer in after.split() or [""]:
+                _RULES.setdefault(op_type, {}).setdefault(producer, []).append(rule)
         return rule
 
     return enter
@@ -108,7 +120,7 @@ def _whole_slice(node: Node, sweep: Sweep) -> Outcome:
     return _just(node.inputs[0], node, sweep) if window is None and forwards else None
 
 
-@_rule("getitem")
+@_rule("getitem", after="stack")
 def _row_of_stack(node: Node, sweep: Sweep) -> Outcome:
     window, index, _ = node.params
     stack = _source(node.inputs[0], "stack", node, sweep)
@@ -118,7 +130,7 @@ def _row_of_stack(node: Node, sweep: Sweep) -> Outcome:
     return _just(rows[index], node, sweep) if -len(rows) <= index < len(rows) else None
 
 
-@_rule(_SUMS)
+@_rule(_SUMS, after="negative")
 def _sum_with_negative(node: Node, sweep: Sweep) -> Outcome:
     x, y = node.inputs
     adds = node.op.name == "add"
@@ -129,7 +141,7 @@ def _sum_with_negative(node: Node, sweep: Sweep) -> Outcome:
     return None
 
 
-@_rule(_SUMS, _PRODUCTS, _QUOTIENTS)
+@_rule(_SUMS, _PRODUCTS, _QUOTIENTS, after=_FILLED)
 def _neutral_operand(node: Node, sweep: Sweep) -> Outcome:
     name, kind = node.op.name, node.types[0].dtype.kind
     for place in (1, 0) if name in ("add", "multiply", "times") else (1,):
@@ -148,7 +160,7 @@ def _neutral_operand(node: Node, sweep: Sweep) -> Outcome:
     return None
 
 
-@_rule(_SUMS, _PRODUCTS, _QUOTIENTS)
+@_rule(_SUMS, _PRODUCTS, _QUOTIENTS, after="spread broadcast_to")
 def _needless_broadcast(node: Node, sweep: Sweep) -> Outcome:
     """Leave it to the op to repeat an operand, if the other one has the full shape."""
     (shape, dtype), (x, y) = node.types[0], node.inputs
@@ -171,7 +183,7 @@ def _unrepeated(value: int, user: Node, sweep: Sweep) -> int | None:
     return repeat.inputs[0] if sorted(axes) == list(range(len(axes))) else None
 
 
-@_rule("times over")
+@_rule("times over", after=_FILLED)
 def _no_zero_to_win(node: Node, sweep: Sweep) -> Outcome:
     """A product gives NaN from a zero only with an inf or NaN, and a quotient also with a zero."""
     dtype = node.types[0].dtype
@@ -194,7 +206,7 @@ def _limits(dtype: np.dtype[np.floating]) -> tuple[float, float]:
     return float(info.smallest_normal), float(info.max)
 
 
-@_rule("multiply divide")
+@_rule("multiply divide", after="negative")
 def _signs_cancel(node: Node, sweep: Sweep) -> Outcome:
     """`-x * -y` is `x * y`, and `-x * 2.0` is `x * -2.0`."""
     if node.types[0].dtype.kind != "f":

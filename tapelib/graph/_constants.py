@@ -1,5 +1,6 @@
 """Comparing constants and params bit for bit, without reading a large array again and again."""
 
+import struct
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,6 +13,7 @@ _SAMPLE = 64
 # An array is compared in full with at most this many others, which keeps the time linear.
 _RIVALS = 4
 _EXACT = frozenset({int, str, type(None), type(Ellipsis)})
+_bits_of_float = struct.Struct("d").pack
 
 
 def stored(array: NDArray[Any]) -> NDArray[Any]:
@@ -36,11 +38,13 @@ class Constants:
         kind = type(param)
         if kind in _EXACT:
             return param
+        if kind is float:
+            return kind, _bits_of_float(param)
         if isinstance(param, tuple):
             return (kind, *map(self.key, param))
         if kind is slice:
             return (kind, *map(self.key, (param.start, param.stop, param.step)))
-        if kind in (bool, float, complex) or isinstance(param, np.generic):
+        if kind in (bool, complex) or isinstance(param, np.generic):
             return kind, np.asarray(param).tobytes()
         if isinstance(param, np.dtype):
             return kind, param

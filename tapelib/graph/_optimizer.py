@@ -11,7 +11,7 @@ from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.graph._algebra import algebra
 from tapelib.graph._flags import Flag, Flags, checked_flags
 from tapelib.graph._passes import CommonSubexpressions, ConstantFolding, without_dead_code
-from tapelib.graph._sweep import Rewrite, Sweep, changed_to
+from tapelib.graph._sweep import Rewrite, Sweep, changed_to, holds_bodies
 from tapelib.graph._user_rewrites import NodeView, UserRewrite
 from tapelib.graph.ir import Body, Node, bodies_in, with_bodies
 
@@ -140,7 +140,7 @@ class _Optimizer:
 
     def _optimised(self, body: Body, default: str) -> Body:
         body = self._pruned(body)
-        nodes = [self._inside(node, default) if node.params else node for node in body.nodes]
+        nodes = [self._inside(node, default) if holds_bodies(node) else node for node in body.nodes]
         body = self._simplified(changed_to(body, nodes, body.outputs))
         for plugin in self._plugins:
             devices = {d for d in _devices(body) if _type_of(d, default) == plugin.device_type}
@@ -150,8 +150,6 @@ class _Optimizer:
         return body
 
     def _inside(self, node: Node, default: str) -> Node:
-        if not any(bodies_in(node.params)):
-            return node
         # What a node holds runs where the node does, unless it names a device.
         inherited = _type_of(node.device, default)
         if all(self.run(body, inherited) is body for body in bodies_in(node.params)):

@@ -13,8 +13,8 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.graph._constants import stored
-from tapelib.graph._sweep import Outcome, Sweep, changed_to, has_effects, is_custom
-from tapelib.graph.ir import CONSTANT, PARAMETER, Body, Node, bodies_in, type_of
+from tapelib.graph._sweep import Outcome, Sweep, changed_to, has_effects, holds_bodies, is_custom
+from tapelib.graph.ir import CONSTANT, PARAMETER, Body, Node, type_of
 
 # A folded result may have this many elements, or as many as its operands together.
 _SMALL = 4096
@@ -55,7 +55,7 @@ class ConstantFolding:
             if sweep.producers[value].op is not CONSTANT:
                 return None
         # A loop over constants may never end, and may be in a branch that is never taken.
-        if not node.inputs or node.op.custom or any(bodies_in(node.params)):
+        if not node.inputs or node.op.custom or holds_bodies(node):
             return None
         inputs = [sweep.constant(value) for value in node.inputs]
         given = sum(stored(x).size for x in inputs if type(x) is np.ndarray)

@@ -9,6 +9,7 @@ import numpy as np
 from tapelib.core.dot import Digraph, Dot
 from tapelib.core.op import Op
 from tapelib.core.storage import Window
+from tapelib.graph._constants import Constants
 from tapelib.graph.ir import CONSTANT, INDEXING, PARAMETER, Body, Node, bodies_in, type_of
 from tapelib.numpy._names import op_name
 from tapelib.ops.inference import ArrayType
@@ -67,8 +68,10 @@ def _param(param: Any) -> str:
     if isinstance(param, (np.ndarray, np.generic)):
         if not param.ndim:
             return f"{param.dtype}({_elements(param)})"
-        small = 0 < param.size <= _MOST_ELEMENTS
-        return _elements(param) if small else f"<{type_text(type_of(param))}>"
+        if 0 < param.size <= _MOST_ELEMENTS:
+            return _elements(param)
+        fill = Constants().fill(param)
+        return f"<{type_text(type_of(param))}{'' if fill is None else f' of {fill}'}>"
     if type(param) is ArrayType:
         return type_text(param)
     if type(param) is Window:

@@ -100,18 +100,20 @@ def changed_to(body: Body, nodes: Sequence[Node], outputs: tuple[int, ...]) -> B
     return body if same and outputs == body.outputs else Body(tuple(nodes), outputs)
 
 
+def holds_bodies(node: Node) -> bool:
+    return bool(node.params) and node.op is not CONSTANT and any(bodies_in(node.params))
+
+
 def has_effects(node: Node) -> bool:
-    return node.op.has_effects or (bool(node.params) and _holds(node, "has_effects"))
+    return node.op.has_effects or (holds_bodies(node) and _holds(node, "has_effects"))
 
 
 def is_custom(node: Node) -> bool:
-    return node.op.custom or (bool(node.params) and _holds(node, "custom"))
+    return node.op.custom or (holds_bodies(node) and _holds(node, "custom"))
 
 
 def _holds(node: Node, trait: str) -> bool:
     """Whether an op with this trait is in one of the node's bodies, at any depth."""
-    if node.op is CONSTANT:
-        return False
     for body in bodies_in(node.params):
         key = ("holds", trait)
         if key not in body.cache:
