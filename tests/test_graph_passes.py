@@ -132,7 +132,7 @@ def test_dead_code_leaves_parameters_and_effects():
     check.has_effects = True
     inner = body_of(x, node_of(check, [x], "check"))
     nodes = [node_of(check, [x], name) for name in "ab"]
-    nodes += [node_of(holder, [x], name, (inner,)) for name in "cd"]
+    nodes += [node_of(holder, [x], "c", (inner,)), node_of(holder, [x], "d", ((check,),))]
     nodes += [node_of(holder, [x], "e", (body_of(x),)), node_of(op_of(np.sin), [x], "f")]
     body = optimise(Body((x, y, *nodes), x.outputs))
     assert [node.name for node in body.nodes] == [x.name, y.name, *"abcd"]

@@ -35,7 +35,7 @@ class Constants:
 
     def key(self, param: Any) -> Hashable:
         """Equal only for params that no op can tell apart, unlike 0.0 and -0.0, or 1 and True."""
-        kind = type(param)
+        kind: Any = type(param)
         if kind in _EXACT:
             return param
         if kind is float:

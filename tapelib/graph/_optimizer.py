@@ -11,7 +11,7 @@ from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.graph._algebra import algebra
 from tapelib.graph._flags import Flag, Flags, checked_flags
 from tapelib.graph._passes import CommonSubexpressions, ConstantFolding, without_dead_code
-from tapelib.graph._sweep import Rewrite, Sweep, changed_to, holds_bodies
+from tapelib.graph._sweep import Rewrite, Sweep, changed_to, held
 from tapelib.graph._user_rewrites import NodeView, UserRewrite
 from tapelib.graph.ir import Body, Node, bodies_in, with_bodies
 
@@ -106,7 +106,7 @@ def optimise(body: Body, flags: Any = None, device_type: str = "CPU") -> Body:
 def _devices(body: Body) -> set[str | None]:
     # Many nodes may hold one body, and `all_nodes` would go through it for each.
     if "devices" not in body.cache:
-        inner = (_devices(held) for node in body.nodes for held in bodies_in(node.params))
+        inner = (_devices(part) for node in body.nodes for part in bodies_in(node.params))
         body.cache["devices"] = {node.device for node in body.nodes}.union(*inner)
     return body.cache["devices"]
 
@@ -140,7 +140,7 @@ class _Optimizer:
 
     def _optimised(self, body: Body, default: str) -> Body:
         body = self._pruned(body)
-        nodes = [self._inside(node, default) if holds_bodies(node) else node for node in body.nodes]
+        nodes = [self._inside(node, default) if node.params else node for node in body.nodes]
         body = self._simplified(changed_to(body, nodes, body.outputs))
         for plugin in self._plugins:
             devices = {d for d in _devices(body) if _type_of(d, default) == plugin.device_type}
@@ -150,6 +150,8 @@ class _Optimizer:
         return body
 
     def _inside(self, node: Node, default: str) -> Node:
+        if not held(node.params):
+            return node
         # What a node holds runs where the node does, unless it names a device.
         inherited = _type_of(node.device, default)
         if all(self.run(body, inherited) is body for body in bodies_in(node.params)):

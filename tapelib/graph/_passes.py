@@ -13,8 +13,8 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.graph._constants import stored
-from tapelib.graph._sweep import Outcome, Sweep, changed_to, has_effects, holds_bodies, is_custom
-from tapelib.graph.ir import CONSTANT, PARAMETER, Body, Node, type_of
+from tapelib.graph._sweep import Outcome, Sweep, changed_to, has_trait, held, is_fixed
+from tapelib.graph.ir import CONSTANT, Body, Node, type_of
 
 # A folded result may have this many elements, or as many as its operands together.
 _SMALL = 4096
@@ -26,7 +26,7 @@ def without_dead_code(body: Body) -> Body:
     needed = set(body.outputs)
     kept = []
     for node in reversed(body.nodes):
-        if not needed.isdisjoint(node.outputs) or node.op is PARAMETER or has_effects(node):
+        if not needed.isdisjoint(node.outputs) or is_fixed(node):
             needed.update(node.inputs)
             kept.append(node)
     return changed_to(body, kept[::-1], body.outputs)
@@ -39,7 +39,7 @@ class CommonSubexpressions:
         self._seen: dict[Hashable, Node] = {}
 
     def __call__(self, node: Node, sweep: Sweep) -> Outcome:
-        if is_custom(node):
+        if has_trait(node, "custom"):
             return None
         params = node.params and tuple(map(sweep.constants.key, node.params))
         first = self._seen.setdefault((node.op, node.inputs, params, node.device), node)
@@ -55,7 +55,7 @@ class ConstantFolding:
             if sweep.producers[value].op is not CONSTANT:
                 return None
         # A loop over constants may never end, and may be in a branch that is never taken.
-        if not node.inputs or node.op.custom or holds_bodies(node):
+        if not node.inputs or node.op.custom or held(node.params):
             return None
         inputs = [sweep.constant(value) for value in node.inputs]
         given = sum(stored(x).size for x in inputs if type(x) is np.ndarray)

@@ -90,8 +90,9 @@ def _param(param: Any) -> str:
         return repr(param)
     if type(param) is Body:
         return "<body>"
+    name = param.name if isinstance(param, Op) else getattr(param, "__name__", type(param).__name__)
     # The repr of most objects has an address in it, which differs from run to run.
-    return f"<{_printable(str(getattr(param, '__name__', type(param).__name__)))}>"
+    return f"<{_printable(str(name))}>"
 
 
 def _expression(node: Node, inputs: Sequence[str]) -> str:

@@ -7,11 +7,12 @@ simplified by looking one step back.
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from typing import Literal
 
-from tapelib.core.op import Array
+from tapelib.core.op import Array, Op, Params
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.graph._constants import Constants
-from tapelib.graph.ir import CONSTANT, PARAMETER, Body, Node, bodies_in, constant
+from tapelib.graph.ir import CONSTANT, PARAMETER, Body, Node, constant
 from tapelib.ops.inference import ArrayType
 
 # None keeps the node. A node takes its place, with the same outputs, and is offered to the
@@ -42,7 +43,7 @@ class Sweep:
 
     def add(self, node: Node) -> None:
         """Rewrite the node, and keep what comes of it."""
-        pending = () if node.op is PARAMETER or has_effects(node) else self._rewrites
+        pending = () if is_fixed(node) else self._rewrites
         while pending:
             for rewrite in pending:
                 if (outcome := rewrite(node, self)) is not None:
@@ -100,24 +101,29 @@ def changed_to(body: Body, nodes: Sequence[Node], outputs: tuple[int, ...]) -> B
     return body if same and outputs == body.outputs else Body(tuple(nodes), outputs)
 
 
-def holds_bodies(node: Node) -> bool:
-    return bool(node.params) and node.op is not CONSTANT and any(bodies_in(node.params))
+def held(params: Params) -> list[Body | Op]:
+    """The bodies among the params, and the ops, which a node may be the derivative of."""
+    found: list[Body | Op] = []
+    for param in params:
+        if type(param) is tuple:
+            found += held(param)
+        elif isinstance(param, (Body, Op)):
+            found.append(param)
+    return found
 
 
-def has_effects(node: Node) -> bool:
-    return node.op.has_effects or (holds_bodies(node) and _holds(node, "has_effects"))
+def is_fixed(node: Node) -> bool:
+    """Whether every pass must leave the node where it is."""
+    return node.op is PARAMETER or has_trait(node, "has_effects")
 
 
-def is_custom(node: Node) -> bool:
-    return node.op.custom or (holds_bodies(node) and _holds(node, "custom"))
-
-
-def _holds(node: Node, trait: str) -> bool:
-    """Whether an op with this trait is in one of the node's bodies, at any depth."""
-    for body in bodies_in(node.params):
-        key = ("holds", trait)
-        if key not in body.cache:
-            body.cache[key] = any(getattr(n.op, trait) or _holds(n, trait) for n in body.nodes)
-        if body.cache[key]:
+def has_trait(node: Node, trait: Literal["has_effects", "custom"]) -> bool:
+    """Whether its op has the trait, or any that it holds, at any depth."""
+    if getattr(node.op, trait):
+        return True
+    for part in held(node.params) if node.params else ():
+        if isinstance(part, Body) and ("holds", trait) not in part.cache:
+            part.cache["holds", trait] = any(has_trait(inner, trait) for inner in part.nodes)
+        if part.cache["holds", trait] if isinstance(part, Body) else getattr(part, trait):
             return True
     return False
