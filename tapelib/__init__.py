@@ -12,6 +12,7 @@ from tapelib.autodiff.recompute import recompute_grad
 from tapelib.core.overrides import load as _load
 from tapelib.core.tensor import Tensor, constant
 from tapelib.core.variable import Variable
+from tapelib.graph._eager_control import cond, scan, while_loop
 from tapelib.transforms.forward import hvp, jvp
 from tapelib.transforms.jacobian import hessian, jacobian
 from tapelib.transforms.reverse import grad, value_and_grad, vjp
@@ -24,6 +25,7 @@ __all__ = [
     "GradientTape",
     "Tensor",
     "Variable",
+    "cond",
     "constant",
     "custom_gradient",
     "errors",
@@ -35,10 +37,12 @@ __all__ = [
     "primitive",
     "recompute_grad",
     "record_operation",
+    "scan",
     "stop_gradient",
     "value_and_grad",
     "vjp",
     "vmap",
+    "while_loop",
 ]
 
 

@@ -1,7 +1,7 @@
 """Trading time for memory: running a function again instead of recording it."""
 
+import bisect
 import functools
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -41,7 +41,7 @@ def recompute_grad(function: Callable[Arguments, Result]) -> Callable[Arguments,
     def recomputed(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if not current().active_recorders():
             return function(*args, **kwargs)
-        return _Checkpoint(function, nest.map_leaves(frozen, (args, kwargs))).record()
+        return Checkpoint(function, nest.map_leaves(frozen, (args, kwargs))).record()
 
     return recomputed
 
@@ -68,18 +68,28 @@ class _Run(BodyScope):
         assert tensor._key is not None
         self.inputs[tensor._key.id] = tensor
 
+    def usage(self) -> tuple[set[int], int]:
+        """The ids of the inputs so far, and the digest of the numbers."""
+        return set(self.inputs), self.numbers
 
-class _FirstRun(_Run):
+
+class FirstRun(_Run):
     """Hides the body's ops from the recorders, and notes what it reads from variables."""
 
     def __init__(self, name: str, recorders: Sequence[Recorder]) -> None:
         super().__init__(name, recorders)
-        self.variable_reads: list[Any] = []
+        # Reads of variables are counted. For each variable: the reads that saw a new value, and it.
+        self.reads = 0
+        self.history: dict[Variable, tuple[list[int], list[Any]]] = {}
 
     def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
         for handler in self.outside:
             snapshot = handler.read_variable(variable, snapshot)
-        self.variable_reads.append((variable, snapshot._value))
+        times, values = self.history.setdefault(variable, ([], []))
+        if not values or values[-1] is not snapshot._value:
+            times.append(self.reads)
+            values.append(snapshot._value)
+        self.reads += 1
         return snapshot
 
     def assign_variable(self, variable: Variable, value: Any) -> bool:
@@ -92,8 +102,8 @@ class _FirstRun(_Run):
     def escape_error(self) -> StateError:
         return StateError(
             f"A tensor that {self.name} computed but did not return was used after it. Under "
-            "recompute_grad only the results carry a derivative: return it as well, in a tuple, "
-            "list, dict or dataclass."
+            "recompute_grad, or in a scan with checkpoints, only the results carry a derivative: "
+            "return it as well, in a tuple, list, dict or dataclass."
         )
 
     def finish(self) -> None:
@@ -103,33 +113,44 @@ class _FirstRun(_Run):
         self.confined = True
 
 
-class _Rerun(_Run):
+class Replaying(Recorder):
     """Gives the body the variable values of the first run, and drops its assignments."""
 
-    def __init__(self, first: _FirstRun, recorder: Recorder) -> None:
-        super().__init__(first.name, [recorder])
+    def __init__(self, first: FirstRun, *args: Any) -> None:
+        super().__init__(*args)
         self.first = first
-        self.variable_reads: dict[Variable, deque[Any]] = {}
-        for variable, value in first.variable_reads:
-            self.variable_reads.setdefault(variable, deque()).append(value)
-
-    def meet(self, value: Any, key: Key | None) -> bool:
-        if key is not None and key.id in self.first.accounted_for:
-            raise self.first.escape_error()
-        return super().meet(value, key)
+        self.reads = 0
 
     def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
-        values = self.variable_reads.get(variable)
-        return wrap(values.popleft(), snapshot._key) if values else snapshot
+        self.reads += 1
+        if variable not in self.first.history:
+            return snapshot
+        times, values = self.first.history[variable]
+        return wrap(values[max(bisect.bisect_left(times, self.reads) - 1, 0)], snapshot._key)
 
     def assign_variable(self, variable: Variable, value: Any) -> bool:
         return True
 
+    def refuse_escaped(self, key: Key | None) -> None:
+        if key is not None and key.id in self.first.accounted_for:
+            raise self.first.escape_error()
 
-class _Checkpoint:
-    def __init__(self, function: Callable[..., Any], arguments: Any) -> None:
+
+class Rerun(Replaying, _Run):
+    def __init__(self, first: FirstRun, recorder: Recorder) -> None:
+        super().__init__(first, first.name, [recorder])
+
+    def meet(self, value: Any, key: Key | None) -> bool:
+        self.refuse_escaped(key)
+        return super().meet(value, key)
+
+
+class Checkpoint:
+    def __init__(
+        self, function: Callable[..., Any], arguments: Any, first_run: type[FirstRun] = FirstRun
+    ) -> None:
         self.function, self.arguments = function, arguments
-        self.first = _FirstRun(name_of(function), current().active_recorders())
+        self.first = first_run(name_of(function), current().active_recorders())
         self.input_keys: list[Key] = []
         self.results: list[Any] = []
 
@@ -164,7 +185,7 @@ class _Checkpoint:
         )
 
     def _rerun(self, recorder: Recorder) -> list[Tensor]:
-        rerun = _Rerun(self.first, recorder)
+        rerun = Rerun(self.first, recorder)
         # The body is the user's function, not a rule, and may call .item() as it did before.
         token = DIFFERENTIATING_RULE.set(())
         recorder.enter()
@@ -173,15 +194,20 @@ class _Checkpoint:
         finally:
             recorder.exit()
             DIFFERENTIATING_RULE.reset(token)
-        same_inputs = rerun.inputs.keys() == {key.id for key in self.input_keys}
-        same_inputs &= rerun.numbers == self.first.numbers
-        if not (same_inputs and same_results([tensor._value for tensor in outputs], self.results)):
-            raise StateError(
-                f"{self.first.name} did not repeat itself when recompute_grad ran it again, so "
-                "its derivative would be that of another computation. Pass it, as arguments, the "
-                "random numbers that it draws and whatever it uses that changes later."
-            )
+        results = [tensor._value for tensor in outputs]
+        if not (self._same_usage(rerun) and same_results(results, self.results)):
+            raise self.unrepeatable()
         return outputs
+
+    def _same_usage(self, rerun: Rerun) -> bool:
+        return rerun.usage() == ({key.id for key in self.input_keys}, self.first.numbers)
+
+    def unrepeatable(self) -> StateError:
+        return StateError(
+            f"{self.first.name} did not repeat itself when recompute_grad ran it again, so "
+            "its derivative would be that of another computation. Pass it, as arguments, the "
+            "random numbers that it draws and whatever it uses that changes later."
+        )
 
     def _backward(self, op: CustomOp, gradients: list[Any], saved: Saved) -> list[Tensor | None]:
         tape = FastTape()

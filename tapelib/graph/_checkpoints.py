@@ -1,0 +1,238 @@
+"""`scan` with checkpoints: one op on the tape, whose backward rule runs the steps again.
+
+The rule takes the states in reverse order from the binomial schedule. It records one step at a
+time, and a single walk goes on through them all, so the shares of the inputs add up in place.
+"""
+
+from array import array
+from typing import Any
+
+import numpy as np
+
+from tapelib.autodiff.custom_op import CustomOp
+from tapelib.autodiff.fast_walk import FastWalk
+from tapelib.autodiff.recompute import Checkpoint, Rerun
+from tapelib.autodiff.repeatability import same_results
+from tapelib.autodiff.tape import WATCHED
+from tapelib.autodiff.walk import Walk
+from tapelib.core.chain import current
+from tapelib.core.conversions import DIFFERENTIATING_RULE
+from tapelib.core.keys import Key
+from tapelib.core.op import Array, Saved
+from tapelib.core.opaque import Opaque, contents
+from tapelib.core.storage import ensure_key
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.errors import StateError
+from tapelib.graph._pass_recorders import Advance, FirstPass, StepTape
+from tapelib.graph._revolve import backward_states, stops
+from tapelib.graph._stepping import Leaves, Scan
+from tapelib.nest import Nest
+from tapelib.ops import shapes
+from tapelib.ops.indexing import read_part
+from tapelib.ops.logic import where
+
+
+class CheckpointedScan(Checkpoint):
+    """`record` runs the loop, and returns the leaves of its final state and of its ys."""
+
+    first: FirstPass
+
+    def __init__(self, scan: Scan, slots: int) -> None:
+        super().__init__(scan.function, (), FirstPass)
+        scan.freeze()
+        self.scan, self.slots = scan, slots
+        self.stops = set(stops(0, scan.length, slots))
+        self.kept: list[tuple[int, Leaves]] = []
+        # The positions of the state's tracked leaves, at each step where they change.
+        self.tracked: list[tuple[int, list[int]]] = []
+        # For each step, the number of reads of variables before it.
+        self.clock = array("I")
+        # The inputs and numbers of step 0. The other steps are held to their results alone.
+        self.opening: tuple[set[int], int] | None = None
+        self.outputs: tuple[Leaves, Leaves] = ([], [])
+
+    def _body(self) -> Any:
+        state, ys = self.scan.run(self._visit if self.first.entered else None)
+        if self.first.entered:
+            self.opening = self.opening or self.first.usage()
+            self.outputs = _unconnected(state), _unconnected(ys)
+        return list(map(shapes.identity, state)), list(map(shapes.identity, ys))
+
+    def _visit(self, index: int, state: Leaves) -> None:
+        first = self.first
+        if index == 1:
+            self.opening, first.thorough = first.usage(), False
+        tracked = [
+            position
+            for position, leaf in enumerate(state)
+            if type(leaf) is Tensor and first.meet(leaf._read()._value, leaf._key)
+        ]
+        if not index or tracked != self.tracked[-1][1]:
+            self.tracked.append((index, tracked))
+        if index in self.stops:
+            self.kept.append((index, _unconnected(state)))
+        self.clock.append(first.reads)
+
+    def _same_usage(self, rerun: Rerun) -> bool:
+        return rerun.inputs.keys() == {key.id for key in self.input_keys}
+
+    def unrepeatable(self) -> StateError:
+        return StateError(
+            f"The step {self.first.name} did not repeat itself when scan ran it again from a "
+            "checkpoint, so its derivative would be that of another computation. Draw random "
+            "numbers beforehand and pass them in xs, keep what changes between steps in the "
+            "state, and leave what the step closes over unchanged until the gradient is taken."
+        )
+
+    def _backward(self, op: CustomOp, gradients: list[Any], saved: Saved) -> list[Tensor | None]:
+        # A monitor checks this rule's results, and has seen the steps already.
+        chain = current()
+        chain = chain.without(chain.monitor) if chain.monitor else chain
+        # The step is the user's function, not a rule, and may call .item() as it did before.
+        token = DIFFERENTIATING_RULE.set(())
+        try:
+            with np.errstate(all="ignore"):
+                return chain.run(lambda: _Reversal(self, gradients).run())
+        finally:
+            DIFFERENTIATING_RULE.reset(token)
+
+
+class _Reversal:
+    """One backward pass."""
+
+    def __init__(self, loop: CheckpointedScan, gradients: list[Any]) -> None:
+        self.loop, self.scan = loop, loop.scan
+        outside = current()
+        self.observed = outside.observed()
+        self.walk = (Walk if self.observed else FastWalk)(loop.input_keys, True, self.observed)
+        self.tape, self.advancer = StepTape(loop.first), Advance(loop.first)
+        self.tape.recording, self.tape.within = True, outside.interceptors()
+        for key in loop.input_keys:
+            self.tape.watch(key)
+        self.taping = outside.extended([self.tape])
+        self.advancing = outside.extended([self.advancer])
+
+        # The state after the step whose turn it is, with the cotangent of each of its leaves.
+        self.later, self.ys = loop.outputs
+        given = iter(g if g is None or self.observed else g._value for g in gradients)
+        self.cotangents, self.y_cotangents = (
+            [next(given) if type(leaf) is Tensor else None for leaf in part]
+            for part in loop.outputs
+        )
+
+    def run(self) -> list[Tensor | None]:
+        loop = self.loop
+        # The first pass's states are used up, to make room, and a later pass lays its own. So
+        # does one that is recorded, for whose recorders those states do not depend on the inputs.
+        kept, loop.kept = loop.kept, []
+        if current().active_recorders():
+            kept.clear()
+        kept.insert(0, (0, self.scan.init))
+        tracked = loop.tracked.copy()
+        for index, state in backward_states(kept, self.scan.length, loop.slots, self._advance):
+            if index < tracked[-1][0]:
+                tracked.pop()
+            self._reverse(index, state, tracked[-1][1])
+        return self.walk.gradients([], [])
+
+    def _advance(self, state: Leaves, start: int, stop: int) -> Leaves:
+        self.advancer.reads = self.loop.clock[start]
+        return self.advancing.run(self._steps, self.scan.copy(state), start, stop)
+
+    def _steps(self, state: Leaves, start: int, stop: int) -> Leaves:
+        step = self.scan.step
+        for index in range(start, stop):
+            state = step(state, index)[0]
+        return state
+
+    def _reverse(self, index: int, state: Leaves, tracked: list[int]) -> None:
+        """Take the cotangents from the state after one step to the `state` before it."""
+        tape, walk, given = self.tape, self.walk, self.scan.copy(state)
+        # The leaves of the first state are inputs, and keep their keys and their cotangents.
+        keys = {position: self._watch(given, position) for position in tracked if index}
+        tape.reads = self.loop.clock[index]
+        after, y = self.taping.run(self._step if index else self._first_step, given, index)
+        self._seed(after, self.later, self.cotangents)
+        if y:
+            self._seed(y, _rows(self.ys, index), _rows(self.y_cotangents, index))
+        entries = tape.entries()
+        tape.op_tape.clear()
+        walk.run(entries)
+        self.later, self.cotangents = state, [None] * len(state)
+        for position, key in keys.items():
+            self.cotangents[position] = walk._take(key.id)
+        # What the walk knows of this step's tensors would pile up.
+        walk.owned &= walk.source_ids
+        walk.special.clear()
+        walk.met.clear()
+
+    def _watch(self, state: Leaves, position: int) -> Key:
+        """Give a leaf a new key, which tells it from an input that an earlier step passed on."""
+        leaf = state[position]
+        if self.observed:
+            state[position] = leaf = shapes.identity(leaf)
+            self.tape.watch(key := ensure_key(leaf))
+            return key
+        leaf._key = None
+        key = self.tape.adopt(leaf)
+        self.tape.tensor_tape[key.id] = WATCHED
+        return key
+
+    def _step(self, state: Leaves, index: int) -> tuple[Leaves, Leaves]:
+        after, y = self.scan.step(state, index)
+        return after, self.scan.y_leaves(y) if self.ys else []
+
+    def _first_step(self, state: Leaves, index: int) -> tuple[Leaves, Leaves]:
+        rerun = Rerun(self.loop.first, self.tape)
+        for leaf in state:
+            if type(leaf) is Tensor:
+                rerun.meet(leaf._value, leaf._key)
+        results = rerun.run(self._step, (state, index), {})
+        assert self.loop.opening is not None
+        inputs, numbers = self.loop.opening
+        for leaf in (*results[0], *results[1]):
+            if type(leaf) is Tensor:
+                rerun.meet(leaf._read()._value, leaf._key)
+        if not (inputs <= rerun.inputs.keys() and numbers == rerun.numbers):
+            raise self.loop.unrepeatable()
+        return results
+
+    def _seed(self, results: Leaves, expected: Leaves, cotangents: Leaves) -> None:
+        """Each step must lead to the state that the next began with, and the last to the result."""
+        for result, original, cotangent in zip(results, expected, cotangents, strict=True):
+            if original is not None and not _same(result, original):
+                raise self.loop.unrepeatable()
+            key = result._key if type(result) is Tensor else None
+            if cotangent is not None and key is not None:
+                self.tape.refuse_escaped(key)
+                if key.id in self.tape.tensor_tape:
+                    self.walk.add(cotangent, key)
+                    self.walk.met[key.id] = key
+
+
+def _unconnected(leaves: Leaves) -> Leaves:
+    """Tensors without their keys and numbers as they are, but None for an array of the user's."""
+    return [
+        wrap(x._read()._value) if type(x) is Tensor else None if type(x) is np.ndarray else x
+        for x in leaves
+    ]
+
+
+def _rows(arrays: Leaves, index: int) -> Leaves:
+    return [None if x is None else read_part(x, None, index, False) for x in arrays]
+
+
+def _value(leaf: Array) -> Array:
+    return leaf._read()._value if type(leaf) is Tensor else np.asarray(leaf)
+
+
+def _same(x: Array, y: Array) -> bool:
+    a, b = _value(x), _value(y)
+    if isinstance(a, Opaque) or isinstance(b, Opaque):
+        # One may be batched while the other is shared by the examples.
+        a, b = contents(where(True, x, y)._value), contents(where(False, x, y)._value)
+    return (a.size <= 1024 and a.tobytes() == b.tobytes()) or same_results([a], [b])
+
+
+def checkpointed(scan: Scan, slots: int) -> tuple[Nest, Nest]:
+    return scan.results(*CheckpointedScan(scan, slots).record())
