@@ -20,6 +20,7 @@ from tapelib.core.conversions import DIFFERENTIATING_RULE
 from tapelib.core.keys import Key
 from tapelib.core.op import Array, Saved
 from tapelib.core.opaque import Opaque, contents
+from tapelib.core.operands import as_tensor
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import StateError
@@ -169,6 +170,9 @@ class _Reversal:
     def _watch(self, state: Leaves, position: int) -> Key:
         """Give a leaf a new key, which tells it from an input that an earlier step passed on."""
         leaf = state[position]
+        if type(leaf) is not Tensor:
+            # A transform in the step gives plain results when nobody records.
+            state[position] = leaf = as_tensor(leaf)
         if self.observed:
             state[position] = leaf = shapes.identity(leaf)
             self.tape.watch(key := ensure_key(leaf))
@@ -227,6 +231,8 @@ def _value(leaf: Array) -> Array:
 
 
 def _same(x: Array, y: Array) -> bool:
+    if type(x) is int is type(y):
+        return x == y
     a, b = _value(x), _value(y)
     if isinstance(a, Opaque) or isinstance(b, Opaque):
         # One may be batched while the other is shared by the examples.
