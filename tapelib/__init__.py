@@ -12,6 +12,7 @@ from tapelib.autodiff.recompute import recompute_grad
 from tapelib.core.overrides import load as _load
 from tapelib.core.tensor import Tensor, constant
 from tapelib.core.variable import Variable
+from tapelib.graph._eager_control import cond, scan, while_loop
 from tapelib.transforms.forward import hvp, jvp
 from tapelib.transforms.implicit.rules import implicit_root
 from tapelib.transforms.jacobian import hessian, jacobian
@@ -26,6 +27,7 @@ __all__ = [
     "GradientTape",
     "Tensor",
     "Variable",
+    "cond",
     "constant",
     "custom_gradient",
     "errors",
@@ -40,10 +42,12 @@ __all__ = [
     "record_operation",
     "sparse_hessian",
     "sparse_jacobian",
+    "scan",
     "stop_gradient",
     "value_and_grad",
     "vjp",
     "vmap",
+    "while_loop",
 ]
 
 
