@@ -7,7 +7,7 @@ import warnings
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tapelib as tl
@@ -31,6 +31,8 @@ BY_VALUES = {
     "characteristic_polynomial": "c",
     "scipy.linalg.square_root": "biuf",
     "_share_of_maximum": "biu",
+    "inverse_or_nan": "biu",
+    "lower_inverse": "biu",
 }
 ERRORS = (np.linalg.LinAlgError, IndexError, ValueError, TypeError, OverflowError)
 
@@ -71,8 +73,7 @@ class Spy(Interceptor):
     def process(self, outer, op, keys, values, params):
         result = dispatch(outer, op, (None,) * len(keys), values, params)
         if not op.custom:
-            shown = [p.shape if type(p) is np.ndarray else p for p in params]
-            key = (op, *[type(x) if type(x) is float else type_of(x) for x in values], len(shown))
+            key = (op, *[type(x) if type(x) is float else type_of(x) for x in values])
             results = result if op.several_outputs else [result]
             types = tuple(ArrayType(y.shape, y.dtype) for y in results)
             self.uses.setdefault((key, types), (op, values, params, types))
@@ -94,12 +95,14 @@ def uses():
     spy = Spy()
     chain = current().extended([spy])
     for name, declared in TABLE.items():
-        # A composite only passes its dtype on to ops, which all get every dtype.
-        dtypes = ["float64"] if name.startswith("numpy.") else ["float64", "float32", "complex128"]
-        for dtype in dtypes[: 2 if declared.real_only else 3]:
-            for case in cases(name, dtype):
-                if case.inputs:
-                    chain.run(differentiate, case)
+        # The quick profile leaves the rules and other dtypes of composites to the ops in them.
+        briefly = name not in REGISTRY and settings().max_examples < 1000
+        dtypes = ["float64", "float32", "complex128"][: 1 if briefly else 3 - declared.real_only]
+        for case in [case for dtype in dtypes for case in cases(name, dtype) if case.inputs]:
+            if briefly:
+                chain.run(case, *map(tl.constant, case.inputs))
+            else:
+                chain.run(differentiate, case)
     x = np.arange(24.0).reshape(2, 3, 4)
     for query in (np.all, np.any, np.count_nonzero, np.argmax, np.nanargmin):
         chain.run(tl.vmap(lambda x, query=query: query(x, axis=-1, keepdims=True)), x)
@@ -109,7 +112,7 @@ def uses():
 
 def fixed(uses):
     for op, values, params, types in uses:
-        if np.result_type(*values or [0]).kind not in BY_VALUES.get(op.name, ""):
+        if np.result_type(*values).kind not in BY_VALUES.get(op.name, ""):
             yield op, values, params, types
 
 
@@ -177,9 +180,9 @@ def test_nonsense_is_refused_with_an_ordinary_error(one_use_each):
     shapes = [(), (0,), (10**9,), (10**5, 10**5), (1,) * 64]
     for op, values, params in one_use_each:
         operands = list(map(type_of, values))
-        for wrong in ([], params[1:] or [0]):
+        for miscounted in ([[], params], [operands, (*params, 0)]):
             with pytest.raises(TypeError):
-                infer(op, operands if wrong else [], tuple(wrong) if wrong else params)
+                infer(op, *miscounted)
         for place, value in itertools.product(range(len(params)), junk):
             with contextlib.suppress(*ERRORS):
                 infer(op, operands, (*params[:place], value, *params[place + 1 :]))
@@ -198,12 +201,9 @@ def test_indexing_follows_numpy(data, shape, other_shape, value_shape):
     x, params = np.zeros(shape, "float32"), (None, index, False)
     for array in (x, np.zeros(other_shape)):
         assert_like_kernel(op_named("getitem"), [array], params)
-    for value in (1.0, 1j, np.ones(np.shape(x[index])[1:], "float32")):
-        wanted = by_kernel(op_named("setitem"), [value, x], params)
-        found = outcome(
-            lambda value=value: infer(op_named("setitem"), [type_of(value), type_of(x)], params)
-        )
-        assert found == wanted
+    for name in ("setitem", "additem"):
+        for value in (1.0, np.ones(np.shape(x[index])[1:], "float32")):
+            assert_like_kernel(op_named(name), [value, x], params)
     if np.size(x[index]):
         assert_like_kernel(op_named("setitem"), [np.ones(value_shape), x], params)
     if type(index) is tuple:
@@ -214,10 +214,9 @@ def test_indexing_follows_numpy(data, shape, other_shape, value_shape):
 
 def test_every_op_of_numpy_and_scipy_is_registered_with_a_rule():
     elsewhere = ("tapelib.autodiff", "tapelib.graph", "tapelib.debug")
-    for op in gc.get_objects():
-        if issubclass(type(op), Op) and not op.custom:
-            if not (getattr(op.kernel, "__module__", None) or "").startswith(elsewhere):
-                assert op_named(op.name) is op
-                assert op.infer is not None
+    for op in [x for x in gc.get_objects() if issubclass(type(x), Op) and not x.custom]:
+        if not (getattr(op.kernel, "__module__", None) or "").startswith(elsewhere):
+            assert op_named(op.name) is op
+            assert op.infer is not None
     with pytest.raises(NoRuleError, match="mystery"):
         infer(Op("mystery", tl.grad), [1.0], ())

@@ -1,8 +1,8 @@
 """The shapes and dtypes of an op's results, worked out without running it.
 
-Each op is declared with a `ResultRule`, from `tapelib.ops.results`. A rule works the shapes out, and
-mostly asks the kernel for the dtypes, on arrays of a few elements. It also checks whatever it is
-given, because the nodes of a graph may come from a file.
+Each op is declared with a `ResultRule`, from `tapelib.ops.results`. A rule works the shapes out,
+and mostly asks the kernel for the dtypes, on arrays of a few elements. It also checks whatever it
+is given, because the nodes of a graph may come from a file.
 """
 
 import math
@@ -76,14 +76,26 @@ class Use(NamedTuple):
         Params that would make the kernel do much work have to be replaced too.
         """
         tiny = list(map(shrunk, self.shapes)) if tiny is None else tiny
-        arrays = map(_stand_in, self.operands, tiny)
+        params = self.params if params is None else params
+        arrays = list(map(_stand_in, self.operands, tiny))
+        dtypes = self._dtypes(arrays, params)
+        # Among integers the value of an int counts: 300 does not fit into an int8, and bool ** 2
+        # is one. Elsewhere it may be the order of a Bessel function, and cost any amount of time.
+        if dtypes and dtypes[0].kind in "biu" and {int, ArrayType} <= set(map(type, self.operands)):
+            pairs = zip(self.operands, arrays, strict=True)
+            dtypes = self._dtypes([x if type(x) is int else array for x, array in pairs], params)
+        return tuple(map(ArrayType, shapes, dtypes))
+
+    def _dtypes(self, arrays: list[Array], params: Params) -> list[np.dtype[Any]]:
         try:
             with np.errstate(all="ignore"):
-                found = self.op.kernel(*arrays, *(self.params if params is None else params))
+                found = self.op.kernel(*arrays, *params)
         except AttributeError as error:
             raise InvalidTypeError(f"{self.op.name} takes arrays, not Python numbers.") from error
-        dtypes = map(np.result_type, found if self.op.several_outputs else [found])
-        return tuple(map(ArrayType, shapes, dtypes))
+        except RuntimeError as error:
+            # As NumPy's helpers for broadcasting say that there are too many axes.
+            raise InvalidValueError(f"{self.op.name} cannot take these inputs: {error}") from error
+        return list(map(np.result_type, found if self.op.several_outputs else [found]))
 
 
 def shrunk(shape: Lengths, longest: int = 1) -> Lengths:
@@ -93,12 +105,11 @@ def shrunk(shape: Lengths, longest: int = 1) -> Lengths:
 
 def _stand_in(operand: Any, shape: Lengths) -> Array:
     if type(operand) is not ArrayType:
-        # The value of an int counts: 300 does not fit into an int8, and bool ** 2 is one.
-        return operand if type(operand) is int else type(operand)(1)
+        return type(operand)(1)
     array = np.ones(shape, operand.dtype)
     if len(shape) > 1:
         # The identity matrix has every factorisation.
-        array[...] = np.eye(*shape[-2:], dtype=bool) | (min(shape[-2:]) < 2)
+        array[...] = np.eye(shape[-2], shape[-1], dtype=bool) | (min(shape[-2:]) < 2)
     return array[()]
 
 

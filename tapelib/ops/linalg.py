@@ -12,6 +12,7 @@ from tapelib.ops.declare import OpFunction, general
 from tapelib.ops.indexing import write_part
 from tapelib.ops.matmul import adjoint, product
 from tapelib.ops.reductions import sum_over
+from tapelib.ops.results.basic import by_values
 from tapelib.ops.results.matrices import gufunc
 from tapelib.ops.rules import Formula, conjugate
 from tapelib.ops.shapes import matrix_transpose, reshape
@@ -51,13 +52,15 @@ solve_for_rules = _declare_solve("times_inverse", _solve_where_zero_wins)
 
 
 def _declare_inverse(name: str, kernel: Formula, samples: Samples) -> OpFunction:
+    # Our own kernels are for floats. For integers their dtype would change at a singular matrix.
+    uncertain = "" if kernel is np.linalg.inv else "biu"
     return general(
         name,
         kernel,
         "a",
         vjp=lambda g, out: -product(product(adjoint(out), g), adjoint(out)),
         jvp=lambda t, out: -product(product(out, t), out),
-        result=gufunc("(n,n)->(n,n)"),
+        result=by_values(uncertain, gufunc("(n,n)->(n,n)")),
         batch=stacking(2),
         samples=samples,
     )

@@ -92,7 +92,7 @@ def matrix_product(use: Use) -> Types:
     left, right = use.shapes
     if not (left and right and lengths.agree(left[-1], right[-2:][0])):
         raise InvalidValueError(
-            f"matmul: the shapes {left} and {right} are not aligned. It maps (n?,k),(k,m?)->(n?,m?)."
+            f"matmul: the shapes {left} and {right} are not aligned. It maps (m,k),(k,n)->(m,n)."
         )
     shape = (*lengths.broadcast([left[:-2], right[:-2]]), *left[-2:-1], *right[1:][-1:])
     return (ArrayType(shape, np.result_type(*[x.dtype for x in use.types])),)
