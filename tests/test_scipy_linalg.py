@@ -171,3 +171,9 @@ def test_lu_of_a_rectangle_is_refused_only_if_tracked():
     assert_close(linalg.lu_factor(tl.constant(A[:2]))[0], scipy.linalg.lu_factor(A[:2])[0])
     with pytest.raises(NoRuleError, match="not square"):
         tl.vjp(lambda a: linalg.lu_factor(a)[0], A[:2])
+
+
+@pytest.mark.parametrize("pivots", [[0, 2], [-1, 1]])
+def test_lu_solve_refuses_pivots_that_are_not_rows(pivots):
+    with pytest.raises(ValueError, match="row numbers"):
+        linalg.lu_solve((np.eye(2), np.array(pivots)), tl.constant([1.0, 2.0]))
