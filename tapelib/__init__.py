@@ -3,6 +3,7 @@
 from typing import Any as _Any
 
 from tapelib import errors
+from tapelib import graph as graph
 from tapelib import numpy as numpy  # Importing it is also what hooks NumPy up to tensors.
 from tapelib.autodiff.custom_gradient import custom_gradient, record_operation, stop_gradient
 from tapelib.autodiff.forward_accumulator import ForwardAccumulator
@@ -12,7 +13,8 @@ from tapelib.autodiff.recompute import recompute_grad
 from tapelib.core.overrides import load as _load
 from tapelib.core.tensor import Tensor, constant
 from tapelib.core.variable import Variable
-from tapelib.graph._eager_control import cond, scan, while_loop
+from tapelib.graph._control import cond, scan, while_loop
+from tapelib.graph._function import function
 from tapelib.transforms.forward import hvp, jvp
 from tapelib.transforms.implicit.rules import implicit_root
 from tapelib.transforms.jacobian import hessian, jacobian
@@ -31,6 +33,7 @@ __all__ = [
     "constant",
     "custom_gradient",
     "errors",
+    "function",
     "grad",
     "hessian",
     "hvp",
@@ -40,9 +43,9 @@ __all__ = [
     "primitive",
     "recompute_grad",
     "record_operation",
+    "scan",
     "sparse_hessian",
     "sparse_jacobian",
-    "scan",
     "stop_gradient",
     "value_and_grad",
     "vjp",

@@ -76,12 +76,21 @@ def leaves(nest: Nest) -> list[Any]:
     return found
 
 
+def named_children(node: Nest) -> dict[Any, Nest]:
+    return _children(node) or {}
+
+
+def own_extra_attributes(node: Nest) -> list[str]:
+    """The attributes of a dataclass that are no fields, and so are copied unchanged."""
+    if not dataclasses.is_dataclass(node):
+        return []
+    return [name for name in getattr(node, "__dict__", ()) if name not in named_children(node)]
+
+
 def extra_attributes(nest: Nest) -> Iterator[tuple[Any, str]]:
-    """The attributes of the nest's dataclasses that are no fields, and so are copied unchanged."""
-    children = _children(nest) or {}
-    if dataclasses.is_dataclass(nest):
-        yield from ((nest, name) for name in getattr(nest, "__dict__", ()) if name not in children)
-    for child in children.values():
+    """Those of all the nest's dataclasses, each with its owner."""
+    yield from ((nest, name) for name in own_extra_attributes(nest))
+    for child in named_children(nest).values():
         yield from extra_attributes(child)
 
 

@@ -17,8 +17,9 @@ from tapelib.core.dispatch import dispatch, pack
 from tapelib.core.frames import user_line
 from tapelib.core.keys import Key, Keys, LinkedKey, SiblingKey, new_id
 from tapelib.core.op import Array, Op, Params, Values
-from tapelib.core.opaque import HiddenValueError, Opaque, OpenIndex, is_array
+from tapelib.core.opaque import HiddenValueError, Opaque, OpenIndex, gives_scalar
 from tapelib.core.operands import as_tensor
+from tapelib.core.overrides import OPERATIONS
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import StateError
 from tapelib.ops import shapes
@@ -61,7 +62,7 @@ class Batched(Opaque):
 
     def refuse(self, use: str) -> NoReturn:
         if self.owner.finished:
-            _escaped()
+            raise self.escape_error()
         raise HiddenValueError(
             f"Cannot {use} a Tensor that vmap has batched: it has a value for each of "
             f"{self.owner.size} examples. {_ADVICE.get(use, _GENERAL_ADVICE)}\n  {user_line()}"
@@ -70,23 +71,12 @@ class Batched(Opaque):
     def __str__(self) -> str:
         return f"<{self.owner.size} examples: {self.data}>"
 
-
-def _escaped(*args: Any, **kwargs: Any) -> NoReturn:
-    raise StateError(
-        "A Tensor that vmap had batched was used after vmap returned, or from another thread. It "
-        "was stored somewhere, or written into an array that the function did not create. Return "
-        "it from the function instead."
-    )
-
-
-# With its batcher in the chain, a batched value never reaches a kernel.
-for _name in """
-    __array__ __array_ufunc__ __array_function__ __getitem__ __neg__ __pos__ __abs__ __lt__ __le__
-    __gt__ __ge__ __eq__ __ne__ __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__
-    __rtruediv__ __floordiv__ __rfloordiv__ __mod__ __rmod__ __pow__ __rpow__ astype copy diagonal
-    dot reshape transpose
-""".split():  # noqa: SIM905
-    setattr(Batched, _name, _escaped)
+    def escape_error(self) -> StateError:
+        return StateError(
+            "A Tensor that vmap had batched was used after vmap returned, or from another thread. "
+            "It was stored somewhere, or written into an array that the function did not create. "
+            "Return it from the function instead."
+        )
 
 
 class Batcher(Interceptor):
@@ -129,6 +119,9 @@ class Batcher(Interceptor):
             return wrap(value.data, value.key)
         return shapes.broadcast_to(tensor, (self.size, *value.shape))
 
+    def call_elsewhere(self, function: Any, arguments: Any, error: Exception | None) -> Any:
+        return OPERATIONS["call_per_example"](self, function, arguments, error)
+
     def process(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
         if op.meets_batcher is not None:
             return op.meets_batcher(self, outer, keys, values, params)
@@ -170,18 +163,4 @@ class Batcher(Interceptor):
         result = outer.run(rule, batch) if outer.handlers else rule(batch)
         if op.several_outputs:
             return self.examples(result)
-        return self.example(result, len(result.shape) == 1 and _is_scalar(op, values[0], params))
-
-
-_GIVE_ARRAYS = frozenset({"additem", "broadcast_to", "copy", "select", "setitem", "spread"})
-_KEEP_KIND = frozenset(
-    {"_identity", "_stop_gradient", "cast", "imag", "real", "reshape", "transpose", "truncate"}
-)
-
-
-def _is_scalar(op: Op, first_operand: Any, params: Params) -> bool:
-    """Whether NumPy would give this op's 0-d result as a scalar, and not as an array."""
-    if op.name == "getitem":
-        index = params[1]
-        return not any(part is ... for part in (index if isinstance(index, tuple) else [index]))
-    return not (op.name in _GIVE_ARRAYS or (op.name in _KEEP_KIND and is_array(first_operand)))
+        return self.example(result, len(result.shape) == 1 and gives_scalar(op, values[0], params))

@@ -91,7 +91,7 @@ class CustomOp(Op):
         outputs = [Key(result.shape, result.dtype) for result in results]
         whole = CustomOp(
             self.name,
-            self.backward and batched(self._vjp, self.inputs),
+            self.backward and batched(self.vjp, self.inputs),
             self.forward and batched(functools.partial(self.jvp, out=outputs), outputs),
             self.reads_values,
         )
@@ -112,13 +112,13 @@ class CustomOp(Op):
         return lambda gradients, saved, like: gradients[position]
 
     def common(self, cotangents: Sequence[Array], saved: Saved) -> list[Array]:
-        results = self._vjp(cotangents, saved)
+        results = self.vjp(cotangents, saved)
         if current().observed():
             return results
         # As views, which nobody takes for arrays that the walk made and may give away.
         return [None if result is None else result._value[...] for result in results]
 
-    def _vjp(self, cotangents: Sequence[Array], saved: Saved) -> list[Tensor | None]:
+    def vjp(self, cotangents: Sequence[Array], saved: Saved) -> list[Tensor | None]:
         gradients = [None if g is None else _own_tensor(g) for g in cotangents]
         if self.backward is not None:
             return self._call(self.backward, gradients, saved, self.inputs, "input")
@@ -135,7 +135,7 @@ class CustomOp(Op):
     def jvp_from_backward(
         self, tape: Tape, tangents: Sequence[Tensor | None], saved: Saved, outputs: list[Key]
     ) -> list[Tensor | None]:
-        return self._transposed(tape, lambda dummies: self._vjp(dummies, saved), outputs, tangents)
+        return self._transposed(tape, lambda dummies: self.vjp(dummies, saved), outputs, tangents)
 
     def zeros_for_absent(self, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         """`tangents`, in which every float or complex input has one."""

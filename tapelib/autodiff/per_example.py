@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.autodiff.batcher import Batched, Batcher
-from tapelib.autodiff.body_scope import BodyScope
+from tapelib.autodiff.batcher import Batcher
+from tapelib.autodiff.body_scope import BodyScope, name_of
 from tapelib.core.chain import Chain, current
 from tapelib.core.dispatch import apply, pack
+from tapelib.core.elsewhere import call_on_tensors, interceptor_for
 from tapelib.core.keys import Keys
 from tapelib.core.op import Array, Op, Params, Values
-from tapelib.core.opaque import HiddenValueError
 from tapelib.core.operands import as_array, as_tensor, is_numeric
 from tapelib.core.overrides import OPERATIONS
 from tapelib.core.tensor import Tensor
@@ -69,12 +69,8 @@ for _op in (_SPLIT, _JOIN):
 
 
 def batcher_of(arguments: Nest) -> Batcher | None:
-    """The innermost batcher that has batched any of these values."""
-    owners = set()
-    for leaf in nest.leaves(arguments):
-        if isinstance(leaf, Tensor) and type(value := leaf._read()._value) is Batched:
-            owners.add(value.owner)
-    return next((h for h in reversed(current().handlers) if h in owners), None)
+    interceptor = interceptor_for(arguments)
+    return interceptor if isinstance(interceptor, Batcher) else None
 
 
 def results_per_example(
@@ -131,31 +127,24 @@ def joined(name: str, results: Sequence[Nest], batcher: Batcher) -> Nest:
     return nest.rebuild(results[0], leaves)
 
 
-def per_example(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """`function(*args, **kwargs)` in a loop over the innermost batch among its arguments."""
-    batcher = batcher_of((args, kwargs))
-    assert batcher is not None
-    results = results_per_example(name, lambda a: function(*a[0], **a[1]), (args, kwargs), batcher)
-    return joined(name, results, batcher)
-
-
-def _call_per_example(
-    function: Any, run: Callable[[Any, Any], Any], arguments: Any, error: HiddenValueError
-) -> Any:
-    """The same for a function of NumPy or SciPy, which may also write to its arguments."""
-    batcher, name = batcher_of(arguments), getattr(function, "__name__", "A function")
-    if batcher is None or function in WRITE_FILES:
+def _call_per_example(batcher: Batcher, function: Any, arguments: Any, error: Any) -> Any:
+    """The call in a loop. A function of NumPy or SciPy may also write to its arguments."""
+    name = name_of(function)
+    if error is None:
+        found = results_per_example(name, lambda a: function(*a[0], **a[1]), arguments, batcher)
+        return joined(name, found, batcher)
+    if function in WRITE_FILES:
         raise error
 
     def call(example: Nest) -> tuple[Any, dict[int, Tensor]]:
-        example = nest.map_leaves(_guarded, example)
+        example = nest.map_leaves(guarded, example)
         tensors = {n: x for n, x in enumerate(nest.leaves(example)) if isinstance(x, Tensor)}
         before = {n: x._value for n, x in tensors.items()}
         try:
-            result = run(*example)
+            result = call_on_tensors(function, *example)
         except ValueError as refusal:
             raise (error if "read-only" in str(refusal) else refusal) from None
-        written.update(n for n, x in tensors.items() if _was_written(x, before[n]))
+        written.update(n for n, x in tensors.items() if was_written(x, before[n]))
         return result, tensors
 
     written: set[int] = set()
@@ -168,7 +157,7 @@ def _call_per_example(
     return joined(name, results, batcher)
 
 
-def _guarded(leaf: Any) -> Any:
+def guarded(leaf: Any) -> Any:
     """A plain array cannot take a value for each example, so a write to one has to fail."""
     if type(leaf) is np.ndarray:
         leaf = leaf.view()
@@ -176,7 +165,7 @@ def _guarded(leaf: Any) -> Any:
     return leaf
 
 
-def _was_written(tensor: Tensor, before: Array) -> bool:
+def was_written(tensor: Tensor, before: Array) -> bool:
     if tensor._view is None:
         return tensor._value is not before
     return tensor._view.storage.exclusive or tensor._view.storage.version > 0

@@ -11,10 +11,10 @@ from tapelib import nest
 from tapelib.autodiff.body_scope import BodyScope, frozen, name_of, refuse_tracked_keywords
 from tapelib.autodiff.custom_gradient import as_sequence
 from tapelib.autodiff.custom_op import CustomOp
-from tapelib.autodiff.per_example import batcher_of, per_example
 from tapelib.core.chain import current, hushed
 from tapelib.core.conversions import is_tracked
 from tapelib.core.dispatch import unpack
+from tapelib.core.elsewhere import interceptor_for
 from tapelib.core.op import OUT, Saved
 from tapelib.core.opaque import HiddenValueError
 from tapelib.core.operands import as_tensor, is_numeric, is_opaque
@@ -53,8 +53,8 @@ def primitive(
     @functools.wraps(fn, updated=())
     def with_rules(*args: Any, **kwargs: Any) -> Any:
         refuse_tracked_keywords(name, kwargs, allow_variables=False)
-        if current().interceptor is not None and batcher_of((args, kwargs)):
-            return per_example(name, with_rules, args, kwargs)
+        if (interceptor := interceptor_for((args, kwargs))) is not None:
+            return interceptor.call_elsewhere(with_rules, (args, kwargs), None)
         args, kwargs = nest.map_leaves(_present, (args, kwargs))
         inputs = list(filter(is_numeric, nest.leaves(args)))
         tensors = [leaf for leaf in inputs if isinstance(leaf, Tensor)]

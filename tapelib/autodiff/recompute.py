@@ -39,7 +39,8 @@ def recompute_grad(function: Callable[Arguments, Result]) -> Callable[Arguments,
 
     @functools.wraps(function)
     def recomputed(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if not current().active_recorders():
+        # A graph would merge the second run with the first.
+        if not current().active_recorders() or current().tracer:
             return function(*args, **kwargs)
         return Checkpoint(function, nest.map_leaves(frozen, (args, kwargs))).record()
 

@@ -54,6 +54,9 @@ class Handler:
 
 
 class Interceptor(Handler):
+    # True if it writes ops down for later, so that no value inside it is known.
+    traces = False
+
     def __init__(self) -> None:
         self.entry_number = new_id()
         # True once the function that it served has returned. Its values are then of no use.
@@ -65,6 +68,13 @@ class Interceptor(Handler):
         Their values can be any object with a `shape` and a `dtype`.
         """
         raise NotImplementedError
+
+    def call_elsewhere(self, function: Any, arguments: Any, error: Exception | None) -> Any:
+        """Serve a call that has to see the elements of `arguments`, an `(args, kwargs)`.
+
+        `error` is what a function of NumPy or SciPy raised for that reason.
+        """
+        raise error or NotImplementedError()
 
 
 class Monitor(Handler):
@@ -186,7 +196,16 @@ _NO_SHORT_CUTS = Handler()
 class Chain:
     """Handlers, outermost first, laid out so that dispatch is a flat loop."""
 
-    __slots__ = ("beyond", "entrance", "forced", "handlers", "interceptor", "monitor", "recorders")
+    __slots__ = (
+        "beyond",
+        "entrance",
+        "forced",
+        "handlers",
+        "interceptor",
+        "monitor",
+        "recorders",
+        "tracer",
+    )
 
     def __init__(self, forced: bool = False) -> None:
         self.handlers: tuple[Handler, ...] = ()
@@ -199,6 +218,7 @@ class Chain:
         self.forced = forced
         self.entrance = _NO_SHORT_CUTS
         self.monitor: Monitor | None = None
+        self.tracer: Any = None
 
     def extended(self, handlers: Iterable[Handler]) -> Chain:
         outer = self
@@ -206,6 +226,7 @@ class Chain:
             chain = Chain(self.forced)
             chain.handlers = (*outer.handlers, handler)
             chain.monitor = handler if isinstance(handler, Monitor) else outer.monitor
+            chain.tracer = handler if getattr(handler, "traces", False) else outer.tracer
             if isinstance(handler, Interceptor):
                 chain.interceptor, chain.beyond = handler, outer
             else:
@@ -272,6 +293,16 @@ def chain_of_watchers(*tensors: Tensor) -> Chain:
     found.update(*[handler.within for handler in found if isinstance(handler, Recorder)])
     handlers = sorted(found, key=lambda handler: handler.entry_number)
     return Chain(forced=True).extended(handlers) if handlers else EMPTY
+
+
+# One item for each trace that is running, in any thread. Only then is `notice` worth calling.
+TRACES: list[Any] = []
+
+
+def notice(array: Any) -> None:
+    """Tell the tracer, if this context has one, that an array or a tensor is being used."""
+    if (tracer := current().tracer) is not None:
+        tracer.surroundings.notice(array)
 
 
 def hushed() -> AbstractContextManager[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.core.chain import Chain, check_confinement, current
+from tapelib.core.chain import TRACES, Chain, check_confinement, current, notice
 from tapelib.core.keys import BORROWED, Key, Keys
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.operands import NUMERIC, SCALARS, as_operand
@@ -30,7 +30,7 @@ def unpack(operand: Any) -> tuple[Array, Key | None]:
     kind = type(operand)
     if kind is Tensor:
         view = operand._view
-        if view is None or view.version == view.storage.version:
+        if (view is None or view.version == view.storage.version) and not TRACES:
             return operand._value, operand._key
     elif kind in SCALARS:
         return operand, None
@@ -38,6 +38,8 @@ def unpack(operand: Any) -> tuple[Array, Key | None]:
         tensor = operand._read()
         return tensor._value, tensor._key
     if kind is np.ndarray and operand.dtype.kind in NUMERIC:
+        if TRACES:
+            notice(operand)
         return operand, BORROWED
     return unpack(as_operand(operand))
 

@@ -7,14 +7,12 @@ shape, a dtype and a layout, and refuses whatever would need their elements.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tapelib.core.keys import Key, Shape
-from tapelib.core.overrides import OPERATIONS
 from tapelib.errors import ConversionError
 
 if TYPE_CHECKING:
@@ -23,13 +21,6 @@ if TYPE_CHECKING:
 
 class HiddenValueError(ConversionError):
     """Something needed the elements of an opaque value."""
-
-    def call_anyway(
-        self, function: Any, args: Any, kwargs: Any, run: Callable[[Any, Any], Any] | None = None
-    ) -> Any:
-        """Serve the call of NumPy or SciPy that raised this, by `run(args, kwargs)` if given."""
-        run = run or (lambda args, kwargs: function(*args, **kwargs))
-        return OPERATIONS["call_per_example"](function, run, (args, kwargs), self)
 
 
 class Opaque:
@@ -42,6 +33,8 @@ class Opaque:
     # The value and key by which the handlers outside its owner know it.
     data: Any
     key: Key | None
+    # True if it stands for a Python number, which takes on the dtype of the other operands.
+    weak = False
 
     @property
     def ndim(self) -> int:
@@ -58,6 +51,26 @@ class Opaque:
     def refuse(self, use: str) -> NoReturn:
         """Raise a `HiddenValueError` for an attempt to `use` it, such as "branch on"."""
         raise NotImplementedError
+
+    def contents(self) -> Any:
+        return contents(self.data)
+
+    def escape_error(self) -> Exception:
+        """The error for a use where its owner is not in the chain."""
+        raise NotImplementedError
+
+    def _escaped(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise self.escape_error()
+
+
+# With its owner in the chain, an opaque value never reaches a kernel.
+for _name in """
+    __array__ __array_ufunc__ __array_function__ __getitem__ __neg__ __pos__ __abs__ __lt__ __le__
+    __gt__ __ge__ __eq__ __ne__ __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__
+    __rtruediv__ __floordiv__ __rfloordiv__ __mod__ __rmod__ __pow__ __rpow__ astype copy diagonal
+    dot reshape transpose
+""".split():  # noqa: SIM905
+    setattr(Opaque, _name, Opaque._escaped)
 
 
 class OpenIndex(tuple[Any, ...]):
@@ -79,7 +92,22 @@ def is_scalar(value: Any) -> bool:
 
 
 def contents(value: Any) -> Any:
-    """The numbers behind a value, with one more leading axis for each batch. For checks only."""
-    while isinstance(value, Opaque):
-        value = value.data
-    return value
+    """The numbers behind a value, with one more leading axis for each batch.
+
+    For a traced value they are those of the call that is being traced, so use them for checks only.
+    """
+    return value.contents() if isinstance(value, Opaque) else value
+
+
+_GIVE_ARRAYS = frozenset({"additem", "broadcast_to", "copy", "select", "setitem", "spread"})
+_KEEP_KIND = frozenset(
+    {"_identity", "_stop_gradient", "cast", "imag", "real", "reshape", "transpose", "truncate"}
+)
+
+
+def gives_scalar(op: Any, first_operand: Any, params: Any) -> bool:
+    """Whether NumPy would give this op's 0-d result as a scalar, and not as an array."""
+    if op.name == "getitem":
+        index = params[1]
+        return not any(part is ... for part in (index if isinstance(index, tuple) else [index]))
+    return not (op.name in _GIVE_ARRAYS or (op.name in _KEEP_KIND and is_array(first_operand)))

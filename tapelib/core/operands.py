@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.core.chain import TRACES, notice
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import OPERATIONS, NotAnOperand
@@ -70,6 +71,8 @@ def as_tensor(value: Any) -> Tensor:
     if isinstance(array, Tensor):
         tensor = array._read()
         return wrap(tensor._value, tensor._key)
+    if TRACES and isinstance(array, np.ndarray):
+        notice(array)
     return wrap(array.copy(order="K") if isinstance(array, np.ndarray) else array)
 
 

@@ -24,9 +24,17 @@ def snapshot(array: NDArray[Any]) -> NDArray[Any]:
         return array.copy(order="K")
     place = (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
     copy = _latest.get(place)
-    if copy is None or not np.array_equal(_bits(copy), _bits(array)):
+    if copy is None or not same_bits(copy, array):
         copy = _latest[place] = array.copy(order="K")
     return copy
+
+
+def same_bits(array: NDArray[Any], other: NDArray[Any]) -> bool:
+    if (array.shape, array.dtype) != (other.shape, other.dtype):
+        return False
+    if array.nbytes <= _SMALL_BYTES:
+        return array.tobytes() == other.tobytes()
+    return np.array_equal(_bits(array), _bits(other))
 
 
 def _bits(array: NDArray[Any]) -> NDArray[Any]:

@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tapelib.core import conversions
-from tapelib.core.chain import current
+from tapelib.core.chain import TRACES, current, notice
+from tapelib.core.elsewhere import call_anyway
 from tapelib.core.keys import Key, Shape
 from tapelib.core.methods import ArrayMethods
 from tapelib.core.opaque import HiddenValueError, Opaque
@@ -58,6 +59,8 @@ class Tensor(ArrayMethods):
         view = self._view
         if view is not None and view.version != view.storage.version:
             OPERATIONS["refresh"](self)
+        if TRACES:
+            notice(self)
         return self
 
     def _peek(self, use: str = "read the elements of") -> Any:
@@ -113,7 +116,8 @@ class Tensor(ArrayMethods):
         try:
             return OPERATIONS["ufunc"](ufunc, method, inputs, kwargs)
         except HiddenValueError as error:
-            return error.call_anyway(getattr(ufunc, method), inputs, kwargs)
+            function = ufunc if method == "__call__" else getattr(ufunc, method)
+            return call_anyway(function, inputs, kwargs, error)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if (monitor := current().monitor) is not None and monitor.wants(function):
@@ -133,9 +137,7 @@ class Tensor(ArrayMethods):
                     raise
             return OPERATIONS["without_rule"](function, args, kwargs, option)
         except HiddenValueError as error:
-            # Not `function` itself, since NumPy does not look for tensors in all its arguments.
-            again = partial(self.__array_function__, function, types)
-            return error.call_anyway(function, args, kwargs, again)
+            return call_anyway(function, args, kwargs, error)
 
     # The Array API standard
 
@@ -275,6 +277,11 @@ def wrap(value: Any, key: Key | None = None) -> Tensor:
     tensor = object.__new__(Tensor)
     tensor._value, tensor._key, tensor._view = value, key, None
     return tensor
+
+
+OPERATIONS["array_function"] = lambda function, args, kwargs: wrap(None).__array_function__(
+    function, (), args, kwargs
+)
 
 
 def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:

@@ -8,8 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from tapelib.core import conversions
-from tapelib.core.chain import current, hushed
+from tapelib.core.chain import current, hushed, notice
 from tapelib.core.keys import Key
+from tapelib.core.opaque import Opaque
 from tapelib.core.operands import as_operand, describe
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
@@ -61,7 +62,9 @@ class Variable(Tensor):
         return self._update(np.subtract, delta)
 
     def _update(self, combine: Any, value: Any) -> Self:
-        given = np.asarray(_plain(value, "Variable.assign"))
+        tracer = current().tracer
+        given = _plain(value, "Variable.assign", tracer)
+        given = given if isinstance(given, Opaque) else np.asarray(given)
         if given.shape != self.shape:
             raise InvalidValueError(
                 f"Cannot assign a value of shape {given.shape} to {describe(self)}. Assignment "
@@ -72,6 +75,10 @@ class Variable(Tensor):
                 f"Cannot assign a value of dtype {given.dtype} to {describe(self)} without "
                 "losing part of it. Create the variable with the wider dtype, or cast the value."
             )
+        if tracer is not None:
+            if not any(handler.assign_variable(self, given) for handler in current().handlers):
+                tracer.update_variable(self, combine, given)
+            return self
         with self._updating, hushed():
             updated = np.array(combine(self._value, given), self.dtype)[()]
             if not any(handler.assign_variable(self, updated) for handler in current().handlers):
@@ -95,10 +102,21 @@ class Variable(Tensor):
         return Variable(self._convert(conversions.TO_NEW_VARIABLE), self.trainable, self.name)
 
 
-def _plain(value: Any, use: str) -> Any:
+def _plain(value: Any, use: str, tracer: Any = None) -> Any:
     operand = as_operand(value)
     if not isinstance(operand, Tensor):
+        if tracer and isinstance(operand, np.ndarray):
+            notice(operand)
+            return operand.copy()
         return operand
     tensor = operand._read()
     conversions.report_cut(tensor._key, use)
+    value = tensor._value
+    # A value from around the trace is taken in by the tracer. One of a batch inside it is not.
+    if tracer and isinstance(value, Opaque):
+        return (
+            value
+            if value.owner.traces or value.owner not in current().handlers
+            else value.refuse("assign")
+        )
     return tensor._peek("assign")

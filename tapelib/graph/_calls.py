@@ -14,11 +14,12 @@ from tapelib import nest
 from tapelib.autodiff.body_scope import BodyScope, name_of
 from tapelib.autodiff.per_example import guarded, was_written
 from tapelib.core.chain import EMPTY, current
+from tapelib.core.elsewhere import call_on_tensors
 from tapelib.core.frames import user_line
 from tapelib.core.op import Array, Params
 from tapelib.core.opaque import HiddenValueError
 from tapelib.core.operands import as_tensor, is_numeric
-from tapelib.core.overrides import FUNCTIONS, OPERATIONS
+from tapelib.core.overrides import OPERATIONS
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidValueError
@@ -53,11 +54,7 @@ def filled(template: Nest, arrays: Sequence[Any]) -> Nest:
 
 
 def _make_call(function: Any, template: Nest, tensors: Sequence[Tensor]) -> Any:
-    args, kwargs = filled(template, tensors)
-    if function in FUNCTIONS:
-        # NumPy does not look for tensors in all of a function's arguments.
-        return wrap(None).__array_function__(function, (), args, kwargs)
-    return function(*args, **kwargs)
+    return call_on_tensors(function, *filled(template, tensors))
 
 
 class _Call(Composite):
@@ -115,7 +112,10 @@ def _trace_call(tracer: Tracer, function: Any, arguments: Nest, error: Exception
     template = nest.map_leaves(lambda leaf: Hole() if _is_array(leaf) else leaf, arguments)
     tensors = list(map(as_tensor, arrays))
     before = [example_of(tensor._value) for tensor in tensors]
-    examples = [wrap(x) if isinstance(a, Tensor) else guarded(x) for x, a in zip(before, arrays, strict=True)]
+    examples = [
+        wrap(x) if isinstance(a, Tensor) else guarded(x)
+        for x, a in zip(before, arrays, strict=True)
+    ]
     scope = _Scope(name, current().active_recorders())
     try:
         returned = EMPTY.run(scope.run, _make_call, (function, template, examples), {})

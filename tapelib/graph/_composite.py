@@ -151,12 +151,16 @@ class _Derived(Composite):
         xs, rest = types_of(operands[: len(mask)]), types_of(operands[len(mask) :])
         if transform == "vmap":
             [size] = {x.shape[0] for x in chosen(xs, mask)}
-            examples = [ArrayType(x.shape[flag:], x.dtype) for x, flag in zip(xs, mask, strict=True)]
+            examples = [
+                ArrayType(x.shape[flag:], x.dtype) for x, flag in zip(xs, mask, strict=True)
+            ]
             results = op.result_types(examples, its_params)
             check_types(rest, (), self.name)
             return tuple(ArrayType((size, *y.shape), y.dtype) for y in results)
         results = op.result_types(xs, its_params)
-        seeds, results = {"vjp": (results, chosen(xs, mask)), "jvp": (chosen(xs, mask), results)}[transform]
+        seeds, results = {"vjp": (results, chosen(xs, mask)), "jvp": (chosen(xs, mask), results)}[
+            transform
+        ]
         check_types(rest, seeds, self.name)
         return tuple(results)
 

@@ -46,7 +46,10 @@ class _Custom(Composite):
                 if not isinstance(rule, tuple):
                     raise NoRuleError(f"This graph cannot be differentiated through {name}: {rule}")
                 body, places, present = rule
-                given = [zeros_like(x) if d is None else d for d, x in zip(derivatives, likes, strict=True)]
+                given = [
+                    zeros_like(x) if d is None else d
+                    for d, x in zip(derivatives, likes, strict=True)
+                ]
                 found = replay(body, [*given, *[tensors[place] for place in places]])
                 return merged([None] * len(present), present, found)
 
@@ -89,7 +92,10 @@ def _trace_custom_op(tracer: Tracer, op: CustomOp, keys: Keys, values: Values) -
 
         def outputs_of_rule() -> list[int | None]:
             found = zip(rule(seeds), made, strict=True)
-            return [inner.value_of(y) if y is not None and is_inexact(like) else None for y, like in found]
+            return [
+                inner.value_of(y) if y is not None and is_inexact(like) else None
+                for y, like in found
+            ]
 
         try:
             found = inner.run(outputs_of_rule)
@@ -132,5 +138,9 @@ def orders_of_rules(body: Body) -> float:
             for rule in filter(None, node.params[3:]):
                 orders = min(orders, 0 if isinstance(rule, str) else 1 + orders_of_rules(rule[0]))
         else:
-            orders = min([orders, *map(orders_of_rules, bodies_in(node.params))]) if node.params else orders
+            orders = (
+                min([orders, *map(orders_of_rules, bodies_in(node.params))])
+                if node.params
+                else orders
+            )
     return orders

@@ -71,9 +71,8 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
         return loop.layout.build(state)
 
     # In a branch that an example does not take, its loop might never end.
-    for handler in current().handlers:
-        if isinstance(handler, _Masked):
-            running = running & handler.chosen
+    for chosen in chosen_examples():
+        running = running & chosen
     result = given = state
     while np.any(contents(running._value)):
         # An example that has finished repeats its last step: one more might index out of bounds.
@@ -146,6 +145,11 @@ class _Masked(Handler):
             "the code runs once for all the examples, whether they take that path or not. Return "
             "the value, and assign after vmap."
         )
+
+
+def chosen_examples() -> list[Tensor]:
+    """For each batched branch or loop that is running, the examples that take it."""
+    return [handler.chosen for handler in current().handlers if isinstance(handler, _Masked)]
 
 
 def _copies(operands: Nest) -> Nest:

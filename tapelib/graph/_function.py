@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import re
 import threading
 import types
 import warnings
@@ -13,7 +14,6 @@ import numpy as np
 
 from tapelib import nest
 from tapelib.core.chain import current
-from tapelib.core.conversions import surface_refusal
 from tapelib.core.op import Array
 from tapelib.core.operands import as_tensor, is_numeric
 from tapelib.core.tensor import Tensor, wrap
@@ -24,7 +24,6 @@ from tapelib.graph._custom_rules import orders_of_rules
 from tapelib.graph._graph import Graph, Interface
 from tapelib.graph._lowering import check_back_end
 from tapelib.graph._signature import is_traced, signature_of
-from tapelib.graph._surroundings import outlived_error
 from tapelib.graph._tracer import Tracer
 from tapelib.nest import Nest
 from tapelib.transforms.calling import arrange, export, holds_no_tensor, like
@@ -81,7 +80,9 @@ class Function:
         if trace is None:
             # Two traces that wait for each other's functions would never end.
             with contextlib.nullcontext() if current().tracer else self._tracing:
-                trace = self._usable(signature, observed) or self._add(signature, args, kwargs, arrays)
+                trace = self._usable(signature, observed) or self._add(
+                    signature, args, kwargs, arrays
+                )
         return trace, arrays
 
     def _usable(self, signature: Any, observed: bool) -> _Trace | None:
@@ -151,37 +152,31 @@ def _is_result(leaf: Any) -> bool:
 
 def _trace(f: Any, arguments: Nest, arrays: list[Array], flags: Any, back_end: str) -> _Trace:
     generation, tracer = _optimizer.generation(), Tracer()
-    surroundings, is_outermost = tracer.surroundings, current().tracer is None
+    surroundings = tracer.surroundings
     template = nest.map_leaves(lambda leaf: Hole() if is_traced(leaf) else leaf, arguments)
     leaves = nest.leaves(arguments)
-    names = [*nest.paths(arguments[0], "args"), *nest.paths(arguments[1], "kwargs")]
+    paths = [*nest.paths(arguments[0], "arg"), *nest.paths(arguments[1], "arg")]
+    names = ["_".join(re.findall(r"\w+", path)) for path in paths]
     values = iter(arrays)
     given = []
     for leaf, name in zip(leaves, names, strict=True):
         if is_traced(leaf):
             array = next(values)
-            value = leaf if type(leaf) in (float, complex) else getattr(array, "_value", array)
-            leaf = wrap(tracer.parameter_like(array._read()._value if isinstance(array, Tensor) else value, name))
+            value = array._read()._value if isinstance(array, Tensor) else array
+            leaf = wrap(
+                tracer.parameter_like(leaf if type(leaf) in (float, complex) else value, name)
+            )
         given.append(leaf)
 
     def run() -> tuple[Nest, list[int]]:
         args, kwargs = arrange(arguments, iter(given))
         given.clear()
-        try:
-            returned = f(*args, **kwargs)
-        except ValueError as error:
-            surface_refusal(error)
-            raise
+        returned = f(*args, **kwargs)
         results = nest.leaves(returned)
         outputs = [tracer.value_of(leaf) for leaf in results if _is_result(leaf)]
         return like(returned, [Hole() if _is_result(y) else _plain(y) for y in results]), outputs
 
-    try:
-        results, outputs = tracer.run(run)
-    finally:
-        outlived = is_outermost and surroundings.undo_writes()
-    if outlived:
-        raise outlived_error()
+    results, outputs = tracer.run(run)
     surroundings.notice_named(f, [leaf for leaf in leaves if not is_traced(leaf)])
 
     taken: dict[int, Tensor] = {value.id: tensor for tensor, value in tracer.captures.values()}
@@ -191,14 +186,18 @@ def _trace(f: Any, arguments: Nest, arrays: list[Array], flags: Any, back_end: s
     assigned = tuple(tracer.assigned())
     unread = frozenset(v for v in assigned if not tracer.variables[v].is_read)
     body = tracer.body([*outputs, *[tracer.variables[variable].value.id for variable in assigned]])
-    graph = Graph(body, Interface(template, results, captured, assigned, unread), flags, back_end, guards)
+    graph = Graph(
+        body, Interface(template, results, captured, assigned, unread), flags, back_end, guards
+    )
     orders = -1 if surroundings.debugged else orders_of_rules(body)
     return _Trace(graph, guards is not None, orders, generation)
 
 
 def _plain(leaf: Any) -> Any:
     """A result that is no array is the same in every call, so it must not be able to hold one."""
-    if not isinstance(leaf, (bool, int, float, complex, str, bytes, type, np.dtype, types.EllipsisType)):
+    if not isinstance(
+        leaf, (bool, int, float, complex, str, bytes, type, np.dtype, types.EllipsisType)
+    ):
         raise InvalidTypeError(
             f"A traced function must return arrays, numbers or text, in tuples, lists, dicts or "
             f"dataclasses, but it returned a {type(leaf).__name__}."

@@ -9,7 +9,7 @@ import numpy as np
 
 from tapelib import nest
 from tapelib.autodiff.fast_paths import QUIET
-from tapelib.core.chain import current
+from tapelib.core.chain import check_confinement, current
 from tapelib.core.dot import Dot
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS, as_array, describe
@@ -85,7 +85,9 @@ class Graph:
     def input_types(self) -> tuple[ArrayType, ...]:
         """The shape and dtype of each array among the arguments."""
         parameters = self._traced.parameters
-        return tuple(n.types[0] for n in parameters[: len(parameters) - len(self._interface.captured)])
+        return tuple(
+            n.types[0] for n in parameters[: len(parameters) - len(self._interface.captured)]
+        )
 
     @property
     def output_types(self) -> tuple[ArrayType, ...]:
@@ -118,7 +120,9 @@ class Graph:
         for name, wanted, leaf in zip(names, nest.leaves(template), given, strict=True):
             if type(wanted) is not Hole:
                 if not (leaf is wanted or (type(leaf) is type(wanted) and np.all(leaf == wanted))):
-                    raise InvalidValueError(f"This graph was traced for {name} = {wanted!r}, not {leaf!r}.")
+                    raise InvalidValueError(
+                        f"This graph was traced for {name} = {wanted!r}, not {leaf!r}."
+                    )
                 continue
             like, array = next(types), as_array(leaf)
             if type(leaf) in (*PYTHON_SCALARS, list) and not isinstance(array, Tensor):
@@ -133,7 +137,9 @@ class Graph:
             arrays.append(array)
         return arrays
 
-    def _run(self, arrays: list[Array], observed: bool, prefix: str = "", device: Any = None) -> Any:
+    def _run(
+        self, arrays: list[Array], observed: bool, prefix: str = "", device: Any = None
+    ) -> Any:
         if not self._interface.assigned:
             return self._fill(self._results(arrays, observed, prefix, device))
         # Between its reads and its assignments, no other thread may assign.
@@ -144,7 +150,9 @@ class Graph:
                 variable.assign(value)
         return self._fill(results[:count])
 
-    def _results(self, arrays: list[Array], observed: bool, prefix: str, device: Any) -> Sequence[Any]:
+    def _results(
+        self, arrays: list[Array], observed: bool, prefix: str, device: Any
+    ) -> Sequence[Any]:
         captured = self._interface.captured
         if observed:
             return self._replayed(arrays, prefix, device)
@@ -154,10 +162,10 @@ class Graph:
         values = []
         for array in arrays:
             if isinstance(array, Tensor):
-                array, plain = array._unobserved(), False
+                array, plain = _value_of(array), False
             values.append(array)
         for tensor in captured:
-            values.append(tensor._unobserved())
+            values.append(_value_of(tensor))
         results = QUIET.copy().run(self._program, *values)
         return results if plain else list(map(wrap, results))
 
@@ -200,6 +208,12 @@ class Graph:
         return f"<Graph of {len(self.nodes)} nodes>"
 
 
+def _value_of(tensor: Tensor) -> Array:
+    if tensor._key is not None:
+        check_confinement((tensor._key,))
+    return tensor._peek()
+
+
 def _filler(template: Nest) -> Any:
     """`filled` for one template, at no cost for the commonest ones."""
     if type(template) is Hole:
@@ -209,7 +223,9 @@ def _filler(template: Nest) -> Any:
     return lambda arrays: filled(template, arrays)
 
 
-def import_graph(graph: Graph, *args: Any, prefix: str = "", device: str | None = None, **kwargs: Any) -> Any:
+def import_graph(
+    graph: Graph, *args: Any, prefix: str = "", device: str | None = None, **kwargs: Any
+) -> Any:
     """Call `graph` inside a function that is being traced, and name its nodes `prefix/name` there.
 
     A prefix that is taken becomes `prefix_1`, and so on. Nodes without a device get `device`.
@@ -221,7 +237,9 @@ def import_graph(graph: Graph, *args: Any, prefix: str = "", device: str | None 
     'wave/sin'
     """
     if not isinstance(graph, Graph):
-        raise InvalidTypeError(f"import_graph takes a Graph, not {describe(graph)}. Use fn.trace(*args).")
+        raise InvalidTypeError(
+            f"import_graph takes a Graph, not {describe(graph)}. Use fn.trace(*args)."
+        )
     if not isinstance(prefix, str) or not isinstance(device, (str, type(None))):
         raise InvalidTypeError("The prefix and the device of import_graph must be text.")
     return graph._call(args, kwargs, prefix, device)

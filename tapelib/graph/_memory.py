@@ -44,7 +44,9 @@ def with_writes_in_place(body: Body, carried: int = 0) -> tuple[Body, list[int]]
         return all(
             nodes[place].op.name == "getitem"
             and value not in nodes[place].inputs[1:]
-            and (not nodes[place].types[0].shape or 4 * sizes[nodes[place].outputs[0]] < sizes[value])
+            and (
+                not nodes[place].types[0].shape or 4 * sizes[nodes[place].outputs[0]] < sizes[value]
+            )
             for place in places
         )
 
@@ -53,7 +55,7 @@ def with_writes_in_place(body: Body, carried: int = 0) -> tuple[Body, list[int]]
             nodes[place] = nodes[place]._replace(params=(*nodes[place].params[:2], True))
 
     owned = []
-    for position, (node, result) in enumerate(zip(body.nodes[:carried], body.outputs, strict=False)):
+    for position, result in enumerate(body.outputs[:carried]):
         if result in written and returned[result] == 1 and only_small_reads(result, uses[result]):
             set_flags(uses[result])
             owned.append(position)

@@ -36,7 +36,9 @@ _FRESH = frozenset(
 )
 
 
-def compiled(body: Body, carried: int = 0, owned_results: bool = False) -> tuple[Program, list[int]]:
+def compiled(
+    body: Body, carried: int = 0, owned_results: bool = False
+) -> tuple[Program, list[int]]:
     """A function from the body's parameters to its results, and the parameters it may write to.
 
     For `carried`, see `with_writes_in_place`. With `owned_results`, no result shares any memory.
@@ -125,7 +127,9 @@ class _Writer:
         lines = [f"def run({', '.join(parameters)}):"]
         for node, dead in zip(body.nodes, last_uses(body.nodes, body.outputs), strict=True):
             if node.op is not PARAMETER and node.op is not CONSTANT:
-                lines += self._statements(node, [value for value in dead if value in self.locals or value in node.outputs])
+                lines += self._statements(
+                    node, [value for value in dead if value in self.locals or value in node.outputs]
+                )
         results, given = [], set()
         for value in body.outputs:
             shared = owned_results and (value not in self.private or value in given)
@@ -183,14 +187,20 @@ class _Writer:
             return None
         if not result.shape:
             # The operators of NumPy's scalars are ten times as fast as its ufuncs.
-            is_numpy = any(hasattr(self.constants.get(value, result), "dtype") for value in node.inputs)
+            is_numpy = any(
+                hasattr(self.constants.get(value, result), "dtype") for value in node.inputs
+            )
             fits = name in _OPERATORS and is_numpy and result.dtype.kind == "f"
             return _OPERATORS[name].format(*map(self._name, node.inputs)) if fits else None
         operands = [self._operand(value, name, result.dtype) for value in node.inputs]
-        ufunc, operands = (np.multiply, operands * 2) if name == "_squared" else (self.ufuncs.get(name), operands)
+        ufunc, operands = (
+            (np.multiply, operands * 2) if name == "_squared" else (self.ufuncs.get(name), operands)
+        )
         if ufunc is None:
             return None
-        spare = [v for v in dead if v in self.private and v in node.inputs and self.types[v] == result]
+        spare = [
+            v for v in dead if v in self.private and v in node.inputs and self.types[v] == result
+        ]
         out = [self.locals[spare[0]]] if spare else []
         keyword = "" if name in _OPERATORS else "out="
         return f"{self._global(ufunc)}({', '.join(operands + [keyword + x for x in out])})"
@@ -209,7 +219,10 @@ class _Writer:
             return param
         if type(param) is tuple and _Code in map(type, param):
             # As arrays, so that an index is advanced whatever its rank, as it was in the trace.
-            parts = [f"{self._global(np.asarray)}({p})" if type(p) is _Code else self._global(p) for p in param]
+            parts = [
+                f"{self._global(np.asarray)}({p})" if type(p) is _Code else self._global(p)
+                for p in param
+            ]
             return f"({', '.join(parts)},)"
         return self._global(param)
 

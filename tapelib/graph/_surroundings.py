@@ -10,19 +10,32 @@ import gc
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib import nest
 from tapelib.core.conversions import is_tracked
-from tapelib.core.keys import new_id
-from tapelib.core.opaque import TRACES, Opaque
+from tapelib.core.keys import Key, new_id
+from tapelib.core.opaque import Opaque
 from tapelib.core.snapshots import same_bits, snapshot
 from tapelib.core.storage import Storage
 from tapelib.core.tensor import Tensor
-from tapelib.errors import StateError
+
+
+class _Seen(NamedTuple):
+    """A tensor as it was when the trace ended."""
+
+    tensor: weakref.ref[Tensor]
+    value: Any
+    key: Key | None
+    version: int
+    # True if the graph can differentiate by it.
+    is_parameter: bool
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor._view is None else tensor._view.storage.version
 
 
 class Guards:
@@ -30,38 +43,29 @@ class Guards:
 
     def __init__(self) -> None:
         self.arrays: list[tuple[weakref.ref[NDArray[Any]], NDArray[Any]]] = []
-        # A tensor, its value and key, and whether the graph can differentiate by it.
-        self.tensors: list[tuple[weakref.ref[Tensor], Any, Any, bool]] = []
-        self.versions: list[tuple[weakref.ref[Storage], int]] = []
+        self.tensors: list[_Seen] = []
 
     def __bool__(self) -> bool:
-        return bool(self.arrays or self.tensors or self.versions)
+        return bool(self.arrays or self.tensors)
 
     def hold(self, observed: bool) -> bool:
-        for reference, value, key, is_parameter in self.tensors:
+        for reference, value, key, version, is_parameter in self.tensors:
             tensor = reference()
             if tensor is None:
                 # Its name may now stand for another tensor that is being differentiated.
                 if is_parameter:
                     return False
-            elif is_parameter and tensor._key is not key:
-                return False
-            elif tensor._value is not value or (tensor._view and tensor._view.version != tensor._view.storage.version and not self._knows(tensor._view.storage)):
-                return False
-            elif observed and not is_parameter and _is_wanted(tensor):
-                return False
-        for storage_reference, version in self.versions:
-            storage = storage_reference()
-            if storage is not None and storage.version != version:
+            elif (
+                tensor._value is not value
+                or _version(tensor) != version
+                or (tensor._key is not key if is_parameter else observed and _is_wanted(tensor))
+            ):
                 return False
         for array_reference, copy in self.arrays:
             array = array_reference()
             if array is not None and not same_bits(array, copy):
                 return False
         return True
-
-    def _knows(self, storage: Storage) -> bool:
-        return any(reference() is storage for reference, _ in self.versions)
 
 
 def _is_wanted(tensor: Tensor) -> bool:
@@ -80,15 +84,6 @@ class Surroundings:
         self._seen: dict[int, weakref.ref[Any]] = {}
         # For a temporary view, the array whose memory it shows.
         self._owners: list[tuple[weakref.ref[Any], weakref.ref[Any]]] = []
-        self._written: dict[int, tuple[weakref.ref[Storage], Tensor, bool]] = {}
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        TRACES.append(self)
-        try:
-            yield
-        finally:
-            TRACES.remove(self)
 
     def notice(self, array: Any) -> None:
         earlier = self._seen.get(id(array))
@@ -96,7 +91,7 @@ class Surroundings:
             return
         self._seen[id(array)] = reference = weakref.ref(array)
         owner = array
-        while isinstance(getattr(owner, "base", None) if type(owner) is not Tensor else 0, np.ndarray):
+        while isinstance(owner, np.ndarray) and isinstance(owner.base, np.ndarray):
             owner = owner.base
         if owner is not array:
             self._owners.append((reference, weakref.ref(owner)))
@@ -112,30 +107,15 @@ class Surroundings:
             if (array := reference()) is not None:
                 self.notice(array)
 
-    def before_write(self, storage: Storage) -> None:
-        earlier = self._written.get(id(storage))
-        if not (earlier and earlier[0]() is storage):
-            self._written[id(storage)] = weakref.ref(storage), storage.buffer, storage.in_memory_order
-            storage.exclusive = False
-
-    def undo_writes(self) -> bool:
-        """Restore the tensors that were written to and have outlived the function, if any."""
-        if any(reference() for reference, _, _ in self._written.values()):
-            gc.collect()
-        survivors = [entry for entry in self._written.values() if entry[0]()]
-        for reference, buffer, in_memory_order in survivors:
-            storage: Any = reference()
-            storage.buffer, storage.in_memory_order = buffer, in_memory_order
-            storage.exclusive = False
-            storage.version += 1
-        self._written.clear()
-        return bool(survivors)
-
     def guards(self, captured: list[Tensor]) -> Guards | None:
         """None if a tensor that became a parameter cannot be found again in a later call."""
         guards, lost = Guards(), {id(tensor._key) for tensor in captured}
         parameters = frozenset(lost)
-        alive = {id(array): array for reference in self._seen.values() if (array := reference()) is not None}
+        alive = {
+            id(array): array
+            for reference in self._seen.values()
+            if (array := reference()) is not None
+        }
         for view, owner in self._owners:
             if view() is None and (array := owner()) is not None:
                 alive[id(array)] = array
@@ -145,18 +125,37 @@ class Surroundings:
                 continue
             lost.discard(id(array._key))
             is_parameter = id(array._key) in parameters
-            guards.tensors.append((weakref.ref(array), array._value, array._key if is_parameter else None, is_parameter))
-            if array._view is not None:
-                guards.versions.append((weakref.ref(array._view.storage), array._view.storage.version))
+            key = array._key if is_parameter else None
+            guards.tensors.append(
+                _Seen(weakref.ref(array), array._value, key, _version(array), is_parameter)
+            )
         return None if lost or any(isinstance(t._value, Opaque) for t in captured) else guards
 
 
-def outlived_error() -> StateError:
-    return StateError(
-        "A traced function wrote to a Tensor that outlives the call, and later calls would not "
-        "repeat that write. The Tensor is unchanged. Write to a copy and return it, or keep the "
-        "state in a tl.Variable."
-    )
+class Writes:
+    """The tensors that a traced function has written to, in case it did not make them itself."""
+
+    def __init__(self) -> None:
+        self._before: weakref.WeakKeyDictionary[Storage, tuple[Tensor, bool]] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def note(self, storage: Storage) -> None:
+        if storage not in self._before:
+            self._before[storage] = storage.buffer, storage.in_memory_order
+            storage.exclusive = False
+
+    def undo(self) -> bool:
+        """Restore those that have outlived the function, and return whether there were any."""
+        if self._before:
+            gc.collect()
+        survivors = list(self._before.items())
+        for storage, (buffer, in_memory_order) in survivors:
+            storage.buffer, storage.in_memory_order = buffer, in_memory_order
+            storage.exclusive = False
+            storage.version += 1
+        self._before.clear()
+        return bool(survivors)
 
 
 # A search of everything that a function can reach would never end.
@@ -170,7 +169,7 @@ def _named_arrays(roots: tuple[Any, ...]) -> Iterator[NDArray[Any]]:
     owners: list[Any] = []
     while (pending or _attributes(owners, names, seen, pending)) and len(seen) < _MOST_OBJECTS:
         item = pending.pop()
-        if id(item) in seen or isinstance(item, (Tensor, type, types.ModuleType)):
+        if id(item) in seen or not _may_hold_arrays(item):
             continue
         seen.add(id(item))
         if isinstance(item, np.ndarray):
@@ -185,8 +184,16 @@ def _named_arrays(roots: tuple[Any, ...]) -> Iterator[NDArray[Any]]:
         elif isinstance(item, (tuple, list, dict)):
             parts = list(item.values() if isinstance(item, dict) else item)[:_MOST_OBJECTS]
             pending += [part for part in parts if not isinstance(part, (int, float, str))]
-        elif hasattr(item, "__dict__") or not nest.is_leaf(item):
+        else:
             owners.append(item)
+
+
+def _may_hold_arrays(item: Any) -> bool:
+    if isinstance(item, (Tensor, type, types.ModuleType)):
+        return False
+    return isinstance(item, (np.ndarray, tuple, list, dict, types.MethodType)) or hasattr(
+        item, "__dict__"
+    )
 
 
 def _reached_by(function: Callable[..., Any], names: set[str]) -> list[Any]:
@@ -209,6 +216,6 @@ def _attributes(owners: list[Any], names: set[str], seen: set[int], pending: lis
         for space in (getattr(owner, "__dict__", {}), *map(vars, type(owner).__mro__[:-1])):
             for name in (names | {"__call__", "__wrapped__"}) & space.keys():
                 item = space[name]
-                if id(item) not in seen and isinstance(item, (np.ndarray, types.FunctionType, tuple, list, dict)) | (hasattr(item, "__dict__") and not isinstance(item, (Tensor, type, types.ModuleType))):
+                if id(item) not in seen and _may_hold_arrays(item):
                     pending.append(item)
     return bool(pending)

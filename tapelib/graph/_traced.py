@@ -72,7 +72,7 @@ class Traced(Opaque):
 
     @staticmethod
     def traits_of(value: Array) -> dict[str, Any]:
-        weak = type(value) in PYTHON_SCALARS or (type(value) is Traced and value.weak)
+        weak = type(value) in PYTHON_SCALARS or getattr(value, "weak", False)
         return {"scalar": not is_array(value), "order": order_of(value), "weak": weak}
 
     def layout(self) -> NDArray[Any]:
@@ -152,10 +152,10 @@ def stays_weak(op: Op, values: Values) -> bool:
     return op.name in _ARITHMETIC and all(map(is_weak, values))
 
 
-def weak_dtype(op: Op, values: Values) -> np.dtype[Any] | None:
-    """The narrower real dtype that Python floats would take on in this op, if there is one."""
+def weak_dtype(op: Op, number: Traced, values: Values) -> np.dtype[Any]:
+    """The dtype that a Python number would take on in this op."""
     if op.batch is not broadcasting_rule:
-        return None
-    dtype = np.result_type(1.0, *[value.dtype for value in values if not is_weak(value)])
-    real = np.finfo(dtype).dtype
-    return real if real.itemsize < 8 else None
+        return number.dtype
+    strong = [value.dtype for value in values if not is_weak(value)]
+    dtype = np.result_type(number.dtype.type(0).item(), *strong)
+    return np.finfo(dtype).dtype if dtype.kind == "c" != number.dtype.kind else dtype

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.core.chain import EMPTY, Chain, Interceptor, Recorder, current
+from tapelib.core.chain import EMPTY, TRACES, Chain, Interceptor, Recorder, current
+from tapelib.core.conversions import surface_refusal
 from tapelib.core.dispatch import dispatch
 from tapelib.core.frames import user_line
 from tapelib.core.keys import BORROWED, Key, Keys, lineage
@@ -20,17 +21,19 @@ from tapelib.core.opaque import HiddenValueError, Opaque, OpenIndex, gives_scala
 from tapelib.core.operands import PYTHON_SCALARS, as_tensor
 from tapelib.core.overrides import OPERATIONS
 from tapelib.core.snapshots import snapshot
+from tapelib.core.storage import Storage
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
 from tapelib.graph import ir
-from tapelib.graph._surroundings import Surroundings
+from tapelib.graph._surroundings import Surroundings, Writes
 from tapelib.graph._traced import Traced, order_of_result, stays_weak, weak_dtype
 from tapelib.graph.ir import INDEXING, Body, Node, new_value, type_of
 from tapelib.ops import shapes
 from tapelib.ops.casting import astype
 from tapelib.ops.declare import elementwise
 from tapelib.ops.inference import ArrayType, DependsOnValues, infer
+from tapelib.ops.registry import op_named
 
 
 def _reread(x: Array, y: Array) -> Array:
@@ -67,7 +70,7 @@ class Tracer(Interceptor):
 
     def __init__(self, looping: bool = False, rule_depth: int | None = None) -> None:
         super().__init__()
-        self.looping, self.finished = looping, False
+        self.looping = looping
         chain = current()
         parent: Any = chain.tracer
         recorders = chain.active_recorders()
@@ -90,10 +93,13 @@ class Tracer(Interceptor):
         self._arguments: dict[int, Array] = {}
         self.examples: dict[int, Array] = {}
         self._evaluated = 0
+        self._writes = Writes()
 
     # Running a function
 
-    def parameter(self, like: ArrayType, name: str, argument: Array = None, **traits: Any) -> Traced:
+    def parameter(
+        self, like: ArrayType, name: str, argument: Array = None, **traits: Any
+    ) -> Traced:
         node = ir.parameter(like, self.unique(name))
         self.parameters.append(node)
         self._arguments[node.outputs[0]] = argument
@@ -104,19 +110,45 @@ class Tracer(Interceptor):
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         chain = EMPTY.extended([self.outside, self] if self.outside else [self])
+        TRACES.append(self)
         try:
-            with self.surroundings.watching():
-                return chain.run(function, *args)
+            result = chain.run(function, *args)
+        except ValueError as error:
+            surface_refusal(error)
+            raise
         finally:
+            TRACES.remove(self)
             self.finished = True
+            outlived = self._writes.undo()
+        if outlived:
+            raise StateError(
+                "A traced function, or a body of cond, scan or while_loop in one, wrote to a Tensor "
+                "that outlives it. The graph would not repeat that write, and the Tensor is "
+                "unchanged. Write to a copy and return it, or keep the state in a tl.Variable."
+            )
+        return result
+
+    def before_write(self, storage: Storage) -> None:
+        value = storage.buffer._value
+        if not (type(value) is Traced and value.owner is self):
+            self._writes.note(storage)
 
     def value_of(self, result: Array) -> int:
         """The value that holds a result. Call it from the function that is being run."""
         tensor = as_tensor(result)
         return self._operand(tensor._value, tensor._key)
 
-    def body(self, outputs: Sequence[int]) -> Body:
-        return Body((*self.parameters, *self.nodes), tuple(outputs))
+    def traced(self, tensor: Tensor) -> Traced:
+        value = tensor._value
+        return Traced(self, self.value_of(tensor), type_of(value), **Traced.traits_of(value))
+
+    def body(self, outputs: Sequence[int], order: Sequence[int] | None = None) -> Body:
+        """`order` lists the parameters, if not in that of their creation."""
+        by_value = {node.outputs[0]: node for node in self.parameters}
+        return Body(
+            (*map(by_value.__getitem__, by_value if order is None else order), *self.nodes),
+            tuple(outputs),
+        )
 
     # Nodes
 
@@ -126,12 +158,14 @@ class Tracer(Interceptor):
             return OPERATIONS["trace_custom_op"](self, op, keys, values)
         index = params[1] if op.name in INDEXING else None
         if type(index) is not OpenIndex and not any(map(self.is_unknown, values, keys)):
-            if not op.has_effects or not op.differentiable:
-                return EMPTY.run(dispatch, EMPTY, op, [None] * len(keys), values, params)
+            return EMPTY.run(dispatch, EMPTY, op, [None] * len(keys), values, params)
         weak = [type(value) is Traced and value.weak for value in values]
-        if any(weak) and (dtype := weak_dtype(op, values)) is not None:
+        remains_weak = any(weak) and stays_weak(op, values)
+        if any(weak):
+            # A graph has no weak values, so the cast that NumPy makes silently is spelt out.
             values = tuple(
-                self._narrowed(x, dtype) if flag else x for x, flag in zip(values, weak, strict=True)
+                self.cast(x, weak_dtype(op, x, values)) if flag else x
+                for x, flag in zip(values, weak, strict=True)
             )
 
         # An array that is written to may change in place afterwards.
@@ -145,7 +179,9 @@ class Tracer(Interceptor):
                 index = tuple(type_of(part) if isinstance(part, Opaque) else part for part in index)
             params = (params[0], _without_tensors(index), False)
         try:
-            types = infer(op, [x if type(x) in PYTHON_SCALARS else type_of(x) for x in values], params)
+            types = infer(
+                op, [x if type(x) in PYTHON_SCALARS else type_of(x) for x in values], params
+            )
         except DependsOnValues as error:
             raise HiddenValueError(f"{error}\n  {user_line()}") from None
         outputs = self.add(op, inputs, params, types)
@@ -159,15 +195,17 @@ class Tracer(Interceptor):
                 result,
                 scalar=not result.shape and gives_scalar(op, values[0], params),
                 order=order_of_result(op, values, params, result),
-                weak=any(weak) and stays_weak(op, values),
+                weak=remains_weak,
             )
         )
 
-    def _narrowed(self, value: Traced, dtype: np.dtype[Any]) -> Traced:
-        """A graph has no weak values, so the cast that NumPy makes silently is spelt out."""
-        like = ArrayType((), np.result_type(dtype, 1j) if value.dtype.kind == "c" else dtype)
-        op = shapes.CAST
-        return Traced(self, self.add(op, [value.id], (like.dtype,), (like,))[0], like)
+    def cast(self, value: Traced, dtype: np.dtype[Any]) -> Traced:
+        if value.dtype == dtype:
+            return value
+        like = ArrayType(value.shape, dtype)
+        op = op_named("cast" if dtype.kind in "fc" else "truncate")
+        inputs = [self._operand(value, None)]
+        return Traced(self, self.add(op, inputs, (dtype,), (like,))[0], like)
 
     def add(
         self, op: Op, inputs: Sequence[int], params: Params, types: Sequence[ArrayType]
@@ -232,7 +270,7 @@ class Tracer(Interceptor):
 
     # Variables
 
-    def _slot(self, variable: Variable) -> _Slot:
+    def slot(self, variable: Variable) -> _Slot:
         if variable not in self.variables:
             name = variable.name or "variable"
             handle = self.parameter_like(variable._value, str(name))
@@ -241,7 +279,7 @@ class Tracer(Interceptor):
         return self.variables[variable]
 
     def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
-        slot = self._slot(variable)
+        slot = self.slot(variable)
         slot.is_read, value = True, slot.value
         if value is not slot.handle and value.dtype.kind in "fc":
             value = EMPTY.extended([self]).run(reread, wrap(value), wrap(slot.handle))._value
@@ -253,7 +291,7 @@ class Tracer(Interceptor):
                 "A Variable that is created while a function is traced cannot be assigned there: "
                 "later calls would not create it anew. Create it before the first call."
             )
-        slot = self._slot(variable)
+        slot = self.slot(variable)
 
         def updated() -> Traced:
             new = as_tensor(combine(wrap(slot.value), wrap(given)))
@@ -263,7 +301,9 @@ class Tracer(Interceptor):
         slot.value = EMPTY.extended([self]).run(updated)
 
     def assigned(self) -> list[Variable]:
-        return [variable for variable, slot in self.variables.items() if slot.value is not slot.start]
+        return [
+            variable for variable, slot in self.variables.items() if slot.value is not slot.start
+        ]
 
     # Examples, for the calls whose results have no shape rule
 
@@ -272,6 +312,9 @@ class Tracer(Interceptor):
         for node in self.parameters:
             if (made := node.outputs[0]) not in self.examples:
                 argument = example_of(self._arguments[made])
+                argument = (
+                    np.asarray(argument)[()] if type(argument) in PYTHON_SCALARS else argument
+                )
                 self.examples[made] = np.ones(*node.types[0])[()] if argument is None else argument
         while value_id not in self.examples:
             node = self.nodes[self._evaluated]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
+from tapelib.core.elsewhere import call_anyway
 from tapelib.core.op import Array
 from tapelib.core.opaque import HiddenValueError
 from tapelib.core.operands import NUMERIC, as_array, as_tensor, holds_tensor, is_inexact
@@ -117,7 +118,7 @@ class vectorize(np.vectorize):
             for value in given.values():
                 plain(value)
         except HiddenValueError as error:
-            return error.call_anyway(self, args, kwargs)
+            return call_anyway(self, args, kwargs, error)
         elements = {}
         for name, value in given.items():
             if name not in self.excluded and holds_tensor(value):

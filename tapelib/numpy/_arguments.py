@@ -27,7 +27,14 @@ def tracked(value: Any) -> bool:
 
 def common_dtype(*operands: Array) -> np.dtype[Any]:
     """The dtype that operands promote to. Python numbers take on that of the others."""
-    return np.result_type(*(x if type(x) in PYTHON_SCALARS else x.dtype for x in operands))
+    return np.result_type(*map(_for_promotion, operands))
+
+
+def _for_promotion(operand: Array) -> Any:
+    if type(operand) in PYTHON_SCALARS:
+        return operand
+    is_weak = getattr(getattr(operand, "_value", None), "weak", False)
+    return operand.dtype.type(0).item() if is_weak else operand.dtype
 
 
 def converted(value: Array, dtype: Any) -> Array:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tapelib.core.chain import TRACES, notice
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque, OpenIndex
@@ -56,6 +57,8 @@ def _normalise_part(part: Any) -> Any:
         if isinstance(part, Opaque):
             return part
     elif isinstance(part, np.ndarray):
+        if TRACES:
+            notice(part)
         part = snapshot(np.asarray(part))
     if isinstance(part, np.ndarray):
         return np.asarray(part, order="C")

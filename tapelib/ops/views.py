@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapelib.core import conversions
-from tapelib.core.chain import chain_of_watchers
+from tapelib.core.chain import TRACES, chain_of_watchers, current, notice
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque, OpenIndex, is_array
 from tapelib.core.operands import PYTHON_SCALARS, as_operand, describe
@@ -49,6 +49,8 @@ def view(x: Array, op: OpFunction, *params: Any) -> Array:
         if _aliases(template, storage):
             result._view = View(storage, template, storage.version)
         return result
+    if TRACES:
+        notice(x)
     template = op(parent.template, *params)
     if not _aliases(template, storage):
         return op(x, *params)
@@ -92,6 +94,8 @@ def getitem(x: Tensor, index: Any) -> Array:
             return _follow(x, index, _read_at(x, index))
     place = x._view
     if place is not None and place.version != place.storage.version:
+        if TRACES:
+            notice(x)
         if place.window is not None:
             place.bypassed = place.storage.version
         if basic and type(template := place.template[index]) is np.ndarray:
@@ -112,6 +116,7 @@ def _read_at(x: Tensor, index: OpenIndex) -> Tensor:
     place = x._view
     if place is None or place.version == place.storage.version:
         return read_part(x, None, index, False)
+    notice(x)
     if place.window is not None:
         place.bypassed = place.storage.version
     with _writing:
@@ -180,6 +185,8 @@ def _write(op: OpFunction, x: Tensor, index: Any, value: Any, cause: Storage | N
         return
     refuse_open_mask(index)
     storage = place.storage
+    if TRACES and (tracer := current().tracer) is not None:
+        tracer.before_write(storage)
     with _writing:
         if isinstance(value, Tensor):
             # This read may share the buffer's memory, so it has to precede the look at `exclusive`.
@@ -269,7 +276,7 @@ def overwrite(x: Tensor, result: Array, name: str, casting: Any = "same_kind") -
             f"Cannot cast the result of np.{name} from {result.dtype} to {x.dtype} with casting "
             f"rule {casting!r}. Create the array with the wider dtype."
         )
-    if type(x) is Tensor and x._view is None and _same_layout(x, result):
+    if type(x) is Tensor and x._view is None and _same_layout(x, result) and not TRACES:
         # Nothing aliases x, so it can simply become the result.
         x._value, x._key = result._value, result._key
     else:

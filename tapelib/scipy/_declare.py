@@ -9,6 +9,7 @@ from typing import Any
 from tapelib import nest
 from tapelib.core import conversions
 from tapelib.core.chain import current
+from tapelib.core.elsewhere import call_anyway
 from tapelib.core.opaque import HiddenValueError
 from tapelib.core.operands import holds_tensor
 from tapelib.core.overrides import UnsupportedOption
@@ -41,7 +42,7 @@ def for_tensors(original: Function, implementation: Function) -> Function:
                 option = f" with {unsupported}"
             return without_rule(original, args, kwargs, option)
         except HiddenValueError as error:
-            return error.call_anyway(function, args, kwargs)
+            return call_anyway(function, args, kwargs, error)
 
     return function
 

@@ -14,9 +14,9 @@ import numpy as np
 from tapelib import nest
 from tapelib.autodiff.body_scope import BodyScope, name_of
 from tapelib.autodiff.custom_op import CustomOp
-from tapelib.autodiff.per_example import batcher_of, per_example
 from tapelib.core.chain import EMPTY, current
 from tapelib.core.dispatch import apply, unpack
+from tapelib.core.elsewhere import interceptor_for
 from tapelib.core.keys import Key
 from tapelib.core.op import OUT, Array, Op, Pull, Saved
 from tapelib.core.opaque import Opaque
@@ -65,8 +65,8 @@ def implicit_root(residual: Callable[..., Any], solve: Callable[..., Any]) -> Ca
 
     @functools.wraps(solve, updated=())
     def root_of(*params: Any) -> Any:
-        if current().interceptor is not None and batcher_of(params):
-            return per_example(name, root_of, params, {})
+        if (interceptor := interceptor_for((params, {}))) is not None:
+            return interceptor.call_elsewhere(root_of, (params, {}), None)
         params = nest.map_leaves(lambda p: as_tensor(p) if isinstance(p, Tensor) else p, params)
         copies = like(params, map(plain_copy, nest.leaves(params)))
         x = as_root(_Sealed("The `solve` of implicit_root").call(solve, *copies))

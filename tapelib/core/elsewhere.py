@@ -1,0 +1,33 @@
+"""Calls that have to see the elements of their arguments, when some of those are opaque."""
+
+from typing import Any
+
+from tapelib import nest
+from tapelib.core.chain import Interceptor, current
+from tapelib.core.opaque import Opaque
+from tapelib.core.overrides import FUNCTIONS, OPERATIONS
+
+
+def interceptor_for(arguments: Any) -> Interceptor | None:
+    """The innermost interceptor that hides any of these values."""
+    if current().interceptor is None:
+        return None
+    values = [leaf._read()._value for leaf in nest.leaves(arguments) if hasattr(leaf, "_read")]
+    owners = {value.owner for value in values if isinstance(value, Opaque)}
+    found = (h for h in reversed(current().interceptors()) if h in owners or (owners and h.traces))
+    return next(found, None)
+
+
+def call_anyway(function: Any, args: Any, kwargs: Any, error: Exception) -> Any:
+    """Serve the call of NumPy or SciPy that raised `error` for an opaque value, or raise that."""
+    interceptor = interceptor_for((args, kwargs))
+    if interceptor is None:
+        raise error
+    return interceptor.call_elsewhere(function, (args, kwargs), error)
+
+
+def call_on_tensors(function: Any, args: Any, kwargs: Any) -> Any:
+    """Make the call. NumPy itself does not look for tensors in all of a function's arguments."""
+    if function in FUNCTIONS:
+        return OPERATIONS["array_function"](function, args, kwargs)
+    return function(*args, **kwargs)
