@@ -17,7 +17,7 @@ from tapelib.autodiff.tape import WATCHED
 from tapelib.autodiff.walk import Walk
 from tapelib.core.chain import current
 from tapelib.core.conversions import DIFFERENTIATING_RULE
-from tapelib.core.keys import Key
+from tapelib.core.keys import LARGE, Key
 from tapelib.core.op import Array, Saved
 from tapelib.core.opaque import Opaque, contents
 from tapelib.core.operands import as_tensor
@@ -26,10 +26,9 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import StateError
 from tapelib.graph._pass_recorders import Advance, FirstPass, StepTape
 from tapelib.graph._revolve import backward_states, stops
-from tapelib.graph._stepping import Leaves, Scan
+from tapelib.graph._stepping import Leaves, Scan, row_of
 from tapelib.nest import Nest
 from tapelib.ops import shapes
-from tapelib.ops.indexing import read_part
 from tapelib.ops.logic import where
 
 
@@ -62,7 +61,9 @@ class CheckpointedScan(Checkpoint):
     def _visit(self, index: int, state: Leaves) -> None:
         first = self.first
         if index == 1:
-            self.opening, first.thorough = first.usage(), False
+            self.opening = first.usage()
+            # The short cuts do not share the work on a large array among threads.
+            first.short_cuts = all(getattr(leaf, "size", 1) < LARGE for leaf in state)
         tracked = [
             position
             for position, leaf in enumerate(state)
@@ -107,6 +108,7 @@ class _Reversal:
         self.observed = outside.observed()
         self.walk = (Walk if self.observed else FastWalk)(loop.input_keys, True, self.observed)
         self.tape, self.advancer = StepTape(loop.first), Advance(loop.first)
+        self.advancer.short_cuts = loop.first.short_cuts
         self.tape.recording, self.tape.within = True, outside.interceptors()
         for key in loop.input_keys:
             self.tape.watch(key)
@@ -114,7 +116,8 @@ class _Reversal:
         self.advancing = outside.extended([self.advancer])
 
         # The state after the step whose turn it is, with the cotangent of each of its leaves.
-        self.later, self.ys = loop.outputs
+        self.later, ys = loop.outputs
+        self.ys = [y if y is None or self.observed else y._value for y in ys]
         given = iter(g if g is None or self.observed else g._value for g in gradients)
         self.cotangents, self.y_cotangents = (
             [next(given) if type(leaf) is Tensor else None for leaf in part]
@@ -223,17 +226,14 @@ def _unconnected(leaves: Leaves) -> Leaves:
 
 
 def _rows(arrays: Leaves, index: int) -> Leaves:
-    return [None if x is None else read_part(x, None, index, False) for x in arrays]
-
-
-def _value(leaf: Array) -> Array:
-    return leaf._read()._value if type(leaf) is Tensor else np.asarray(leaf)
+    return [None if x is None else row_of(x, index) for x in arrays]
 
 
 def _same(x: Array, y: Array) -> bool:
     if type(x) is int is type(y):
         return x == y
-    a, b = _value(x), _value(y)
+    a = x._read()._value if type(x) is Tensor else np.asarray(x)
+    b = y._read()._value if type(y) is Tensor else np.asarray(y)
     if isinstance(a, Opaque) or isinstance(b, Opaque):
         # One may be batched while the other is shared by the examples.
         a, b = contents(where(True, x, y)._value), contents(where(False, x, y)._value)

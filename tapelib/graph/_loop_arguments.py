@@ -40,8 +40,6 @@ class Layout:
             return [value]
         if type(value) is self.flat_type and len(value) == len(self.template):
             return list(value)
-        if value is None is self.template:
-            return []
         return nest.leaves_like(self.template, value, self.name, self.origin)
 
     def build(self, leaves: Sequence[Any]) -> Nest:

@@ -14,51 +14,64 @@ from tapelib.core.keys import BORROWED, Key, Keys
 from tapelib.core.op import Op, Params, Values
 from tapelib.core.tensor import Tensor, wrap
 
+_new = object.__new__
+
 
 class FirstPass(FirstRun):
     """Finds the loop's inputs. Its short cuts leave Python numbers out of the digest."""
 
-    thorough = True
+    short_cuts = False
 
     def unary(self, op: Op, x: Any, params: Params) -> Tensor:
-        a, key = unpack(x)
-        if self.thorough or key is None or not self._has_met(key):
-            return dispatch(current(), op, (key,), (a,), params)
-        return self._tracked(op.kernel(a, *params))
+        a, key = (x._value, x._key) if type(x) is Tensor and x._view is None else unpack(x)
+        if self.short_cuts and key and (key.watchers is self.alone or key.id in self.inputs):
+            return self._tracked(op.small_kernel(a, *params))
+        return dispatch(current(), op, (key,), (a,), params)
 
     def binary(self, op: Op, x: Any, y: Any) -> Tensor:
-        if self.thorough or type(x) is complex:
+        if not self.short_cuts or type(x) is complex:
             return super().binary(op, x, y)
-        (a, x_key), (b, y_key) = unpack(x), unpack(y)
+        a, x_key = (x._value, x._key) if type(x) is Tensor and x._view is None else unpack(x)
+        b, y_key = (y._value, y._key) if type(y) is Tensor and y._view is None else unpack(y)
         tracked = False
         for key in (x_key, y_key):
             if key is not None and key is not BORROWED:
-                if not self._has_met(key):
+                if key.watchers is not self.alone and key.id not in self.inputs:
                     return dispatch(current(), op, (x_key, y_key), (a, b), ())
                 tracked = True
-        return self._tracked(op.kernel(a, b)) if tracked else wrap(op.kernel(a, b))
-
-    def _has_met(self, key: Key) -> bool:
-        return key.watchers is self.alone or key.id in self.inputs
+        return (self._tracked if tracked else wrap)(op.small_kernel(a, b))
 
     def _tracked(self, value: Any) -> Tensor:
-        key = Key(value.shape, value.dtype, self.alone)
+        out = _new(Tensor)
+        out._value, out._view = value, None
+        key = out._key = Key(value.shape, value.dtype, self.alone)
         self.accounted_for.add(key.id)
-        return wrap(value, key)
+        return out
 
 
 class Advance(Replaying):
     """For the steps that only lead from one state to another. It never records."""
 
+    short_cuts = False
+
     def unary(self, op: Op, x: Any, params: Params) -> Tensor:
-        return wrap(op.kernel(unpack(x)[0], *params))
+        out = _new(Tensor)
+        a = x._value if type(x) is Tensor and x._view is None else unpack(x)[0]
+        out._value = op.kernel(a, *params) if params else op.kernel(a)
+        out._key = out._view = None
+        return out
 
     def binary(self, op: Op, x: Any, y: Any) -> Tensor:
-        if type(x) is complex:
+        if type(x) is complex or not self.short_cuts:
             return super().binary(op, x, y)
-        a = x if type(x) is float else unpack(x)[0]
-        b = y._value if type(y) is Tensor and y._view is None else unpack(y)[0]
-        return wrap(op.kernel(a, b))
+        if type(x) is not float:
+            x = x._value if type(x) is Tensor and x._view is None else unpack(x)[0]
+        if type(y) is not float:
+            y = y._value if type(y) is Tensor and y._view is None else unpack(y)[0]
+        out = _new(Tensor)
+        out._value = op.small_kernel(x, y)
+        out._key = out._view = None
+        return out
 
 
 class StepTape(Replaying, FastTape):

@@ -41,6 +41,13 @@ def own(leaf: Any, as_tensors: bool) -> Any:
     return leaf
 
 
+def row_of(rows: Array, index: int, as_tensors: bool = False) -> Array:
+    """`rows[index]`, sharing no writes with `rows`."""
+    if type(rows) is Tensor:
+        return read_part(rows, None, index, False)
+    return rows[index] if rows.ndim == 1 else own(rows[index], as_tensors)
+
+
 class Loop:
     """The state of a loop, as a list of leaves."""
 
@@ -85,20 +92,22 @@ class Scan(Loop):
     def step(self, state: Leaves, index: int) -> tuple[Leaves, Nest]:
         """Run one step, which uses up `state`. Returns the next state, and y."""
         x = self.x_layout.template
-        if self.xs:
-            x = self.x_layout.build([self._row(sequence, index) for sequence in self.xs])
-        returned, y = state_and_y(self.function(self.layout.build(state), x))
+        if self.x_layout.single:
+            x = row_of(self.xs[0], index, self.as_tensors)
+        elif self.xs:
+            x = self.x_layout.build([row_of(rows, index, self.as_tensors) for rows in self.xs])
+        pair = self.function(self.layout.build(state), x)
+        returned, y = pair if type(pair) is tuple and len(pair) == 2 else state_and_y(pair)
         return self.carry(state, returned), y
-
-    def _row(self, sequence: Array, index: int) -> Array:
-        if type(sequence) is Tensor:
-            return read_part(sequence, None, index, False)
-        return own(sequence[index], self.as_tensors)
 
     def y_leaves(self, y: Nest) -> Leaves:
         if self.y_layout is None:
             self.y_layout = Layout(y, "y", "the y of the first step")
         layout = self.y_layout
+        if y is None is layout.template:
+            return []
+        if layout.single and type(y) is Tensor:
+            return [own(y, False)]
         return [own(layout.numeric(leaf, n), False) for n, leaf in enumerate(layout.leaves(y))]
 
     def run(self, visit: Callable[[int, Leaves], None] | None = None) -> tuple[Leaves, Leaves]:
