@@ -153,7 +153,7 @@ class _Reversal:
         """Take the cotangents from the state after one step to the `state` before it."""
         tape, walk, given = self.tape, self.walk, self.scan.copy(state)
         # The leaves of the first state are inputs, and keep their keys and their cotangents.
-        keys = {position: self._watch(given, position) for position in tracked if index}
+        keys = [(position, self._watch(given, position)) for position in tracked if index]
         tape.reads = self.loop.clock[index]
         after, y = self.taping.run(self._step if index else self._first_step, given, index)
         self._seed(after, self.later, self.cotangents)
@@ -163,10 +163,11 @@ class _Reversal:
         tape.op_tape.clear()
         walk.run(entries)
         self.later, self.cotangents = state, [None] * len(state)
-        for position, key in keys.items():
+        for position, key in keys:
             self.cotangents[position] = walk._take(key.id)
         # What the walk knows of this step's tensors would pile up.
-        walk.owned &= walk.source_ids
+        if walk.owned:
+            walk.owned &= walk.source_ids
         walk.special.clear()
         walk.met.clear()
 
@@ -180,8 +181,9 @@ class _Reversal:
             state[position] = leaf = shapes.identity(leaf)
             self.tape.watch(key := ensure_key(leaf))
             return key
-        leaf._key = None
-        key = self.tape.adopt(leaf)
+        value = leaf._value
+        watchers = self.tape.alone if value.size < LARGE else (*self.tape.alone,)
+        key = leaf._key = Key(value.shape, value.dtype, watchers)
         self.tape.tensor_tape[key.id] = WATCHED
         return key
 
@@ -206,15 +208,17 @@ class _Reversal:
 
     def _seed(self, results: Leaves, expected: Leaves, cotangents: Leaves) -> None:
         """Each step must lead to the state that the next began with, and the last to the result."""
-        for result, original, cotangent in zip(results, expected, cotangents, strict=True):
+        for position, result in enumerate(results):
+            original, cotangent = expected[position], cotangents[position]
             if original is not None and not _same(result, original):
                 raise self.loop.unrepeatable()
             key = result._key if type(result) is Tensor else None
             if cotangent is not None and key is not None:
-                self.tape.refuse_escaped(key)
                 if key.id in self.tape.tensor_tape:
                     self.walk.add(cotangent, key)
                     self.walk.met[key.id] = key
+                else:
+                    self.tape.refuse_escaped(key)
 
 
 def _unconnected(leaves: Leaves) -> Leaves:

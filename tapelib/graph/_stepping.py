@@ -34,7 +34,7 @@ def wants_tensors(arguments: Nest) -> bool:
 def own(leaf: Any, as_tensors: bool) -> Any:
     """A copy that shares no writes with `leaf`. For a tensor that costs nothing until one comes."""
     if isinstance(leaf, Tensor):
-        present = leaf._read()
+        present = leaf if type(leaf) is Tensor and leaf._view is None else leaf._read()
         return wrap(present._value, present._key)
     if isinstance(leaf, np.ndarray):
         return as_tensor(leaf) if as_tensors and is_numeric(leaf) else leaf.copy(order="K")
@@ -96,8 +96,14 @@ class Scan(Loop):
             x = row_of(self.xs[0], index, self.as_tensors)
         elif self.xs:
             x = self.x_layout.build([row_of(rows, index, self.as_tensors) for rows in self.xs])
-        pair = self.function(self.layout.build(state), x)
+        before = state[0] if self.layout.single else self.layout.build(state)
+        pair = self.function(before, x)
         returned, y = pair if type(pair) is tuple and len(pair) == 2 else state_and_y(pair)
+        if type(returned) is Tensor is type(before) and returned._view is None:
+            # As in `carry`, whose loop takes as long as an op does.
+            old, new = before._value, returned._value
+            if new.dtype is old.dtype and new.shape == old.shape:
+                return [wrap(new, returned._key)], y
         return self.carry(state, returned), y
 
     def y_leaves(self, y: Nest) -> Leaves:
