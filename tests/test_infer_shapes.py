@@ -173,3 +173,9 @@ def test_the_names_in_saved_graphs_stay_known_and_load_scipy_only_when_needed():
 
 def test_a_check_that_raises_is_an_effect():
     assert op_named("scipy.linalg.require_finite").has_effects
+
+
+@pytest.mark.parametrize("pivots", [[0, 2], [-1, 1]])
+def test_pivots_which_inference_cannot_see_are_checked_by_the_kernel(pivots):
+    with pytest.raises(ValueError, match="row numbers"):
+        op_named("scipy.linalg.swap_rows").kernel(np.eye(2), np.array(pivots), False)

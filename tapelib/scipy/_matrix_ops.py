@@ -11,6 +11,7 @@ import scipy.linalg
 from numpy.typing import NDArray
 
 from tapelib.core.op import Array
+from tapelib.errors import InvalidValueError
 from tapelib.ops import shapes
 from tapelib.ops.batching import solving, stacking
 from tapelib.ops.declare import OpFunction, general, linear
@@ -86,6 +87,9 @@ solve_triangle: OpFunction = general(
 
 def _swap_rows_kernel(x: Array, pivots: Array, undo: bool) -> Array:
     size = x.shape[-2]
+    # LAPACK would write outside the array.
+    if not np.all((pivots >= 0) & (pivots < size)):
+        raise InvalidValueError(f"The pivots must be row numbers, from 0 to {size - 1}.")
     order = np.empty((*pivots.shape[:-1], size, 1), np.intp)
     for index in np.ndindex(pivots.shape[:-1]) if size else ():
         numbers = np.arange(size, dtype=float)[:, None]
