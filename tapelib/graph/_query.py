@@ -79,9 +79,9 @@ def infer_shapes(op_type: Any, *inputs: Any, **attributes: Any) -> tuple[ArrayTy
     """
     name = _name_of(op_type)
     if name in ("concatenate", "stack") and len(inputs) == 1 and type(inputs[0]) in (list, tuple):
-        inputs = inputs[0]
-    if name == "reshape" and len(inputs) == 2 and type(inputs[1]) is not ArrayType:
-        inputs, attributes = inputs[:1], {"shape": inputs[1], **attributes}
+        inputs = (*inputs[0],)
+    if name == "reshape" and len(inputs) == 2 and type(inputs[-1]) is not ArrayType:
+        inputs, attributes = inputs[:1], {"shape": inputs[-1], **attributes}
     operands = list(map(_operand, inputs))
     if name == "mean":
         return infer_shapes("divide", *infer_shapes("sum", *operands, **attributes), 1)

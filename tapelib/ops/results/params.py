@@ -57,7 +57,9 @@ LENGTH = between(0)
 SHAPE = tuple_of(LENGTH)
 AXIS = Allowed("an axis, counted from 0", LENGTH.test)
 AXES = tuple_of(AXIS)
-FLAG = Allowed("True or False", lambda value: isinstance(value, int | np.bool | np.integer))
+FLAG = Allowed(
+    "True or False", lambda flag: isinstance(flag, int | np.bool | np.integer) and flag in (0, 1)
+)
 REAL = Allowed("a real number", lambda value: isinstance(value, float | np.floating | int))
 TEXT = Allowed("a string", lambda value: isinstance(value, str))
 DTYPE = Allowed(
