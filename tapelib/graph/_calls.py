@@ -4,7 +4,6 @@ Such a call is made again each time the graph runs. The types of its results com
 once while tracing, and are checked in every later call.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,9 +38,17 @@ _SHAPE_DEPENDS_ON_DATA = frozenset(
 )
 
 
-@dataclasses.dataclass(frozen=True)
 class Hole:
-    """The place of an array in a nest of arguments or results."""
+    """The place of an array in a nest of arguments or results. All holes are equal."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Hole
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __repr__(self) -> str:
+        return "_"
 
 
 def _is_array(leaf: Any) -> bool:

@@ -15,7 +15,7 @@ from tapelib.core.dispatch import dispatch, unpack
 from tapelib.core.op import Array, Op, Params, Plan, Saved
 from tapelib.core.operands import as_tensor, is_inexact
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.graph.ir import bodies_in, type_of
+from tapelib.graph.ir import type_of
 from tapelib.ops.batching import Batch
 from tapelib.ops.inference import ArrayType
 from tapelib.transforms.forward import jvp
@@ -175,8 +175,3 @@ def types_of(operands: Sequence[Any]) -> list[ArrayType]:
 def check_types(given: Sequence[ArrayType], wanted: Sequence[ArrayType], name: str) -> None:
     if list(given) != list(wanted):
         raise ValueError(f"The operands of {name} do not fit its body.")
-
-
-def has_effects(op: Op, params: Params) -> bool:
-    inner = (node.op.has_effects for body in bodies_in(params) for node in body.all_nodes())
-    return op.has_effects or any(inner)

@@ -229,7 +229,7 @@ def function(
     if jit_compile:
         raise InvalidValueError("jit_compile=True needs a native back end, and there is none.")
     check_back_end(back_end)
-    flags = _optimizer.checked_flags(passes or {})
+    flags = _optimizer.checked_flags(passes)
     if f is None:
         return functools.partial(Function, flags=flags, back_end=back_end)
     if not callable(f):

@@ -8,10 +8,11 @@ from tapelib.core.keys import LARGE, Shape
 from tapelib.core.op import Array, Op
 from tapelib.errors import InvalidValueError
 from tapelib.graph import _numpy_backend, ir
-from tapelib.graph._composite import DERIVED, has_effects
+from tapelib.graph._composite import DERIVED
 from tapelib.graph._custom_rules import CUSTOM
 from tapelib.graph._numpy_backend import Program
 from tapelib.graph._optimizer import optimise
+from tapelib.graph._sweep import has_trait
 from tapelib.graph.ir import Body, Node
 from tapelib.ops import blocks
 from tapelib.ops.inference import ArrayType
@@ -87,7 +88,7 @@ def _with_blocks(body: Body) -> Body:
 
     for node in body.nodes:
         shape = _block_shape(node, types)
-        if has_effects(node.op, node.params) or (
+        if has_trait(node, "has_effects") or (
             shape and run and (shape != run[0].types[0].shape or not late.isdisjoint(node.inputs))
         ):
             close()

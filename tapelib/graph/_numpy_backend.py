@@ -12,8 +12,8 @@ import numpy as np
 from tapelib.core.keys import LARGE
 from tapelib.core.op import Array
 from tapelib.core.overrides import OPS
-from tapelib.graph._composite import has_effects
 from tapelib.graph._memory import last_uses, with_writes_in_place
+from tapelib.graph._sweep import has_trait
 from tapelib.graph.ir import CONSTANT, PARAMETER, Body, Node
 from tapelib.ops.rules import Elementwise, Linear
 from tapelib.ops.zero_wins import IN_HASTE, has_nan
@@ -52,7 +52,7 @@ def compiled(
 
 def _program(body: Body, owned_results: bool, repeatable: bool) -> Program:
     """As the backward walk does, try ordinary products first, and again if a NaN comes of it."""
-    repeatable = repeatable and not any(has_effects(node.op, node.params) for node in body.nodes)
+    repeatable = repeatable and not any(has_trait(node, "has_effects") for node in body.nodes)
     hasty, suspects = _hasty_products(body) if repeatable else ((), [])
     quick = _Writer(body, hasty).function(owned_results)
     if not hasty:
@@ -134,7 +134,11 @@ class _Writer:
         for value in body.outputs:
             shared = owned_results and (value not in self.private or value in given)
             name = self._name(value)
-            results.append(f"{self._global(_own)}({name})" if shared else name)
+            if owned_results and not self.types[value].shape:
+                name += "[()]"
+            elif shared:
+                name += '.copy("K")'
+            results.append(name)
             given.add(value)
         lines.append(f"return ({''.join(f'{result}, ' for result in results)})")
         exec(compile("\n ".join(lines), "<graph>", "exec"), self.globals)
@@ -246,7 +250,3 @@ class _Code(str):
     """A name in the source, among params that are not."""
 
     __slots__ = ()
-
-
-def _own(value: Array) -> Array:
-    return value.copy("K") if type(value) is np.ndarray else value
