@@ -168,7 +168,7 @@ def guarded(leaf: Any) -> Any:
 def was_written(tensor: Tensor, before: Array) -> bool:
     if tensor._view is None:
         return tensor._value is not before
-    return tensor._view.storage.exclusive or tensor._view.storage.version > 0
+    return tensor._view.storage.writes > 0
 
 
 OPERATIONS["call_per_example"] = _call_per_example

@@ -61,6 +61,7 @@ class Storage:
         "source",
         "version",
         "waypoints",
+        "writes",
     )
 
     def __init__(self, root: Tensor, origin: NDArray[Any]) -> None:
@@ -70,7 +71,8 @@ class Storage:
         self.buffer = wrap(root._value, root._key)
         # True if nothing else holds the buffer's memory, so that a write need not copy it.
         self.exclusive = False
-        self.version = 0
+        # A watch raises the version too, though it changes no element.
+        self.version = self.writes = 0
         self.in_memory_order = self.origin.flags.c_contiguous
         # Left by watches for the next write to apply; see `tapelib.ops.watching`.
         self.carriers: list[tuple[Window | None, Tensor]] = []

@@ -1,5 +1,6 @@
 """Preparing a body for a back end, which computes its values and none of its derivatives."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -40,10 +41,11 @@ def lowered(body: Body, flags: Any, back_end: str) -> Program:
 def _without_rules(body: Body) -> Body:
     """Drop the nodes that only say how to differentiate."""
     same: dict[int, int] = {}
-    nodes = []
+    nodes, body_types = [], functools.cache(body.types)
     for node in body.nodes:
         inputs = tuple([same.get(value, value) for value in node.inputs]) if same else node.inputs
-        if node.op is CUSTOM or node.op.name in ("_stop_gradient", "_reread"):
+        is_alias = node.op.name in ("_stop_gradient", "_reread")
+        if node.op is CUSTOM or (is_alias and body_types()[node.inputs[0]] == node.types[0]):
             same.update(zip(node.outputs, inputs, strict=False))
             continue
         # A loop that is differentiated as it runs needs them still.

@@ -27,15 +27,15 @@ class _Seen(NamedTuple):
     """A tensor as it was when the trace ended."""
 
     tensor: weakref.ref[Tensor]
+    # None if it has a storage, which counts the writes.
     value: Any
+    writes: int
+    # Its key, if the graph can differentiate by it.
     key: Key | None
-    version: int
-    # True if the graph can differentiate by it.
-    is_parameter: bool
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor._view is None else tensor._view.storage.version
+def _writes(tensor: Tensor) -> int:
+    return 0 if tensor._view is None else tensor._view.storage.writes
 
 
 class Guards:
@@ -49,17 +49,15 @@ class Guards:
         return bool(self.arrays or self.tensors)
 
     def hold(self, observed: bool) -> bool:
-        for reference, value, key, version, is_parameter in self.tensors:
+        for reference, value, writes, key in self.tensors:
             tensor = reference()
             if tensor is None:
                 # Its name may now stand for another tensor that is being differentiated.
-                if is_parameter:
+                if key is not None:
                     return False
-            elif (
-                tensor._value is not value
-                or _version(tensor) != version
-                or (tensor._key is not key if is_parameter else observed and _is_wanted(tensor))
-            ):
+            elif (value is not None and tensor._value is not value) or _writes(tensor) != writes:
+                return False
+            elif observed and (tensor._read()._key is not key if key else _is_wanted(tensor)):
                 return False
         for array_reference, copy in self.arrays:
             array = array_reference()
@@ -124,11 +122,9 @@ class Surroundings:
                 guards.arrays.append((weakref.ref(array), snapshot(array)))
                 continue
             lost.discard(id(array._key))
-            is_parameter = id(array._key) in parameters
-            key = array._key if is_parameter else None
-            guards.tensors.append(
-                _Seen(weakref.ref(array), array._value, key, _version(array), is_parameter)
-            )
+            key = array._key if id(array._key) in parameters else None
+            value = array._value if array._view is None else None
+            guards.tensors.append(_Seen(weakref.ref(array), value, _writes(array), key))
         return None if lost or any(isinstance(t._value, Opaque) for t in captured) else guards
 
 

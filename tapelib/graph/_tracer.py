@@ -43,6 +43,8 @@ def _reread(x: Array, y: Array) -> Array:
 # A variable's present value `x`. Its derivative goes to the variable `y`, not through assignments.
 reread = elementwise(_reread, 0, 1)
 
+_DOUBLE = ArrayType((), np.dtype(float))
+
 
 class _Slot:
     """A variable in a trace."""
@@ -159,6 +161,9 @@ class Tracer(Interceptor):
         index = params[1] if op.name in INDEXING else None
         if type(index) is not OpenIndex and not any(map(self.is_unknown, values, keys)):
             return EMPTY.run(dispatch, EMPTY, op, [None] * len(keys), values, params)
+        if type(values[0]) is complex and len(values) == 2 and type_of(values[1]) == _DOUBLE:
+            # As in `dispatch`: Python would take the float64 for one of its own numbers.
+            values = (np.complex128(values[0]), values[1])
         weak = [type(value) is Traced and value.weak for value in values]
         remains_weak = any(weak) and stays_weak(op, values)
         if any(weak):

@@ -194,6 +194,7 @@ def _write(op: OpFunction, x: Tensor, index: Any, value: Any, cause: Storage | N
         storage.buffer = op(value, settled_buffer(storage), place.window, index, storage.exclusive)
         storage.exclusive = True
         storage.version += 1
+        storage.writes += 1
         if storage.source or storage.followers:
             _repeat_write(storage, cause)
 

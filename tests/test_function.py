@@ -1,0 +1,639 @@
+"""`tl.function`: when it traces, what it sees, and what it refuses."""
+
+import dataclasses
+import math
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import tapelib as tl
+import tapelib.numpy as tnp
+from tapelib.errors import CaptureError, ConversionError, NoRuleError, StateError
+from tapelib.graph import RetracingWarning, import_graph
+from tests.numerical import assert_close
+
+X = np.array([0.3, -1.2, 2.5])
+
+
+def counted(f, **options):
+    """The traced function, and a list that grows with each trace."""
+    traces = []
+
+    def body(*args, **kwargs):
+        traces.append(None)
+        return f(*args, **kwargs)
+
+    return tl.function(body, **options), traces
+
+
+def op_types(graph):
+    return [node.op_type for node in graph.nodes if node.op_type not in ("parameter", "constant")]
+
+
+@dataclasses.dataclass
+class Params:
+    weights: object
+    power: int
+
+
+class TestSignatures:
+    def test_one_trace_for_each(self):
+        f, traces = counted(lambda x, n=2, scale=1.0: scale * x**n)
+        for x, scale in ((X, 0.5), (2 * X, 3.0), (tl.constant(X), -1.0), (X[::-1], math.inf)):
+            assert_close(f(x, scale=scale), scale * np.asarray(x) ** 2)
+        assert len(traces) == 1
+        f(X[:2], scale=1.0), f(X.astype(np.float32), scale=1.0), f(X, 3), f(X, True), f(X, 3)
+        assert len(traces) == 5
+
+    def test_nests(self):
+        f, traces = counted(
+            lambda p, d: {"y": p.weights**p.power * d["a"], "name": d["name"], "n": None}
+        )
+        for power in (2, 2, 3):
+            result = f(Params(X, power), {"a": 2.0, "name": "text"})
+            assert_close(result["y"], 2 * X**power)
+            assert (result["name"], result["n"]) == ("text", None)
+        assert len(traces) == 2
+
+    def test_python_floats_are_weak(self):
+        f = tl.function(lambda x, h: (x + h / 2 * x, np.clip(x, -h, h), np.sin(h) * x, h * 2))
+        x = X.astype(np.float32)
+        for got, wanted in zip(f(x, 0.1), f.__wrapped__(x, 0.1), strict=True):
+            assert got.dtype == np.asarray(wanted).dtype
+            np.testing.assert_array_equal(got, wanted)
+
+    @pytest.mark.parametrize(
+        "x", [X.tolist(), pd.Series(X), np.broadcast_to(X, (3,)), tl.Variable(X)]
+    )
+    def test_input_as_people_give_it(self, x):
+        assert_close(tl.function(lambda x: np.sum(np.sin(x)))(x), np.sin(X).sum())
+
+    def test_the_layout_counts(self):
+        f, a = tl.function(lambda a: (2 * a).ravel("K")), np.arange(6.0).reshape(2, 3)
+        for given in (a, np.asfortranarray(a)):
+            assert_close(f(given), 2 * given.ravel("K"))
+
+    def test_an_argument_without_a_hash(self):
+        with pytest.raises(TypeError, match="no hash"):
+            tl.function(lambda x, s: x)(X, {1, 2})
+
+    def test_frequent_tracing_warns_once_and_the_cache_is_bounded(self):
+        f, traces = counted(lambda x, n: x * n)
+        with pytest.warns(RetracingWarning, match="traced 6 times") as caught:
+            for n in range(100):
+                f(X, n), f(X, 0)
+        assert [warning.filename for warning in caught] == [__file__]
+        f(X, 99), f(X, 0)
+        assert len(traces) == 100
+        f(X, 1)
+        assert len(traces) == 101
+
+    def test_threads_share_one_trace(self):
+        f, traces = counted(lambda x: np.sum(np.sin(x)))
+        barrier = threading.Barrier(4)
+
+        def call(k):
+            barrier.wait()
+            return [f(k * X) for _ in range(50)]
+
+        with ThreadPoolExecutor(4) as pool:
+            found = list(pool.map(call, range(4)))
+        assert_close(found, [[np.sin(k * X).sum()] * 50 for k in range(4)])
+        assert len(traces) == 1
+
+    def test_methods(self):
+        class Model:
+            def __init__(self, weights):
+                self.weights = weights
+
+            @tl.function
+            def predict(self, x):
+                return np.sum(2 * self.weights * x)
+
+        first, second = Model(np.ones(3)), Model(np.zeros(3))
+        assert_close([first.predict(X), second.predict(X)], [2 * X.sum(), 0])
+        first.weights *= 2
+        assert_close([first.predict(X), first.predict.trace(X)(X)], [4 * X.sum()] * 2)
+
+
+def test_plain_results_are_the_callers_own():
+    constant = tl.constant([1.0, 2.0])
+
+    def f(x):
+        y = 2 * x
+        x[0] = 7
+        return y, y, y[1:], constant, x
+
+    traced, x = tl.function(f), X.copy()
+    for _ in range(2):
+        results = traced(x)
+        assert [type(y) for y in results] == [np.ndarray] * 5
+        for got, wanted in zip(
+            results, [2 * X, 2 * X, 2 * X[1:], [1, 2], [7, *X[1:]]], strict=True
+        ):
+            assert_close(got, wanted)
+            got[:] = 0
+    assert (x == X).all()
+    assert type(tl.function(lambda x: x)(tl.constant(X))) is tl.Tensor
+
+
+class TestCaptures:
+    @pytest.mark.parametrize("make", [np.array, tl.constant])
+    @pytest.mark.parametrize(
+        "use", ["x * a", "x * a[::-1]", "x * np.sum(2 * a)", "x * (a[0] > 0)", "x * tl.constant(a)"]
+    )
+    @pytest.mark.parametrize("change", ["a[0] = -5", "a *= -2", "a[:1][:] = -5"])
+    def test_a_change_is_seen(self, make, use, change):
+        names = {"a": make([1.0, 2.0, 3.0]), "np": np, "tl": tl}
+        f = eval(f"lambda x: {use}", names)
+        traced, traces = counted(f)
+        for _ in range(3):
+            assert_close([traced(X), traced(X)], [np.asarray(f(X))] * 2)
+            exec(change, names)
+        assert 1 < len(traces) <= 3
+
+    def test_a_change_of_an_index_is_seen(self):
+        places = np.array([0, 1])
+        f = tl.function(lambda x: x[places])
+        f(X)
+        places[0] = 2
+        assert_close(f(X), X[[2, 1]])
+
+    def test_an_array_counts_as_it_was_at_each_use(self):
+        buffer = np.zeros(3)
+
+        def f(x):
+            total = 0
+            for k in (1, 2):
+                buffer[:] = k
+                total = total + x * buffer
+            return total
+
+        traced, traces = counted(f)
+        assert_close([traced(X), traced(X)], [3 * X] * 2)
+        assert len(traces) == 1
+
+    def test_a_graph_refuses_to_run_on_stale_constants(self):
+        a = np.ones(3)
+        graph = tl.function(lambda x: x * a).trace(X)
+        a[0] = 2
+        with pytest.raises(StateError, match="has changed"):
+            graph(X)
+
+    def test_constants_may_decide_branches_and_shapes(self):
+        grid = tnp.linspace(-1, 1, 3)
+        assert_close(tl.function(lambda x: x[grid >= 0] if grid[0] < 0 else x)(X), X[1:])
+
+    def test_a_tensor_is_differentiated_even_if_it_was_traced_as_a_constant(self):
+        c = tl.constant(X)
+        f, traces = counted(lambda x: np.sum(np.sin(c[::-1]) * x))
+        f(X)
+        for _ in range(2):
+            with tl.GradientTape() as tape:
+                tape.watch(c)
+                y = f(X)
+            assert_close(tape.gradient(y, c), np.cos(X) * X[::-1])
+        assert len(traces) == 2
+
+    def test_a_name_that_is_rebound_to_another_tracked_tensor(self):
+        held = {}
+        f = tl.function(lambda x: np.sum(held["w"] ** 2 * x))
+
+        def loss(w):
+            held["w"] = w
+            return f(X)
+
+        for w in (X, 2 * X):
+            assert_close(tl.grad(loss)(w), 2 * w * X)
+
+    def test_losing_a_captured_derivative_is_refused(self):
+        with pytest.raises(ConversionError):
+            tl.grad(lambda w: tl.function(lambda x: x * float(w))(1.0))(2.0)
+
+    @pytest.mark.parametrize("write", ["c[0] = x[0]", "c += 1", "c[1:][0] = 5"])
+    def test_a_write_to_a_captured_tensor_is_refused_and_undone(self, write):
+        c = tl.constant(X)
+        with pytest.raises(StateError, match="outlives"):
+            tl.function(lambda x: exec(write, {"c": c, "x": x}) or x)(2 * X)
+        assert_close(c, X)
+
+
+class TestVariables:
+    def test_reads_and_assignments_are_live_and_in_order(self):
+        w, steps = tl.Variable(X), tl.Variable(0)
+
+        def f(x):
+            before = w * 1
+            w.assign_add(x)
+            steps.assign_add(1)
+            return before, w * steps
+
+        traced, traces = counted(f)
+        traced.trace(X)
+        assert steps == 0
+        assert_close(traced(X), [X, 2 * X])
+        w.assign(np.zeros(3))
+        assert_close(traced(X), [0 * X, 2 * X])
+        assert_close(w, X)
+        assert len(traces) == 1
+
+    def test_a_training_step(self):
+        w = tl.Variable(X)
+
+        @tl.function
+        def step(rate):
+            with tl.GradientTape() as tape:
+                loss = np.sum(w**2)
+            w.assign_sub(rate * tape.gradient(loss, w))
+            return loss
+
+        assert_close([step(0.25), step(0.1)], np.sum(X**2) * np.array([1, 0.25]))
+        assert_close(w, 0.4 * X)
+
+    def test_the_gradients_of_all_reads_add_up(self):
+        w, log = tl.Variable(2.0), tl.Variable(0.0)
+
+        @tl.function
+        def f(x):
+            first = w**2
+            w.assign(3 * x)
+            log.assign(x)
+            return first + w**2
+
+        x = tl.constant(1.0)
+        with tl.GradientTape() as tape:
+            tape.watch(x)
+            y = f(x)
+        assert tape.watched_variables() == (w,)
+        by_w, by_x = tape.gradient(y, [w, x])
+        assert (y, by_w, by_x) == (13, 10, None)
+
+    def test_threads_lose_no_update(self):
+        counter = tl.Variable(0)
+        f = tl.function(lambda: counter.assign_add(1) * 1)
+        with ThreadPoolExecutor(4) as pool:
+            assert sorted(pool.map(lambda _: f(), range(200))) == list(range(1, 201))
+
+    def test_one_that_is_created_inside_cannot_be_assigned(self):
+        with pytest.raises(StateError, match="before the first call"):
+            tl.function(lambda x: tl.Variable(0.0).assign(x))(1.0)
+
+
+@pytest.mark.parametrize(
+    ("code", "advice"),
+    [
+        ("x if x[0] > 0 else -x", "tl.cond"),
+        ("x[x > 0]", "depend on the data"),
+        ("np.unique(x)", "depends on the data"),
+        ("np.where(x > 0)", "depends on the data"),
+        ("x[: np.argmax(x)]", "cannot depend on the data"),
+        ("X[np.argmax(x)]", r"tl.constant\(a\)\[t\]"),
+        ("math.sin(x[0])", "np.sin"),
+        ("x.numpy()", r"\.numpy\(\)"),
+        ("np.zeros(3).__setitem__(0, x[0])", "like="),
+    ],
+)
+def test_what_needs_the_values_says_so(code, advice):
+    with pytest.raises(ConversionError, match=advice) as caught:
+        tl.function(eval(f"lambda x: {code}"))(X)
+    assert '"<string>", line 1' in str(caught.value)
+    assert_close(tl.function(np.sin)(X), np.sin(X))
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "y[y < 0] = 0",
+        "y[x < 0, 1] = x[0]",
+        "y[np.argmax(x)][0] = 5",
+        "y[np.argsort(x)[:2], 1] *= 2",
+        "np.putmask(y, y > 0, x)",
+        "y += np.roll(x, np.argmax(x)) + np.median(x) + np.interp(x, [-1, 0, 2], [1, 5, 2])",
+    ],
+)
+def test_places_that_depend_on_the_data(code):
+    def f(x):
+        y = np.outer(x, x[::-1])
+        exec(code, {"np": np, "x": x, "y": y})
+        return y
+
+    for transform in (lambda f: f, tl.jacobian):
+        graph = tl.function(transform(f)).trace(X)
+        assert_close(graph(-X), transform(f)(-X))
+    assert_close(tl.jacobian(tl.function(f).trace(X))(-X), tl.jacobian(f)(-X))
+
+
+def test_a_shape_that_changes_after_the_trace_is_an_error():
+    f = tl.function(lambda x, counts: np.repeat(x, counts))
+    assert_close(f(X, np.array([1, 0, 1])), X[::2])
+    with pytest.raises(ValueError, match="cannot depend on the data"):
+        f(X, np.array([1, 1, 1]))
+
+
+def test_errors_come_when_the_graph_runs():
+    f = tl.function(lambda a, i: np.linalg.inv(a)[i])
+    f(np.eye(2), np.int64(0))
+    with pytest.raises(np.linalg.LinAlgError):
+        f(np.zeros((2, 2)), np.int64(0))
+    with pytest.raises(IndexError):
+        f(np.eye(2), np.int64(2))
+    assert_close(f(2 * np.eye(2), np.int64(1)), [0, 0.5])
+
+
+def test_a_traced_value_prints_and_cannot_escape():
+    kept = []
+    tl.function(lambda x: kept.extend([x, f"{x:.1f} {x!r}"]))(X)
+    assert "traced" in kept[1]
+    for use in (np.sin, float, tl.function(lambda y: y + kept[0])):
+        with pytest.raises(StateError, match="after its trace"):
+            use(kept[0])
+
+
+def test_zero_wins():
+    def f(x):
+        return np.sum(np.where(x > 0, np.sqrt(abs(x)), 0))
+
+    x = np.array([0.0, 4.0])
+    assert tl.function(tl.grad(f))(x).tolist() == [0, 0.25]
+    assert tl.function(lambda x: tl.grad(f)(x) >= 0)(x).all()
+
+
+def test_large_arrays_go_by_blocks():
+    def f(x, y):
+        return np.sum(np.sin(x) * y + np.where(x > 0, np.sqrt(abs(x)), 0) * np.mean(x))
+
+    x = np.linspace(0, 1, 300_001)
+    traced = tl.function(tl.grad(f))
+    for y in (x + 1, np.linspace(0, 1, 600_001)[::2]):
+        assert_close(traced(x, y), tl.grad(f)(x, y), 1e-9)
+
+
+def peak_memory(f, *args):
+    f(*args)
+    tracemalloc.start()
+    try:
+        f(*args)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_values_are_freed_and_their_memory_is_reused():
+    def chain(x):
+        for _ in range(30):
+            x = np.sin(x) + 1
+        return x
+
+    x = np.zeros(50_000)
+    assert peak_memory(tl.function(chain), x) < 1.5 * x.nbytes
+
+
+def fill(u):
+    for i in range(1, 20):
+        u[i] = u[i - 1] * 0.5 + 1
+    return u
+
+
+def fill_by_scan(u):
+    def step(u, i):
+        u[i] = u[i - 1] * 0.5 + 1
+        return u, None
+
+    return tl.scan(step, u, np.arange(1, 20))[0]
+
+
+@pytest.mark.parametrize(("f", "copies"), [(fill, 1), (fill_by_scan, 2)])
+def test_writes_reuse_one_buffer(f, copies):
+    u = np.zeros(50_000)
+    assert_close(tl.function(f)(u), fill(u.copy()))
+    assert peak_memory(tl.function(f), u) < (copies + 0.5) * u.nbytes
+    assert not u.any()
+
+
+def test_functions_nest():
+    a = np.ones(3)
+    inner, traces = counted(lambda x: np.sin(x) * a)
+    outer = tl.function(lambda x: inner(inner(x)))
+    assert_close(outer(X), np.sin(np.sin(X)))
+    assert len(traces) == 1
+    a[:] = 2
+    assert_close(outer(X), 2 * np.sin(2 * np.sin(X)))
+    closing = tl.function(lambda x: tl.function(lambda y: x * y)(x + 1))
+    assert_close(tl.jacobian(closing)(X), np.diag(2 * X + 1))
+
+
+class TestCustomRules:
+    @staticmethod
+    @tl.custom_gradient
+    def tripled_sine(x):
+        slope = 3 * np.cos(x)
+        return np.sin(x), lambda g: g * slope
+
+    sine = staticmethod(tl.primitive(math.sin, vjp=lambda g, y, x: [3 * g * np.cos(x)]))
+
+    @pytest.mark.parametrize("name", ["tripled_sine", "sine"])
+    def test_the_rule_is_used_inside_and_outside(self, name):
+        f = getattr(self, name)
+        graph = tl.function(f).trace(0.1)
+        for transform, expected in (
+            (lambda f: f, np.sin(X)),
+            (tl.grad, 3 * np.cos(X)),
+            (lambda f: lambda x: tl.jvp(f, (x,), (1.0,))[1], 3 * np.cos(X)),
+            (tl.hessian, -3 * np.sin(X)),
+        ):
+            assert_close(tl.vmap(transform(graph))(X), expected)
+            assert_close(tl.function(transform(f)).trace(0.1)(X[0]), expected[0])
+            assert_close(tl.function(tl.vmap(transform(f))).trace(2 * X)(X), expected)
+
+    def test_a_primitive_runs_in_every_call(self):
+        seen = []
+        f = tl.function(lambda x: (tl.primitive(lambda x: seen.append(x) or x)(x), 2 * x)[1])
+        f.trace(0.0)
+        seen.clear()
+        f(1.0), f(2.0)
+        assert seen == [1, 2]
+
+    def test_an_opaque_rule(self):
+        f = tl.primitive(math.sin, vjp=lambda g, y, x: [float(g) * math.cos(x)])
+        assert_close(tl.function(tl.grad(f)).trace(0.0)(0.5), math.cos(0.5))
+
+    def test_a_rule_that_cannot_be_traced_runs_in_python(self):
+        @tl.custom_gradient
+        def f(x):
+            return 2 * x, lambda g: g if g > 0 else 5 * g
+
+        assert tl.grad(lambda x: -tl.function(f)(x))(1.0) == -5
+        with pytest.raises(NoRuleError, match="cannot be traced"):
+            tl.grad(tl.function(f).trace(1.0))(1.0)
+
+    def test_a_rule_that_calls_its_own_function(self):
+        @tl.custom_gradient
+        def exp(x):
+            return np.exp(x), lambda g: 2 * g * exp(x)
+
+        assert_close(tl.grad(tl.grad(tl.grad(tl.function(exp))))(0.0), 8)
+
+    def test_a_primitive_cannot_capture(self):
+        with pytest.raises((CaptureError, ConversionError, StateError)):
+            tl.function(tl.grad(lambda x: tl.primitive(lambda y: y * x, lambda g, *_: [g])(x)))(1.0)
+
+    def test_recompute_and_implicit_root(self):
+        root = tl.implicit_root(lambda x, p: x * x - p, math.sqrt)
+        f = tl.recompute_grad(lambda p: root(p) ** 3)
+        assert_close(tl.function(tl.grad(f)).trace(1.0)(4.0), 3)
+        assert_close(tl.grad(tl.function(f).trace(1.0))(4.0), 3)
+
+
+def test_check_numerics_sees_the_functions_lines():
+    f = tl.function(lambda x: np.log(x))
+    f(X**2)
+    with tl.debug.check_numerics(), pytest.raises(FloatingPointError, match="log gave nan"):
+        f(X)
+    inside = tl.function(tl.debug.check_numerics()(np.log))
+    inside(X**2)
+    with pytest.raises(FloatingPointError):
+        inside(X)
+
+
+class TestGraph:
+    graph = tl.function(lambda x, n, h: {"y": np.sin(x) * n * h}).trace(X, 2, 0.5)
+
+    def test_calls(self):
+        assert_close(self.graph(X.tolist(), 2, 1)["y"], 2 * np.sin(X))
+        assert [like.shape for like in self.graph.input_types] == [(3,), ()]
+        assert "sin" in str(self.graph) and "sin" in self.graph.to_dot()
+
+    @pytest.mark.parametrize(
+        ("args", "message"),
+        [
+            ((X[:2], 2, 0.5), r"shape \(3,\).*args\[0\]"),
+            ((X.astype(np.float32), 2, 0.5), "float32"),
+            ((X, 3, 0.5), r"args\[1\] = 2"),
+            ((X, 2), "must mirror"),
+        ],
+    )
+    def test_other_arguments_are_refused(self, args, message):
+        with pytest.raises(ValueError, match=message):
+            self.graph(*args)
+
+    def test_back_ends_are_chosen_by_name(self):
+        assert_close(self.graph.with_options(back_end="numpy")(X, 2, 0.5)["y"], np.sin(X))
+        with pytest.raises(ValueError, match="no back end 'fortran'.*'numpy'"):
+            tl.function(np.sin, back_end="fortran")
+
+    def test_import(self):
+        sine = tl.function(np.sin).trace(X)
+        placed = tl.function(lambda x: np.cos(import_graph(sine, x, prefix="a", device="CPU:1")))
+
+        def f(x):
+            for _ in range(2):
+                x = import_graph(placed.trace(X), x, prefix="block", device="CPU:0")
+            return x + 1
+
+        graph = tl.function(f).trace(X)
+        assert [(node.name, node.device) for node in graph.nodes[1:5]] == [
+            ("block/a/sin", "CPU:1"),
+            ("block/cos", "CPU:0"),
+            ("block_1/a/sin", "CPU:1"),
+            ("block_1/cos", "CPU:0"),
+        ]
+        assert graph.nodes[-1].device is None
+        assert_close(graph(X), np.cos(np.sin(np.cos(np.sin(X)))) + 1)
+
+
+class TestControlFlow:
+    def test_each_is_one_node(self):
+        def f(x):
+            y, _ = tl.scan(lambda y, _: (np.sin(y), None), x, length=1000)
+            y = tl.while_loop(lambda y: np.sum(y**2) < 9, lambda y: 2 * y, y)
+            return tl.cond(x[0] > 0, np.exp, np.negative, y)
+
+        graph = tl.function(f).trace(X)
+        assert {"scan", "while_loop", "cond"} < set(op_types(graph)) and len(graph.nodes) < 10
+        assert "sin" in str(graph)
+        for x in (X, -X):
+            assert_close(graph(x), f(x))
+
+    def test_only_the_branch_taken_runs(self):
+        f = tl.function(lambda a: tl.cond(np.linalg.det(a) != 0, np.linalg.inv, lambda a: a, a))
+        assert_close([f(np.zeros((2, 2))), f(2 * np.eye(2))], [np.zeros((2, 2)), np.eye(2) / 2])
+
+    def test_numbers_in_the_state_take_the_steps_types(self):
+        def f(xs):
+            def step(state, x):
+                total, t, n = state
+                return (total + t * n * x, t + 0.5, n + 1), {"n": n, "one": 1}
+
+            return tl.scan(step, (0, 0.0, 0), xs)
+
+        xs = np.ones((4, 2), np.float32)
+        (total, t, n), ys = tl.function(f)(xs)
+        assert (total.dtype, total.tolist(), t, n) == (np.float32, [7, 7], 2, 4)
+        assert (ys["n"].tolist(), ys["one"].tolist()) == ([0, 1, 2, 3], [1] * 4)
+
+    def test_no_steps(self):
+        state, ys = tl.function(lambda x, xs: tl.scan(lambda s, v: (s + v, s), x, xs))(
+            X, np.zeros(0)
+        )
+        assert (state.tolist(), ys.shape) == (X.tolist(), (0, 3))
+
+    def test_branches_may_list_their_results_in_another_order(self):
+        f = tl.function(
+            lambda x: tl.cond(x > 0, lambda: {"a": x, "b": 1}, lambda: {"b": -x, "a": 0})
+        )
+        assert (f(2.0), f(-2.0)) == ({"a": 2, "b": 1}, {"a": 0, "b": 2})
+
+    @pytest.mark.parametrize("wrapper", ["eager", "tape inside", "tape outside"])
+    def test_variables_in_bodies(self, wrapper):
+        w, scale, calls = tl.Variable(1.0), tl.Variable(2.0), tl.Variable(0)
+
+        def step(total, x):
+            total = total + scale * w**2 * x
+            w.assign_add(1.0)
+            tl.cond(x > 0, lambda: calls.assign_add(1) * 1, lambda: 0)
+            return total, None
+
+        def loss(xs):
+            return tl.scan(step, 0.0, xs)[0] + w
+
+        def gradients(xs, loss=tl.function(loss) if wrapper == "tape outside" else loss):  # noqa: B008
+            with tl.GradientTape() as tape:
+                y = loss(xs)
+            return y, *tape.gradient(y, [w, scale])
+
+        found = (tl.function(gradients) if wrapper == "tape inside" else gradients)(X)
+        seen = np.arange(1, 4)
+        assert_close(found, [2 * seen**2 @ X + 4, 4 * seen @ X + 1, seen**2 @ X])
+        assert (w, calls) == (4, 2)
+
+    def test_a_while_loop_in_reverse_and_in_a_batch(self):
+        def power(x):
+            return tl.while_loop(lambda y: y < 10, lambda y: y * x, 1.0)
+
+        xs = np.array([3.0, 2.0, 11.0])
+        for f in (tl.vmap(tl.grad(tl.function(power))), tl.function(tl.vmap(tl.grad(power)))):
+            assert_close(f(xs), [27, 32, 1])
+
+    def test_a_body_cannot_write_to_what_it_closes_over(self):
+        def f(x):
+            total = x.copy()
+            return tl.scan(lambda s, v: (s + total.__iadd__(v)[0], None), 0.0, x)[0]
+
+        with pytest.raises(StateError, match="outlives"):
+            tl.function(f)(X)
+
+    @pytest.mark.parametrize(
+        ("f", "message"),
+        [
+            (lambda x: tl.cond(x[0] > 0, lambda: x, lambda: x[1:]), "must agree"),
+            (lambda x: tl.while_loop(lambda y: y[0] > 0, lambda y: y[1:], x), "must keep"),
+            (lambda x: tl.scan(lambda s, v: s, x, x), "must return a pair"),
+        ],
+    )
+    def test_misfits(self, f, message):
+        with pytest.raises(tl.errors.TapelibError, match=message):
+            tl.function(f)(X)
