@@ -522,7 +522,7 @@ class TestGraph:
 
     def test_back_ends_are_chosen_by_name(self):
         assert_close(self.graph.with_options(back_end="numpy")(X, 2, 0.5)["y"], np.sin(X))
-        with pytest.raises(ValueError, match="no back end 'fortran'.*'numpy'"):
+        with pytest.raises(ValueError, match=r"no back end 'fortran'.*'numpy'"):
             tl.function(np.sin, back_end="fortran")
 
     def test_import(self):

@@ -122,7 +122,7 @@ def pushed(f: FlatFunction, xs: Sequence[Array], ts: Sequence[Array], given: Mas
     return jvp(lambda *parts: list(f(*merged(xs, given, parts))), chosen(xs, given), list(ts))
 
 
-def or_zeros(xs: Sequence[Array], given: Mask, ts: Sequence[Array]) -> list[Array]:
+def or_zeros(xs: Sequence[Array], given: Sequence[bool], ts: Sequence[Array]) -> list[Array]:
     return merged(list(map(zeros_like, xs)), given, ts)
 
 
@@ -172,6 +172,6 @@ def types_of(operands: Sequence[Any]) -> list[ArrayType]:
     return [x if type(x) is ArrayType else type_of(x) for x in operands]
 
 
-def check_types(given: Sequence[ArrayType], wanted: Sequence[ArrayType], name: str) -> None:
+def check_types(given: Sequence[Any], wanted: Sequence[Any], name: str) -> None:
     if list(given) != list(wanted):
         raise ValueError(f"The operands of {name} do not fit its body.")

@@ -1,6 +1,7 @@
 """`cond`, `while_loop` and `scan` inside a trace, where each becomes one node with bodies."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -221,7 +222,7 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
 
     def goes_on(*state: Tensor) -> list[Any]:
         running = predicate(cond_fn(loop.layout.build(state)), "The result of cond_fn")
-        return [functools.reduce(np.logical_and, masks, running)]
+        return [functools.reduce(operator.and_, masks, running)]
 
     loop = _Loop(init, advance)
     test, carried = loop.traced(goes_on), len(loop.state)

@@ -142,7 +142,7 @@ class _Scan(_Control):
         return [*state, *ys]
 
     def _over(self, f: FlatFunction, parts: Any, length: int, checkpoints: Any = None) -> list[Any]:
-        """The last state and the ys of a flat function of the state, a row and the shared arrays."""
+        """The last state and the ys, for a flat function of the state, a row and the rest."""
         init, xs, shared = parts
 
         def step(state: Any, row: Any) -> Any:

@@ -77,7 +77,7 @@ def _hasty_products(body: Body) -> tuple[set[int], list[int]]:
         passes_on = node.op.name in _PASS_NAN_ON or isinstance(node.op, Linear)
         if not passes_on or not hidden.isdisjoint(node.outputs):
             hidden.update(node.inputs)
-    hasty, affected = set(), set()
+    hasty, affected = set[int](), set[int]()
     for node in body.nodes:
         if node.op.name in _ZERO_WINS and node.outputs[0] not in hidden:
             hasty.add(node.outputs[0])

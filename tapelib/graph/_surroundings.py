@@ -55,9 +55,13 @@ class Guards:
                 # Its name may now stand for another tensor that is being differentiated.
                 if key is not None:
                     return False
-            elif (value is not None and tensor._value is not value) or _writes(tensor) != writes:
-                return False
-            elif observed and (tensor._read()._key is not key if key else _is_wanted(tensor)):
+                continue
+            changed = (value is not None and tensor._value is not value) or _writes(
+                tensor
+            ) != writes
+            if changed or (
+                observed and (tensor._read()._key is not key if key else _is_wanted(tensor))
+            ):
                 return False
         for array_reference, copy in self.arrays:
             array = array_reference()
@@ -101,7 +105,8 @@ class Surroundings:
 
     def adopt(self, guards: Guards) -> None:
         """Depend on what a graph that is called depends on."""
-        for reference, *_ in (*guards.arrays, *guards.tensors):
+        references: list[Any] = [reference for reference, _ in guards.arrays]
+        for reference in references + [seen.tensor for seen in guards.tensors]:
             if (array := reference()) is not None:
                 self.notice(array)
 
@@ -161,7 +166,7 @@ _LIBRARIES = ("tapelib.", "numpy.", "scipy.")
 
 def _named_arrays(roots: tuple[Any, ...]) -> Iterator[NDArray[Any]]:
     """The arrays in functions' closures, defaults and globals, and in attributes that they name."""
-    pending, seen, names = list(roots), set(), set[str]()
+    pending, seen, names = list(roots), set[int](), set[str]()
     owners: list[Any] = []
     while (pending or _attributes(owners, names, seen, pending)) and len(seen) < _MOST_OBJECTS:
         item = pending.pop()

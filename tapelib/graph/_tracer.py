@@ -124,8 +124,8 @@ class Tracer(Interceptor):
             outlived = self._writes.undo()
         if outlived:
             raise StateError(
-                "A traced function, or a body of cond, scan or while_loop in one, wrote to a Tensor "
-                "that outlives it. The graph would not repeat that write, and the Tensor is "
+                "A traced function, or a body of cond, scan or while_loop in one, wrote to a "
+                "Tensor that outlives it. The graph would not repeat that write. The Tensor is "
                 "unchanged. Write to a copy and return it, or keep the state in a tl.Variable."
             )
         return result

@@ -41,6 +41,8 @@ def view(x: Array, op: OpFunction, *params: Any) -> Array:
         return op(x, *params)
     if isinstance(x, Variable):
         x = read_only(x)
+    if TRACES:
+        _tell_tracer(x)
     parent = view_of(x)
     storage = parent.storage
     if parent.version == storage.version:
@@ -49,14 +51,22 @@ def view(x: Array, op: OpFunction, *params: Any) -> Array:
         if _aliases(template, storage):
             result._view = View(storage, template, storage.version)
         return result
-    if TRACES:
-        notice(x)
     template = op(parent.template, *params)
     if not _aliases(template, storage):
         return op(x, *params)
     if parent.window is not None:
         parent.bypassed = storage.version
     return _unread(storage, template)
+
+
+def _tell_tracer(x: Tensor) -> None:
+    """A part of `x` is about to be read, perhaps straight from its storage."""
+    tracer, place = current().tracer, x._view
+    if tracer is not None and place is not None:
+        notice(x)
+        # If it is being differentiated from outside, later calls must find it under its own key.
+        if tracer.is_unknown(None, place.storage.buffer._key):
+            x._read()
 
 
 def _aliases(template: Array, storage: Storage) -> bool:
@@ -86,6 +96,8 @@ def read_only(x: Array) -> Array:
 
 
 def getitem(x: Tensor, index: Any) -> Array:
+    if TRACES:
+        _tell_tracer(x)
     basic = type(index) is slice or type(index) is int
     if not basic:
         index, basic = normalise_index(index)
@@ -94,8 +106,6 @@ def getitem(x: Tensor, index: Any) -> Array:
             return _follow(x, index, _read_at(x, index))
     place = x._view
     if place is not None and place.version != place.storage.version:
-        if TRACES:
-            notice(x)
         if place.window is not None:
             place.bypassed = place.storage.version
         if basic and type(template := place.template[index]) is np.ndarray:
@@ -116,7 +126,6 @@ def _read_at(x: Tensor, index: OpenIndex) -> Tensor:
     place = x._view
     if place is None or place.version == place.storage.version:
         return read_part(x, None, index, False)
-    notice(x)
     if place.window is not None:
         place.bypassed = place.storage.version
     with _writing:
