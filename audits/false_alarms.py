@@ -74,12 +74,13 @@ def formula_case(random):
 
 
 def black_box_case(random):
-    source, f, (x, y) = random_formula(random)
-    # Seen from outside, floor(x) is x itself once x is large, and 0 is not its slope.
-    while "floor" in source:
+    while True:
         source, f, (x, y) = random_formula(random)
-    args = (x.real.astype(float), y.real.astype(float))
-    return f"black box {source}", f, args, {"grad": tl.jacobian(f, (0, 1))}
+        args, jacobian = (x.real.astype(float), y.real.astype(float)), tl.jacobian(f, (0, 1))
+        # Seen from outside, floor(x) is x itself once x is large, and 0 is not its slope. Nor is a
+        # gradient that overflowed on its way a correct one.
+        if "floor" not in source and np.isfinite(jacobian(*args)).all():
+            return f"black box {source}", f, args, {"grad": jacobian}
 
 
 def table_case(random):

@@ -43,23 +43,32 @@ def with_single_entries(fault: Finding) -> Finding:
     return fault
 
 
-_STAIRCASES = frozenset(
-    """
-    ceil floor floor_divide fmod remainder rint round_to spacing trunc _fractional_part _whole_part
-    """.split()  # noqa: SIM905
+_STAIRS = frozenset(
+    {"ceil", "floor", "floor_divide", "rint", "round_to", "spacing", "trunc", "_whole_part"}
 )
+_SAWS = frozenset({"fmod", "remainder", "_fractional_part"})
 
 
 def is_on_a_staircase(fault: Finding) -> bool:
-    """Whether the fault lies with a step function. From 2**52 on, `floor(x)` looks like `x`."""
+    """Whether a step function's steps are too fine to see. From 2**52 on, `floor(x)` is `x`."""
     original = fault.subject.original
-    stairs = [step for step in steps_at(original, original.point) if step.op.name in _STAIRCASES]
-    if not stairs:
-        return False
-    if any(np.any(np.abs(flatten(step.results)) > 1e12) for step in stairs):
-        return True
-    step, _ = culprit(fault)
-    return step is not None and step.op.name in _STAIRCASES and not step.op.custom
+    steps = [step for step in steps_at(original, original.point) if not step.op.custom]
+    names = {step.op.name for step in steps}
+    if names & _STAIRS:
+        # The estimate came from steps up to thirty times as long as its shortest.
+        moved = original.point + 30 * fault.step * fault.direction[: len(original.point)]
+        here, there = (
+            flatten([y for step in run if step.op.name in _STAIRS for y in step.results])
+            for run in (steps, steps_at(original, moved) if _is_defined(original, moved) else [])
+        )
+        if not np.array_equal(here, there, equal_nan=True):
+            return True
+    step = culprit(fault)[0] if names & _SAWS else None
+    return step is not None and step.op.name in _SAWS and not step.op.custom
+
+
+def _is_defined(subject: Subject, point: Vector) -> bool:
+    return bool(np.isfinite(subject.value(point)).any())
 
 
 def culprit(fault: Finding) -> tuple[Step | None, bool]:
@@ -84,5 +93,5 @@ def culprit(fault: Finding) -> tuple[Step | None, bool]:
     if number == len(steps):
         return None, True
     moved = original.point + 1e-6 * fault.direction[: len(original.point)]
-    others = steps_at(original, moved)[number:] if np.isfinite(original.value(moved)).any() else []
+    others = steps_at(original, moved)[number:] if _is_defined(original, moved) else []
     return steps[number], bool(others) and differing_constants(steps[number], others[0])

@@ -37,6 +37,8 @@ class Finding(NamedTuple):
     actual: float = np.nan
     # For KINK_INSIDE: the op that has it.
     where: str = ""
+    # The shortest step at which finite differences showed a fault.
+    step: float = 0.0
 
     @property
     def is_fault(self) -> bool:
@@ -83,7 +85,8 @@ def judge(subject: Subject, mode: str, direction: Vector, output: int) -> Findin
     if gap <= (rounding := _rounding(found, float(best.step[0]))):
         negligible = gap < subject.precision**0.6 * subject.size
         return None if negligible else unclear._replace(error=rounding)
-    return _compare_with_neighbours(found, gap, float(able_to_tell[-1].step[0]))
+    step = float(able_to_tell[-1].step[0])
+    return _compare_with_neighbours(found._replace(step=step), gap, step)
 
 
 def _with_honest_errors(windows: list[Estimate]) -> list[Estimate]:
