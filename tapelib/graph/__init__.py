@@ -1,5 +1,6 @@
 """Traced graphs: their passes, back ends and files."""
 
+from tapelib.graph._files import load
 from tapelib.graph._flags import Flag
 from tapelib.graph._function import RetracingWarning
 from tapelib.graph._graph import Graph, import_graph
@@ -14,5 +15,6 @@ __all__ = [
     "RetracingWarning",
     "import_graph",
     "infer_shapes",
+    "load",
     "register_pass",
 ]

@@ -1,0 +1,98 @@
+"""The ops, dtypes, classes and functions that a graph file can name.
+
+A name is only ever a key into one of these tables. Saved graphs hold them, so none may change.
+"""
+
+import importlib
+import reprlib
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tapelib.core.op import Op
+from tapelib.core.overrides import FUNCTIONS, UFUNCS
+from tapelib.errors import InvalidValueError
+from tapelib.graph._calls import LIBRARY_CALL
+from tapelib.graph._composite import DERIVED
+from tapelib.graph._control_ops import COND, SCAN, WHILE
+from tapelib.graph._custom_rules import CUSTOM
+from tapelib.graph.ir import CONSTANT, PARAMETER
+from tapelib.numpy._declare import qualified_name
+from tapelib.ops.registry import op_named
+from tapelib.ops.table import TABLE
+
+GRAPH_OPS: dict[str, Op] = {
+    op.name: op for op in (PARAMETER, CONSTANT, COND, WHILE, SCAN, DERIVED, CUSTOM, LIBRARY_CALL)
+}
+
+# Without the long doubles, whose bits mean other numbers on other machines.
+_NATIVE = {np.dtype(code).name: np.dtype(code) for code in "?bhiqlBHIQLefdFD"}
+DTYPES = _NATIVE | {
+    f"swapped {name}": dtype.newbyteorder() for name, dtype in _NATIVE.items() if dtype.itemsize > 1
+}
+
+CLASSES: dict[str, type] = {
+    **{kind.__name__: kind for kind in (bool, int, float, complex)},
+    **{f"numpy.{name}": dtype.type for name, dtype in _NATIVE.items()},
+    **{kind.__name__: kind for kind in (RuntimeWarning, UserWarning)},
+    **{kind.__name__: kind for kind in (ValueError, ZeroDivisionError, InvalidValueError)},
+    "numpy.linalg.LinAlgError": np.linalg.LinAlgError,
+}
+
+# These take a path, a callable or an iterator, give text, or give memory that was never written.
+_IMPURE = frozenset(
+    f"numpy.{name}"
+    for name in """
+        fromfile genfromtxt load loadtxt save savetxt savez savez_compressed
+        apply_along_axis apply_over_axes fromfunction fromiter piecewise
+        array2string array_repr array_str datetime_as_string einsum_path format_float_positional
+        format_float_scientific empty empty_like
+    """.split()  # noqa: SIM905
+)
+_UFUNC_METHODS = ("accumulate", "at", "outer", "reduce", "reduceat")
+_SCIPY = ("scipy.linalg", "scipy.special", "scipy.stats")
+
+
+def pure_functions() -> dict[str, Any]:
+    """Those of NumPy, and of the parts of SciPy for which tapelib has loaded its own versions."""
+    found = {qualified_name(function): function for function in FUNCTIONS}
+    for name, declaration in list(TABLE.items()):
+        if name.startswith("scipy.") and hasattr(declaration.function, "__wrapped__"):
+            found[name] = declaration.function
+    for ufunc in list(UFUNCS):
+        for module in ("numpy", "scipy.special"):
+            if getattr(sys.modules.get(module), "__dict__", {}).get(ufunc.__name__) is ufunc:
+                name = f"{module}.{ufunc.__name__}"
+                found[name] = ufunc
+                found |= {f"{name}.{method}": getattr(ufunc, method) for method in _UFUNC_METHODS}
+    return {name: function for name, function in found.items() if name not in _IMPURE}
+
+
+class Functions:
+    """`pure_functions`, for one file. SciPy is imported only if the file names a part of it."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Any] = {}
+
+    def named(self, name: str) -> Any:
+        if name not in self._known:
+            for module in _SCIPY:
+                if name.startswith(f"{module}."):
+                    importlib.import_module(f"tapelib.{module}")
+            self._known = pure_functions()
+        return look_up(self._known, name, "function")
+
+    def __contains__(self, function: Any) -> bool:
+        return callable(function) and function in self._known.values()
+
+
+def stored_op(name: str) -> Op:
+    return GRAPH_OPS[name] if name in GRAPH_OPS else op_named(name)
+
+
+def look_up(table: Mapping[str, Any], name: Any, what: str) -> Any:
+    if type(name) is not str or name not in table:
+        raise InvalidValueError(f"{reprlib.repr(name)} is not a {what} that a graph file can name")
+    return table[name]
