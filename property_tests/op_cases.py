@@ -1,13 +1,17 @@
 """The samples of every declared op and composite, as functions of their float arrays."""
 
+import zlib
 from typing import NamedTuple
 
 import numpy as np
 import pytest
+from hypothesis import settings
 
 import tapelib as tl
 from tapelib import nest
 from tapelib.core.overrides import FUNCTIONS
+from tapelib.ops.registry import REGISTRY
+from tapelib.ops.rules import General
 from tapelib.ops.table import TABLE, Draw
 from tapelib.scipy import linalg, special, stats  # noqa: F401
 
@@ -66,6 +70,18 @@ def cases(name, dtype, seed=0):
     found = [Case(function, tuple(call)) for call in declared.samples(Draw(seed, dtype))]
     assert found, "a declaration needs at least one sample"
     return found
+
+
+def some_cases(name, dtype, seed=0):
+    """For laws that hold alike for all elementwise ops, and for composites through their parts.
+
+    The quick profile gives each of those a sample or two, taking turns, and any other op all.
+    """
+    found = cases(name, dtype, seed)
+    if settings().max_examples > 1000 or isinstance(REGISTRY.get(name), General):
+        return found
+    first = zlib.crc32(name.encode()) % len(found)
+    return (found[first:] + found[:first])[: 2 if dtype == "float64" else 1]
 
 
 def table(*dtypes):

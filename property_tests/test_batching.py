@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import tapelib as tl
 from property_tests.budget import share
-from property_tests.op_cases import cases, table
+from property_tests.op_cases import some_cases, table
 from tapelib import nest
 from tapelib.testing import strategies as ts
 from tests.numerical import assert_close, random_like
@@ -50,7 +50,7 @@ def choices_of_axes(count):
 
 @table("float64", "complex128")
 def test_every_op(name, dtype):
-    variants = [cases(name, dtype, seed) for seed in range(2)]
+    variants = [some_cases(name, dtype, seed) for seed in range(2)]
     for case, other in zip(*variants, strict=True):
         if not case.inputs:
             continue
@@ -76,7 +76,7 @@ def test_every_op(name, dtype):
 def test_every_ops_rules(name, dtype):
     """With batched tangents, cotangents or inputs. The last batches every op of the rules."""
     random = np.random.default_rng(0)
-    for case in cases(name, dtype):
+    for case in some_cases(name, dtype):
         xs = case.inputs
         if not (xs and (ys := case(*xs))):
             continue

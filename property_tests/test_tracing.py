@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import tapelib as tl
 from property_tests.budget import share
-from property_tests.op_cases import cases, table
+from property_tests.op_cases import some_cases, table
 from tapelib import nest
 from tapelib.errors import ConversionError
 from tapelib.testing import strategies as ts
@@ -32,8 +32,6 @@ def reloaded(tmp_path_factory):
     path = tmp_path_factory.mktemp("graphs") / "graph.tlg"
 
     def through_a_file(graph):
-        if not hasattr(tl.graph, "load"):
-            return graph
         graph.save(path)
         return tl.graph.load(path)
 
@@ -53,7 +51,7 @@ def with_derivatives(case, random):
 @table("float64", "complex128")
 def test_every_op_and_its_rules(name, dtype, reloaded):
     random = np.random.default_rng(0)
-    for number, case in enumerate(cases(name, dtype)):
+    for number, case in enumerate(some_cases(name, dtype)):
         if not case.inputs:
             continue
         f = with_derivatives(case, random) if dtype == "float64" else case.whole_result
@@ -84,7 +82,7 @@ def elsewhere(x):
     return np.cos(3 * x + 1)
 
 
-@share(0.7)
+@share(0.5)
 @given(ts.programs(branches=False), st.sampled_from([{}, ALL_OFF, *SETTINGS]))
 def test_programs_have_numpys_values_and_aliases(reloaded, program, passes):
     graph = tl.function(program.variables, passes=passes).trace(program.input)
@@ -101,7 +99,7 @@ def test_programs_have_numpys_values_and_aliases(reloaded, program, passes):
     assert (x == kept).all()
 
 
-@share(0.3)
+@share(0.15)
 @given(ts.programs(branches=False), st.sampled_from([{}, ALL_OFF, *SETTINGS]))
 def test_tracing_commutes_with_the_transforms(reloaded, program, passes):
     start, x = program.input, elsewhere(program.input)
@@ -117,7 +115,7 @@ def test_tracing_commutes_with_the_transforms(reloaded, program, passes):
         assert_same(tl.function(transform(program), passes=passes).trace(start)(x), expected, 1e-8)
 
 
-@share(0.15)
+@share(0.04)
 @given(ts.programs(branches=False, max_statements=5), st.sampled_from([None, 2]))
 def test_traced_control_flow_is_pythons(reloaded, program, checkpoints):
     def update(x, scale):

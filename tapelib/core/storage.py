@@ -77,7 +77,7 @@ class Storage:
         # Left by watches for the next write to apply; see `tapelib.ops.watching`.
         self.carriers: list[tuple[Window | None, Tensor]] = []
         self.waypoints: list[tuple[Window | None, Tensor]] = []
-        # See `tapelib.ops.views._follow`: what this is a part of, and the parts of this.
+        # See `tapelib.ops.open_indices.follow`: what this is a part of, and the parts of this.
         self.source: tuple[Tensor, Any] | None = None
         self.followers: weakref.WeakSet[Storage] | None = None
 

@@ -219,7 +219,8 @@ def fromiter(iter: Any, dtype: Any, count: Any = -1) -> Array:
     items = list(itertools.islice(iter, count if count >= 0 else None))
     if not holds_tensor(items) or np.dtype(object) == dtype:
         return created(np.fromiter(items, dtype, count))
-    values = np.fromiter(plain(items), dtype, count)
+    blanks = [np.zeros_like(layout_of(as_array(item)))[()] for item in items]
+    values = np.fromiter(blanks, dtype, count)
     # A dtype such as (float, 2) adds its axes to the result.
     return array(items, values.dtype)
 

@@ -7,7 +7,6 @@ the memory instead, and the copy that the next write must then make costs no mor
 """
 
 import threading
-import weakref
 from typing import Any
 
 import numpy as np
@@ -16,23 +15,22 @@ from numpy.typing import NDArray
 from tapelib.core import conversions
 from tapelib.core.chain import TRACES, chain_of_watchers, current, notice
 from tapelib.core.op import Array
-from tapelib.core.opaque import Opaque, OpenIndex, is_array
+from tapelib.core.opaque import OpenIndex, is_array
 from tapelib.core.operands import PYTHON_SCALARS, as_operand, describe
 from tapelib.core.overrides import OPERATIONS, UFUNCS
 from tapelib.core.storage import Storage, View, view_of
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.ops import open_indices
 from tapelib.ops.casting import astype
 from tapelib.ops.declare import OpFunction
 from tapelib.ops.indexing import add_part, normalise_index, read_part, refuse_open_mask, write_part
-from tapelib.ops.logic import where
-from tapelib.ops.shapes import reshape
 from tapelib.ops.watching import outdate_views, settled_buffer
 
 # Threads may fill different parts of one array, as they can in NumPy. A write replaces the
 # storage's buffer, so two at once would lose one of them.
-_writing = threading.RLock()
+WRITING = threading.RLock()
 
 
 def view(x: Array, op: OpFunction, *params: Any) -> Array:
@@ -56,7 +54,7 @@ def view(x: Array, op: OpFunction, *params: Any) -> Array:
         return op(x, *params)
     if parent.window is not None:
         parent.bypassed = storage.version
-    return _unread(storage, template)
+    return unread(storage, template)
 
 
 def _tell_tracer(x: Tensor) -> None:
@@ -75,7 +73,7 @@ def _aliases(template: Array, storage: Storage) -> bool:
     )
 
 
-def _unread(storage: Storage, template: NDArray[Any]) -> Tensor:
+def unread(storage: Storage, template: NDArray[Any]) -> Tensor:
     """A view that is read when first used, if ever: it may only be wanted as a place to write."""
     tensor = wrap(template)
     tensor._view = View(storage, template, -1)
@@ -103,14 +101,14 @@ def getitem(x: Tensor, index: Any) -> Array:
         index, basic = normalise_index(index)
         if type(index) is OpenIndex:
             refuse_open_mask(index)
-            return _follow(x, index, _read_at(x, index))
+            return open_indices.follow(x, index, open_indices.read_at(x, index))
     place = x._view
     if place is not None and place.version != place.storage.version:
         if place.window is not None:
             place.bypassed = place.storage.version
         if basic and type(template := place.template[index]) is np.ndarray:
-            return _unread(place.storage, template)
-        with _writing:
+            return unread(place.storage, template)
+        with WRITING:
             return read_part(place.storage.buffer, place.window, index, False)
     if basic and type(x) is not Tensor:
         return view(x, read_part, None, index, False)
@@ -122,52 +120,12 @@ def getitem(x: Tensor, index: Any) -> Array:
     return part
 
 
-def _read_at(x: Tensor, index: OpenIndex) -> Tensor:
-    place = x._view
-    if place is None or place.version == place.storage.version:
-        return read_part(x, None, index, False)
-    if place.window is not None:
-        place.bypassed = place.storage.version
-    with _writing:
-        return read_part(place.storage.buffer, place.window, index, False)
-
-
-def _follow(x: Tensor, index: OpenIndex, part: Tensor) -> Tensor:
-    """Make `part` act as the view that `x[i]` is in NumPy, though `i` is opaque.
-
-    No window can say where it lies. So it has a storage of its own, and a write to either storage
-    is repeated in the other.
-    """
-    arrays = [item for item in index if hasattr(item, "dtype")]
-    if not (part.ndim and all(isinstance(item, Opaque) and item.scalar for item in arrays)):
-        return part
-    if isinstance(x, Variable) or not view_of(x).template.flags.writeable:
-        return read_only(part)
-    storage, own = view_of(x).storage, view_of(part).storage
-    own.source = _unread(storage, view_of(x).template), index
-    storage.followers = storage.followers or weakref.WeakSet()
-    storage.followers.add(own)
-    return part
-
-
-def _repeat_write(storage: Storage, cause: Storage | None) -> None:
-    if storage.source is not None:
-        whole, index = storage.source
-        if view_of(whole).storage is not cause and not index.has_escaped():
-            _write(write_part, whole, index, _unread(storage, storage.origin), storage)
-    for follower in list(storage.followers or ()):
-        assert follower.source is not None
-        if follower is not cause and not follower.source[1].has_escaped():
-            target = _unread(follower, follower.origin)
-            _write(write_part, target, ..., _read_at(*follower.source), storage)
-
-
 def refresh(x: Tensor) -> None:
     """Read a view again after a write to its storage."""
     place = x._view
     assert place is not None
     storage = place.storage
-    with _writing:
+    with WRITING:
         buffer = storage.buffer
         small = 4 * x.size < buffer.size
         storage.exclusive &= small
@@ -179,24 +137,26 @@ def refresh(x: Tensor) -> None:
 
 
 def setitem(x: Tensor, index: Any, value: Any) -> None:
-    _write(write_part, x, index, value)
+    write_with(write_part, x, index, value)
 
 
 def add_at(x: Tensor, index: Any, value: Any) -> None:
-    _write(add_part, x, index, value)
+    write_with(add_part, x, index, value)
 
 
-def _write(op: OpFunction, x: Tensor, index: Any, value: Any, cause: Storage | None = None) -> None:
+def write_with(
+    op: OpFunction, x: Tensor, index: Any, value: Any, cause: Storage | None = None
+) -> None:
     place = _writable_view(x)
     index, _ = normalise_index(index)
     value = _in_dtype(as_operand(value), x.dtype)
-    if type(index) is OpenIndex and op is write_part and _write_where(x, index, value):
+    if type(index) is OpenIndex and op is write_part and open_indices.write_where(x, index, value):
         return
     refuse_open_mask(index)
     storage = place.storage
     if TRACES and (tracer := current().tracer) is not None:
         tracer.before_write(storage)
-    with _writing:
+    with WRITING:
         if isinstance(value, Tensor):
             # This read may share the buffer's memory, so it has to precede the look at `exclusive`.
             value = value._read()
@@ -205,28 +165,7 @@ def _write(op: OpFunction, x: Tensor, index: Any, value: Any, cause: Storage | N
         storage.version += 1
         storage.writes += 1
         if storage.source or storage.followers:
-            _repeat_write(storage, cause)
-
-
-def _write_where(x: Tensor, index: OpenIndex, value: Array) -> bool:
-    """`x[mask] = value` for an opaque mask, if all that it selects get the same value."""
-    [(place, mask), *others] = [pair for pair in enumerate(index) if hasattr(pair[1], "dtype")]
-    if others or mask.dtype.kind != "b":
-        return False
-    before, after = index[:place], index[place + 1 :]
-    target = x[(*before, *[slice(None)] * mask.ndim, *after, *[...] * (... not in before + after))]
-    # The number of the target's axes that come after those of the mask.
-    if ... in before:
-        later = sum(type(part) is not int for part in after)
-    else:
-        later = target.ndim - mask.ndim - sum(type(part) is not int for part in before)
-    if target.shape[: target.ndim - later][target.ndim - later - mask.ndim :] != mask.shape:
-        raise IndexError(f"A mask of shape {mask.shape} does not fit an array of shape {x.shape}.")
-    if np.size(value) != 1 and (np.ndim(value) > later or len(index) > 1):
-        return False
-    flags = reshape(wrap(mask), (*mask.shape, *[1] * later))
-    _write(write_part, target, ..., where(flags, value, target))
-    return True
+            open_indices.repeat_write(storage, cause)
 
 
 def _writable_view(x: Tensor) -> View:

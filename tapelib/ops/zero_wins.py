@@ -45,7 +45,7 @@ def times(a: Array, b: Array, conjugate_b: bool = False) -> Array:
         return times(a, conjugate(b))
     elif in_haste() or not has_nan(product):
         return product
-    return np.where((a == 0) | (b == 0), 0, product)[()]
+    return np.where(np.isnan(product) & ((a == 0) | (b == 0)), 0, product)[()]
 
 
 def over(a: Array, b: Array, conjugate_b: bool = False) -> Array:
@@ -56,7 +56,7 @@ def over(a: Array, b: Array, conjugate_b: bool = False) -> Array:
         return _recorded_over(a, b)
     quotient = a / b
     if not in_haste() and has_nan(quotient):
-        return np.where((a == 0) | np.isinf(b), 0, quotient)[()]
+        return np.where(np.isnan(quotient) & ((a == 0) | np.isinf(b)), 0, quotient)[()]
     return quotient
 
 
