@@ -1,6 +1,6 @@
 """Checking that nodes from a file are ones that the tracer could have made.
 
-A declared op checks its own params in `infer`. The graph's own ops trust theirs, so it is done here.
+A declared op checks its own params in `infer`. Those of the graph's own ops are checked here.
 """
 
 import inspect

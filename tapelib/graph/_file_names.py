@@ -61,9 +61,9 @@ def pure_functions() -> dict[str, Any]:
     for name, declaration in list(TABLE.items()):
         if name.startswith("scipy.") and hasattr(declaration.function, "__wrapped__"):
             found[name] = declaration.function
-    for ufunc in list(UFUNCS):
-        for module in ("numpy", "scipy.special"):
-            if getattr(sys.modules.get(module), "__dict__", {}).get(ufunc.__name__) is ufunc:
+    for module in filter(sys.modules.get, ("numpy", "scipy.special")):
+        for ufunc in list(UFUNCS):
+            if vars(sys.modules[module]).get(ufunc.__name__) is ufunc:
                 name = f"{module}.{ufunc.__name__}"
                 found[name] = ufunc
                 found |= {f"{name}.{method}": getattr(ufunc, method) for method in _UFUNC_METHODS}

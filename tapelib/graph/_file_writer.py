@@ -118,7 +118,7 @@ class Writer:
             return self._leaf(x)
 
         head, parts = ["list" if isinstance(x, list) else "tuple"], x
-        if hasattr(x, "_fields") and isinstance(x, tuple):
+        if isinstance(x, tuple) and hasattr(x, "_fields"):
             head, parts = ["namedtuple", kind.__name__], _flat(zip(x._fields, x, strict=True))
         elif isinstance(x, dict):
             head, parts = ["dict"], _flat(x.items())
