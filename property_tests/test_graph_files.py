@@ -48,7 +48,7 @@ def mutations(content, count, draw):
         of_kind[type(owner[key]), key].append(json.dumps(owner[key]))
     text = json.dumps(description).encode()
     for _ in range(count):
-        for changed in [with_bytes_changed(content, draw) for _ in range(3)]:
+        for changed in [with_bytes_changed(content, draw) for _ in range(6)]:
             yield changed, changed == content
         if draw.random() < 0.2:
             yield put_together(with_bytes_changed(text, draw), data), True
@@ -134,7 +134,7 @@ def main(path, count, seed):
 def test_mutated_files_are_refused_or_valid(tmp_path):
     from hypothesis import settings
 
-    count = 4 * settings().max_examples
+    count = 2 * settings().max_examples
     seed = 0 if settings().derandomize else random.randrange(2**32)
     root, path = pathlib.Path(__file__).parents[1], tmp_path / "mutant.tlg"
     process = subprocess.run(
@@ -146,7 +146,7 @@ def test_mutated_files_are_refused_or_valid(tmp_path):
     )
     assert process.returncode == 0, f"{path} has the file, from seed {seed}.\n{process.stderr}"
     outcomes = json.loads(process.stdout)
-    assert outcomes["refused"] > 3 * count and outcomes["ran"] > count / 20
+    assert outcomes["refused"] > 6 * count and outcomes["ran"] > count / 20
 
 
 if __name__ == "__main__":

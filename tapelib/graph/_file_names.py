@@ -63,8 +63,8 @@ def pure_functions() -> dict[str, Any]:
             found[name] = declaration.function
     for module in filter(sys.modules.get, ("numpy", "scipy.special")):
         for ufunc in list(UFUNCS):
+            name = f"{module}.{ufunc.__name__}"
             if vars(sys.modules[module]).get(ufunc.__name__) is ufunc:
-                name = f"{module}.{ufunc.__name__}"
                 found[name] = ufunc
                 found |= {f"{name}.{method}": getattr(ufunc, method) for method in _UFUNC_METHODS}
     return {name: function for name, function in found.items() if name not in _IMPURE}
