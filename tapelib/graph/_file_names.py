@@ -61,10 +61,10 @@ def pure_functions() -> dict[str, Any]:
     for name, declaration in list(TABLE.items()):
         if name.startswith("scipy.") and hasattr(declaration.function, "__wrapped__"):
             found[name] = declaration.function
-    for ufunc in list(UFUNCS):
-        for module in ("numpy", "scipy.special"):
-            if getattr(sys.modules.get(module), "__dict__", {}).get(ufunc.__name__) is ufunc:
-                name = f"{module}.{ufunc.__name__}"
+    for module in filter(sys.modules.get, ("numpy", "scipy.special")):
+        for ufunc in list(UFUNCS):
+            name = f"{module}.{ufunc.__name__}"
+            if vars(sys.modules[module]).get(ufunc.__name__) is ufunc:
                 found[name] = ufunc
                 found |= {f"{name}.{method}": getattr(ufunc, method) for method in _UFUNC_METHODS}
     return {name: function for name, function in found.items() if name not in _IMPURE}
