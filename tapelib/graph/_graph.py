@@ -193,7 +193,7 @@ class Graph:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph to a file for `load`, with the present values of its variables."""
-        from tapelib.graph._files import save  # It is slow to import, and seldom needed.
+        from tapelib.graph._files import save  # That module imports this one.
 
         save(self._body, self._interface, path)
 
