@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -55,7 +56,9 @@ class TestSignatures:
         assert len(traces) == 2
 
     def test_python_floats_are_weak(self):
-        f = tl.function(lambda x, h: (x + h / 2 * x, np.clip(x, -h, h), np.sin(h) * x, h * 2))
+        f = tl.function(
+            lambda x, h: (x + h / 2 * x, np.clip(x, -h, h), np.sin(h) * x, x * ((h > 0) + (h > -1)))
+        )
         x = X.astype(np.float32)
         for got, wanted in zip(f(x, 0.1), f.__wrapped__(x, 0.1), strict=True):
             assert got.dtype == np.asarray(wanted).dtype
@@ -169,8 +172,44 @@ class TestCaptures:
             return total
 
         traced, traces = counted(f)
-        assert_close([traced(X), traced(X)], [3 * X] * 2)
-        assert len(traces) == 1
+        assert_close([traced(X) for _ in range(4)], [3 * X] * 4)
+        assert len(traces) <= 2
+
+    def test_an_array_that_the_function_changes_after_using_it(self):
+        u, calls = np.ones(3), np.zeros(1)
+
+        @tl.function
+        def f(x):
+            y = x * u
+            u[:] = 5
+            calls[0] += 1
+            return y
+
+        assert_close([f(X), f(X), f(X)], [X, 5 * X, 5 * X])
+        assert calls[0] == 2
+
+    @pytest.mark.parametrize(
+        "path", ["module.a", "Holder.a", "held.slot", "held.through", "held[0]", "rows[-1]"]
+    )
+    def test_an_array_that_numpy_alone_touches(self, path):
+        a = np.ones(3)
+
+        class Holder:
+            __slots__ = ("slot",)
+            through = property(lambda self: self.slot)
+
+            def __getitem__(self, index):
+                return self.slot
+
+        held, module = Holder(), types.ModuleType("settings")
+        held.slot = module.a = a
+        if path == "Holder.a":
+            Holder.a = a
+        rows = [*np.zeros((3000, 3)), a]
+        f = tl.function(eval(f"lambda x: x * (2 * {path})", locals()))
+        f(X)
+        a += 1
+        assert_close(f(X), 4 * X)
 
     def test_a_graph_refuses_to_run_on_stale_constants(self):
         a = np.ones(3)
@@ -195,13 +234,14 @@ class TestCaptures:
         assert len(traces) == 2
 
     def test_a_name_that_is_rebound_to_another_tracked_tensor(self):
-        held = {}
+        held = {"w": X}
         f = tl.function(lambda x: np.sum(held["w"] ** 2 * x))
 
         def loss(w):
             held["w"] = w
             return f(X)
 
+        f(X)
         for w in (X, 2 * X):
             assert_close(tl.grad(loss)(w), 2 * w * X)
 

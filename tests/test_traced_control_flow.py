@@ -1,5 +1,8 @@
 """`cond`, `while_loop` and `scan` as nodes of a graph."""
 
+import math
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -86,6 +89,43 @@ class TestControlFlow:
         xs = np.array([3.0, 2.0, 11.0])
         for f in (tl.vmap(tl.grad(tl.function(power))), tl.function(tl.vmap(tl.grad(power)))):
             assert_close(f(xs), [27, 32, 1])
+
+    def test_results_keep_their_layout_and_weak_dtype(self):
+        def f(a):
+            turned = tl.cond(a[0, 0] > 0, lambda: 2 * a.T, lambda: 3 * a.T)
+            return turned.ravel("K") * tl.cond(a[0, 0] > 0, lambda: 1.0, lambda: 2.0)
+
+        a = np.arange(6, dtype=np.float32).reshape(2, 3)
+        assert tl.function(f)(a).dtype == np.float32
+        assert_close(tl.function(f)(a), 6 * a.ravel())
+
+    def test_a_primitive_in_a_branch_that_guards_its_domain(self):
+        f = tl.function(lambda x: tl.cond(x > 0, tl.primitive(math.log), lambda x: x, x))
+        assert (f(-1.0), f(1.0)) == (-1, 0)
+
+    def test_the_gradient_keeps_of_a_step_only_what_it_needs(self):
+        def loss(u):
+            def step(u, i):
+                u[i] = np.sin(u[i - 1])
+                return u, None
+
+            return np.sum(tl.scan(step, u, np.arange(1, len(u)))[0])
+
+        u, gradient = np.ones(1000), tl.function(tl.grad(loss))
+        assert_close(gradient(u), tl.grad(loss)(u))
+        tracemalloc.start()
+        gradient(u)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 30 * u.nbytes
+
+    def test_a_branch_cannot_write_to_a_plain_array(self):
+        def f(x):
+            hits = np.zeros(1)
+            return tl.cond(x > 0, lambda: hits.fill(1) or x, lambda: x) + hits[0]
+
+        with pytest.raises(StateError, match="plain array"):
+            tl.function(f)(-1.0)
 
     def test_a_body_cannot_write_to_what_it_closes_over(self):
         def f(x):

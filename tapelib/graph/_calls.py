@@ -16,7 +16,7 @@ from tapelib.core.chain import EMPTY, current
 from tapelib.core.elsewhere import call_on_tensors
 from tapelib.core.frames import user_line
 from tapelib.core.op import Array, Params
-from tapelib.core.opaque import HiddenValueError
+from tapelib.core.opaque import HiddenValueError, Opaque
 from tapelib.core.operands import as_tensor, is_numeric
 from tapelib.core.overrides import OPERATIONS
 from tapelib.core.tensor import Tensor, wrap
@@ -86,6 +86,14 @@ class _Call(Composite):
         return tuple(params[3])
 
 
+def _harmless(value: Array) -> Array:
+    if not isinstance(value, Opaque):
+        return value
+    is_square = value.ndim > 1 and value.shape[-1] == value.shape[-2]
+    numbers = 0.5 * np.eye(value.shape[-1]) if is_square else 0.5
+    return np.full(value.shape, numbers).astype(value.dtype)[()]
+
+
 def _listed(types: Sequence[ArrayType]) -> str:
     return ", ".join(f"{like.dtype} {like.shape}" for like in types)
 
@@ -118,16 +126,26 @@ def _trace_call(tracer: Tracer, function: Any, arguments: Nest, error: Exception
     arrays = list(filter(_is_array, leaves))
     template = nest.map_leaves(lambda leaf: Hole() if _is_array(leaf) else leaf, arguments)
     tensors = list(map(as_tensor, arrays))
-    before = [example_of(tensor._value) for tensor in tensors]
-    examples = [
-        wrap(x) if isinstance(a, Tensor) else guarded(x)
-        for x, a in zip(before, arrays, strict=True)
-    ]
     scope = _Scope(name, current().active_recorders())
+
+    def try_on(before: list[Array]) -> tuple[Any, list[Array], list[Array]]:
+        pairs = zip(before, arrays, strict=True)
+        given = [wrap(x) if isinstance(array, Tensor) else guarded(x) for x, array in pairs]
+        try:
+            return EMPTY.run(scope.run, _make_call, (function, template, given), {}), before, given
+        except ValueError as refusal:
+            raise (error if error and "read-only" in str(refusal) else refusal) from None
+
     try:
-        returned = EMPTY.run(scope.run, _make_call, (function, template, examples), {})
-    except ValueError as refusal:
-        raise (error if error and "read-only" in str(refusal) else refusal) from None
+        returned, before, examples = try_on([example_of(tensor._value) for tensor in tensors])
+    except Exception as failure:
+        # In a branch that this call does not take, the values may be outside the domain.
+        try:
+            if not tracer.is_nested:
+                raise
+            returned, before, examples = try_on([_harmless(tensor._value) for tensor in tensors])
+        except Exception:
+            raise failure from None
     if not all(map(is_numeric, nest.leaves(returned))):
         raise error or InvalidValueError(f"To be traced, {name} must return arrays or numbers.")
 

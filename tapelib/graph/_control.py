@@ -11,6 +11,7 @@ from tapelib import nest
 from tapelib.core.chain import current
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS, as_tensor, is_numeric
+from tapelib.core.snapshots import same_bits, snapshot
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
@@ -26,7 +27,8 @@ from tapelib.graph._loop_arguments import (
     sequences,
     state_and_y,
 )
-from tapelib.graph._traced import Traced, is_weak
+from tapelib.graph._named import Named
+from tapelib.graph._traced import Traced, is_weak, order_of
 from tapelib.graph._tracer import Tracer
 from tapelib.graph.ir import Body, type_of
 from tapelib.nest import Nest
@@ -50,7 +52,14 @@ class _Part:
             ]
             return [y if type(y) in PYTHON_SCALARS else wrap(tracer.traced(y)) for y in found]
 
+        named = [(array, snapshot(array)) for array in Named(function).arrays]
         self.results = tracer.run(results)
+        if not all(same_bits(*pair) for pair in named):
+            raise StateError(
+                "A body of cond, scan or while_loop wrote to a plain array that it closes over. It "
+                "is traced once, whether it would run many times or never. Pass the array as an "
+                "operand or in the state, and return it."
+            )
 
     def outputs(self, dtypes: Sequence[Any]) -> list[int]:
         return [
@@ -104,6 +113,15 @@ class _Outside:
         for variable, value in zip(self.assigned, results[first:], strict=False):
             variable.assign(value)
         return [*results[:first], *results[first + len(self.assigned) :]]
+
+
+def _like(results: Sequence[Tensor], *originals: Sequence[Any]) -> Sequence[Tensor]:
+    """Give a node's results the layout, and the weak dtype, of what its bodies returned."""
+    for result, *found in zip(results, *originals, strict=False):
+        if type(value := result._value) is Traced:
+            value.order = order_of(_value(found[0]))
+            value.weak = all(is_weak(_value(original)) for original in found)
+    return results
 
 
 def _present(leaf: Any) -> Any:
@@ -163,7 +181,9 @@ def cond(
     outside = _Outside(*parts)
     bodies = [outside.body(part, part.outputs(dtypes)) for part in parts]
     results = COND([taken, *arrays, *outside.shared()], *bodies)
-    return layout.build(outside.assign(results, len(dtypes)))
+    return layout.build(
+        _like(outside.assign(results, len(dtypes)), *[part.results for part in parts])
+    )
 
 
 class _Loop:
@@ -236,7 +256,7 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
     condition = Body(outside.body(test, [], carried).nodes, (running,))
     starts = outside.starts(outside.assigned)
     results = WHILE([*loop.state, *starts, *outside.shared()], condition, body)
-    return loop.layout.build(outside.assign(results, carried))
+    return loop.layout.build(_like(outside.assign(results, carried), loop.part.results, loop.state))
 
 
 @functools.wraps(_eager_control.scan)
@@ -271,7 +291,8 @@ def scan(
     operands = [*loop.state, *outside.starts(outside.assigned), *arrays, *outside.shared()]
     results = SCAN(operands, body, carried + len(outside.assigned), len(arrays), length, slots)
     results = outside.assign(results, carried)
-    return loop.layout.build(results[:carried]), y_layouts[-1].build(results[carried:])
+    state = _like(results[:carried], part.results, loop.state)
+    return loop.layout.build(state), y_layouts[-1].build(results[carried:])
 
 
 COND.front, WHILE.front, SCAN.front = cond, while_loop, scan

@@ -27,6 +27,7 @@ from tapelib.graph._composite import (
     pushed,
     types_of,
 )
+from tapelib.graph._linearise import forward_and_backward
 from tapelib.graph._numpy_backend import compiled
 from tapelib.graph._replay import replay
 from tapelib.graph.ir import Body
@@ -175,23 +176,22 @@ class _Scan(_Control):
         body, carried, scanned, length, checkpoints = params
         if checkpoints is not None:
             return super().gradients(xs, gs, wanted, params)
-        f, (init, rows, shared) = _function(body), _split(xs, params)
+        init, rows, shared = _split(xs, params)
         floats, (_, of_rows, of_shared) = inexact(init), _split(wanted, params)
         totals = list(map(zeros_like, chosen(shared, of_shared)))
 
-        def with_state_as_y(*arguments: Array) -> list[Array]:
-            return [*f(*arguments)[:carried], *arguments[:carried]]
+        mask = (*floats, *of_rows, *of_shared)
+        forward, backward = forward_and_backward(body, mask, carried, carried + scanned)
+        saved = self._over(_function(forward), (init, rows, shared), length)[carried:]
 
         def step_back(*arguments: Array) -> list[Array]:
             g_state, sums = arguments[:carried], arguments[carried:][: len(totals)]
             row = arguments[carried + len(totals) :]
-            operands, g_ys = [*row[: carried + scanned], *shared], row[carried + scanned :]
-            found = pulled(f, operands, [*g_state, *g_ys], (*floats, *of_rows, *of_shared))
+            found = replay(backward, [*row[: len(saved)], *g_state, *row[len(saved) :], *shared])
             g_rows, shares = found[sum(floats) :][: sum(of_rows)], found[len(found) - len(sums) :]
             return [*merged(g_state, floats, found), *map(np.add, sums, shares), *g_rows]
 
-        states = self._over(with_state_as_y, (init, rows, shared), length)[carried:]
-        backwards = [x[::-1] for x in (*states, *rows, *gs[carried:])]
+        backwards = [x[::-1] for x in (*saved, *gs[carried:])]
         results = self._over(step_back, ([*gs[:carried], *totals], backwards, []), length)
         g_rows = [g[::-1] for g in results[carried + len(totals) :]]
         return [

@@ -23,6 +23,7 @@ from tapelib.graph._calls import Hole
 from tapelib.graph._custom_rules import orders_of_rules
 from tapelib.graph._graph import Graph, Interface
 from tapelib.graph._lowering import check_back_end
+from tapelib.graph._named import Named
 from tapelib.graph._signature import is_traced, signature_of
 from tapelib.graph._tracer import Tracer
 from tapelib.nest import Nest
@@ -176,8 +177,8 @@ def _trace(f: Any, arguments: Nest, arrays: list[Array], flags: Any, back_end: s
         outputs = [tracer.value_of(leaf) for leaf in results if _is_result(leaf)]
         return like(returned, [Hole() if _is_result(y) else _plain(y) for y in results]), outputs
 
+    surroundings.expect(Named(f, *[leaf for leaf in leaves if not is_traced(leaf)]))
     results, outputs = tracer.run(run)
-    surroundings.notice_named(f, [leaf for leaf in leaves if not is_traced(leaf)])
 
     taken: dict[int, Tensor] = {value.id: tensor for tensor, value in tracer.captures.values()}
     guards = surroundings.guards(list(taken.values()))

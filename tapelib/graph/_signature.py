@@ -68,6 +68,8 @@ class _Same:
 def _fixed(value: Any) -> Any:
     if isinstance(value, Variable):
         return _Same(value)
+    if type(value) is slice:
+        return slice, *map(_fixed, (value.start, value.stop, value.step))
     try:
         hash(value)
     except TypeError:

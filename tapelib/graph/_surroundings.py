@@ -4,12 +4,9 @@ A graph holds a copy of each array that the function used. It is right only as l
 are the same, and as long as nobody wants a derivative by one of them.
 """
 
-import contextlib
-import functools
 import gc
-import types
+import itertools
 import weakref
-from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +18,7 @@ from tapelib.core.opaque import Opaque
 from tapelib.core.snapshots import same_bits, snapshot
 from tapelib.core.storage import Storage
 from tapelib.core.tensor import Tensor
+from tapelib.graph._named import Named, Place
 
 
 class _Seen(NamedTuple):
@@ -44,9 +42,10 @@ class Guards:
     def __init__(self) -> None:
         self.arrays: list[tuple[weakref.ref[NDArray[Any]], NDArray[Any]]] = []
         self.tensors: list[_Seen] = []
+        self.places: list[Place] = []
 
     def __bool__(self) -> bool:
-        return bool(self.arrays or self.tensors)
+        return bool(self.arrays or self.tensors or self.places)
 
     def hold(self, observed: bool) -> bool:
         for reference, value, writes, key in self.tensors:
@@ -67,7 +66,24 @@ class Guards:
             array = array_reference()
             if array is not None and not same_bits(array, copy):
                 return False
-        return True
+        return not (observed and self._would_lose_a_derivative())
+
+    def _would_lose_a_derivative(self) -> bool:
+        """A rebound name is not seen, unless it now holds what is being differentiated."""
+        parameters = {id(seen.key) for seen in self.tensors}
+        return any(
+            type(leaf) is Tensor and id(leaf._key) not in parameters and is_tracked(leaf._key)
+            for place in self.places
+            for leaf in _some_leaves(place())
+        )
+
+
+def _some_leaves(item: Any, depth: int = 3) -> list[Any]:
+    """Not `nest.leaves`: this may be any container of the user's, huge or holding itself."""
+    if not (depth and isinstance(item, (tuple, list, dict))):
+        return [item]
+    parts = itertools.islice(item.values() if isinstance(item, dict) else item, 32)
+    return [leaf for part in parts for leaf in _some_leaves(part, depth - 1)]
 
 
 def _is_wanted(tensor: Tensor) -> bool:
@@ -86,6 +102,13 @@ class Surroundings:
         self._seen: dict[int, weakref.ref[Any]] = {}
         # For a temporary view, the array whose memory it shows.
         self._owners: list[tuple[weakref.ref[Any], weakref.ref[Any]]] = []
+        self._named: list[tuple[NDArray[Any], NDArray[Any]]] = []
+        self._places: list[Place] = []
+
+    def expect(self, named: Named) -> None:
+        """Note what a function names, before it runs."""
+        self._named += [(array, snapshot(array)) for array in named.arrays]
+        self._places += named.places
 
     def notice(self, array: Any) -> None:
         earlier = self._seen.get(id(array))
@@ -98,13 +121,9 @@ class Surroundings:
         if owner is not array:
             self._owners.append((reference, weakref.ref(owner)))
 
-    def notice_named(self, *roots: Any) -> None:
-        """Notice the arrays that functions name. NumPy computes `2 * a` without telling anyone."""
-        for array in _named_arrays(roots):
-            self.notice(array)
-
     def adopt(self, guards: Guards) -> None:
         """Depend on what a graph that is called depends on."""
+        self._places += guards.places
         references: list[Any] = [reference for reference, _ in guards.arrays]
         for reference in references + [seen.tensor for seen in guards.tensors]:
             if (array := reference()) is not None:
@@ -122,9 +141,15 @@ class Surroundings:
         for view, owner in self._owners:
             if view() is None and (array := owner()) is not None:
                 alive[id(array)] = array
+        # If the function writes to an array that its ops use, it is traced until that settles. Any
+        # other array may be one in which it only keeps count.
+        at_start = {id(array): copy for array, copy in reversed(self._named) if id(array) in alive}
+        alive |= {id(array): array for array, _ in self._named}
+        guards.places = self._places.copy()
         for array in alive.values():
             if not isinstance(array, Tensor):
-                guards.arrays.append((weakref.ref(array), snapshot(array)))
+                copy = at_start[id(array)] if id(array) in at_start else snapshot(array)
+                guards.arrays.append((weakref.ref(array), copy))
                 continue
             lost.discard(id(array._key))
             key = array._key if id(array._key) in parameters else None
@@ -157,66 +182,3 @@ class Writes:
             storage.version += 1
         self._before.clear()
         return bool(survivors)
-
-
-# A search of everything that a function can reach would never end.
-_MOST_OBJECTS = 2000
-_LIBRARIES = ("tapelib.", "numpy.", "scipy.")
-
-
-def _named_arrays(roots: tuple[Any, ...]) -> Iterator[NDArray[Any]]:
-    """The arrays in functions' closures, defaults and globals, and in attributes that they name."""
-    pending, seen, names = list(roots), set[int](), set[str]()
-    owners: list[Any] = []
-    while (pending or _attributes(owners, names, seen, pending)) and len(seen) < _MOST_OBJECTS:
-        item = pending.pop()
-        if id(item) in seen or not _may_hold_arrays(item):
-            continue
-        seen.add(id(item))
-        if isinstance(item, np.ndarray):
-            if item.dtype.kind in "biufc":
-                yield item
-        elif isinstance(item, types.FunctionType):
-            pending += _reached_by(item, names)
-        elif isinstance(item, types.MethodType):
-            pending += [item.__func__, item.__self__]
-        elif isinstance(item, functools.partial):
-            pending += [item.func, item.args, item.keywords]
-        elif isinstance(item, (tuple, list, dict)):
-            parts = list(item.values() if isinstance(item, dict) else item)[:_MOST_OBJECTS]
-            pending += [part for part in parts if not isinstance(part, (int, float, str))]
-        else:
-            owners.append(item)
-
-
-def _may_hold_arrays(item: Any) -> bool:
-    if isinstance(item, (Tensor, type, types.ModuleType)):
-        return False
-    return isinstance(item, (np.ndarray, tuple, list, dict, types.MethodType)) or hasattr(
-        item, "__dict__"
-    )
-
-
-def _reached_by(function: Callable[..., Any], names: set[str]) -> list[Any]:
-    reached = [function.__defaults__, function.__kwdefaults__]
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # The cell is still empty.
-            reached.append(cell.cell_contents)
-    if not f"{function.__globals__.get('__name__')}.".startswith(_LIBRARIES):
-        codes = [function.__code__]
-        for code in codes:
-            codes += [part for part in code.co_consts if isinstance(part, types.CodeType)]
-            names.update(code.co_names)
-            reached += [function.__globals__.get(name) for name in code.co_names]
-    return reached
-
-
-def _attributes(owners: list[Any], names: set[str], seen: set[int], pending: list[Any]) -> bool:
-    """Add the attributes and methods that any of the functions names. False if none is new."""
-    for owner in owners:
-        for space in (getattr(owner, "__dict__", {}), *map(vars, type(owner).__mro__[:-1])):
-            for name in (names | {"__call__", "__wrapped__"}) & space.keys():
-                item = space[name]
-                if id(item) not in seen and _may_hold_arrays(item):
-                    pending.append(item)
-    return bool(pending)

@@ -144,12 +144,15 @@ _ARITHMETIC = frozenset(
 )
 
 
+_COMPARISONS = frozenset({"equal", "greater", "greater_equal", "less", "less_equal", "not_equal"})
+
+
 def is_weak(value: Any) -> bool:
     return type(value) in PYTHON_SCALARS or (type(value) is Traced and value.weak)
 
 
 def stays_weak(op: Op, values: Values) -> bool:
-    return op.name in _ARITHMETIC and all(map(is_weak, values))
+    return (op.name in _ARITHMETIC or op.name in _COMPARISONS) and all(map(is_weak, values))
 
 
 def weak_dtype(op: Op, number: Traced, values: Values) -> np.dtype[Any]:
@@ -157,5 +160,7 @@ def weak_dtype(op: Op, number: Traced, values: Values) -> np.dtype[Any]:
     if op.batch is not broadcasting_rule:
         return number.dtype
     strong = [value.dtype for value in values if not is_weak(value)]
+    if number.dtype.kind == "b" and not strong and op.name in _ARITHMETIC:
+        return np.dtype(int)  # To Python, True + True is 2.
     dtype = np.result_type(number.dtype.type(0).item(), *strong)
     return np.finfo(dtype).dtype if dtype.kind == "c" != number.dtype.kind else dtype

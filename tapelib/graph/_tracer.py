@@ -75,6 +75,7 @@ class Tracer(Interceptor):
         self.looping = looping
         chain = current()
         parent: Any = chain.tracer
+        self.is_nested = parent is not None
         recorders = chain.active_recorders()
         self.outside = _Outside(recorders) if recorders else None
         self.surroundings: Surroundings = parent.surroundings if parent else Surroundings()

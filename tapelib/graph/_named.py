@@ -1,0 +1,113 @@
+"""Finding the arrays that a function names. NumPy computes `2 * a` without telling anyone."""
+
+import collections
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tapelib.core.operands import NUMERIC
+from tapelib.core.tensor import Tensor
+
+# A search of everything that a function can reach might never end. The nearest things come first.
+_MOST_OBJECTS = 20_000
+_LIBRARIES = sys.stdlib_module_names | {"matplotlib", "numpy", "pandas", "scipy", "tapelib"}
+_CALLED_UNNAMED = frozenset({"__call__", "__getitem__", "__iter__", "__wrapped__"})
+_BARE = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, np.ufunc)
+
+# Gives what is now in some place: a closure's cell, a global, an attribute or an item.
+Place = Callable[[], Any]
+
+
+class Named:
+    """What closures, defaults and globals hold, and the attributes that any of the code names."""
+
+    def __init__(self, *roots: Any) -> None:
+        self.arrays: list[NDArray[Any]] = []
+        # Those that hold an array, a tensor or a container.
+        self.places: list[Place] = []
+        self._names = set(_CALLED_UNNAMED)
+        self._seen: dict[int, Any] = {}
+        self._pending = collections.deque(roots)
+        # The objects with attributes, each with the names that have been looked up in it.
+        owners: list[tuple[Any, set[str]]] = []
+        while self._pending:
+            while self._pending:
+                self._visit(self._pending.popleft(), owners)
+            for owner, done in owners:
+                self._follow_attributes(owner, self._names - done)
+                done |= self._names
+        self._seen.clear()
+
+    def _visit(self, item: Any, owners: list[tuple[Any, set[str]]]) -> None:
+        if isinstance(item, (*_BARE, Tensor)) or id(item) in self._seen:
+            return
+        self._seen[id(item)] = item
+        if isinstance(item, np.ndarray):
+            self.arrays += [item] * (item.dtype.kind in NUMERIC)
+        elif len(self._seen) - len(self.arrays) > _MOST_OBJECTS:
+            return
+        elif isinstance(item, types.FunctionType):
+            self._follow_function(item)
+        elif isinstance(item, (tuple, list, collections.deque)):
+            self._pending += item
+        elif isinstance(item, dict):
+            self._pending += item.values()
+        elif isinstance(item, (types.MethodType, staticmethod, classmethod)):
+            self._pending += [item.__func__, getattr(item, "__self__", None)]
+        elif isinstance(item, (property, functools.cached_property, functools.partial)):
+            self._pending += [
+                getattr(item, part, None) for part in ("fget", "func", "args", "keywords")
+            ]
+        elif not (isinstance(item, (type, types.ModuleType)) and _is_library(item)):
+            owners.append((item, set()))
+
+    def _follow(self, place: Place) -> None:
+        item = place()
+        self._pending.append(item)
+        if isinstance(item, (np.ndarray, Tensor, tuple, list, dict)):
+            self.places.append(place)
+
+    def _follow_function(self, function: types.FunctionType) -> None:
+        self._pending += [function.__defaults__, function.__kwdefaults__]
+        for cell in function.__closure__ or ():
+            self._follow(functools.partial(_contents, cell))
+        if str(function.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES:
+            for name in set(_names_in(function.__code__)):
+                self._names.add(name)
+                self._follow(functools.partial(function.__globals__.get, name))
+
+    def _follow_attributes(self, owner: Any, names: set[str]) -> None:
+        classes = owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
+        spaces = [vars(kind) for kind in classes if not _is_library(kind)]
+        for space in (getattr(owner, "__dict__", {}), *spaces) if names else ():
+            for name in names & space.keys():
+                in_slot = isinstance(space[name], types.MemberDescriptorType)
+                self._follow(
+                    functools.partial(getattr, owner, name, None)
+                    if in_slot
+                    else functools.partial(space.get, name)
+                )
+
+
+def _is_library(item: Any) -> bool:
+    name = item.__name__ if isinstance(item, types.ModuleType) else item.__module__
+    return str(name).partition(".")[0] in _LIBRARIES
+
+
+def _contents(cell: types.CellType) -> Any:
+    with contextlib.suppress(ValueError):  # The cell is still empty.
+        return cell.cell_contents
+    return None
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for part in code.co_consts:
+        if isinstance(part, types.CodeType):
+            yield from _names_in(part)
