@@ -387,3 +387,36 @@ def test_no_forward_rule_is_derived_from_one_that_detaches_its_gradient():
     f = tl.primitive(np.sin, vjp=lambda g, out, x: [tl.stop_gradient(g) * np.cos(x)])
     with pytest.raises(tl.errors.NoRuleError, match="detaches"):
         tl.jvp(f, (1.0,), (1.0,))
+
+
+@pytest.mark.parametrize("mode", [tl.grad, forward])
+def test_a_transform_inside_a_primitive_gives_plain_arrays(mode):
+    def cosine(x):
+        results = [tl.jacobian(np.sin)(x), tl.vmap(tl.grad(np.sin))(x), forward(np.sin)(x)]
+        assert {type(result) for result in results} == {np.ndarray}
+        return results[-1].sum()
+
+    f = tl.primitive(cosine, vjp=lambda g, out, x: [-g * np.sin(x)])
+    assert_close(np.sum(mode(f)(X)), -np.sum(np.sin(X)))
+
+
+@pytest.mark.parametrize("mode", [tl.grad, forward])
+@pytest.mark.parametrize(
+    "inner",
+    [
+        lambda x, a: tl.grad(lambda y: y * a)(x),
+        lambda x, a: tl.value_and_grad(lambda y: a)(x)[0],
+        lambda x, a: tl.grad(lambda y: (y, a), has_aux=True)(x)[1],
+        lambda x, a: tl.jvp(lambda y: y, (x,), (a,))[1],
+        lambda x, a: tl.jvp(lambda y: a, (x,), (x,))[0],
+        lambda x, a: tl.vjp(np.sin, x)[1](a)[0],
+        lambda x, a: tl.vjp(lambda y: a, x)[0],
+        lambda x, a: tl.vmap(lambda y: a)(X)[0],
+    ],
+)
+def test_a_transform_inside_a_primitive_hides_no_capture(inner, mode):
+    def f(a):
+        return tl.primitive(lambda x: inner(x, a), vjp=lambda g, out, x: [g])(a)
+
+    with pytest.raises(CaptureError):
+        mode(f)(1.0)

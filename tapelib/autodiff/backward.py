@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tapelib.autodiff.batched_walk import BatchedWalk
 from tapelib.autodiff.batcher import Batcher
+from tapelib.autodiff.body_scope import refuse_captured
 from tapelib.autodiff.fast_walk import FastWalk
 from tapelib.autodiff.tape import Entry
 from tapelib.autodiff.walk import Walk
@@ -22,6 +23,9 @@ def backward(
 ) -> list[Tensor | None]:
     """Each source's cotangent, or None if nothing reaches it. `entries` may be used up."""
     chain = current()
+    if chain.handlers:
+        for _, seed in seeds:
+            refuse_captured(seed)
     # None stands for the user's rules, and a monitor for the ops that were recorded under it.
     unusual = {entry[0].monitor for entry in entries if entry[0].custom}
     monitor = chain.monitor or (unusual and next(filter(None, unusual), None))

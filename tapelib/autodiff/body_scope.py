@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.core.chain import Chain, Recorder
+from tapelib.core.chain import Chain, Recorder, current
 from tapelib.core.conversions import is_tracked, surface_refusal
+from tapelib.core.dispatch import unpack
 from tapelib.core.keys import Key, Keys, lineage
 from tapelib.core.op import Op, Params, Values
 from tapelib.core.operands import is_inexact
@@ -76,6 +77,27 @@ class BodyScope(Recorder):
             "rule cannot give that tensor a derivative. Pass it as a positional argument, or use "
             "tl.stop_gradient on it."
         )
+
+
+class StandIn(BodyScope):
+    """Takes the place of its `recorders`, in a chain that lacks them, around code for plain arrays.
+
+    That code can then call a transform, and gets plain arrays from it.
+    """
+
+    observes = False
+
+    def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
+        for recorder in self.outside:
+            snapshot = recorder.read_variable(variable, snapshot)
+        return snapshot
+
+
+def refuse_captured(tensor: Tensor) -> None:
+    """For a tensor whose value is taken with no op, which a `StandIn` would not notice."""
+    for handler in current().handlers:
+        if isinstance(handler, StandIn):
+            handler.meet(*unpack(tensor))
 
 
 def refuse_tracked_keywords(name: str, kwargs: dict[str, Any], allow_variables: bool) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.autodiff.body_scope import BodyScope, frozen, name_of, refuse_tracked_keywords
+from tapelib.autodiff.body_scope import BodyScope, StandIn, frozen, name_of, refuse_tracked_keywords
 from tapelib.autodiff.custom_gradient import as_sequence
 from tapelib.autodiff.custom_op import CustomOp
 from tapelib.autodiff.per_example import batcher_of, per_example
-from tapelib.core.chain import current, hushed
+from tapelib.core.chain import Chain, current, hushed
 from tapelib.core.conversions import is_tracked
 from tapelib.core.dispatch import unpack
 from tapelib.core.op import OUT, Saved
@@ -98,12 +98,18 @@ def _plain_unless_tracked(leaf: Any) -> Any:
 def _call_opaque(name: str, fn: Callable[..., Any], args: Any, kwargs: Any, copy: bool) -> Any:
     if copy or any(isinstance(leaf, Tensor) for leaf in nest.leaves(kwargs)):
         args, kwargs = nest.map_leaves(_plain, (args, kwargs))
-    recorders = current().active_recorders()
+    chain = current()
+    recorders = chain.active_recorders()
     if not recorders:
         return fn(*args, **kwargs)
-    scope = BodyScope(name, recorders)
+    # Under vmap, `fn` may close over a batch, and the whole chain has to follow that.
+    if chain.interceptor is None:
+        scope: BodyScope = StandIn(name, recorders)
+        chain = functools.reduce(Chain.without, recorders, chain)
+    else:
+        scope = BodyScope(name, recorders)
     try:
-        outputs = scope.run(fn, args, kwargs)
+        outputs = chain.run(scope.run, fn, args, kwargs)
     except HiddenValueError:
         raise
     except ConversionError as error:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
+from tapelib.autodiff.body_scope import refuse_captured
 from tapelib.core.chain import RUNNING, Recorder, check_confinement, current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.keys import Key
@@ -186,6 +187,7 @@ def export(leaf: Any, plain: bool) -> Any:
     """A result as the caller gets it: if `plain`, as a NumPy array or scalar of its own."""
     if not (plain and isinstance(leaf, Tensor)):
         return leaf
+    refuse_captured(leaf)
     value = leaf._peek()
     return value.copy() if value.ndim else value[()]
 
