@@ -154,6 +154,14 @@ def test_captured_tensors(residual, solve):
         tl.vmap(f)(np.full(2, 2.0))
 
 
+def test_a_transform_inside_solve_hides_no_capture():
+    def f(a):
+        return tl.implicit_root(np.subtract, lambda p: tl.vjp(lambda y: a, p)[0])(a)
+
+    with pytest.raises(CaptureError):
+        tl.grad(f)(1.0)
+
+
 def test_a_residual_that_changes_before_the_derivative():
     factor = np.array(2.0)
     _, pullback = tl.vjp(tl.implicit_root(lambda x, p: factor * x - p, lambda p: p / 2), 1.0)
@@ -228,7 +236,7 @@ def test_no_root_in_any_units(power, weight, unit):
         (lambda p: 0 * p, InvalidValueError, "not a root"),
         (lambda p: p * np.nan, InvalidValueError, "NaN"),
         (lambda p: None, InvalidTypeError, "return"),
-        (lambda p: (p, "converged"), InvalidTypeError, "only numbers"),
+        (lambda p: (p, "converged"), InvalidTypeError, "only numbers.*root alone"),
         (lambda p: optimize.root(lambda x: x * x - p, p), InvalidTypeError, r"Return its `\.x`"),
         (lambda p: 1.0, InvalidValueError, "size 3, but the root has size 1"),
     ],
@@ -237,6 +245,22 @@ def test_bad_results(solve, error, message):
     with pytest.raises(error, match=message):
         tl.grad(total(tl.implicit_root(lambda x, p: x * x - p, solve)))(P)
     assert_close(tl.grad(sqrt)(4.0), 0.25)
+
+
+def test_a_keyword_is_refused():
+    with pytest.raises(InvalidTypeError, match="Pass parameters by position"):
+        sqrt(p=4.0)
+
+
+@pytest.mark.parametrize("exp", [np.exp, math.exp])
+def test_a_large_equation_hides_no_other_where_there_is_no_newton_step(exp):
+    def residual(x, p):
+        return [x[0] - 1e6, exp(x[1] ** 2) - p]
+
+    g = tl.implicit_root(residual, lambda p: [1e6, 0.0])
+    assert_close(g(1 + 1e-12), [1e6, 0.0])
+    with pytest.raises(InvalidValueError, match="not a root"):
+        g(0.5)
 
 
 RANK_TWO = A[:, :2] @ A[:2]

@@ -372,3 +372,8 @@ def test_without_scipy(monkeypatch):
     monkeypatch.setitem(sys.modules, "scipy.sparse", None)
     with pytest.raises(ImportError, match="extra `scipy`"):
         tl.sparse_hessian(np.sum)
+
+
+def test_argnums_in_the_place_of_sparsity():
+    with pytest.raises(TypeError, match="write argnums=1"):
+        tl.sparse_jacobian(np.multiply, 1)

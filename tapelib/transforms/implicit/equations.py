@@ -117,9 +117,10 @@ def _numbers(leaf: Any, role: str) -> Array:
     try:
         return as_array(leaf)
     except InvalidTypeError:
+        advice = " If the solver also gives a report, return the root alone." * (role == "solve")
         raise InvalidTypeError(
             f"The `{role}` of implicit_root must return only numbers, arrays or nests of them, "
-            f"but its result holds {describe(leaf)}."
+            f"but its result holds {describe(leaf)}.{advice}"
         ) from None
 
 

@@ -58,15 +58,22 @@ class Root:
             self._check_step()
         # These stand in the way of a derivative only, and are raised again if one is wanted.
         except UnsolvableError:
-            self._check_size(0)
+            self._check_size(np.minimum(self._allowance(), np.max(self._terms) / 100))
         except (ConversionError, NoRuleError, ImportError):
-            moved = self._at(self.z + 10 * _ABSOLUTE * self.random.uniform(1, 2, self.z.size))
-            self._check_size(np.nan_to_num(abs(moved - self.value), nan=np.inf))
+            self._check_size(self._allowance())
 
-    def _check_size(self, slack: Array) -> None:
+    def _check_size(self, allowed: Array) -> None:
         """The rough test that is left where there is no Newton step."""
-        if (largest := np.max(abs(self.value))) > np.max(self._terms / 100 + slack):
-            raise _no_root(f"the residual there reaches {largest:.3g}")
+        if (excess := abs(self.value)[abs(self.value) > allowed]).size:
+            raise _no_root(f"the residual there reaches {excess.max():.3g}")
+
+    def _allowance(self) -> Array:
+        """For each equation, a share of its terms and what an absolute error in `x` would cause."""
+        length = max(10 * _ABSOLUTE, 1e-8 * np.max(abs(self.z)))
+        # The moves of one sample can cancel in an equation.
+        moves = length * self.random.uniform(1, 2, (4, self.z.size))
+        slack = np.max([abs(self._at(self.z + move) - self.value) for move in moves], axis=0)
+        return self._terms / 100 + np.nan_to_num(slack, nan=np.inf)
 
     def _check_derivative(self) -> None:
         now = self._at(self.z)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.autodiff.body_scope import BodyScope, name_of
+from tapelib.autodiff.body_scope import StandIn, name_of
 from tapelib.autodiff.custom_op import CustomOp
 from tapelib.autodiff.per_example import batcher_of, per_example
 from tapelib.core.chain import EMPTY, current
@@ -22,7 +22,6 @@ from tapelib.core.op import OUT, Array, Op, Pull, Saved
 from tapelib.core.opaque import Opaque
 from tapelib.core.operands import as_tensor, describe
 from tapelib.core.tensor import Tensor
-from tapelib.core.variable import Variable
 from tapelib.errors import CaptureError, ConversionError, InvalidTypeError, StateError
 from tapelib.nest import Nest
 from tapelib.transforms.calling import holds_no_tensor, like
@@ -64,7 +63,13 @@ def implicit_root(residual: Callable[..., Any], solve: Callable[..., Any]) -> Ca
     name = f"implicit_root of {name_of(solve)}"
 
     @functools.wraps(solve, updated=())
-    def root_of(*params: Any) -> Any:
+    def root_of(*params: Any, **keywords: Any) -> Any:
+        if keywords:
+            raise InvalidTypeError(
+                f"The {name} got the keyword argument {next(iter(keywords))!r}. Pass parameters by "
+                "position, since `residual` gets them too, and bind an option of the solver with "
+                "functools.partial(solve, ...)."
+            )
         if current().interceptor is not None and batcher_of(params):
             return per_example(name, root_of, params, {})
         params = nest.map_leaves(lambda p: as_tensor(p) if isinstance(p, Tensor) else p, params)
@@ -85,13 +90,8 @@ def implicit_root(residual: Callable[..., Any], solve: Callable[..., Any]) -> Ca
     return root_of
 
 
-class _Sealed(BodyScope):
-    """Runs code as if nothing were recording, except that it may use no tracked tensor.
-
-    A Newton loop can then call `tl.jacobian`, and gets plain arrays from it.
-    """
-
-    observes = False
+class _Sealed(StandIn):
+    """Runs code as if nothing were recording, except that it may use no tracked tensor."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name, current().active_recorders())
@@ -120,9 +120,6 @@ class _Sealed(BodyScope):
         tracked = super().tracks(key)
         self.met_tracked |= tracked
         return tracked
-
-    def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
-        return functools.reduce(lambda x, r: r.read_variable(variable, x), self.outside, snapshot)
 
     def _batch_error(self) -> CaptureError:
         return CaptureError(

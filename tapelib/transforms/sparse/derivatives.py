@@ -103,6 +103,8 @@ def _as_pattern(sparsity: Any) -> Pattern:
     """A sparse array's stored entries, zero or not, and a dense one's nonzeros."""
     sparse = _scipy_sparse()
     wanted = "sparsity must be a SciPy sparse array or a mask, of shape (output size, input size)"
+    if type(sparsity) is int:
+        raise InvalidTypeError(f"{wanted}. To choose an argument, write argnums={sparsity}.")
     try:
         matrix = sparsity if sparse.issparse(sparsity) else np.asarray(sparsity)
     except ValueError as error:
