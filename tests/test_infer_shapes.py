@@ -1,6 +1,7 @@
 """Asking for the types of an op's results, and finding ops by name."""
 
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -159,6 +160,9 @@ def test_a_name_belongs_to_one_op():
     assert op_named("add").kernel(1, 2) == 3
 
 
+_OF_GRAPHS = "cond constant custom_gradient derived library_call parameter scan while_loop".split()  # noqa: SIM905
+
+
 def test_the_names_in_saved_graphs_stay_known_and_load_scipy_only_when_needed():
     code = """if True:
         import sys
@@ -167,7 +171,9 @@ def test_the_names_in_saved_graphs_stay_known_and_load_scipy_only_when_needed():
             assert op_named(name).name == name
             assert ("scipy" in sys.modules) == name.startswith("scipy."), name
     """
-    names = pathlib.Path(__file__).with_name("op_names.txt").read_text()
+    pinned = (pathlib.Path(__file__).parent / "data" / "names.txt").read_text()
+    declared = [name for name in re.findall(r"^op (\S+)", pinned, re.M) if name not in _OF_GRAPHS]
+    names = " ".join(sorted(declared, key=lambda name: name.startswith("scipy.")))
     subprocess.run([sys.executable, "-c", code], input=names, text=True, check=True)
 
 
