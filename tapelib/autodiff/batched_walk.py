@@ -13,10 +13,11 @@ from tapelib.core.chain import current
 from tapelib.core.keys import Key, Keys
 from tapelib.core.op import OUT, Array, Op, Saved
 from tapelib.core.operands import PYTHON_SCALARS
-from tapelib.core.tensor import wrap
+from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.batching import padded
 from tapelib.ops.fitting import fit_cotangent
-from tapelib.ops.rules import Elementwise
+from tapelib.ops.matmul import product
+from tapelib.ops.rules import Elementwise, conjugate
 
 
 class BatchedWalk(Walk):
@@ -68,3 +69,18 @@ class BatchedWalk(Walk):
         if out is not None:
             out = tuple(map(wrap, out)) if op.several_outputs else wrap(out)
         return (out, *saved[1:first_operand], *operands)
+
+    def _add_outers(self, tensor_id: int) -> None:
+        key, waiting = self.outers[tensor_id]
+        left, right = (getattr(x, "_value", x) for x in (waiting[0].left, waiting[0].right))
+        if len(waiting) > 1 or not (type(left) is type(right) is Batched):
+            super()._add_outers(tensor_id)
+        else:
+            # As for each layer of a network whose gradient is wanted for each example.
+            del self.outers[tensor_id]
+            outers = product(left.data[:, :, None], conjugate(right.data)[:, None, :])
+            self.add(left.owner.example(outers), key)
+
+    def _result(self, key: Key | None) -> Tensor | None:
+        g = None if key is None else self._take(key.id)
+        return None if g is None else wrap(g._value)

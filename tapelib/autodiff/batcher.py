@@ -99,9 +99,9 @@ class Batcher(Interceptor):
         value = Batched()
         data, key = (whole._value, whole._key) if isinstance(whole, Tensor) else (whole, None)
         value.owner, value.data, value.key = self, data, key
-        value.shape, value.dtype = data.shape[1:], data.dtype
-        value.scalar = scalar and not value.shape
-        return wrap(value, key and LinkedKey(value.shape, value.dtype, key))
+        value.shape = shape = data.shape[1:]
+        value.dtype, value.scalar = data.dtype, scalar and not shape
+        return wrap(value, key and LinkedKey(shape, data.dtype, key))
 
     def examples(self, wholes: tuple[Array, ...]) -> tuple[Tensor, ...]:
         """The same for the outputs of one op, whose keys must be siblings."""
@@ -125,16 +125,21 @@ class Batcher(Interceptor):
     def process(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
         if op.meets_batcher is not None:
             return op.meets_batcher(self, outer, keys, values, params)
-        if op.batch is broadcasting_rule and not outer.handlers and len(values) == 2:
-            # The commonest case, written out for speed.
-            x, y = values
-            if type(x) is Batched and x.owner is self:
-                if type(y) is float:
-                    return self.example(op.kernel(x.data, y, *params))
-                if type(y) is Batched and y.owner is self and len(x.shape) == len(y.shape):
-                    return self.example(op.kernel(x.data, y.data, *params))
-            elif type(x) is float and type(y) is Batched and y.owner is self:
-                return self.example(op.kernel(x, y.data, *params))
+        if op.batch is broadcasting_rule and not outer.handlers:
+            # The commonest case, written out for speed: no example has fewer axes than another.
+            operands, rank, highest = [], -1, 0
+            for value in values:
+                if type(value) is not Batched:
+                    highest = max(highest, getattr(value, "ndim", 0))
+                elif value.owner is self and rank in (-1, len(value.shape)):
+                    rank, value = len(value.shape), value.data
+                else:
+                    break
+                operands.append(value)
+            else:
+                if rank >= highest:
+                    scalar = not rank and gives_scalar(op, values[0], params)
+                    return self.example(op.kernel(*operands, *params), scalar)
         return self.by_rule(outer, op, keys, values, params)
 
     def by_rule(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
@@ -153,6 +158,7 @@ class Batcher(Interceptor):
         else:
             operands = [v.data if flag else v for v, flag in zip(values, mapped, strict=True)]
         batch = Batch(op, self.size, operands, mapped, params)
+        batch.raw = not observed
         if indexed:
             parts = [
                 Mapped(wrap(p.data) if observed else p.data) if self.owns(p) else p

@@ -9,7 +9,9 @@ import numpy as np
 
 from tapelib.autodiff.backward import backward
 from tapelib.autodiff.batcher import Batcher
-from tapelib.autodiff.tape import Entry, output_ids
+from tapelib.autodiff.diagonals import rows_of_diagonal, without_elementwise_end
+from tapelib.autodiff.tape import Entry
+from tapelib.core.chain import current
 from tapelib.core.keys import Key, Shape
 from tapelib.core.op import Array
 from tapelib.core.tensor import Tensor, wrap
@@ -38,16 +40,16 @@ def rows_at_once(
     sizes = {key.id: math.prod(key.shape) for key in targets}
     peak = live = sum(sizes.values())
     keys: Any
-    for entry in reversed(entries):
-        ids, (_, steps, keys, *_) = output_ids(entry), entry
+    for op, steps, keys, _, out_id, _, _ in reversed(entries):
         for position, _ in steps:
             if (key := keys[position]).id not in sizes:
-                sizes[key.id] = math.prod(key.shape)
-                live += sizes[key.id]
-        used = sum(sizes.get(i, 0) if i in kept else sizes.pop(i, 0) for i in ids)
-        # A rule's temporaries are about as large as the cotangent that it is given.
-        peak = max(peak, live + 2 * used + 3 * entry[0].working_size)
-        live -= used * kept.isdisjoint(ids)
+                sizes[key.id] = size = math.prod(key.shape)
+                live += size
+        for tensor_id in out_id if op.several_outputs else (out_id,):
+            size = sizes.get(tensor_id, 0)
+            # A rule's temporaries are about as large as the cotangent that it is given.
+            peak = max(peak, live + 2 * size + 3 * op.working_size)
+            live -= 0 if tensor_id in kept else size
     return max(1, CHUNK_ELEMENTS // max(peak, 1))
 
 
@@ -83,11 +85,18 @@ def jacobians(
     sizes = [math.prod(target.shape[batch_axes:]) for target in targets]
     count = sum(sizes)
 
+    diagonals: list[tuple[Key, Array]] = []
+    is_one_real_array = len(targets) == 1 and count > 1 and targets[0].dtype.kind == "f"
+    if is_one_real_array and not (batch_axes or current().handlers):
+        entries, diagonals = without_elementwise_end(entries, targets[0], sources)
+
     def walk(start: int, stop: int, unit: complex) -> list[Tensor | None]:
-        # Without any rows there is still one walk, to learn which sources are connected.
-        units = unit_vectors(targets, start, stop, batch_axes) or [
-            (key, np.zeros((1, *key.shape), key.dtype)) for key in targets
-        ]
+        units = (
+            [(key, rows_of_diagonal(diagonal, start, stop)) for key, diagonal in diagonals]
+            or unit_vectors(targets, start, stop, batch_axes)
+            # Without any rows there is still one walk, to learn which sources are connected.
+            or [(key, np.zeros((1, *key.shape), key.dtype)) for key in targets]
+        )
         seeds = [(key, rows if unit == 1 else unit * rows) for key, rows in units]
         seeds = [(key, rows) for key, rows in seeds if rows.dtype == key.dtype]
         if seeds and len(seeds[0][1]) > 1:
@@ -105,7 +114,8 @@ def jacobians(
             for real, imag in zip(parts, walk(start, stop, 1j), strict=True)
         ]
 
-    step = rows_at_once(entries, targets, sources) if count > 1 else 1
+    seeded = [key for key, _ in diagonals] or targets
+    step = rows_at_once(entries, seeded, sources) if count > 1 else 1
     bounds = [(start, min(start + step, count)) for start in range(0, count or 1, step)]
     chunks = [chunk(*pair) for pair in bounds]
     lengths = [stop - start for start, stop in bounds]

@@ -70,14 +70,17 @@ class Tape(Recorder):
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
     ) -> None:
-        tracked = tuple([key is not None and key.id in self.tensor_tape for key in keys])
+        known = self.tensor_tape
+        tracked = tuple([key is not None and key.id in known for key in keys])
         if True not in tracked:
             return
         steps, keeps_out, keeps_operand = op.plan(tracked)
-        operands = [
-            (snapshot(value) if key is BORROWED else value) if keep else None
-            for value, key, keep in zip(values, keys, keeps_operand, strict=True)
-        ]
+        operands: Any = (None,) * len(keys)
+        if True in keeps_operand:
+            operands = [
+                (snapshot(value) if key is BORROWED else value) if keep else None
+                for value, key, keep in zip(values, keys, keeps_operand, strict=True)
+            ]
         if not op.several_outputs:
             saved = (out._value if keeps_out else None, *params, *operands)
             key = self.adopt(out)

@@ -19,16 +19,18 @@ from tapelib.core.op import Array, Op, Params
 class Batch:
     """One call of an op. The operands that are `mapped` have the examples as a first axis."""
 
-    __slots__ = ("mapped", "op", "operands", "params", "size")
+    __slots__ = ("mapped", "op", "operands", "params", "raw", "size")
 
     def __init__(
         self, op: Op, size: int, operands: list[Array], mapped: list[bool], params: Params
     ) -> None:
         self.op, self.size, self.params = op, size, params
         self.operands, self.mapped = operands, mapped
+        # True if no operand is a Tensor.
+        self.raw = False
 
     def run(self, *args: Any) -> Any:
-        return apply(self.op, *args)
+        return self.op.kernel(*args) if self.raw else apply(self.op, *args)
 
     def shape(self, position: int) -> Shape:
         """The shape of one example of an operand."""

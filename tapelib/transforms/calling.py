@@ -81,7 +81,10 @@ class Inputs:
 
     def _convert(self, leaf: Any) -> Tensor:
         try:
-            tensor = shapes.identity(leaf) if isinstance(leaf, Tensor) else as_tensor(leaf)
+            tensor = as_tensor(leaf)
+            # A traced Python float must become a float64, as a plain one does.
+            if tensor._key is not None or getattr(tensor._value, "weak", False):
+                tensor = shapes.identity(tensor)
             if not is_inexact(tensor):
                 raise InvalidTypeError(
                     f"It has the integer or boolean dtype {tensor.dtype}. Pass floats: 2.0 for 2, "

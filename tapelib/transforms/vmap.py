@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ def vmap(f: Callable[..., Any], in_axes: Nest = 0, out_axes: Nest = 0) -> Callab
         plain = holds_no_tensor((args, kwargs)) and not current().observed()
         args = _with_arrays_for_lists(args, in_axes)
         leaves = nest.leaves(args)
-        axes = list(_axis_of_each_leaf(args, in_axes, "in_axes", "the arguments"))
+        axes = _axis_of_each_leaf(args, in_axes, "in_axes", "the arguments")
         wholes = {
             number: _examples_first(leaves[number], axis, args, number)
             for number, axis in enumerate(axes)
@@ -52,7 +52,7 @@ def vmap(f: Callable[..., Any], in_axes: Nest = 0, out_axes: Nest = 0) -> Callab
             for number, leaf in enumerate(leaves)
         ]
         returned, outputs = batcher.run(_call, f, nest.rebuild(args, examples), kwargs)
-        placed = list(_axis_of_each_leaf(returned, out_axes, "out_axes", "the result"))
+        placed = _axis_of_each_leaf(returned, out_axes, "out_axes", "the result")
         results = [_stacked(y, axis, batcher) for y, axis in zip(outputs, placed, strict=True)]
         return like(returned, _exported(results, placed) if plain else results)
 
@@ -69,7 +69,7 @@ def _call(f: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Nest, list[Ten
 
 
 def _is_one_axis(axes: Nest) -> bool:
-    return axes is None or nest.is_leaf(axes)
+    return axes is None or type(axes) is int or nest.is_leaf(axes)
 
 
 def _is_table(node: Nest) -> bool:
@@ -87,15 +87,14 @@ def _with_arrays_for_lists(args: tuple[Any, ...], in_axes: Nest) -> tuple[Any, .
     )
 
 
-def _axis_of_each_leaf(values: Nest, axes: Nest, name: str, what: str) -> Iterator[int | None]:
+def _axis_of_each_leaf(values: Nest, axes: Nest, name: str, what: str) -> list[int | None]:
     """`axes` mirrors `values` down to some depth, and an axis holds for all that is below it."""
-    if _is_one_axis(axes):
-        if isinstance(axes, bool) or not (axes is None or hasattr(axes, "__index__")):
-            raise InvalidTypeError(f"{name} must hold integers or None, not {describe(axes)}.")
-        yield from [None if axes is None else operator.index(axes)] * len(nest.leaves(values))
-    else:
-        for child, part in nest.paired_children(values, axes, name, what):
-            yield from _axis_of_each_leaf(child, part, name, what)
+    if not _is_one_axis(axes):
+        pairs = nest.paired_children(values, axes, name, what)
+        return [axis for pair in pairs for axis in _axis_of_each_leaf(*pair, name, what)]
+    if isinstance(axes, bool) or not (axes is None or hasattr(axes, "__index__")):
+        raise InvalidTypeError(f"{name} must hold integers or None, not {describe(axes)}.")
+    return [None if axes is None else operator.index(axes)] * len(nest.leaves(values))
 
 
 def _path(args: Nest, number: int) -> str:
