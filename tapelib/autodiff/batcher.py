@@ -114,7 +114,9 @@ class Batcher(Interceptor):
 
     def whole(self, example: Array) -> Tensor:
         """The inverse of `example`. Call it outside the batcher, with an up-to-date tensor."""
-        tensor = as_tensor(example)
+        tensor = (
+            example if type(example) is Tensor and example._view is None else as_tensor(example)
+        )
         if self.owns(value := tensor._value):
             return wrap(value.data, value.key)
         return shapes.broadcast_to(tensor, (self.size, *value.shape))

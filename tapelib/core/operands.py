@@ -67,7 +67,9 @@ def as_array(value: Any) -> Array:
 
 def as_tensor(value: Any) -> Tensor:
     """A Tensor with the present value of `value`, which later writes to `value` do not reach."""
-    array = as_array(value)
+    kind = type(value)
+    is_ready = kind is Tensor or (kind is np.ndarray and value.dtype.kind in NUMERIC)
+    array = value if is_ready else as_array(value)
     if isinstance(array, Tensor):
         tensor = array._read()
         return wrap(tensor._value, tensor._key)

@@ -27,7 +27,11 @@ def has_nan(array: Array) -> bool:
     if type(array) is not np.ndarray:
         return array != array
     # Both argmax and min stop at a NaN. The first starts sooner, and the second never copies.
-    found = array.item(array.argmax()) if 0 < array.size <= 4096 else array.min(initial=0)
+    found = (
+        array.item(array.argmax())
+        if 0 < array.size <= 4096
+        else np.minimum.reduce(array, None, initial=0)
+    )
     return found != found
 
 

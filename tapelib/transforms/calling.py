@@ -148,7 +148,7 @@ _HOOKED = frozenset({_NumberList, _NumberTuple})
 
 
 def arrange(primals: Nest, tensors: Any) -> Nest:
-    if type(primals) is np.ndarray:
+    if type(primals) is np.ndarray or type(primals) is Tensor:
         return next(tensors)
     if type(primals) not in (list, tuple):
         return _without_stale_attributes(nest.rebuild(primals, tensors))

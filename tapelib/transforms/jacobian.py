@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.autodiff.fast_paths import FastTape
 from tapelib.autodiff.jacobians import jacobians, rows_of, unit_vectors
 from tapelib.autodiff.repeatability import same_results
 from tapelib.autodiff.tape import Entry, Tape
@@ -56,14 +57,7 @@ def jacobian(f: Callable[..., Any], argnums: ArgNums = 0, mode: str = "auto") ->
         call = Selection(f, argnums, args, kwargs)
         inputs = Inputs(call.primals)
         inputs.refuse_complex()
-        returned, outputs, blocks = _MODES[mode](call, inputs)
-        results = [
-            _finish(block, output, x)
-            for row, output in zip(blocks, outputs, strict=True)
-            for block, x in zip(row, inputs.keys, strict=True)
-        ]
-        exported = iter(export_gradients(results, inputs.plain))
-        return like(returned, [like(call.primals, exported) for _ in outputs])
+        return _nested(*_MODES[mode](call, inputs), call, inputs, inputs.plain)
 
     return derivative
 
@@ -75,7 +69,37 @@ def hessian(f: Callable[..., Any], argnums: ArgNums = 0) -> Callable[..., Any]:
     array([[4., 2.],
            [2., 0.]])
     """
-    return jacobian(jacobian(f, argnums, "reverse"), argnums, "reverse")
+
+    @functools.wraps(f, updated=())
+    def second_derivative(*args: Any, **kwargs: Any) -> Any:
+        call = Selection(f, argnums, args, kwargs)
+        inputs = Inputs(call.primals)
+        inputs.refuse_complex()
+        # One tape that records its own backward pass is twice as quick as one inside another.
+        tape = FastTape()
+        for key in inputs.keys:
+            tape.watch(key)
+
+        def first_derivative(primals: Nest) -> Nest:
+            return _nested(*_walk_rows(call(primals), tape, inputs), call, inputs, plain=False)
+
+        blocks = _walk_rows(inputs.call(first_derivative, tape), tape, inputs)
+        return _nested(*blocks, call, inputs, inputs.plain)
+
+    return second_derivative
+
+
+def _nested(
+    returned: Nest, outputs: list[Tensor], blocks: Any, call: Selection, inputs: Inputs, plain: bool
+) -> Nest:
+    """The blocks in a nest like the result, of nests like the arguments."""
+    results = [
+        _finish(block, output, x)
+        for row, output in zip(blocks, outputs, strict=True)
+        for block, x in zip(row, inputs.keys, strict=True)
+    ]
+    exported = iter(export_gradients(results, plain))
+    return like(returned, [like(call.primals, exported) for _ in outputs])
 
 
 def _finish(block: Tensor | None, output: Tensor, x: Key) -> Array:

@@ -37,9 +37,11 @@ def vmap(f: Callable[..., Any], in_axes: Nest = 0, out_axes: Nest = 0) -> Callab
 
     @functools.wraps(f, updated=())
     def batched(*args: Any, **kwargs: Any) -> Any:
-        plain = holds_no_tensor((args, kwargs)) and not current().observed()
         args = _with_arrays_for_lists(args, in_axes)
         leaves = nest.leaves(args)
+        plain = (
+            holds_no_tensor([*leaves, kwargs] if kwargs else leaves) and not current().observed()
+        )
         axes = _axis_of_each_leaf(args, in_axes, "in_axes", "the arguments")
         wholes = {
             number: _examples_first(leaves[number], axis, args, number)
@@ -102,7 +104,7 @@ def _path(args: Nest, number: int) -> str:
 
 
 def _examples_first(leaf: Any, axis: int, args: Nest, number: int) -> Tensor:
-    whole = as_tensor(leaf) if is_numeric(leaf) or hasattr(leaf, "__array__") else None
+    whole = as_tensor(leaf) if hasattr(leaf, "__array__") else None
     if whole is None or not -whole.ndim <= axis < whole.ndim:
         raise InvalidValueError(
             f"vmap cannot map over axis {axis} of {_path(args, number)}, which is {describe(leaf)}."
@@ -142,6 +144,8 @@ def _stacked(output: Tensor, axis: int | None, batcher: Batcher) -> Tensor:
                 "out_axes is None for a result that differs between the examples. Give it an axis."
             )
         return output
+    if axis == 0:
+        return batcher.whole(output)
     if not -output.ndim - 1 <= axis <= output.ndim:
         raise InvalidValueError(
             f"out_axes is {axis} for a result whose examples have the shape {output.shape}."
