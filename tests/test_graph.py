@@ -181,3 +181,17 @@ def test_writes_reuse_one_buffer(f, copies):
     assert_close(tl.function(f)(u), fill(u.copy()))
     assert peak_memory(tl.function(f), u) < (copies + 0.5) * u.nbytes
     assert not u.any()
+
+
+def test_a_long_body_runs_in_pieces(monkeypatch):
+    monkeypatch.setattr("tapelib.graph._numpy_backend._NODES_PER_PIECE", 3)
+
+    def f(x, unused):
+        y = x.copy()
+        for i in range(6):
+            y[i % 3] *= np.sin(x[0] + i)
+        return np.sum(y * x)
+
+    both = tl.value_and_grad(f, (0, 1))
+    (value, (gradient, zero)), (wanted, (slopes, _)) = tl.function(both)(X, 1.0), both(X, 1.0)
+    assert_close([value, zero, *gradient], [wanted, 0, *slopes])

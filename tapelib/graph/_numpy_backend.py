@@ -20,6 +20,9 @@ from tapelib.ops.zero_wins import IN_HASTE, has_nan
 
 Program = Callable[..., Sequence[Array]]
 
+# Python takes more than linear time to compile a function, so a long body becomes several.
+_NODES_PER_PIECE = 2000
+
 _OPERATORS = {"add": "{} + {}", "subtract": "{} - {}", "multiply": "{} * {}", "divide": "{} / {}"}
 _OPERATORS |= {"negative": "-{}", "_squared": "{0} * {0}"}
 _ORDINARY_PRODUCTS = {"times": "multiply", "over": "divide"}
@@ -124,25 +127,59 @@ class _Writer:
     def function(self, owned_results: bool) -> Program:
         body = self.body
         parameters = [self._new_name(node.outputs[0]) for node in body.parameters]
-        lines = [f"def run({', '.join(parameters)}):"]
-        for node, dead in zip(body.nodes, last_uses(body.nodes, body.outputs), strict=True):
-            if node.op is not PARAMETER and node.op is not CONSTANT:
-                lines += self._statements(
-                    node, [value for value in dead if value in self.locals or value in node.outputs]
-                )
+        steps = [
+            step
+            for step in zip(body.nodes, last_uses(body.nodes, body.outputs), strict=True)
+            if step[0].op is not PARAMETER and step[0].op is not CONSTANT
+        ]
+        pieces, lines = [], [f"def run({', '.join(parameters)}):"]
+        lines += ["kept = {}"] * (len(steps) > _NODES_PER_PIECE)
+        for number, (node, dead) in enumerate(steps):
+            if number and not number % _NODES_PER_PIECE:
+                pieces.append(self._defined([*lines, *self._put_away(), "return kept"]))
+                lines = ["def run(kept):"]
+            lines += self._fetched(node.inputs) if pieces else ()
+            lines += self._statements(node, [v for v in dead if v not in self.constants])
+        lines += self._fetched(body.outputs) if pieces else ()
+        last = self._defined([*lines, self._return(owned_results)])
+        if not pieces:
+            return last
+
+        def run(*arguments: Array) -> Sequence[Array]:
+            kept = pieces[0](*arguments)
+            for piece in pieces[1:]:
+                piece(kept)
+            return last(kept)
+
+        return run
+
+    def _defined(self, lines: list[str]) -> Any:
+        exec(compile("\n ".join(lines), "<graph>", "exec"), self.globals)
+        return self.globals.pop("run")
+
+    def _put_away(self) -> list[str]:
+        lines = [f"kept[{value}] = {name}" for value, name in self.locals.items()]
+        self.locals, self.free_names, self.name_count = {}, [], 0
+        return lines
+
+    def _fetched(self, values: Sequence[int]) -> list[str]:
+        return [
+            f"{self._new_name(value)} = kept.pop({value})"
+            for value in values
+            if value not in self.locals and value not in self.constants
+        ]
+
+    def _return(self, owned_results: bool) -> str:
         results, given = [], set()
-        for value in body.outputs:
-            shared = owned_results and (value not in self.private or value in given)
+        for value in self.body.outputs:
             name = self._name(value)
             if owned_results and not self.types[value].shape:
                 name += "[()]"
-            elif shared:
+            elif owned_results and (value not in self.private or value in given):
                 name += '.copy("K")'
-            results.append(name)
+            results.append(f"{name}, ")
             given.add(value)
-        lines.append(f"return ({''.join(f'{result}, ' for result in results)})")
-        exec(compile("\n ".join(lines), "<graph>", "exec"), self.globals)
-        return self.globals.pop("run")
+        return f"return ({''.join(results)})"
 
     def _statements(self, node: Node, dead: list[int]) -> list[str]:
         expression = self._expression(node, dead)
