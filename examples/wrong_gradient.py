@@ -38,7 +38,7 @@ def main():
     print("At one hand-picked point the rule passes. A search finds:\n")
 
     numbers = st.floats(-10, 10)
-    inputs = hnp.arrays(float, hnp.array_shapes(max_dims=2), elements=numbers), numbers
+    inputs = hnp.arrays(float, st.integers(1, 4), elements=numbers), numbers
     try:
         check_function(mean_loss(huber), *inputs)
     except AssertionError as error:

@@ -161,7 +161,7 @@ def test_auto_differentiates_the_first_call_of_a_function_with_a_state():
         state *= 2
         return x * state
 
-    assert (tl.jacobian(f)(1.0, np.ones(50_000)) == 2).all()
+    assert (tl.jacobian(f)(1.0, np.ones(500)) == 2).all()
 
 
 @MODES

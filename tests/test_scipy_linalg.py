@@ -175,5 +175,5 @@ def test_lu_of_a_rectangle_is_refused_only_if_tracked():
 
 @pytest.mark.parametrize("pivots", [[0, 2], [-1, 1]])
 def test_lu_solve_refuses_pivots_that_are_not_rows(pivots):
-    with pytest.raises(ValueError, match="row numbers"):
+    with pytest.raises(ValueError, match="pivots"):
         linalg.lu_solve((np.eye(2), np.array(pivots)), tl.constant([1.0, 2.0]))

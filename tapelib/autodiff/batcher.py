@@ -127,7 +127,7 @@ class Batcher(Interceptor):
     def process(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
         if op.meets_batcher is not None:
             return op.meets_batcher(self, outer, keys, values, params)
-        if op.batch is broadcasting_rule and not outer.handlers:
+        if op.batch is broadcasting_rule and not (outer.handlers or op.several_outputs):
             # The commonest case, written out for speed: no example has fewer axes than another.
             operands, rank, highest = [], -1, 0
             for value in values:

@@ -13,7 +13,7 @@ import numpy as np
 
 from tapelib.core.chain import EMPTY, TRACES, Chain, Interceptor, Recorder, current
 from tapelib.core.conversions import surface_refusal
-from tapelib.core.dispatch import dispatch
+from tapelib.core.dispatch import apply, dispatch
 from tapelib.core.frames import user_line
 from tapelib.core.keys import BORROWED, Key, Keys, lineage
 from tapelib.core.op import Array, Op, Params, Values
@@ -31,9 +31,10 @@ from tapelib.graph._traced import Traced, order_of_result, stays_weak, weak_dtyp
 from tapelib.graph.ir import INDEXING, Body, Node, new_value, type_of
 from tapelib.ops import shapes
 from tapelib.ops.casting import astype
-from tapelib.ops.declare import elementwise
 from tapelib.ops.inference import ArrayType, DependsOnValues, infer
 from tapelib.ops.registry import op_named
+from tapelib.ops.rules import Elementwise
+from tapelib.ops.zero_wins import over, times
 
 
 def _reread(x: Array, y: Array) -> Array:
@@ -41,7 +42,8 @@ def _reread(x: Array, y: Array) -> Array:
 
 
 # A variable's present value `x`. Its derivative goes to the variable `y`, not through assignments.
-reread = elementwise(_reread, 0, 1)
+# That is no derivative of its kernel, so unlike a declared op it is not in the table.
+_REREAD = Elementwise("_reread", _reread, [0, 1], (times, over), promote=False)
 
 _DOUBLE = ArrayType((), np.dtype(float))
 
@@ -288,7 +290,9 @@ class Tracer(Interceptor):
         slot = self.slot(variable)
         slot.is_read, value = True, slot.value
         if value is not slot.handle and value.dtype.kind in "fc":
-            value = EMPTY.extended([self]).run(reread, wrap(value), wrap(slot.handle))._value
+            value = (
+                EMPTY.extended([self]).run(apply, _REREAD, wrap(value), wrap(slot.handle))._value
+            )
         return wrap(value, snapshot._key)
 
     def update_variable(self, variable: Variable, combine: Any, given: Array) -> None:

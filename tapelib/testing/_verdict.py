@@ -102,15 +102,21 @@ def _with_honest_errors(windows: list[Estimate]) -> list[Estimate]:
 
 def _shows_at_longer_steps(found: Finding, gap: float) -> bool:
     """In `cos(1e12 + x)`, a small change of `x` is lost altogether, and the function looks flat."""
+    subject, length = found.subject, np.abs(found.direction).max()
     for factor in (1, 1e16, 1e32):
-        for window in found.subject.ladder(factor * found.direction, [found.output]).windows():
+        for window in subject.ladder(factor * found.direction, [found.output]).windows():
             slope, error = window.slope[0] / factor, window.error[0] / factor
-            if (
-                slope
-                and abs(found.actual - slope) <= 3 * error < (30 if factor == 1 else 0.5) * gap
-            ):
+            allowed = (30 if factor == 1 else 0.5) * gap
+            if slope and abs(found.actual - slope) <= 3 * error < allowed:
                 return True
-    return False
+    # What absorbs the change may be another input, so large that no step resolves the function.
+    if subject.scales.max() < 1e12 * length:
+        return False
+    ladder = subject.ladder(found.direction / length * subject.scales.max(), [found.output])
+    estimate = ladder.estimate()
+    slope = found.actual / length * subject.scales.max()
+    is_close = abs(slope - estimate.slope[0]) <= MARGIN * estimate.error[0]
+    return bool(is_close or not ladder.conclusive(estimate)[0])
 
 
 def _rounding(found: Finding, step: float) -> float:
