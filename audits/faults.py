@@ -309,7 +309,7 @@ FAULTS = [
         "repeated index",
         "setitem",
         "ops/indexing.py",
-        "return where(last_writer[index] == writers, part, 0)",
+        "return where(read_part(last_writer, None, index, False) == writers, part, 0)",
         "return part",
     ),
 ]
