@@ -4,6 +4,9 @@ import os
 
 from hypothesis import HealthCheck, settings
 
+# Test processes that run side by side inherit this, and then do not fight over the cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 common = settings(
     deadline=None,
     database=None,

@@ -15,6 +15,8 @@ from tapelib.ops.rules import General
 from tapelib.ops.table import TABLE, Draw
 from tapelib.scipy import linalg, special, stats  # noqa: F401
 
+IS_DEEP = settings().max_examples > 1000
+
 
 def is_inexact(leaf):
     return isinstance(leaf, (np.ndarray, np.generic, tl.Tensor)) and leaf.dtype.kind in "fc"
@@ -78,7 +80,7 @@ def some_cases(name, dtype, seed=0):
     The quick profile gives each of those a sample or two, taking turns, and any other op all.
     """
     found = cases(name, dtype, seed)
-    if settings().max_examples > 1000 or isinstance(REGISTRY.get(name), General):
+    if IS_DEEP or isinstance(REGISTRY.get(name), General):
         return found
     first = zlib.crc32(name.encode()) % len(found)
     return (found[first:] + found[:first])[: 2 if dtype == "float64" else 1]

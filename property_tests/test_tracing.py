@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import tapelib as tl
 from property_tests.budget import share
-from property_tests.op_cases import some_cases, table
+from property_tests.op_cases import IS_DEEP, some_cases, table
 from tapelib import nest
 from tapelib.errors import ConversionError
 from tapelib.testing import strategies as ts
@@ -63,8 +63,9 @@ def test_every_op_and_its_rules(name, dtype, reloaded):
         # Not far from the sample, to keep its domain, and the order of its entries if that counts.
         others = [np.asarray(0.97 * x) for x in case.inputs]
         expected = f(*others)
-        choice = SETTINGS[(len(name) + number) % len(SETTINGS)]
-        for variant in (graph, graph.with_options(passes=choice), reloaded(graph)):
+        # In the quick profile the samples take turns with the settings.
+        chosen = SETTINGS if IS_DEEP else [SETTINGS[(len(name) + number) % len(SETTINGS)]]
+        for variant in (graph, reloaded(graph), *[graph.with_options(passes=p) for p in chosen]):
             assert_same(variant(*others), expected)
 
 

@@ -60,7 +60,12 @@ def function_name(function: Any) -> str:
     if type(owner).__module__.startswith("scipy.stats"):
         family = type(owner).__name__.removesuffix("_gen")
         return f"scipy.stats.{family}.{function.__name__}"
-    parts = qualified_name(function).removeprefix("numpy.").split(".")
+    parts = (
+        qualified_name(function)
+        .removeprefix("numpy.")
+        .replace("_scimath_impl", "scimath")
+        .split(".")
+    )
     return ".".join(part for part in parts if not part.startswith("_"))
 
 
