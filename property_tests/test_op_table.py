@@ -3,9 +3,11 @@
 import warnings
 
 import numpy as np
+import pytest
 from hypothesis import settings
 
 from property_tests.op_cases import cases, table
+from tapelib.ops.table import Draw
 from tapelib.testing import InconclusiveWarning, check_grads
 
 # The quick profile has time for the declared samples alone. The deep one draws new ones too.
@@ -28,3 +30,14 @@ def test_derivatives_match_finite_differences(name, dtype):
         print(f"seed {seed}")
         with warnings.catch_warnings(action="ignore", category=InconclusiveWarning):
             check(name, dtype, int(seed), order=2)
+
+
+@pytest.mark.parametrize("uses", [2, 70], ids=lambda uses: f"matmul-{uses}")
+def test_a_matrix_that_multiplies_many_vectors(uses):
+    """The walk collects those shares, and sums them in another way than a single one."""
+    draw = Draw(0, complex)
+
+    def f(a, vectors):
+        return [a @ x if number % 2 else x @ a for number, x in enumerate(vectors)]
+
+    check_grads(f, (draw(3, 3), draw(uses, 3)), order=1)
