@@ -1,6 +1,6 @@
 """Counts the correct derivatives that `check_grads` calls wrong. There should be none.
 
-    python audits/false_alarms.py [cases] [first seed]
+    PYTHONPATH=. python audits/false_alarms.py [cases] [first seed]
 
 Each case is a random formula, a call from the op table, or a black box with its gradient. Most
 are badly scaled, shifted, or put on a zero or a tie on purpose. Every tenth formula is also
