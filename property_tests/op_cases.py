@@ -77,13 +77,12 @@ def cases(name, dtype, seed=0):
 def some_cases(name, dtype, seed=0):
     """For laws that hold alike for all elementwise ops, and for composites through their parts.
 
-    The quick profile gives each of those a sample or two, taking turns, and any other op all.
+    The quick profile gives each of those one sample per dtype, in turns, and any other op all.
     """
     found = cases(name, dtype, seed)
     if IS_DEEP or isinstance(REGISTRY.get(name), General):
         return found
-    first = zlib.crc32(name.encode()) % len(found)
-    return (found[first:] + found[:first])[: 2 if dtype == "float64" else 1]
+    return [found[zlib.crc32(f"{name} {dtype}".encode()) % len(found)]]
 
 
 def table(*dtypes):

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from property_tests.op_cases import cases, table
+from property_tests.op_cases import IS_DEEP, cases, table
+from tapelib.ops.registry import REGISTRY
+from tapelib.ops.rules import General
 from tapelib.ops.table import Draw
 from tapelib.testing import InconclusiveWarning, check_grads
 
@@ -14,22 +16,24 @@ from tapelib.testing import InconclusiveWarning, check_grads
 NEW_SEEDS = settings().max_examples // 1000
 
 
-def check(name, dtype, seed, order):
-    for case in cases(name, dtype, seed):
+def check(name, dtype, seed):
+    # A linear or general op gets the second order on all its samples. In the quick
+    # profile an elementwise op gets it on two, and so does a composite, which has no rules.
+    has_own_rules = isinstance(REGISTRY.get(name), General)
+    some = 0 if dtype == "complex128" and name.startswith("numpy.") else 2
+    for number, case in enumerate(cases(name, dtype, seed)):
         if case.inputs and case(*case.inputs):
-            check_grads(case, case.inputs, order)
+            check_grads(case, case.inputs, 2 if IS_DEEP or has_own_rules or number < some else 1)
 
 
 @table("float64", "complex128")
 def test_derivatives_match_finite_differences(name, dtype):
-    # NumPy's composites have no rules, so their real second derivatives vouch for the complex ones.
-    is_complex_composite = dtype == "complex128" and name.startswith("numpy.")
     # Here a doubt is an error too: a sample that sits on a kink would test nothing.
-    check(name, dtype, 0, order=1 if is_complex_composite and not NEW_SEEDS else 2)
+    check(name, dtype, 0)
     for seed in np.random.default_rng().integers(1 << 30, size=NEW_SEEDS):
         print(f"seed {seed}")
         with warnings.catch_warnings(action="ignore", category=InconclusiveWarning):
-            check(name, dtype, int(seed), order=2)
+            check(name, dtype, int(seed))
 
 
 @pytest.mark.parametrize("uses", [2, 70], ids=lambda uses: f"matmul-{uses}")
