@@ -79,7 +79,8 @@ class OutOfTime(BaseException):
 @contextlib.contextmanager
 def at_most(seconds):
     """Of this process's own time, so that a busy machine changes nothing."""
-    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    # It repeats, because Python drops an exception that happens to be raised inside a __del__.
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, 0.1)
     try:
         yield
     finally:
