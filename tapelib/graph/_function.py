@@ -211,7 +211,7 @@ def function(
     jit_compile: bool = False,
     *,
     passes: Any = None,
-    back_end: str = "numpy",
+    back_end: str | None = None,
 ) -> Any:
     """Trace `f` into a graph, once for each signature of its arguments, and run that from then on.
 
@@ -220,15 +220,18 @@ def function(
     code itself runs only while it is traced, so its side effects happen then, and a name that is
     rebound later is not seen. `fn.trace(*args)` gives the `Graph`.
 
-    `passes` maps the names of passes to "default", "on" or "off". There is no native back end for
-    `jit_compile` to choose, so it must be False.
+    `passes` maps the names of passes to "default", "on" or "off". `back_end` is "numpy", the
+    default, or "llvm", which compiles the graph to machine code. `jit_compile=True` chooses that.
 
     >>> step = tl.function(tl.value_and_grad(lambda x, a: a * np.sum(x**2)))
     >>> step(np.array([1.0, 2.0]), 0.5)
     (np.float64(2.5), array([1., 2.]))
     """
     if jit_compile:
-        raise InvalidValueError("jit_compile=True needs a native back end, and there is none.")
+        if back_end not in (None, "llvm"):
+            raise InvalidValueError(f"jit_compile=True is the back end 'llvm', not {back_end!r}.")
+        back_end = "llvm"
+    back_end = "numpy" if back_end is None else back_end
     check_back_end(back_end)
     flags = _optimizer.checked_flags(passes)
     if f is None:

@@ -1,6 +1,7 @@
 """Preparing a body for a back end, which computes its values and none of its derivatives."""
 
 import functools
+import importlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,13 +25,24 @@ def _for_numpy(body: Body) -> Program:
     return _numpy_backend.compiled(_with_blocks(body), owned_results=True)[0]
 
 
-_BACK_ENDS: dict[str, Callable[[Body], Program]] = {"numpy": _for_numpy}
+def _for_llvm(body: Body) -> Program:
+    return _native().NativeProgram(body)
+
+
+def _native() -> Any:
+    """By name, since it stands above this package and needs an extra."""
+    return importlib.import_module("tapelib.native.program")
+
+
+_BACK_ENDS: dict[str, Callable[[Body], Program]] = {"numpy": _for_numpy, "llvm": _for_llvm}
 
 
 def check_back_end(name: str) -> None:
     if name not in list(_BACK_ENDS):
         known = ", ".join(map(repr, _BACK_ENDS))
         raise InvalidValueError(f"There is no back end {name!r}. Choose from: {known}.")
+    if name == "llvm":
+        _native()  # So that a missing extra is named at once.
 
 
 def lowered(body: Body, flags: Any, back_end: str) -> Program:

@@ -81,7 +81,7 @@ class Code:
         if dtype.kind == "f":
             text = "0x" + _double_bits(number if dtype == F64 else np.float32(number)).hex()
         elif dtype == POINTER:
-            text = f"inttoptr (i64 {number} to ptr)"
+            text = f"inttoptr (i64 {number} to ptr)" if number else "null"
         else:
             half = 1 << 8 * dtype.itemsize - 1
             text = str(

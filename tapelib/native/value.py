@@ -15,6 +15,10 @@ F32, F64, POINTER = np.dtype(np.float32), np.dtype(np.float64), np.dtype(object)
 _NAMES: dict[DType, str] = {BOOL: "i1", F32: "float", F64: "double", POINTER: "ptr"}
 
 
+def is_computable(dtype: DType) -> bool:
+    return dtype in (F32, F64) or (dtype.kind in "biu" and dtype.isnative)
+
+
 def type_name(dtype: DType | None, lanes: int = 1) -> str:
     """A dtype that LLVM cannot compute in, such as complex, is moved about as a wide integer."""
     if dtype is None:

@@ -1,0 +1,55 @@
+"""A body, compiled and ready to be called."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tapelib.core.op import Array
+from tapelib.graph.ir import Body
+from tapelib.native import control, indexing, reductions  # noqa: F401 (they enter their rules)
+from tapelib.native.driver import ENTRY, write_driver
+from tapelib.native.lowering import lower_program
+from tapelib.native.machine import MachineCode, new_module
+from tapelib.native.memory import CACHE_LINE
+from tapelib.native.report import report_on
+
+# A workspace is kept for the next call, which then meets no page faults, unless it is huge.
+_MOST_BYTES_KEPT = 1 << 28
+# This kind of function keeps the GIL, and raises the exception that it leaves behind.
+_Entry = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object)
+
+
+class NativeProgram:
+    """Takes the body's parameters and gives new arrays. Each call has a workspace to itself."""
+
+    def __init__(self, body: Body) -> None:
+        module = new_module()
+        steps = lower_program(module, body)
+        self._dtypes = [node.types[0].dtype for node in body.parameters]
+        self._orders = ["C"] * len(self._dtypes)
+        self._result_shapes = [like.shape for like in body.output_types]
+        self._result_dtypes = [like.dtype for like in body.output_types]
+        self._scalars = [place for place, shape in enumerate(self._result_shapes) if not shape]
+        self.report = report_on(steps)
+        self._bytes = write_driver(module, steps, 1 + len(self._dtypes) + len(body.outputs))
+        self._code = MachineCode(module)
+        self._entry = _Entry(self._code.address(ENTRY))
+        self._spare: list[NDArray[Any]] = []
+        self._most_spares = _MOST_BYTES_KEPT // self._bytes
+
+    def __call__(self, *arguments: Array) -> Sequence[Array]:
+        try:
+            workspace = self._spare.pop()
+        except IndexError:
+            memory = np.empty(self._bytes + CACHE_LINE, np.uint8)
+            workspace = memory[-memory.ctypes.data % CACHE_LINE :]
+        results = list(map(np.empty, self._result_shapes, self._result_dtypes))
+        self._entry((workspace, *map(np.asarray, arguments, self._dtypes, self._orders), *results))
+        if len(self._spare) < self._most_spares:
+            self._spare.append(workspace)
+        for place in self._scalars:
+            results[place] = results[place][()]
+        return results
