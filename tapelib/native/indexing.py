@@ -10,7 +10,7 @@ from tapelib.core.keys import Shape
 from tapelib.core.op import Array
 from tapelib.core.storage import Window
 from tapelib.graph.ir import Node
-from tapelib.native.arithmetic import cast, is_lowered
+from tapelib.native.elementwise import cast, is_lowered
 from tapelib.native.domains import every_index
 from tapelib.native.expressions import (
     Affine,

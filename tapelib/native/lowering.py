@@ -17,7 +17,7 @@ from tapelib.graph._memory import last_uses
 from tapelib.graph._sweep import has_trait
 from tapelib.graph.ir import CONSTANT, PARAMETER, Body, Node
 from tapelib.native.domains import Domains
-from tapelib.native.expressions import Buffer, Expression, Index, combined
+from tapelib.native.expressions import Buffer, Expression, Index, combined, from_identity
 from tapelib.native.fusion import Schedule
 from tapelib.native.module import Module
 from tapelib.native.steps import Block, InPython, Step, Store

@@ -3,7 +3,7 @@
 import itertools
 
 from tapelib.graph.ir import Node
-from tapelib.native.arithmetic import cast_all
+from tapelib.native.elementwise import cast_all
 from tapelib.native.expressions import ZERO, Affine, Index
 from tapelib.native.lowering import Lowering, rule
 from tapelib.native.views import Filled, Strided, View, along, c_strides, joined, mapped, replaced

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tapelib.graph.ir import Node
-from tapelib.native.arithmetic import cast, cast_all, is_lowered
+from tapelib.native.elementwise import cast, cast_all, is_lowered
 from tapelib.native.domains import every_index
 from tapelib.native.expressions import (
     Affine,
