@@ -7,13 +7,14 @@ written directly because `llvmlite.ir` takes several times as long to build the 
 import contextlib
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tapelib.native.module import Module
 from tapelib.native.value import BOOL, F64, I32, I64, POINTER, DType, Value, type_name
 
+_T = TypeVar("_T")
 _double_bits = struct.Struct(">d").pack
 
 
@@ -42,6 +43,8 @@ class Code:
         self._prologue: list[str] = []
         self._lines: list[str] = []
         self._count = 0
+        # What `once` has written on every path to the current line.
+        self._written: dict[tuple[Any, ...], Any] = {}
 
     def _name(self) -> str:
         self._count += 1
@@ -67,9 +70,18 @@ class Code:
     @contextlib.contextmanager
     def at_start(self) -> Iterator[None]:
         """Write at the top of the function, from where a value can be used anywhere."""
-        lines, self._lines = self._lines, self._prologue
+        before = self._lines, self._written
+        self._lines, self._written = self._prologue, {}
         yield
-        self._lines = lines
+        self._lines, self._written = before
+
+    def once(self, write: Callable[[Value], _T], x: Value) -> _T:
+        """`write(x)`, or what it gave before, if those lines are sure to have run."""
+        key = (write, str(x))
+        if key not in self._written:
+            result = write(x)
+            self._written[key] = result
+        return self._written[key]
 
     def stack(self, llvm_type: str) -> Value:
         with self.at_start():
@@ -182,6 +194,7 @@ class Code:
 
     def begin(self, label: str) -> None:
         self.line(f"{label[1:]}:")
+        self._written = {}
 
     def jump(self, label: str) -> None:
         self.line(f"br label {label}")
@@ -192,12 +205,13 @@ class Code:
 
     @contextlib.contextmanager
     def when(self, condition: Value, rare: bool = False) -> Iterator[None]:
-        inside, after = self.label(), self.label()
+        inside, after, written = self.label(), self.label(), self._written
         self.branch(condition, inside, after, rare)
         self.begin(inside)
         yield
         self.jump(after)
         self.begin(after)
+        self._written = written
 
     @contextlib.contextmanager
     def forever(self) -> Iterator[Callable[[Value], None]]:
