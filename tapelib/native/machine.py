@@ -1,6 +1,7 @@
 """Turning a module into machine code for this CPU, with llvmlite."""
 
 import functools
+import weakref
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -43,17 +44,24 @@ class MachineCode:
         target = llvm.Target.from_triple(llvm.get_process_triple())
         machine = target.create_target_machine(cpu.name, ",".join(flags), opt=2, jit=True)
         # A context keeps every constant that it has seen, so each module has its own.
-        self._context = llvm.create_context()
-        parsed = llvm.parse_assembly(str(module), self._context)
+        context = llvm.create_context()
+        parsed = llvm.parse_assembly(str(module), context)
         parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)
         parsed.verify()
         _tidy(parsed, machine)
         self._engine = llvm.create_mcjit_compiler(parsed, machine)
+        # In a cycle, the garbage collector could otherwise free the context under the engine.
+        weakref.finalize(self, _release, self._engine, context).atexit = False
         self._engine.finalize_object()
         self._kept = module.kept
 
     def address(self, exported: str) -> int:
         return int(self._engine.get_function_address(exported))
+
+
+def _release(engine: llvm.ExecutionEngine, context: llvm.ContextRef) -> None:
+    engine.close()
+    context.close()
 
 
 def _tidy(parsed: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
