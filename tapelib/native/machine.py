@@ -50,16 +50,16 @@ class MachineCode:
         parsed.verify()
         _tidy(parsed, machine)
         self._engine = llvm.create_mcjit_compiler(parsed, machine)
+        # In a cycle, the garbage collector could otherwise free the context under the engine.
+        weakref.finalize(self, _release, self._engine, context).atexit = False
         self._engine.finalize_object()
         self._kept = module.kept
-        weakref.finalize(self, _release, self._engine, context).atexit = False
 
     def address(self, exported: str) -> int:
         return int(self._engine.get_function_address(exported))
 
 
 def _release(engine: llvm.ExecutionEngine, context: llvm.ContextRef) -> None:
-    """In this order, which the garbage collector would not keep to."""
     engine.close()
     context.close()
 
