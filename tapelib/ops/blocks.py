@@ -27,7 +27,7 @@ _workers_taken = threading.Lock()
 
 
 @functools.cache
-def _thread_count() -> int:
+def thread_count() -> int:
     """As many as BLAS would use, but no more than memory bandwidth rewards."""
     limit = os.environ.get("OMP_NUM_THREADS", "")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -80,7 +80,7 @@ def _run_on_all_threads(work: Callable[[], None]) -> None:
         # a copy of the context, which carries np.errstate.
         threads = [
             threading.Thread(target=contextvars.copy_context().run, args=(work_and_report,))
-            for _ in range(_thread_count() - 1)
+            for _ in range(thread_count() - 1)
         ]
         for thread in threads:
             thread.start()
