@@ -2,39 +2,50 @@
 
 A workload takes `xp`, the library's array namespace, and `data`, which converts a NumPy array to
 the library's own array type. It returns a scalar function and the NumPy arrays to call it with.
-Only spellings that NumPy, autograd and PyTorch share are used, so all three run the same ops.
+Only spellings that NumPy, autograd and PyTorch share are used, so all run the same ops.
+
+Those with a loop also take the form of it, by default a Python `for`, and a factor for its length.
 """
 
 import numpy as np
 
 
-def scalar_ode(xp, data):
+def python_for(step, state, count, rows=None):
+    for row in range(count) if rows is None else rows:
+        state = step(state, row)
+    return state
+
+
+def scalar_ode(xp, data, loop=python_for, scale=1):
     """A damped pendulum by Euler's method: 4,000 scalar ops."""
 
     def energy(stiffness, damping):
-        angle, speed = data(np.float64(1.0)), data(np.float64(0.0))
-        for _ in range(500):
+        def step(state, _):
+            angle, speed = state
             speed = speed - 0.01 * (stiffness * xp.sin(angle) + damping * speed)
-            angle = angle + 0.01 * speed
+            return angle + 0.01 * speed, speed
+
+        angle, speed = loop(step, (data(np.float64(1.0)), data(np.float64(0.0))), 500 * scale)
         return angle * angle + speed * speed
 
     return energy, (np.float64(9.81), np.float64(0.3))
 
 
-def rk4(xp, data):
+def rk4(xp, data, loop=python_for, scale=1):
     """Lorenz's 1996 model on 40 variables, 25 steps."""
 
     def rate(x):
         return (xp.roll(x, -1) - xp.roll(x, 2)) * xp.roll(x, 1) - x + 8.0
 
-    def final_energy(x, dt=0.01):
-        for _ in range(25):
-            k1 = rate(x)
-            k2 = rate(x + 0.5 * dt * k1)
-            k3 = rate(x + 0.5 * dt * k2)
-            k4 = rate(x + dt * k3)
-            x = x + dt / 6 * (k1 + 2.0 * k2 + 2.0 * k3 + k4)
-        return xp.sum(x**2)
+    def step(x, _, dt=0.01):
+        k1 = rate(x)
+        k2 = rate(x + 0.5 * dt * k1)
+        k3 = rate(x + 0.5 * dt * k2)
+        k4 = rate(x + dt * k3)
+        return x + dt / 6 * (k1 + 2.0 * k2 + 2.0 * k3 + k4)
+
+    def final_energy(x):
+        return xp.sum(loop(step, x, 25 * scale) ** 2)
 
     return final_energy, (_random().normal(size=40),)
 
@@ -48,17 +59,18 @@ def rosenbrock(xp, data):
     return valley, (_random().normal(size=1000),)
 
 
-def rnn(xp, data):
+def rnn(xp, data, loop=python_for, scale=1):
     """32 units, 50 steps."""
     random = _random()
-    inputs = [data(row) for row in random.normal(size=(50, 32))]
+    inputs = random.normal(size=(50 * scale, 32))
+    inputs = list(map(data, inputs)) if loop is python_for else data(inputs)
     start = data(np.zeros(32))
 
     def loss(recurrent, entering, bias):
-        state = start
-        for x in inputs:
-            state = xp.tanh(recurrent @ state + entering @ x + bias)
-        return xp.sum(state**2)
+        def step(state, x):
+            return xp.tanh(recurrent @ state + entering @ x + bias)
+
+        return xp.sum(loop(step, start, len(inputs), inputs) ** 2)
 
     return loss, (*random.normal(size=(2, 32, 32)) / 6, random.normal(size=32) / 6)
 
@@ -119,14 +131,15 @@ def pair_potential(xp, data):
     return energy, (lattice + _random().normal(size=(200, 3)) / 20,)
 
 
-def stencil(xp, data):
+def stencil(xp, data, loop=python_for, scale=1):
     """20 steps of reaction and diffusion on 128 × 128."""
 
+    def step(u, _):
+        around = xp.roll(u, 1, 0) + xp.roll(u, -1, 0) + xp.roll(u, 1, 1) + xp.roll(u, -1, 1)
+        return u + 0.1 * (around - 4.0 * u) + 0.05 * u * (1.0 - u)
+
     def final_energy(u):
-        for _ in range(20):
-            around = xp.roll(u, 1, 0) + xp.roll(u, -1, 0) + xp.roll(u, 1, 1) + xp.roll(u, -1, 1)
-            u = u + 0.1 * (around - 4.0 * u) + 0.05 * u * (1.0 - u)
-        return xp.sum(u**2)
+        return xp.sum(loop(step, u, 20 * scale) ** 2)
 
     return final_energy, (_random().uniform(size=(128, 128)),)
 
@@ -146,3 +159,4 @@ def _random():
 
 SMALL = [scalar_ode, rk4, rosenbrock, rnn]
 LARGE = [logistic_regression, mlp, gaussian_process, pair_potential, stencil, elementwise]
+LOOPED = [scalar_ode, rk4, rnn, stencil]

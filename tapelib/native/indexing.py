@@ -10,8 +10,8 @@ from tapelib.core.keys import Shape
 from tapelib.core.op import Array
 from tapelib.core.storage import Window
 from tapelib.graph.ir import Node
-from tapelib.native.elementwise import cast, is_lowered
 from tapelib.native.domains import every_index
+from tapelib.native.elementwise import cast, is_lowered
 from tapelib.native.expressions import (
     Affine,
     Expression,

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from tapelib.graph.ir import Node
-from tapelib.native.elementwise import cast, cast_all, is_lowered
+from tapelib.native import products  # noqa: F401 (it enters its routines)
 from tapelib.native.domains import every_index
+from tapelib.native.elementwise import cast, cast_all, is_lowered
 from tapelib.native.expressions import (
     Affine,
     Expression,
@@ -117,7 +118,7 @@ def _matrix_product(
     views = cast_all(operands, [dtype, dtype])
     if views is None:
         return None
-    (x, y), times = views, "times" if name == "times_matrix" and dtype.kind == "f" else "multiply"
+    (x, y), times = views, "times" if name == "times_matrix" else "multiply"
     rows, columns, inner = len(x.shape) > 1, len(y.shape) > 1, x.shape[-1]
     is_a_loop = inner <= _SHORT_PRODUCT or not shape or dtype.kind != "f"
     if not (is_a_loop and is_lowered("add", dtype) and dtype != BOOL):
