@@ -1,5 +1,6 @@
 """NumPy's arithmetic, where it is more than one instruction. No input makes any of it trap."""
 
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +43,10 @@ def absolute(x: Value) -> Value:
 
 def copysign(x: Value | float, y: Value) -> Value:
     return y.code.intrinsic("copysign", x, y)
+
+
+def sqrt(x: Value) -> Value:
+    return x.code.intrinsic("sqrt", x)
 
 
 def sign(x: Value) -> Value:
@@ -89,6 +94,14 @@ def share_of_maximum(x: Value, y: Value) -> Value:
     return where(x > y, 1, where(x < y, 0, where(x.equals(y), 0.5, like(x, np.nan))))
 
 
+def _is_ordinary_constant(x: Value) -> bool:
+    """Whether it is known now to be finite and not zero."""
+    _, found, digits = x.name.removesuffix(")").partition("0x")
+    if not found or len(digits) != 16:
+        return False
+    return 0 < abs(struct.unpack(">d", bytes.fromhex(digits))[0]) < np.inf
+
+
 def _zero_wins(plain: Value, has_zero_factor: Callable[[], Value]) -> Value:
     if plain.lanes > 1:
         return where(is_nan(plain) & has_zero_factor(), 0, plain)
@@ -100,12 +113,14 @@ def _zero_wins(plain: Value, has_zero_factor: Callable[[], Value]) -> Value:
 
 
 def times(x: Value, y: Value) -> Value:
-    if x.dtype.kind != "f":
+    if x.dtype.kind != "f" or _is_ordinary_constant(x) or _is_ordinary_constant(y):
         return x * y
     return _zero_wins(x * y, lambda: x.equals(0) | y.equals(0))
 
 
 def over(x: Value, y: Value) -> Value:
+    if _is_ordinary_constant(y):
+        return x / y
     return _zero_wins(x / y, lambda: x.equals(0) | is_infinite(y))
 
 

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tapelib.native import arithmetic, libm
+from tapelib.native import arithmetic, circular, exponentials, libm, logarithms, powers, special
 from tapelib.native.arithmetic import comparison, is_nan, rounding, where
 from tapelib.native.value import BOOL, Value
 
@@ -18,10 +18,6 @@ class Element(NamedTuple):
     kinds: str = "f"
     # Roughly how many instructions it takes.
     cost: int = 1
-
-
-def _from_c(name: str) -> Element:
-    return Element(functools.partial(libm.call, name), cost=200)
 
 
 _ALL, _NUMBERS, _WHOLE = "fiub", "fiu", "iub"
@@ -37,7 +33,7 @@ ELEMENTS: dict[str, Element] = {
     "reciprocal": Element(lambda x: 1 / x, cost=8),
     "square": Element(lambda x: x * x, _NUMBERS),
     "_squared": Element(lambda x: x * x, _NUMBERS),
-    "sqrt": Element(lambda x: x.code.intrinsic("sqrt", x), cost=10),
+    "sqrt": Element(arithmetic.sqrt, cost=10),
     "absolute": Element(arithmetic.absolute, _ALL),
     "fabs": Element(arithmetic.absolute),
     "copysign": Element(arithmetic.copysign),
@@ -89,15 +85,57 @@ ELEMENTS: dict[str, Element] = {
     "invert": Element(operator.invert, _WHOLE),
     "left_shift": Element(arithmetic.left_shift, "iu", 3),
     "right_shift": Element(arithmetic.right_shift, "iu", 3),
-    # Transcendental
-    **{
-        name: _from_c(name)
-        for name in "exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh cbrt hypot nextafter".split()
-    },
-    **{f"arc{name}": _from_c(f"a{name}") for name in "sin cos tan tan2 sinh cosh tanh".split()},
-    "power": _from_c("pow"),
-    "float_power": _from_c("pow"),
-    "_sine_for_slopes": _from_c("sin"),
-    "_cosine_for_slopes": _from_c("cos"),
-    "_logistic": Element(lambda x: 1 / (1 + libm.call("exp", -x)), cost=200),
+    # Exponentials and logarithms
+    "exp": Element(exponentials.exp, cost=20),
+    "exp2": Element(exponentials.exp2, cost=20),
+    "expm1": Element(exponentials.expm1, cost=25),
+    "sinh": Element(exponentials.sinh, cost=30),
+    "cosh": Element(exponentials.cosh, cost=30),
+    "tanh": Element(exponentials.tanh, cost=40),
+    "_logistic": Element(exponentials.logistic, cost=30),
+    "log": Element(logarithms.log, cost=30),
+    "log2": Element(logarithms.log2, cost=30),
+    "log1p": Element(logarithms.log1p, cost=40),
+    "logaddexp": Element(logarithms.logaddexp, cost=50),
+    "logaddexp2": Element(logarithms.logaddexp2, cost=50),
+    "arcsinh": Element(logarithms.arcsinh, cost=70),
+    "arccosh": Element(logarithms.arccosh, cost=60),
+    "arctanh": Element(logarithms.arctanh, cost=50),
+    "log10": Element(powers.log10, cost=70),
+    "power": Element(powers.power, cost=110),
+    "float_power": Element(powers.power, cost=110),
+    "hypot": Element(powers.hypot, cost=30),
+    "cbrt": Element(functools.partial(libm.call, "cbrt"), cost=200),
+    "nextafter": Element(functools.partial(libm.call, "nextafter"), cost=100),
+    # Circular functions
+    "sin": Element(circular.sin, cost=30),
+    "cos": Element(circular.cos, cost=30),
+    "tan": Element(circular.tan, cost=40),
+    "arcsin": Element(circular.arcsin, cost=60),
+    "arccos": Element(circular.arccos, cost=60),
+    "arctan": Element(circular.arctan, cost=40),
+    "arctan2": Element(circular.arctan2, cost=50),
+    "_sine_for_slopes": Element(circular.sin, cost=30),
+    "_cosine_for_slopes": Element(circular.cos, cost=30),
+    # SciPy
+    "scipy.special.expit": Element(exponentials.logistic, cost=30),
+    "scipy.special.log_expit": Element(logarithms.log_logistic, cost=50),
+    "scipy.special.logit": Element(special.logit, cost=90),
+    "scipy.special.xlogy": Element(special.weighted(logarithms.log), cost=35),
+    "scipy.special.xlog1py": Element(special.weighted(logarithms.log1p), cost=45),
+    "scipy.special.entr": Element(special.entr, cost=35),
+    "scipy.special.erf": Element(special.erf, cost=90),
+    "scipy.special.erfc": Element(special.erfc, cost=80),
+    "scipy.special.ndtr": Element(special.ndtr, cost=80),
+    "scipy.special.exp2": Element(exponentials.exp2, cost=20),
+    "scipy.special.expm1": Element(exponentials.expm1, cost=25),
+    "scipy.special.log1p": Element(logarithms.log1p, cost=40),
 }
+
+for _name in """
+    beta betainc betaln binom boxcox boxcox1p cbrt chdtr chdtrc cosm1 dawsn ellipe ellipk erfcinv
+    erfcx erfi erfinv exp1 exp10 expi exprel gamma gammainc gammaincc gammaln gammasgn huber i0 i0e
+    i1 i1e iv ive j0 j1 jv k0 k0e k1 k1e kl_div kv kve log_ndtr loggamma ndtri ndtri_exp poch psi
+    rel_entr rgamma y0 y1 yv
+""".split():  # noqa: SIM905
+    ELEMENTS[f"scipy.special.{_name}"] = Element(special.from_scipy(_name), cost=500)
