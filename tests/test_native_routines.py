@@ -7,13 +7,13 @@ import pytest
 
 pytest.importorskip("llvmlite")
 
-from tapelib.native import products  # noqa: E402
-from tapelib.native.code import Code  # noqa: E402
-from tapelib.native.machine import MachineCode, new_module  # noqa: E402
-from tapelib.native.module import Module  # noqa: E402
-from tapelib.native.routine import ROUTINES, Layout  # noqa: E402
-from tapelib.native.value import I32, POINTER  # noqa: E402
-from tapelib.ops.inference import ArrayType  # noqa: E402
+from tapelib.native import decompositions, factorisations, products  # noqa: F401
+from tapelib.native.code import Code
+from tapelib.native.machine import MachineCode, new_module
+from tapelib.native.module import Module
+from tapelib.native.routine import ROUTINES, Layout
+from tapelib.native.value import I32, POINTER
+from tapelib.ops.inference import ArrayType
 
 GUARD, MARGIN = 0xFF, 256
 
@@ -152,3 +152,122 @@ def test_matmul_keeps_its_nan():
     a = np.array([[0.0, 1.0], [1.0, 1.0]])
     x = np.array([np.inf, 1.0])
     np.testing.assert_array_equal(Compiled("matmul", [a, x], [x])(a, x)[0], [np.nan, np.inf])
+
+
+def matrices(shape, dtype="f8"):
+    """Well conditioned, but only with their rows exchanged."""
+    noise = np.random.default_rng(2).normal(size=shape) / np.sqrt(shape[-1])
+    return (noise + 4 * np.roll(np.eye(*shape[-2:]), 1, 0)).astype(dtype)
+
+
+def covariances(shape, dtype="f8"):
+    a = matrices(shape)
+    return (a @ a.mT).astype(dtype)
+
+
+def check(name, reference, *operands, params=(), vector_bytes=None):
+    expected = reference(*operands)
+    expected = expected if isinstance(expected, tuple) else [expected]
+    routine = Compiled(name, operands, expected, params, vector_bytes)
+    for result, wanted in zip(routine(*operands), expected, strict=True):
+        tolerance = 500 * np.finfo(wanted.dtype).eps * np.max(abs(wanted))
+        np.testing.assert_allclose(result, wanted, rtol=0, atol=tolerance)
+    return routine
+
+
+@pytest.mark.parametrize(
+    ("shape", "how", "dtype"),
+    [((1, 1), "plain", "f8"), ((300, 11, 11), "reversed", "f4"), ((101, 101), "transposed", "f8")],
+)
+def test_cholesky_reads_the_lower_triangle_and_its_factor_is_inverted(shape, how, dtype):
+    a = laid_out(np.where(np.tri(shape[-1], dtype=bool), covariances(shape, dtype), np.nan), how)
+    cholesky = check("cholesky", np.linalg.cholesky, a)
+    factor = laid_out(cholesky(a)[0], how)
+    inverse = check("lower_inverse", np.linalg.inv, factor)
+    assert not np.triu(factor, 1).any()
+    assert not np.triu(inverse(factor)[0], 1).any()
+    for spoilt in (0, np.nan):
+        a[(-1,) * a.ndim] = factor[(-1,) * a.ndim] = spoilt
+        assert cholesky(a) is None
+        assert inverse(factor) is None
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "how", "dtype", "vector_bytes"),
+    [
+        ((1, 1), (1, 1), "plain", "f8", None),
+        ((2, 1, 3, 3), (4, 3, 2), "spaced", "f4", None),
+        ((19, 19), (19, 9), "transposed", "f8", 16),
+        ((90, 90), (90, 1), "sliced", "f8", None),
+        ((70, 70), (2, 70, 67), "reversed", "f8", None),
+    ],
+)
+def test_solve(left, right, how, dtype, vector_bytes):
+    a, b = laid_out(matrices(left, dtype), how), laid_out(whole_numbers(right, dtype, 0), how)
+    solve = check("times_inverse", np.linalg.solve, a, b, vector_bytes=vector_bytes)
+    for triangle in (np.tril, np.triu):
+        a[...] = triangle(covariances(left))
+        np.testing.assert_allclose(a @ solve(a, b)[0] - b, 0, atol=1e3 * np.finfo(dtype).eps)
+    a[..., 0] = 0
+    assert solve(a, b) is None
+
+
+@pytest.mark.parametrize(
+    "a", [np.array([[0, 2], [3, 1]]), matrices((3, 6, 6), "f4"), matrices((66, 66))]
+)
+def test_inverse_and_determinants(a):
+    check("inverse", np.linalg.inv, a)
+    check("slogdet", np.linalg.slogdet, a)
+    check("det", np.linalg.det, a)
+
+
+def test_lu_exchanges_rows_between_blocks():
+    a = np.random.default_rng(3).normal(size=(131, 131))
+    np.testing.assert_allclose(Compiled("inverse", [a], [a])(a)[0] @ a, np.eye(131), atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("name", "reference", "shape", "dtype", "params"),
+    [
+        ("eigh", np.linalg.eigh, (2, 5, 5), "f8", ("U",)),
+        ("eigvalsh", np.linalg.eigvalsh, (5, 5), "f4", ("L",)),
+        ("qr", np.linalg.qr, (2, 5, 3), "f8", ("complete",)),
+        ("qr", np.linalg.qr, (5, 3), "f4", ("reduced",)),
+        ("qr", np.linalg.qr, (3, 5), "f8", ("reduced",)),
+        ("svd", np.linalg.svd, (2, 3, 5), "f8", (True,)),
+        ("svd", np.linalg.svd, (9, 3), "f4", (False,)),
+        ("singular_values", np.linalg.svdvals, (2, 4, 3), "f8", ()),
+    ],
+)
+def test_decompositions_have_numpys_signs(name, reference, shape, dtype, params):
+    a = laid_out(matrices(shape, dtype), "reversed")
+    routine = check(name, lambda a: reference(a, *params), a, params=params)
+    a[..., 1, 1] = np.inf
+    assert routine(a) is None
+
+
+def test_numpy_decides_where_rounding_may_hide_a_zero_pivot():
+    a = np.arange(1, 10).reshape(3, 3) / 10
+    inverse, cholesky = Compiled("inverse", [a], [a]), Compiled("cholesky", [a], [a])
+    assert inverse(a) is None
+    assert cholesky(a @ a.T) is None
+    scales = np.diag([1e-100, 1, 1e100])
+    np.testing.assert_allclose(inverse(scales)[0], np.diag([1e100, 1, 1e-100]))
+    np.testing.assert_allclose(cholesky(scales)[0], np.sqrt(scales))
+
+
+@pytest.mark.parametrize(("size", "lower", "unit"), [(5, True, True), (77, False, False)])
+def test_solve_triangle_reads_one_triangle(size, lower, unit):
+    read = np.tri(size, k=-unit, dtype=bool)
+    read = read if lower else read.T
+    a = np.where(read, covariances((size, size)) / 16, np.nan)
+    clean = np.where(read, a, unit * np.eye(size))
+    b, params = whole_numbers((size, 3), "f4", 0), (lower, unit, False)
+    name = "scipy.linalg.solve_triangle"
+    check(name, lambda a, b: np.linalg.solve(clean, b), a, b, params=params)
+
+
+def test_other_dtypes_are_declined():
+    for name, dtype in [("matmul", "i8"), ("matmul", "f2"), ("solve", "c16")]:
+        a = np.eye(2, dtype=dtype)
+        assert Compiled(name, [a, a], [a]).routine is None

@@ -15,7 +15,7 @@ from tapelib.native.matrices import (
     Matrix,
     any_lane,
     as_value,
-    copy,
+    copy_by_squares,
     nan_lanes,
     pieces,
     smaller,
@@ -28,7 +28,7 @@ from tapelib.ops.blocks import thread_count
 
 # A panel is a copy of so many rows of `b`, as wide as a tile. It stays in the nearest caches while
 # the rows of `a` pass by, at most `_BAND` of them in one chunk.
-_DEPTH, _BAND = 128, 384
+_DEPTH, _BAND = 256, 192
 
 
 def multiply(code: Code, a: Matrix, b: Matrix, out: Matrix, subtract: bool = False) -> Value:
@@ -93,33 +93,34 @@ def _write_band(
     with code.loop(0, a.columns, _DEPTH) as first:
         depth = smaller(code, _DEPTH, a.columns - first)
         panel = Matrix(memory, depth, b.columns, vectors * lanes, 1, dtype)
-        _write_packing(code, b.part(first, 0, depth, b.columns), panel, lanes, vectors)
+        _write_packing(code, b.part(first, 0, depth, b.columns), panel, lanes)
         left, adding = a.part(0, first, a.rows, depth), subtract | (first > 0)
-        for count in range(1, vectors + 1):
-            with code.when(pieces(b.columns, lanes).equals(count)):
-                nan = _call_tiles(code, left, panel, out, count, adding, sign)
-                found.set(found.get() | nan)
+        whole = b.columns.equals(panel.down)
+        with code.when(whole):
+            found.set(found.get() | _call_tiles(code, left, panel, out, vectors, adding, sign))
+        # The last panel goes a vector at a time: each further width of tile takes long to compile.
+        with code.loop(0, code.select(whole, 0, b.columns), lanes) as column:
+            strip, target = (m.part(0, column, m.rows, b.columns - column) for m in (panel, out))
+            found.set(found.get() | _call_tiles(code, left, strip, target, 1, adding, sign))
 
 
 def _inside(code: Code, columns: Value, first: int, lanes: int) -> Value:
     return code.vector(range(first, first + lanes), I32) < columns.to(I32)
 
 
-def _write_packing(code: Code, b: Matrix, panel: Matrix, lanes: int, vectors: int) -> None:
+def _write_packing(code: Code, b: Matrix, panel: Matrix, lanes: int) -> None:
     """Columns beyond the matrix are zero, since garbage might be slow to multiply."""
     contiguous = b.across.equals(1)
     with code.when(contiguous | (b.columns % lanes).to(BOOL)):
         columns = code.select(contiguous, b.columns, 0)
-        masks = {n: _inside(code, columns, n, lanes) for n in range(0, vectors * lanes, lanes)}
+        masks = {n: _inside(code, columns, n, lanes) for n in range(0, panel.down, lanes)}
         with code.loop(0, b.rows) as row:
-            start = b.at(row, 0)
+            source, target = b.at(row, 0), panel.at(row, 0)
             for n, mask in masks.items():
-                panel.set(row, n, code.load(start.at(n, b.dtype), b.dtype, lanes, mask))
+                vector = code.load(source.at(n, b.dtype), b.dtype, lanes, mask)
+                code.store(target.at(n, b.dtype), vector)
     with code.when(~contiguous):
-        with code.when(b.down.equals(1)):
-            copy(code, b._replace(down=1), panel)
-        with code.when(b.down.differs_from(1)):
-            copy(code, b, panel)
+        copy_by_squares(code, b, panel)
 
 
 def _call_tiles(
@@ -143,8 +144,7 @@ def _write_tiles(
     dtype, (height, _) = a.dtype, tile_shape(code.module.vector_bytes)
     lanes = code.module.vector_bytes // dtype.itemsize
     offsets = range(0, count * lanes, lanes)
-    inside = _inside(code, out.columns, offsets[-1], lanes)
-    masks = [*[None] * (count - 1), inside]
+    mask = _inside(code, out.columns, 0, lanes) if count == 1 else None
     found, sign = Cell(code.constant(False, BOOL)), code.repeated(sign, lanes)
     with code.loop(0, a.rows, height) as first:
         # A tile that would reach beyond the matrix does the last row several times.
@@ -156,18 +156,16 @@ def _write_tiles(
             places = [start.at(step, dtype) for start in starts]
             add_outer_product(code, sums, places, [line.get(0, n, lanes) for n in offsets])
         targets = [
-            (cell, start.at(n, dtype), mask)
+            (cell, start.at(n, dtype))
             for start, cells in zip([out.at(row, 0) for row in rows], sums, strict=True)
-            for cell, n, mask in zip(cells, offsets, masks, strict=True)
+            for cell, n in zip(cells, offsets, strict=True)
         ]
         with code.when(adding):
-            for cell, place, mask in targets:
+            for cell, place in targets:
                 before = code.load(place, dtype, lanes, mask)
                 cell.set(code.intrinsic("fmuladd", cell.get(), sign, before))
-        for cell, place, mask in targets:
+        for cell, place in targets:
             code.store(place, cell.get(), mask)
-        nan = nan_lanes(code, [cells[-1].get() for cells in sums]) & inside
-        if count > 1:
-            nan |= nan_lanes(code, [cell.get() for cells in sums for cell in cells[:-1]])
-        found.set(found.get() | any_lane(nan))
+        nan = nan_lanes(code, [cell.get() for cell, _ in targets])
+        found.set(found.get() | any_lane(nan if mask is None else nan & mask))
     return found.get()

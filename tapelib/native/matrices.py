@@ -49,7 +49,7 @@ class Matrix(NamedTuple):
     def set(self, row: Number, column: Number, value: Value | float) -> None:
         code = self.start.code
         value = value if isinstance(value, Value) else code.constant(value, self.dtype)
-        code.store(self.at(row, column), value)
+        code.store(self.at(row, column), value.to(self.dtype))
 
 
 def _is(number: Number, constant: int) -> bool:
@@ -87,24 +87,35 @@ def along(code: Code, start: Number, stop: Number, lanes: int) -> Iterator[tuple
 
 
 def copy(code: Code, source: Matrix, target: Matrix) -> None:
-    """The target's rows are contiguous."""
-    lanes = lanes_within(code, source.dtype, source.columns)
-    if _is(source.down, 1) and not _is(source.across, 1) and source.dtype.kind == "f":
-        side = min(lanes, lanes_within(code, source.dtype, source.rows), 8)
-        for column, width in along(code, 0, source.columns, side):
-            for row, height in along(code, 0, source.rows, width):
-                if height < width:
-                    with code.loop(column, column + width) as each:
-                        target.set(row, each, source.get(row, each))
-                    continue
-                block = [source.get(row, column + n, height) for n in range(height)]
-                for n, vector in enumerate(_transposed(code, block)):
-                    target.set(row + n, column, vector)
+    """The target's rows are contiguous, and it may have another dtype."""
+    real = source.dtype.kind == "f"
+    if real and not _is(source.across, 1):
+        copy_by_squares(code, source, target)
         return
-    lanes = lanes if _is(source.across, 1) and source.dtype.kind == "f" else 1
+    lanes = lanes_within(code, source.dtype, source.columns) if real else 1
     for row, _ in along(code, 0, source.rows, 1):
         for column, width in along(code, 0, source.columns, lanes):
             target.set(row, column, source.get(row, column, width))
+
+
+def copy_by_squares(code: Code, source: Matrix, target: Matrix) -> None:
+    """For any strides. If the source's columns are contiguous, it turns squares in registers."""
+    side = min(8, *[lanes_within(code, source.dtype, n) for n in (source.rows, source.columns)])
+    rows = columns = as_value(code, 0)
+    if side > 1 and (isinstance(source.down, Value) or source.down == 1):
+        rows, columns = (as_value(code, n - n % side) for n in (source.rows, source.columns))
+        rows = code.select(as_value(code, source.down).equals(1), rows, 0)
+        with code.loop(0, columns, side) as column, code.loop(0, rows, side) as row:
+            square = source._replace(down=1).part(row, column, side, side)
+            turned = target.part(row, column, side, side)
+            vectors = _transposed(code, [square.get(0, n, side) for n in range(side)])
+            for n, vector in enumerate(vectors):
+                turned.set(n, 0, vector)
+    with (
+        code.loop(0, source.rows) as row,
+        code.loop(code.select(row < rows, columns, 0), source.columns) as column,
+    ):
+        target.set(row, column, source.get(row, column))
 
 
 def _transposed(code: Code, block: list[Value]) -> list[Value]:
@@ -130,11 +141,11 @@ def any_lane(flags: Value) -> Value:
     return flags if flags.lanes == 1 else flags.code.call("@llvm.vector.reduce.or", [flags], BOOL)
 
 
-def has_nan(code: Code, matrix: Matrix) -> Value:
+def any_element(code: Code, matrix: Matrix, test: Callable[[Value], Value]) -> Value:
     """For a matrix in C order."""
     size, found = matrix.rows * matrix.columns, Cell(code.constant(False, BOOL))
     for index, lanes in along(code, 0, size, lanes_within(code, matrix.dtype, size)):
-        found.set(found.get() | any_lane(nan_lanes(code, [matrix.get(0, index, lanes)])))
+        found.set(found.get() | any_lane(test(matrix.get(0, index, lanes))))
     return found.get()
 
 
@@ -151,7 +162,17 @@ class Scratch:
 
     def copy_of(self, source: Matrix) -> Matrix:
         target = self.matrix(source.rows, source.columns, source.dtype)
-        copy(self._start.code, source, target)
+        band = 64 if source.rows * source.columns >= WORTH_SHARING // 4 else source.rows
+
+        def write_band(code: Code, starts: Sequence[Value], chunk: Value) -> Value:
+            first = chunk * band
+            rows = smaller(code, band, source.rows - first) if band < source.rows else source.rows
+            old, new = source._replace(start=starts[0]), target._replace(start=starts[1])
+            copy(code, old.part(first, 0, rows, old.columns), new.part(first, 0, rows, old.columns))
+            return code.constant(False, BOOL)
+
+        starts = [source.start, target.start]
+        any_chunk(self._start.code, starts, pieces(source.rows, band), write_band)
         return target
 
 

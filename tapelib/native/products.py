@@ -10,7 +10,7 @@ from tapelib.core.op import Params
 from tapelib.native import fortran
 from tapelib.native.code import Code
 from tapelib.native.large_products import multiply
-from tapelib.native.matrices import Matrix, Scratch, for_each_matrix, has_nan, in_c_order
+from tapelib.native.matrices import Matrix, Scratch, any_element, for_each_matrix, in_c_order
 from tapelib.native.module import Module
 from tapelib.native.routine import ROUTINES, Layout, Routine
 from tapelib.native.small_products import by_tiles, row_times_matrix
@@ -19,7 +19,7 @@ from tapelib.ops.inference import ArrayType
 
 # In multiplications. Up to the first, copying panels costs more than it saves. From the second
 # on, BLAS gains more by its blocking for all the caches than its threads can cost.
-_SMALL, _HUGE = 1 << 17, 1 << 30
+_SMALL, _HUGE = 1 << 17, 1 << 31
 
 
 def _product(
@@ -81,19 +81,24 @@ def _small(code: Code, scratch: Scratch, a: Matrix, b: Matrix, out: Matrix) -> V
 
 
 def _large(code: Code, scratch: Scratch, a: Matrix, b: Matrix, out: Matrix) -> Value:
-    return multiply(code, a, b, out)
+    # Each panel reads all of `a`, which the caches cannot keep if its columns are pages apart.
+    scattered = abs(a.across) * a.dtype.itemsize >= 2048 and b.columns >= 128
+    return multiply(code, scratch.copy_of(a) if scattered else a, b, out)
 
 
 def _by_blas(code: Code, scratch: Scratch, a: Matrix, b: Matrix, out: Matrix) -> Value:
     # Fortran sees every matrix transposed, so it is asked for b.T @ a.T.
-    (b_form, *right), (a_form, *left) = _for_blas(scratch, b), _for_blas(scratch, a)
-    lengths, target = (out.columns, out.rows, a.columns), (out.start, out.columns)
-    fortran.call(
-        code, "gemm", out.dtype, b_form, a_form, *lengths, 1.0, *right, *left, 0.0, *target
-    )
+    right, left = _for_blas(scratch, b), _for_blas(scratch, a)
+    shapes = right[0], left[0], out.columns, out.rows, a.columns
+    factors = 1.0, *right[1:], *left[1:]
+    fortran.call(code, "gemm", out.dtype, *shapes, *factors, 0.0, out.start, out.columns)
     real = np.finfo(out.dtype).dtype
     parts = out.columns * out.dtype.itemsize // real.itemsize
-    return has_nan(code, Matrix(out.start, out.rows, parts, parts, 1, real))
+    return any_element(code, Matrix(out.start, out.rows, parts, parts, 1, real), _is_nan)
+
+
+def _is_nan(x: Value) -> Value:
+    return x.differs_from(x)
 
 
 def _for_blas(scratch: Scratch, matrix: Matrix) -> tuple[str, Value, int]:

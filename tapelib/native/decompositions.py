@@ -1,0 +1,84 @@
+"""The routines for `eigh`, `qr` and `svd`. They call LAPACK as NumPy does, and so get its signs."""
+
+from scipy.linalg import lapack as sizes
+
+from tapelib.native.code import Code
+from tapelib.native.elimination import fail_unless
+from tapelib.native.factorisations import is_not_finite, routine
+from tapelib.native.fortran import lapack
+from tapelib.native.matrices import Matrix, Scratch, any_element, copy
+from tapelib.native.value import F64, I32, DType, Value
+
+
+def _by_columns(scratch: Scratch, rows: int, columns: int) -> Matrix:
+    return scratch.matrix(columns, rows, F64).transposed
+
+
+def _for_lapack(code: Code, scratch: Scratch, a: Matrix, room: int = 0) -> Matrix:
+    """A copy by columns, with `room` for more of them."""
+    target = _by_columns(scratch, a.rows, max(a.columns, room))._replace(columns=a.columns)
+    copy(code, a.transposed, target.transposed)
+    # LAPACK may never return from a matrix with inf in it.
+    fail_unless(code, ~any_element(code, target.transposed, is_not_finite))
+    return target
+
+
+def _workspace(scratch: Scratch, length: float, dtype: DType = F64) -> tuple[Value, int]:
+    return scratch.matrix(1, int(length), dtype).start, int(length)
+
+
+def _eigen(code: Code, scratch: Scratch, a: Matrix, job: str, triangle: str, w: Matrix) -> Matrix:
+    size, vectors = a.rows, _for_lapack(code, scratch, a)
+    values = scratch.matrix(1, size, F64)
+    floats, integers, _ = sizes.dsyevd_lwork(size, job == "V", triangle.upper() == "L")
+    work = *_workspace(scratch, floats), *_workspace(scratch, integers, I32)
+    lapack(code, "syevd", F64, job, triangle, size, vectors.start, size, values.start, *work)
+    copy(code, values, w)
+    return vectors
+
+
+@routine("LAPACK dsyevd", "eigh")
+def _eigh(code: Code, scratch: Scratch, a: Matrix, w: Matrix, v: Matrix, triangle: str) -> None:
+    copy(code, _eigen(code, scratch, a, "V", triangle, w), v)
+
+
+@routine("LAPACK dsyevd", "eigvalsh")
+def _eigvalsh(code: Code, scratch: Scratch, a: Matrix, w: Matrix, triangle: str) -> None:
+    _eigen(code, scratch, a, "N", triangle, w)
+
+
+@routine("LAPACK dgeqrf", "qr")
+def _qr(code: Code, scratch: Scratch, a: Matrix, q: Matrix, r: Matrix, mode: str) -> None:
+    rows, count = a.rows, min(a.rows, a.columns)
+    packed, scales = _for_lapack(code, scratch, a, q.columns), scratch.matrix(1, count, F64)
+    length, _ = sizes.dgeqrf_lwork(rows, max(a.columns, q.columns))
+    rest = packed.start, rows, scales.start, *_workspace(scratch, length)
+    lapack(code, "geqrf", F64, rows, a.columns, *rest)
+    with code.loop(0, r.rows) as row, code.loop(0, r.columns) as column:
+        r.set(row, column, code.select(column < row, 0, packed.get(row, column)))
+    lapack(code, "orgqr", F64, rows, q.columns, count, *rest)
+    copy(code, packed._replace(columns=q.columns), q)
+
+
+def _singular(code: Code, scratch: Scratch, a: Matrix, job: str, s: Matrix, *sides: Matrix) -> None:
+    rows, columns, matrix = a.rows, a.columns, _for_lapack(code, scratch, a)
+    u, vh = [_by_columns(scratch, side.rows, side.columns) for side in sides] or [matrix] * 2
+    values = scratch.matrix(1, s.columns, F64)
+    length, _ = sizes.dgesdd_lwork(rows, columns, job != "N", job == "A")
+    work = *_workspace(scratch, length), scratch.matrix(8, s.columns, I32).start
+    results = values.start, u.start, rows, vh.start, vh.rows
+    lapack(code, "gesdd", F64, job, rows, columns, matrix.start, rows, *results, *work)
+    for found, out in zip((values, u, vh), (s, *sides), strict=False):
+        copy(code, found, out)
+
+
+@routine("LAPACK dgesdd", "svd")
+def _svd(
+    code: Code, scratch: Scratch, a: Matrix, u: Matrix, s: Matrix, vh: Matrix, full: bool
+) -> None:
+    _singular(code, scratch, a, "A" if full else "S", s, u, vh)
+
+
+@routine("LAPACK dgesdd", "singular_values")
+def _singular_values(code: Code, scratch: Scratch, a: Matrix, s: Matrix) -> None:
+    _singular(code, scratch, a, "N", s)
