@@ -2,7 +2,7 @@
 
 try:
     import llvmlite.binding  # noqa: F401
-    import scipy.linalg  # noqa: F401
+    import scipy  # noqa: F401
 except ImportError as error:
     raise ImportError(
         "jit_compile=True needs llvmlite and SciPy. Install the extra `jit`: in a clone, "

@@ -1,13 +1,14 @@
 """The routines for `eigh`, `qr` and `svd`. They call LAPACK as NumPy does, and so get its signs."""
 
-from scipy.linalg import lapack as sizes
-
 from tapelib.native.code import Code
 from tapelib.native.elimination import fail_unless
 from tapelib.native.factorisations import is_not_finite, routine
 from tapelib.native.fortran import lapack
 from tapelib.native.matrices import Matrix, Scratch, any_element, copy
-from tapelib.native.value import F64, I32, DType, Value
+from tapelib.native.value import F64, Value
+
+# Each workspace is the least that LAPACK's manual allows, and room for its blocks of this width.
+_BLOCK = 32
 
 
 def _by_columns(scratch: Scratch, rows: int, columns: int) -> Matrix:
@@ -23,15 +24,16 @@ def _for_lapack(code: Code, scratch: Scratch, a: Matrix, room: int = 0) -> Matri
     return target
 
 
-def _workspace(scratch: Scratch, length: float, dtype: DType = F64) -> tuple[Value, int]:
-    return scratch.matrix(1, int(length), dtype).start, int(length)
+def _workspace(scratch: Scratch, length: int) -> tuple[Value, int]:
+    """For float64, or for integers of either width."""
+    return scratch.matrix(1, length, F64).start, length
 
 
 def _eigen(code: Code, scratch: Scratch, a: Matrix, job: str, triangle: str, w: Matrix) -> Matrix:
     size, vectors = a.rows, _for_lapack(code, scratch, a)
     values = scratch.matrix(1, size, F64)
-    floats, integers, _ = sizes.dsyevd_lwork(size, job == "V", triangle.upper() == "L")
-    work = *_workspace(scratch, floats), *_workspace(scratch, integers, I32)
+    floats = 1 + (6 + _BLOCK) * size + 2 * size * size * (job == "V")
+    work = *_workspace(scratch, floats), *_workspace(scratch, 3 + 5 * size)
     lapack(code, "syevd", F64, job, triangle, size, vectors.start, size, values.start, *work)
     copy(code, values, w)
     return vectors
@@ -51,7 +53,7 @@ def _eigvalsh(code: Code, scratch: Scratch, a: Matrix, w: Matrix, triangle: str)
 def _qr(code: Code, scratch: Scratch, a: Matrix, q: Matrix, r: Matrix, mode: str) -> None:
     rows, count = a.rows, min(a.rows, a.columns)
     packed, scales = _for_lapack(code, scratch, a, q.columns), scratch.matrix(1, count, F64)
-    length, _ = sizes.dgeqrf_lwork(rows, max(a.columns, q.columns))
+    length = max(a.columns, q.columns) * min(_BLOCK, count)
     rest = packed.start, rows, scales.start, *_workspace(scratch, length)
     lapack(code, "geqrf", F64, rows, a.columns, *rest)
     with code.loop(0, r.rows) as row, code.loop(0, r.columns) as column:
@@ -64,8 +66,10 @@ def _singular(code: Code, scratch: Scratch, a: Matrix, job: str, s: Matrix, *sid
     rows, columns, matrix = a.rows, a.columns, _for_lapack(code, scratch, a)
     u, vh = [_by_columns(scratch, side.rows, side.columns) for side in sides] or [matrix] * 2
     values = scratch.matrix(1, s.columns, F64)
-    length, _ = sizes.dgesdd_lwork(rows, columns, job != "N", job == "A")
-    work = *_workspace(scratch, length), scratch.matrix(8, s.columns, I32).start
+    short, long = sorted((rows, columns))
+    length = (10 + 3 * _BLOCK) * short + 4 * short * short * (job != "N")
+    length += long * (_BLOCK if job == "A" else 1)
+    work = *_workspace(scratch, length), _workspace(scratch, 8 * short)[0]
     results = values.start, u.start, rows, vh.start, vh.rows
     lapack(code, "gesdd", F64, job, rows, columns, matrix.start, rows, *results, *work)
     for found, out in zip((values, u, vh), (s, *sides), strict=False):

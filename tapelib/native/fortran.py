@@ -1,15 +1,24 @@
-"""Calls of SciPy's BLAS and LAPACK."""
+"""Calls of BLAS and LAPACK, and how their threads are kept out of each other's way.
+
+NumPy's and SciPy's wheels each bring an OpenBLAS, whose workers spin long after a call and whose
+callers wait for every worker. With both awake, a factorisation can take ten times as long. Their
+numbers of threads belong to the whole process, and so are not ours to change. Instead:
+
+- Products, solves and Cholesky factors run on our own pool, which waits for no absent worker.
+- What is left goes to NumPy's OpenBLAS, which the code around a compiled function uses too.
+- SciPy's pointers serve where that cannot be found. Mostly the two then share one library.
+"""
 
 import ctypes
+import importlib
 
 import numpy as np
-from scipy.linalg import cython_blas, cython_lapack
 
 from tapelib.native.code import Code
-from tapelib.native.value import F32, F64, I32, POINTER, DType, Value
+from tapelib.native.value import F32, F64, I32, I64, POINTER, DType, Value
 
 PREFIXES: dict[DType, str] = {F32: "s", F64: "d", np.dtype("c8"): "c", np.dtype("c16"): "z"}
-# Lengths and strides are 32-bit integers there.
+# Lengths and strides may be 32-bit integers there.
 LONGEST = 2**31 - 1
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
@@ -20,22 +29,43 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
+def _in_numpy(name: str) -> tuple[int, DType] | None:
+    """The function's address, and the dtype of its integers."""
+    try:
+        # Except on Windows, a symbol is also looked for in the libraries that this one links to.
+        library = ctypes.CDLL(importlib.import_module("numpy.linalg._umath_linalg").__file__)
+        function = library[f"scipy_{name}_64_"]
+    except (ImportError, OSError, AttributeError):
+        return None
+    return ctypes.cast(function, ctypes.c_void_p).value or 0, I64
+
+
+def _in_scipy(name: str) -> tuple[int, DType]:
+    # The import takes longer than most graphs take to compile, and starts SciPy's threads.
+    from scipy.linalg import cython_blas, cython_lapack
+
+    capsule = cython_blas.__pyx_capi__.get(name) or cython_lapack.__pyx_capi__[name]
+    return _capsule_pointer(capsule, _capsule_name(capsule)), I32
+
+
 def call(code: Code, name: str, dtype: DType, *arguments: Value | str | int | float) -> None:
     """Fortran takes everything by address. A Python float stands for a number of `dtype`."""
     name = PREFIXES[dtype] + name
-    capsule = cython_blas.__pyx_capi__.get(name) or cython_lapack.__pyx_capi__[name]
+    address, integer = _in_numpy(name) or _in_scipy(name)
     places = []
     for argument in arguments:
         if not isinstance(argument, Value):
-            kind = {str: np.dtype("S1"), int: I32, float: dtype}[type(argument)]
+            kind = {str: np.dtype("S1"), int: integer, float: dtype}[type(argument)]
             argument = code.constant(code.module.address_of(np.array(argument, kind)), POINTER)
         places.append(argument)
-    code.call(_capsule_pointer(capsule, _capsule_name(capsule)), places)
+    code.call(address, places)
 
 
 def lapack(code: Code, name: str, dtype: DType, *arguments: Value | str | int | float) -> None:
     """Return 1 from the routine if LAPACK reports a failure."""
-    info = code.stack("i32")
+    # It starts as zero, since LAPACK may write only half of it.
+    info = code.stack("i64")
+    code.store(info, code.constant(0, I64))
     call(code, name, dtype, *arguments, info)
-    with code.when(code.load(info, I32).differs_from(0), rare=True):
+    with code.when(code.load(info, I64).differs_from(0), rare=True):
         code.give(1)

@@ -1,8 +1,8 @@
 """The product of matrices of any size and strides, on the pool's threads.
 
-BLAS would bring threads of its own, which spin long after each call and take the cores from ours
-and from NumPy's. This function is compiled once in a process, so a product costs a graph only a
-call. How the work is shared out has no effect on the order in which anything is added up.
+BLAS would wake threads of its own, which spin long after each call and take the cores from ours.
+This function is compiled once in a process, so a product costs a graph only a call.
+How the work is shared out has no effect on the order in which anything is added up.
 """
 
 import functools

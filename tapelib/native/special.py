@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -79,6 +80,6 @@ def _address(name: str, count: int) -> int:
     return _capsule_function("GetPointer", ctypes.c_void_p)(capsule, signature)
 
 
-def _capsule_function(name: str, result: type) -> Function:
+def _capsule_function(name: str, result: type) -> Callable[..., int]:
     prototype = ctypes.PYFUNCTYPE(result, ctypes.py_object, ctypes.c_char_p)
     return prototype((f"PyCapsule_{name}", ctypes.pythonapi))
