@@ -2,7 +2,8 @@
 
     PYTHONPATH=. python audits/ulp_errors.py [rounds] [names...]
 
-A round is 200,000 arguments, or three times as many pairs. Each function is measured on this
+A round is 220,000 arguments, or three times as many pairs: of every size, near the places where
+an algorithm changes its course, and zeros of both signs, inf and NaN. Each is measured on this
 processor, and as if it had no AVX-512, and no fused multiply-add either. The reference for float64
 is np.longdouble, which must be wider, and for the error functions mpmath on fewer arguments.
 """
@@ -21,7 +22,11 @@ from tests import native_elements as elements
 def by_mpmath(function):
     def one(x):
         with mpmath.workdps(25):
-            return np.longdouble(x if x != x else str(function(float(np.clip(x, -40, 40)))))
+            return np.longdouble(
+                x
+                if x != x or (x == 0 and not function(0))
+                else str(function(float(np.clip(x, -40, 40))))
+            )
 
     return np.vectorize(one, [np.longdouble]), None
 

@@ -57,11 +57,12 @@ def compiled(cases):
 
 
 def ulps(found, exact):
-    """The errors in units of the last place. A wrong NaN or infinity is infinitely wrong."""
+    """The errors in units of the last place. A wrong NaN, infinity or sign counts as inf."""
     with np.errstate(all="ignore"):
         rounded, info = exact.astype(found.dtype), np.finfo(found.dtype)
         unit = np.spacing(np.minimum(abs(rounded), np.nextafter(info.max, 0)))
         errors = np.nan_to_num(abs(found - exact) / unit, nan=np.inf, posinf=np.inf)
+    errors[np.signbit(found) != np.signbit(exact)] = np.inf
     return np.where(
         (found == rounded) & np.isinf(found) | np.isnan(found) & np.isnan(exact), 0, errors
     )
@@ -83,6 +84,7 @@ def arguments(rng, dtype, size):
         signs * (rng.choice(edges, size) + rng.uniform(-1, 1, size)),
         np.rint(2 ** rng.uniform(0, 44, size)) * np.arccos(np.longdouble(0)),
         signs * rng.random(size) * 4 * info.tiny,
+        signs * rng.choice([0, info.smallest_subnormal, 1, 2, info.max, np.inf, np.nan], size),
     ]
     with np.errstate(invalid="ignore"):
         # Multiplying makes a signalling NaN quiet.
@@ -91,6 +93,10 @@ def arguments(rng, dtype, size):
 
 def _logistic(x):
     return 1 / (1 + np.exp(-x))
+
+
+def _logit(x):
+    return np.where(x < 0.25, np.log(x / (1 - x)), 2 * np.arctanh(2 * x - 1))
 
 
 # For each function, in a wider dtype: what it should give, and the most ulps it may be off by.
@@ -107,6 +113,7 @@ REFERENCES = {
         for name in names.split()
     },
     "_logistic": (_logistic, 3),
+    "scipy.special.logit": (_logit, 3),
     "scipy.special.log_expit": (lambda x: -np.logaddexp(0, -x), 3),
 }
 

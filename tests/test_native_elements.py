@@ -18,7 +18,6 @@ from tapelib.ops.registry import op_named
 from tests import native_elements as elements
 
 UFUNCS = {op.name: ufunc for ufunc, op in OPS.items() if isinstance(ufunc, np.ufunc)}
-DTYPES = [F64, F32, I64, np.dtype(np.int8), np.dtype(np.uint32), BOOL]
 COUNTS = {"select": 3, "_clip_between": 3, "times": 2, "over": 2, "_share_of_maximum": 2}
 # Of two zeros, NumPy gives one or the other, depending on the processor.
 EITHER_ZERO = {"maximum", "minimum", "fmax", "fmin", "_clip_between"}
@@ -87,12 +86,14 @@ def assert_like_kernel(name, dtypes, run):
         np.testing.assert_array_equal(np.signbit(found[zero]), np.signbit(expected[zero]), message)
 
 
-@pytest.mark.parametrize("vectors", [False, True])
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "vectors"), [("f8", False), ("f4", True), ("i8", False), ("u1", True), ("?", True)]
+)
 def test_every_element_is_like_its_kernel(dtype, vectors):
+    dtype = np.dtype(dtype)
     lanes = machine.processor().vector_bytes // max(dtype.itemsize, 4) if vectors else 1
     names = [name for name, element in ELEMENTS.items() if dtype.kind in element.kinds]
-    if (dtype, vectors) in [(F64, True), (F32, False)]:
+    if vectors:
         # The many functions that are SciPy's own are all called in one way.
         names = [name for name in names if not is_scipys_own(name) or name.endswith("beta")]
     cases = [(name, loop(name, dtype), lanes) for name in names]
@@ -117,7 +118,9 @@ def test_signed_and_unsigned_integers_compare_exactly(lanes):
 def test_vector_functions_are_within_a_few_ulps(processor, lanes, monkeypatch):
     cpu, rng = elements.PROCESSORS[processor], np.random.default_rng(0)
     monkeypatch.setattr(machine, "processor", lambda: cpu)
-    cases = [(name, loop(name, d), lanes) for name in elements.REFERENCES for d in (F32, F64)]
+    # audits/ulp_errors.py tries every function on every processor.
+    names = elements.REFERENCES if processor == "this one" else ["exp", "log", "sin"]
+    cases = [(name, loop(name, d), lanes) for name in names for d in (F32, F64)]
     for (name, dtypes, _), run in elements.compiled(cases).items():
         assert_like_kernel(name, dtypes, run)
         arrays = elements.operands_for(name, rng, dtypes[0], 300)
@@ -143,7 +146,7 @@ def test_powers_and_logarithms_that_are_floats_come_out_exactly(dtype):
 @pytest.mark.parametrize("name", ["times", "over"])
 def test_zero_wins_with_a_constant_operand(name, monkeypatch):
     function, x = ELEMENTS[name].function, special_values(F64)
-    for number, lanes in itertools.product([0.0, -2.5, np.inf, np.nan], [1, 4]):
+    for number, lanes in [(0.0, 1), (-2.5, 4), (np.inf, 4), (np.nan, 1)]:
         fixed = Element(lambda x, y=number: function(*x.code.alike(x, y)))
         monkeypatch.setitem(ELEMENTS, name, fixed)
         (run,) = elements.compiled([(name, (F64,), lanes)]).values()

@@ -106,18 +106,22 @@ def test_a_chunk_may_share_out_a_loop_of_its_own():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_forked_child_has_workers_and_both_exit_cleanly():
+def test_a_child_forked_during_a_loop_has_workers_and_both_exit_cleanly():
     program = """if True:
-        import os, sys
-        from test_native_pool import compiled, count_visit, meeting, pool, visits
+        import os, threading
+        from test_native_pool import CALLBACK, compiled, count_visit, meeting, pool, visits
         pool.thread_count = lambda: 3
         meet, function = meeting(3), compiled(count_visit)
-        meet()
+        inside = threading.Barrier(4, timeout=30)
+        stay = CALLBACK(lambda chunk: (inside.wait(), threading.Event().wait()))
+        endless = compiled(lambda code, callback, chunk: code.call(callback, [chunk]))
+        threading.Thread(target=endless, args=(stay, 3, 1), daemon=True).start()
+        inside.wait()
         child = os.fork()
-        assert len(meet()) == 3
-        assert not child or os.waitpid(child, 0)[1] == 0
+        assert os.waitpid(child, 0)[1] == 0 if child else len(meet()) == 3
         assert visits(function, 9, 100) == [100] * 9
     """
     paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     environment = {**os.environ, "PYTHONPATH": paths}
-    subprocess.run([sys.executable, "-c", program], env=environment, check=True, timeout=100)
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", program]
+    subprocess.run(command, env=environment, check=True, timeout=100)

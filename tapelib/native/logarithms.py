@@ -68,7 +68,7 @@ def logaddexp2(x: Value, y: Value) -> Value:
 
 
 def log_logistic(x: Value) -> Value:
-    return smaller(0, x) - _log1p_up_to_one(exp(-absolute(x)))
+    return smaller(-0.0, x) - _log1p_up_to_one(exp(-absolute(x)))
 
 
 def _log1p_unless_huge(usual: Value, x: Value) -> Value:
