@@ -16,6 +16,7 @@ from tapelib.native.elements import ELEMENTS, Element
 from tapelib.native.value import BOOL, F32, F64, I64
 from tapelib.ops.registry import op_named
 from tests import native_elements as elements
+from tests.depth import DEEP
 
 UFUNCS = {op.name: ufunc for ufunc, op in OPS.items() if isinstance(ufunc, np.ufunc)}
 COUNTS = {"select": 3, "_clip_between": 3, "times": 2, "over": 2, "_share_of_maximum": 2}
@@ -87,13 +88,16 @@ def assert_like_kernel(name, dtypes, run):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "vectors"), [("f8", False), ("f4", True), ("i8", False), ("u1", True), ("?", True)]
+    ("dtype", "vectors"),
+    [*itertools.product(["f8", "f4", "i8", "i1", "u4", "?"], [False, True])]
+    if DEEP
+    else [("f8", False), ("f4", True), ("i8", False), ("u1", True), ("?", True)],
 )
 def test_every_element_is_like_its_kernel(dtype, vectors):
     dtype = np.dtype(dtype)
     lanes = machine.processor().vector_bytes // max(dtype.itemsize, 4) if vectors else 1
     names = [name for name, element in ELEMENTS.items() if dtype.kind in element.kinds]
-    if vectors:
+    if not DEEP:
         # The many functions that are SciPy's own are all called in one way.
         names = [name for name in names if not is_scipys_own(name) or name.endswith("beta")]
     cases = [(name, loop(name, dtype), lanes) for name in names]
@@ -118,8 +122,7 @@ def test_signed_and_unsigned_integers_compare_exactly(lanes):
 def test_vector_functions_are_within_a_few_ulps(processor, lanes, monkeypatch):
     cpu, rng = elements.PROCESSORS[processor], np.random.default_rng(0)
     monkeypatch.setattr(machine, "processor", lambda: cpu)
-    # audits/ulp_errors.py tries every function on every processor.
-    names = elements.REFERENCES if processor == "this one" else ["exp", "log", "sin"]
+    names = elements.REFERENCES if DEEP or processor == "this one" else ["exp", "log", "sin"]
     cases = [(name, loop(name, d), lanes) for name in names for d in (F32, F64)]
     for (name, dtypes, _), run in elements.compiled(cases).items():
         assert_like_kernel(name, dtypes, run)

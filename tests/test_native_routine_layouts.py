@@ -14,6 +14,7 @@ from tapelib.native.module import Module
 from tapelib.native.routine import ROUTINES, Layout
 from tapelib.native.value import I32, POINTER
 from tapelib.ops.inference import ArrayType
+from tests.depth import some_of
 
 GUARD, MARGIN = 0xFF, 256
 
@@ -92,29 +93,42 @@ def check_product(left, right, how_left, how_right, dtype, vector_bytes=None):
     return product.routine.description
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        ((203,), (203,), "reversed", "sliced", "f4"),
-        ((70_001,), (70_001,), "sliced", "sliced", "f8"),
-        ((19, 21), (21,), "sliced", "broadcast", "f4"),
-        ((37,), (37, 3), "reversed", "sliced", "f4"),
-        ((1001, 100), (100,), "sliced", "sliced", "f8"),
-        ((1001,), (1001, 100), "sliced", "sliced", "f8"),
-        ((3,), (3, 30_001), "sliced", "sliced", "f4", 32),
-        ((13, 11), (11, 37), "reversed", "transposed", "f8"),
-        ((13, 11), (11, 37), "broadcast", "spaced", "f4", 16),
-        ((3, 4, 5), (1, 1, 5, 2), "plain", "plain", "f8"),
-        ((999, 5, 4), (999, 4, 6), "sliced", "transposed", "f8"),
-        ((50, 301), (301, 49), "transposed", "transposed", "f8"),
-        ((401, 130), (130, 90), "reversed", "spaced", "f4"),
-        ((9, 60, 70), (9, 70, 71), "sliced", "sliced", "f8"),
-        ((50, 131), (131, 45), "sliced", "transposed", "f8", 32),
-        ((5, 4), (2, 4, 3), "transposed", "reversed", "c16"),
-        ((4,), (4, 3), "spaced", "sliced", "c8"),
-    ],
-    ids=str,
-)
+PRODUCTS = [
+    ((1,), (1,), "plain", "plain", "f8"),
+    ((2,), (2,), "sliced", "sliced", "f8"),
+    ((203,), (203,), "reversed", "sliced", "f4"),
+    ((70_001,), (70_001,), "sliced", "sliced", "f8"),
+    ((32, 32), (32,), "plain", "plain", "f8"),
+    ((32,), (32, 32), "plain", "plain", "f8"),
+    ((19, 21), (21,), "sliced", "broadcast", "f4"),
+    ((7, 3), (3,), "sliced", "spaced", "f8"),
+    ((19, 21), (21,), "spaced", "sliced", "f8"),
+    ((37,), (37, 3), "reversed", "sliced", "f4"),
+    ((1001, 100), (100,), "sliced", "sliced", "f8"),
+    ((1001,), (1001, 100), "sliced", "sliced", "f8"),
+    ((5, 20_000), (20_000,), "sliced", "sliced", "f4"),
+    ((3,), (3, 30_001), "sliced", "sliced", "f4", 32),
+    ((32, 50), (50, 32), "transposed", "plain", "f8"),
+    ((13, 11), (11, 37), "reversed", "transposed", "f8"),
+    ((13, 11), (11, 37), "broadcast", "spaced", "f4", 16),
+    ((3, 3), (3, 3), "sliced", "transposed", "f8"),
+    ((4, 1, 2, 3), (5, 3, 7), "reversed", "sliced", "f4"),
+    ((6,), (2, 6, 5), "sliced", "transposed", "f8"),
+    ((3, 4, 5), (1, 1, 5, 2), "plain", "plain", "f8"),
+    ((3, 4, 5), (5,), "sliced", "plain", "f8"),
+    ((999, 5, 4), (999, 4, 6), "sliced", "transposed", "f8"),
+    ((75, 75), (75, 75), "sliced", "sliced", "f8"),
+    ((50, 301), (301, 49), "transposed", "transposed", "f8"),
+    ((401, 130), (130, 90), "reversed", "spaced", "f4"),
+    ((61, 130), (130, 107), "broadcast", "transposed", "f4"),
+    ((9, 60, 70), (9, 70, 71), "sliced", "sliced", "f8"),
+    ((50, 131), (131, 45), "sliced", "transposed", "f8", 32),
+    ((5, 4), (2, 4, 3), "transposed", "reversed", "c16"),
+    ((4,), (4, 3), "spaced", "sliced", "c8"),
+]
+
+
+@pytest.mark.parametrize("case", some_of(PRODUCTS, 3), ids=str)
 def test_products_are_exact_and_report_nan(case):
     check_product(*case)
 
@@ -161,10 +175,14 @@ def check(name, reference, *operands, params=(), vector_bytes=None):
     return routine
 
 
-@pytest.mark.parametrize(
-    ("shape", "how", "dtype"),
-    [((300, 11, 11), "reversed", "f4"), ((101, 101), "transposed", "f8")],
-)
+COVARIANCES = [
+    ((300, 11, 11), "reversed", "f4"),
+    ((1, 1), "plain", "f8"),
+    ((101, 101), "transposed", "f8"),
+]
+
+
+@pytest.mark.parametrize(("shape", "how", "dtype"), some_of(COVARIANCES, 3))
 def test_cholesky_reads_the_lower_triangle_and_its_factor_is_inverted(shape, how, dtype):
     a = laid_out(np.where(np.tri(shape[-1], dtype=bool), covariances(shape, dtype), np.nan), how)
     cholesky = check("cholesky", np.linalg.cholesky, a)
@@ -178,14 +196,16 @@ def test_cholesky_reads_the_lower_triangle_and_its_factor_is_inverted(shape, how
         assert inverse(factor) is None
 
 
-@pytest.mark.parametrize(
-    ("left", "right", "how", "dtype", "vector_bytes"),
-    [
-        ((2, 1, 3, 3), (4, 3, 2), "spaced", "f4", None),
-        ((19, 19), (19, 9), "transposed", "f8", 16),
-        ((70, 70), (2, 70, 67), "reversed", "f8", None),
-    ],
-)
+SYSTEMS = [
+    ((2, 1, 3, 3), (4, 3, 2), "spaced", "f4", None),
+    ((1, 1), (1, 1), "plain", "f8", None),
+    ((19, 19), (19, 9), "transposed", "f8", 16),
+    ((90, 90), (90, 1), "sliced", "f8", None),
+    ((70, 70), (2, 70, 67), "reversed", "f8", None),
+]
+
+
+@pytest.mark.parametrize(("left", "right", "how", "dtype", "vector_bytes"), some_of(SYSTEMS, 5))
 def test_solve(left, right, how, dtype, vector_bytes):
     a, b = laid_out(matrices(left, dtype), how), laid_out(whole_numbers(right, dtype, 0), how)
     solve = check("times_inverse", np.linalg.solve, a, b, vector_bytes=vector_bytes)
@@ -196,7 +216,10 @@ def test_solve(left, right, how, dtype, vector_bytes):
     assert solve(a, b) is None
 
 
-@pytest.mark.parametrize("a", [np.array([[0, 2], [3, 1]]), matrices((3, 6, 6), "f4")])
+INVERTIBLE = [np.array([[0, 2], [3, 1]]), matrices((3, 6, 6), "f4"), matrices((66, 66))]
+
+
+@pytest.mark.parametrize("a", some_of(INVERTIBLE, 3))
 def test_inverse_and_determinants(a):
     check("inverse", np.linalg.inv, a)
     check("slogdet", np.linalg.slogdet, a)
@@ -208,17 +231,20 @@ def test_lu_exchanges_rows_between_blocks():
     np.testing.assert_allclose(Compiled("inverse", [a], [a])(a)[0] @ a, np.eye(131), atol=1e-10)
 
 
+DECOMPOSITIONS = [
+    ("eigh", np.linalg.eigh, (2, 5, 5), "f8", ("U",)),
+    ("eigvalsh", np.linalg.eigvalsh, (5, 5), "f4", ("L",)),
+    ("qr", np.linalg.qr, (2, 5, 3), "f8", ("complete",)),
+    ("qr", np.linalg.qr, (5, 3), "f4", ("reduced",)),
+    ("qr", np.linalg.qr, (3, 5), "f8", ("reduced",)),
+    ("svd", np.linalg.svd, (2, 3, 5), "f8", (True,)),
+    ("svd", np.linalg.svd, (9, 3), "f4", (False,)),
+    ("singular_values", np.linalg.svdvals, (2, 4, 3), "f8", ()),
+]
+
+
 @pytest.mark.parametrize(
-    ("name", "reference", "shape", "dtype", "params"),
-    [
-        ("eigh", np.linalg.eigh, (2, 5, 5), "f8", ("U",)),
-        ("eigvalsh", np.linalg.eigvalsh, (5, 5), "f4", ("L",)),
-        ("qr", np.linalg.qr, (2, 5, 3), "f8", ("complete",)),
-        ("qr", np.linalg.qr, (3, 5), "f8", ("reduced",)),
-        ("svd", np.linalg.svd, (2, 3, 5), "f8", (True,)),
-        ("svd", np.linalg.svd, (9, 3), "f4", (False,)),
-        ("singular_values", np.linalg.svdvals, (2, 4, 3), "f8", ()),
-    ],
+    ("name", "reference", "shape", "dtype", "params"), some_of(DECOMPOSITIONS, 3)
 )
 def test_decompositions_have_numpys_signs(name, reference, shape, dtype, params):
     a = laid_out(matrices(shape, dtype), "reversed")
@@ -242,7 +268,9 @@ def test_numpy_decides_where_rounding_may_hide_a_zero_pivot():
     np.testing.assert_allclose(cholesky(scales)[0], np.sqrt(scales))
 
 
-@pytest.mark.parametrize(("size", "lower", "unit"), [(5, True, True), (77, False, False)])
+@pytest.mark.parametrize(
+    ("size", "lower", "unit"), some_of([(5, True, True), (77, False, False)], 2)
+)
 def test_solve_triangle_reads_one_triangle(size, lower, unit):
     read = np.tri(size, k=-unit, dtype=bool)
     read = read if lower else read.T
