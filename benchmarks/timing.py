@@ -15,7 +15,13 @@ def check_equal(results):
             np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance, err_msg=name)
 
 
-def race(jobs, rounds, seconds=0.05):
+def seconds(job):
+    start = time.perf_counter()
+    job()
+    return time.perf_counter() - start
+
+
+def race(jobs, rounds, duration=0.05):
     """For each job, the time of one call in each round. Within a round the jobs take turns."""
     times = {name: [] for name in jobs}
     for _ in range(rounds):
@@ -24,7 +30,7 @@ def race(jobs, rounds, seconds=0.05):
             time.sleep(0.15)
             job()
             calls, start = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - start) < seconds:
+            while (elapsed := time.perf_counter() - start) < duration:
                 job()
                 calls += 1
             times[name].append(elapsed / calls)

@@ -5,10 +5,9 @@ Usage: python benchmarks/tracing.py [--rounds N]
 
 import argparse
 import statistics
-import time
 
 import numpy as np
-from timing import check_equal, race
+from timing import check_equal, race, seconds
 from workloads import LARGE, SMALL
 
 import tapelib as tl
@@ -31,12 +30,6 @@ def compare(title, workloads, rounds):
         cells = " | ".join(f"{1000 * np.median(t):.3g}" for t in (first, *times.values()))
         print(f"| {workload.__name__} | {cells} | {ratios[-1]:.2f}× |")
     print(f"| geometric mean | | | | **{statistics.geometric_mean(ratios):.2f}×** |")
-
-
-def seconds(job):
-    start = time.perf_counter()
-    job()
-    return time.perf_counter() - start
 
 
 def chain(x, steps):

@@ -80,7 +80,7 @@ DEPENDS_ON_DATA = {"characteristic_polynomial", "eig", "roots_of", "scipy.linalg
 
 
 def elsewhere(x):
-    return np.cos(3 * x + 1)
+    return np.asarray(np.cos(3 * x + 1))
 
 
 @share(0.5)

@@ -191,6 +191,17 @@ class Graph:
         flags = self._flags if passes is None else _optimizer.checked_flags(passes)
         return Graph(self._traced, self._interface, flags, back_end or self._back_end, self._guards)
 
+    def report(self) -> str:
+        """For `jit_compile=True`: which ops were fused into loops, and which are left to NumPy."""
+        if self._back_end != "llvm":
+            raise InvalidValueError(
+                "Only machine code has a report. Use tl.function(f, jit_compile=True), or "
+                "graph.with_options(back_end='llvm')."
+            )
+        if self._program is None:
+            self._program = lowered(self._traced, self._flags, self._back_end)
+        return str(self._program.report)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph to a file for `load`, with the present values of its variables."""
         from tapelib.graph._files import save  # That module imports this one.

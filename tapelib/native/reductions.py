@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tapelib.graph.ir import Node
-from tapelib.native import products  # noqa: F401 (it enters its routines)
+from tapelib.native import decompositions, factorisations, products  # noqa: F401 (routines)
 from tapelib.native.domains import every_index
 from tapelib.native.elementwise import cast, cast_all, is_lowered
 from tapelib.native.expressions import (
