@@ -70,9 +70,8 @@ def _origins(node: Node) -> list[int | None]:
     if node.op.name == "cond":
         pairs = zip(*map(_origins_in, node.params), strict=True)
         return [next((1 + place for place in pair if place is not None), None) for pair in pairs]
-    carried = {"scan": node.params[1:2], "while_loop": [len(node.outputs)]}.get(node.op.name, [0])[
-        0
-    ]
+    carried = node.params[1] if node.op.name == "scan" else 0
+    carried = len(node.outputs) if node.op.name == "while_loop" else carried
     return [place if place < carried else None for place in range(len(node.outputs))]
 
 

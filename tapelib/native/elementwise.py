@@ -50,7 +50,7 @@ def _loop_dtypes(op: Op, given: tuple[Any, ...], result: DType) -> Sequence[DTyp
     for ufunc, declared in list(OPS.items()):
         if declared is op and isinstance(ufunc, np.ufunc):
             weak = {"int": int, "float": float, "complex": complex, "bool": BOOL}
-            types = [weak[kind] if isinstance(kind, str) else kind for kind in given]
+            types: Any = [weak[kind] if isinstance(kind, str) else kind for kind in given]
             *dtypes, found = ufunc.resolve_dtypes((*types, None))
             if found != result or {dtype.kind for dtype in dtypes} == {"i", "u"}:
                 return None
@@ -76,7 +76,7 @@ def elementwise(lowering: Lowering, node: Node, *operands: View) -> View | None:
 
 
 @rule("power")
-def _power(lowering: Lowering, node: Node, x: View, y: View) -> View | None:
+def _power(lowering: Lowering, node: Node, x: View, y: View) -> View | Sequence[View] | None:
     shape, dtype = node.types[0]
     base = cast(x, dtype)
     if type(y) is not Filled or base is None or not is_lowered("multiply", dtype):

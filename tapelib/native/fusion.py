@@ -29,7 +29,7 @@ from tapelib.native.steps import Block, Loop, Step, Store, cost_of
 _MOST_COST = 300
 
 _bits = struct.Struct("d").pack
-# For one buffer: by the terms and then the constant of an offset, what is stored there, if anything.
+# For one buffer: by the terms and then the constant of an offset, the store there, if any.
 _Accesses = dict[Terms, dict[int, Store | None]]
 
 
@@ -89,6 +89,7 @@ class _Growing(Step):
     def _own(self, x: Expression, loads: list[Place]) -> Expression:
         """This loop's one expression for `x`. The places that `x` reads are added to `loads`."""
         op, detail = x.op, x.detail
+        key: Any
         operands: tuple[Expression, ...] = ()
         if op == "axis":
             return x

@@ -127,7 +127,7 @@ def _parts(node: Node, operands: Sequence[View]) -> list[Any] | None:
         if isinstance(part, (bool, np.bool, np.ndarray)) and np.asarray(part).dtype == BOOL:
             if not np.ndim(part):
                 return None
-            parts += map(of_constant, np.nonzero(part))
+            parts += map(of_constant, np.asarray(part).nonzero())
         elif isinstance(part, np.ndarray):
             parts.append(of_constant(part.astype(np.int64)))
         else:

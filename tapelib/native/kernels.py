@@ -181,7 +181,7 @@ class _Writer:
             inner.store(store)
 
     def _combine_in_memory(self, here: Evaluation, store: Store, value: Value) -> None:
-        """The first value that an element gets is combined with the identity, not with the memory."""
+        """An element's first value is combined with the identity, not with the memory."""
         op, later = str(store.combine), None
         for (index, start), reduced in zip(self._open, self.kernel.is_reduced(store), strict=False):
             if reduced:

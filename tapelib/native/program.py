@@ -29,7 +29,7 @@ class NativeProgram:
         module = new_module()
         steps = lower_program(module, body)
         self._dtypes = [node.types[0].dtype for node in body.parameters]
-        self._orders = ["C"] * len(self._dtypes)
+        self._orders: list[Any] = ["C"] * len(self._dtypes)
         self._result_shapes = [like.shape for like in body.output_types]
         self._result_dtypes = [like.dtype for like in body.output_types]
         self._scalars = [place for place, shape in enumerate(self._result_shapes) if not shape]
