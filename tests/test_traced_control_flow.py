@@ -146,3 +146,14 @@ class TestControlFlow:
     def test_misfits(self, f, message):
         with pytest.raises(tl.errors.TapelibError, match=message):
             tl.function(f)(X)
+
+
+def test_a_batch_is_still_usable_after_a_custom_rule_was_traced():
+    @tl.custom_gradient
+    def steep(x):
+        return x, lambda g: 3 * g
+
+    def f(x):
+        return steep(x) + tl.while_loop(lambda y: y < 4, lambda y: 2 * y, x)
+
+    assert tl.function(tl.vmap(tl.grad(f)))(np.array([1.0, 3.0])).tolist() == [7, 5]

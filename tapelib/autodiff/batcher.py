@@ -82,14 +82,18 @@ class Batched(Opaque):
 class Batcher(Interceptor):
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.size = size
+        self.size, self._running = size, False
 
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
-        self.entry_number, self.finished = new_id(), False
+        # A custom rule runs under its batcher again, perhaps before the mapped function returns.
+        was_running, number = self._running, self.entry_number
+        self.entry_number, self.finished, self._running = new_id(), False, True
         try:
             return current().extended([self]).run(function, *args)
         finally:
-            self.finished = True
+            self.finished, self._running = not was_running, was_running
+            if was_running:
+                self.entry_number = number
 
     def owns(self, value: Any) -> bool:
         return type(value) is Batched and value.owner is self
