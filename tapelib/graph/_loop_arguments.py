@@ -13,6 +13,7 @@ from tapelib.core.operands import (
     SCALARS,
     as_array,
     as_operand,
+    as_tensor,
     describe,
     is_inexact,
     is_numeric,
@@ -76,7 +77,7 @@ def predicate(value: Any, name: str) -> bool | Tensor:
     if not is_opaque(value):
         return bool(value)
     scalar = shapes.reshape(value, ()) if value.shape else value
-    return scalar != 0
+    return as_tensor(scalar) if scalar.dtype == bool else scalar != 0
 
 
 def count(value: Any, name: str, least: int) -> int:

@@ -52,17 +52,29 @@ def lowered(body: Body, flags: Any, back_end: str) -> Program:
 
 def _without_rules(body: Body) -> Body:
     """Drop the nodes that only say how to differentiate."""
+    made: dict[Body, Body] = {}
+
+    # A body that several nodes share stays shared, so that they can still be merged.
+    def stripped(part: Body) -> Body:
+        if part not in made:
+            made[part] = _stripped(part, stripped)
+        return made[part]
+
+    return stripped(body)
+
+
+def _stripped(body: Body, inside: Callable[[Body], Body]) -> Body:
     same: dict[int, int] = {}
     nodes, body_types = [], functools.cache(body.types)
     for node in body.nodes:
         inputs = tuple([same.get(value, value) for value in node.inputs]) if same else node.inputs
-        is_alias = node.op.name in ("_stop_gradient", "_reread")
+        is_alias = node.op.name in ("_stop_gradient", "_reread", "upper_bound")
         if node.op is CUSTOM or (is_alias and body_types()[node.inputs[0]] == node.types[0]):
             same.update(zip(node.outputs, inputs, strict=False))
             continue
         # A loop that is differentiated as it runs needs them still.
         if node.op.several_outputs and node.op is not DERIVED:
-            node = node._replace(params=ir.with_bodies(node.params, _without_rules))
+            node = node._replace(params=ir.with_bodies(node.params, inside))
         nodes.append(node if inputs == node.inputs else node._replace(inputs=inputs))
     return Body(tuple(nodes), tuple(same.get(value, value) for value in body.outputs))
 

@@ -11,6 +11,7 @@ from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.graph._algebra import algebra
 from tapelib.graph._flags import Flag, Flags, checked_flags
 from tapelib.graph._passes import CommonSubexpressions, ConstantFolding, without_dead_code
+from tapelib.graph._shared_loops import SharedLoops
 from tapelib.graph._sweep import Rewrite, Sweep, changed_to, held
 from tapelib.graph._user_rewrites import NodeView, UserRewrite
 from tapelib.graph.ir import Body, Node, bodies_in, with_bodies
@@ -162,11 +163,12 @@ class _Optimizer:
         return without_dead_code(body) if "dead_code" in self._enabled else body
 
     def _simplified(self, body: Body) -> Body:
-        # One sweep for all three, since each makes work for the others.
-        passes: dict[str, Rewrite] = {
-            "constant_folding": ConstantFolding(),
-            "algebra": algebra,
-            "common_subexpressions": CommonSubexpressions(),
-        }
-        rewrites = [rewrite for name, rewrite in passes.items() if name in self._enabled]
+        # One sweep for them all, since each makes work for the others.
+        passes: list[tuple[str, Rewrite]] = [
+            ("constant_folding", ConstantFolding()),
+            ("algebra", algebra),
+            ("common_subexpressions", CommonSubexpressions()),
+            ("common_subexpressions", SharedLoops()),
+        ]
+        rewrites = [rewrite for name, rewrite in passes if name in self._enabled]
         return self._pruned(Sweep(body, rewrites).run() if rewrites else body)

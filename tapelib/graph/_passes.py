@@ -33,7 +33,7 @@ def without_dead_code(body: Body) -> Body:
 
 
 class CommonSubexpressions:
-    """The last rewrite of a sweep: it takes each node that it lets pass to be in the new body."""
+    """Late in a sweep: a node that it lets pass must stay, or be replaced by values."""
 
     def __init__(self) -> None:
         self._seen: dict[Hashable, Node] = {}

@@ -5,6 +5,7 @@ simplified by looking one step back.
 """
 
 import functools
+import graphlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -20,14 +21,20 @@ from tapelib.ops.inference import ArrayType
 Outcome = Node | list[int] | None
 Rewrite = Callable[[Node, "Sweep"], Outcome]
 
+# Constants and arrays of zeros are what has to move. The limit keeps the time linear.
+_MOST_MOVED = 32
+
 
 class Sweep:
     def __init__(self, body: Body, rewrites: Sequence[Rewrite]) -> None:
         self.constants = Constants()
         self.producers: dict[int, Node] = {}
         self.types: dict[int, ArrayType] = {}
+        # Where each value is made. The nodes that were moved to just before a place have it too.
+        self.places: dict[int, int] = {}
         self._body, self._rewrites = body, rewrites
         self._nodes: list[Node] = []
+        self._moved: dict[int, list[Node]] = {}
         self._replaced: dict[int, int] = {}
         self._suffixes: dict[str, int] = {}
 
@@ -39,7 +46,11 @@ class Sweep:
                 node = Node(node.op, tuple([replaced.get(v, v) for v in node.inputs]), *node[2:])
             self.add(node)
         outputs = tuple(replaced.get(v, v) for v in self._body.outputs)
-        return changed_to(self._body, self._nodes, outputs)
+        nodes = self._nodes
+        if self._moved:
+            every = (n for place, at in enumerate(nodes) for n in (*self._moved.get(place, ()), at))
+            nodes = list({id(node): node for node in every}.values())
+        return changed_to(self._body, nodes, outputs)
 
     def add(self, node: Node) -> None:
         """Rewrite the node, and keep what comes of it."""
@@ -51,16 +62,43 @@ class Sweep:
             else:
                 break
             if isinstance(outcome, list):
-                self._replaced.update(zip(node.outputs, outcome, strict=True))
+                values = [self._replaced.get(value, value) for value in outcome]
+                self._replaced.update(zip(node.outputs, values, strict=True))
                 return
             node = outcome
         self.keep(node)
 
     def keep(self, node: Node) -> None:
+        self._note(node, len(self._nodes))
         self._nodes.append(node)
-        for place, value in enumerate(node.outputs):
-            self.producers[value] = node
-            self.types[value] = node.types[place]
+
+    def _note(self, node: Node, place: int) -> None:
+        for value, like in zip(node.outputs, node.types, strict=True):
+            self.producers[value], self.types[value], self.places[value] = node, like, place
+
+    def needed_ahead(self, earlier: Node, values: Sequence[int]) -> list[Node] | None:
+        """The nodes to move before a kept one so that it can use these values, or None."""
+        place, pending = self.places[earlier.outputs[0]], list(values)
+        late: dict[int, Node] = {}
+        while pending:
+            node = self.producers[value := pending.pop()]
+            if node is earlier or (self.places[value] > place and id(node) not in late):
+                if held(node.params) or is_fixed(node) or len(late) == _MOST_MOVED:
+                    return None
+                late[id(node)] = node
+                pending += node.inputs
+        inputs = {key: [id(self.producers[v]) for v in node.inputs] for key, node in late.items()}
+        return [
+            late[key] for key in graphlib.TopologicalSorter(inputs).static_order() if key in late
+        ]
+
+    def widen(self, old: Node, new: Node, ahead: Sequence[Node]) -> None:
+        """Let a node that has all the results of a kept one take its place, after those `ahead`."""
+        place = self.places[old.outputs[0]]
+        self._nodes[place] = new
+        self._moved.setdefault(place, []).extend(ahead)
+        for node in (*ahead, new):
+            self._note(node, place)
 
     def add_constant(self, array: Array, user: Node) -> int:
         node = constant(array, self.fresh_name(user.name))._replace(device=user.device)

@@ -72,6 +72,10 @@ class Body:
     def parameters(self) -> tuple[Node, ...]:
         return tuple(itertools.takewhile(lambda node: node.op is PARAMETER, self.nodes))
 
+    @property
+    def parameter_types(self) -> list[ArrayType]:
+        return [node.types[0] for node in self.parameters]
+
     def types(self) -> dict[int, ArrayType]:
         return {v: t for node in self.nodes for v, t in zip(node.outputs, node.types, strict=True)}
 
