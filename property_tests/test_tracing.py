@@ -100,7 +100,7 @@ def test_programs_have_numpys_values_and_aliases(reloaded, program, passes):
     assert (x == kept).all()
 
 
-@share(0.15)
+@share(0.12)
 @given(ts.programs(branches=False), st.sampled_from([{}, ALL_OFF, *SETTINGS]))
 def test_tracing_commutes_with_the_transforms(reloaded, program, passes):
     start, x = program.input, elsewhere(program.input)
@@ -116,7 +116,7 @@ def test_tracing_commutes_with_the_transforms(reloaded, program, passes):
         assert_same(tl.function(transform(program), passes=passes).trace(start)(x), expected, 1e-8)
 
 
-@share(0.04)
+@share(0.02)
 @given(ts.programs(branches=False, max_statements=5), st.sampled_from([None, 2]))
 def test_traced_control_flow_is_pythons(reloaded, program, checkpoints):
     def update(x, scale):

@@ -67,7 +67,7 @@ class Walk:
         if self.observed:
             saved = self._as_tensors(op, keys, saved, output_ids(entry))
         if op.common is not None:
-            g = op.common(g, saved)
+            g = op.common(g, saved, steps) if op.selective else op.common(g, saved)
             if op.custom:
                 for position, _ in steps:
                     if g[position] is None:
@@ -138,7 +138,7 @@ class Walk:
         gs = list(map(self._take, ids))
         if all(g is None for g in gs):
             return None
-        if op.custom and not self.default_zeros:
+        if op.selective or (op.custom and not self.default_zeros):
             return tuple(gs)
         return tuple(
             np.zeros(shape, dtype)[()] if g is None else g

@@ -102,6 +102,8 @@ class Recorder(Handler):
     _watching = threading.RLock()
     # False for one that only raises errors, and so need not see the ops of derivative rules.
     observes = True
+    # True if it looks into what it records, so that a traced function must not be a single op.
+    needs_each_op = False
 
     def __init__(self) -> None:
         self.recording = False

@@ -60,6 +60,9 @@ class Op:
     monitor: Monitor | None = None
     # Work that all the pulls share: common(cotangent, saved) gives them their first argument.
     common: Callable[..., Any] | None = None
+    # True for an op that stands for many. Its `common` gets None for the outputs that have no
+    # cotangent, and as a third argument the steps that the walk will take.
+    selective = False
     # The operand whose pull returns the cotangent's own buffer, possibly after writing to it.
     hands_down: int | None = None
     # How to run it on many examples at once; see `tapelib.ops.batching`. None means in a loop.
@@ -92,6 +95,10 @@ class Op:
 
     def reads(self, position: int) -> Collection[int]:
         """The places in `saved` that the pull of this operand reads."""
+        raise NotImplementedError
+
+    def operands_behind(self, outputs: Sequence[bool]) -> Sequence[bool]:
+        """For a `selective` op, the operands that a cotangent of these outputs can reach."""
         raise NotImplementedError
 
     def jvp(self, tangents: Sequence[Array | None], saved: Saved, out: Any) -> Any:

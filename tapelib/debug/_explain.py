@@ -104,15 +104,20 @@ class _Inquiry:
         stops: dict[str, None] = {}
         visited = set()
         while pending:
-            op_id = self.tape.tensor_tape.get(pending.pop(), -1)
+            op_id = self.tape.tensor_tape.get(tensor_id := pending.pop(), -1)
             entry: Any = self.tape.op_tape.get(op_id)
             if entry is None or op_id in visited:
                 continue
-            visited.add(op_id)
-            if real_op(entry[0]).custom and not through_custom:
+            op, positions = real_op(entry[0]), [position for position, _ in entry[1]]
+            if op.selective:
+                behind = op.operands_behind([output == tensor_id for output in entry[4]])
+                positions = [position for position in positions if behind[position]]
+            else:
+                visited.add(op_id)
+            if op.custom and positions and not through_custom:
                 stops[op_name(entry[0])] = None
                 continue
-            parents = {entry[2][position].id for position, _ in entry[1]} - found
+            parents = {entry[2][position].id for position in positions} - found
             found |= parents
             pending += parents
         return found, stops

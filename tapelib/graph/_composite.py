@@ -9,14 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.autodiff.batcher import Batcher
 from tapelib.autodiff.jacobians import zeros_like
 from tapelib.core.chain import EMPTY, current
 from tapelib.core.dispatch import dispatch, unpack
 from tapelib.core.op import Array, Op, Params, Plan, Saved
 from tapelib.core.operands import as_tensor, is_inexact
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.graph.ir import type_of
+from tapelib.graph._sweep import held
+from tapelib.graph.ir import Body, type_of
 from tapelib.ops.batching import Batch
+from tapelib.ops.indexing import read_part
 from tapelib.ops.inference import ArrayType
 from tapelib.transforms.forward import jvp
 from tapelib.transforms.reverse import vjp
@@ -70,6 +73,10 @@ class Composite(Op):
     def batched(self, batch: Batch) -> Any:
         return tuple(DERIVED(batch.operands, "vmap", self, batch.params, tuple(batch.mapped)))
 
+    def sources(self, given: list[int], params: Params, by_derivative: bool) -> list[int] | None:
+        """What each result depends on, as in `_dependence.py`. None is all that the operands do."""
+        return None
+
     # As the recorders see it
 
     def reads(self, position: int) -> Collection[int]:
@@ -120,6 +127,33 @@ def pulled(f: FlatFunction, xs: Sequence[Array], gs: Sequence[Array], wanted: Ma
 def pushed(f: FlatFunction, xs: Sequence[Array], ts: Sequence[Array], given: Mask) -> Any:
     """The results of `f` and their tangents, from those of some of its arguments."""
     return jvp(lambda *parts: list(f(*merged(xs, given, parts))), chosen(xs, given), list(ts))
+
+
+def mapped(
+    f: FlatFunction, xs: Sequence[Array], given: Mask, made: Mask, size: int
+) -> list[Tensor]:
+    """`vmap` over the `given` arguments. Only the results that are `made` get an axis for it."""
+    batcher = Batcher(size)
+    examples = merged(xs, given, [batcher.example(as_tensor(x)) for x in chosen(xs, given)])
+    results = batcher.run(lambda: list(map(as_tensor, f(*examples))))
+
+    def shared(y: Tensor) -> Tensor:
+        # An op batches all its results or none. Those that were not `made` have equal rows.
+        if not batcher.owns(y._value):
+            return y
+        return read_part(batcher.whole(y), None, 0, False) if size else zeros_like(y)
+
+    return [batcher.whole(y) if flag else shared(y) for y, flag in zip(results, made, strict=True)]
+
+
+def calls_back(*params: Any) -> bool:
+    """Whether these hold a call of the user's code, which need not do the same thing twice."""
+    return any(
+        any(calls_back(node.op, *node.params) for node in part.nodes if node.op.several_outputs)
+        if isinstance(part, Body)
+        else isinstance(part, Composite) and part.has_effects
+        for part in held(params)
+    )
 
 
 def or_zeros(xs: Sequence[Array], given: Sequence[bool], ts: Sequence[Array]) -> list[Array]:

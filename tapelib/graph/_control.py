@@ -16,7 +16,7 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
 from tapelib.graph import _eager_control
-from tapelib.graph._control_ops import COND, SCAN, WHILE
+from tapelib.graph._control_ops import COND, WHILE
 from tapelib.graph._loop_arguments import (
     Layout,
     branch_results,
@@ -28,6 +28,7 @@ from tapelib.graph._loop_arguments import (
     state_and_y,
 )
 from tapelib.graph._named import Named
+from tapelib.graph._scan_op import SCAN
 from tapelib.graph._traced import Traced, is_weak, order_of
 from tapelib.graph._tracer import Tracer
 from tapelib.graph.ir import Body, type_of
@@ -53,7 +54,7 @@ class _Part:
             return [y if type(y) in PYTHON_SCALARS else wrap(tracer.traced(y)) for y in found]
 
         named = [(array, snapshot(array)) for array in Named(function).arrays]
-        self.results = tracer.run(results)
+        self.results = tracer.run(_eager_control.with_present_masks(results))
         if not all(same_bits(*pair) for pair in named):
             raise StateError(
                 "A body of cond, scan or while_loop wrote to a plain array that it closes over. It "
@@ -180,7 +181,7 @@ def cond(
     dtypes = list(map(common_dtype, pairs))
     outside = _Outside(*parts)
     bodies = [outside.body(part, part.outputs(dtypes)) for part in parts]
-    results = COND([taken, *arrays, *outside.shared()], *bodies)
+    results = COND.node([taken, *arrays, *outside.shared()], *bodies)
     return layout.build(
         _like(outside.assign(results, len(dtypes)), *[part.results for part in parts])
     )
@@ -234,7 +235,6 @@ class _Loop:
 def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], init: Nest) -> Any:
     if current().tracer is None:
         return _eager_control.while_loop(cond_fn, body_fn, init)
-    masks = _eager_control.chosen_examples()
 
     def advance(layout: Layout, *state: Tensor) -> list[Any]:
         leaves = layout.leaves(body_fn(layout.build(state)))
@@ -242,7 +242,7 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
 
     def goes_on(*state: Tensor) -> list[Any]:
         running = predicate(cond_fn(loop.layout.build(state)), "The result of cond_fn")
-        return [functools.reduce(operator.and_, masks, running)]
+        return [functools.reduce(operator.and_, _eager_control.chosen_examples(), running)]
 
     loop = _Loop(init, advance)
     test, carried = loop.traced(goes_on), len(loop.state)
@@ -255,7 +255,7 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
     [running] = test.outputs([np.dtype(bool)])
     condition = Body(outside.body(test, [], carried).nodes, (running,))
     starts = outside.starts(outside.assigned)
-    results = WHILE([*loop.state, *starts, *outside.shared()], condition, body)
+    results = WHILE.node([*loop.state, *starts, *outside.shared()], condition, body)
     return loop.layout.build(_like(outside.assign(results, carried), loop.part.results, loop.state))
 
 
@@ -289,7 +289,7 @@ def scan(
     dtypes = [*loop.dtypes, *[type_of(_value(y)).dtype for y in part.results[carried:]]]
     body = outside.body(part, part.outputs(dtypes), carried)
     operands = [*loop.state, *outside.starts(outside.assigned), *arrays, *outside.shared()]
-    results = SCAN(operands, body, carried + len(outside.assigned), len(arrays), length, slots)
+    results = SCAN.node(operands, body, carried + len(outside.assigned), len(arrays), length, slots)
     results = outside.assign(results, carried)
     state = _like(results[:carried], part.results, loop.state)
     return loop.layout.build(state), y_layouts[-1].build(results[carried:])

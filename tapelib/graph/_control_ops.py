@@ -1,8 +1,7 @@
-"""The ops that hold the bodies of `cond`, `while_loop` and `scan`.
+"""The ops that hold the bodies of `cond` and `while_loop`.
 
-The derivatives of a branch or a scan are again a branch or a scan, whose bodies are traced from
-the original's. A `while_loop` has no fixed number of steps to scan back over, and a scan with
-checkpoints follows a schedule, so those are differentiated as they run.
+Their derivatives and batched forms are again branches and loops, whose bodies are traced from the
+original's.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,70 +11,80 @@ import numpy as np
 
 from tapelib.autodiff.jacobians import zeros_like
 from tapelib.core.op import Array, Params
+from tapelib.core.operands import as_tensor
 from tapelib.core.tensor import Tensor
-from tapelib.errors import InvalidValueError
 from tapelib.graph._composite import (
     Composite,
     FlatFunction,
     Mask,
+    calls_back,
     check_types,
     chosen,
-    inexact,
+    mapped,
     merged,
     or_zeros,
     pulled,
     pushed,
     types_of,
 )
-from tapelib.graph._linearise import forward_and_backward
+from tapelib.graph._dependence import as_mask, through, through_loop
+from tapelib.graph._eager_control import chosen_examples
 from tapelib.graph._numpy_backend import compiled
 from tapelib.graph._replay import replay
+from tapelib.graph._reversal import ZERO, Reversal, row_at, slots_for
 from tapelib.graph.ir import Body
 from tapelib.ops import shapes
-from tapelib.ops.batching import Batch
+from tapelib.ops.batching import Batch, padded
 from tapelib.ops.inference import ArrayType
+from tapelib.ops.logic import where
 from tapelib.transforms.vmap import vmap
 
 _FLAG = ArrayType((), np.dtype(bool))
 
 
-def _function(body: Body) -> FlatFunction:
+def as_function(body: Body) -> FlatFunction:
     return lambda *arguments: replay(body, arguments)
-
-
-def _parameter_types(body: Body) -> list[ArrayType]:
-    return [node.types[0] for node in body.parameters]
 
 
 def _axes(mapped: Sequence[bool]) -> list[int | None]:
     return [0 if flag else None for flag in mapped]
 
 
-def _owning(state: Sequence[Array], owned: list[int]) -> list[Array]:
+def owning(state: Sequence[Array], owned: list[int]) -> list[Array]:
     """The state, with copies of the arrays that the body writes to in place."""
     return [np.array(x, order="C") if place in owned else x for place, x in enumerate(state)]
 
 
-class _Control(Composite):
+class Control(Composite):
     # The public function, which runs eagerly or makes a node, as the chain requires.
     front: Callable[..., Any]
+    # What `front` calls.
+    node = Composite.__call__
+
+    def __call__(self, operands: Sequence[Array], *params: Any) -> Sequence[Tensor]:
+        if not chosen_examples():
+            return self.node(operands, *params)
+        # Its loops have to be traced again, to end at once for the examples that are not chosen.
+        return list(map(as_tensor, self.expand(list(map(as_tensor, operands)), *params)))
 
 
-class _Cond(_Control):
+class _Cond(Control):
     """Its operands are the predicate and the parameters of both bodies."""
 
     def run(self, values: Sequence[Array], *bodies: Any) -> Sequence[Array]:
         return compiled(bodies[0 if values[0] else 1])[0](*values[1:])
 
     def _choose(self, pred: Array, bodies: Params, use: Callable[[FlatFunction], Any]) -> Any:
-        return self.front(pred, *[lambda body=body: list(use(_function(body))) for body in bodies])
+        return self.front(
+            pred, *[lambda body=body: list(use(as_function(body))) for body in bodies]
+        )
 
     def expand(self, tensors: list[Tensor], *bodies: Any) -> Sequence[Array]:
-        return self.front(tensors[0], *map(_function, bodies), *tensors[1:])
+        return self.front(tensors[0], *map(as_function, bodies), *tensors[1:])
 
     def result_types(self, operands: Sequence[Any], params: Params) -> tuple[ArrayType, ...]:
         for body in params:
-            check_types(types_of(operands), [_FLAG, *_parameter_types(body)], self.name)
+            check_types(types_of(operands), [_FLAG, *body.parameter_types], self.name)
             check_types(body.output_types, params[0].output_types, self.name)
         return params[0].output_types
 
@@ -87,18 +96,33 @@ class _Cond(_Control):
 
     def batched(self, batch: Batch) -> Any:
         (pred, *xs), axes = batch.operands, _axes(batch.mapped)
-        if batch.mapped[0]:
+        if not batch.mapped[0]:
+            return tuple(self._choose(pred, batch.params, lambda f: vmap(f, axes[1:])(*xs)))
+        if not any(n.op is WHILE for body in batch.params for n in body.all_nodes()):
             return tuple(vmap(lambda *row: self.expand(list(row), *batch.params), axes)(pred, *xs))
-        return tuple(self._choose(pred, batch.params, lambda f: vmap(f, axes[1:])(*xs)))
+        given, types = tuple(batch.mapped[1:]), batch.params[0].output_types
+
+        def branch(body: Body, taken: Array) -> list[Array]:
+            def run(*operands: Array) -> list[Tensor]:
+                return mapped(as_function(body), operands, given, (True,) * len(types), batch.size)
+
+            return _only_for(taken, run, xs, given, types)
+
+        pairs = zip(*map(branch, batch.params, (pred, ~pred)), strict=True)
+        return tuple(_select(pred, *pair) for pair in pairs)
+
+    def sources(self, given: list[int], params: Params, by_derivative: bool) -> list[int]:
+        found = [through(body, given[1:], by_derivative) for body in params]
+        return [given[0] | a | b for a, b in zip(*found, strict=True)]
 
 
-class _While(_Control):
+class _While(Control):
     """Its operands are the state and then what all steps share. Both bodies take all of them."""
 
     def run(self, values: Sequence[Array], *bodies: Any) -> Sequence[Array]:
         carried = len(bodies[1].outputs)
         (goes_on, _), (advance, owned) = compiled(bodies[0]), compiled(bodies[1], carried)
-        state: Sequence[Array] = _owning(values[:carried], owned)
+        state: Sequence[Array] = owning(values[:carried], owned)
         shared = values[carried:]
         while goes_on(*state, *shared)[0]:
             state = advance(*state, *shared)
@@ -116,129 +140,144 @@ class _While(_Control):
     def result_types(self, operands: Sequence[Any], params: Params) -> tuple[ArrayType, ...]:
         (condition, body), types = params, types_of(operands)
         for part in params:
-            check_types(types, _parameter_types(part), self.name)
+            check_types(types, part.parameter_types, self.name)
         state = types[: len(body.outputs)]
         check_types([*condition.output_types, *body.output_types], [_FLAG, *state], self.name)
         return tuple(state)
 
-
-class _Scan(_Control):
-    """Its operands are the state, the arrays that it steps along, and what all steps share.
-
-    Its params are the body, the numbers of the first two kinds, the length and the checkpoints.
-    """
-
-    def run(self, values: Sequence[Array], *params: Any) -> Sequence[Array]:
-        body, carried, _, length, _ = params
-        init, xs, shared = _split(values, params)
-        advance, owned = compiled(body, carried)
-        ys = [np.empty((length, *y.shape), y.dtype) for y in body.output_types[carried:]]
-        state: Sequence[Array] = _owning(init, owned)
-        for number, row in enumerate(zip(*xs, strict=True) if xs else (() for _ in range(length))):
-            state = advance(*state, *row, *shared)
-            if ys:
-                for column, y in zip(ys, state[carried:], strict=True):
-                    column[number] = y
-                state = state[:carried]
-        return [*state, *ys]
-
-    def _over(self, f: FlatFunction, parts: Any, length: int, checkpoints: Any = None) -> list[Any]:
-        """The last state and the ys, for a flat function of the state, a row and the rest."""
-        init, xs, shared = parts
-
-        def step(state: Any, row: Any) -> Any:
-            results = tuple(f(*state, *row, *shared))
-            return results[: len(init)], results[len(init) :]
-
-        state, ys = self.front(step, tuple(init), tuple(xs), length, checkpoints)
-        return [*state, *ys]
-
-    def expand(self, tensors: list[Tensor], *params: Any) -> Sequence[Array]:
-        body, carried, _, length, checkpoints = params
-        if not length:
-            ys = [np.zeros((0, *y.shape), y.dtype) for y in body.output_types[carried:]]
-            return [*tensors[:carried], *ys]
-        return self._over(_function(body), _split(tensors, params), length, checkpoints)
-
-    def result_types(self, operands: Sequence[Any], params: Params) -> tuple[ArrayType, ...]:
-        body, carried, scanned, length, checkpoints = params
-        counts = (carried, scanned, length, 1 if checkpoints is None else checkpoints - 1)
-        if not all(type(n) is int and n >= 0 for n in counts) or carried + scanned > len(operands):
-            raise InvalidValueError("The counts in the params of scan are out of range.")
-        init, xs, shared = _split(types_of(operands), params)
-        rows = [ArrayType(x.shape[1:], x.dtype) for x in xs if x.shape[:1] == (length,)]
-        check_types([*init, *rows, *shared], _parameter_types(body), self.name)
-        check_types([*body.output_types[:carried], len(rows)], [*init, scanned], self.name)
-        ys = [ArrayType((length, *y.shape), y.dtype) for y in body.output_types[carried:]]
-        return (*init, *ys)
-
-    def gradients(self, xs: list[Array], gs: list[Array], wanted: Mask, params: Params) -> Any:
-        body, carried, scanned, length, checkpoints = params
-        if checkpoints is not None:
-            return super().gradients(xs, gs, wanted, params)
-        init, rows, shared = _split(xs, params)
-        floats, (_, of_rows, of_shared) = inexact(init), _split(wanted, params)
-        totals = list(map(zeros_like, chosen(shared, of_shared)))
-
-        mask = (*floats, *of_rows, *of_shared)
-        forward, backward = forward_and_backward(body, mask, carried, carried + scanned)
-        saved = self._over(_function(forward), (init, rows, shared), length)[carried:]
-
-        def step_back(*arguments: Array) -> list[Array]:
-            g_state, sums = arguments[:carried], arguments[carried:][: len(totals)]
-            row = arguments[carried + len(totals) :]
-            found = replay(backward, [*row[: len(saved)], *g_state, *row[len(saved) :], *shared])
-            g_rows, shares = found[sum(floats) :][: sum(of_rows)], found[len(found) - len(sums) :]
-            return [*merged(g_state, floats, found), *map(np.add, sums, shares), *g_rows]
-
-        backwards = [x[::-1] for x in (*saved, *gs[carried:])]
-        results = self._over(step_back, ([*gs[:carried], *totals], backwards, []), length)
-        g_rows = [g[::-1] for g in results[carried + len(totals) :]]
-        return [
-            *chosen(results[:carried], wanted[:carried]),
-            *g_rows,
-            *results[carried:][: len(totals)],
-        ]
+    def sources(self, given: list[int], params: Params, by_derivative: bool) -> list[int]:
+        condition, body = params
+        carried = len(body.outputs)
+        state = through_loop(body, given, carried, by_derivative)
+        [steps] = through(condition, [*state, *given[carried:]], by_derivative)
+        return [sources | steps for sources in state]
 
     def tangents(self, xs: list[Array], ts: list[Array], given: Mask, params: Params) -> Any:
-        body, carried, scanned, length, checkpoints = params
-        init, rows, shared = _split(xs, params)
-        floats, (of_init, of_rows, _) = inexact(init), _split(given, params)
-        t_init = chosen(or_zeros(init, of_init, ts), floats)
-        t_rows, t_shared = ts[sum(of_init) :][: sum(of_rows)], ts[sum(of_init) + sum(of_rows) :]
-        f, width = _function(body), carried + len(t_init)
+        (goes_on, advance), carried = map(as_function, params), len(params[1].outputs)
+        moving = as_mask(self.sources(list(given), params, True))
+        init, shared, count = xs[:carried], xs[carried:], sum(given[:carried])
 
-        def step(*arguments: Array) -> list[Array]:
-            state, row = arguments[:width], arguments[width:]
-            operands = [*state[:carried], *row[:scanned], *shared]
-            seeds = [*state[carried:], *row[scanned:], *t_shared]
-            results, found = pushed(f, operands, seeds, (*floats, *given[carried:]))
-            return [*results[:carried], *chosen(found[:carried], floats), *found[carried:]]
+        def step(loop: Any) -> Any:
+            seeds, mask = [*loop[1], *ts[count:]], (*moving, *given[carried:])
+            state, found = pushed(advance, [*loop[0], *shared], seeds, mask)
+            return state, chosen(found, moving)
 
-        results = self._over(step, ([*init, *t_init], [*rows, *t_rows], []), length, checkpoints)
-        return [*merged([None] * carried, floats, results[carried:]), *results[width:]]
+        first = (init, chosen(or_zeros(init, given[:carried], ts), moving))
+        _, found = self.front(lambda loop: goes_on(*loop[0], *shared)[0], step, first)
+        return merged([None] * carried, moving, found)
+
+    def gradients(self, xs: list[Array], gs: list[Array], wanted: Mask, params: Params) -> Any:
+        if calls_back(*params):
+            return super().gradients(xs, gs, wanted, params)
+        (goes_on, advance), carried = map(as_function, params), len(params[1].outputs)
+        moving = as_mask(self.sources(list(wanted), params, True))
+        init, shared = xs[:carried], xs[carried:]
+        steps, _ = self.front(
+            lambda loop: goes_on(*loop[1], *shared)[0],
+            lambda loop: (loop[0] + 1, list(advance(*loop[1], *shared))),
+            (ZERO, init),
+        )
+
+        def retreat(state: Any, number: Array, totals: Any) -> Any:
+            masks = (moving, (), wanted[carried:])
+            return pulled_step(advance, (state, (), shared), masks, totals, ())
+
+        reversal = Reversal(
+            COND.front,
+            self.front,
+            slots_for(init),
+            lambda state, _: advance(*state, *shared),
+            retreat,
+        )
+        first = [*chosen(gs, moving), *map(zeros_like, chosen(shared, wanted[carried:]))]
+        totals = COND.front(
+            steps > 0, lambda: reversal.run(init, steps, first, ())[0], lambda: first
+        )
+        return [*chosen(merged(gs, moving, totals), wanted[:carried]), *totals[sum(moving) :]]
 
     def batched(self, batch: Batch) -> Any:
-        body, carried, _, length, checkpoints = batch.params
-        _, rows, shared = _split(batch.operands, batch.params)
-        init = list(map(batch.full, range(carried)))
-        rows = [
-            _swapped(x) if flag else x
-            for x, flag in zip(rows, batch.mapped[carried:], strict=False)
+        (condition, body), size = batch.params, batch.size
+        carried = len(body.outputs)
+        moving = as_mask(self.sources(list(batch.mapped), batch.params, False))
+        given = (*moving, *batch.mapped[carried:])
+        xs = [
+            batch.full(n) if n < carried and given[n] else x for n, x in enumerate(batch.operands)
         ]
-        f = vmap(_function(body), [*[0] * carried, *_axes(batch.mapped[carried:])])
-        results = self._over(f, (init, rows, shared), length, checkpoints)
-        return (*results[:carried], *map(_swapped, results[carried:]))
+        [differ] = as_mask(through(condition, given, False))
+
+        def goes_on(*operands: Array) -> Array:
+            return mapped(as_function(condition), operands, given, (differ,), size)[0]
+
+        def advance(*operands: Array) -> list[Tensor]:
+            return mapped(as_function(body), operands, given, moving, size)
+
+        def each_in_turn(*operands: Array) -> list[Array]:
+            init, shared = list(operands[:carried]), operands[carried:]
+
+            def step(loop: Any) -> Any:
+                running, before, results = loop
+                after = advance(*before, *shared)
+                results = [_select(running, *pair) for pair in zip(after, results, strict=True)]
+                running = running & goes_on(*after, *shared)
+                # One that has finished repeats its last step: one more might index out of bounds.
+                pairs = zip(after, map(shapes.stop_gradient, before), strict=True)
+                return running, [_select(running, *pair) for pair in pairs], results
+
+            return self.front(
+                lambda loop: np.any(loop[0]), step, (np.ones(size, bool), init, init)
+            )[2]
+
+        if differ:
+            starts = goes_on(*xs)
+            found = _only_for(starts, each_in_turn, xs, given, body.output_types)
+            return tuple(_select(starts, *pair) for pair in zip(found, xs, strict=False))
+        state = self.front(
+            lambda state: goes_on(*state, *xs[carried:]),
+            lambda state: advance(*state, *xs[carried:]),
+            xs[:carried],
+        )
+        return tuple(
+            x if flag else shapes.broadcast_to(x, (size, *x.shape))
+            for x, flag in zip(state, moving, strict=True)
+        )
 
 
-def _split(operands: Sequence[Any], params: Params) -> tuple[list[Any], list[Any], list[Any]]:
-    _, carried, scanned, _, _ = params
-    stop = carried + scanned
-    return list(operands[:carried]), list(operands[carried:stop]), list(operands[stop:])
+def pulled_step(f: FlatFunction, parts: Any, masks: Any, totals: Any, g_ys: Any) -> Any:
+    """One step back, for a function of a state, a row and what all steps share.
+
+    `masks` say which of those three get cotangents. `totals` has those of the state after the step,
+    and the sums for what is shared. Gives the new totals, and the cotangents of the row.
+    """
+    count, rows = sum(masks[0]), sum(masks[1])
+    seeded = (*masks[0], *[g is not None for g in g_ys])
+    seeds = [*totals[:count], *[g for g in g_ys if g is not None]]
+    operands, wanted = ([x for part in whole for x in part] for whole in (parts, masks))
+    found = pulled(lambda *xs: chosen(f(*xs), seeded), operands, seeds, tuple(wanted))
+    sums = map(np.add, totals[count:], found[count + rows :])
+    return [*found[:count], *sums], found[count : count + rows]
 
 
-def _swapped(x: Array) -> Array:
-    return shapes.transpose(x, (1, 0, *range(2, x.ndim)))
+def _select(taken: Array, a: Array, b: Array) -> Array:
+    return where(padded(taken, len(a.shape) - 1), a, b)
 
 
-COND, WHILE, SCAN = _Cond("cond", 2), _While("while_loop", 2), _Scan("scan", 5)
+def _only_for(
+    taken: Array, f: FlatFunction, xs: Sequence[Array], given: Mask, types: Sequence[ArrayType]
+) -> list[Array]:
+    """`f` of a batch, whose results only the examples that have `taken` this path will use.
+
+    On the operands of the others a loop might never end, so they get those of one that has.
+    """
+
+    def run() -> list[Array]:
+        first = np.argmax(taken)
+        safe = [
+            _select(taken, x, shapes.stop_gradient(row_at(x, first))) for x in chosen(xs, given)
+        ]
+        return list(f(*merged(xs, given, safe)))
+
+    zeros = [np.broadcast_to(like.dtype.type(0), (len(taken), *like.shape)) for like in types]
+    return COND.front(np.any(taken), run, lambda: zeros) if len(taken) else zeros
+
+
+COND, WHILE = _Cond("cond", 2), _While("while_loop", 2)

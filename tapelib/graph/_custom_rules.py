@@ -14,6 +14,7 @@ from tapelib.core.overrides import OPERATIONS
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import NoRuleError
 from tapelib.graph._composite import Composite, check_types, chosen, merged, types_of
+from tapelib.graph._dependence import union
 from tapelib.graph._replay import replay
 from tapelib.graph._traced import Traced
 from tapelib.graph._tracer import Tracer
@@ -70,6 +71,10 @@ class _Custom(Composite):
                 shapes = [like.shape for like in chosen(made, present)]
                 check_types(shapes, [like.shape for like in body.output_types], self.name)
         return tuple(results)
+
+    def sources(self, given: list[int], params: Params, by_derivative: bool) -> list[int] | None:
+        _, result_count, input_count, _, _ = params
+        return [union(given[result_count:][:input_count])] * result_count if by_derivative else None
 
 
 CUSTOM = _Custom("custom_gradient", 5)

@@ -152,6 +152,12 @@ def chosen_examples() -> list[Tensor]:
     return [handler.chosen for handler in current().handlers if isinstance(handler, _Masked)]
 
 
+def with_present_masks(function: Callable[[], Any]) -> Callable[[], Any]:
+    """`function`, for which the same examples are chosen when it runs in a trace of its own."""
+    masks = chosen_examples()
+    return lambda: current().extended(list(map(_Masked, masks))).run(function)
+
+
 def _copies(operands: Nest) -> Nest:
     as_tensors = wants_tensors(operands)
     return nest.map_leaves(lambda x: x if isinstance(x, Variable) else own(x, as_tensors), operands)

@@ -14,10 +14,10 @@ from tapelib.core.op import Op, Params
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.graph._calls import LIBRARY_CALL, Hole
 from tapelib.graph._composite import DERIVED, Composite, types_of
-from tapelib.graph._control_ops import SCAN
 from tapelib.graph._custom_rules import CUSTOM
 from tapelib.graph._file_limits import require
 from tapelib.graph._graph import Interface
+from tapelib.graph._scan_op import SCAN
 from tapelib.graph.ir import CONSTANT, INDEXING, PARAMETER, Body, Node, type_of
 from tapelib.nest import Nest
 from tapelib.ops.inference import ArrayType, infer

@@ -16,15 +16,18 @@ from tapelib.core.overrides import FUNCTIONS, UFUNCS
 from tapelib.errors import InvalidValueError
 from tapelib.graph._calls import LIBRARY_CALL
 from tapelib.graph._composite import DERIVED
-from tapelib.graph._control_ops import COND, SCAN, WHILE
+from tapelib.graph._control_ops import COND, WHILE
 from tapelib.graph._custom_rules import CUSTOM
+from tapelib.graph._reversal import UPPER_BOUND
+from tapelib.graph._scan_op import SCAN
 from tapelib.graph.ir import CONSTANT, PARAMETER
 from tapelib.numpy._declare import qualified_name
 from tapelib.ops.registry import op_named
 from tapelib.ops.table import TABLE
 
 GRAPH_OPS: dict[str, Op] = {
-    op.name: op for op in (PARAMETER, CONSTANT, COND, WHILE, SCAN, DERIVED, CUSTOM, LIBRARY_CALL)
+    op.name: op
+    for op in (PARAMETER, CONSTANT, COND, WHILE, SCAN, DERIVED, CUSTOM, LIBRARY_CALL, UPPER_BOUND)
 }
 
 # Without the long doubles, whose bits mean other numbers on other machines.

@@ -1,6 +1,7 @@
 """`Graph`: a body, and how it is called."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from tapelib.graph._lowering import check_back_end, lowered
 from tapelib.graph._printing import as_dot, as_text
 from tapelib.graph._replay import replay
 from tapelib.graph._surroundings import Guards
+from tapelib.graph._whole import Call, can_stay_whole
 from tapelib.graph.ir import Body, Node, type_of
 from tapelib.nest import Nest
 from tapelib.ops.inference import ArrayType
@@ -155,7 +157,7 @@ class Graph:
     ) -> Sequence[Any]:
         captured = self._interface.captured
         if observed:
-            return self._replayed(arrays, prefix, device)
+            return self._observed(arrays, prefix, device)
         if self._program is None:
             self._program = lowered(self._traced, self._flags, self._back_end)
         plain = True
@@ -169,7 +171,11 @@ class Graph:
         results = QUIET.copy().run(self._program, *values)
         return results if plain else list(map(wrap, results))
 
-    def _replayed(self, arrays: list[Array], prefix: str, device: str | None) -> Sequence[Any]:
+    @functools.cached_property
+    def _as_op(self) -> Call | None:
+        return Call(self._body, self._flags, self._back_end) if can_stay_whole(self._body) else None
+
+    def _observed(self, arrays: list[Array], prefix: str, device: str | None) -> Sequence[Any]:
         tracer: Any = current().tracer
         unread = self._interface.unread
         # A variable that is only assigned must not come to be watched.
@@ -178,6 +184,8 @@ class Graph:
             for x in self._interface.captured
         ]
         if tracer is None:
+            if self._as_op is not None:
+                return self._as_op([*arrays, *captured])
             with np.errstate(all="ignore"):
                 return replay(self._body, [*arrays, *captured])
         if self._guards:

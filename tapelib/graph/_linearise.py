@@ -27,8 +27,8 @@ def forward_and_backward(body: Body, wanted: Mask, carried: int, varying: int) -
         )
         return [*results[:carried], *pullback(list(tensors[count:]))]
 
-    types = [node.types[0] for node in body.parameters]
-    whole = without_dead_code(trace_body(both, [*types, *body.output_types]))
+    types = [*body.parameter_types, *body.output_types]
+    whole = without_dead_code(trace_body(both, types, every_rule=True))
     parameters, seeds = whole.parameters[:count], whole.parameters[count:]
     changing = {node.outputs[0] for node in parameters[:varying]}
     linear = {node.outputs[0] for node in seeds}

@@ -6,6 +6,8 @@ a variable or a tensor that somebody is differentiating by, becomes one more par
 
 import collections
 import contextlib
+import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -360,12 +362,21 @@ def _without_tensors(index: Any) -> Any:
     return slice(*[bound.__index__() if hasattr(bound, "__index__") else bound for bound in bounds])
 
 
-def trace_body(function: Callable[..., Sequence[Array]], types: Sequence[ArrayType]) -> Body:
-    """The body of `function(*tensors)`, which must take nothing unknown from outside."""
+def trace_body(
+    function: Callable[..., Sequence[Array]],
+    types: Sequence[ArrayType],
+    examples: Sequence[Array] = (),
+    every_rule: bool = False,
+) -> Body:
+    """The body of `function(*tensors)`, which must take nothing unknown from outside.
+
+    With `every_rule`, custom rules are traced to all orders. That ends if they come from a graph.
+    """
 
     def traced() -> Body:
-        tracer = Tracer()
-        tensors = [wrap(tracer.parameter(like, "x")) for like in types]
+        tracer = Tracer(rule_depth=sys.maxsize if every_rule else None)
+        pairs = itertools.zip_longest(types, examples)
+        tensors = [wrap(tracer.parameter(like, "x", example)) for like, example in pairs]
         outputs = tracer.run(lambda: list(map(tracer.value_of, function(*tensors))))
         if len(tracer.parameters) > len(types):
             raise StateError("This function may use only its arguments and constants.")

@@ -33,6 +33,8 @@ class Step(NamedTuple):
 
 
 class _Follower(Recorder):
+    needs_each_op = True
+
     def __init__(self) -> None:
         super().__init__()
         self.followed: set[int] = set()

@@ -30,9 +30,11 @@ from tapelib.transforms.calling import (
 )
 
 
-def record(f: Callable[[Nest], Any], inputs: Inputs) -> tuple[Any, FastTape]:
+def record(
+    f: Callable[[Nest], Any], inputs: Inputs, kind: type[FastTape] = FastTape
+) -> tuple[Any, FastTape]:
     """What `f` returns under a tape of its own, and the tape."""
-    tape = FastTape()
+    tape = kind()
     for key in inputs.keys:
         tape.watch(key)
     return inputs.call(f, tape), tape

@@ -18,7 +18,7 @@ from tapelib.transforms.sparse.colouring import FORWARD, REVERSE, Colouring, col
 from tapelib.transforms.sparse.graph import Pattern
 from tapelib.transforms.sparse.labels import pattern_of
 from tapelib.transforms.sparse.passes import Linearisation, first_mismatch
-from tapelib.transforms.sparse.structure import Structure, entries_for, structure_of
+from tapelib.transforms.sparse.structure import DetailedTape, Structure, entries_for, structure_of
 
 # How many structures one function remembers.
 _REMEMBERED = 4
@@ -51,7 +51,7 @@ def sparse_jacobian(
         call = Selection(f, argnums, args, kwargs)
         inputs = Inputs(call.primals)
         inputs.refuse_complex()
-        returned, tape = record(call, inputs)
+        returned, tape = record(call, inputs, DetailedTape)
         outputs = outputs_from(returned)
         _refuse_observed(outputs)
         at = Linearisation(call, inputs, outputs, entries_for(tape, inputs.keys, outputs))

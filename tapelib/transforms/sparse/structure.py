@@ -17,6 +17,10 @@ from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 
 
+class DetailedTape(FastTape):
+    needs_each_op = True
+
+
 class Step(NamedTuple):
     op: Op
     params: Params
@@ -106,7 +110,7 @@ def _rule_of(op: Op, saved: Saved, shapes: Any, dtypes: Any) -> Structure | None
         return None
     dummies = [wrap(np.ones(*like)[()]) for like in zip(shapes, dtypes, strict=True)]
     keys = list(map(ensure_key, dummies))
-    tape = FastTape()
+    tape = DetailedTape()
     for key in keys:
         tape.watch(key)
     tape.enter()

@@ -1,0 +1,274 @@
+"""A traced function as one op, for the tapes, accumulators and batchers around its call.
+
+Each of its rules is again such an op, whose body is traced when it is first needed. So every order
+and every mix of transforms runs on the function's back end.
+"""
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tapelib.autodiff.batcher import Batcher
+from tapelib.autodiff.fast_paths import QUIET
+from tapelib.autodiff.tape import Tape
+from tapelib.core.chain import Chain, Recorder, current
+from tapelib.core.dispatch import dispatch, pack, unpack
+from tapelib.core.keys import Key, Keys, SiblingKey, lineage
+from tapelib.core.op import Array, Op, Params, Plan, Pull, Saved, Values
+from tapelib.core.opaque import Opaque
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.graph import _derivatives
+from tapelib.graph._calls import LIBRARY_CALL
+from tapelib.graph._composite import Mask, calls_back, chosen, mapped, merged
+from tapelib.graph._custom_rules import CUSTOM
+from tapelib.graph._dependence import (
+    as_mask,
+    deciding_predicates,
+    sources_of_results,
+    sources_on_path,
+    through,
+    union,
+)
+from tapelib.graph._eager_control import chosen_examples
+from tapelib.graph._lowering import lowered
+from tapelib.graph._numpy_backend import Program
+from tapelib.graph._replay import replay
+from tapelib.graph._tracer import trace_body
+from tapelib.graph.ir import Body
+from tapelib.ops import shapes
+from tapelib.ops.inference import ArrayType
+
+_MOST_REMEMBERED = 64
+_forgetting = threading.Lock()
+
+
+class Kernel:
+    """A body as a function of plain arrays, which is lowered when it is first called."""
+
+    def __init__(self, body: Body, flags: Any, back_end: str) -> None:
+        self.body, self.flags, self.back_end = body, flags, back_end
+        self._program: Program | None = None
+
+    def __call__(self, *values: Array) -> Sequence[Array]:
+        if self._program is None:
+            self._program = QUIET.copy().run(lowered, self.body, self.flags, self.back_end)
+        return QUIET.copy().run(self._program, *values)
+
+
+class _Rule(NamedTuple):
+    op: "Call"
+    # Its operands, as places among the function's results, its operands and the seeds.
+    places: tuple[int, ...]
+    # Which of the derivatives it gives. The others are None.
+    exists: Mask
+
+    def __call__(self, offered: Sequence[Array]) -> list[Any]:
+        operands = [offered[place] for place in self.places]
+        found: Sequence[Array] = ()
+        if True in self.exists:
+            raw = Tensor not in map(type, operands)
+            found = self.op.kernel(*operands) if raw else self.op(operands)
+        return merged([None] * len(self.exists), self.exists, found)
+
+
+def can_stay_whole(body: Body) -> bool:
+    """False if a derivative would have to call into Python again, where a tape keeps the result."""
+    return not calls_back(body) and not any(
+        node.op is LIBRARY_CALL and any(like.dtype.kind in "fc" for like in node.types)
+        for node in body.all_nodes()
+    )
+
+
+class Call(Op):
+    """There is one for each body. It has no params, and its kernel says what it runs."""
+
+    differentiable = several_outputs = selective = True
+    kernel: Kernel
+
+    def __init__(self, body: Body, flags: Any, back_end: str) -> None:
+        super().__init__("call", Kernel(body, flags, back_end))
+        self.body = body
+        nodes = [node for node in body.all_nodes() if node.inputs]
+        self.custom = any(node.op is CUSTOM for node in nodes)
+        self._has_open_loop = any(node.op.name == "while_loop" for node in nodes)
+        sizes = (math.prod(y.shape) for n in nodes if n.op.name != "transpose" for y in n.types)
+        self.working_size = max(sizes, default=0)
+        self._remembered: dict[Any, Any] = {}
+        # If its last result says which branches were taken: the sources of all, given that.
+        self._on_path: Callable[[bytes], list[int]] | None = None
+
+    def __call__(self, operands: Sequence[Array]) -> list[Tensor]:
+        chain = current()
+        recorders = chain.active_recorders()
+        if chain.tracer or chain.monitor or any(r.needs_each_op for r in recorders):
+            return self._replayed(operands)
+        # For the examples that do not take the branch that calls it, its loop might never end.
+        if self._has_open_loop and chosen_examples():
+            return self._replayed(operands)
+        values, keys = zip(*map(unpack, operands), strict=True) if operands else ((), ())
+        tracked = _tracked(recorders, keys)
+        op: Call | None = self
+        # A tape outside an interceptor meets another op, which gets residuals of its own.
+        tapes = [r for r, _ in chain.recorders if isinstance(r, Tape) and r in recorders]
+        if True in (taped := tracked if tapes == recorders else _tracked(tapes, keys)):
+            op = self._known(self._with_residuals, taped, examples=values)
+        if op is None:
+            return self._replayed(operands)
+        results = dispatch(chain, op, keys, values, ())
+        # Recorders track all the results of an op, but some of these may be constants to them.
+        pairs = zip(results, self._known(self._connected, tracked), strict=False)
+        return [y if connected else wrap(y._value) for y, connected in pairs]
+
+    def _replayed(self, operands: Sequence[Array]) -> list[Tensor]:
+        with np.errstate(all="ignore"):
+            return replay(self.body, operands)
+
+    def _known(self, make: Callable[..., Any], *masks: Any, examples: Any = None) -> Any:
+        """`make(*masks)`, once. What is traced must not depend on the caller's context."""
+        try:
+            return self._remembered[make.__name__, masks]
+        except KeyError:
+            pass
+        more = () if examples is None else (list(map(_value, examples)),)
+        made = QUIET.copy().run(make, *masks, *more)
+        with _forgetting:
+            if len(self._remembered) >= _MOST_REMEMBERED:
+                del self._remembered[next(iter(self._remembered))]
+            return self._remembered.setdefault((make.__name__, masks), made)
+
+    def _of(self, body: Body) -> "Call":
+        return Call(body, self.kernel.flags, self.kernel.back_end)
+
+    def _rule(self, derivative: _derivatives.Derivative) -> _Rule:
+        body, places = _derivatives.from_results(self.body, derivative)
+        return _Rule(self._of(body), places, derivative.exists)
+
+    def _connected(self, tracked: Mask) -> Mask:
+        return as_mask(through(self.body, tracked, by_derivative=True))
+
+    def operands_behind(self, outputs: Sequence[bool]) -> Mask:
+        reached = union(chosen(sources_of_results(self.body, True), outputs))
+        return tuple(bool(reached >> place & 1) for place in range(len(self.body.parameters)))
+
+    # Reverse mode
+
+    def _with_residuals(self, wanted: Mask, examples: Values) -> "Call | None":
+        """None if the rules cannot be traced. Op by op, they fail only if they are needed."""
+        seeded = self._connected(wanted)
+        try:
+            derivative = _derivatives.reverse(
+                self.body, self._useful(wanted, seeded), seeded, examples
+            )
+        except Exception:
+            return None
+        predicates = deciding_predicates(self.body)
+        body, derivative = _derivatives.with_loops_ahead(self.body, derivative)
+        op = self._of(_derivatives.with_residuals(body, derivative, predicates))
+        if predicates:
+            op._on_path = functools.lru_cache(
+                functools.partial(sources_on_path, op.body, predicates)
+            )
+        # This is the likeliest request, and need not be traced again.
+        seeded += (False,) * (len(op.body.outputs) - len(seeded))
+        op._remembered[op._reverse.__name__, (wanted, seeded)] = op._rule(derivative)
+        return op
+
+    def _useful(self, wanted: Mask, seeded: Mask) -> Mask:
+        return tuple(map(min, wanted, self.operands_behind(seeded)))
+
+    def _reverse(self, wanted: Mask, seeded: Mask, examples: Values) -> _Rule:
+        wanted = self._useful(wanted, seeded)
+        return self._rule(_derivatives.reverse(self.body, wanted, seeded, examples))
+
+    def plan(self, tracked: Mask) -> Plan:
+        return self._known(self._plan, tracked)
+
+    def _plan(self, tracked: Mask) -> Plan:
+        steps = tuple((place, _share_at(place)) for place, flag in enumerate(tracked) if flag)
+        return Plan(steps, True, (True,) * len(tracked))
+
+    def common(self, cotangents: Sequence[Array | None], saved: Saved, steps: Any) -> list[Any]:
+        results, *operands = saved
+        wanted = [False] * len(operands)
+        for place, _ in steps:
+            wanted[place] = True
+        seeded = tuple([g is not None for g in cotangents])
+        rule = self._known(self._reverse, tuple(wanted), seeded, examples=operands)
+        shares = rule([*results, *operands, *chosen(cotangents, seeded)])
+        if self._on_path is None or isinstance(outcomes := _value(results[-1]), Opaque):
+            return shares
+        # What only the other branch uses is unconnected, though the rule has to give it zeros.
+        reached = union(chosen(self._on_path(outcomes.tobytes()), seeded))
+        return [share if reached >> place & 1 else None for place, share in enumerate(shares)]
+
+    # Forward mode
+
+    def _forward(self, seeded: Mask, examples: Values) -> _Rule:
+        wanted = self._connected(seeded)
+        return self._rule(_derivatives.forward(self.body, seeded, wanted, examples))
+
+    def jvp(self, tangents: Sequence[Array | None], saved: Saved, out: Any) -> Any:
+        results, *operands = saved
+        seeded = tuple([tangent is not None for tangent in tangents])
+        rule = self._known(self._forward, seeded, examples=operands)
+        return rule([*results, *operands, *chosen(tangents, seeded)])
+
+    # Batching
+
+    def _batched(self, given: Mask, size: int, examples: Values) -> tuple["Call", Mask]:
+        made = as_mask(through(self.body, given, by_derivative=False))
+        types = [
+            ArrayType((size, *like.shape), like.dtype) if flag else like
+            for like, flag in zip(self.body.parameter_types, given, strict=True)
+        ]
+
+        def whole(*xs: Tensor) -> list[Tensor]:
+            return mapped(lambda *row: replay(self.body, row), xs, given, made, size)
+
+        return self._of(trace_body(whole, types, examples, every_rule=True)), made
+
+    def meets_batcher(
+        self, batcher: Batcher, outer: Chain, keys: Keys, values: Values, params: Params
+    ) -> Any:
+        """Unlike a batching rule, this leaves a result that the examples share as it is."""
+        given = tuple(map(batcher.owns, values))
+        operands = [
+            wrap(value.data, value.key) if flag else pack(value, key)
+            for value, key, flag in zip(values, keys, given, strict=True)
+        ]
+        op, made = self, (False,) * len(self.body.outputs)
+        if True in given:
+            op, made = self._known(self._batched, given, batcher.size, examples=operands)
+        # The recorders outside must not meet the keys of the family that is made here.
+        results = [
+            batcher.example(y) if flag else y if y._key is None else outer.run(shapes.identity, y)
+            for y, flag in zip(outer.run(op, operands), made, strict=True)
+        ]
+        if any(y._key for y in results):
+            family = tuple(y._key or Key(y.shape, y.dtype) for y in results)
+            for position, y in enumerate(results):
+                y._key = SiblingKey(family, position)
+        return tuple(results)
+
+
+def _value(x: Array) -> Array:
+    return x._value if isinstance(x, Tensor) else x
+
+
+def _share_at(place: int) -> Pull:
+    return lambda shares, saved, like: shares[place]
+
+
+def _tracked(recorders: Sequence[Recorder], keys: Keys) -> Mask:
+    found = [False] * len(keys)
+    for recorder in recorders:
+        for place, key in enumerate(keys):
+            if key is not None and not found[place]:
+                found[place] = recorder.tracks(key) or (
+                    key.behind is not None and any(map(recorder.tracks, lineage(key)))
+                )
+    return tuple(found)
