@@ -40,12 +40,16 @@ EVERY_OP = [
     for name, declared in TABLE.items()
     for dtype in turns(name)
     if not (declared.real_only and dtype.startswith("complex"))
+    # Rounding decides the length of NumPy's remainder.
+    and (name, dtype) != ("numpy.polydiv", "float32")
 ]
 
 
 def spoilt(x, random):
     special = np.asarray(random.choice(SPECIAL, np.shape(x)), x.dtype)
-    return np.where(random.random(np.shape(x)) < 0.3, special, x)
+    x = np.array(x)
+    np.copyto(x, special, where=random.random(x.shape) < 0.3)
+    return x
 
 
 def outcome(f, *xs):

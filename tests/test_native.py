@@ -75,6 +75,21 @@ def test_an_error_ends_a_loop():
     assert f(np.ones(3), np.array([0, 2, 1])) == 3
 
 
+def test_scipys_check_for_nans_is_compiled_and_still_raises():
+    f, a = compiled(lambda a: tl.scipy.linalg.solve_triangular(a, np.ones(2))), 2 * np.eye(2)
+    assert_close(f(a), [0.5, 0.5])
+    assert "Through NumPy: none" in f.trace(a).report()
+    with pytest.raises(ValueError, match="infs or NaNs"):
+        f(a * np.nan)
+
+
+def test_zero_wins_all_along_a_long_scalar_program():
+    def f(x, slopes):
+        return sum(np.where(False, x * slope, 0) + x * x for slope in slopes)
+
+    assert compiled(tl.grad(f))(1.0, np.full(150, np.inf)) == 300
+
+
 def test_integer_division_by_zero_is_numpys():
     x, y = np.array([7, -7, -(2**63), 3]), np.array([0, 2, -1, -2])
     with np.errstate(all="ignore"):

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapelib import nest
+from tapelib.autodiff.fast_paths import QUIET
 from tapelib.core.chain import current
 from tapelib.core.op import Array
 from tapelib.core.operands import as_tensor, is_numeric
@@ -24,12 +25,12 @@ from tapelib.graph._custom_rules import orders_of_rules
 from tapelib.graph._graph import Graph, Interface
 from tapelib.graph._lowering import check_back_end
 from tapelib.graph._named import Named
-from tapelib.graph._signature import is_traced, signature_of
+from tapelib.graph._signature import is_traced, layouts, signature_of
 from tapelib.graph._tracer import Tracer
 from tapelib.nest import Nest
 from tapelib.transforms.calling import arrange, export, holds_no_tensor, like
 
-_MOST_GRAPHS = 64
+_MOST_GRAPHS = _MOST_SHORTCUTS = 64
 # A warning comes once so many traces fall within so many calls.
 _MANY_TRACES, _FEW_CALLS = 6, 12
 
@@ -53,6 +54,7 @@ class Function:
         self._f, self._flags, self._back_end = f, flags, back_end
         self._traces: dict[Any, _Trace] = {}
         self._last_used: dict[Any, int] = {}
+        self._shortcuts: dict[Any, tuple[Any, ...]] = {}
         self._tracing = threading.RLock()
         self._calls = 0
         self._traced_at: collections.deque[int] | None = collections.deque(maxlen=_MANY_TRACES)
@@ -62,13 +64,26 @@ class Function:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         chain = current()
+        if not (kwargs or chain.handlers) and (shortcut := self._shortcuts.get(layouts(args))):
+            program, fill, guards, generation = shortcut
+            if generation == _optimizer.generation() and (guards is None or guards.hold(False)):
+                self._calls += 1
+                return fill(QUIET.copy().run(program, *args))
         if chain.monitor is not None:
             return self._in_python(args, kwargs)
         observed = bool(chain.handlers) and chain.observed()
         trace, arrays = self._find(args, kwargs, observed)
         if trace.most_recorders < (len(chain.active_recorders()) if observed else 0):
             return self._in_python(args, kwargs)
-        return trace.graph._run(arrays, observed)
+        graph = trace.graph
+        results = graph._run(arrays, observed)
+        # The next call with plain arrays like these can go straight to the program.
+        is_simple = trace.reusable and graph._program and not (kwargs or graph._interface.captured)
+        if is_simple and (key := layouts(args)) is not None:
+            if len(self._shortcuts) >= _MOST_SHORTCUTS:
+                self._shortcuts.clear()
+            self._shortcuts[key] = graph._program, graph._fill, graph._guards, trace.generation
+        return results
 
     def trace(self, *args: Any, **kwargs: Any) -> Graph:
         """The graph for these arguments. Nothing is computed, and no variable is assigned."""
@@ -98,6 +113,7 @@ class Function:
 
     def _add(self, signature: Any, args: Any, kwargs: Any, arrays: list[Array]) -> _Trace:
         trace = _trace(self._f, (args, kwargs), arrays, self._flags, self._back_end)
+        self._shortcuts.clear()
         if trace.reusable:
             self._traces[signature], self._last_used[signature] = trace, self._calls
             ages = self._last_used.copy()

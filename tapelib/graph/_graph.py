@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -233,13 +234,17 @@ def _value_of(tensor: Tensor) -> Array:
     return tensor._peek()
 
 
-def _filler(template: Nest) -> Any:
-    """`filled` for one template, at no cost for the commonest ones."""
+def _filler(template: Nest, start: int = 0) -> Any:
+    """`filled` for one template, worked out beforehand for tuples, which are the commonest."""
     if type(template) is Hole:
-        return lambda arrays: arrays[0]
-    if type(template) is tuple and all(type(leaf) is Hole for leaf in template):
-        return tuple
-    return lambda arrays: filled(template, arrays)
+        return operator.itemgetter(start)
+    if type(template) is not tuple:
+        return lambda arrays: filled(template, arrays[start:])
+    parts = []
+    for item in template:
+        parts.append(_filler(item, start))
+        start += sum(type(leaf) is Hole for leaf in nest.leaves(item))
+    return lambda arrays: tuple([part(arrays) for part in parts])
 
 
 def import_graph(

@@ -1,6 +1,7 @@
 """Preparing a body for a back end, which computes its values and none of its derivatives."""
 
 import functools
+import gc
 import importlib
 import math
 from collections.abc import Callable, Sequence
@@ -47,7 +48,14 @@ def check_back_end(name: str) -> None:
 
 def lowered(body: Body, flags: Any, back_end: str) -> Program:
     """A function from the body's parameters to its results, which the caller owns."""
-    return _BACK_ENDS[back_end](optimise(_without_rules(body), flags))
+    # A back end makes many objects that all live on, and Python would search them again and again.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _BACK_ENDS[back_end](optimise(_without_rules(body), flags))
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _without_rules(body: Body) -> Body:

@@ -30,6 +30,19 @@ def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, li
     return (parts, _describe(kwargs, arrays) if kwargs else None), arrays
 
 
+def layouts(args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """For plain arrays and scalars alone: a key that is finer than the signature, but quicker."""
+    key: list[Any] = []
+    for arg in args:
+        if type(arg) is np.ndarray:
+            key += arg.shape, arg.strides, arg.dtype
+        elif type(arg) is np.float64:
+            key.append(None)
+        else:
+            return None
+    return tuple(key)
+
+
 def _describe(node: Any, arrays: list[Array]) -> Any:
     kind = type(node)
     if kind is np.ndarray and node.dtype.kind in NUMERIC:

@@ -1,5 +1,6 @@
 """NumPy's arithmetic, where it is more than one instruction. No input makes any of it trap."""
 
+import operator
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +8,13 @@ from typing import Any
 import numpy as np
 
 from tapelib.native import libm
-from tapelib.native.code import Cell
+from tapelib.native.code import Cell, Code
 from tapelib.native.value import BOOL, Value
+
+Binary = Callable[[Value, Value], Value]
+
+# A branch takes long to compile. After so many scalar products, the rest call one function.
+_MOST_BRANCHES = 200
 
 
 def where(condition: Value, x: Value | float, y: Value | float) -> Value:
@@ -102,26 +108,37 @@ def _is_ordinary_constant(x: Value) -> bool:
     return 0 < abs(struct.unpack(">d", bytes.fromhex(digits))[0]) < np.inf
 
 
-def _zero_wins(plain: Value, has_zero_factor: Callable[[], Value]) -> Value:
-    if plain.lanes > 1:
-        return where(is_nan(plain) & has_zero_factor(), 0, plain)
-    # The processor guesses a branch and goes on, but would have to wait for a selection.
-    result = Cell(plain)
-    with plain.code.when(is_nan(plain), rare=True):
-        result.set(where(has_zero_factor(), 0, plain))
-    return result.get()
+def _zero_wins(op: Binary, has_zero_factor: Binary, x: Value, y: Value) -> Value:
+    def repaired(x: Value, y: Value) -> Value:
+        plain = op(x, y)
+        if plain.lanes > 1:
+            return where(is_nan(plain) & has_zero_factor(x, y), 0, plain)
+        # The processor guesses a branch and goes on, but would have to wait for a selection.
+        result = Cell(plain)
+        with plain.code.when(is_nan(plain), rare=True):
+            result.set(where(has_zero_factor(x, y), 0, plain))
+        return result.get()
+
+    cache = x.code.module.cache
+    cache["branches"] = cache.get("branches", 0) + (x.lanes == y.lanes == 1)
+    if cache["branches"] <= _MOST_BRANCHES or max(x.lanes, y.lanes) > 1:
+        return repaired(x, y)
+    if (op, x.dtype) not in cache:
+        code = Code(x.code.module, x.dtype)
+        cache[op, x.dtype] = code.finish(repaired(code.parameter(x.dtype), code.parameter(x.dtype)))
+    return x.code.call(cache[op, x.dtype], [x, y], x.dtype)
 
 
 def times(x: Value, y: Value) -> Value:
     if x.dtype.kind != "f" or _is_ordinary_constant(x) or _is_ordinary_constant(y):
         return x * y
-    return _zero_wins(x * y, lambda: x.equals(0) | y.equals(0))
+    return _zero_wins(operator.mul, lambda x, y: x.equals(0) | y.equals(0), x, y)
 
 
 def over(x: Value, y: Value) -> Value:
     if _is_ordinary_constant(y):
         return x / y
-    return _zero_wins(x / y, lambda: x.equals(0) | is_infinite(y))
+    return _zero_wins(operator.truediv, lambda x, y: x.equals(0) | is_infinite(y), x, y)
 
 
 def _safe_divisor(y: Value) -> Value:

@@ -12,6 +12,7 @@ from tapelib.graph.ir import Node
 from tapelib.native.elements import ELEMENTS
 from tapelib.native.expressions import Expression, Index, apply, constant
 from tapelib.native.lowering import Lowering, rule
+from tapelib.native.steps import Check, InPython
 from tapelib.native.value import BOOL, DType, is_computable
 from tapelib.native.views import Filled, View, converted
 
@@ -99,6 +100,20 @@ def _power(lowering: Lowering, node: Node, x: View, y: View) -> View | Sequence[
         return product
 
     return lowering.write(lowering.new(shape, dtype), element, "power")
+
+
+@rule("scipy.linalg.require_finite")
+def _require_finite(lowering: Lowering, node: Node, x: View) -> View | None:
+    if not is_lowered("isfinite", x.dtype):
+        return None
+
+    def is_bad(index: Index) -> Expression:
+        return apply("logical_not", apply("isfinite", x.element(index), dtype=BOOL))
+
+    flag = lowering.reduced(x.shape, range(len(x.shape)), is_bad, "logical_or", "")
+    complaint = InPython(node.op.name, lambda x: [node.op.kernel(x)], [lowering.for_python(x)])
+    lowering.schedule.add(Check(flag, complaint))
+    return x
 
 
 @rule("cast", "truncate")
