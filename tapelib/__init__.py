@@ -11,7 +11,7 @@ from tapelib.autodiff.gradient_tape import GradientTape
 from tapelib.autodiff.primitive import primitive
 from tapelib.autodiff.recompute import recompute_grad
 from tapelib.core.overrides import load as _load
-from tapelib.core.tensor import Tensor, constant
+from tapelib.core.tensor import Tensor, constant, device
 from tapelib.core.variable import Variable
 from tapelib.graph._control import cond, scan, while_loop
 from tapelib.graph._function import function
@@ -32,6 +32,7 @@ __all__ = [
     "cond",
     "constant",
     "custom_gradient",
+    "device",
     "errors",
     "function",
     "grad",
@@ -55,6 +56,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _Any:
-    if name in ("debug", "scipy", "testing"):
+    if name in ("debug", "runtime", "scipy", "testing"):
         return _load(name)
     raise AttributeError(f"module 'tapelib' has no attribute {name!r}")

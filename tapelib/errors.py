@@ -3,13 +3,17 @@
 Each is a `TapelibError` and also the built-in exception that fits, so either can be caught.
 """
 
+import concurrent.futures
+
 __all__ = [
+    "CancelledError",
     "CaptureError",
     "ConversionError",
     "InvalidTypeError",
     "InvalidValueError",
     "NoRuleError",
     "NumericsError",
+    "PlacementError",
     "StateError",
     "TapelibError",
 ]
@@ -45,3 +49,11 @@ class NoRuleError(TapelibError, TypeError, NotImplementedError):
 
 class NumericsError(TapelibError, FloatingPointError):
     """`tapelib.debug.check_numerics` found a NaN or an infinity in a value or a derivative."""
+
+
+class PlacementError(TapelibError, ValueError):
+    """A tensor is on a device from which it cannot, or may not, be copied to where it is needed."""
+
+
+class CancelledError(TapelibError, concurrent.futures.CancelledError):
+    """A `tapelib.runtime.CancellationManager`, or Ctrl-C, cancelled the op."""

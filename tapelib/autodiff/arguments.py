@@ -3,10 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from tapelib import nest
-from tapelib.autodiff.jacobians import zeros_like
+from tapelib.autodiff.jacobians import filled_like, zeros_like
 from tapelib.core.chain import Recorder
 from tapelib.core.keys import Key, lineage
 from tapelib.core.operands import as_tensor, describe, is_opaque
@@ -36,7 +34,7 @@ def present_key(tensor: Tensor) -> Key | None:
 
 def refuse_if_batched_inside(tensor: Tensor, recorder: Recorder) -> None:
     """A recorder outside vmap sees ops on the whole batch, and would never meet this tensor."""
-    if not is_opaque(tensor) or tensor._value.owner in recorder.within:
+    if not is_opaque(tensor) or tensor._value.owner in (None, *recorder.within):
         return
     if recorder.entered or any(map(recorder.tracks, list(lineage(tensor._key))[1:])):
         raise StateError(
@@ -76,7 +74,7 @@ def seeds_for(targets: Sequence[Tensor], given: Sequence[Any], name: str) -> lis
     """One seed for each target: ones, where None is given."""
     return [
         derivative_like(
-            np.ones(target.shape, target.dtype)[()] if seed is None else seed,
+            filled_like(target, 1) if seed is None else seed,
             target,
             name if len(targets) == 1 else f"Seed {position} in {name}",
             "the output that it seeds",

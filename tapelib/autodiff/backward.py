@@ -11,6 +11,7 @@ from tapelib.autodiff.walk import Walk
 from tapelib.core.chain import Chain, current
 from tapelib.core.keys import Key
 from tapelib.core.opaque import contents
+from tapelib.core.placement import RUNTIME
 from tapelib.core.tensor import Tensor
 from tapelib.ops.zero_wins import IN_HASTE, has_nan
 
@@ -31,6 +32,8 @@ def backward(
     monitor = chain.monitor or (unusual and next(filter(None, unusual), None))
     if monitor:
         return monitor.backward(entries, seeds, sources, default_zeros)
+    if RUNTIME and (devices := RUNTIME[0].devices_in(entries, seeds, sources)):
+        return RUNTIME[0].backward_on(devices, entries, seeds, sources, default_zeros)
     observed = chain.observed()
     walk = FastWalk if not observed else BatchedWalk if _lone_batcher(chain) else Walk
 

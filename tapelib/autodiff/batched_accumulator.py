@@ -8,6 +8,7 @@ from tapelib.autodiff.fast_paths import QUIET
 from tapelib.core.chain import EMPTY, Chain, current
 from tapelib.core.keys import Key, Keys, new_id
 from tapelib.core.op import Array, Op, Params, Values
+from tapelib.core.placement import RUNTIME
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.batching import padded
 from tapelib.ops.fitting import fit_tangent
@@ -55,7 +56,7 @@ class BatchedAccumulator(Accumulator):
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
     ) -> None:
-        if not outer.handlers and type(op) is Elementwise:
+        if not (outer.handlers or RUNTIME) and type(op) is Elementwise:
             self._on_raw(op, keys, values, out)
             return
         if outer is not self._outer:

@@ -20,6 +20,7 @@ from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.opaque import HiddenValueError, Opaque, OpenIndex, gives_scalar
 from tapelib.core.operands import as_tensor
 from tapelib.core.overrides import OPERATIONS
+from tapelib.core.placement import SCOPE
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import StateError
 from tapelib.ops import shapes
@@ -131,7 +132,9 @@ class Batcher(Interceptor):
     def process(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
         if op.meets_batcher is not None:
             return op.meets_batcher(self, outer, keys, values, params)
-        if op.batch is broadcasting_rule and not (outer.handlers or op.several_outputs):
+        if op.batch is broadcasting_rule and not (
+            outer.handlers or op.several_outputs or SCOPE.get()
+        ):
             # The commonest case, written out for speed: no example has fewer axes than another.
             operands, rank, highest = [], -1, 0
             for value in values:
@@ -155,7 +158,7 @@ class Batcher(Interceptor):
             return dispatch(outer, op, keys, values, params)
 
         # As with derivative rules, raw arrays will do if nobody is looking.
-        observed = outer.handlers and outer.observed()
+        observed = (outer.handlers and outer.observed()) or SCOPE.get() is not None
         if observed:
             operands = [
                 wrap(value.data, value.key) if flag else pack(value, key)
@@ -172,7 +175,7 @@ class Batcher(Interceptor):
             ]
             batch.params = (params[0], tuple(parts), *params[2:])
         rule = op.batch or in_a_loop
-        result = outer.run(rule, batch) if outer.handlers else rule(batch)
+        result = outer.run(rule, batch) if outer.handlers or observed else rule(batch)
         if op.several_outputs:
             return self.examples(result)
         return self.example(result, len(result.shape) == 1 and gives_scalar(op, values[0], params))

@@ -21,6 +21,7 @@ from tapelib.core.keys import Key, Keys
 from tapelib.core.op import Array, Op, Params, Plan, Pull, Saved, Values
 from tapelib.core.opaque import contents
 from tapelib.core.operands import as_tensor, is_inexact, is_opaque
+from tapelib.core.placement import RUNTIME, key_for
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, NoRuleError
@@ -62,7 +63,7 @@ class CustomOp(Op):
             ) from None
         unpacked = list(map(unpack, inputs))
         values, keys = tuple(pair[0] for pair in unpacked), [pair[1] for pair in unpacked]
-        self.inputs = [Key(x.shape, x.dtype) for x in map(_with_shape, values)]
+        self.inputs = [key_for(x) for x in map(_with_shape, values)]
         self.kernel = lambda *_: results
         try:
             return dispatch(current(), self, keys, values, ())
@@ -113,6 +114,11 @@ class CustomOp(Op):
 
     def common(self, cotangents: Sequence[Array], saved: Saved) -> list[Array]:
         results = self.vjp(cotangents, saved)
+        if RUNTIME:
+            results = [
+                g if g is None else RUNTIME[0].arrived(g, key)
+                for g, key in zip(results, self.inputs, strict=True)
+            ]
         if current().observed():
             return results
         # As views, which nobody takes for arrays that the walk made and may give away.

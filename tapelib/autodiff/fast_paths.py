@@ -19,12 +19,20 @@ from tapelib.core.chain import current
 from tapelib.core.dispatch import dispatch, unpack
 from tapelib.core.keys import BORROWED, Key, new_id
 from tapelib.core.op import Op, Params
+from tapelib.core.opaque import OpenIndex
+from tapelib.core.placement import RUNTIME
 from tapelib.core.snapshots import snapshot
 from tapelib.core.tensor import Tensor
 from tapelib.ops.fitting import fit_tangent
 from tapelib.ops.rules import Linear
 
 _new = object.__new__
+# The runtime adds that of its values. With no interceptor, an open index can hold only those.
+PLACED_TYPES: set[type] = {OpenIndex}
+
+
+def _is_placed(*arguments: Any) -> bool:
+    return not PLACED_TYPES.isdisjoint(map(type, arguments))
 
 
 class FastTape(Tape):
@@ -33,7 +41,12 @@ class FastTape(Tape):
             a, x_key = x._value, x._key
         else:
             a, x_key = unpack(x)
-        if x_key is None or x_key.watchers is not self.alone or not self.recording:
+        if (
+            x_key is None
+            or x_key.watchers is not self.alone
+            or not self.recording
+            or (RUNTIME and _is_placed(a, *params))
+        ):
             return dispatch(current(), op, (x_key,), (a,), params)
 
         steps, keeps_out, keeps_x = op.quick_plans[0]
@@ -81,7 +94,7 @@ class FastTape(Tape):
             choice = 1
         else:
             choice = 2 if x_key.watchers is alone else None
-        if choice is None or not self.recording:
+        if choice is None or not self.recording or (RUNTIME and _is_placed(a, b)):
             return dispatch(current(), op, (x_key, y_key), (a, b), ())
 
         out = _new(Tensor)
@@ -118,7 +131,7 @@ class FastAccumulator(Accumulator):
     def unary(self, op: Any, x: Any, params: Params) -> Tensor:
         a, x_key = unpack(x)
         tangent = self._raw_tangent(x_key)
-        if tangent is None or tangent is _GENERAL:
+        if tangent is None or tangent is _GENERAL or (RUNTIME and _is_placed(a, tangent, *params)):
             return dispatch(current(), op, (x_key,), (a,), params)
         out = self._output(op.small_kernel(a, *params))
         if type(op) is Linear:
@@ -134,7 +147,8 @@ class FastAccumulator(Accumulator):
         b, y_key = (y._value, y._key) if type(y) is Tensor and y._view is None else unpack(y)
         x_term = x_key and self._raw_tangent(x_key)
         y_term = y_key and self._raw_tangent(y_key)
-        if x_term is _GENERAL or y_term is _GENERAL or (x_term is None and y_term is None):
+        is_general = x_term is _GENERAL or y_term is _GENERAL or (x_term is None and y_term is None)
+        if is_general or (RUNTIME and _is_placed(a, b, x_term, y_term)):
             return dispatch(current(), op, (x_key, y_key), (a, b), ())
         out = self._output(op.small_kernel(a, b))
         tangent = QUIET.copy().run(_push_both, op, x_term, y_term, (out._value, a, b), out._key)

@@ -14,6 +14,7 @@ from tapelib.autodiff.tape import Entry
 from tapelib.core.chain import current
 from tapelib.core.keys import Key, Shape
 from tapelib.core.op import Array
+from tapelib.core.placement import RUNTIME, key_for
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops import shapes
 from tapelib.ops.indexing import read_part
@@ -86,8 +87,9 @@ def jacobians(
     count = sum(sizes)
 
     diagonals: list[tuple[Key, Array]] = []
+    on_devices = RUNTIME and RUNTIME[0].devices_in(entries, [], [*targets, *sources])
     is_one_real_array = len(targets) == 1 and count > 1 and targets[0].dtype.kind == "f"
-    if is_one_real_array and not (batch_axes or current().handlers):
+    if is_one_real_array and not (batch_axes or current().handlers or on_devices):
         entries, diagonals = without_elementwise_end(entries, targets[0], sources)
 
     def walk(start: int, stop: int, unit: complex) -> list[Tensor | None]:
@@ -154,4 +156,12 @@ def _block(table: Tensor, first: int, target: Shape, batch_axes: int) -> Tensor:
 
 
 def zeros_like(like: Tensor | Key) -> Tensor:
-    return wrap(np.zeros(like.shape, like.dtype)[()])
+    return filled_like(like, 0)
+
+
+def filled_like(like: Tensor | Key, number: int) -> Tensor:
+    if RUNTIME and current().tracer is None:
+        key = like if isinstance(like, Key) else key_for(like._value)
+        if hasattr(key, "place"):
+            return RUNTIME[0].filled(number, key)
+    return wrap((np.ones if number else np.zeros)(like.shape, like.dtype)[()])

@@ -16,8 +16,8 @@ from tapelib.core.conversions import is_tracked
 from tapelib.core.dispatch import unpack
 from tapelib.core.elsewhere import interceptor_for
 from tapelib.core.op import OUT, Saved
-from tapelib.core.opaque import HiddenValueError
-from tapelib.core.operands import as_tensor, is_numeric, is_opaque
+from tapelib.core.opaque import HiddenValueError, is_hidden
+from tapelib.core.operands import as_tensor, is_numeric
 from tapelib.core.tensor import Tensor
 from tapelib.errors import ConversionError, InvalidValueError, NoRuleError
 from tapelib.nest import Nest
@@ -90,7 +90,7 @@ def _plain(leaf: Any) -> Any:
 
 
 def _plain_unless_tracked(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor) and (is_tracked(leaf._key) or is_opaque(leaf)):
+    if isinstance(leaf, Tensor) and (is_tracked(leaf._key) or is_hidden(leaf._value)):
         return as_tensor(leaf)
     return _plain(leaf)
 

@@ -189,7 +189,7 @@ class Recorder(Handler):
 
     def _alone_for(self, shape: Shape) -> Watchers:
         # An equal tuple that is not the same one keeps a large value off the fast paths.
-        return self.alone if math.prod(shape) < LARGE else (*self.alone,)
+        return self.alone if None not in shape and math.prod(shape) < LARGE else (*self.alone,)
 
 
 _NO_SHORT_CUTS = Handler()

@@ -9,8 +9,9 @@ import numpy as np
 from tapelib.core.chain import TRACES, Chain, check_confinement, current, notice
 from tapelib.core.keys import BORROWED, Key, Keys
 from tapelib.core.op import Array, Op, Params, Values
-from tapelib.core.operands import NUMERIC, SCALARS, as_operand
+from tapelib.core.operands import NUMERIC, PYTHON_SCALARS, SCALARS, as_operand
 from tapelib.core.overrides import OPERATIONS
+from tapelib.core.placement import RUNTIME
 from tapelib.core.tensor import Tensor, wrap
 
 
@@ -33,7 +34,8 @@ def unpack(operand: Any) -> tuple[Array, Key | None]:
         if (view is None or view.version == view.storage.version) and not TRACES:
             return operand._value, operand._key
     elif kind in SCALARS:
-        return operand, None
+        # Unlike a scalar tensor, a NumPy scalar is on no device, and no policy applies to it.
+        return operand, BORROWED if RUNTIME and kind not in PYTHON_SCALARS else None
     if isinstance(operand, Tensor):
         tensor = operand._read()
         return tensor._value, tensor._key
@@ -52,10 +54,21 @@ def pack(value: Array, key: Key | None) -> Array:
 
 
 def dispatch(
-    chain: Chain, op: Op, keys: Keys, values: Values, params: Params, monitored: bool = False
+    chain: Chain,
+    op: Op,
+    keys: Keys,
+    values: Values,
+    params: Params,
+    monitored: bool = False,
+    kernel: Callable[..., Any] | None = None,
 ) -> Any:
+    """A monitor and the runtime each take a turn first, and come back with the last arguments."""
     if chain.monitor is not None and not monitored:
         return chain.monitor.run_op(chain, op, keys, values, params)
+    if kernel is None:
+        if RUNTIME and RUNTIME[0].is_concerned(chain, op, values, params):
+            return RUNTIME[0].place_and_dispatch(chain, op, keys, values, params)
+        kernel = op.kernel
     recorded = op.differentiable and any(keys)
     if recorded:
         check_confinement(keys)
@@ -64,9 +77,9 @@ def dispatch(
         assert chain.beyond is not None
         out = chain.interceptor.process(chain.beyond, op, keys, values, params)
     elif op.several_outputs:
-        out = tuple(map(wrap, op.kernel(*values, *params)))
+        out = tuple(map(wrap, kernel(*values, *params)))
     else:
-        out = wrap(op.kernel(*values, *params))
+        out = wrap(kernel(*values, *params))
     if recorded:
         # Outer recorders go first. The tangent rule of exp reads the op's output; if an enclosing
         # recorder has not met that output yet, it takes it for a constant and the second

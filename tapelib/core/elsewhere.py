@@ -6,16 +6,18 @@ from tapelib import nest
 from tapelib.core.chain import Interceptor, current
 from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import FUNCTIONS, OPERATIONS
+from tapelib.core.placement import RUNTIME
 
 
 def interceptor_for(arguments: Any) -> Interceptor | None:
-    """The innermost interceptor that hides any of these values."""
-    if current().interceptor is None:
+    """The innermost interceptor that hides any of these values, or else a parallel device."""
+    if current().interceptor is None and not RUNTIME:
         return None
-    values = [leaf._read()._value for leaf in nest.leaves(arguments) if hasattr(leaf, "_read")]
+    tensors = [leaf for leaf in nest.leaves(arguments) if hasattr(leaf, "_read")]
+    values = [tensor._read()._value for tensor in tensors]
     owners = {value.owner for value in values if isinstance(value, Opaque)}
     found = (h for h in reversed(current().interceptors()) if h in owners or (owners and h.traces))
-    return next(found, None)
+    return next(found, None) or (RUNTIME[0].components_for(values) if RUNTIME else None)
 
 
 def call_anyway(function: Any, args: Any, kwargs: Any, error: Exception) -> Any:

@@ -3,6 +3,7 @@
 import linecache
 import os
 import sys
+from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 _TAPELIB = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NUMPY = os.path.dirname(np.__file__) + os.sep
 RULE_FILENAME = "<rule>"
+_NOT_THE_USERS = (_TAPELIB, _NUMPY, RULE_FILENAME)
 
 
 class Line(NamedTuple):
@@ -31,6 +33,33 @@ class Line(NamedTuple):
 def user_line() -> Line:
     """The innermost line on the stack that is neither tapelib's nor NumPy's."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith((_TAPELIB, _NUMPY, RULE_FILENAME)):
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
     return Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+def user_stack_level() -> int:
+    """The `stacklevel` with which the caller's warning points at `user_line`."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def user_lines(most: int = 8) -> list[Line]:
+    """The user's part of the stack, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    lines: list[Line] = []
+    while frame is not None and len(lines) < most:
+        if not (code := frame.f_code).co_filename.startswith(_NOT_THE_USERS):
+            lines.append(Line(code.co_filename, frame.f_lineno, code.co_name))
+        frame = frame.f_back
+    return lines
+
+
+def note_lines(error: BaseException, lines: Sequence[Line]) -> BaseException:
+    """Say in an error where its op was issued, unless it comes from an earlier op and says so."""
+    title = "The op was issued at (innermost line first):"
+    if lines and not any(note.startswith(title) for note in getattr(error, "__notes__", ())):
+        error.add_note("\n  ".join([title, *map(str, lines)]))
+    return error

@@ -28,7 +28,9 @@ new_id = itertools.count().__next__
 
 
 class Key:
-    __slots__ = ("dtype", "id", "shape", "watchers")
+    __slots__ = ("dtype", "id", "place", "shape", "watchers")
+    # Left unset unless the value is on a device; see `tapelib.core.placement`.
+    place: Any
     behind: Key | None = None
 
     def __init__(self, shape: Shape, dtype: np.dtype[Any], watchers: Watchers = ()) -> None:
@@ -53,6 +55,8 @@ class LinkedKey(Key):
     def __init__(self, shape: Shape, dtype: np.dtype[Any], behind: Key) -> None:
         super().__init__(shape, dtype)
         self.behind = behind
+        if hasattr(behind, "place"):
+            self.place = behind.place
 
 
 def lineage(key: Key | None) -> Iterator[Key]:

@@ -145,7 +145,8 @@ class ArrayMethods:
     def __len__(self: Any) -> int:
         if not self.shape:
             raise InvalidTypeError("A 0-d Tensor has no length and cannot be iterated over.")
-        return self.shape[0]
+        # The components of a parallel tensor may disagree, and then its size says so.
+        return self.size if self.shape[0] is None else self.shape[0]
 
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))

@@ -1,7 +1,7 @@
 """Values that stand for an array without being one, such as one example of a batch.
 
-An interceptor makes them, and only it can compute with them. The rest of tapelib asks them for a
-shape, a dtype and a layout, and refuses whatever would need their elements.
+An interceptor or the runtime makes them, and only it can compute with them. The rest of tapelib
+asks them for a shape, a dtype and a layout, and refuses whatever would need hidden elements.
 """
 
 from __future__ import annotations
@@ -35,6 +35,8 @@ class Opaque:
     key: Key | None
     # True if it stands for a Python number, which takes on the dtype of the other operands.
     weak = False
+    # False if its elements are only elsewhere, and can be fetched.
+    hidden = True
 
     @property
     def ndim(self) -> int:
@@ -44,6 +46,10 @@ class Opaque:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def has_escaped(self) -> bool:
+        return self.owner is not None and self.owner.finished
+
     def layout(self) -> NDArray[Any]:
         """A new ndarray that lies in memory as the array it stands for would."""
         raise NotImplementedError
@@ -51,6 +57,10 @@ class Opaque:
     def refuse(self, use: str) -> NoReturn:
         """Raise a `HiddenValueError` for an attempt to `use` it, such as "branch on"."""
         raise NotImplementedError
+
+    def reveal(self, use: str) -> Any:
+        """The elements as a plain array, unless they are hidden."""
+        self.refuse(use)
 
     def contents(self) -> Any:
         return contents(self.data)
@@ -79,7 +89,7 @@ class OpenIndex(tuple[Any, ...]):
     __slots__ = ()
 
     def has_escaped(self) -> bool:
-        return any(isinstance(part, Opaque) and part.owner.finished for part in self)
+        return any(isinstance(part, Opaque) and part.has_escaped for part in self)
 
 
 def is_array(value: Any) -> bool:
@@ -89,6 +99,14 @@ def is_array(value: Any) -> bool:
 
 def is_scalar(value: Any) -> bool:
     return isinstance(value, np.generic) or (isinstance(value, Opaque) and value.scalar)
+
+
+def is_hidden(value: Any) -> bool:
+    return isinstance(value, Opaque) and value.hidden
+
+
+def revealed(value: Any, use: str = "read the elements of") -> Any:
+    return value.reveal(use) if isinstance(value, Opaque) else value
 
 
 def contents(value: Any) -> Any:

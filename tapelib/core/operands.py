@@ -8,7 +8,7 @@ from tapelib.core.chain import TRACES, notice
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import OPERATIONS, NotAnOperand
-from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.tensor import Tensor, new_tensor, wrap
 
 NUMERIC = "biufc"
 INEXACT = "fc"
@@ -75,7 +75,7 @@ def as_tensor(value: Any) -> Tensor:
         return wrap(tensor._value, tensor._key)
     if TRACES and isinstance(array, np.ndarray):
         notice(array)
-    return wrap(array.copy(order="K") if isinstance(array, np.ndarray) else array)
+    return new_tensor(array.copy(order="K") if isinstance(array, np.ndarray) else array)
 
 
 def is_numeric(value: Any) -> bool:
@@ -86,7 +86,7 @@ def is_numeric(value: Any) -> bool:
 
 
 def is_opaque(value: Any) -> bool:
-    """Whether `value` is a Tensor whose elements cannot be looked at."""
+    """Whether `value` is a Tensor whose value is no plain array."""
     return type(value) is Tensor and isinstance(value._read()._value, Opaque)
 
 

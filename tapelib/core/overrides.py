@@ -35,6 +35,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {}
 LAZY = {
     "array_api": "tapelib.numpy._array_api",
     "debug": "tapelib.debug",
+    "runtime": "tapelib.runtime",
+    "runtime hooks": "tapelib.runtime._hooks",
     "scipy": "tapelib.scipy",
     "scipy.special": "tapelib.scipy.special",
     "testing": "tapelib.testing",

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from tapelib.core.keys import Key, Shape
 from tapelib.core.opaque import Opaque, is_array
+from tapelib.core.placement import key_for
 from tapelib.core.tensor import Tensor, wrap
 
 # Two threads that start to watch one tensor together must not each give it a key.
@@ -137,7 +138,7 @@ def ensure_key(tensor: Tensor) -> Key:
     if tensor._view is not None:
         tensor._read()
     with _keying:
-        key = tensor._key = tensor._key or Key(tensor.shape, tensor.dtype)
+        key = tensor._key = tensor._key or key_for(tensor._value)
     return key
 
 

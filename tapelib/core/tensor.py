@@ -6,6 +6,7 @@ import contextlib
 import math
 import operator
 import sys
+from contextlib import AbstractContextManager
 from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,7 @@ from tapelib.core.chain import TRACES, current, notice
 from tapelib.core.elsewhere import call_anyway
 from tapelib.core.keys import Key, Shape
 from tapelib.core.methods import ArrayMethods
-from tapelib.core.opaque import HiddenValueError, Opaque
+from tapelib.core.opaque import HiddenValueError, Opaque, is_hidden, revealed
 from tapelib.core.overrides import (
     FUNCTIONS,
     OPERATIONS,
@@ -27,12 +28,11 @@ from tapelib.core.overrides import (
     UnsupportedOption,
     load,
 )
+from tapelib.core.placement import CPU, RUNTIME, placed_in, runtime
 from tapelib.errors import InvalidTypeError, InvalidValueError, NoRuleError
 
 if TYPE_CHECKING:
     from tapelib.core.storage import View
-
-CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 
 
 class Tensor(ArrayMethods):
@@ -66,7 +66,7 @@ class Tensor(ArrayMethods):
     def _peek(self, use: str = "read the elements of") -> Any:
         """The present value, for a use that has no derivative."""
         value = self._read()._value
-        return value.refuse(use) if isinstance(value, Opaque) else value
+        return value.reveal(use) if isinstance(value, Opaque) else value
 
     @property
     def shape(self) -> Shape:
@@ -86,7 +86,7 @@ class Tensor(ArrayMethods):
 
     @property
     def size(self) -> int:
-        return math.prod(self._value.shape)
+        return self._value.size
 
     @property
     def itemsize(self) -> int:
@@ -113,6 +113,8 @@ class Tensor(ArrayMethods):
             if monitor.wants(function):
                 run = partial(OPERATIONS["ufunc"], ufunc, method, inputs, kwargs)
                 return monitor.run_function(function, run, inputs, kwargs)
+        if RUNTIME and (each := RUNTIME[0].if_ragged((inputs, kwargs))):
+            return each.call_elsewhere(getattr(ufunc, method), (inputs, kwargs), None)
         try:
             return OPERATIONS["ufunc"](ufunc, method, inputs, kwargs)
         except HiddenValueError as error:
@@ -123,6 +125,8 @@ class Tensor(ArrayMethods):
         if (monitor := current().monitor) is not None and monitor.wants(function):
             run = partial(self.__array_function__, function, types, args, kwargs)
             return monitor.run_function(function, run, args, kwargs)
+        if RUNTIME and (each := RUNTIME[0].if_ragged((args, kwargs))):
+            return each.call_elsewhere(function, (args, kwargs), None)
         option = ""
         try:
             if function in FUNCTIONS:
@@ -149,25 +153,24 @@ class Tensor(ArrayMethods):
     @property
     def device(self) -> str:
         """The full name of the device that holds the elements."""
-        return CPU
+        placed = placed_in(self._value if self._view is None else self._read()._value)
+        return CPU if placed is None else placed.device.name
 
     def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
-        """This tensor on `device`, which is given by its full name, as "CPU:0" or as "cpu"."""
-        check_device(device)
+        """This tensor on `device`, such as "CPU:1". A copy carries the derivative."""
         if stream is not None:
-            raise InvalidValueError("The CPU has no streams: leave `stream` out.")
-        return self
+            raise InvalidValueError("tapelib has no streams: leave `stream` out.")
+        return self if is_default_device(device) else runtime().to_device(self, device)
 
     # Detaching on purpose
 
     def _detach(self, how: str) -> Any:
         tensor = self._read()
-        if isinstance(tensor._value, Opaque):
-            tensor._value.refuse(f"call {how} on")
+        value = revealed(tensor._value, f"call {how} on")
         if tensor._key is not None:
             conversions.refuse_inside_rule(tensor._key)
             conversions.report_cut(tensor._key, how)
-        return tensor._value
+        return value
 
     def numpy(self) -> NDArray[Any]:
         """A writable copy as an ndarray, 0-d for a scalar. It carries no derivative."""
@@ -188,10 +191,9 @@ class Tensor(ArrayMethods):
 
     def _convert(self, conversion: tuple[str, str]) -> Any:
         tensor = self._read()
-        if isinstance(tensor._value, Opaque):
-            tensor._value.refuse("convert")
+        value = revealed(tensor._value, "convert")
         conversions.refuse_if_tracked(tensor._key, conversion)
-        return tensor._value
+        return value
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         value = self._convert(conversions.TO_ARRAY)
@@ -248,28 +250,51 @@ class Tensor(ArrayMethods):
 
     def __hash__(self) -> int:
         # A cache keyed by a float's value would hand back another tensor's derivative.
-        if not isinstance(self._value, (np.integer, np.bool)):
+        value = self._value if self.shape or is_hidden(self._value) else revealed(self._value)
+        if not isinstance(value, (np.integer, np.bool)):
             raise InvalidTypeError("unhashable type: 'Tensor' (only integer scalars have a hash)")
-        return hash(self._value)
+        return hash(value)
 
     def __repr__(self) -> str:
-        prefix = f"{type(self).__name__}("
-        text = value = self._read()._value
-        if not isinstance(value, Opaque):
-            text = np.array2string(np.asarray(value), separator=", ", prefix=prefix)
-        return f"{prefix}{text}, dtype={self.dtype})"
+        return shown(type(self).__name__, self._read()._value)
 
     def __str__(self) -> str:
         return str(self._read()._value)
 
     def __format__(self, spec: str) -> str:
         value = self._read()._value
-        return str(value) if isinstance(value, Opaque) else format(value, spec)
+        return str(value) if is_hidden(value) else format(revealed(value), spec)
 
 
-def check_device(device: Any) -> None:
-    if device not in (CPU, "CPU:0", "cpu"):
-        raise InvalidValueError(f"There is no device {device!r}. Use 'cpu', 'CPU:0' or {CPU!r}.")
+def shown(kind: str, value: Any, more: str = "") -> str:
+    text, placed = value, placed_in(value)
+    if not is_hidden(value):
+        text = np.array2string(np.asarray(revealed(value)), separator=", ", prefix=f"{kind}(")
+    if placed is not None and placed.device.name != CPU:
+        more += f", device={placed.device.name.removeprefix(CPU.removesuffix('CPU:0'))!r}"
+    return f"{kind}({text}, dtype={value.dtype}{more})"
+
+
+def is_default_device(name: Any) -> bool:
+    """Without the runtime there is no other device, so nothing has to be moved to this one."""
+    return not RUNTIME and isinstance(name, str) and name in (CPU, "CPU:0", "cpu")
+
+
+def device(name: str | None) -> AbstractContextManager[Any]:
+    """A block whose ops run on this device, and whose tensors and variables are created there.
+
+    `name` is short, like "CPU:1", or in full. None lifts the request of an outer block.
+
+    >>> with tl.runtime.Context(cpu_devices=2), tl.device("CPU:1"):
+    ...     np.sqrt(tl.constant([4.0]))
+    Tensor([2.], dtype=float64, device='CPU:1')
+    """
+    return runtime().scope_for(name)
+
+
+def new_tensor(array: Any) -> Tensor:
+    """A tensor around a new array, on the device that is asked for at present."""
+    return wrap(RUNTIME[0].created(array) if RUNTIME else array)
 
 
 def wrap(value: Any, key: Key | None = None) -> Tensor:

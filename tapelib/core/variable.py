@@ -12,7 +12,8 @@ from tapelib.core.chain import current, hushed, notice
 from tapelib.core.keys import Key
 from tapelib.core.opaque import Opaque
 from tapelib.core.operands import as_operand, describe
-from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.placement import RUNTIME, Placed, key_for
+from tapelib.core.tensor import Tensor, shown, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
 
 
@@ -36,9 +37,10 @@ class Variable(Tensor):
     _updating = threading.RLock()
 
     def __init__(self, value: Any, trainable: bool = True, name: str | None = None) -> None:
-        self._value = np.array(_plain(value, "tl.Variable(...)"))[()]
+        value = _plain(value, "tl.Variable(...)")
+        self._value = RUNTIME[0].first_value(value) if RUNTIME else np.array(value)[()]
         # All snapshots share this key, which is why their gradients add up.
-        self._key = Key(self.shape, self.dtype)
+        self._key = key_for(self._value)
         self._view = None
         self.trainable = trainable
         self.name = name
@@ -80,17 +82,17 @@ class Variable(Tensor):
                 tracer.update_variable(self, combine, given)
             return self
         with self._updating, hushed():
-            updated = np.array(combine(self._value, given), self.dtype)[()]
+            if RUNTIME and RUNTIME[0].is_needed([self, wrap(given)]):
+                updated = RUNTIME[0].next_value(self._value, combine, given)
+            else:
+                updated = np.array(combine(self._value, given), self.dtype)[()]
             if not any(handler.assign_variable(self, updated) for handler in current().handlers):
                 self._value = updated
         return self
 
     def __repr__(self) -> str:
         # Looking at a variable, in a debugger say, is not a read that a tape should notice.
-        prefix = "Variable("
-        text = np.array2string(np.asarray(self._value), separator=", ", prefix=prefix)
-        name = "" if self.name is None else f", name={self.name!r}"
-        return f"{prefix}{text}, dtype={self.dtype}{name})"
+        return shown("Variable", self._value, "" if self.name is None else f", name={self.name!r}")
 
     def __hash__(self) -> int:
         return id(self)
@@ -112,6 +114,8 @@ def _plain(value: Any, use: str, tracer: Any = None) -> Any:
     tensor = operand._read()
     conversions.report_cut(tensor._key, use)
     value = tensor._value
+    if isinstance(value, Placed):
+        return value
     # A value from around the trace is taken in by the tracer. One of a batch inside it is not.
     if tracer and isinstance(value, Opaque):
         return (

@@ -4,6 +4,7 @@ The rule takes the states in reverse order from the binomial schedule. It record
 time, and a single walk goes on through them all, so the shares of the inputs add up in place.
 """
 
+import operator
 from array import array
 from typing import Any
 
@@ -21,6 +22,7 @@ from tapelib.core.keys import LARGE, Key
 from tapelib.core.op import Array, Saved
 from tapelib.core.opaque import Opaque, contents
 from tapelib.core.operands import as_tensor
+from tapelib.core.placement import RUNTIME
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import StateError
@@ -63,7 +65,9 @@ class CheckpointedScan(Checkpoint):
         if index == 1:
             self.opening = first.usage()
             # The short cuts do not share the work on a large array among threads.
-            first.short_cuts = all(getattr(leaf, "size", 1) < LARGE for leaf in state)
+            first.short_cuts = not RUNTIME and all(
+                getattr(leaf, "size", 1) < LARGE for leaf in state
+            )
         tracked = [
             position
             for position, leaf in enumerate(state)
@@ -94,7 +98,8 @@ class CheckpointedScan(Checkpoint):
         token = DIFFERENTIATING_RULE.set(())
         try:
             with np.errstate(all="ignore"):
-                return chain.run(lambda: _Reversal(self, gradients).run())
+                run = RUNTIME[0].following if RUNTIME else operator.call
+                return chain.run(run, lambda: _Reversal(self, gradients).run())
         finally:
             DIFFERENTIATING_RULE.reset(token)
 

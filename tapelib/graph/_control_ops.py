@@ -12,6 +12,7 @@ import numpy as np
 from tapelib.autodiff.jacobians import zeros_like
 from tapelib.core.op import Array, Params
 from tapelib.core.operands import as_tensor
+from tapelib.core.placement import THIS_THREAD
 from tapelib.core.tensor import Tensor
 from tapelib.graph._composite import (
     Composite,
@@ -123,8 +124,10 @@ class _While(Control):
         carried = len(bodies[1].outputs)
         (goes_on, _), (advance, owned) = compiled(bodies[0]), compiled(bodies[1], carried)
         state: Sequence[Array] = owning(values[:carried], owned)
-        shared = values[carried:]
+        shared, cancellation = values[carried:], THIS_THREAD.cancellation
         while goes_on(*state, *shared)[0]:
+            if cancellation:
+                cancellation.check()
             state = advance(*state, *shared)
         return state
 

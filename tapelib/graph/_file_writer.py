@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tapelib import nest
 from tapelib.autodiff.body_scope import name_of
 from tapelib.core.op import Op, Params
-from tapelib.core.opaque import Opaque
+from tapelib.core.opaque import is_hidden, revealed
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.core.storage import Window
 from tapelib.core.variable import Variable
@@ -193,7 +193,8 @@ def _without_captured_tensors(body: Body, interface: Interface) -> Body:
     kept, constants = list(parameters[:first]), []
     for node, tensor in zip(parameters[first:], interface.captured, strict=True):
         value = tensor._value
-        require(not isinstance(value, Opaque), "it uses a value of a trace or a vmap around it")
+        require(not is_hidden(value), "it uses a value of a trace, a vmap or a parallel device")
+        value = revealed(value)
         if isinstance(tensor, Variable):
             kept.append(node)
         else:

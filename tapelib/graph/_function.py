@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import operator
 import re
 import threading
 import types
@@ -12,13 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapelib import nest
+from tapelib import monitoring, nest
 from tapelib.autodiff.fast_paths import QUIET
 from tapelib.core.chain import current
 from tapelib.core.op import Array
 from tapelib.core.operands import as_tensor, is_numeric
+from tapelib.core.placement import RUNTIME
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.graph import _optimizer
 from tapelib.graph._calls import Hole
 from tapelib.graph._custom_rules import orders_of_rules
@@ -39,6 +41,10 @@ class RetracingWarning(UserWarning):
     """A function is traced again so often that `tl.function` makes it slower, not faster."""
 
 
+class NotForGraphs(StateError):
+    """Work among devices was met in a trace. A call of the function runs its Python instead."""
+
+
 class _Trace(NamedTuple):
     graph: Graph
     # False if it holds a value of this call alone.
@@ -55,6 +61,7 @@ class Function:
         self._traces: dict[Any, _Trace] = {}
         self._last_used: dict[Any, int] = {}
         self._shortcuts: dict[Any, tuple[Any, ...]] = {}
+        self._among_devices: dict[Any, str] = {}
         self._tracing = threading.RLock()
         self._calls = 0
         self._traced_at: collections.deque[int] | None = collections.deque(maxlen=_MANY_TRACES)
@@ -72,14 +79,23 @@ class Function:
         if chain.monitor is not None:
             return self._in_python(args, kwargs)
         observed = bool(chain.handlers) and chain.observed()
-        trace, arrays = self._find(args, kwargs, observed)
-        if trace.most_recorders < (len(chain.active_recorders()) if observed else 0):
+        if RUNTIME and (each := RUNTIME[0].if_ragged((args, kwargs))):
+            return each.call_elsewhere(self, (args, kwargs), None)
+        try:
+            trace, arrays = self._find(args, kwargs, observed)
+        except NotForGraphs:
+            if chain.tracer is not None:
+                raise
+            trace = None
+        if trace is None or trace.most_recorders < (
+            len(chain.active_recorders()) if observed else 0
+        ):
             return self._in_python(args, kwargs)
         graph = trace.graph
         results = graph._run(arrays, observed)
         # The next call with plain arrays like these can go straight to the program.
         is_simple = trace.reusable and graph._program and not (kwargs or graph._interface.captured)
-        if is_simple and (key := layouts(args)) is not None:
+        if is_simple and (key := layouts(args)) and all(map(operator.is_, args, arrays)):
             if len(self._shortcuts) >= _MOST_SHORTCUTS:
                 self._shortcuts.clear()
             self._shortcuts[key] = graph._program, graph._fill, graph._guards, trace.generation
@@ -112,7 +128,15 @@ class Function:
         return trace
 
     def _add(self, signature: Any, args: Any, kwargs: Any, arrays: list[Array]) -> _Trace:
-        trace = _trace(self._f, (args, kwargs), arrays, self._flags, self._back_end)
+        if signature in self._among_devices:
+            raise NotForGraphs(self._among_devices[signature])
+        monitoring.TRACES.cell().increment()
+        try:
+            trace = _trace(self._f, (args, kwargs), arrays, self._flags, self._back_end)
+        except NotForGraphs as error:
+            if len(self._among_devices) < _MOST_GRAPHS:
+                self._among_devices[signature] = str(error)
+            raise
         self._shortcuts.clear()
         if trace.reusable:
             self._traces[signature], self._last_used[signature] = trace, self._calls

@@ -15,6 +15,7 @@ from tapelib.core.chain import check_confinement, current
 from tapelib.core.dot import Dot
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS, as_array, describe
+from tapelib.core.placement import RUNTIME
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
@@ -28,6 +29,7 @@ from tapelib.graph._whole import Call, can_stay_whole
 from tapelib.graph.ir import Body, Node, type_of
 from tapelib.nest import Nest
 from tapelib.ops.inference import ArrayType
+from tapelib.transforms.calling import export
 
 
 class Interface(NamedTuple):
@@ -159,6 +161,10 @@ class Graph:
         captured = self._interface.captured
         if observed:
             return self._observed(arrays, prefix, device)
+        if RUNTIME and RUNTIME[0].is_needed([*arrays, *captured]):
+            plain, count = not any(isinstance(x, Tensor) for x in arrays), len(self.output_types)
+            found = self._observed(arrays, prefix, device)
+            return [export(y, plain and number < count) for number, y in enumerate(found)]
         if self._program is None:
             self._program = lowered(self._traced, self._flags, self._back_end)
         plain = True

@@ -8,6 +8,7 @@ import numpy as np
 
 from tapelib import nest
 from tapelib.core.op import Array
+from tapelib.core.opaque import is_hidden
 from tapelib.core.operands import (
     PYTHON_SCALARS,
     SCALARS,
@@ -17,7 +18,6 @@ from tapelib.core.operands import (
     describe,
     is_inexact,
     is_numeric,
-    is_opaque,
 )
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError
@@ -74,7 +74,7 @@ def predicate(value: Any, name: str) -> bool | Tensor:
             f"{name} must be a single boolean, but is {describe(value)}. Reduce it with np.any "
             "or np.all, or choose element by element with np.where."
         )
-    if not is_opaque(value):
+    if not (isinstance(value, Tensor) and is_hidden(value._read()._value)):
         return bool(value)
     scalar = shapes.reshape(value, ()) if value.shape else value
     return as_tensor(scalar) if scalar.dtype == bool else scalar != 0

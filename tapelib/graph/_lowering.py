@@ -17,6 +17,7 @@ from tapelib.graph._numpy_backend import Program
 from tapelib.graph._optimizer import optimise
 from tapelib.graph._sweep import has_trait
 from tapelib.graph.ir import Body, Node
+from tapelib.monitoring import COMPILATIONS
 from tapelib.ops import blocks
 from tapelib.ops.inference import ArrayType
 from tapelib.ops.rules import Elementwise
@@ -48,6 +49,7 @@ def check_back_end(name: str) -> None:
 
 def lowered(body: Body, flags: Any, back_end: str) -> Program:
     """A function from the body's parameters to its results, which the caller owns."""
+    COMPILATIONS.cell(back_end).increment()
     # A back end makes many objects that all live on, and Python would search them again and again.
     collecting = gc.isenabled()
     gc.disable()

@@ -12,6 +12,7 @@ from tapelib.core.chain import Chain, current
 from tapelib.core.dispatch import dispatch, unpack
 from tapelib.core.keys import BORROWED, Key, Keys
 from tapelib.core.op import Op, Params, Values
+from tapelib.core.placement import RUNTIME
 from tapelib.core.tensor import Tensor, wrap
 
 _new = object.__new__
@@ -55,6 +56,8 @@ class Advance(Replaying):
     short_cuts = False
 
     def unary(self, op: Op, x: Any, params: Params) -> Tensor:
+        if RUNTIME:
+            return super().unary(op, x, params)
         out = _new(Tensor)
         a = x._value if type(x) is Tensor and x._view is None else unpack(x)[0]
         out._value = op.kernel(a, *params) if params else op.kernel(a)

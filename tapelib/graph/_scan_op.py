@@ -11,6 +11,7 @@ import numpy as np
 
 from tapelib.autodiff.jacobians import zeros_like
 from tapelib.core.op import Array, Params
+from tapelib.core.placement import THIS_THREAD
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError
 from tapelib.graph._composite import (
@@ -49,7 +50,10 @@ class _Scan(Control):
         advance, owned = compiled(body, carried)
         ys = [np.empty((length, *y.shape), y.dtype) for y in body.output_types[carried:]]
         state: Sequence[Array] = owning(init, owned)
+        cancellation = THIS_THREAD.cancellation
         for number, row in enumerate(zip(*xs, strict=True) if xs else (() for _ in range(length))):
+            if cancellation:
+                cancellation.check()
             state = advance(*state, *row, *shared)
             if ys:
                 for column, y in zip(ys, state[carried:], strict=True):

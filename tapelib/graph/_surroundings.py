@@ -86,6 +86,12 @@ def _some_leaves(item: Any, depth: int = 3) -> list[Any]:
     return [leaf for part in parts for leaf in _some_leaves(part, depth - 1)]
 
 
+def _is_fleeting(array: Any) -> bool:
+    """Whether it is a value of one trace or one batch."""
+    value = getattr(array, "_value", None)
+    return isinstance(value, Opaque) and value.owner is not None
+
+
 def _is_wanted(tensor: Tensor) -> bool:
     return is_tracked(tensor._key) or (
         tensor._view is not None and is_tracked(tensor._view.storage.buffer._key)
@@ -112,7 +118,7 @@ class Surroundings:
 
     def notice(self, array: Any) -> None:
         earlier = self._seen.get(id(array))
-        if (earlier and earlier() is array) or isinstance(getattr(array, "_value", 0), Opaque):
+        if (earlier and earlier() is array) or _is_fleeting(array):
             return
         self._seen[id(array)] = reference = weakref.ref(array)
         owner = array
@@ -155,7 +161,7 @@ class Surroundings:
             key = array._key if id(array._key) in parameters else None
             value = array._value if array._view is None else None
             guards.tensors.append(_Seen(weakref.ref(array), value, _writes(array), key))
-        return None if lost or any(isinstance(t._value, Opaque) for t in captured) else guards
+        return None if lost or any(map(_is_fleeting, captured)) else guards
 
 
 class Writes:

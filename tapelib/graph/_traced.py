@@ -15,6 +15,7 @@ from tapelib.core.frames import user_line
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.opaque import HiddenValueError, Opaque, is_array
 from tapelib.core.operands import PYTHON_SCALARS
+from tapelib.core.placement import Placed
 from tapelib.core.storage import memory_order
 from tapelib.errors import StateError
 from tapelib.ops.batching import broadcasting_rule
@@ -103,7 +104,7 @@ class Traced(Opaque):
 
 
 def order_of(value: Any) -> Order:
-    if type(value) is Traced:
+    if type(value) is Traced or isinstance(value, Placed):
         return value.order
     if len(getattr(value, "shape", ())) < 2:
         return None

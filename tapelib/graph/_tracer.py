@@ -22,6 +22,7 @@ from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.opaque import HiddenValueError, Opaque, OpenIndex, gives_scalar
 from tapelib.core.operands import PYTHON_SCALARS, as_tensor
 from tapelib.core.overrides import OPERATIONS
+from tapelib.core.placement import SCOPE
 from tapelib.core.snapshots import snapshot
 from tapelib.core.storage import Storage
 from tapelib.core.tensor import Tensor, wrap
@@ -101,6 +102,7 @@ class Tracer(Interceptor):
         self.examples: dict[int, Array] = {}
         self._evaluated = 0
         self._writes = Writes()
+        self._device_outside: str | None = parent._device_outside if parent else _device_asked_for()
 
     # Running a function
 
@@ -221,6 +223,8 @@ class Tracer(Interceptor):
         self, op: Op, inputs: Sequence[int], params: Params, types: Sequence[ArrayType]
     ) -> tuple[int, ...]:
         prefix, original, device = self._importing
+        if (asked := _device_asked_for()) != self._device_outside:
+            device = asked
         name = op.name.lstrip("_")
         if original is not None:
             name, device = original.name if original.op is op else name, original.device or device
@@ -263,7 +267,7 @@ class Tracer(Interceptor):
         if type(value) is Traced and value.owner is self:
             return value.id
         if self.is_unknown(value, key):
-            if isinstance(value, Opaque) and value.owner.finished:
+            if isinstance(value, Opaque) and value.has_escaped:
                 value.refuse("use")
             place = (id(value), key.id if key else -1)
             if place not in self.captures:
@@ -341,6 +345,11 @@ class Tracer(Interceptor):
 
     def call_elsewhere(self, function: Any, arguments: Any, error: Exception | None) -> Any:
         return OPERATIONS["trace_call"](self, function, arguments, error)
+
+
+def _device_asked_for() -> str | None:
+    scope = SCOPE.get()
+    return scope and scope.device and scope.device.name
 
 
 def example_of(value: Any) -> Any:

@@ -92,6 +92,7 @@ class Call(Op):
     def __init__(self, body: Body, flags: Any, back_end: str) -> None:
         super().__init__("call", Kernel(body, flags, back_end))
         self.body = body
+        self.infer = lambda operands, params: body.output_types
         nodes = [node for node in body.all_nodes() if node.inputs]
         self.custom = any(node.op is CUSTOM for node in nodes)
         self._has_open_loop = any(node.op.name == "while_loop" for node in nodes)

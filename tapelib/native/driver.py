@@ -7,6 +7,7 @@ raises, it returns at once, and ctypes finds the exception.
 import ctypes
 from collections.abc import Iterator, Sequence
 
+from tapelib.core.placement import THIS_THREAD
 from tapelib.native.callbacks import callback
 from tapelib.native.code import Code
 from tapelib.native.evaluation import Evaluation
@@ -40,8 +41,15 @@ _LEAST_WORK_WITHOUT_GIL = 1 << 15
 # About a tenth of a second of scalar code.
 _WORK_BETWEEN_SIGNALS = 1 << 27
 
-# Python handles signals, such as Ctrl-C, whenever it runs any code.
-_LOOK_FOR_SIGNALS = InPython("signals", lambda: (), ())
+
+def _stop_if_asked() -> tuple[()]:
+    """Python handles signals, such as Ctrl-C, whenever it runs any code."""
+    if THIS_THREAD.cancellation:
+        THIS_THREAD.cancellation.check()
+    return ()
+
+
+_LOOK_FOR_SIGNALS = InPython("signals", _stop_if_asked, ())
 
 
 def write_driver(module: Module, steps: list[Step], array_count: int) -> int:

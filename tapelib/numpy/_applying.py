@@ -14,7 +14,7 @@ from tapelib.core.op import Array
 from tapelib.core.opaque import HiddenValueError
 from tapelib.core.operands import NUMERIC, as_array, as_tensor, holds_tensor, is_inexact
 from tapelib.core.storage import layout_of
-from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.tensor import Tensor, new_tensor
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._arguments import created, flattened, ordered_like, plain, stored_as, tracked
 from tapelib.numpy._creation import array
@@ -90,7 +90,7 @@ def piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Ar
             f"with {count} condition(s), either {count} or {count + 1} functions are expected"
         )
     result = np.zeros_like(x)
-    result = result if isinstance(result, Tensor) else wrap(result)
+    result = result if isinstance(result, Tensor) else new_tensor(result)
     for chosen, piece in zip([*conditions, ~conditions.any(0)], funclist, strict=False):
         if not callable(piece):
             write(result, chosen, piece)

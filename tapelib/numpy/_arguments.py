@@ -9,7 +9,7 @@ from tapelib.core.conversions import is_tracked
 from tapelib.core.op import Array
 from tapelib.core.operands import INEXACT, PYTHON_SCALARS, holds_tensor
 from tapelib.core.storage import layout_of
-from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.tensor import Tensor, new_tensor
 from tapelib.ops import shapes, views
 from tapelib.ops.casting import astype
 
@@ -51,7 +51,7 @@ def stored_as(value: Array, dtype: np.dtype[Any]) -> Array:
     """
     if value.dtype == dtype:
         return value
-    holder = wrap(np.empty(value.shape, dtype))
+    holder = new_tensor(np.empty(value.shape, dtype))
     views.setitem(holder, ..., value)
     return holder
 
@@ -59,7 +59,7 @@ def stored_as(value: Array, dtype: np.dtype[Any]) -> Array:
 def created(array: NDArray[Any]) -> Array:
     """A new array as the user gets it: floats as a Tensor, which tracked values can go into."""
     fits = type(array) is np.ndarray and array.dtype.kind in INEXACT and array.dtype.isnative
-    return wrap(array) if fits else array
+    return new_tensor(array) if fits else array
 
 
 def flattened(a: Array) -> Array:

@@ -19,7 +19,8 @@ from tapelib.core.op import Array
 from tapelib.core.opaque import is_scalar
 from tapelib.core.operands import as_array
 from tapelib.core.overrides import load
-from tapelib.core.tensor import CPU, Tensor, check_device, wrap
+from tapelib.core.placement import CPU, RUNTIME, runtime
+from tapelib.core.tensor import Tensor, is_default_device, new_tensor
 from tapelib.ops import shapes
 
 __array_api_version__ = np.__array_api_version__
@@ -52,19 +53,23 @@ _FFT = "fft fftn fftshift hfft ifft ifftn ifftshift ihfft irfft irfftn rfft rfft
 
 def _tensor_if_array(value: Any) -> Any:
     if isinstance(value, (np.ndarray, np.generic)):
-        return wrap(as_array(np.array(value)))
+        return new_tensor(as_array(np.array(value)))
     # The standard has no scalars, and libraries assign to the 0-d result of a reduction.
     if type(value) is Tensor and is_scalar(value._value):
         return shapes.copy(value, "C")
     return value
 
 
+def _check_device(name: Any) -> None:
+    if name is not None and not is_default_device(name):
+        runtime().scope_for(name)
+
+
 def _standard(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def conforming(*args: Any, device: Any = None, **kwargs: Any) -> Any:
-        if device is not None:
-            check_device(device)
-        return nest.map_leaves(_tensor_if_array, function(*args, **kwargs))
+        result = nest.map_leaves(_tensor_if_array, function(*args, **kwargs))
+        return result if device is None else result.to_device(device)
 
     return conforming
 
@@ -132,14 +137,14 @@ class __array_namespace_info__:
         return CPU
 
     def devices(self) -> list[str]:
-        return [CPU]
+        return load("runtime").Context.current().devices() if RUNTIME else [CPU]
 
     def default_dtypes(self, *, device: Any = None) -> Any:
-        check_device(device or CPU)
+        _check_device(device)
         return self._numpy.default_dtypes()
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> Any:
-        check_device(device or CPU)
+        _check_device(device)
         return self._numpy.dtypes(kind=kind)
 
 

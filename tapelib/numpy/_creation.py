@@ -18,7 +18,7 @@ from tapelib.core.opaque import is_scalar
 from tapelib.core.operands import NUMERIC, as_array, holds_tensor
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.core.storage import layout_of
-from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.tensor import Tensor, new_tensor
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._arguments import converted, created, plain, tracked
 from tapelib.numpy._declare import DERIVATIVE_FREE, composite, derivative_free, unsupported, write
@@ -61,7 +61,7 @@ def _filled(target: NDArray[Any], fill_value: Any) -> Array:
     if target.dtype.kind not in NUMERIC:
         target[...] = array(fill_value, target.dtype)
         return target
-    result = wrap(as_array(target))
+    result = new_tensor(as_array(target))
     write(result, ..., fill_value)
     return result
 
@@ -163,7 +163,7 @@ def _adopted(result: NDArray[Any], copy: Any) -> Array:
         return created(result)
     if copy is False:
         raise InvalidValueError("A Tensor cannot share the memory of a plain array: allow a copy.")
-    return wrap(result.copy("K"))
+    return new_tensor(result.copy("K"))
 
 
 def _in_order(a: Tensor, order: Any) -> bool:

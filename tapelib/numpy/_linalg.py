@@ -8,7 +8,7 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array, is_inexact
-from tapelib.core.tensor import wrap
+from tapelib.core.tensor import new_tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.numpy._declare import composite
 from tapelib.ops import determinant, linalg, shapes
@@ -85,7 +85,7 @@ def matrix_power(a: Any, n: Any) -> Array:
     except TypeError:
         raise InvalidTypeError(f"The exponent must be an integer, not {n!r}.") from None
     if n == 0:
-        return wrap(np.broadcast_to(np.eye(a.shape[-1], dtype=a.dtype), a.shape).copy())
+        return new_tensor(np.broadcast_to(np.eye(a.shape[-1], dtype=a.dtype), a.shape).copy())
     result = base = a if n > 0 else linalg.inverse(a)
     for digit in f"{abs(n):b}"[1:]:
         result = result @ result

@@ -15,7 +15,7 @@ import numpy as np
 from tapelib import nest
 from tapelib.core.operands import INEXACT, holds_tensor
 from tapelib.core.overrides import FUNCTIONS, UFUNCS
-from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.tensor import Tensor, new_tensor, wrap
 
 # By NumPy's object: what stands in its place, where NumPy offers no hook at all (`np.r_`).
 REPLACEMENTS: list[tuple[Any, Any]] = []
@@ -80,7 +80,7 @@ def as_tensors(result: Any, arguments: tuple[Any, ...]) -> Any:
             return array
         if not array.flags.writeable or not array.dtype.isnative:
             return array
-        return array if _is_borrowed(array, arguments) else wrap(array)
+        return array if _is_borrowed(array, arguments) else new_tensor(array)
 
     return nest.map_leaves(convert, result)
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
-from tapelib.core.tensor import wrap
+from tapelib.core.tensor import new_tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.numpy._arguments import converted, ordered_like, plain, stored_as
 from tapelib.numpy._declare import composite
@@ -147,7 +147,7 @@ def _widths(pad_width: Any, ndim: int) -> list[list[int]]:
 
 def _by_function(array: Array, widths: Any, function: Any, options: dict[str, Any]) -> Array:
     padded: Array = pad(array, widths)
-    padded = wrap(padded) if isinstance(padded, np.ndarray) else padded
+    padded = new_tensor(padded) if isinstance(padded, np.ndarray) else padded
     for axis, pair in enumerate(widths):
         lines = np.moveaxis(padded, axis, -1)
         for index in np.ndindex(lines.shape[:-1]):

@@ -17,6 +17,7 @@ import numpy as np
 from tapelib.core.keys import LARGE, Shape
 from tapelib.core.op import Array
 from tapelib.core.operands import SCALARS
+from tapelib.core.placement import THIS_THREAD
 
 # Smaller blocks would suit the cache better, but the threads would then queue for the GIL.
 _BLOCK = 1 << 16
@@ -64,7 +65,7 @@ def by_blocks(compute: Callable[[slice], dict[Any, Array]], shape: Shape) -> dic
 
 
 def _run_on_all_threads(work: Callable[[], None]) -> None:
-    if not _workers_taken.acquire(blocking=False):
+    if THIS_THREAD.is_one_core or not _workers_taken.acquire(blocking=False):
         work()
         return
     errors: list[BaseException] = []

@@ -43,7 +43,7 @@ def as_index(parts: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def refuse_open_mask(index: Any) -> None:
     for part in index if type(index) is OpenIndex else ():
-        if isinstance(part, Opaque) and part.dtype.kind == "b":
+        if isinstance(part, Opaque) and part.owner is not None and part.dtype.kind == "b":
             part.refuse("select with")
 
 

@@ -6,6 +6,7 @@ nothing else holds its memory. Small reads are copied, to keep it that way. A la
 the memory instead, and the copy that the next write must then make costs no more than that read.
 """
 
+import operator
 import threading
 from typing import Any
 
@@ -18,6 +19,7 @@ from tapelib.core.op import Array
 from tapelib.core.opaque import OpenIndex, is_array
 from tapelib.core.operands import PYTHON_SCALARS, as_operand, describe
 from tapelib.core.overrides import OPERATIONS, UFUNCS
+from tapelib.core.placement import RUNTIME
 from tapelib.core.storage import Storage, View, view_of
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
@@ -96,6 +98,8 @@ def read_only(x: Array) -> Array:
 def getitem(x: Tensor, index: Any) -> Array:
     if TRACES:
         _tell_tracer(x)
+    if RUNTIME and (each := RUNTIME[0].if_ragged((x, index))):
+        return each.call_elsewhere(operator.getitem, ((x, index), {}), None)
     basic = type(index) is slice or type(index) is int
     if not basic:
         index, basic = normalise_index(index)
@@ -160,7 +164,9 @@ def write_with(
         if isinstance(value, Tensor):
             # This read may share the buffer's memory, so it has to precede the look at `exclusive`.
             value = value._read()
-        storage.buffer = op(value, settled_buffer(storage), place.window, index, storage.exclusive)
+        buffer = settled_buffer(storage)
+        is_lent = RUNTIME and id(buffer._value) in RUNTIME[0].LENT
+        storage.buffer = op(value, buffer, place.window, index, storage.exclusive and not is_lent)
         storage.exclusive = True
         storage.version += 1
         storage.writes += 1

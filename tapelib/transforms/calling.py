@@ -20,6 +20,7 @@ from tapelib.core.operands import (
     is_inexact,
     is_numeric,
 )
+from tapelib.core.placement import RUNTIME, key_for
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.nest import Nest
@@ -70,14 +71,14 @@ class Inputs:
         # Under a recorder even plain arguments give tensors: the function may close over some.
         self.plain = not current().observed()
         for leaf in nest.leaves(primals):
-            if type(leaf) is np.ndarray and leaf.dtype.kind in INEXACT:
+            if type(leaf) is np.ndarray and leaf.dtype.kind in INEXACT and not RUNTIME:
                 value, key = leaf.copy("K"), None
             else:
                 self.plain &= not isinstance(leaf, Tensor)
                 tensor = self._convert(leaf)
                 value, key = tensor._value, tensor._key
             self.values.append(value)
-            self.keys.append(key or Key(value.shape, value.dtype))
+            self.keys.append(key or key_for(value))
 
     def _convert(self, leaf: Any) -> Tensor:
         try:
@@ -188,7 +189,7 @@ def holds_no_tensor(given: Nest) -> bool:
 
 def export(leaf: Any, plain: bool) -> Any:
     """A result as the caller gets it: if `plain`, as a NumPy array or scalar of its own."""
-    if not (plain and isinstance(leaf, Tensor)):
+    if not (plain and isinstance(leaf, Tensor)) or (RUNTIME and RUNTIME[0].has_components(leaf)):
         return leaf
     refuse_captured(leaf)
     value = leaf._peek()
@@ -202,7 +203,14 @@ def export_gradients(gradients: list[Tensor], plain: bool) -> list[Any]:
     results, taken = [], set()
     for gradient in gradients:
         value = gradient._value
-        if value.ndim and value.base is None and value.flags.carray and id(value) not in taken:
+        if (
+            type(value) is np.ndarray
+            and value.ndim
+            and value.base is None
+            and value.flags.carray
+            and id(value) not in taken
+            and not (RUNTIME and id(value) in RUNTIME[0].LENT)
+        ):
             taken.add(id(value))
             results.append(value)
         else:

@@ -11,6 +11,7 @@ from tapelib import nest
 from tapelib.autodiff.batcher import Batcher
 from tapelib.core.chain import current
 from tapelib.core.conversions import surface_refusal
+from tapelib.core.opaque import Opaque
 from tapelib.core.operands import SCALARS, as_tensor, describe, is_numeric
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
@@ -37,7 +38,7 @@ def vmap(f: Callable[..., Any], in_axes: Nest = 0, out_axes: Nest = 0) -> Callab
 
     @functools.wraps(f, updated=())
     def batched(*args: Any, **kwargs: Any) -> Any:
-        args = _with_arrays_for_lists(args, in_axes)
+        args = with_arrays_for_lists(args, in_axes)
         leaves = nest.leaves(args)
         plain = (
             holds_no_tensor([*leaves, kwargs] if kwargs else leaves) and not current().observed()
@@ -80,7 +81,7 @@ def _is_table(node: Nest) -> bool:
     )
 
 
-def _with_arrays_for_lists(args: tuple[Any, ...], in_axes: Nest) -> tuple[Any, ...]:
+def with_arrays_for_lists(args: tuple[Any, ...], in_axes: Nest) -> tuple[Any, ...]:
     """Numbers have no axis to map over, so a list of them can only be meant as an array."""
     per_argument = isinstance(in_axes, (tuple, list)) and len(in_axes) == len(args)
     return tuple(
@@ -159,7 +160,9 @@ def _exported(results: list[Tensor], axes: list[int | None]) -> list[Any]:
     """No tensor of the user's shares the memory of a batch, so that need not be copied."""
     arrays, taken = [], set()
     for result, axis in zip(results, axes, strict=True):
-        value = result._peek()
+        if isinstance(value := result._read()._value, Opaque):
+            arrays.append(export(result, True))
+            continue
         root = value if value.base is None else value.base
         whole = axis is not None and value.flags.carray and getattr(root, "size", 0) == value.size
         arrays.append(value if whole and id(root) not in taken else export(result, True))

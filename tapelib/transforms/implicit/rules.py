@@ -19,7 +19,7 @@ from tapelib.core.dispatch import apply, unpack
 from tapelib.core.elsewhere import interceptor_for
 from tapelib.core.keys import Key
 from tapelib.core.op import OUT, Array, Op, Pull, Saved
-from tapelib.core.opaque import Opaque
+from tapelib.core.opaque import is_hidden
 from tapelib.core.operands import as_tensor, describe
 from tapelib.core.tensor import Tensor
 from tapelib.errors import CaptureError, ConversionError, InvalidTypeError, StateError
@@ -112,7 +112,7 @@ class _Sealed(StandIn):
         for leaf in nest.leaves(result):
             if isinstance(leaf, Tensor):
                 self.meet(*unpack(leaf))
-                if isinstance(leaf._value, Opaque):
+                if is_hidden(leaf._value):
                     raise self._batch_error()
         return result
 

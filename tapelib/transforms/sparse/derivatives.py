@@ -9,7 +9,8 @@ import numpy as np
 
 from tapelib.core.chain import EMPTY, current
 from tapelib.core.keys import lineage
-from tapelib.core.operands import NUMERIC, describe, is_opaque
+from tapelib.core.opaque import is_hidden
+from tapelib.core.operands import NUMERIC, describe
 from tapelib.core.tensor import Tensor
 from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, StateError
 from tapelib.transforms.calling import ArgNums, Inputs, Selection, outputs_from
@@ -90,7 +91,9 @@ def _scipy_sparse() -> Any:
 def _refuse_observed(outputs: list[Tensor]) -> None:
     keys = [key for output in outputs for key in lineage(output._key)]
     recorders = current().active_recorders()
-    if any(map(is_opaque, outputs)) or any(r.tracks(key) for r in recorders for key in keys):
+    if any(is_hidden(y._value) for y in outputs) or any(
+        r.tracks(key) for r in recorders for key in keys
+    ):
         raise ConversionError(
             "A sparse Jacobian or Hessian is a SciPy array, which can carry neither a derivative "
             "nor a batch, but this one depends on a Tensor that an enclosing tape, accumulator or "

@@ -94,7 +94,7 @@ class Linearisation:
     def _joined(self, parts: list[Tensor | None], likes: Sequence[Key], count: int) -> Numbers:
         shapes = [(count, math.prod(like.shape)) for like in likes]
         tables = [
-            np.zeros(shape, self.dtype) if part is None else part._value.reshape(shape)
+            np.zeros(shape, self.dtype) if part is None else part._peek().reshape(shape)
             for part, shape in zip(parts, shapes, strict=True)
         ]
         table = tables[0] if len(tables) == 1 else np.concatenate(tables, axis=1)

@@ -1,0 +1,200 @@
+"""Metrics, and readers of them. `tapelib.runtime` has the public names."""
+
+import bisect
+import itertools
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tapelib.errors import InvalidTypeError, InvalidValueError
+
+Labels = tuple[str, ...]
+
+_METRICS: dict[str, "_Metric"] = {}
+# Re-entrant, since a finalizer that updates a metric may run in the middle of an update.
+_LOCK = threading.RLock()
+
+
+class _Cell:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class _Metric:
+    def __init__(self, name: str, labels: Sequence[str], start: Any, cell: type[_Cell]) -> None:
+        self.name, self.labels = name, (labels,) if isinstance(labels, str) else tuple(labels)
+        self._start, self._new_cell = start, cell
+        self._cells: dict[Labels, Any] = {}
+        if _METRICS.setdefault(name, self) is not self:
+            raise InvalidValueError(f"There is already a metric named {name!r}.")
+
+    def _cell(self, labels: Labels) -> Any:
+        if len(labels) != len(self.labels):
+            raise InvalidValueError(
+                f"{self.name} has the labels {list(self.labels)}, but got {len(labels)} value(s)."
+            )
+        return self._cells.get(labels) or self._cells.setdefault(
+            labels, self._new_cell(self._start)
+        )
+
+
+class CounterCell(_Cell):
+    def increment(self, amount: float = 1) -> None:
+        if not amount >= 0:
+            raise InvalidValueError(f"A counter only goes up, not by {amount}. Use a Gauge.")
+        with _LOCK:
+            self.value += amount
+
+
+class Counter(_Metric):
+    """A count that only goes up, with one cell for each combination of values of its `labels`.
+
+    >>> steps = tl.runtime.Counter("/example/steps", ["phase"])
+    >>> steps.cell("train").increment(2)
+    >>> steps.cell("train").value, steps.cell("test").value
+    (2, 0)
+    """
+
+    def __init__(self, name: str, labels: Sequence[str] = ()) -> None:
+        super().__init__(name, labels, 0, CounterCell)
+
+    def cell(self, *labels: str) -> CounterCell:
+        """The cell, which has a `value` and `increment(amount=1)`."""
+        return self._cell(labels)
+
+
+class GaugeCell(_Cell):
+    def set(self, value: Any) -> None:
+        kind, plain = type(self.value), value.item() if hasattr(value, "item") else value
+        if type(plain) is not kind:
+            raise InvalidTypeError(f"This gauge holds {kind.__name__} values, not {value!r}.")
+        self.value = plain
+
+
+class Gauge(_Metric):
+    """A present value of one `kind`: int, str or bool. It starts as 0, "" or False.
+
+    >>> phase = tl.runtime.Gauge("/example/phase", kind=str)
+    >>> phase.cell().set("warm-up")
+    >>> phase.cell().value
+    'warm-up'
+    """
+
+    def __init__(self, name: str, labels: Sequence[str] = (), kind: type = int) -> None:
+        if kind not in (int, str, bool):
+            raise InvalidValueError(f"The kind of a gauge is int, str or bool, not {kind!r}.")
+        super().__init__(name, labels, kind(), GaugeCell)
+
+    def cell(self, *labels: str) -> GaugeCell:
+        """The cell, which has a `value` and `set(value)`."""
+        return self._cell(labels)
+
+
+class Histogram(NamedTuple):
+    limits: tuple[float, ...]
+    # Bucket i counts the samples from limit i - 1 up to but without limit i. The last is for
+    # those from the last limit on.
+    buckets: tuple[int, ...]
+    count: int = 0  # type: ignore[assignment]
+    sum: float = 0.0
+    sum_of_squares: float = 0.0
+    min: float = math.inf
+    max: float = -math.inf
+
+    def __sub__(self, earlier: "Histogram") -> "Histogram":
+        """What has been added since. The extremes are still those of all the samples."""
+        return self._replace(
+            buckets=tuple(a - b for a, b in zip(self.buckets, earlier.buckets, strict=True)),
+            count=self.count - earlier.count,
+            sum=self.sum - earlier.sum,
+            sum_of_squares=self.sum_of_squares - earlier.sum_of_squares,
+        )
+
+
+class SamplerCell(_Cell):
+    def add(self, sample: float) -> None:
+        if math.isnan(sample := float(sample)):
+            raise InvalidValueError("A sampler has no bucket for NaN.")
+        with _LOCK:
+            limits, buckets, count, total, squares, least, most = self.value
+            place = bisect.bisect_right(limits, sample)
+            self.value = Histogram(
+                limits,
+                (*buckets[:place], buckets[place] + 1, *buckets[place + 1 :]),
+                count + 1,
+                total + sample,
+                squares + sample * sample,
+                min(least, sample),
+                max(most, sample),
+            )
+
+
+class Sampler(_Metric):
+    """A histogram between rising `limits`, with a bucket for overflow. A boundary value goes up.
+
+    >>> seconds = tl.runtime.Sampler("/example/seconds", tl.runtime.Sampler.exponential(1, 2, 3))
+    >>> seconds.cell().add(2.0)
+    >>> seconds.cell().value.buckets
+    (0, 0, 1, 0)
+    """
+
+    def __init__(self, name: str, limits: Sequence[float], labels: Sequence[str] = ()) -> None:
+        limits = tuple(map(float, limits))
+        if not all(low < high for low, high in itertools.pairwise((-math.inf, *limits))):
+            raise InvalidValueError(f"The limits of a sampler must rise, unlike {limits}.")
+        super().__init__(name, labels, Histogram(limits, (0,) * (len(limits) + 1)), SamplerCell)
+
+    @staticmethod
+    def exponential(scale: float, growth: float, count: int) -> list[float]:
+        """The limits `scale * growth**i`, for each i below `count`."""
+        if not (scale > 0 and growth > 1 and count > 0):
+            raise InvalidValueError("Exponential limits need scale > 0, growth > 1 and count > 0.")
+        return [scale * growth**i for i in range(count)]
+
+    def cell(self, *labels: str) -> SamplerCell:
+        """The cell, which has `add(sample)` and a `value`.
+
+        That has a `count`, `sum`, `sum_of_squares`, `min`, `max`, `limits` and `buckets`.
+        """
+        return self._cell(labels)
+
+
+class Reader:
+    """Reads the metric of this name, counting from now.
+
+    >>> traces = tl.runtime.Reader("/tapelib/traces")
+    >>> _ = tl.function(np.sin)(1.0)
+    >>> traces.read(), traces.delta(), traces.delta()
+    (1, 1, 0)
+    """
+
+    def __init__(self, name: str) -> None:
+        if name not in _METRICS:
+            raise InvalidValueError(f"There is no metric {name!r}. There are: {sorted(_METRICS)}.")
+        self._metric = _METRICS[name]
+        self._first = {labels: cell.value for labels, cell in self._metric._cells.copy().items()}
+        self._latest = dict(self._first)
+
+    def read(self, *labels: str) -> Any:
+        """A gauge's value, or the change in any other metric since this reader was made."""
+        metric = self._metric
+        value = metric._cell(labels).value
+        return value if type(metric) is Gauge else value - self._first.get(labels, metric._start)
+
+    def delta(self, *labels: str) -> Any:
+        """The change in a cell since the last `delta` of it."""
+        metric = self._metric
+        if isinstance(metric._start, (str, bool)):
+            raise InvalidTypeError(f"{metric.name} holds no number, so it has no delta. Use read.")
+        with _LOCK:
+            value = metric._cell(labels).value
+            before, self._latest[labels] = self._latest.get(labels, metric._start), value
+        return value - before
+
+
+TRACES = Counter("/tapelib/traces")
+COMPILATIONS = Counter("/tapelib/compilations", ["back_end"])
+COPIES = Counter("/tapelib/device_copies", ["source", "destination"])
+COPIED_BYTES = Counter("/tapelib/device_copy_bytes", ["source", "destination"])
+QUEUE_DEPTH = Gauge("/tapelib/async_queue_depth")

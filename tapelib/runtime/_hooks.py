@@ -1,0 +1,125 @@
+"""All that the rest of tapelib calls in the runtime, by way of `core.placement.RUNTIME`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tapelib import nest
+from tapelib.autodiff.fast_paths import PLACED_TYPES
+from tapelib.core.chain import EMPTY, current
+from tapelib.core.elsewhere import call_on_tensors
+from tapelib.core.op import Array
+from tapelib.core.operands import as_tensor
+from tapelib.core.placement import Placed, placed_in
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.ops.casting import astype
+from tapelib.runtime._backward import arrived, backward_on, devices_in, filled, following
+from tapelib.runtime._context import device_named
+from tapelib.runtime._moves import home_of, is_parallel, moved
+from tapelib.runtime._parallel import RAGGED, ParallelDevice, own_tensor, refuse_in_trace
+from tapelib.runtime._placement import is_concerned, is_ragged, place_and_dispatch
+from tapelib.runtime._scope import Changed, current_scope
+from tapelib.runtime._values import LENT, DeviceValue, copy_on, device_of, or_else
+
+__all__ = [
+    "LENT",
+    "arrived",
+    "backward_on",
+    "devices_in",
+    "filled",
+    "following",
+    "is_concerned",
+    "place_and_dispatch",
+]
+
+PLACED_TYPES.add(DeviceValue)
+
+
+def scope_for(name: Any) -> Changed:
+    return Changed(device=None if name is None else device_named(name))
+
+
+def to_device(x: Tensor, name: Any) -> Tensor:
+    device, tensor = device_named(name), own_tensor(x)
+    if current().tracer is not None:
+        if is_parallel(device):
+            refuse_in_trace("A copy to a parallel device")
+        with Changed(device=device):
+            return tensor.copy(order="K")
+    if home_of(tensor._value) is device:
+        return x if type(x) is Tensor else tensor
+    return moved(tensor, device)
+
+
+def created(value: Array) -> Array:
+    """A new value, on the device of the scope. A parallel device takes it as it is."""
+    device = current_scope().device
+    if device is None or is_parallel(device) or current().tracer is not None:
+        return value
+    return copy_on(device, value)
+
+
+def is_needed(arrays: list[Any]) -> bool:
+    """Whether a call on these has to go through `dispatch`."""
+    return not current_scope().is_plain or any(
+        isinstance(x, Tensor) and isinstance(x._value, Placed) for x in arrays
+    )
+
+
+def has_components(x: Tensor) -> bool:
+    return isinstance(x._value, Placed) and x._value.hidden
+
+
+# Variables
+
+
+def first_value(value: Array) -> Array:
+    """A variable is on the device of the scope, or else where its first value is."""
+    if not isinstance(value, Placed):
+        value = np.array(value)[()]
+    elif not value.scalar and value.shape == ():
+        value = _on_own_device(value, lambda: wrap(value)[()])
+    device = current_scope().device
+    return value if device is None or current().tracer else copy_on(device, value)
+
+
+def next_value(old: Array, combine: Callable[[Any, Any], Any], given: Array) -> Array:
+    """If a pending assignment fails or is discarded, the variable has its old value."""
+
+    def compute() -> Tensor:
+        new = given if isinstance(given, Placed) else as_tensor(given)._value
+        result = astype(combine(wrap(old), wrap(new)), old.dtype)
+        return result if result.shape else result[()]
+
+    return or_else(_on_own_device(old, compute), old)
+
+
+def _on_own_device(value: Array, compute: Callable[[], Tensor]) -> Array:
+    return EMPTY.run(current_scope()._replace(device=device_of(value)).run, compute)._value
+
+
+# Calls that cannot be made on a parallel tensor as a whole
+
+
+class _Components:
+    def __init__(self, device: ParallelDevice) -> None:
+        self.device = device
+
+    def call_elsewhere(self, function: Any, arguments: Any, error: Exception | None) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return call_on_tensors(function, args, kwargs)
+
+        return self.device._call(call, arguments[0], arguments[1], frozen=True)
+
+
+def components_for(values: list[Any]) -> _Components | None:
+    homes = (home_of(value) for value in values)
+    return next((_Components(home) for home in homes if isinstance(home, ParallelDevice)), None)
+
+
+def if_ragged(arguments: Any) -> _Components | None:
+    if not RAGGED:
+        return None
+    values = [leaf._value for leaf in nest.leaves(arguments) if isinstance(leaf, Tensor)]
+    return components_for([placed_in(value) for value in values if is_ragged(value)])

@@ -1,0 +1,102 @@
+"""The scope: all that the `with` blocks around an op say about where and how it runs."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+
+from tapelib.core.chain import CURRENT, Handler, current
+from tapelib.core.placement import SCOPE, runtime
+from tapelib.errors import StateError
+
+if TYPE_CHECKING:
+    from tapelib.runtime._cancellation import CancellationManager
+    from tapelib.runtime._context import Context
+    from tapelib.runtime._devices import CustomDevice
+
+Result = TypeVar("Result")
+
+
+class Scope(NamedTuple):
+    context: Context
+    # None runs ops at once, in the calling thread.
+    executor: Any = None
+    policy: str = "silent"
+    device: CustomDevice | None = None
+    cancellation: CancellationManager | None = None
+    # Set in a backward pass, whose ops run where their operands are. It may have an executor for
+    # each device, so that they work side by side.
+    lanes: dict[CustomDevice, Any] | None = None
+    # On a component of a parallel device: the team, and this component's number in it.
+    member: tuple[Any, int] | None = None
+    step_id: Any = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether an op on ordinary tensors runs as it would without the runtime."""
+        return not (self.executor or self.device or self.cancellation or self.lanes)
+
+    def run(self, function: Callable[..., Result], *args: Any) -> Result:
+        token = SCOPE.set(self)
+        try:
+            return function(*args)
+        finally:
+            SCOPE.reset(token)
+
+
+# That of the default context, and then of each that is entered. A thread starts with the last.
+AMBIENT: list[Scope] = []
+
+
+def current_scope() -> Scope:
+    return SCOPE.get() or AMBIENT[-1]
+
+
+class NoShortCuts(Handler):
+    """Does nothing. With it in the chain no recorder is alone, so every op reaches `dispatch`."""
+
+
+# For each block that is open in this thread: who opened it, the scope outside, and its handler.
+_OPEN: contextvars.ContextVar[tuple[tuple[Any, Scope | None, Handler], ...]] = (
+    contextvars.ContextVar("tapelib.open_scopes", default=())
+)
+
+
+class Scoped:
+    """A context manager that changes the scope. It can be nested, and used by several threads."""
+
+    def _inside(self, outside: Scope) -> Scope:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        runtime()
+        inside, handler = self._inside(current_scope()), NoShortCuts()
+        _OPEN.set((*_OPEN.get(), (self, SCOPE.get(), handler)))
+        SCOPE.set(inside)
+        if not inside.is_plain:
+            CURRENT.set(current().extended([handler]))
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        blocks = _OPEN.get()
+        if not blocks or blocks[-1][0] is not self:
+            raise StateError(
+                "The blocks of devices, executors and contexts must end in the thread that began "
+                "them, innermost first."
+            )
+        _, outside, handler = blocks[-1]
+        _OPEN.set(blocks[:-1])
+        SCOPE.set(outside)
+        CURRENT.set(current().without(handler))
+
+
+class Changed(Scoped):
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+
+    def _inside(self, outside: Scope) -> Scope:
+        return outside._replace(**self._changes)
