@@ -214,7 +214,9 @@ def test_indexing_follows_numpy(data, shape, other_shape, value_shape):
 
 
 def test_every_op_of_numpy_and_scipy_is_registered_with_a_rule():
-    elsewhere = ("tapelib.autodiff", "tapelib.transforms", "tapelib.graph", "tapelib.debug")
+    elsewhere = tuple(
+        f"tapelib.{p}" for p in ("autodiff", "transforms", "graph", "debug", "runtime")
+    )
     for op in [x for x in gc.get_objects() if issubclass(type(x), Op) and not x.custom]:
         if not (getattr(op.kernel, "__module__", None) or "").startswith(elsewhere):
             assert op_named(op.name) is op

@@ -25,8 +25,8 @@ def test_devices():
     for name in (CPU, "CPU:0", "cpu"):
         assert_gradient(lambda x, name=name: x.to_device(name) ** 2, 3.0, 6.0)
         assert xp.zeros(2, device=name).device == CPU
-    for refused in (lambda: x.to_device("GPU:0"), lambda: xp.ones(2, device="GPU:0")):
-        with pytest.raises(InvalidValueError, match="no device 'GPU:0'"):
+    for refused in (lambda: x.to_device("TPU:0"), lambda: xp.ones(2, device="TPU:0")):
+        with pytest.raises(InvalidValueError, match=r"no device .*TPU:0"):
             refused()
 
 

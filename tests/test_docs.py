@@ -34,6 +34,11 @@ def test_docstring(name):
     assert run(getattr(tl, name).__doc__, name, {"tl": tl, "np": np}), "it needs an example"
 
 
+@pytest.mark.parametrize("name", tl.runtime.__all__)
+def test_runtime_docstring(name):
+    run(getattr(tl.runtime, name).__doc__, name, {"tl": tl, "np": np})
+
+
 def test_the_coverage_page_lists_the_whole_registry():
     script = runpy.run_path(str(ROOT / "docs" / "coverage_table.py"))
     lines = script["PAGE"].read_text(encoding="utf-8").splitlines()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+import tapelib as tl
 from tests.numerical import assert_close, numerical_gradient
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -70,3 +71,33 @@ def test_sparse_newton(tmp_path, capsys):
     below, at, above = (example["newton"](heating).max() for heating in (4.999, 5.0, 5.001))
     assert_close([centre, slope, influence], [at, *[(above - below) / 2e-3] * 2], 1e-7)
     assert_close(curvature, (above - 2 * at + below) / 1e-6, 1e-6)
+
+
+def test_batch_norm_digits(capsys):
+    example = load("batch_norm_digits")
+    example["main"]("3")
+    *losses, [accuracy] = map(numbers, capsys.readouterr().out.splitlines())
+    assert losses[-1][0] < 0.05 and accuracy > 0.9
+
+    images, labels = example["load_digits"](return_X_y=True)
+    params, data = example["first_params"](), (images[:101], labels[:101])
+
+    def on_the_whole_batch(first):
+        h = data[0] @ first
+        h = h - h.mean(axis=0)
+        h = h / np.sqrt(np.mean(h * h, axis=0) + 1e-5)
+        z = np.where(h.real > 0, h, 0) @ params["last"]
+        return np.sum(np.log(np.sum(np.exp(z), axis=1)) - z[np.arange(101), data[1]])
+
+    with tl.runtime.Context(cpu_devices=3) as context:
+        loss = tl.runtime.data_parallel(example["cross_entropy"], context.devices())
+        found = tl.grad(loss)(params, *data)["first"]
+    # A complex step, since a real one would cross the kinks.
+    for direction in np.random.default_rng(0).normal(size=(5, *found.shape)):
+        slope = on_the_whole_batch(params["first"] + 1e-20j * direction).imag / 1e-20
+        assert_close(np.sum(found * direction), slope, 1e-10)
+
+
+def test_counting_device(capsys):
+    load("counting_device")["main"]()
+    assert re.search(rf"tanh +3 calls +{3 * 50 * 20 * 8} bytes", capsys.readouterr().out)

@@ -129,8 +129,11 @@ def test_matrices_stay_well_conditioned_while_they_shrink():
     def promise(a):
         assert np.linalg.cond(a.numpy()) <= 10
 
-    found = simplest(ts.well_conditioned_matrices(), promise, lambda a: np.linalg.det(a) < 0)
-    assert found.tolist() == [[-1]]
+    def reflects(a):
+        return np.linalg.det(a) < 0
+
+    assert reflects(simplest(ts.well_conditioned_matrices(3), promise, reflects))
+    assert simplest(ts.well_conditioned_matrices(1), promise, reflects).tolist() == [[-1]]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])

@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike
 
 from tapelib.core.dispatch import apply
 from tapelib.core.op import Array, Op
+from tapelib.core.opaque import is_array
 from tapelib.core.operands import INEXACT, NUMERIC, as_array, as_tensor, holds_tensor, is_opaque
 from tapelib.core.overrides import OPERATIONS
 from tapelib.core.tensor import Tensor, wrap
@@ -53,9 +54,10 @@ def from_nested(items: Any) -> Array:
 
 def copy_in(value: Any, dtype: DTypeLike | None) -> Tensor:
     """A tensor of its own with the contents of `value`. A 0-d value becomes a scalar."""
-    if dtype is not None and not holds_tensor(value):
-        value = np.asarray(value, dtype)
-    tensor = as_tensor(value)
+    is_plain = not holds_tensor(value)
+    tensor = as_tensor(np.asarray(value, dtype) if is_plain and dtype is not None else value)
+    if is_plain and (tensor.ndim or not is_array(tensor._value)):
+        return tensor
     if tensor._key is None and not is_opaque(tensor) and (dtype is None or tensor.dtype == dtype):
         return tensor if tensor.ndim else wrap(tensor._value[()])
     copy = astype(tensor, tensor.dtype if dtype is None else dtype)
