@@ -9,6 +9,7 @@ __all__ = [
     "CancelledError",
     "CaptureError",
     "ConversionError",
+    "DeviceLostError",
     "InvalidTypeError",
     "InvalidValueError",
     "NoRuleError",
@@ -53,6 +54,10 @@ class NumericsError(TapelibError, FloatingPointError):
 
 class PlacementError(TapelibError, ValueError):
     """A tensor is on a device from which it cannot, or may not, be copied to where it is needed."""
+
+
+class DeviceLostError(TapelibError, RuntimeError):
+    """A remote worker has died, with values that cannot be computed again."""
 
 
 class CancelledError(TapelibError, concurrent.futures.CancelledError):

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tapelib as tl
+from tapelib.core.placement import RUNTIME
 from tapelib.errors import StateError
 from tapelib.graph._revolve import backward_states
 
@@ -34,6 +35,7 @@ def test_the_schedule_is_optimal_within_its_slots(slots):
 
 
 def test_the_first_pass_is_part_of_the_schedule():
+    RUNTIME.clear()  # With devices in use, the first pass keeps nothing.
     calls = []
 
     def step(x, _):

@@ -101,3 +101,12 @@ def test_batch_norm_digits(capsys):
 def test_counting_device(capsys):
     load("counting_device")["main"]()
     assert re.search(rf"tanh +3 calls +{3 * 50 * 20 * 8} bytes", capsys.readouterr().out)
+
+
+def test_cluster_fit(capsys):
+    load("cluster_fit")["main"](rows=40_000)
+    *rows, last = capsys.readouterr().out.splitlines()
+    assert len(rows) == 5
+    for estimate, error, truth in (map(float, re.findall(r"-?\d+\.\d+", row)) for row in rows):
+        assert abs(estimate - truth) < 4 * error < 0.05
+    assert "2 workers" in last

@@ -57,7 +57,7 @@ def user_lines(most: int = 8) -> list[Line]:
     return lines
 
 
-def note_lines(error: BaseException, lines: Sequence[Line]) -> BaseException:
+def note_lines(error: BaseException, lines: Sequence[Line | str]) -> BaseException:
     """Say in an error where its op was issued, unless it comes from an earlier op and says so."""
     title = "The op was issued at (innermost line first):"
     if lines and not any(note.startswith(title) for note in getattr(error, "__notes__", ())):

@@ -88,6 +88,8 @@ class Call(Op):
 
     differentiable = several_outputs = selective = True
     kernel: Kernel
+    # So many of its results, at the end, are only for a tape to save.
+    residual_count = 0
 
     def __init__(self, body: Body, flags: Any, back_end: str) -> None:
         super().__init__("call", Kernel(body, flags, back_end))
@@ -169,6 +171,7 @@ class Call(Op):
         predicates = deciding_predicates(self.body)
         body, derivative = _derivatives.with_loops_ahead(self.body, derivative)
         op = self._of(_derivatives.with_residuals(body, derivative, predicates))
+        op.residual_count = len(op.body.outputs) - len(self.body.outputs)
         if predicates:
             op._on_path = functools.lru_cache(
                 functools.partial(sources_on_path, op.body, predicates)

@@ -3,6 +3,7 @@
 from tapelib.monitoring import Counter, Gauge, Reader, Sampler
 from tapelib.runtime._cancellation import CancellationManager
 from tapelib.runtime._collectives import all_gather, all_reduce
+from tapelib.runtime._connect import connect
 from tapelib.runtime._context import Context, placement_policy, register_device
 from tapelib.runtime._data_parallel import data_parallel
 from tapelib.runtime._devices import CustomDevice, Operation
@@ -25,6 +26,7 @@ __all__ = [
     "Sampler",
     "all_gather",
     "all_reduce",
+    "connect",
     "data_parallel",
     "pack",
     "placement_policy",

@@ -140,12 +140,13 @@ def on_cancel(callback: Callable[[], Any]) -> Iterator[None]:
         manager.try_deregister_callback(token)
 
 
-def wait_for(future: Future[Any]) -> None:
-    """Until the future is done, or else raise because the scope's work is cancelled."""
+def wait_for(future: Future[Any], seconds: float | None = None) -> bool:
+    """True once the future is done, and False after so long. Raises if the scope is cancelled."""
     if not future.done():
         woken = threading.Event()
         future.add_done_callback(lambda _: woken.set())
         with on_cancel(woken.set):
-            woken.wait()
-        if not future.done():
+            is_woken = woken.wait(seconds)
+        if is_woken and not future.done():
             raise cancelled()
+    return future.done()

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tapelib.core.frames import Line
 from tapelib.core.op import Op, Params
+from tapelib.core.operands import as_operand
 from tapelib.graph.ir import Node
 from tapelib.ops.inference import ArrayType
 from tapelib.runtime._names import LOCAL
@@ -104,6 +105,18 @@ class CustomDevice:
     _closed = False
     # Whether an op may overwrite an array that tapelib knows to be dead.
     _writes_in_place = False
+
+    def _has_failed(self, handle: Any) -> bool:
+        """For a device that works in the background, as are the next."""
+        return False
+
+    def _or_else(self, handle: Any, fallback: Any) -> Any:
+        """A handle that becomes the fallback if it fails."""
+        return handle
+
+    def _copy_chunks(self, array: Any) -> Any:
+        """`copy_on` for a Dask array."""
+        return self.copy_on(np.array(as_operand(array.compute()), array.dtype))
 
 
 class Cpu(CustomDevice):

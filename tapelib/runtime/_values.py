@@ -96,8 +96,12 @@ class DeviceValue(Placed):
 
     @property
     def has_failed(self) -> bool:
-        future = self._future
-        return future is not None and future.done() and type(future.result()) is Failure
+        if self._future is None:
+            return self.device._has_failed(self._handle)
+        if not self._future.done():
+            return False
+        outcome = self._future.result()
+        return type(outcome) is Failure or self.device._has_failed(outcome[self._handle])
 
     @property
     def hidden(self) -> bool:  # type: ignore[override]
@@ -192,6 +196,15 @@ def mirrors_of(value: Array) -> dict[Any, Any]:
     return mirrors
 
 
+def is_sound(mirror: Array | None) -> bool:
+    return mirror is not None and not (type(mirror) is DeviceValue and mirror.has_failed)
+
+
+def count_copy(source: str, destination: str, like: Any) -> None:
+    COPIES.cell(source, destination).increment()
+    COPIED_BYTES.cell(source, destination).increment(math.prod(like.shape) * like.dtype.itemsize)
+
+
 def copy_on(device: CustomDevice, value: Array, at_once: bool = False) -> Array:
     """The value on `device`: itself, a mirror that was made before, or a new one."""
     source = device_of(value)
@@ -202,8 +215,7 @@ def copy_on(device: CustomDevice, value: Array, at_once: bool = False) -> Array:
     if type(value) is DeviceValue and value.hidden:
         value.refuse(f"copy to {device.name}")
     mirrors, is_free = mirrors_of(value), type(source) is Cpu and type(device) is Cpu
-    mirror = mirrors.get(device)
-    if mirror is not None and not (type(mirror) is DeviceValue and mirror.has_failed):
+    if is_sound(mirror := mirrors.get(device)):
         return handle_of(mirror) if at_once and device is HOST else mirror
 
     is_ready = type(value) is not DeviceValue or value.is_ready
@@ -231,8 +243,7 @@ def _copied(device: CustomDevice, value: Array) -> list[Any]:
         array = np.asarray(source.copy_off(handle))
         array = array if type(device) is Cpu else array.copy(order="K")
         handle = device.copy_on(array if is_array(value) else array[()])
-    COPIES.cell(source.name, device.name).increment()
-    COPIED_BYTES.cell(source.name, device.name).increment(value.size * value.dtype.itemsize)
+    count_copy(source.name, device.name, value)
     return [handle]
 
 
@@ -246,7 +257,11 @@ def executor_for(device: CustomDevice, is_quick: bool) -> Any:
 
 def or_else(value: Array, fallback: Array) -> Array:
     """A pending value that becomes the fallback if it fails."""
-    if type(value) is not DeviceValue or value._future is None:
+    if type(value) is not DeviceValue:
+        return value
+    if value._future is None:
+        if type(fallback) is DeviceValue and fallback._future is None and not value.hidden:
+            value._handle = value.device._or_else(value._handle, fallback._handle)
         return value
     future, position = Future[Any](), value._handle
 
