@@ -17,7 +17,7 @@ def connect(client: Any) -> list[str]:
     workers that have joined since; the others keep their names. The client stays yours to close.
 
     >>> from distributed import Client
-    >>> local = dict(n_workers=1, processes=False, host="127.0.0.1", dashboard_address=None)
+    >>> local = dict(n_workers=1, host="127.0.0.1", dashboard_address=None)
     >>> with Client(**local) as client, tl.runtime.Context():
     ...     [worker] = tl.runtime.connect(client)
     ...     print(worker, (2 * tl.constant([1.0]).to_device(worker)).numpy())
