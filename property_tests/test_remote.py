@@ -3,9 +3,7 @@
 import zlib
 
 import numpy as np
-import pytest
 from hypothesis import given
-from hypothesis import strategies as st
 
 import tapelib as tl
 from property_tests.budget import share
@@ -20,33 +18,37 @@ from tests.cluster import local_cluster
 from tests.devices import on_host
 
 
-@pytest.fixture(scope="module")
-def client():
-    with local_cluster() as client:
-        yield client
+def some_programs():
+    """Drawn beforehand: Dask uses `random`, and Hypothesis would blame a strategy for that."""
+    found = []
+
+    @share(0.03)
+    @given(ts.programs(branches=False, max_statements=6))
+    def collect(program):
+        found.append(program)
+
+    collect()
+    return found
 
 
-def test_every_op_and_its_rules(client):
-    random = np.random.default_rng(0)
+def test_ops_programs_and_their_derivatives():
+    programs, random = some_programs(), np.random.default_rng(0)
     # A task takes milliseconds, so the quick profile takes a few primitives.
-    for name in TABLE if IS_DEEP else [n for n in REGISTRY if zlib.crc32(n.encode()) % 16 == 0]:
-        for case in some_cases(name, "float64")[:1] if name in TABLE else ():
-            f = with_derivatives(case, random)
-            expected = f(*case.inputs)
-            with runtime.Context(), tl.device(runtime.connect(client)[0]):
-                assert_same(on_host(f(*map(as_tensor, case.inputs))), expected)
-
-
-@share(0.02)
-@given(program=ts.programs(branches=False, max_statements=6), is_traced=st.booleans())
-def test_programs(client, program, is_traced):
-    x = program.input
-    expected = program.variables(x.copy("K")), derivatives(program, x)
-    f = tl.function(program) if is_traced else program
-    with runtime.Context():
+    few = [name for name in TABLE if name in REGISTRY and zlib.crc32(name.encode()) % 16 == 0]
+    with local_cluster() as client, runtime.Context():
         first, second = runtime.connect(client)
-        with tl.device(first):
-            there = as_tensor(x)
-        with tl.device(second):
-            found = program.variables(np.copy(there)), derivatives(f, there)
-        assert_same(on_host(found), expected, 1e-8)
+        for name in TABLE if IS_DEEP else few:
+            for case in some_cases(name, "float64")[:1]:
+                f = with_derivatives(case, random)
+                expected = f(*case.inputs)
+                with tl.device(first):
+                    assert_same(on_host(f(*map(as_tensor, case.inputs))), expected)
+
+        for number, program in enumerate(programs):
+            x, f = program.input, tl.function(program) if number % 2 else program
+            expected = program.variables(x.copy("K")), derivatives(program, x)
+            with tl.device(first):
+                there = as_tensor(x)
+            with tl.device(second):
+                found = program.variables(np.copy(there)), derivatives(f, there)
+            assert_same(on_host(found), expected, 1e-8)
