@@ -54,10 +54,15 @@ def lowered(body: Body, flags: Any, back_end: str) -> Program:
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return _BACK_ENDS[back_end](optimise(_without_rules(body), flags))
+        return _BACK_ENDS[back_end](for_values(body, flags))
     finally:
         if collecting:
             gc.enable()
+
+
+def for_values(body: Body, flags: Any) -> Body:
+    """The body as a back end or a device is to run it."""
+    return optimise(_without_rules(body), flags)
 
 
 def _without_rules(body: Body) -> Body:
