@@ -143,7 +143,7 @@ def _add_windows(windows: Array, axis: int) -> Array:
     *shape, width = windows.shape
     count = shape[axis]
     shape[axis] += width - 1
-    total = np.zeros(shape, windows.dtype)
+    total = np.zeros(shape, windows.dtype, like=windows)
     # Entry j of window i goes to i + j, so the loop can run over whichever there are fewer of.
     if count < width:
         windows, count, width = windows.swapaxes(axis, -1), width, count

@@ -53,7 +53,7 @@ def _overlapping(x: Array, y: Array) -> Array:
 def _where_zero_wins(x: Array, y: Array, start: int, stop: int) -> Array:
     # Slicing the full convolution would cost n² for the few taps of a filter on n samples.
     short, long = sorted((x, y), key=len)
-    padded = np.zeros(stop - start + len(short) - 1, long.dtype)
+    padded = np.zeros(stop - start + len(short) - 1, long.dtype, like=long)
     padded[len(short) - 1 - start :][: len(long)] = long
     result = _overlapping(padded, short)
     return sum_of_products(_overlapping, padded, short) if has_nan(result) else result

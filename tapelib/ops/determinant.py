@@ -45,7 +45,7 @@ def _cofactors_of_diagonal(s: Array, directions: Array) -> Array:
     count, size = directions.shape[-3:-1]
     rows = range(count + 1)
     weights = _products_without(s, count + 1)
-    result = np.zeros((*s.shape, size), directions.dtype)
+    result = np.zeros((*s.shape, size), directions.dtype, like=s)
     for columns in itertools.permutations(rows):
         sign = (-1) ** sum(left > right for left, right in itertools.combinations(columns, 2))
         factors: list[Array] = [weights, [..., *rows]]

@@ -2,6 +2,7 @@
 
 NumPy factorises every matrix by LU. These split a triangular one into blocks instead, so that
 nearly all the work is in matrix products. They take raw arrays, in stacks like NumPy's.
+The arrays of a GPU are not split: there one large call is quicker than many small ones.
 """
 
 import numpy as np
@@ -14,7 +15,7 @@ BLOCK = 40
 
 def solve(a: Array, b: Array) -> Array:
     """`np.linalg.solve`, by substitution if `a` is one large triangular matrix."""
-    size = len(a) if a.ndim == 2 else 0
+    size = len(a) if a.ndim == 2 and type(a) is np.ndarray else 0
     if size > 2 * BLOCK and a.shape == (size, size) and b.shape[-2] == size:
         if a[0, -1] == 0 and _is_lower(a):
             return _solve_lower(a, b)
@@ -57,7 +58,8 @@ def inverse_or_nan(a: Array) -> Array:
 
 def likely_covariance_inverse(a: Array) -> Array:
     """`inverse_or_nan`, in half the time if `a` is one large positive definite matrix."""
-    if a.ndim == 2 and len(a) > 2 * BLOCK and np.array_equal(a, a.T.conj()):
+    is_large = a.ndim == 2 and len(a) > 2 * BLOCK and type(a) is np.ndarray
+    if is_large and np.array_equal(a, a.T.conj()):
         try:
             whitener = lower_inverse(np.linalg.cholesky(a))
         except np.linalg.LinAlgError:
@@ -68,7 +70,7 @@ def likely_covariance_inverse(a: Array) -> Array:
 
 def lower_inverse(a: Array) -> Array:
     size = a.shape[-1]
-    if size <= 8:
+    if size <= 8 or type(a) is not np.ndarray:
         # Transposed, the matrix is upper triangular, so LU exchanges no rows and keeps the zeros.
         return inverse_or_nan(a.mT).mT
     # The two diagonal blocks are inverted as one stack, so the calls number log(size), not size.

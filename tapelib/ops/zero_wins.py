@@ -13,6 +13,7 @@ import numpy as np
 
 from tapelib.core.dispatch import entry_point
 from tapelib.core.op import Array
+from tapelib.core.operands import SCALARS
 from tapelib.core.tensor import Tensor
 from tapelib.ops.rules import Elementwise, Reciprocal, conjugate
 from tapelib.ops.table import NONZERO, REALS, broadcasting, enter
@@ -25,7 +26,7 @@ in_haste = IN_HASTE.get
 def has_nan(array: Array) -> bool:
     """`np.isnan(array).any()` for a raw array, several times as fast."""
     if type(array) is not np.ndarray:
-        return array != array
+        return array != array if type(array) in SCALARS else bool((array != array).any())
     # Both argmax and min stop at a NaN. The first starts sooner, and the second never copies.
     found = (
         array.item(array.argmax())
@@ -82,7 +83,6 @@ def sum_of_products(contract: Callable[[Any, Any], Any], a: Array, b: Array) -> 
 
     This is many times slower than `contract`: call it once the plain result has shown a NaN.
     """
-    a, b = np.asarray(a), np.asarray(b)
     clean = contract(np.where(np.isfinite(a), a, 0), np.where(np.isfinite(b), b, 0))
 
     def meetings(a_flags: Array, b_flags: Array) -> Array:
