@@ -13,6 +13,7 @@ from tapelib.core.placement import runtime
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.runtime._devices import CustomDevice, cpu
 from tapelib.runtime._executor import Executor
+from tapelib.runtime._gpu import gpu
 from tapelib.runtime._names import LOCAL, full_name
 from tapelib.runtime._scope import AMBIENT, Changed, Scope, Scoped, current_scope
 
@@ -20,7 +21,7 @@ _POLICIES = ["explicit", "warn", "silent", "silent_for_int32"]
 _registering = threading.RLock()
 
 # By the type of device: makes the local one of this number, when it is first named.
-BUILT_IN: dict[str, Callable[[int], CustomDevice]] = {}
+BUILT_IN: dict[str, Callable[[int], CustomDevice]] = {"GPU": gpu}
 
 
 def _checked_policy(policy: Any) -> str:

@@ -1,0 +1,21 @@
+"""`GPU:n`, a custom device on CuPy.
+
+Ops keep the kernels that were written for NumPy. Those get a `CardArray`, which gives NumPy's
+result or declines, and an op that is declined runs on the host. So special cases and errors are
+written only once. Read `device.py` first, and then `array.py`.
+"""
+
+import importlib
+
+from tapelib.runtime._devices import CustomDevice
+
+
+def gpu(number: int) -> CustomDevice:
+    """The rest of this package needs CuPy, and is not imported before a GPU is named."""
+    try:
+        importlib.import_module("cupy")
+    except ImportError as error:
+        raise ImportError(
+            f"GPU:{number} needs CuPy. Install the extra `gpu`: in a clone, pip install '.[gpu]'."
+        ) from error
+    return importlib.import_module(f"{__name__}.device").card(number)
