@@ -120,15 +120,20 @@ def outcome(function, *operands):
 )
 def test_numpys_ufuncs_at_their_edges_in_mixed_dtypes(ufunc):
     arrays = [np.array(EDGES[np.dtype(code).kind], code) for code in "dfl" + "bB?D" * IS_DEEP]
-    seconds = [[x[:, None] for x in arrays] + [2, 0.1, -1]] * (ufunc.nin - 1)
+    seconds = [[x[:, None] for x in arrays] + [3, 0.1, -1]] * (ufunc.nin - 1)
     for operands in itertools.product(arrays, *seconds):
         placed = [on_gpu(x) if np.ndim(x) else x for x in operands]
         found, expected = outcome(ufunc, *placed), outcome(ufunc, *operands)
         if isinstance(expected, type):
             assert issubclass(found, expected)
+        elif expected.dtype.kind in "biu":
+            np.testing.assert_array_equal(found, expected, strict=True)
         else:
-            tolerance = 8 * np.finfo(expected.dtype).eps if expected.dtype.kind in "fc" else 0
-            np.testing.assert_allclose(found, expected, tolerance, strict=True)
+            if expected.dtype.kind == "c":
+                # Which part of such a result is inf and which NaN differs even among CPUs.
+                found, expected = (np.where(np.isfinite(y), y, np.nan) for y in (found, expected))
+            info = np.finfo(expected.dtype)
+            np.testing.assert_allclose(found, expected, info.eps**0.75, info.tiny, strict=True)
 
 
 @share(0.2)

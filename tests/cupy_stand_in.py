@@ -7,6 +7,7 @@ one that is not NumPy's.
 
 import contextlib
 import functools
+import itertools
 import threading
 import types
 
@@ -132,12 +133,16 @@ class ndarray:
         if not any(type(part) is ndarray for part in parts):
             # With an ellipsis even one element is a view.
             return (*parts, *[...] * (... not in parts)), True
-        spare = self.ndim - sum(part is not None and part is not ... for part in parts)
+        are_flags = [type(part) is ndarray and part.dtype == bool for part in parts]
+        assert not any(part.ndim for part in itertools.compress(parts, are_flags))
+        counts = [not (x is None or x is ... or f) for x, f in zip(parts, are_flags, strict=True)]
         axis = 0
-        for place, part in enumerate(parts):
+        for place, (part, count) in enumerate(zip(parts, counts, strict=True)):
             if type(part) is ndarray:
-                parts[place] = _operand(part) % max(1, self.shape[axis])
-            axis += spare if part is ... else part is not None
+                parts[place] = (
+                    _operand(part) % max(1, self.shape[axis]) if count else _operand(part)
+                )
+            axis += self.ndim - sum(counts) if part is ... else count
         return tuple(parts), False
 
     def __getitem__(self, index):
@@ -245,6 +250,7 @@ _OTHERWISE = {
     "log1p": lambda x: np.log(1 + x) if np.iscomplexobj(x) else np.log1p(x),
     "expm1": lambda x: np.exp(x) - 1 if np.iscomplexobj(x) else np.expm1(x),
     "power": _power,
+    "reciprocal": lambda x: _divide(1, x),
     "remainder": _remainder,
 }
 _UFUNCS = {name: _OTHERWISE.get(name, getattr(np, name)) for name in WITH_COMPLEX_LOOPS + _REAL}

@@ -237,6 +237,7 @@ WIDE_RANGE = np.array([1e20, 1.0, 1.0, 3.0, 1e-20, 2e-20])
     ("function", "x"),
     [
         (lambda x: np.copysign(1.0, x), np.float64(-0.0)),
+        (lambda x: (1 + 2j) / x + np.reciprocal(x), np.array([np.inf, 2j])),
         (np.argmax, WITH_NAN),
         (np.sort, WITH_NAN),
         (np.max, WITH_NAN),

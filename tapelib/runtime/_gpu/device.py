@@ -15,7 +15,6 @@ from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.graph._lowering import for_values
 from tapelib.graph._whole import Call
 from tapelib.graph.ir import Node
-from tapelib.monitoring import COPIED_BYTES, COPIES
 from tapelib.ops.registry import REGISTRY
 from tapelib.runtime._devices import HOST, CustomDevice, Operation
 from tapelib.runtime._gpu.array import CardArray, unwrapped
@@ -23,6 +22,7 @@ from tapelib.runtime._gpu.graphs import Program
 from tapelib.runtime._gpu.kernels import KERNELS
 from tapelib.runtime._gpu.memory import Declined, is_supported, on_card
 from tapelib.runtime._names import LOCAL
+from tapelib.runtime._values import count_copy
 
 # How a kernel or CuPy says that it will not do something. If that is the caller's mistake, NumPy
 # says so in its own words. A card that is full or broken raises none of these.
@@ -94,12 +94,12 @@ class Gpu(CustomDevice):
 
     def uploaded(self, array: NDArray[Any]) -> CardArray:
         handle = self.copy_on(array)
-        _count(HOST, self, array)
+        count_copy(HOST.name, self.name, array)
         return handle
 
     def _downloaded(self, handle: CardArray) -> Array:
         array = self.copy_off(handle)
-        _count(self, HOST, array)
+        count_copy(self.name, HOST.name, array)
         return array[()]
 
 
@@ -114,11 +114,6 @@ def _on_the_card(operation: Operation, inputs: Sequence[Array]) -> list[CardArra
     results = found if op.several_outputs else [found]
     dtypes = [like.dtype for like in types] if types else [None] * len(results)
     return list(map(CardArray, map(on_card, map(unwrapped, results), dtypes)))
-
-
-def _count(source: CustomDevice, destination: CustomDevice, array: NDArray[Any]) -> None:
-    COPIES.cell(source.name, destination.name).increment()
-    COPIED_BYTES.cell(source.name, destination.name).increment(array.nbytes)
 
 
 _CARDS: dict[int, Gpu] = {}

@@ -17,7 +17,7 @@ Index = tuple[Any, ...]
 
 
 def checked(index: Any, shape: Shape) -> Index:
-    """The same index, in which each array or mask has become integers on the card, in bounds."""
+    """The same index, with its arrays on the card and in bounds, and integers for its masks."""
     parts = [
         np.asarray(part) if isinstance(part, (list, range, bool, np.bool)) else part
         for part in (index if isinstance(index, tuple) else (index,))
@@ -27,8 +27,8 @@ def checked(index: Any, shape: Shape) -> Index:
     for part, count in zip(parts, counts, strict=True):
         if not is_array(part):
             result.append(part)
-        elif part.dtype.kind == "b" and part.ndim and part.shape == shape[axis : axis + count]:
-            result += map(on_card, part.nonzero())
+        elif part.dtype.kind == "b" and part.shape == shape[axis : axis + count]:
+            result += map(on_card, part.nonzero() if part.ndim else [part])
         elif part.dtype.kind in "iu" and _is_within(part := part.astype(np.intp), shape[axis]):
             result.append(on_card(part))
         else:

@@ -95,7 +95,14 @@ def _floor_divide(x: Raw, y: Raw) -> Raw:
     return cupy.where(cupy.equal(y, 0), plain, cupy.copysign(quotient, plain))
 
 
-_CORRECTED = {
+def _complex_divide(x: Raw, y: Raw) -> Raw:
+    # CuPy scales by the size of y, and so gets NaN if that is infinite.
+    return cupy.where(cupy.isinf(y) & cupy.isfinite(x), 0, cupy.divide(x, y))
+
+
+_CORRECTED: dict[tuple[str, str], Callable[..., Raw]] = {
+    ("divide", "c"): _complex_divide,
+    ("reciprocal", "c"): lambda x: _complex_divide(x.dtype.type(1), x),
     ("power", "i"): _integer_power,
     ("remainder", "f"): _remainder,
     ("floor_divide", "f"): _floor_divide,
