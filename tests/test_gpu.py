@@ -108,6 +108,14 @@ def test_other_threads_and_executors():
     assert_close(InThread(lambda: np.log(later).numpy()).result(), SQUARE)
 
 
+@with_cards
+def test_a_backward_pass_on_one_card_starts_no_thread(monkeypatch):
+    """CuPy keeps its cuBLAS handles and FFT plans for each thread."""
+    x = on_gpu(np.ones((200, 200)))
+    monkeypatch.delattr(threading.Thread, "start")
+    assert_close(tl.grad(lambda x: np.sum(x @ x))(x), np.full(x.shape, 400))
+
+
 @pytest.fixture
 def two_cards(cards):  # noqa: F811
     return ["GPU:0", "GPU:1"] if cards > 1 else pytest.skip("it needs two cards")

@@ -54,6 +54,11 @@ class _Lane(Executor):
         return super()._submit(on_one_core)
 
 
+def _gets_a_lane(device: CustomDevice, devices: set[CustomDevice]) -> bool:
+    is_alone = devices <= {device, HOST}
+    return not (is_parallel(device) or (is_alone and device._is_slow_to_change_threads))
+
+
 class _Onlooker(Recorder):
     """Tracks nothing, but makes all rules run on tensors, as any recorder would."""
 
@@ -86,7 +91,7 @@ def backward_on(
     # Under an executor, the user has chosen the order. A component has one thread.
     own_lanes = not (lanes or scope.executor or scope.member)
     if own_lanes:
-        lanes = {device: _Lane(True) for device in devices if not is_parallel(device)}
+        lanes = {device: _Lane(True) for device in devices if _gets_a_lane(device, devices)}
 
     def walk() -> list[Tensor | None]:
         placed = [(key, arrived(seed, key)) for key, seed in seeds]

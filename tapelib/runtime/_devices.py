@@ -105,6 +105,8 @@ class CustomDevice:
     _closed = False
     # Whether an op may overwrite an array that tapelib knows to be dead.
     _writes_in_place = False
+    # Whether each thread that it is called from has much to set up, as a GPU's libraries do.
+    _is_slow_to_change_threads = False
 
     def _has_failed(self, handle: Any) -> bool:
         """For a device that works in the background, as are the next."""

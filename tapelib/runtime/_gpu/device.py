@@ -32,7 +32,7 @@ _REFUSALS = (AttributeError, IndexError, NotImplementedError, OverflowError, Typ
 class Gpu(CustomDevice):
     """Its handles are `CardArray`s."""
 
-    _writes_in_place = True
+    _writes_in_place = _is_slow_to_change_threads = True
 
     def __init__(self, number: int) -> None:
         self.name, self.number = f"{LOCAL}GPU:{number}", number
