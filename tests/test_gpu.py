@@ -94,6 +94,14 @@ def test_training_a_variable_moves_no_array():
 
 
 @with_cards
+def test_the_gradient_of_a_slice_starts_from_zeros_made_on_the_card():
+    x, moved = on_gpu(np.ones(1000)), runtime.Reader("/tapelib/device_copy_bytes")
+    gradient = tl.grad(lambda x: np.sum(x[1:3] ** 2))(x)
+    assert moved.read(CPU, GPU) < 100
+    assert gradient.tolist() == [0, 2, 2] + [0] * 997
+
+
+@with_cards
 def test_a_round_trip_is_counted():
     x, moved = on_gpu(SQUARE), runtime.Reader("/tapelib/device_copy_bytes")
     y = np.spacing(x)

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib.core.chain import TRACES, notice
+from tapelib.core.chain import TRACES, current, notice
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque, OpenIndex
 from tapelib.core.operands import as_operand, holds_tensor
+from tapelib.core.placement import RUNTIME
 from tapelib.core.snapshots import snapshot
 from tapelib.core.storage import Window
 from tapelib.core.tensor import Tensor, wrap
@@ -200,7 +201,10 @@ add_part = linear(
 def add_patch(patch: Patch, total: Array | None, owned: bool, like: Key) -> Array:
     """`total` plus the patch, as an array that the caller owns."""
     if total is None:
-        total, owned = np.zeros(like.shape, like.dtype), True
+        # Zeros from the host would have to be copied to a device, at the cost of the whole array.
+        is_placed = RUNTIME and hasattr(like, "place") and current().tracer is None
+        total = RUNTIME[0].filled(0, like) if is_placed else np.zeros(like.shape, like.dtype)
+        owned = True
     part, window, index = patch.part, patch.window, patch.index
     raw = type(total) is np.ndarray and type(part) is not Tensor
     if owned and raw and window is None and type(index) is not tuple:
