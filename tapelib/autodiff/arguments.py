@@ -34,7 +34,10 @@ def present_key(tensor: Tensor) -> Key | None:
 
 def refuse_if_batched_inside(tensor: Tensor, recorder: Recorder) -> None:
     """A recorder outside vmap sees ops on the whole batch, and would never meet this tensor."""
-    if not is_opaque(tensor) or tensor._value.owner in (None, *recorder.within):
+    if not is_opaque(tensor) or (owner := tensor._value.owner) in (None, *recorder.within):
+        return
+    # A trace starts a chain of its own, which lacks the interceptors around it.
+    if owner.entry_number < recorder.entry_number:
         return
     if recorder.entered or any(map(recorder.tracks, list(lineage(tensor._key))[1:])):
         raise StateError(

@@ -30,10 +30,10 @@ def backward(
     # None stands for the user's rules, and a monitor for the ops that were recorded under it.
     unusual = {entry[0].monitor for entry in entries if entry[0].custom}
     monitor = chain.monitor or (unusual and next(filter(None, unusual), None))
+    if RUNTIME and (devices := RUNTIME[0].devices_in(entries, seeds, sources)):
+        return RUNTIME[0].backward_on(devices, entries, seeds, sources, default_zeros, monitor)
     if monitor:
         return monitor.backward(entries, seeds, sources, default_zeros)
-    if RUNTIME and (devices := RUNTIME[0].devices_in(entries, seeds, sources)):
-        return RUNTIME[0].backward_on(devices, entries, seeds, sources, default_zeros)
     observed = chain.observed()
     walk = FastWalk if not observed else BatchedWalk if _lone_batcher(chain) else Walk
 

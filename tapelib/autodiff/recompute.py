@@ -16,6 +16,7 @@ from tapelib.core.conversions import DIFFERENTIATING_RULE
 from tapelib.core.keys import Key, Keys
 from tapelib.core.op import Op, Params, Saved, Values
 from tapelib.core.operands import PYTHON_SCALARS
+from tapelib.core.placement import RUNTIME
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
@@ -62,8 +63,12 @@ class _Run(BodyScope):
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
     ) -> None:
         numbers = [repr(value) for value in values if type(value) in PYTHON_SCALARS]
-        if numbers and any(key is not None and self.tracks(key) for key in keys):
-            self.numbers = hash((self.numbers, *numbers))
+        # The rule of a write clears its part, and only on some devices is `x += y` such a write.
+        clears = op.hands_down is not None and numbers == ["0"]
+        if numbers and not clears and any(key is not None and self.tracks(key) for key in keys):
+            # A sum, because the threads of data_parallel take their turns in any order.
+            digest = hash((op.name, *numbers))
+            self.numbers += digest
         self.largest = max(self.largest, op.working_size if op.several_outputs else out.size)
         super().record(outer, op, keys, values, params, out)
 
@@ -152,7 +157,8 @@ class Checkpoint:
     def __init__(
         self, function: Callable[..., Any], arguments: Any, first_run: type[FirstRun] = FirstRun
     ) -> None:
-        self.function, self.arguments = function, arguments
+        self.function = RUNTIME[0].on_present_device(function) if RUNTIME else function
+        self.arguments = arguments
         self.first = first_run(name_of(function), current().active_recorders())
         self.input_keys: list[Key] = []
         self.results: list[Any] = []

@@ -97,9 +97,9 @@ def _unary(op: Op, x: Any, params: Params) -> Tensor:
 
 def _binary(op: Op, x: Any, y: Any) -> Tensor:
     (a, x_key), (b, y_key) = unpack(x), unpack(y)
-    if type(a) is complex and type(b) is np.float64:
+    if type(a) is complex and getattr(b, "dtype", None) == np.dtype(float):
         # A float64 is a Python float too, so Python would do the arithmetic, by its own rules.
-        a = np.complex128(a)
+        a, x_key = unpack(np.complex128(a))
     return dispatch(current(), op, (x_key, y_key), (a, b), ())
 
 

@@ -159,7 +159,7 @@ def _trace_call(tracer: Tracer, function: Any, arguments: Nest, error: Exception
     results = op(tensors, function, template, written, tuple(map(type_of, found)))
     for result, example in zip(results, found, strict=True):
         if type(result._value) is Traced:
-            tracer.examples[result._value.id] = example
+            tracer.examples[result._value.id] = example_of(example)
     for place, result in zip(written, results[len(results) - len(written) :], strict=True):
         arrays[place][...] = result
         if returned is examples[place]:

@@ -41,6 +41,7 @@ class CheckpointedScan(Checkpoint):
 
     def __init__(self, scan: Scan, slots: int) -> None:
         super().__init__(scan.function, (), FirstPass)
+        scan.function = self.function
         scan.freeze()
         self.scan, self.slots = scan, slots
         self.stops = set(stops(0, scan.length, slots))

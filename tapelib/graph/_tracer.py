@@ -167,7 +167,9 @@ class Tracer(Interceptor):
             return OPERATIONS["trace_custom_op"](self, op, keys, values)
         index = params[1] if op.name in INDEXING else None
         if type(index) is not OpenIndex and not any(map(self.is_unknown, values, keys)):
-            return EMPTY.run(dispatch, EMPTY, op, [None] * len(keys), values, params)
+            # On the host, whatever the scope: a graph must not hold on to a device.
+            no_keys = [None] * len(keys)
+            return EMPTY.run(dispatch, EMPTY, op, no_keys, values, params, kernel=op.kernel)
         if type(values[0]) is complex and len(values) == 2 and type_of(values[1]) == _DOUBLE:
             # As in `dispatch`: Python would take the float64 for one of its own numbers.
             values = (np.complex128(values[0]), values[1])
@@ -339,7 +341,7 @@ class Tracer(Interceptor):
                 with np.errstate(all="ignore"):
                     found = EMPTY.run(node.op.kernel, *operands, *params)
                 found = found if node.op.several_outputs else [found]
-                self.examples.update(zip(node.outputs, found, strict=True))
+                self.examples.update(zip(node.outputs, map(example_of, found), strict=True))
             self._evaluated += 1
         return self.examples[value_id]
 

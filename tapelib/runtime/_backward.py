@@ -13,7 +13,7 @@ import numpy as np
 
 from tapelib.autodiff.tape import Entry
 from tapelib.autodiff.walk import Walk
-from tapelib.core.chain import Chain, Recorder, current
+from tapelib.core.chain import Chain, Monitor, Recorder, current
 from tapelib.core.keys import Key, Keys
 from tapelib.core.op import Op, Params, Values
 from tapelib.core.placement import THIS_THREAD, placed_in
@@ -85,6 +85,7 @@ def backward_on(
     seeds: Sequence[tuple[Key, Tensor]],
     sources: Sequence[Key | None],
     default_zeros: bool,
+    monitor: Monitor | None,
 ) -> list[Tensor | None]:
     scope = current_scope()
     lanes = scope.lanes or {}
@@ -95,7 +96,10 @@ def backward_on(
 
     def walk() -> list[Tensor | None]:
         placed = [(key, arrived(seed, key)) for key, seed in seeds]
-        found = Walk(sources, default_zeros, observed=True).gradients(entries, placed)
+        if monitor:
+            found = monitor.backward(entries, placed, sources, default_zeros)
+        else:
+            found = Walk(sources, default_zeros, observed=True).gradients(entries, placed)
         return [g if g is None else arrived(g, k) for g, k in zip(found, sources, strict=True)]
 
     with contextlib.ExitStack() as ending:

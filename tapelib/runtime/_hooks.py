@@ -40,6 +40,17 @@ def scope_for(name: Any) -> Changed:
     return Changed(device=None if name is None else device_named(name))
 
 
+def on_present_device(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, which also runs on the scope's device when a backward pass calls it again."""
+    device = current_scope().device
+
+    def placed(*args: Any, **kwargs: Any) -> Any:
+        with Changed(device=device):
+            return function(*args, **kwargs)
+
+    return function if device is None else placed
+
+
 def to_device(x: Tensor, name: Any) -> Tensor:
     device, tensor = device_named(name), own_tensor(x)
     if current().tracer is not None:
