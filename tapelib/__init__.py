@@ -1,9 +1,9 @@
 """tapelib differentiates NumPy code as it is written."""
 
-from typing import Any as _Any
+import typing as _typing
 
-from tapelib import errors
-from tapelib import graph as graph
+from tapelib import errors as errors
+from tapelib import extras as _extras
 from tapelib import numpy as numpy  # Importing it is also what hooks NumPy up to tensors.
 from tapelib.autodiff.custom_gradient import custom_gradient, record_operation, stop_gradient
 from tapelib.autodiff.forward_accumulator import ForwardAccumulator
@@ -13,8 +13,6 @@ from tapelib.autodiff.recompute import recompute_grad
 from tapelib.core.overrides import load as _load
 from tapelib.core.tensor import Tensor, constant, device
 from tapelib.core.variable import Variable
-from tapelib.graph._control import cond, scan, while_loop
-from tapelib.graph._function import function
 from tapelib.transforms.forward import hvp, jvp
 from tapelib.transforms.implicit.rules import implicit_root
 from tapelib.transforms.jacobian import hessian, jacobian
@@ -33,7 +31,6 @@ __all__ = [
     "constant",
     "custom_gradient",
     "device",
-    "errors",
     "function",
     "grad",
     "hessian",
@@ -54,8 +51,35 @@ __all__ = [
     "while_loop",
 ]
 
+# These are slow to import or need an extra, and are loaded on first use.
+_LAZY_MODULES = ("debug", "graph", "runtime", "scipy", "testing")
+_IN_GRAPH = {
+    "cond": "_control",
+    "function": "_function",
+    "scan": "_control",
+    "while_loop": "_control",
+}
 
-def __getattr__(name: str) -> _Any:
-    if name in ("debug", "runtime", "scipy", "testing"):
-        return _load(name)
-    raise AttributeError(f"module 'tapelib' has no attribute {name!r}")
+if _typing.TYPE_CHECKING:
+    from tapelib import debug as debug
+    from tapelib import graph as graph
+    from tapelib import runtime as runtime
+    from tapelib import scipy as scipy
+    from tapelib import testing as testing
+    from tapelib.graph._control import cond, scan, while_loop
+    from tapelib.graph._function import function
+else:
+    # A type checker that saw this would accept any name, however misspelt.
+    def __getattr__(name: str) -> object:
+        if name in _LAZY_MODULES:
+            return _load(name)
+        if name in _IN_GRAPH:
+            globals()[name] = getattr(getattr(_load("graph"), _IN_GRAPH[name]), name)
+            return globals()[name]
+        raise AttributeError(f"module 'tapelib' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    # help() gets each of these, so none may raise.
+    lazy = [name for name in _LAZY_MODULES if name != "scipy" or _extras.is_installed("scipy")]
+    return [*__all__, "__version__", "errors", "numpy", *lazy]

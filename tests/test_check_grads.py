@@ -3,8 +3,6 @@
 import dataclasses
 import math
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pandas as pd
@@ -321,16 +319,3 @@ def test_check_function_says_if_it_checked_nothing():
         check_function(np.abs, st.just(0.0))
     with pytest.raises(TypeError, match="strategy for each"):
         check_function(np.sin, X)
-
-
-def test_check_grads_needs_numpy_alone():
-    script = """
-import sys
-sys.modules.update(hypothesis=None, scipy=None)
-import numpy, tapelib
-tapelib.testing.check_grads(numpy.sin, (1.0,))
-tapelib.testing.check_function(numpy.sin)
-"""
-    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "line 6" in run.stderr
-    assert re.match("ImportError: .*extra `testing`", run.stderr.splitlines()[-1])

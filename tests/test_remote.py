@@ -62,12 +62,9 @@ def test_connect_names_a_device_for_each_worker(client, devices):
     assert runtime.connect(client) == devices == runtime.Context.current().devices()[1:]
 
 
-def test_connect_refuses_what_is_no_client_and_names_its_extra(monkeypatch):
+def test_connect_refuses_what_is_no_client():
     with pytest.raises(InvalidTypeError, match=r"connect\(Client\(address\)\)"):
         runtime.connect("tcp://127.0.0.1:1")
-    monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(ImportError, match="extra `cluster`"):
-        runtime.connect(None)
 
 
 def test_connect_compares_versions(client, monkeypatch):

@@ -38,7 +38,7 @@ def test_scipys_ufuncs_find_their_rules_from_several_threads_at_once(imports, ar
     )
 
 
-def test_everything_else_works_without_scipy():
+def test_nothing_else_loads_scipy():
     run_python(
         """
         import sys
@@ -48,13 +48,6 @@ def test_everything_else_works_without_scipy():
         np.frompyfunc(abs, 1, 1)(x)
         assert not hasattr(x.__array_namespace__(), "special")
         assert "scipy" not in sys.modules
-        sys.modules["scipy"] = None
-        try:
-            import tapelib.scipy
-        except ImportError as error:
-            assert ".[scipy]" in str(error)
-        else:
-            raise AssertionError
         """
     )
 

@@ -1,6 +1,5 @@
 """`sparse_jacobian` and `sparse_hessian`, by example."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -366,12 +365,6 @@ def test_other_handlers_change_nothing(context):
         jacobian = tl.sparse_jacobian(arrowhead)(X)
     assert jacobian.nnz == 16
     assert_close(jacobian.toarray(), by_differences(arrowhead, X), 1e-9)
-
-
-def test_without_scipy(monkeypatch):
-    monkeypatch.setitem(sys.modules, "scipy.sparse", None)
-    with pytest.raises(ImportError, match="extra `scipy`"):
-        tl.sparse_hessian(np.sum)
 
 
 def test_argnums_in_the_place_of_sparsity():

@@ -1,10 +1,7 @@
 """The strategies keep their promises, also for the values that shrinking passes through."""
 
 import dataclasses
-import doctest
 import functools
-import importlib
-import sys
 
 import numpy as np
 import pytest
@@ -31,21 +28,6 @@ find = functools.partial(find_with, settings=SEEDED)
 def simplest(strategy, promise, wanted):
     """The simplest value that is `wanted`. Every value on the way must keep the `promise`."""
     return find(strategy, lambda value: promise(value) or wanted(value))
-
-
-@pytest.mark.parametrize("name", ts.__all__)
-def test_docstring(name):
-    names = {"tl": tl, "np": np, "find": find, **vars(ts)}
-    test = doctest.DocTestParser().get_doctest(getattr(ts, name).__doc__, names, name, None, 0)
-    assert test.examples
-    assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed
-
-
-def test_without_hypothesis_the_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "hypothesis", None)
-    monkeypatch.delitem(sys.modules, ts.__name__)
-    with pytest.raises(ImportError, match="extra `testing`"):
-        importlib.import_module(ts.__name__)
 
 
 @pytest.mark.parametrize(

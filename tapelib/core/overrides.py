@@ -35,6 +35,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {}
 LAZY = {
     "array_api": "tapelib.numpy._array_api",
     "debug": "tapelib.debug",
+    "graph": "tapelib.graph",
     "runtime": "tapelib.runtime",
     "runtime hooks": "tapelib.runtime._hooks",
     "scipy": "tapelib.scipy",

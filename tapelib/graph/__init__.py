@@ -1,5 +1,6 @@
 """Traced graphs: their passes, back ends and files."""
 
+from tapelib.graph import _control  # noqa: F401
 from tapelib.graph._files import load
 from tapelib.graph._flags import Flag
 from tapelib.graph._function import RetracingWarning

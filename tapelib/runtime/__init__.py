@@ -1,5 +1,7 @@
 """Devices, and how ops run on them: placement, executors, cancellation, parallelism, metrics."""
 
+# The package before any module of it, or a thread that imports it meanwhile could find half of one.
+from tapelib import graph as _graph  # noqa: F401
 from tapelib.monitoring import Counter, Gauge, Reader, Sampler
 from tapelib.runtime._cancellation import CancellationManager
 from tapelib.runtime._collectives import all_gather, all_reduce

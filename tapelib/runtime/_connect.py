@@ -5,6 +5,7 @@ import itertools
 import sys
 from typing import Any
 
+from tapelib import extras
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.runtime._context import close, register_device
 from tapelib.runtime._scope import current_scope
@@ -51,12 +52,8 @@ def connect(client: Any) -> list[str]:
 
 
 def _check(client: Any) -> None:
-    if importlib.util.find_spec("distributed") is None:
-        raise ImportError(
-            "Remote devices need Dask. Install the extra `cluster`: in a clone, "
-            "pip install '.[cluster]'."
-        )
-    from distributed import Client
+    with extras.needed("cluster", by="tapelib.runtime.connect"):
+        from distributed import Client
 
     if not isinstance(client, Client):
         raise InvalidTypeError(

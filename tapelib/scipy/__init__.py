@@ -5,21 +5,22 @@ tracked tensor then raises.
 """
 
 import importlib as _importlib
-from typing import Any as _Any
+import typing as _typing
 
-try:
+from tapelib import extras as _extras
+
+with _extras.needed("scipy", by="tapelib.scipy"):
     import scipy as _scipy
-except ImportError as error:
-    raise ImportError(
-        "tapelib.scipy needs SciPy. Install the extra `scipy`: in a clone, pip install '.[scipy]'."
-    ) from error
 
 from tapelib.scipy import _aliases  # noqa: F401
+
+if _typing.TYPE_CHECKING:
+    from tapelib.scipy import linalg, special, stats
 
 __all__ = ["linalg", "special", "stats"]
 
 
-def __getattr__(name: str) -> _Any:
+def __getattr__(name: str) -> _typing.Any:
     # Like SciPy's, the subpackages load on first use: `scipy.stats` alone takes about a second.
     if name in __all__:
         return _importlib.import_module(f"{__name__}.{name}")

@@ -5,15 +5,23 @@ extra `testing`.
 """
 
 import importlib as _importlib
-from typing import Any as _Any
+import typing as _typing
 
+from tapelib import extras as _extras
 from tapelib.testing._check import InconclusiveWarning, check_grads
 from tapelib.testing._property import check_function
 
 __all__ = ["InconclusiveWarning", "check_function", "check_grads"]
 
+if _typing.TYPE_CHECKING:
+    from tapelib.testing import strategies as strategies
+else:
 
-def __getattr__(name: str) -> _Any:
-    if name == "strategies":
-        return _importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        if name == "strategies":
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "strategies"] if _extras.is_installed("hypothesis") else __all__

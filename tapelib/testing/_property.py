@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
+from tapelib import extras, nest
 from tapelib.errors import InvalidTypeError
 from tapelib.testing._arguments import NothingToVary
 from tapelib.testing._check import MODES, InconclusiveWarning, Outcome, checked_modes, examine
@@ -37,10 +37,9 @@ def check_function(
     >>> tl.testing.check_function(np.tanh, st.floats(-5, 5))
     """
     __tracebackhide__ = True
-    # This import comes first, because its error names the extra.
-    import tapelib.testing.strategies  # noqa: F401, I001
-    import hypothesis
-    from hypothesis import strategies as st
+    with extras.needed("testing", by="check_function"):
+        import hypothesis
+        from hypothesis import strategies as st
 
     checked_modes(order, modes)
     if not strategies or not all(isinstance(given, st.SearchStrategy) for given in strategies):

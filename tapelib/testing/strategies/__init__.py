@@ -3,13 +3,10 @@
 Their values shrink toward simple ones, and keep their promises while they do.
 """
 
-try:
+from tapelib import extras as _extras
+
+with _extras.needed("testing", by="tapelib.testing.strategies"):
     import hypothesis as _hypothesis  # noqa: F401
-except ImportError as error:
-    raise ImportError(
-        "tapelib.testing.strategies needs Hypothesis. Install the extra `testing`: in a clone, "
-        "pip install '.[testing]'."
-    ) from error
 
 from tapelib.testing.strategies._indices import indices
 from tapelib.testing.strategies._matrices import (

@@ -72,7 +72,7 @@ def _checked(products: Products, iterate: Iteration, tolerance: float) -> Method
     return None if solve_one(probe, products.has_reverse) is None else method
 
 
-def _estimated_scales(products: Products, random: np.random.Generator) -> list[Array]:
+def _estimated_scales(products: Products, random: "np.random.Generator") -> list[Array]:
     """Factors for the rows and columns of J that bring their sizes to one, from a few products."""
     size = products.z.size
     scales = [np.ones(size), np.ones(size)]

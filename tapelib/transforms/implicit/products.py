@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tapelib import extras
 from tapelib.core.op import Array
 from tapelib.errors import InvalidValueError, NoRuleError
 from tapelib.transforms.forward import jvp
@@ -66,10 +67,5 @@ def singular(finding: str) -> UnsolvableError:
 
 
 def load_scipy(module: str) -> Any:
-    try:
+    with extras.needed("scipy", by="For a system this large, implicit_root"):
         return importlib.import_module(f"scipy.{module}")
-    except ImportError as error:
-        raise ImportError(
-            "For a system this large, implicit_root needs SciPy. Install the extra `scipy`: in a "
-            "clone, pip install '.[scipy]'."
-        ) from error

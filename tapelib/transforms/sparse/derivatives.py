@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tapelib import extras
 from tapelib.core.chain import EMPTY, current
 from tapelib.core.keys import lineage
 from tapelib.core.opaque import is_hidden
@@ -78,13 +79,8 @@ def sparse_hessian(
 
 
 def _scipy_sparse() -> Any:
-    try:
+    with extras.needed("scipy", by="A sparse Jacobian or Hessian"):
         import scipy.sparse
-    except ImportError as error:
-        raise ImportError(
-            "Sparse Jacobians and Hessians need SciPy. Install the extra `scipy`: in a clone, "
-            "pip install '.[scipy]'."
-        ) from error
     return scipy.sparse
 
 
