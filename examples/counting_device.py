@@ -17,8 +17,8 @@ class Counting(runtime.CustomDevice):
 
     def execute(self, operation, inputs):
         results = operation(*inputs)
-        self.calls[operation.name] += 1
-        self.bytes[operation.name] += sum(result.nbytes for result in results)
+        self.calls[operation.op_type] += 1
+        self.bytes[operation.op_type] += sum(result.nbytes for result in results)
         return results
 
 

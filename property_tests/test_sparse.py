@@ -63,7 +63,7 @@ def test_programs_at_one_input_after_another(program):
 
     sparse = tl.sparse_jacobian(f)
     found = assert_sparse_is_dense(f, x, sparse)
-    assert_close(tl.sparse_jacobian(f, found)(x).toarray(), found.toarray())
+    assert_close(tl.sparse_jacobian(f, sparsity=found)(x).toarray(), found.toarray())
     for other in (-x, np.flip(x)):
         with np.errstate(all="ignore"):
             try:

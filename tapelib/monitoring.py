@@ -40,7 +40,10 @@ class _Metric:
 
 
 class CounterCell(_Cell):
+    """One count of a `Counter`, which is its `value`."""
+
     def increment(self, amount: float = 1) -> None:
+        """Add `amount`, which must not be negative."""
         if not amount >= 0:
             raise InvalidValueError(f"A counter only goes up, not by {amount}. Use a Gauge.")
         with _LOCK:
@@ -49,6 +52,8 @@ class CounterCell(_Cell):
 
 class Counter(_Metric):
     """A count that only goes up, with one cell for each combination of values of its `labels`.
+
+    As for every metric, its `name` must be unused, and is how a `Reader` finds it.
 
     >>> steps = tl.runtime.Counter("/example/steps", ["phase"])
     >>> steps.cell("train").increment(2)
@@ -65,7 +70,10 @@ class Counter(_Metric):
 
 
 class GaugeCell(_Cell):
+    """One `value` of a `Gauge`."""
+
     def set(self, value: Any) -> None:
+        """Replace the value with one of the gauge's kind."""
         kind, plain = type(self.value), value.item() if hasattr(value, "item") else value
         if type(plain) is not kind:
             raise InvalidTypeError(f"This gauge holds {kind.__name__} values, not {value!r}.")
@@ -92,9 +100,13 @@ class Gauge(_Metric):
 
 
 class Histogram(NamedTuple):
+    """The `count`, `sum`, `sum_of_squares`, `min` and `max` of the samples, and their `buckets`.
+
+    Bucket i counts those from `limits[i - 1]` up to but without `limits[i]`. The last is for those
+    from the last limit on.
+    """
+
     limits: tuple[float, ...]
-    # Bucket i counts the samples from limit i - 1 up to but without limit i. The last is for
-    # those from the last limit on.
     buckets: tuple[int, ...]
     count: int = 0  # type: ignore[assignment]
     sum: float = 0.0
@@ -113,7 +125,10 @@ class Histogram(NamedTuple):
 
 
 class SamplerCell(_Cell):
+    """One histogram of a `Sampler`, which is its `value`."""
+
     def add(self, sample: float) -> None:
+        """Count one sample, which must not be NaN."""
         if math.isnan(sample := float(sample)):
             raise InvalidValueError("A sampler has no bucket for NaN.")
         with _LOCK:
@@ -133,7 +148,8 @@ class SamplerCell(_Cell):
 class Sampler(_Metric):
     """A histogram between rising `limits`, with a bucket for overflow. A boundary value goes up.
 
-    >>> seconds = tl.runtime.Sampler("/example/seconds", tl.runtime.Sampler.exponential(1, 2, 3))
+    >>> limits = tl.runtime.Sampler.exponential_limits(1, 2, 3)
+    >>> seconds = tl.runtime.Sampler("/example/seconds", limits)
     >>> seconds.cell().add(2.0)
     >>> seconds.cell().value.buckets
     (0, 0, 1, 0)
@@ -146,17 +162,14 @@ class Sampler(_Metric):
         super().__init__(name, labels, Histogram(limits, (0,) * (len(limits) + 1)), SamplerCell)
 
     @staticmethod
-    def exponential(scale: float, growth: float, count: int) -> list[float]:
+    def exponential_limits(scale: float, growth: float, count: int) -> list[float]:
         """The limits `scale * growth**i`, for each i below `count`."""
         if not (scale > 0 and growth > 1 and count > 0):
             raise InvalidValueError("Exponential limits need scale > 0, growth > 1 and count > 0.")
         return [scale * growth**i for i in range(count)]
 
     def cell(self, *labels: str) -> SamplerCell:
-        """The cell, which has `add(sample)` and a `value`.
-
-        That has a `count`, `sum`, `sum_of_squares`, `min`, `max`, `limits` and `buckets`.
-        """
+        """The cell, which has `add(sample)`, and a `Histogram` as its `value`."""
         return self._cell(labels)
 
 

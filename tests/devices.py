@@ -37,7 +37,7 @@ class Boxes(runtime.CustomDevice):
 
     @property
     def names(self):
-        return [operation.name for operation in self.operations]
+        return [operation.op_type for operation in self.operations]
 
 
 class Gated(Boxes):
@@ -48,10 +48,10 @@ class Gated(Boxes):
         self.reached, self.gate = threading.Event(), threading.Event()
 
     def execute(self, operation, inputs):
-        if operation.name == "sin":
+        if operation.op_type == "sin":
             self.reached.set()
             assert self.gate.wait(LONG)
-        if operation.name == "tan":
+        if operation.op_type == "tan":
             raise ZeroDivisionError("planted")
         return super().execute(operation, inputs)
 

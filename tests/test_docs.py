@@ -1,5 +1,6 @@
 """The examples in the docs and the docstrings run, and print what they show."""
 
+import ast
 import doctest
 import re
 import runpy
@@ -12,13 +13,13 @@ import tapelib as tl
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SOURCES = [p for p in sorted((ROOT / "tapelib").rglob("*.py")) if ">>> " in p.read_text("utf-8")]
 
 
 def run(text, name, names):
     test = doctest.DocTestParser().get_doctest(text, names, name, None, 0)
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
     assert runner.run(test).failed == 0
-    return len(test.examples)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -29,14 +30,12 @@ def test_page(page):
         assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
-@pytest.mark.parametrize("name", sorted(set(tl.__all__) - {"errors", "Tensor"}))
-def test_docstring(name):
-    assert run(getattr(tl, name).__doc__, name, {"tl": tl, "np": np}), "it needs an example"
-
-
-@pytest.mark.parametrize("name", tl.runtime.__all__)
-def test_runtime_docstring(name):
-    run(getattr(tl.runtime, name).__doc__, name, {"tl": tl, "np": np})
+@pytest.mark.parametrize("source", SOURCES, ids=lambda source: str(source.relative_to(ROOT)))
+def test_docstrings(source):
+    for node in ast.walk(ast.parse(source.read_text(encoding="utf-8"))):
+        if isinstance(node, (ast.Module, ast.ClassDef, ast.FunctionDef)):
+            # As the reference says, an example may take these two names for granted.
+            run(ast.get_docstring(node) or "", getattr(node, "name", ""), {"tl": tl, "np": np})
 
 
 def test_the_coverage_page_lists_the_whole_registry():

@@ -37,7 +37,7 @@ def test_gauges(kind, first, then):
 
 
 def test_a_sampler_keeps_moments_and_boundary_values_go_up():
-    sampler = Sampler(next(NAMES), Sampler.exponential(0.5, 4, 3))
+    sampler = Sampler(next(NAMES), Sampler.exponential_limits(0.5, 4, 3))
     for sample in (-1, 0.5, 2, 7.5, 8):
         sampler.cell().add(sample)
     assert sampler.cell().value == ((0.5, 2, 8), (1, 1, 2, 1), 5, 17, 125.5, -1, 8)

@@ -219,7 +219,7 @@ def test_a_device_is_closed_with_its_context():
 def test_an_op_follows_its_custom_input_unless_placed_or_pinned():
     class Pinning(Boxes):
         def pin(self, operation):
-            return operation.name == "exp"
+            return operation.op_type == "exp"
 
     device = registered(Pinning())
     x = on("BOX:0")

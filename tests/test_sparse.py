@@ -214,7 +214,7 @@ def test_the_caller_owns_the_result_and_the_arguments(given):
         return x
 
     x, pattern = X.copy(), sparse.eye_array(6, format="csr")
-    jacobian = tl.sparse_jacobian(f, pattern if given else None)
+    jacobian = tl.sparse_jacobian(f, sparsity=pattern if given else None)
     for spoilt in (pattern, jacobian(x)):
         spoilt.data[:] = spoilt.indices[:] = spoilt.indptr[:] = 0
     assert_close(jacobian(x).toarray(), 2 * np.eye(6))
@@ -272,21 +272,21 @@ def test_rounding_does_not_pass_for_a_missing_entry(dtype):
     def f(x):
         return np.fft.irfft(np.fft.rfft(x))[:-1]
 
-    jacobian = tl.sparse_jacobian(f, sparse.eye_array(999, 1000))(np.ones(1000, dtype))
+    jacobian = tl.sparse_jacobian(f, sparsity=sparse.eye_array(999, 1000))(np.ones(1000, dtype))
     assert_close(jacobian.data, np.ones(999), 1e-4)
 
 
 def test_a_pattern_that_does_not_fit():
     for f in (bratu, lambda x: x + 1e-8 * x[0], lambda x: x + np.sqrt(x[0] - X[0])):
         with pytest.raises(InvalidValueError, match="lacks an entry in column 0"):
-            tl.sparse_jacobian(f, np.eye(6))(X)
+            tl.sparse_jacobian(f, sparsity=np.eye(6))(X)
     with pytest.raises(InvalidValueError, match="both triangles"):
         tl.sparse_hessian(lambda x: np.sum(np.diff(x) ** 2), np.tril(BAND))(X)
     with pytest.raises(InvalidValueError, match=r"shape \(5, 6\), but .* \(6, 6\)"):
-        tl.sparse_jacobian(bratu, BAND[1:])(X)
+        tl.sparse_jacobian(bratu, sparsity=BAND[1:])(X)
     for bad in ([1, 0], [[1], [1, 0]], "band"):
         with pytest.raises(tl.errors.TapelibError, match="sparsity must be"):
-            tl.sparse_jacobian(bratu, bad)
+            tl.sparse_jacobian(bratu, sparsity=bad)
 
 
 def opaque(g, out, x):
@@ -367,6 +367,5 @@ def test_other_handlers_change_nothing(context):
     assert_close(jacobian.toarray(), by_differences(arrowhead, X), 1e-9)
 
 
-def test_argnums_in_the_place_of_sparsity():
-    with pytest.raises(TypeError, match="write argnums=1"):
-        tl.sparse_jacobian(np.multiply, 1)
+def test_argnums_comes_second_as_in_jacobian():
+    assert_close(tl.sparse_jacobian(np.multiply, 1)(X, 2 * X).toarray(), np.diag(X))

@@ -1,7 +1,7 @@
 """Checks on the arguments that tapes, accumulators and transforms have in common."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from tapelib import nest
 from tapelib.autodiff.jacobians import filled_like, zeros_like
@@ -46,7 +46,12 @@ def refuse_if_batched_inside(tensor: Tensor, recorder: Recorder) -> None:
         )
 
 
-def unconnected_filler(option: str) -> Callable[[Tensor | None, Tensor | Key], Tensor | None]:
+Unconnected = Literal["none", "zero"]
+
+
+def unconnected_filler(
+    option: Unconnected,
+) -> Callable[[Tensor | None, Tensor | Key], Tensor | None]:
     """A function of a derivative and its array, which does what `option` says with a None."""
     if option == "none":
         return lambda derivative, like: derivative

@@ -14,6 +14,7 @@ from tapelib.core.chain import Handler, Recorder, current
 from tapelib.core.conversions import report_cut
 from tapelib.core.dispatch import unpack
 from tapelib.core.operands import describe, is_inexact, is_numeric
+from tapelib.core.signatures import Arguments, Result
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError
@@ -70,7 +71,9 @@ def as_sequence(returned: Any) -> Sequence[Any]:
     return returned if isinstance(returned, (tuple, list)) else [returned]
 
 
-def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
+def custom_gradient(
+    f: Callable[Arguments, tuple[Result, Callable[..., Any]]],
+) -> Callable[Arguments, Result]:
     """Decorate a function that returns `(outputs, grad)`, so that `grad` is its derivative.
 
     `grad` takes one gradient per output and returns one, or None, per leaf of the positional
@@ -84,14 +87,14 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
     >>> tl.grad(softplus)(0.0)
     np.float64(0.5)
     """
-    name = name_of(function)
+    name = name_of(f)
 
-    @functools.wraps(function)
+    @functools.wraps(f)
     def with_custom_gradient(*args: Any, **kwargs: Any) -> Any:
         if args and getattr(type(args[0]), name, None) is with_custom_gradient:
             # The `self` of a method is not among the arguments that get a gradient.
-            return call(functools.partial(function, args[0]), args[1:], kwargs)
-        return call(function, args, kwargs)
+            return call(functools.partial(f, args[0]), args[1:], kwargs)
+        return call(f, args, kwargs)
 
     def call(body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         refuse_tracked_keywords(name, kwargs, allow_variables=True)

@@ -7,6 +7,7 @@ from typing import Any, Self
 from tapelib import nest
 from tapelib.autodiff.accumulator import BUSY, IDLE
 from tapelib.autodiff.arguments import (
+    Unconnected,
     present_key,
     refuse_if_batched_inside,
     tangents_for,
@@ -84,7 +85,7 @@ class ForwardAccumulator:
     def _carry(self, tangent: Tensor, carrier: Tensor) -> None:
         self._accumulator.watch(ensure_key(carrier), tangent)
 
-    def jvp(self, outputs: Nest, unconnected_gradients: str = "none") -> Nest:
+    def jvp(self, outputs: Nest, unconnected_gradients: Unconnected = "none") -> Nest:
         """The tangents of `outputs`, in a nest like it. This only looks them up.
 
         An output that depends on no primal gets None, or zeros if `unconnected_gradients` is

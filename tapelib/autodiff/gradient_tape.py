@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import MappingProxyType, TracebackType
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import numpy as np
 
 from tapelib import nest
 from tapelib.autodiff.arguments import (
+    Unconnected,
     present_key,
     refuse_if_batched_inside,
     seeds_for,
@@ -27,7 +28,7 @@ from tapelib.core.keys import Key, new_id
 from tapelib.core.operands import as_tensor, is_inexact
 from tapelib.core.overrides import OPS
 from tapelib.core.storage import ensure_key
-from tapelib.core.tensor import Tensor
+from tapelib.core.tensor import Computed, Tensor
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.nest import Nest
@@ -125,7 +126,16 @@ class GradientTape:
 
     @contextmanager
     def stop_recording(self) -> Iterator[Self]:
-        """A block in which this tape, and no other, records nothing."""
+        """A block in which this tape, and no other, records nothing.
+
+        >>> w = tl.Variable(3.0)
+        >>> with tl.GradientTape() as tape:
+        ...     with tape.stop_recording():
+        ...         scale = w * w
+        ...     y = scale * w
+        >>> tape.gradient(y, w)
+        Tensor(9., dtype=float64)
+        """
         self._pauses += 1
         self._tape.diary.paused = True
         self._update_recording()
@@ -150,21 +160,50 @@ class GradientTape:
 
     @property
     def op_tape(self) -> Mapping[int, OpTapeEntry]:
-        """For each recorded op's id, its entry."""
+        """For each recorded op's id, its `OpTapeEntry`.
+
+        >>> with tl.GradientTape() as tape:
+        ...     y = np.sin(2 * tl.Variable(1.0))
+        >>> [entry.op_type for entry in tape.op_tape.values()]
+        ['multiply', 'sin']
+        """
         return OpTape(self._tape.op_tape)
 
+    # The Any stands for None, which a caller who knows that the source is connected need not check.
+    @overload
+    def gradient(
+        self,
+        target: Nest,
+        sources: Tensor,
+        output_gradients: Nest = None,
+        unconnected_gradients: Unconnected = "none",
+    ) -> Tensor | Any: ...
+    @overload
     def gradient(
         self,
         target: Nest,
         sources: Nest,
         output_gradients: Nest = None,
-        unconnected_gradients: str = "none",
+        unconnected_gradients: Unconnected = "none",
+    ) -> Nest: ...
+    def gradient(
+        self,
+        target: Nest,
+        sources: Nest,
+        output_gradients: Nest = None,
+        unconnected_gradients: Unconnected = "none",
     ) -> Nest:
         """The gradient of `target` by each of `sources`, in a nest like `sources`.
 
         All elements of all targets are added up, weighted by `output_gradients` if it is given.
         A source that the target does not depend on gets None, or zeros if `unconnected_gradients`
         is "zero".
+
+        >>> w, unused = tl.Variable(3.0), tl.Variable(1.0)
+        >>> with tl.GradientTape() as tape:
+        ...     y = w * w
+        >>> tape.gradient(y, {"w": w, "unused": unused})
+        {'w': Tensor(6., dtype=float64), 'unused': None}
         """
         fill = unconnected_filler(unconnected_gradients)
         targets, leaves = _targets_in(target), tensors_in(sources, "sources")
@@ -174,8 +213,8 @@ class GradientTape:
 
     def compute_gradient(
         self,
-        targets: Sequence[Tensor],
-        sources: Sequence[Tensor],
+        targets: Sequence[Computed],
+        sources: Sequence[Computed],
         output_gradients: Sequence[Any] | None = None,
         build_default_zeros_grads: bool = True,
     ) -> list[Tensor | None]:
@@ -185,30 +224,38 @@ class GradientTape:
         `build_default_zeros_grads` is off.
         """
         self._refuse_if_consumed()
-        targets, sources = _targets_in(targets), tensors_in(sources, "sources")
-        self._refuse_examples(targets)
-        given = [None] * len(targets) if output_gradients is None else output_gradients
+        outputs, inputs = _targets_in(targets), tensors_in(sources, "sources")
+        self._refuse_examples(outputs)
+        given = [None] * len(outputs) if output_gradients is None else output_gradients
         if not isinstance(given, (list, tuple)):
             given = [given]
-        if len(given) != len(targets):
+        if len(given) != len(outputs):
             raise InvalidValueError(
-                f"output_gradients has {len(given)} seeds for {len(targets)} targets. Give one "
+                f"output_gradients has {len(given)} seeds for {len(outputs)} targets. Give one "
                 "for each target, or None in its place for ones."
             )
-        seeds = seeds_for(targets, given, "output_gradients")
-        target_keys = list(map(_target_key, targets))
-        source_keys = list(map(self._source_key, sources))
+        seeds = seeds_for(outputs, given, "output_gradients")
+        target_keys = list(map(_target_key, outputs))
+        source_keys = list(map(self._source_key, inputs))
         pairs = [pair for pair in zip(target_keys, seeds, strict=True) if is_inexact(pair[0])]
         entries = self._entries(target_keys, source_keys)
         gradients = backward(entries, pairs, source_keys, build_default_zeros_grads)
         self._tape.note_results(target_keys, source_keys, gradients)
         return gradients
 
-    def jacobian(self, target: Nest, sources: Nest, unconnected_gradients: str = "none") -> Nest:
+    def jacobian(
+        self, target: Nest, sources: Nest, unconnected_gradients: Unconnected = "none"
+    ) -> Nest:
         """The derivative of each element of `target` by each element of each source.
 
         Its shape is the target's followed by the source's. A nest of targets gives a nest of
         nests. A complex target and a real source give ∂Re + i∂Im.
+
+        >>> w = tl.Variable([1.0, 2.0])
+        >>> with tl.GradientTape() as tape:
+        ...     y = w * w[0]
+        >>> tape.jacobian(y, w).tolist()
+        [[2.0, 0.0], [2.0, 1.0]]
         """
         blocks = self._jacobians(
             _targets_in(target), tensors_in(sources, "sources"), unconnected_gradients, 0
@@ -216,11 +263,17 @@ class GradientTape:
         return nest.rebuild(target, [nest.rebuild(sources, row) for row in blocks])
 
     def batch_jacobian(
-        self, target: Tensor, source: Tensor, unconnected_gradients: str = "none"
-    ) -> Tensor | None:
+        self, target: Computed, source: Computed, unconnected_gradients: Unconnected = "none"
+    ) -> Tensor | Any:
         """One Jacobian per row: shapes `[b, ...y]` and `[b, ...x]` give `[b, ...y, ...x]`.
 
         Row i of `target` must depend on row i of `source` alone. That is not checked.
+
+        >>> rows = tl.Variable([[1.0], [2.0]])
+        >>> with tl.GradientTape() as tape:
+        ...     y = rows**2
+        >>> tape.batch_jacobian(y, rows).tolist()
+        [[[2.0]], [[4.0]]]
         """
         if not (isinstance(target, Tensor) and isinstance(source, Tensor)):
             raise InvalidTypeError("batch_jacobian takes one Tensor as target and one as source.")
@@ -233,7 +286,11 @@ class GradientTape:
         return self._jacobians([target], [source], unconnected_gradients, 1)[0][0]
 
     def _jacobians(
-        self, targets: list[Tensor], sources: list[Tensor], unconnected: str, batch_axes: int
+        self,
+        targets: list[Tensor],
+        sources: list[Tensor],
+        unconnected: Unconnected,
+        batch_axes: int,
     ) -> list[list[Tensor | None]]:
         fill = unconnected_filler(unconnected)
         self._refuse_if_consumed()

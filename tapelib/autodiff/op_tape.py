@@ -14,13 +14,18 @@ from tapelib.core.tensor import Tensor
 
 
 class OpTapeEntry(NamedTuple):
+    """A recorded op: its `op_type`, `input_ids`, `output_ids`, `output_shapes` and `output_dtypes`.
+
+    An input that no recorder has ever tracked, such as a number, has None for an id.
+    `backward_function` takes a gradient for each output, and gives a gradient or None for each
+    input. It is not recorded.
+    """
+
     op_type: str
-    # None for an input that no recorder has ever tracked, such as a number.
     input_ids: tuple[int | None, ...]
     output_ids: tuple[int, ...]
     output_shapes: tuple[Shape, ...]
     output_dtypes: tuple[np.dtype[Any], ...]
-    # From a gradient for each output to a gradient or None for each input. It is not recorded.
     backward_function: Callable[..., list[Tensor | None]]
 
 

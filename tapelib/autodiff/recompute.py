@@ -3,7 +3,7 @@
 import bisect
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from tapelib import nest
 from tapelib.autodiff.backward import backward
@@ -17,16 +17,14 @@ from tapelib.core.keys import Key, Keys
 from tapelib.core.op import Op, Params, Saved, Values
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.core.placement import RUNTIME
+from tapelib.core.signatures import Arguments, Result
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
 from tapelib.ops import shapes
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
-
-def recompute_grad(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def recompute_grad(f: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Decorate a function so that tapes keep only its inputs and outputs.
 
     Each backward pass runs the function again, with variables as they were the first time. It may
@@ -38,12 +36,12 @@ def recompute_grad(function: Callable[Arguments, Result]) -> Callable[Arguments,
     np.float64(1.0)
     """
 
-    @functools.wraps(function)
+    @functools.wraps(f)
     def recomputed(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         # A graph would merge the second run with the first.
         if not current().active_recorders() or current().tracer:
-            return function(*args, **kwargs)
-        return Checkpoint(function, nest.map_leaves(frozen, (args, kwargs))).record()
+            return f(*args, **kwargs)
+        return Checkpoint(f, nest.map_leaves(frozen, (args, kwargs))).record()
 
     return recomputed
 

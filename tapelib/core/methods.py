@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -71,6 +71,10 @@ def _method(function: Any) -> Callable[..., Any]:
     return method
 
 
+def _giving_tensor(function: Any) -> Callable[..., Tensor]:
+    return _method(function)
+
+
 def _operation(name: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         return OPERATIONS[name](self, *args, **kwargs)
@@ -122,7 +126,8 @@ class ArrayMethods:
     __xor__, __rxor__, __ixor__ = _binary(np.bitwise_xor)
     __lshift__, __rlshift__, __ilshift__ = _binary(np.left_shift)
     __rshift__, __rrshift__, __irshift__ = _binary(np.right_shift)
-    __divmod__, __rdivmod__ = _binary(np.divmod)[:2]
+    __divmod__: ClassVar[Callable[[Any, Any], Any]] = _binary(np.divmod)[0]
+    __rdivmod__: ClassVar[Callable[[Any, Any], Any]] = _binary(np.divmod)[1]
     __lt__, __gt__ = _binary(np.less)[:2]
     __le__, __ge__ = _binary(np.less_equal)[:2]
     __eq__ = _equality(np.equal)
@@ -154,8 +159,8 @@ class ArrayMethods:
     def __contains__(self, value: Any) -> bool:
         return bool(np.any(self == value))
 
-    T = property(np.transpose)
-    mT = property(np.matrix_transpose)
+    T: Tensor = property(np.transpose)  # type: ignore[assignment]
+    mT: Tensor = property(np.matrix_transpose)  # type: ignore[assignment]
     real = _part(np.real)
     imag = _part(np.imag)
 
@@ -220,29 +225,31 @@ class ArrayMethods:
     argpartition = _method(np.argpartition)
     argsort = _method(np.argsort)
     choose = _method(np.choose)
-    cumprod = _method(np.cumprod)
-    cumsum = _method(np.cumsum)
-    diagonal = _method(np.diagonal)
-    dot = _method(np.dot)
-    max = _method(np.max)
-    mean = _method(np.mean)
-    min = _method(np.min)
+    cumprod = _giving_tensor(np.cumprod)
+    cumsum = _giving_tensor(np.cumsum)
+    diagonal = _giving_tensor(np.diagonal)
+    dot = _giving_tensor(np.dot)
+    max = _giving_tensor(np.max)
+    mean = _giving_tensor(np.mean)
+    min = _giving_tensor(np.min)
     nonzero = _method(np.nonzero)
-    prod = _method(np.prod)
+    prod = _giving_tensor(np.prod)
     put = _method(np.put)
-    ravel = _method(np.ravel)
-    repeat = _method(np.repeat)
-    round = _method(np.round)
+    ravel = _giving_tensor(np.ravel)
+    repeat = _giving_tensor(np.repeat)
+    round = _giving_tensor(np.round)
     searchsorted = _method(np.searchsorted)
-    squeeze = _method(np.squeeze)
-    std = _method(np.std)
-    sum = _method(np.sum)
-    swapaxes = _method(np.swapaxes)
-    take = _method(np.take)
-    trace = _method(np.trace)
-    var = _method(np.var)
+    squeeze = _giving_tensor(np.squeeze)
+    std = _giving_tensor(np.std)
+    sum = _giving_tensor(np.sum)
+    swapaxes = _giving_tensor(np.swapaxes)
+    take = _giving_tensor(np.take)
+    trace = _giving_tensor(np.trace)
+    var = _giving_tensor(np.var)
 
-    def clip(self: Any, min: Any = None, max: Any = None, out: Any = None, **options: Any) -> Any:
+    def clip(
+        self: Any, min: Any = None, max: Any = None, out: Any = None, **options: Any
+    ) -> Tensor:
         """As `numpy.ndarray.clip`."""
         return np.clip(self, min, max, out=out, **options)
 

@@ -38,7 +38,13 @@ if TYPE_CHECKING:
 class Tensor(ArrayMethods):
     """An array that can carry a derivative. Use it as you would an ndarray.
 
-    Create one with `tapelib.constant`; `Tensor(value)` does the same.
+    Create one with `tapelib.constant`; `Tensor(value)` does the same. It has ndarray's operators,
+    methods and attributes, but for those that give access to its memory, such as `data`.
+
+    >>> x = tl.Tensor([[1.0, 2.0], [3.0, 4.0]])
+    >>> x[0] *= 10
+    >>> x.T @ np.ones(2)
+    Tensor([13., 24.], dtype=float64)
     """
 
     # `_value` is a NumPy array or scalar that nobody writes to, so recorders and other tensors
@@ -157,7 +163,12 @@ class Tensor(ArrayMethods):
         return CPU if placed is None else placed.device.name
 
     def to_device(self, device: str, /, *, stream: None = None) -> Tensor:
-        """This tensor on `device`, such as "CPU:1". A copy carries the derivative."""
+        """This tensor on `device`, such as "CPU:1". A copy carries the derivative.
+
+        >>> with tl.runtime.Context(cpu_devices=2):
+        ...     tl.constant(1.0).to_device("CPU:1")
+        Tensor(1., dtype=float64, device='CPU:1')
+        """
         if stream is not None:
             raise InvalidValueError("tapelib has no streams: leave `stream` out.")
         return self if is_default_device(device) else runtime().to_device(self, device)
@@ -173,7 +184,11 @@ class Tensor(ArrayMethods):
         return value
 
     def numpy(self) -> NDArray[Any]:
-        """A writable copy as an ndarray, 0-d for a scalar. It carries no derivative."""
+        """A writable copy as an ndarray, 0-d for a scalar. It carries no derivative.
+
+        >>> tl.constant([1.0, 2.0]).numpy()
+        array([1., 2.])
+        """
         return np.array(self._detach(".numpy()"))
 
     def item(self, *index: Any) -> Any:
@@ -264,6 +279,11 @@ class Tensor(ArrayMethods):
     def __format__(self, spec: str) -> str:
         value = self._read()._value
         return str(value) if is_hidden(value) else format(revealed(value), spec)
+
+
+# For an argument that must be a Tensor, but that NumPy's annotations may have taken for an ndarray
+# or a scalar, as they do np.sin(t).
+Computed = Tensor | NDArray[Any] | np.generic
 
 
 def shown(kind: str, value: Any, more: str = "") -> str:

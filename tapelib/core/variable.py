@@ -21,7 +21,7 @@ class Variable(Tensor):
     """A parameter. Tapes watch a trainable variable as soon as it is read.
 
     Each read is a snapshot, and the gradients of all reads add up. Neither the initial value nor
-    an assignment carries a derivative.
+    an assignment carries a derivative. `trainable` and `name` are attributes too.
 
     >>> w = tl.Variable([1.0, 2.0])
     >>> with tl.GradientTape() as tape:

@@ -34,7 +34,11 @@ def recorder_of(tape: GradientTape) -> TapeWithDiary:
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """By the name of an op: how often it is on the tape, and the bytes that it keeps alive."""
+    """What a tape holds, and whether it is `consumed`. It prints as a table.
+
+    By the name of an op, `counts` has how often it is on the tape, and `bytes_by_op` the memory
+    that it keeps alive.
+    """
 
     counts: dict[str, int]
     bytes_by_op: dict[str, int]
@@ -42,10 +46,12 @@ class Summary:
 
     @property
     def ops(self) -> int:
+        """The number of ops in all."""
         return sum(self.counts.values())
 
     @property
     def nbytes(self) -> int:
+        """The bytes in all."""
         return sum(self.bytes_by_op.values())
 
     def __repr__(self) -> str:

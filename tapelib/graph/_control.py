@@ -1,4 +1,4 @@
-"""`cond`, `while_loop` and `scan` inside a trace, where each becomes one node with bodies."""
+"""`cond`, `while_loop` and `scan`. Inside a trace, each becomes one node with bodies."""
 
 import functools
 import operator
@@ -133,10 +133,17 @@ def _value(leaf: Any) -> Any:
     return leaf._value if isinstance(leaf, Tensor) else leaf
 
 
-@functools.wraps(_eager_control.cond)
 def cond(
     pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Nest
 ) -> Any:
+    """`true_fn(*operands) if pred else false_fn(*operands)`, in a form that batches and traces.
+
+    A branch may write to its operands, which are copies. If `pred` differs between the examples
+    of a `vmap`, both branches run, and must return the same structure, shapes and dtypes.
+
+    >>> tl.vmap(lambda x: tl.cond(x > 0, np.sqrt, np.negative, x))(np.array([4.0, -1.0]))
+    array([2., 1.])
+    """
     taken = predicate(pred, "The predicate of cond") if current().tracer else None
     if not (isinstance(taken, Tensor) and type(taken._value) is Traced):
         return _eager_control.cond(pred, true_fn, false_fn, *operands)
@@ -231,8 +238,15 @@ class _Loop:
         )
 
 
-@functools.wraps(_eager_control.while_loop)
 def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], init: Nest) -> Any:
+    """Repeat `state = body_fn(state)` from `init` while `cond_fn(state)`, and return the state.
+
+    The state is a nest of arrays and numbers that keeps its structure, shapes and dtypes. The
+    body may write to it, which leaves `init` alone. Under `vmap` each example stops in its turn.
+
+    >>> tl.grad(lambda x: tl.while_loop(lambda y: y < 10, lambda y: y * x, 1.0))(3.0)
+    np.float64(27.0)
+    """
     if current().tracer is None:
         return _eager_control.while_loop(cond_fn, body_fn, init)
 
@@ -259,7 +273,6 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
     return loop.layout.build(_like(outside.assign(results, carried), loop.part.results, loop.state))
 
 
-@functools.wraps(_eager_control.scan)
 def scan(
     step: Callable[[Any, Any], tuple[Any, Any]],
     init: Nest,
@@ -267,6 +280,18 @@ def scan(
     length: int | None = None,
     checkpoints: int | None = None,
 ) -> tuple[Any, Any]:
+    """Run `state, y = step(state, x)` for each `x` in `xs`, and return the last state and the ys.
+
+    `xs` is an array or a nest of them, taken along the first axis; without it, `x` is None and
+    there are `length` steps. The ys are stacked along a new first axis, and may be None. The state
+    is as for `while_loop`.
+
+    With `checkpoints=k` a tape keeps at most k states, and the backward pass computes the others
+    again. The step must then give the same results each time, which is checked.
+
+    >>> tl.scan(lambda total, x: (total + x, total), 0.0, [1.0, 2.0, 3.0])
+    (np.float64(6.0), array([0., 1., 3.]))
+    """
     if current().tracer is None:
         return _eager_control.scan(step, init, xs, length, checkpoints)
     slots = None if checkpoints is None else count(checkpoints, "checkpoints", 1)

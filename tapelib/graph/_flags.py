@@ -10,7 +10,9 @@ from tapelib.errors import InvalidTypeError, InvalidValueError
 
 
 class Flag(enum.IntEnum):
-    """The setting of one pass. By default every pass runs, unless a plugin turns it off.
+    """The setting of one pass: `DEFAULT`, `OFF` or `ON`.
+
+    By default every pass runs, unless a plugin turns it off.
 
     >>> from tapelib.graph import Flag
     >>> tl.function(np.sin, passes={"algebra": Flag.OFF})(0.0) == 0
@@ -20,6 +22,10 @@ class Flag(enum.IntEnum):
     DEFAULT = 0
     OFF = 1
     ON = 2
+
+
+# What a user may give for the passes: a setting for each by its name, or one for all.
+Passes = Mapping[str, str | int | None] | bool | Flag | None
 
 
 class Flags(NamedTuple):

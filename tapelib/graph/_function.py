@@ -9,7 +9,7 @@ import threading
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, overload
 
 import numpy as np
 
@@ -19,11 +19,13 @@ from tapelib.core.chain import current
 from tapelib.core.op import Array
 from tapelib.core.operands import as_tensor, is_numeric
 from tapelib.core.placement import RUNTIME
+from tapelib.core.signatures import Arguments, Result
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.graph import _optimizer
 from tapelib.graph._calls import Hole
 from tapelib.graph._custom_rules import orders_of_rules
+from tapelib.graph._flags import Passes
 from tapelib.graph._graph import Graph, Interface
 from tapelib.graph._lowering import check_back_end
 from tapelib.graph._named import Named
@@ -36,9 +38,19 @@ _MOST_GRAPHS = _MOST_SHORTCUTS = 64
 # A warning comes once so many traces fall within so many calls.
 _MANY_TRACES, _FEW_CALLS = 6, 12
 
+_Rest = ParamSpec("_Rest")
+
 
 class RetracingWarning(UserWarning):
-    """A function is traced again so often that `tl.function` makes it slower, not faster."""
+    """A function is traced again so often that `tl.function` makes it slower, not faster.
+
+    >>> import warnings
+    >>> total = tl.function(np.sum)
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     sums = [total(np.ones(n)) for n in range(1, 7)]
+    >>> caught[0].category is tl.graph.RetracingWarning
+    True
+    """
 
 
 class NotForGraphs(StateError):
@@ -54,8 +66,10 @@ class _Trace(NamedTuple):
     generation: int
 
 
-class Function:
-    def __init__(self, f: Callable[..., Any], flags: Any, back_end: str) -> None:
+class Function(Generic[Arguments, Result]):
+    """What `tl.function` returns. Call it like the original, as a method too."""
+
+    def __init__(self, f: Callable[Arguments, Result], flags: Any, back_end: str) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f, self._flags, self._back_end = f, flags, back_end
         self._traces: dict[Any, _Trace] = {}
@@ -66,10 +80,16 @@ class Function:
         self._calls = 0
         self._traced_at: collections.deque[int] | None = collections.deque(maxlen=_MANY_TRACES)
 
+    @overload
+    def __get__(self, instance: None, owner: Any = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Function[Concatenate[Any, _Rest], Result]", instance: object, owner: Any = None
+    ) -> "Function[_Rest, Result]": ...
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _Bound(self, instance)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         chain = current()
         if not (kwargs or chain.handlers) and (shortcut := self._shortcuts.get(layouts(args))):
             program, fill, guards, generation = shortcut
@@ -101,7 +121,7 @@ class Function:
             self._shortcuts[key] = graph._program, graph._fill, graph._guards, trace.generation
         return results
 
-    def trace(self, *args: Any, **kwargs: Any) -> Graph:
+    def trace(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Graph:
         """The graph for these arguments. Nothing is computed, and no variable is assigned."""
         return self._find(args, kwargs, current().observed())[0].graph
 
@@ -246,11 +266,23 @@ def _plain(leaf: Any) -> Any:
     return leaf
 
 
+@overload
+def function(
+    f: Callable[Arguments, Result],
+    jit_compile: bool = False,
+    *,
+    passes: Passes = None,
+    back_end: str | None = None,
+) -> Function[Arguments, Result]: ...
+@overload
+def function(
+    f: None = None, jit_compile: bool = False, *, passes: Passes = None, back_end: str | None = None
+) -> Callable[[Callable[Arguments, Result]], Function[Arguments, Result]]: ...
 def function(
     f: Callable[..., Any] | None = None,
     jit_compile: bool = False,
     *,
-    passes: Any = None,
+    passes: Passes = None,
     back_end: str | None = None,
 ) -> Any:
     """Trace `f` into a graph, once for each signature of its arguments, and run that from then on.
@@ -258,7 +290,8 @@ def function(
     The signature is the nest of the arguments, the shapes and dtypes of its arrays, and the values
     of everything else but Python floats. Variables are read and assigned in every call. The Python
     code itself runs only while it is traced, so its side effects happen then, and a name that is
-    rebound later is not seen. `fn.trace(*args)` gives the `Graph`.
+    rebound later is not seen. `fn.trace(*args)` gives the `Graph`. Without `f`, it returns a
+    decorator.
 
     `passes` maps the names of passes to "default", "on" or "off". `back_end` is "numpy", the
     default, or "llvm", which compiles the graph to machine code. `jit_compile=True` chooses that.

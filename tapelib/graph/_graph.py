@@ -21,6 +21,7 @@ from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.graph import _optimizer
 from tapelib.graph._calls import Hole, filled
+from tapelib.graph._flags import Passes
 from tapelib.graph._lowering import check_back_end, lowered
 from tapelib.graph._printing import as_dot, as_text
 from tapelib.graph._replay import replay
@@ -81,9 +82,7 @@ class Graph:
 
     @property
     def nodes(self) -> tuple[Node, ...]:
-        """In the order in which they run. Each has an `op_type`, a `name`, a `device`, `params`,
-        the `types` of its results, and numbers for its `inputs` and `outputs`.
-        """
+        """Each `Node`, in the order in which they run."""
         return self._body.nodes
 
     @property
@@ -200,8 +199,13 @@ class Graph:
         with tracer.importing(prefix, device) as announce:
             return replay(self._body, [*arrays, *captured], announce)
 
-    def with_options(self, *, passes: Any = None, back_end: str | None = None) -> "Graph":
-        """The same trace with other flags for the passes, or for another back end."""
+    def with_options(self, *, passes: Passes = None, back_end: str | None = None) -> "Graph":
+        """The same trace with other flags for the passes, or for another back end.
+
+        >>> graph = tl.function(lambda x: x * 1).trace(np.zeros(2))
+        >>> len(graph.nodes), len(graph.with_options(passes={"algebra": "off"}).nodes)
+        (1, 3)
+        """
         check_back_end(back_end or self._back_end)
         flags = self._flags if passes is None else _optimizer.checked_flags(passes)
         return Graph(self._traced, self._interface, flags, back_end or self._back_end, self._guards)
@@ -254,7 +258,7 @@ def _filler(template: Nest, start: int = 0) -> Any:
 
 
 def import_graph(
-    graph: Graph, *args: Any, prefix: str = "", device: str | None = None, **kwargs: Any
+    graph: Graph, /, *args: Any, prefix: str = "", device: str | None = None, **kwargs: Any
 ) -> Any:
     """Call `graph` inside a function that is being traced, and name its nodes `prefix/name` there.
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 from tapelib.core.frames import user_line
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.graph._algebra import algebra
-from tapelib.graph._flags import Flag, Flags, checked_flags
+from tapelib.graph._flags import Flag, Flags, Passes, checked_flags
 from tapelib.graph._passes import CommonSubexpressions, ConstantFolding, without_dead_code
 from tapelib.graph._shared_loops import SharedLoops
 from tapelib.graph._sweep import Rewrite, Sweep, changed_to, held
@@ -23,13 +23,14 @@ class Plugin:
     """A registered pass. `unregister()` removes it, and so does the end of a `with` block."""
 
     def __init__(self, device_type: str, rewrite: Callable[[NodeView], Any], flags: Flags) -> None:
-        self.device_type, self.rewrite, self.flags = device_type, rewrite, flags
-        self.name: str = getattr(rewrite, "__name__", None) or repr(rewrite)
+        self._device_type, self._rewrite, self._flags = device_type, rewrite, flags
+        self._name: str = getattr(rewrite, "__name__", None) or repr(rewrite)
 
     def __repr__(self) -> str:
-        return f"<pass {self.name} for {self.device_type}>"
+        return f"<pass {self._name} for {self._device_type}>"
 
     def unregister(self) -> None:
+        """Remove the pass. Functions are traced again without it."""
         global _plugins, _generation
         with _registering:
             if self in _plugins:
@@ -54,12 +55,12 @@ def generation() -> int:
 
 
 def register_pass(
-    device_type: str, rewrite: Callable[[NodeView], Any], flags: Any = None
+    device_type: str, rewrite: Callable[[NodeView], Any], passes: Passes = None
 ) -> Plugin:
     """Offer `rewrite` every node on a device of this type, whenever a graph is optimised.
 
     It returns None to keep the node, or NumPy code on the graph's values to take its place.
-    `flags` turns off built-in passes for graphs that use such a device: `{"algebra": "off"}`.
+    `passes` turns off built-in passes for graphs that use such a device: `{"algebra": "off"}`.
     The result has an `unregister()` method, and calls it at the end of a `with` block.
 
     >>> from tapelib.graph import register_pass
@@ -80,7 +81,7 @@ def register_pass(
         raise InvalidValueError(
             f'A pass is registered for a type of device, such as "CPU", not for {device_type!r}.'
         )
-    plugin = Plugin(device_type.upper(), rewrite, checked_flags(flags))
+    plugin = Plugin(device_type.upper(), rewrite, checked_flags(passes))
     with _registering:
         _plugins += (plugin,)
         _generation += 1
@@ -100,7 +101,7 @@ def optimise(body: Body, flags: Any = None, device_type: str = "CPU") -> Body:
     device_type, plugins = device_type.upper(), _plugins
     if plugins:
         present = {device_type} | {_type_of(name, device_type) for name in _devices(body)}
-        plugins = tuple(plugin for plugin in plugins if plugin.device_type in present)
+        plugins = tuple(plugin for plugin in plugins if plugin._device_type in present)
     return _Optimizer(_enabled(checked_flags(flags), plugins), plugins).run(body, device_type)
 
 
@@ -115,12 +116,12 @@ def _devices(body: Body) -> set[str | None]:
 def _enabled(flags: Flags, plugins: tuple[Plugin, ...]) -> set[str]:
     enabled = set()
     for name, flag in flags._asdict().items():
-        against = [plugin for plugin in plugins if getattr(plugin.flags, name) is Flag.OFF]
+        against = [plugin for plugin in plugins if getattr(plugin._flags, name) is Flag.OFF]
         if against and flag is Flag.ON:
             line = user_line()
             message = (
-                f"The pass {name!r} was set to on, but will not run: the pass {against[0].name!r}, "
-                f"registered for {against[0].device_type}, turns it off."
+                f"The pass {name!r} was set to on, but will not run: the pass "
+                f"{against[0]._name!r}, registered for {against[0]._device_type}, turns it off."
             )
             warnings.warn_explicit(message, UserWarning, line.filename, line.number)
         if not against and flag is not Flag.OFF:
@@ -144,8 +145,8 @@ class _Optimizer:
         nodes = [self._inside(node, default) if node.params else node for node in body.nodes]
         body = self._simplified(changed_to(body, nodes, body.outputs))
         for plugin in self._plugins:
-            devices = {d for d in _devices(body) if _type_of(d, default) == plugin.device_type}
-            rewritten = Sweep(body, [UserRewrite(plugin.rewrite, plugin.name, devices)]).run()
+            devices = {d for d in _devices(body) if _type_of(d, default) == plugin._device_type}
+            rewritten = Sweep(body, [UserRewrite(plugin._rewrite, plugin._name, devices)]).run()
             if rewritten is not body:
                 body = self._simplified(rewritten)
         return body

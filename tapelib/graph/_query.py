@@ -69,6 +69,7 @@ def infer_shapes(op_type: Any, *inputs: Any, **attributes: Any) -> tuple[ArrayTy
     length, or a constant. The attributes are the op's, by name, and have NumPy's defaults.
     Shapes that contradict each other raise what NumPy would.
 
+    >>> from tapelib.graph import ArrayType, infer_shapes
     >>> x = ArrayType((None, 3), "float32")
     >>> infer_shapes("matmul", x, ArrayType((None, 5), "float32"))
     (ArrayType(shape=(None, 5), dtype=dtype('float32')),)

@@ -55,7 +55,10 @@ class Formula(np.lib.mixins.NDArrayOperatorsMixin):
 
 
 class Value(Formula):
-    """An input of a node. `constant` has its elements if they are known, and is otherwise None."""
+    """An input of a node, on which a pass writes NumPy code. It has a `shape`, `ndim` and `dtype`.
+
+    `constant` has its elements if they are known, and is otherwise None.
+    """
 
     def __init__(self, number: int, sweep: Sweep, values: dict[int, "Value"]) -> None:
         self._number, self._sweep, self._values = number, sweep, values
@@ -67,6 +70,7 @@ class Value(Formula):
 
     @property
     def producer(self) -> "NodeView":
+        """The node that gives this value."""
         return NodeView(self._sweep.producers[self._number], self._sweep, self._values)
 
     def is_all(self, number: complex) -> bool:
@@ -79,11 +83,16 @@ class Value(Formula):
 
 
 class NodeView:
-    """A node as a pass sees it. `types` has the shape and dtype of each of its results."""
+    """A node as a pass sees it.
+
+    It has the `op_type`, `name`, `device`, `attributes` and `output_types` of a `Node`. `function`
+    is the op's name in NumPy's terms, such as "sum", and each of its `inputs` is a `Value`.
+    """
 
     def __init__(self, node: Node, sweep: Sweep, values: dict[int, Value]) -> None:
-        self.op_type, self.function, self.params = node.op_type, call_name(node.op), node.params
-        self.name, self.device, self.types = node.name, node.device, node.types
+        self.op_type, self.function = node.op_type, call_name(node.op)
+        self.name, self.device = node.name, node.device
+        self.attributes, self.output_types = node.attributes, node.output_types
         for number in node.inputs:
             if number not in values:
                 values[number] = Value(number, sweep, values)

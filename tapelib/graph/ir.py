@@ -32,6 +32,11 @@ INDEXING = frozenset({"getitem", "setitem", "additem"})
 
 
 class Node(NamedTuple):
+    """One op of a graph, with a `name`, and a `device` if one was asked for.
+
+    Its `inputs` and `outputs` are numbers that stand for values.
+    """
+
     op: Op
     # The operands, and then one value for each ArrayType among the parts of an index in `params`.
     inputs: tuple[int, ...]
@@ -44,7 +49,18 @@ class Node(NamedTuple):
 
     @property
     def op_type(self) -> str:
+        """The op, such as "multiply", or else "parameter" or "constant"."""
         return self.op.name
+
+    @property
+    def attributes(self) -> Params:
+        """The op's arguments that are no arrays, such as an axis."""
+        return self.params
+
+    @property
+    def output_types(self) -> tuple[ArrayType, ...]:
+        """The shape and dtype of each result."""
+        return self.types
 
     def arguments(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Params]:
         """The operands and params to call the op with, given something for each input."""

@@ -7,6 +7,8 @@ arrays of plain data stay ndarrays, and every other name is NumPy's own.
 Importing this package is also what teaches stock NumPy's functions about tensors.
 """
 
+import typing as _typing
+
 import numpy as _numpy
 
 from tapelib.numpy import (  # noqa: F401
@@ -44,14 +46,16 @@ from tapelib.numpy import (  # noqa: F401
     _tiling,
     _ufuncs,
     _writing,
-    fft,
-    linalg,
-    polynomial,
 )
 
-__all__ = list(_numpy.__all__)
-__getattr__ = _namespace.lookup(_numpy, globals())
+if _typing.TYPE_CHECKING:
+    # A script keeps its types when only its import changes.
+    from numpy import *  # noqa: F403
+else:
+    from tapelib.numpy import fft, linalg, polynomial  # noqa: F401
 
+    __all__ = list(_numpy.__all__)
+    __getattr__ = _namespace.lookup(_numpy, globals())
 
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__():
+        return __all__

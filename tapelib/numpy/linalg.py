@@ -1,12 +1,16 @@
 """A drop-in for `numpy.linalg`."""
 
+import typing as _typing
+
 import numpy.linalg as _original
 
 from tapelib.numpy import _namespace
 
-__all__ = list(_original.__all__)
-__getattr__ = _namespace.lookup(_original, globals())
+if _typing.TYPE_CHECKING:
+    from numpy.linalg import *  # noqa: F403
+else:
+    __all__ = list(_original.__all__)
+    __getattr__ = _namespace.lookup(_original, globals())
 
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__():
+        return __all__

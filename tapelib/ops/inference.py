@@ -24,9 +24,9 @@ MAX_RANK = 64
 
 
 class ArrayType(NamedTuple):
-    """A shape and a dtype. In a direct query, None stands for a length that is not known.
+    """A `shape` and a `dtype`. In a direct query, None stands for a length that is not known.
 
-    >>> ArrayType((None, 3), np.dtype("float32")).shape
+    >>> tl.graph.ArrayType((None, 3), np.dtype("float32")).shape
     (None, 3)
     """
 

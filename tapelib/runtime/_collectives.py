@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -32,7 +32,7 @@ def total_of(parts: Sequence[Tensor]) -> Tensor:
     return functools.reduce(np.add, parts)  # type: ignore[arg-type]
 
 
-def all_reduce(x: Nest, reduction: str = "sum") -> Nest:
+def all_reduce(x: Nest, reduction: Literal["sum", "mean"] = "sum") -> Nest:
     """The "sum" or "mean" of `x` over the components, on each of them. It is differentiable.
 
     `x` is a parallel tensor, or a component's own in `data_parallel` or `start_execute`, or a nest
@@ -73,8 +73,8 @@ def _of_leaf(name: str, combine: Combine, x: Tensor) -> Tensor:
     scope, device = current_scope(), home_of(x._value)
     parallel: Any = device if is_parallel(device) else scope.device
     if is_parallel(parallel):
-        total = combined_on(parallel.components[0], combine, unpacked(x, parallel))
-        return packed([total] * len(parallel.components), parallel)
+        total = combined_on(parallel._components[0], combine, unpacked(x, parallel))
+        return packed([total] * len(parallel._components), parallel)
     if scope.member is None:
         return combined_on(device, combine, [x])
     team, number = scope.member

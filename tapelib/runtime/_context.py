@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 from tapelib.core.placement import runtime
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
@@ -17,7 +17,8 @@ from tapelib.runtime._gpu import gpu
 from tapelib.runtime._names import LOCAL, full_name
 from tapelib.runtime._scope import AMBIENT, Changed, Scope, Scoped, current_scope
 
-_POLICIES = ["explicit", "warn", "silent", "silent_for_int32"]
+Policy = Literal["explicit", "warn", "silent", "silent_for_int32"]
+_POLICIES = list(get_args(Policy))
 _registering = threading.RLock()
 
 # By the type of device: makes the local one of this number, when it is first named.
@@ -46,7 +47,10 @@ class Context(Scoped):
     """
 
     def __init__(
-        self, cpu_devices: int = 1, placement_policy: str = "silent", asynchronous: bool = False
+        self,
+        cpu_devices: int = 1,
+        placement_policy: Policy | int = "silent",
+        asynchronous: bool = False,
     ) -> None:
         if operator.index(cpu_devices) < 1:
             raise InvalidValueError(f"cpu_devices must be at least 1, not {cpu_devices}.")
@@ -125,7 +129,7 @@ def close(device: CustomDevice) -> None:
             device._closed = True
 
 
-def placement_policy(policy: str) -> contextlib.AbstractContextManager[Any]:
+def placement_policy(policy: Policy | int) -> contextlib.AbstractContextManager[Any]:
     """A block in which this thread's ops have another policy than the context's.
 
     >>> with tl.runtime.Context(cpu_devices=2), tl.runtime.placement_policy("explicit"):

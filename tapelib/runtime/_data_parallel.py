@@ -23,7 +23,9 @@ from tapelib.transforms.calling import export, holds_no_tensor, like, outputs_fr
 from tapelib.transforms.vmap import with_arrays_for_lists
 
 
-def data_parallel(f: Callable[..., Any], devices: Sequence[str] | ParallelDevice) -> Any:
+def data_parallel(
+    f: Callable[..., Any], devices: Sequence[str] | ParallelDevice
+) -> Callable[..., Any]:
     """The function `g(params, *data)` that adds up `f(params, *shard)` over shards of the data.
 
     The data is split along axis 0, as evenly as can be, and each device runs `f` on its shard in a
@@ -63,7 +65,7 @@ def data_parallel(f: Callable[..., Any], devices: Sequence[str] | ParallelDevice
                 nest.rebuild(data, shard),
                 options,
             )
-            for device, shard in zip(parallel.components, zip(*columns, strict=True), strict=False)
+            for device, shard in zip(parallel._components, zip(*columns, strict=True), strict=False)
         ]
         returned, outputs = zip(*parallel._start(jobs).join(), strict=True)
         for other in returned[1:]:

@@ -20,14 +20,14 @@ from tapelib.runtime._names import LOCAL
 class Operation:
     """One op, as a device gets it. Call it on NumPy arrays to get the list of its results.
 
-    `name` is the type of op, such as "multiply", or "call" for a whole traced function.
-    `attributes` are its arguments that are no arrays, such as an axis. `result_types` has a `shape`
+    `op_type` is a name such as "multiply", or "call" for a whole traced function.
+    `attributes` are its arguments that are no arrays, such as an axis. `output_types` has a `shape`
     and a `dtype` for each result, or is None if only running it can tell. `step_id` is that of
     `ParallelDevice.start_execute`, and `issued_at` the lines of your code that led to it.
 
     >>> class Logging(tl.runtime.CustomDevice):
     ...     def execute(self, operation, inputs):
-    ...         print(operation.name, operation.attributes)
+    ...         print(operation.op_type, operation.attributes)
     ...         return operation(*inputs)
     >>> with tl.runtime.Context(), tl.device(tl.runtime.register_device(Logging(), "LOG:0")):
     ...     y = np.roll(tl.constant([1.0, 2.0]), 1, 0)
@@ -35,9 +35,9 @@ class Operation:
     """
 
     _op: Op = dataclasses.field(repr=False)
-    name: str
+    op_type: str
     attributes: Params
-    result_types: tuple[ArrayType, ...] | None = None
+    output_types: tuple[ArrayType, ...] | None = None
     step_id: Any = None
     issued_at: Sequence[Line] = dataclasses.field(default=(), repr=False)
 
@@ -53,10 +53,20 @@ class CustomDevice:
 
     A handle is whatever the device likes; tapelib only hands it back. By default it is the array.
     Numbers among the inputs of an operation come as they are. A device must not write to its
-    inputs, and may be called from several threads. See `Operation` for an example.
+    inputs, and may be called from several threads. `name` is its full name, once it is registered.
+
+    >>> class Counting(tl.runtime.CustomDevice):
+    ...     ops = 0
+    ...     def execute(self, operation, inputs):
+    ...         self.ops += 1
+    ...         return operation(*inputs)
+    >>> counting = Counting()
+    >>> with tl.runtime.Context(), tl.device(tl.runtime.register_device(counting, "COUNT:0")):
+    ...     y = np.exp(tl.constant(1.0)) + 1
+    >>> counting.ops
+    2
     """
 
-    # The full name, from registration on.
     name: str = ""
 
     def copy_on(self, array: NDArray[Any]) -> Any:

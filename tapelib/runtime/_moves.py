@@ -35,7 +35,7 @@ _TRANSFER: Op = Linear(
 )
 _PACK: Op = Linear(
     "pack",
-    lambda *args: args[-1]._grouped(list(map(copy_on, args[-1].components, args[:-1]))),
+    lambda *args: args[-1]._grouped(list(map(copy_on, args[-1]._components, args[:-1]))),
     Signature("*parts; device"),
     [lambda shares, position: shares[position]],
     common=lambda g, device: apply(_UNPACK, g, device),
@@ -63,12 +63,12 @@ def moved(x: Tensor, device: Any) -> Tensor:
     if source is device:
         return x
     if is_parallel(device) and not is_parallel(source):
-        return packed([x] * len(device.components), device)
+        return packed([x] * len(device._components), device)
     return apply(_TRANSFER, x, source, device)
 
 
 def packed(parts: Sequence[Tensor], device: Any) -> Tensor:
-    return apply(_PACK, *map(moved, parts, device.components), device)
+    return apply(_PACK, *map(moved, parts, device._components), device)
 
 
 def unpacked(x: Tensor, device: Any) -> Sequence[Tensor]:

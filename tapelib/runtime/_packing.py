@@ -3,9 +3,11 @@
 import weakref
 from collections.abc import Sequence
 
+from numpy.typing import ArrayLike
+
 from tapelib.core.conversions import is_tracked
 from tapelib.core.operands import describe
-from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.tensor import Computed, Tensor, wrap
 from tapelib.errors import InvalidValueError
 from tapelib.runtime._devices import CustomDevice
 from tapelib.runtime._moves import home_of, is_parallel
@@ -19,7 +21,7 @@ _COMPOSITES: weakref.WeakValueDictionary[tuple[CustomDevice, ...], ParallelDevic
 )
 
 
-def pack(tensors: Sequence[Tensor]) -> Tensor:
+def pack(tensors: Sequence[ArrayLike]) -> Tensor:
     """One tensor for several, which stay where they are. An op on it runs once for each.
 
     Its device is their common one, or else a composite. A custom device may `pack` in its own way.
@@ -44,8 +46,12 @@ def pack(tensors: Sequence[Tensor]) -> Tensor:
     return device.pack(parts)
 
 
-def unpack(tensor: Tensor) -> list[Tensor]:
-    """The components of a parallel or packed tensor. See `pack`."""
+def unpack(tensor: Computed) -> list[Tensor]:
+    """The components of a parallel or packed tensor. It is differentiable.
+
+    >>> tl.runtime.unpack(tl.runtime.pack([np.ones(1), np.zeros(2)]))
+    [Tensor([1.], dtype=float64), Tensor([0., 0.], dtype=float64)]
+    """
     device = home_of(own_tensor(tensor)._value)
     if not isinstance(device, ParallelDevice):
         raise InvalidValueError(f"This Tensor is on {device.name}, and has no components.")

@@ -72,16 +72,21 @@ class ParallelDevice(Scoped, CustomDevice):
     """
 
     def __init__(
-        self, components: Sequence[Any], asynchronous: bool = False, in_flight_limit: int = 0
+        self,
+        components: Sequence[str | CustomDevice],
+        asynchronous: bool = False,
+        in_flight_limit: int = 0,
     ) -> None:
         if isinstance(components, str) or not (components := list(components)):
             raise InvalidValueError("A ParallelDevice needs a list of devices, such as ['CPU:0'].")
-        self.components = tuple(map(device_named, components))
-        if any(map(is_parallel, self.components)):
+        self._components = tuple(map(device_named, components))
+        if any(map(is_parallel, self._components)):
             raise InvalidValueError("A parallel device cannot be a component of another.")
         self._asynchronous, limit = asynchronous, checked_limit(in_flight_limit)
         self.name = f"{LOCAL}PARALLEL:{_next_number()}"
-        self._workers = [Worker(f"tapelib {c.name}", limit * asynchronous) for c in self.components]
+        self._workers = [
+            Worker(f"tapelib {c.name}", limit * asynchronous) for c in self._components
+        ]
         # All the components must get their jobs in one order, or two collectives could interlock.
         self._starting = threading.Lock()
         self._turn = threading.Semaphore()
@@ -96,9 +101,9 @@ class ParallelDevice(Scoped, CustomDevice):
     def pack(self, values: Sequence[Nest]) -> Nest:
         """The parallel tensor, or nest of them, with these components. It is differentiable."""
         refuse_in_trace("pack")
-        if not isinstance(values, (list, tuple)) or len(values) != len(self.components):
+        if not isinstance(values, (list, tuple)) or len(values) != len(self._components):
             raise InvalidValueError(
-                f"pack takes a list with one value for each of the {len(self.components)} "
+                f"pack takes a list with one value for each of the {len(self._components)} "
                 f"components, but got {describe(values)}"
                 + (f" with {len(values)}." if isinstance(values, (list, tuple)) else ".")
             )
@@ -117,23 +122,29 @@ class ParallelDevice(Scoped, CustomDevice):
         """A list with the tensor, or nest of them, on each component. It is differentiable."""
         refuse_in_trace("unpack")
         columns = [unpacked(own_tensor(leaf), self) for leaf in nest.leaves(value)]
-        return [like(value, [c[n] for c in columns]) for n in range(len(self.components))]
+        return [like(value, [c[n] for c in columns]) for n in range(len(self._components))]
 
     @property
     def device_ids(self) -> Tensor:
         """A parallel tensor that holds each component's number."""
-        return self.pack(list(np.arange(len(self.components))))
+        return self.pack(list(np.arange(len(self._components))))
 
-    def start_execute(self, function: Callable[..., Any], *args: Nest, step_id: Any = None) -> None:
-        """Start `function` on each component, with that one's part of the parallel arguments.
+    def start_execute(self, f: Callable[..., Any], *args: Nest, step_id: Any = None) -> None:
+        """Start `f` on each component, with that one's part of the parallel arguments.
 
         It is differentiable, and may call collectives. A second start waits for the `join` of the
         first. `step_id` reaches every `Operation` that the components' devices get.
+
+        >>> with tl.runtime.Context(cpu_devices=2):
+        ...     both = tl.runtime.ParallelDevice(["CPU:0", "CPU:1"])
+        ...     both.start_execute(lambda n: 10 * n, both.device_ids)
+        ...     [y.item() for y in both.unpack(both.join())]
+        [0, 10]
         """
         refuse_in_trace("start_execute")
         self._turn.acquire()
         try:
-            self._started = self._start(self._calls(function, args, {}, False), step_id)
+            self._started = self._start(self._calls(f, args, {}, False), step_id)
         except BaseException:
             self._turn.release()
             raise
@@ -154,7 +165,7 @@ class ParallelDevice(Scoped, CustomDevice):
     # As a custom device
 
     def copy_on(self, array: NDArray[Any]) -> Any:
-        return tuple(copy_on(component, array) for component in self.components)
+        return tuple(copy_on(component, array) for component in self._components)
 
     def copy_off(self, handle: Any) -> NDArray[Any]:
         raise PlacementError("A parallel Tensor has a value for each component. Unpack it.")
@@ -164,17 +175,17 @@ class ParallelDevice(Scoped, CustomDevice):
             functools.partial(
                 execute, component, operation, [x[n] if type(x) is tuple else x for x in inputs]
             )
-            for n, component in enumerate(self.components)
+            for n, component in enumerate(self._components)
         ]
         team = self._start(jobs, operation.step_id)
         if self._asynchronous:
             for future in team.futures:
                 future.add_done_callback(self._note)
-            pairs = zip(self.components, team.futures, strict=True)
+            pairs = zip(self._components, team.futures, strict=True)
             return list(zip(*[pending(c, operation, future) for c, future in pairs], strict=True))
         rows = [
             [finished(component, *pair) for pair in _with_types(handles, operation)]
-            for component, handles in zip(self.components, team.join(), strict=True)
+            for component, handles in zip(self._components, team.join(), strict=True)
         ]
         return list(zip(*rows, strict=True))
 
@@ -216,7 +227,7 @@ class ParallelDevice(Scoped, CustomDevice):
     def _start(self, jobs: Sequence[Callable[[], Any]], step_id: Any = None) -> Team:
         scope = current_scope()
         team = Team(
-            self, self.components[: len(jobs)], scope.step_id if step_id is None else step_id
+            self, self._components[: len(jobs)], scope.step_id if step_id is None else step_id
         )
         while scope.member is not None:
             if scope.member[0].owner is self:
@@ -229,19 +240,19 @@ class ParallelDevice(Scoped, CustomDevice):
     def _calls(self, function: Any, args: Any, kwargs: Any, frozen: bool) -> list[Any]:
         def parts(leaf: Any) -> Sequence[Any]:
             if not isinstance(leaf, Tensor):
-                return [leaf] * len(self.components)
+                return [leaf] * len(self._components)
             tensor = own_tensor(leaf)
             found = (
                 unpacked(tensor, self)
                 if is_parallel(home_of(tensor._value))
-                else [own_tensor(moved(tensor, component)) for component in self.components]
+                else [own_tensor(moved(tensor, component)) for component in self._components]
             )
             return list(map(read_only, found)) if frozen else found
 
         columns = list(map(parts, nest.leaves((args, kwargs))))
         calls = [
             nest.rebuild((args, kwargs), [column[n] for column in columns])
-            for n in range(len(self.components))
+            for n in range(len(self._components))
         ]
         return [functools.partial(function, *args, **kwargs) for args, kwargs in calls]
 
@@ -270,4 +281,4 @@ class ParallelDevice(Scoped, CustomDevice):
 
 
 def _with_types(handles: Sequence[Any], operation: Operation) -> Any:
-    return zip(handles, operation.result_types or [None] * len(handles), strict=True)
+    return zip(handles, operation.output_types or [None] * len(handles), strict=True)

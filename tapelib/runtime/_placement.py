@@ -31,7 +31,15 @@ _ONLY_RENAME = ("_identity", "_stop_gradient")
 
 
 class PlacementWarning(UserWarning):
-    """Under the policy "warn", an input was copied to the device of its op."""
+    """Under the policy "warn", an input was copied to the device of its op.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     with tl.runtime.Context(cpu_devices=2, placement_policy="warn"):
+    ...         y = tl.constant(1.0).to_device("CPU:1") + 1
+    >>> caught[0].category is tl.runtime.PlacementWarning
+    True
+    """
 
 
 def is_concerned(chain: Chain, op: Op, values: Values, params: Params) -> bool:
@@ -111,7 +119,7 @@ def device_for(scope: Scope, op: Op, params: Params, inputs: Sequence[Array]) ->
         for other in involved[1:]:
             if not (involved[0].is_peer(other) or (is_parallel(device) and not is_parallel(other))):
                 raise PlacementError(
-                    f"{operation.name} involves two custom devices, {involved[0].name} and "
+                    f"{operation.op_type} involves two custom devices, {involved[0].name} and "
                     f"{other.name}. Move the inputs to one, with to_device.\n  {user_line()}"
                 )
     return device

@@ -70,7 +70,7 @@ class RemoteDevice(CustomDevice):
         return self.cluster.read(self._submit(shape_and_dtype, handle.future, handle.position))
 
     def execute(self, operation: Operation, inputs: Sequence[Any]) -> Sequence[Any]:
-        op, types, handles = operation._op, operation.result_types, list(map(self._usable, inputs))
+        op, types, handles = operation._op, operation.output_types, list(map(self._usable, inputs))
         job = Job(
             [x.position if type(x) is _Handle else None for x in handles],
             len(types) == 1 if types is not None else not op.several_outputs,

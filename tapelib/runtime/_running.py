@@ -81,7 +81,7 @@ def pending(
     maybe_scalar: bool = True,
     order: Order = None,
 ) -> list[Array]:
-    likes: Sequence[Any] | None = operation.result_types
+    likes: Sequence[Any] | None = operation.output_types
     if likes is None:
         likes = [None] * (len(result_of(future)) if operation._op.several_outputs else 1)
     return [
@@ -104,7 +104,7 @@ def execute(device: CustomDevice, operation: Operation, inputs: Sequence[Array])
         results = EMPTY.run(inner.run, device.execute, operation, handles)
     finally:
         THIS_THREAD.cancellation = before
-    types = operation.result_types
+    types = operation.output_types
     if not isinstance(results, (list, tuple)) or (types and len(results) != len(types)):
         raise InvalidValueError(
             f"{type(device).__name__}.execute must return a list with a handle for each result."

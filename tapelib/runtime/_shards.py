@@ -47,7 +47,7 @@ class _Chunked:
 
 class Splitter:
     def __init__(self, parallel: ParallelDevice) -> None:
-        self._devices = parallel.components
+        self._devices = parallel._components
         # By position, for the data of the last call that was no Tensor: what its shards hang on.
         self._copies: dict[int, Any] = {}
         self._chunked: dict[int, _Chunked] = {}
@@ -93,7 +93,7 @@ class Splitter:
 
     def _lengths(self, whole: Tensor) -> tuple[int, ...]:
         device: Any = home_of(whole._value)
-        if device.components != self._devices:
+        if device._components != self._devices:
             raise InvalidValueError("The data is packed for other devices than data_parallel's.")
         return tuple(map(_rows, unpacked(wrap(whole._value), device)))
 

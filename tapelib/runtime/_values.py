@@ -223,7 +223,7 @@ def copy_on(device: CustomDevice, value: Array, at_once: bool = False) -> Array:
     if type(value) is DeviceValue:
         value.executor = False
     if hasattr(device, "components"):
-        mirror = device._grouped([copy_on(part, value) for part in device.components])  # type: ignore[attr-defined]
+        mirror = device._grouped([copy_on(part, value) for part in device._components])  # type: ignore[attr-defined]
     elif executor is None:
         mirror = finished(device, _copied(device, value)[0], *_traits(value))
     else:

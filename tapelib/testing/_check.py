@@ -23,7 +23,14 @@ MODES = ("forward", "reverse")
 
 
 class InconclusiveWarning(UserWarning):
-    """Finite differences cannot judge a derivative at this point, such as at a kink."""
+    """Finite differences cannot judge a derivative at this point, such as at a kink.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     tl.testing.check_grads(np.abs, (0.0,))
+    >>> caught[0].category is tl.testing.InconclusiveWarning
+    True
+    """
 
 
 def check_grads(

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Concatenate
 
 from tapelib import nest
 from tapelib.autodiff.arguments import tangents_for
 from tapelib.autodiff.fast_paths import FastAccumulator
 from tapelib.autodiff.jacobians import zeros_like
 from tapelib.core.operands import describe
+from tapelib.core.signatures import Arguments, ByFirst
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError
 from tapelib.nest import Nest
@@ -59,7 +60,7 @@ def jvp(
     return _jvp(lambda arguments: f(*arguments), primals, tangents, cast=False)
 
 
-def hvp(f: Callable[..., Any]) -> Callable[..., Any]:
+def hvp(f: ByFirst[Arguments, Any]) -> Callable[Concatenate[Any, Any, Arguments], Any]:
     """The function `(x, v, *args)` that gives the Hessian of `f(x, *args)` times `v`.
 
     It costs a few gradients, whatever the size of `x`, and is the `hessp` that
@@ -71,7 +72,7 @@ def hvp(f: Callable[..., Any]) -> Callable[..., Any]:
     gradient = grad(f)
 
     @functools.wraps(f, updated=())
-    def product(x: Nest, v: Nest, *args: Any, **kwargs: Any) -> Any:
+    def product(x: Nest, v: Nest, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
         # `v` is cast, because SciPy probes the product with a vector of integers.
         return _jvp(lambda point: gradient(point, *args, **kwargs), x, v, cast=True)[1]
 

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from tapelib.autodiff.tape import Entry, Tape
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.operands import is_inexact
+from tapelib.core.signatures import Arguments, ByFirst
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidValueError, NoRuleError, StateError
@@ -36,8 +37,20 @@ from tapelib.transforms.reverse import record
 # What the function returned, the leaves of that, and for each of those a block or None per input.
 Blocks = tuple[Nest, list[Tensor], list[list[Tensor | None]]]
 
+Mode = Literal["auto", "forward", "reverse"]
 
-def jacobian(f: Callable[..., Any], argnums: ArgNums = 0, mode: str = "auto") -> Callable[..., Any]:
+
+@overload
+def jacobian(
+    f: ByFirst[Arguments, Any], argnums: Literal[0] = 0, mode: Mode = "auto"
+) -> ByFirst[Arguments, Any]: ...
+@overload
+def jacobian(
+    f: Callable[..., Any], argnums: ArgNums, mode: Mode = "auto"
+) -> Callable[..., Any]: ...
+def jacobian(
+    f: Callable[..., Any], argnums: ArgNums = 0, mode: Mode = "auto"
+) -> Callable[..., Any]:
     """The function that gives the derivative of each output of `f` by each element of its input.
 
     The shape is the output's followed by the input's; nests give a nest of nests, the output's
@@ -62,6 +75,10 @@ def jacobian(f: Callable[..., Any], argnums: ArgNums = 0, mode: str = "auto") ->
     return derivative
 
 
+@overload
+def hessian(f: ByFirst[Arguments, Any], argnums: Literal[0] = 0) -> ByFirst[Arguments, Any]: ...
+@overload
+def hessian(f: Callable[..., Any], argnums: ArgNums) -> Callable[..., Any]: ...
 def hessian(f: Callable[..., Any], argnums: ArgNums = 0) -> Callable[..., Any]:
     """The function that gives the second derivatives of `f`: the Jacobian of its Jacobian.
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from tapelib.autodiff.tape import Entry
 from tapelib.core.chain import current
 from tapelib.core.keys import Key
 from tapelib.core.operands import describe, is_inexact
+from tapelib.core.signatures import Arguments, ByFirst
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError
 from tapelib.nest import Nest
@@ -50,6 +51,14 @@ def _gradients(
     return gradients
 
 
+@overload
+def value_and_grad(
+    f: ByFirst[Arguments, Any], argnums: Literal[0] = 0, has_aux: bool = False
+) -> ByFirst[Arguments, tuple[Any, Any]]: ...
+@overload
+def value_and_grad(
+    f: Callable[..., Any], argnums: ArgNums, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]: ...
 def value_and_grad(
     f: Callable[..., Any], argnums: ArgNums = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
@@ -83,6 +92,12 @@ def value_and_grad(
     return value_and_gradient
 
 
+@overload
+def grad(
+    f: ByFirst[Arguments, Any], argnums: Literal[0] = 0, has_aux: bool = False
+) -> ByFirst[Arguments, Any]: ...
+@overload
+def grad(f: Callable[..., Any], argnums: ArgNums, has_aux: bool = False) -> Callable[..., Any]: ...
 def grad(f: Callable[..., Any], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., Any]:
     """The function that gives the gradient of `f`, which must return a real scalar.
 

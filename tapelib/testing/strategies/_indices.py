@@ -20,6 +20,8 @@ def indices(shape: Shapes, kind: str | None = None) -> st.SearchStrategy[Any]:
     - "mixed": integer arrays, lists or a mask, among basic indices;
     - "repeated": an integer array, after whole slices, that names some element more than once.
 
+    >>> from hypothesis import find
+    >>> from tapelib.testing.strategies import indices
     >>> find(indices((3,), "repeated"), lambda index: True)
     (array([0, 0]),)
     """

@@ -24,6 +24,8 @@ def well_conditioned_matrices(
     `shape` is `n` for a square matrix, `(..., m, n)`, or a strategy for either; by default n is
     1 to 4. The singular values stay apart, so that singular vectors have derivatives too.
 
+    >>> from hypothesis import find
+    >>> from tapelib.testing.strategies import well_conditioned_matrices
     >>> find(well_conditioned_matrices(2), lambda a: True)
     Tensor([[1., 0.],
             [0., 2.]], dtype=float64)
@@ -36,6 +38,8 @@ def positive_definite_matrices(
 ) -> st.SearchStrategy[Tensor]:
     """`well_conditioned_matrices` that are exactly symmetric, or Hermitian, and positive definite.
 
+    >>> from hypothesis import find
+    >>> from tapelib.testing.strategies import positive_definite_matrices
     >>> np.linalg.eigvalsh(find(positive_definite_matrices(3), lambda a: True))
     Tensor([1., 2., 3.], dtype=float64)
     """

@@ -38,6 +38,8 @@ class Program:
     alone. `str` and `repr` give the script that it runs, which defines the function as `f` and the
     example input as `x`.
 
+    >>> from hypothesis import find
+    >>> from tapelib.testing.strategies import programs
     >>> program = find(programs(shape=2), lambda program: True)
     >>> tl.grad(program)(program.input).shape
     (2,)

@@ -42,6 +42,8 @@ def programs(
     At the example input no variable exceeds 4 in size, and no comparison is within 0.05 of a tie.
     At any other input of that shape a program ends too, with the same shapes and dtypes.
 
+    >>> from hypothesis import find
+    >>> from tapelib.testing.strategies import programs
     >>> print(find(programs(shape=2), lambda program: "for i" in str(program)))
     import numpy as np
     ...

@@ -43,6 +43,8 @@ def tensors(
     element, whose imaginary part ranges as widely around zero. Without a shape there are up to
     three axes of length up to four.
 
+    >>> from hypothesis import find
+    >>> from tapelib.testing.strategies import tensors
     >>> find(tensors(2, domain="positive"), lambda x: x[1] >= 3)
     Tensor([1., 3.], dtype=float64)
     """
@@ -62,6 +64,8 @@ def broadcastable_tensors(
 
     `domain` is one for all, or a list with one for each. A dtype strategy is drawn for each.
 
+    >>> from hypothesis import find
+    >>> from tapelib.testing.strategies import broadcastable_tensors
     >>> pairs = broadcastable_tensors(2, domain=["real", "nonzero"])
     >>> find(pairs, lambda pair: pair[1].ndim == 1)
     (Tensor([0.], dtype=float64), Tensor([1.], dtype=float64))
@@ -96,6 +100,8 @@ def tangents_like(primals: Nest) -> st.SearchStrategy[Nest]:
     Real and imaginary parts lie between -1 and 1. A tensor gets a tensor and anything else a NumPy
     value; integers and booleans, which cannot vary, get zeros.
 
+    >>> from hypothesis import find
+    >>> from tapelib.testing.strategies import tangents_like
     >>> find(tangents_like({"w": np.ones(2, np.float32)}), lambda t: t["w"][1] >= 1)
     {'w': array([0., 1.], dtype=float32)}
     """

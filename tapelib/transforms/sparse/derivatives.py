@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from tapelib.core.chain import EMPTY, current
 from tapelib.core.keys import lineage
 from tapelib.core.opaque import is_hidden
 from tapelib.core.operands import NUMERIC, describe
+from tapelib.core.signatures import Arguments, ByFirst
 from tapelib.core.tensor import Tensor
 from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, StateError
 from tapelib.transforms.calling import ArgNums, Inputs, Selection, outputs_from
@@ -26,8 +27,16 @@ from tapelib.transforms.sparse.structure import DetailedTape, Structure, entries
 _REMEMBERED = 4
 
 
+@overload
 def sparse_jacobian(
-    f: Callable[..., Any], sparsity: Any = None, argnums: ArgNums = 0
+    f: ByFirst[Arguments, Any], argnums: Literal[0] = 0, *, sparsity: Any = None
+) -> ByFirst[Arguments, Any]: ...
+@overload
+def sparse_jacobian(
+    f: Callable[..., Any], argnums: ArgNums, *, sparsity: Any = None
+) -> Callable[..., Any]: ...
+def sparse_jacobian(
+    f: Callable[..., Any], argnums: ArgNums = 0, *, sparsity: Any = None
 ) -> Callable[..., Any]:
     """The function that gives the Jacobian of `f` as a `scipy.sparse.csr_array`.
 
@@ -63,8 +72,16 @@ def sparse_jacobian(
     return derivative
 
 
+@overload
 def sparse_hessian(
-    f: Callable[..., Any], sparsity: Any = None, argnums: ArgNums = 0
+    f: ByFirst[Arguments, Any], argnums: Literal[0] = 0, *, sparsity: Any = None
+) -> ByFirst[Arguments, Any]: ...
+@overload
+def sparse_hessian(
+    f: Callable[..., Any], argnums: ArgNums, *, sparsity: Any = None
+) -> Callable[..., Any]: ...
+def sparse_hessian(
+    f: Callable[..., Any], argnums: ArgNums = 0, *, sparsity: Any = None
 ) -> Callable[..., Any]:
     """The function that gives the Hessian of the real scalar `f` as a `scipy.sparse.csr_array`.
 
@@ -75,7 +92,7 @@ def sparse_hessian(
            [-2.,  4., -2.],
            [ 0., -2.,  2.]])
     """
-    return sparse_jacobian(grad(f, argnums), sparsity, argnums)
+    return sparse_jacobian(grad(f, argnums), argnums, sparsity=sparsity)
 
 
 def _scipy_sparse() -> Any:
@@ -102,8 +119,6 @@ def _as_pattern(sparsity: Any) -> Pattern:
     """A sparse array's stored entries, zero or not, and a dense one's nonzeros."""
     sparse = _scipy_sparse()
     wanted = "sparsity must be a SciPy sparse array or a mask, of shape (output size, input size)"
-    if type(sparsity) is int:
-        raise InvalidTypeError(f"{wanted}. To choose an argument, write argnums={sparsity}.")
     try:
         matrix = sparsity if sparse.issparse(sparsity) else np.asarray(sparsity)
     except ValueError as error:
