@@ -10,6 +10,7 @@ from tapelib.errors import MissingExtraError
 # depends on where tapelib came from: a clone, a wheel or a git URL.
 REQUIREMENTS = {
     "cluster": ["dask[array,distributed]>=2025.5"],
+    "gpu": ["cupy-cuda12x[ctk]>=14.2"],
     "jit": ["llvmlite>=0.50", "scipy>=1.16"],
     "scipy": ["scipy>=1.16"],
     "testing": ["hypothesis>=6.100"],

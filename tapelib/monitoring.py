@@ -83,6 +83,8 @@ class GaugeCell(_Cell):
 class Gauge(_Metric):
     """A present value of one `kind`: int, str or bool. It starts as 0, "" or False.
 
+    `name` and `labels` are as for a `Counter`.
+
     >>> phase = tl.runtime.Gauge("/example/phase", kind=str)
     >>> phase.cell().set("warm-up")
     >>> phase.cell().value
@@ -147,6 +149,8 @@ class SamplerCell(_Cell):
 
 class Sampler(_Metric):
     """A histogram between rising `limits`, with a bucket for overflow. A boundary value goes up.
+
+    `name` and `labels` are as for a `Counter`.
 
     >>> limits = tl.runtime.Sampler.exponential_limits(1, 2, 3)
     >>> seconds = tl.runtime.Sampler("/example/seconds", limits)

@@ -34,6 +34,7 @@ assert "check_grads" in dict(inspect.getmembers(tl.testing))
 
 for extra, package, use in [
     ("cluster", "dask", lambda: tl.runtime.connect(None)),
+    ("gpu", "cupy", lambda: tl.constant(x).to_device("GPU:0")),
     ("jit", "llvmlite", lambda: tl.function(cubes, jit_compile=True)),
     ("scipy", "scipy", lambda: importlib.import_module("tapelib.scipy.special")),
     ("scipy", "scipy", lambda: tl.sparse_hessian(cubes)),

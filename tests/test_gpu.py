@@ -43,7 +43,10 @@ def test_importing_the_runtime_does_not_import_cupy():
 
 
 def test_without_cupy_the_error_names_the_extra():
-    with instead_of_cupy({"cupy": None}), pytest.raises(ImportError, match=r"GPU:0 .*\[gpu\]"):
+    with (
+        instead_of_cupy({"cupy": None}),
+        pytest.raises(ImportError, match=r"GPU:0 needs the extra `gpu`"),
+    ):
         tl.device("GPU:0")
 
 

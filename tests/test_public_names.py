@@ -77,7 +77,8 @@ def describe(name, value):
         return
     is_constructed = value.__name__ not in MADE_BY_TAPELIB and not issubclass(value, Exception)
     bases = [base.__name__ for base in public_bases(value) if base is not object]
-    yield f"class {name}{arguments(value) * is_constructed}{': ' * bool(bases)}{', '.join(bases)}"
+    signature = arguments(value) if is_constructed else ""
+    yield f"class {name}{signature}{': ' * bool(bases)}{', '.join(bases)}"
     for member_name, member in members(value).items():
         if isinstance(member, enum.Enum):
             yield f"    {member_name} = {member.value}"

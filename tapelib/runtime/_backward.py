@@ -135,4 +135,4 @@ def filled(number: int, key: Any) -> Tensor:
 
     if shapes_of_parts is None:
         return on(device, key.shape)
-    return packed(list(map(on, device._components, shapes_of_parts)), device)  # type: ignore[attr-defined]
+    return packed(list(map(on, device._components, shapes_of_parts)), device)

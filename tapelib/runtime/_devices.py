@@ -68,6 +68,8 @@ class CustomDevice:
     """
 
     name: str = ""
+    # Only a parallel device has any.
+    _components: "tuple[CustomDevice, ...]" = ()
 
     def copy_on(self, array: NDArray[Any]) -> Any:
         """A handle for this array or NumPy scalar, which the device may keep."""

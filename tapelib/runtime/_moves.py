@@ -24,7 +24,7 @@ def home_of(value: Array) -> CustomDevice:
 
 
 def is_parallel(device: Any) -> bool:
-    return hasattr(device, "components")
+    return bool(device._components)
 
 
 _TRANSFER: Op = Linear(

@@ -105,7 +105,7 @@ class DeviceValue(Placed):
 
     @property
     def hidden(self) -> bool:  # type: ignore[override]
-        return hasattr(self.device, "components")
+        return bool(self.device._components)
 
     @property
     def size(self) -> int:
@@ -222,7 +222,7 @@ def copy_on(device: CustomDevice, value: Array, at_once: bool = False) -> Array:
     executor = None if at_once else executor_for(device, is_ready and type(source) is Cpu)
     if type(value) is DeviceValue:
         value.executor = False
-    if hasattr(device, "components"):
+    if device._components:
         mirror = device._grouped([copy_on(part, value) for part in device._components])  # type: ignore[attr-defined]
     elif executor is None:
         mirror = finished(device, _copied(device, value)[0], *_traits(value))
@@ -230,7 +230,7 @@ def copy_on(device: CustomDevice, value: Array, at_once: bool = False) -> Array:
         future = executor._submit(functools.partial(_copied, device, value))
         mirror = DeviceValue(device, 0, *_traits(value), future)
     # A mirror that shares the memory of a plain array would keep that alive, and so itself.
-    if not (is_free or hasattr(device, "components")):
+    if not (is_free or device._components):
         mirrors[device] = mirror
     return mirror
 

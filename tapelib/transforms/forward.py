@@ -72,7 +72,7 @@ def hvp(f: ByFirst[Arguments, Any]) -> Callable[Concatenate[Any, Any, Arguments]
     gradient = grad(f)
 
     @functools.wraps(f, updated=())
-    def product(x: Nest, v: Nest, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
+    def product(x: Nest, v: Nest, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
         # `v` is cast, because SciPy probes the product with a vector of integers.
         return _jvp(lambda point: gradient(point, *args, **kwargs), x, v, cast=True)[1]
 

@@ -7,15 +7,12 @@ written only once. Read `device.py` first, and then `array.py`.
 
 import importlib
 
+from tapelib import extras
 from tapelib.runtime._devices import CustomDevice
 
 
 def gpu(number: int) -> CustomDevice:
     """The rest of this package needs CuPy, and is not imported before a GPU is named."""
-    try:
+    with extras.needed("gpu", by=f"GPU:{number}"):
         importlib.import_module("cupy")
-    except ImportError as error:
-        raise ImportError(
-            f"GPU:{number} needs CuPy. Install the extra `gpu`: in a clone, pip install '.[gpu]'."
-        ) from error
     return importlib.import_module(f"{__name__}.device").card(number)

@@ -104,7 +104,7 @@ class Gpu(CustomDevice):
 
 
 def _on_the_card(operation: Operation, inputs: Sequence[Array]) -> list[CardArray]:
-    op, types = operation._op, operation.result_types
+    op, types = operation._op, operation.output_types
     # An op that is not declared runs the user's code, which expects NumPy's arrays. One without
     # types is in error, or looks at values to choose them; of those, CuPy can select by a mask.
     if op.name not in REGISTRY or (types is None and op.name != "getitem"):

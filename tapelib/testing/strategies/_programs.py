@@ -46,7 +46,8 @@ def programs(
     >>> from tapelib.testing.strategies import programs
     >>> print(find(programs(shape=2), lambda program: "for i" in str(program)))
     import numpy as np
-    ...
+    <BLANKLINE>
+    <BLANKLINE>
     def variables(v0):
         for i in range(2):
     ...
