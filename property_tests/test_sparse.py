@@ -91,11 +91,11 @@ def test_a_given_pattern_gives_the_matrix_or_raises(mask, arrowhead):
         mask[0] = mask[:, 0] = True
     matrix = mask * (1.0 + np.arange(mask.size).reshape(mask.shape))
     x = np.ones(mask.shape[1])
-    assert_close(tl.sparse_jacobian(lambda x: matrix @ x, mask)(x).toarray(), matrix)
+    assert_close(tl.sparse_jacobian(lambda x: matrix @ x, sparsity=mask)(x).toarray(), matrix)
     if mask.any():
         mask[tuple(np.argwhere(mask)[mask.sum() // 2])] = False
         with pytest.raises(ValueError, match="lacks an entry"):
-            tl.sparse_jacobian(lambda x: matrix @ x, mask)(x)
+            tl.sparse_jacobian(lambda x: matrix @ x, sparsity=mask)(x)
 
 
 @share(0.25)

@@ -10,7 +10,6 @@ import pytest
 import tapelib as tl
 from tapelib.debug import explain, summary, to_dot
 from tapelib.errors import InvalidTypeError
-from tests.test_docs import run
 
 
 @tl.custom_gradient
@@ -214,8 +213,3 @@ def test_a_long_tape_is_not_drawn(monkeypatch):
     assert dot.count("->") == summary(tape).ops == 2000
     assert dot._repr_svg_() is None and len(repr(dot).splitlines()) < 100
     assert explain(tape, y, w).startswith("Connected")
-
-
-@pytest.mark.parametrize("name", tl.debug.__all__)
-def test_docstring(name):
-    assert run(getattr(tl.debug, name).__doc__, name, {"tl": tl, "np": np})

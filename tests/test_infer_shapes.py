@@ -167,6 +167,7 @@ _OF_GRAPHS += ["upper_bound"]
 def test_the_names_in_saved_graphs_stay_known_and_load_scipy_only_when_needed():
     code = """if True:
         import sys
+        import tapelib.graph
         from tapelib.ops.registry import op_named
         for name in sys.stdin.read().split():
             assert op_named(name).name == name

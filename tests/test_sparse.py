@@ -248,7 +248,8 @@ def test_passes_go_in_chunks(monkeypatch):
 
 @pytest.mark.parametrize("given", [False, True])
 def test_nan_and_inf_stay_in_place(given):
-    jacobian = tl.sparse_jacobian(lambda x: np.diff(np.sqrt(x)), np.ones((3, 4)) if given else None)
+    sparsity = np.ones((3, 4)) if given else None
+    jacobian = tl.sparse_jacobian(lambda x: np.diff(np.sqrt(x)), sparsity=sparsity)
     with np.errstate(invalid="ignore"):
         found = jacobian(np.array([0.0, 1.0, -1.0, 4.0])).toarray()
     assert_close(found, [[-np.inf, 0.5, 0, 0], [0, -0.5, np.nan, 0], [0, 0, np.nan, 0.25]])
@@ -281,7 +282,9 @@ def test_a_pattern_that_does_not_fit():
         with pytest.raises(InvalidValueError, match="lacks an entry in column 0"):
             tl.sparse_jacobian(f, sparsity=np.eye(6))(X)
     with pytest.raises(InvalidValueError, match="both triangles"):
-        tl.sparse_hessian(lambda x: np.sum(np.diff(x) ** 2), np.tril(BAND))(X)
+        tl.sparse_hessian(lambda x: np.sum(np.diff(x) ** 2), sparsity=np.tril(BAND))(X)
+    with pytest.raises(tl.errors.InvalidTypeError, match="argnums must be an integer"):
+        tl.sparse_jacobian(bratu, BAND)(X)
     with pytest.raises(InvalidValueError, match=r"shape \(5, 6\), but .* \(6, 6\)"):
         tl.sparse_jacobian(bratu, sparsity=BAND[1:])(X)
     for bad in ([1, 0], [[1], [1, 0]], "band"):
@@ -319,7 +322,7 @@ def test_custom_rules_are_dense_unless_they_show_their_pattern(rules, entries):
 def test_a_given_pattern_with_a_rule_for_one_mode(rules):
     sine = tl.primitive(np.sin, **rules)
     expected = by_differences(lambda x: arrowhead(np.sin(x)), X)
-    jacobian = tl.sparse_jacobian(lambda x: arrowhead(sine(x)), expected.round(6))(X)
+    jacobian = tl.sparse_jacobian(lambda x: arrowhead(sine(x)), sparsity=expected.round(6))(X)
     assert_close(jacobian.toarray(), expected, 1e-8)
 
 

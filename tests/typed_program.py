@@ -154,7 +154,7 @@ class Model:
 def graphs(best: Floats) -> None:
     assert_type(diffuse(COUNTS, steps=2), Array)
     assert_type(shifted(tl.constant(1.0), 2.0), tl.Tensor)
-    assert tl.function(np.sin)(TIMES).shape == (8,)
+    assert tl.function(decay)(best, TIMES).shape == (8,)
     fast = tl.function(tl.value_and_grad(misfit), passes={"algebra": tl.graph.Flag.OFF})
     assert_type(fast(best, TIMES, COUNTS), tuple[Any, Any])
     graph = assert_type(diffuse.trace(COUNTS), tl.graph.Graph)
@@ -162,7 +162,7 @@ def graphs(best: Floats) -> None:
     with tempfile.TemporaryDirectory() as folder:
         graph.save(Path(folder, "diffuse.tlg"))
         assert tl.graph.load(Path(folder, "diffuse.tlg")).input_types[0].shape == (8,)
-    assert tl.graph.infer_shapes("sum", tl.graph.ArrayType((None, 3), "float32"))[0].shape == ()
+    assert tl.graph.infer_shapes("sum", tl.graph.ArrayType((None, 3), TIMES.dtype))[0].shape == ()
     assert tl.cond(best[0] > 0, np.sqrt, np.negative, 4.0) == 2
     assert tl.while_loop(lambda n: n < 5, lambda n: 2 * n, 1) == 8
 

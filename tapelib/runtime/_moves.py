@@ -24,7 +24,7 @@ def home_of(value: Array) -> CustomDevice:
 
 
 def is_parallel(device: Any) -> bool:
-    return bool(device._components)
+    return device is not None and bool(device._components)
 
 
 _TRANSFER: Op = Linear(

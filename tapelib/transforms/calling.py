@@ -46,6 +46,10 @@ class Selection:
                 f"argnums={argnums!r} needs more than the {len(args)} positional argument(s) of "
                 "this call. Pass the arguments to differentiate by position, not by keyword."
             ) from None
+        except TypeError:
+            raise InvalidTypeError(
+                f"argnums must be an integer or a tuple of integers, not {describe(argnums)}."
+            ) from None
 
     def __call__(self, primals: Nest) -> Any:
         args, argnums = self.args.copy(), self.argnums
