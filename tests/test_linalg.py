@@ -153,10 +153,10 @@ def test_symmetric_functions_of_tied_values(name, a):
 
 @pytest.mark.parametrize("name", SPECTRA)
 def test_curvature_at_a_tie_is_nan_rather_than_incomplete(name):
-    assert np.isnan(curvatures(lambda x: np.sum(SPECTRA[name](x) ** 3), np.eye(2))).all()
+    assert np.isnan(curvatures(lambda x: np.sum(SPECTRA[name](x) ** 3).real, np.eye(2))).all()
 
     def at_its_minimum(x):
-        return np.sum((SPECTRA[name](x) - 1) ** 2)
+        return np.sum((SPECTRA[name](x) - 1) ** 2).real
 
     assert np.isnan(tl.hessian(at_its_minimum)(np.eye(2))[0, 1, 0, 1])
     assert np.isnan(tl.hvp(at_its_minimum)(np.eye(2), normal(2, 2))).any()

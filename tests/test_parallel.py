@@ -131,6 +131,30 @@ def test_a_mask_may_make_components_ragged(both):
     assert_components(both, np.unique(abs(x)), [[1], [2, 3]])
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: tl.scan(lambda total, item: (total + item, None), 0.0, x),
+        tl.vmap(np.sin),
+        tl.jacobian(np.cumsum, mode="forward"),
+        tl.jacobian(np.cumsum, mode="reverse"),
+        tl.hessian(lambda x: np.sum(x**3)),
+    ],
+)
+def test_what_needs_one_length_refuses_ragged_components(both, f):
+    with pytest.raises(PlacementError, match="parallel Tensor whose components"):
+        f(both.pack([np.ones(3), np.ones(2)]))
+
+
+@pytest.mark.parametrize(
+    "square",
+    [tl.recompute_grad(np.square), tl.custom_gradient(lambda x: (x * x, lambda g: 2 * g * x))],
+)
+def test_custom_rules_take_ragged_components(both, square):
+    gradient = tl.grad(lambda x: np.sum(square(x)))(both.pack([np.arange(3.0), np.ones(2)]))
+    assert_components(both, gradient, [[0, 2, 4], [2, 2]])
+
+
 def test_disagreeing_ranks_have_no_shape_but_ops_run(both):
     x = both.pack([np.float64(2), np.ones(3)])
     with pytest.raises(PlacementError, match="number of axes"):

@@ -16,11 +16,21 @@ from tapelib.core.keys import Key, Shape
 from tapelib.core.op import Array
 from tapelib.core.placement import RUNTIME, key_for
 from tapelib.core.tensor import Tensor, wrap
+from tapelib.errors import PlacementError
 from tapelib.ops import shapes
 from tapelib.ops.indexing import read_part
 
 # About how many elements the derivatives of one chunk of rows or columns may take up together.
 CHUNK_ELEMENTS = 1 << 22
+
+
+def size_of(shape: Shape) -> int:
+    if None in shape:
+        raise PlacementError(
+            "A Jacobian cannot be taken through a parallel Tensor whose components differ in "
+            "length. Take it on each component, with device.start_execute or device.unpack."
+        )
+    return math.prod(shape)
 
 
 def batched_backward(
@@ -38,13 +48,13 @@ def rows_at_once(
 ) -> int:
     """How many rows fit into a chunk, given the most cotangents that a walk holds at one time."""
     kept = {key.id for key in sources if key is not None}
-    sizes = {key.id: math.prod(key.shape) for key in targets}
+    sizes = {key.id: size_of(key.shape) for key in targets}
     peak = live = sum(sizes.values())
     keys: Any
     for op, steps, keys, _, out_id, _, _ in reversed(entries):
         for position, _ in steps:
             if (key := keys[position]).id not in sizes:
-                sizes[key.id] = size = math.prod(key.shape)
+                sizes[key.id] = size = size_of(key.shape)
                 live += size
         for tensor_id in out_id if op.several_outputs else (out_id,):
             size = sizes.get(tensor_id, 0)
@@ -83,7 +93,7 @@ def jacobians(
     """
     if len(targets) == 1 and not targets[0].shape and targets[0].dtype.kind == "f":
         return [backward(list(entries), [(targets[0], wrap(targets[0].dtype.type(1)))], sources)]
-    sizes = [math.prod(target.shape[batch_axes:]) for target in targets]
+    sizes = [size_of(target.shape[batch_axes:]) for target in targets]
     count = sum(sizes)
 
     diagonals: list[tuple[Key, Array]] = []

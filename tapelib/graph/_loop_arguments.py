@@ -99,7 +99,7 @@ def sequences(xs: Nest, length: Any) -> tuple[Nest, int]:
                 f"scan steps along the first axis of {path}, which is a scalar. Close over a "
                 "value that all steps share, and give a number of steps as length=."
             )
-        lengths.setdefault(leaf.shape[0], path)
+        lengths.setdefault(len(leaf), path)
     if not lengths:
         raise InvalidValueError("scan needs arrays to step along in xs, or else length=.")
     if len(lengths) > 1:

@@ -84,7 +84,8 @@ def unread(storage: Storage, template: NDArray[Any]) -> Tensor:
 
 def read_only(x: Array) -> Array:
     """An alias of `x` that cannot be written to."""
-    if not isinstance(x, Tensor) or not is_array(x._value):
+    # A parallel tensor whose components differ in length is read-only as it is.
+    if not isinstance(x, Tensor) or not is_array(x._value) or None in x.shape:
         return x
     x = x._read()
     place = view_of(x)

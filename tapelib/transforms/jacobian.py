@@ -10,7 +10,7 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from tapelib.autodiff.fast_paths import FastTape
-from tapelib.autodiff.jacobians import jacobians, rows_of, unit_vectors
+from tapelib.autodiff.jacobians import jacobians, rows_of, size_of, unit_vectors
 from tapelib.autodiff.repeatability import same_results
 from tapelib.autodiff.tape import Entry, Tape
 from tapelib.core.keys import Key
@@ -139,7 +139,7 @@ def _walk_rows(returned: Nest, tape: Tape, inputs: Inputs) -> Blocks:
 
 
 def _forward(call: Selection, inputs: Inputs) -> Blocks:
-    sizes = [math.prod(x.shape) for x in inputs.keys]
+    sizes = [size_of(x.shape) for x in inputs.keys]
     if not sum(sizes):
         return _reverse(call, inputs)
     directions = functools.partial(unit_vectors, inputs.keys)
