@@ -217,6 +217,26 @@ def test_ctrl_c_interrupts_a_wait_and_abandons_the_queue(device, x):
         y.numpy()
 
 
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_ctrl_c_ends_a_loop_and_the_executor_goes_on(jit_compile):
+    started, executor = threading.Event(), runtime.Executor(True)
+    endless = tl.function(lambda x: tl.while_loop(lambda y: y > 0, np.cos, x), jit_compile)
+
+    class Announcing(runtime.CustomDevice):
+        def execute(self, operation, inputs):
+            started.set()
+            return operation(*inputs)
+
+    with runtime.Context():
+        x = tl.constant(1.0).to_device(runtime.register_device(Announcing(), "LOUD:0"))
+        with pytest.raises(KeyboardInterrupt), executor:
+            endless(x)
+            assert started.wait(LONG)
+            raise KeyboardInterrupt
+        with executor:
+            assert InThread((x + 1).item).result() == 2
+
+
 def test_python_exits_while_an_op_is_stuck():
     program = """
 import threading, numpy as np, tapelib as tl

@@ -1,7 +1,10 @@
 """`tl.function`: when it traces, what it sees, and what it refuses."""
 
+import copy
 import dataclasses
+import functools
 import math
+import pickle
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
@@ -211,6 +214,32 @@ class TestCaptures:
         a += 1
         assert_close(f(X), 4 * X)
 
+    @pytest.mark.parametrize(
+        ("use", "change"),
+        [
+            ("model.rate", "model.rate = 3.0"),
+            ("model.rate", "Model.rate = 3.0"),
+            ("model.weights", "model.weights = 3 * model.weights"),
+            ("table['y']", "table['y'] = np.full(3, 3.0)"),
+            ("table.get('z', 1)", "table['z'] = 3"),
+            ("numbers", "numbers[:] = [3.0] * 3"),
+            ("frame['y']", "frame['y'] *= 3"),
+        ],
+    )
+    def test_an_attribute_or_item_that_is_replaced(self, use, change):
+        class Model:
+            rate = 1.0
+
+        model = Model()
+        model.weights = np.ones(3)
+        names = {"np": np, "Model": Model, "table": {"y": np.ones(3)}, "numbers": [1.0] * 3}
+        names["frame"] = pd.DataFrame({"y": np.ones(3)})
+        f, traces = counted(eval(f"lambda x, model: x * {use}", names))
+        assert_close([f(X, model), f(X, model)], [X, X])
+        exec(change, {**names, "model": model})
+        assert_close([f(X, model), f(X, model)], [3 * X, 3 * X])
+        assert len(traces) == 2
+
     def test_a_graph_refuses_to_run_on_stale_constants(self):
         a = np.ones(3)
         graph = tl.function(lambda x: x * a).trace(X)
@@ -409,3 +438,34 @@ def test_check_numerics_sees_the_functions_lines():
     inside(X**2)
     with pytest.raises(FloatingPointError):
         inside(X)
+
+
+@tl.function
+def doubled(x):
+    return 2 * x
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_pickling_and_copying(jit_compile):
+    assert pickle.loads(pickle.dumps(tl.function(np.sin, jit_compile)))(0.0) == 0
+    table = {"scale": 2.0}
+    f = tl.function(functools.partial(scaled, table), jit_compile)
+    f(X)
+    copies = [copy.deepcopy(f), pickle.loads(pickle.dumps(f))]
+    table["scale"] = 3.0
+    assert_close([g(X) for g in (f, *copies)], [3 * X, 2 * X, 2 * X])
+
+
+def scaled(table, x):
+    return table["scale"] * x
+
+
+def test_a_decorated_function_is_pickled_by_its_name():
+    assert pickle.loads(pickle.dumps(doubled)) is doubled
+
+
+def test_a_frame_that_became_an_array_says_so():
+    frame, loss = pd.DataFrame({"y": [1.0, 2.0]}), tl.function(lambda d: np.sum(d["y"]))
+    with pytest.raises(IndexError, match=r"dict\(frame\)"):
+        loss(frame)
+    assert loss(dict(frame)) == 3

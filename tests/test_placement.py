@@ -297,3 +297,14 @@ def test_bad_arguments():
     ):
         with pytest.raises(InvalidValueError):
             bad()
+
+
+def test_a_device_that_gives_another_dtype_is_named():
+    class Single(runtime.CustomDevice):
+        def execute(self, operation, inputs):
+            return [y.astype(np.float32) for y in operation(*inputs)]
+
+    with tl.device(runtime.register_device(Single(), "SINGLE:0")):
+        y = np.exp(tl.constant([1.0]))
+    with pytest.raises(tl.errors.InvalidValueError, match=r"SINGLE:0 should hold .*float64"):
+        y.numpy()

@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 import threading
+import traceback
 
 import dask.array as da
 import numpy as np
@@ -193,6 +194,20 @@ def test_cancellation_ends_queued_ops_and_waits(client, devices):
             with pytest.raises(CancelledError):
                 read()
     assert (x + 1).tolist() == [2.0]
+
+
+def test_cancellation_frees_a_worker_from_a_loop(client, devices):
+    x, manager = tl.constant(1.0).to_device(devices[0]), runtime.CancellationManager()
+    with manager:
+        tl.function(lambda x: tl.while_loop(lambda y: y > 0, np.cos, x))(x)
+
+    def is_looping(dask_worker):
+        frames = sys._current_frames().values()
+        return any(f.filename == "<graph>" for top in frames for f in traceback.extract_stack(top))
+
+    eventually(lambda: any(client.run(is_looping).values()))
+    manager.start_cancel()
+    assert InThread((x + 1).item).result() == 2
 
 
 def test_tensors_end_with_their_context(client):

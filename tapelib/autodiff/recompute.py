@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -67,7 +68,9 @@ class _Run(BodyScope):
             # A sum, because the threads of data_parallel take their turns in any order.
             digest = hash((op.name, *numbers))
             self.numbers += digest
-        self.largest = max(self.largest, op.working_size if op.several_outputs else out.size)
+        # The lengths of a parallel tensor may read as None.
+        size = op.working_size if op.several_outputs else math.prod(filter(None, out.shape))
+        self.largest = max(self.largest, size)
         super().record(outer, op, keys, values, params, out)
 
     def capture(self, tensor: Tensor) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import operator
 import re
+import sys
 import threading
 import types
 import warnings
@@ -88,6 +89,15 @@ class Function(Generic[Arguments, Result]):
     ) -> "Function[_Rest, Result]": ...
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _Bound(self, instance)
+
+    def __reduce__(self) -> Any:
+        """Without the graphs. If it has taken its function's name in a module, by that name."""
+        name = getattr(self, "__qualname__", "")
+        with contextlib.suppress(AttributeError, KeyError):
+            module = sys.modules[self.__module__]
+            if self.__module__ != "__main__" and operator.attrgetter(name)(module) is self:
+                return name
+        return Function, (self._f, self._flags, self._back_end)
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         chain = current()
@@ -178,8 +188,9 @@ class Function(Generic[Arguments, Result]):
             warnings.warn(
                 f"{getattr(self, '__name__', 'A function')} was traced {_MANY_TRACES} times in "
                 f"{times[-1] - times[0] + 1} calls. It is traced again for each new shape, dtype, "
-                "Python int or other object among its arguments, and when an array that it closes "
-                "over changes or is differentiated. Pass such values as arrays of one shape.",
+                "Python int or other object among its arguments, and when an array or attribute "
+                "that it uses changes or is differentiated. Pass such values as arrays of one "
+                "shape.",
                 RetracingWarning,
                 stacklevel=5,
             )

@@ -111,8 +111,8 @@ class Graph:
         observed = current().observed()
         if self._guards and not self._guards.hold(observed):
             raise StateError(
-                "An array that this graph took from around its function has changed, or is now "
-                "being differentiated. Trace the function again, or pass the array as an argument."
+                "A value that this graph took from around its function has changed, or is now "
+                "being differentiated. Trace the function again, or pass the value as an argument."
             )
         return self._run(self._arrays_in(args, kwargs), observed, prefix, device)
 

@@ -1,11 +1,13 @@
-"""Finding the arrays that a function names. NumPy computes `2 * a` without telling anyone."""
+"""Finding what a function names. Python computes `2 * a` or `model.rate` without telling anyone."""
 
 import collections
 import contextlib
 import functools
+import itertools
+import operator
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,8 @@ _BARE = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype
 
 # Gives what is now in some place: a closure's cell, a global, an attribute or an item.
 Place = Callable[[], Any]
+# Says whether an object still holds what it did.
+Check = Callable[[], bool]
 
 
 class Named:
@@ -31,6 +35,8 @@ class Named:
         self.arrays: list[NDArray[Any]] = []
         # Those that hold an array, a tensor or a container.
         self.places: list[Place] = []
+        # For the attributes, the containers and the pandas objects.
+        self.checks: list[Check] = []
         self._names = set(_CALLED_UNNAMED)
         self._seen: dict[int, Any] = {}
         self._pending = collections.deque(roots)
@@ -56,8 +62,12 @@ class Named:
             self._follow_function(item)
         elif isinstance(item, (tuple, list, collections.deque)):
             self._pending += item
+            self.checks += [] if isinstance(item, tuple) else [_same_items(item)]
         elif isinstance(item, dict):
             self._pending += item.values()
+            self.checks += [_same_items(item), _same_items(item.values())]
+        elif type(item).__module__.startswith("pandas") and hasattr(type(item), "equals"):
+            self.checks.append(functools.partial(item.equals, item.copy()))
         elif isinstance(item, (types.MethodType, staticmethod, classmethod)):
             self._pending += [item.__func__, getattr(item, "__self__", None)]
         elif isinstance(item, (property, functools.cached_property, functools.partial)):
@@ -84,15 +94,29 @@ class Named:
 
     def _follow_attributes(self, owner: Any, names: set[str]) -> None:
         classes = owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
-        spaces = [vars(kind) for kind in classes if not _is_library(kind)]
-        for space in (getattr(owner, "__dict__", {}), *spaces) if names else ():
-            for name in names & space.keys():
-                in_slot = isinstance(space[name], types.MemberDescriptorType)
-                self._follow(
-                    functools.partial(getattr, owner, name, None)
-                    if in_slot
-                    else functools.partial(space.get, name)
-                )
+        spaces: list[Any] = [vars(kind) for kind in classes if not _is_library(kind)]
+        spaces.append(getattr(owner, "__dict__", {}))
+        found = {name for space in spaces for name in names & space.keys()}
+        # Also where it is not: an instance may come to override an attribute of its class.
+        for name, space in itertools.product(found, spaces):
+            in_slot = isinstance(space.get(name), types.MemberDescriptorType)
+            place = (
+                functools.partial(getattr, owner, name, None)
+                if in_slot
+                else functools.partial(space.get, name)
+            )
+            self._follow(place)
+            self.checks.append(_same_object(place))
+
+
+def _same_object(place: Place) -> Check:
+    before = place()
+    return lambda: place() is before
+
+
+def _same_items(items: Collection[Any]) -> Check:
+    before = list(items)
+    return lambda: len(items) == len(before) and all(map(operator.is_, items, before))
 
 
 def _is_library(item: Any) -> bool:

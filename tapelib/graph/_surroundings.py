@@ -1,11 +1,12 @@
 """What a traced function took from around it without a parameter, and whether that has changed.
 
 A graph holds a copy of each array that the function used. It is right only as long as the arrays
-are the same, and as long as nobody wants a derivative by one of them.
+and the objects that held them are the same, and nobody wants a derivative by one of them.
 """
 
 import gc
 import itertools
+import operator
 import weakref
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from tapelib.core.opaque import Opaque
 from tapelib.core.snapshots import same_bits, snapshot
 from tapelib.core.storage import Storage
 from tapelib.core.tensor import Tensor
-from tapelib.graph._named import Named, Place
+from tapelib.graph._named import Check, Named, Place
 
 
 class _Seen(NamedTuple):
@@ -43,9 +44,10 @@ class Guards:
         self.arrays: list[tuple[weakref.ref[NDArray[Any]], NDArray[Any]]] = []
         self.tensors: list[_Seen] = []
         self.places: list[Place] = []
+        self.checks: list[Check] = []
 
     def __bool__(self) -> bool:
-        return bool(self.arrays or self.tensors or self.places)
+        return bool(self.arrays or self.tensors or self.places or self.checks)
 
     def hold(self, observed: bool) -> bool:
         for reference, value, writes, key in self.tensors:
@@ -66,6 +68,8 @@ class Guards:
             array = array_reference()
             if array is not None and not same_bits(array, copy):
                 return False
+        if not all(map(operator.call, self.checks)):
+            return False
         return not (observed and self._would_lose_a_derivative())
 
     def _would_lose_a_derivative(self) -> bool:
@@ -110,11 +114,13 @@ class Surroundings:
         self._owners: list[tuple[weakref.ref[Any], weakref.ref[Any]]] = []
         self._named: list[tuple[NDArray[Any], NDArray[Any]]] = []
         self._places: list[Place] = []
+        self._checks: list[Check] = []
 
     def expect(self, named: Named) -> None:
         """Note what a function names, before it runs."""
         self._named += [(array, snapshot(array)) for array in named.arrays]
         self._places += named.places
+        self._checks += named.checks
 
     def notice(self, array: Any) -> None:
         earlier = self._seen.get(id(array))
@@ -130,6 +136,7 @@ class Surroundings:
     def adopt(self, guards: Guards) -> None:
         """Depend on what a graph that is called depends on."""
         self._places += guards.places
+        self._checks += guards.checks
         references: list[Any] = [reference for reference, _ in guards.arrays]
         for reference in references + [seen.tensor for seen in guards.tensors]:
             if (array := reference()) is not None:
@@ -152,6 +159,8 @@ class Surroundings:
         at_start = {id(array): copy for array, copy in reversed(self._named) if id(array) in alive}
         alive |= {id(array): array for array, _ in self._named}
         guards.places = self._places.copy()
+        # What the function has changed itself is a side effect, such as a count of its calls.
+        guards.checks = [check for check in self._checks if check()]
         for array in alive.values():
             if not isinstance(array, Tensor):
                 copy = at_start[id(array)] if id(array) in at_start else snapshot(array)

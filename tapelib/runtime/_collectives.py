@@ -101,5 +101,6 @@ def _refuse_private(name: str, x: Tensor, shared: Sequence[Any]) -> None:
     ):
         raise StateError(
             f"{name} cannot be differentiated or mapped from inside one component. Put the "
-            "transform or the tape outside: tl.grad(data_parallel(f, devices))."
+            "transform or the tape outside: tl.grad(data_parallel(f, devices)). That goes for "
+            "recompute_grad and a scan with checkpoints too, which each have a tape of their own."
         )

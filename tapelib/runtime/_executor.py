@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Any
 
 from tapelib.core.frames import note_lines, user_lines
+from tapelib.core.placement import THIS_THREAD
 from tapelib.errors import InvalidValueError, StateError
 from tapelib.runtime._cancellation import cancelled
 from tapelib.runtime._scope import Scope, Scoped, current_scope
@@ -82,6 +83,9 @@ class Executor(Scoped):
                         manager.check()
                     return work()
                 except BaseException as error:
+                    # Ctrl-C has been raised in the program already, and the executor goes on.
+                    if THIS_THREAD.cancellation.is_cancelled:
+                        raise
                     # A cancelled op has its failure already, and that may have been reported.
                     own = future.result() if future.done() else None
                     era.failure = own or Failure(note_lines(error, lines))

@@ -4,7 +4,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -77,8 +77,9 @@ class ParallelDevice(Scoped, CustomDevice):
         asynchronous: bool = False,
         in_flight_limit: int = 0,
     ) -> None:
-        if isinstance(components, str) or not (components := list(components)):
-            raise InvalidValueError("A ParallelDevice needs a list of devices, such as ['CPU:0'].")
+        is_several = isinstance(components, Iterable) and not isinstance(components, str)
+        if not (is_several and (components := list(components))):
+            raise InvalidValueError("Give the devices as a list, such as ['CPU:0', 'CPU:1'].")
         self._components = tuple(map(device_named, components))
         if any(map(is_parallel, self._components)):
             raise InvalidValueError("A parallel device cannot be a component of another.")

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from tapelib.core.chain import EMPTY
 from tapelib.core.frames import user_lines
@@ -89,6 +89,17 @@ def pending(
     ]
 
 
+class _Either(NamedTuple):
+    """The user may cancel an op, and so may whatever runs it."""
+
+    first: Any
+    second: Any
+
+    def check(self) -> None:
+        self.first.check()
+        self.second.check()
+
+
 def execute(device: CustomDevice, operation: Operation, inputs: Sequence[Array]) -> Sequence[Any]:
     """Wait for the inputs, and give the handles of the results."""
     scope, before = current_scope(), THIS_THREAD.cancellation
@@ -99,7 +110,8 @@ def execute(device: CustomDevice, operation: Operation, inputs: Sequence[Array])
     inner = Scope(scope.context, step_id=scope.step_id)
     if type(device) is not Cpu:
         inner = inner._replace(cancellation=scope.cancellation, member=scope.member)
-    THIS_THREAD.cancellation = scope.cancellation
+    if scope.cancellation is not None:
+        THIS_THREAD.cancellation = _Either(scope.cancellation, before or scope.cancellation)
     try:
         results = EMPTY.run(inner.run, device.execute, operation, handles)
     finally:

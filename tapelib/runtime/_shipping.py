@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
+import distributed
 import numpy as np
 
 from tapelib.core.frames import note_lines
 from tapelib.core.op import Array, Op
 from tapelib.core.operands import as_operand
+from tapelib.core.placement import THIS_THREAD
 from tapelib.errors import InvalidValueError
 from tapelib.graph._file_names import GRAPH_OPS, stored_op
 from tapelib.graph._whole import Call
@@ -68,6 +70,19 @@ class Parcel:
         return Parcel, (self.pickled,)
 
 
+class _ThisTask:
+    """Dask cannot stop a thread. It only marks the task, so a loop has to look."""
+
+    def __init__(self) -> None:
+        worker = distributed.get_worker()
+        self._task = worker.state.tasks[worker.get_current_task()]
+
+    def check(self) -> None:
+        if self._task.state == "cancelled":
+            # Not an error, in case the scheduler has asked for the task again meanwhile.
+            raise distributed.Reschedule
+
+
 @dataclasses.dataclass(frozen=True)
 class Job:
     """One run of an operation. It gives a lone result as it is, and others as a tuple."""
@@ -82,12 +97,15 @@ class Job:
         arrays = list(map(part_of, inputs, self.positions))
         # A worker may be a thread of the user's own process, and must not use its executor.
         plain = Scope(current_scope().context)
+        THIS_THREAD.cancellation = _ThisTask()
         try:
             with np.errstate(**self.errstate):
                 results = plain.run(execute, HOST, parcel.operation, arrays)
         except Exception as error:
             note_lines(error, self.issued_at)
             raise
+        finally:
+            THIS_THREAD.cancellation = None
         return results[0] if self.is_lone else tuple(results)
 
 

@@ -15,7 +15,7 @@ from tapelib.core.keys import Shape
 from tapelib.core.op import Array
 from tapelib.core.opaque import HiddenValueError, is_array
 from tapelib.core.placement import Placed
-from tapelib.errors import PlacementError, StateError
+from tapelib.errors import InvalidValueError, PlacementError, StateError
 from tapelib.graph._traced import Order, order_of
 from tapelib.monitoring import COPIED_BYTES, COPIES
 from tapelib.ops.inference import ArrayType
@@ -241,6 +241,11 @@ def _copied(device: CustomDevice, value: Array) -> list[Any]:
         handle = device.copy_from(source, handle)
     else:
         array = np.asarray(source.copy_off(handle))
+        if type(source) is not Cpu and (array.shape, array.dtype) != (value.shape, value.dtype):
+            raise InvalidValueError(
+                f"{source.name} should hold an array of shape {value.shape} and dtype "
+                f"{value.dtype}, but gave one of shape {array.shape} and dtype {array.dtype}."
+            )
         array = array if type(device) is Cpu else array.copy(order="K")
         handle = device.copy_on(array if is_array(value) else array[()])
     count_copy(source.name, device.name, value)

@@ -11,8 +11,9 @@ from concurrent.futures import Future, InvalidStateError
 from types import TracebackType
 from typing import Any, NamedTuple, NoReturn
 
+from tapelib.core.placement import THIS_THREAD
 from tapelib.monitoring import QUEUE_DEPTH
-from tapelib.runtime._cancellation import cancelled, on_cancel, wait_for
+from tapelib.runtime._cancellation import CancellationManager, cancelled, on_cancel, wait_for
 from tapelib.runtime._scope import Scope, current_scope
 
 # An idle thread ends after this many seconds, so that a worker which nobody closes leaks nothing.
@@ -51,6 +52,8 @@ class _Job(NamedTuple):
     context: contextvars.Context
     work: Callable[[], Any]
     future: Future[Any]
+    # Cancelled if the job is abandoned, which ends a loop that it is running.
+    interest: CancellationManager
 
 
 class Worker:
@@ -67,10 +70,11 @@ class Worker:
         self._jobs: collections.deque[_Job] = collections.deque()
         self._thread: threading.Thread | None = None
         self._retiring = False
+        self._interest = CancellationManager()
 
     def submit(self, work: Callable[[], Any], future: Future[Any]) -> None:
         """Fill the future with what `work` returns, or with a `Failure`."""
-        job = _Job(contextvars.copy_context(), work, future)
+        job = _Job(contextvars.copy_context(), work, future, self._interest)
         with self._changed:
             if 0 < self._limit <= len(self._jobs):
                 self._wait_until(lambda: len(self._jobs) < self._limit)
@@ -139,8 +143,10 @@ class Worker:
             # The first may be running. The others give way to jobs that do nothing.
             jobs = list(self._jobs)
             self._jobs = collections.deque(job._replace(work=tuple) for job in jobs)
+            interest, self._interest = self._interest, CancellationManager()
         for job in jobs:
             settle(job.future, Failure(cancelled()))
+        interest.start_cancel()
 
     def _retire(self) -> None:
         with self._changed:
@@ -152,6 +158,7 @@ class Worker:
 
 
 def _run(job: _Job) -> None:
+    THIS_THREAD.cancellation = job.interest
     try:
         settle(job.future, job.context.run(job.work))
     except BaseException as error:
