@@ -55,8 +55,8 @@ def overhead(devices):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--rows", type=int, default=30_000_000)
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rows", type=int, default=20_000_000)
     options = parser.parse_args()
     place = {"host": "127.0.0.1", "dashboard_address": None}
     with Client(n_workers=2, threads_per_worker=1, memory_limit=0, **place) as client:

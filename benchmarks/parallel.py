@@ -4,6 +4,8 @@ Usage: python benchmarks/parallel.py [--rounds N] [--rows N]
 """
 
 import argparse
+import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from timing import check_equal, race
@@ -20,9 +22,14 @@ def mixture(params, x):
     return np.sum(log_width - np.log(density))
 
 
+def report(title, times):
+    cells = " | ".join(f"{1000 * np.median(found):.0f}" for found in times.values())
+    print(f"| {title} | {cells} | {np.median(np.divide(times['one'], times['two'])):.2f}× |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--rows", type=int, default=4_000_000)
     options = parser.parse_args()
     params, x = np.array([0.1, 0.2, 0.7]), np.random.default_rng(0).normal(size=options.rows)
@@ -38,10 +45,17 @@ def main():
             }
             jobs = {n: lambda g=g: tl.value_and_grad(g)(params, data) for n, g in forms.items()}
             check_equal({name: job() for name, job in jobs.items()})
-            times = race(jobs, options.rounds)
-            cells = " | ".join(f"{1000 * np.median(found):.0f}" for found in times.values())
-            ratio = np.median(np.divide(times["one"], times["two"]))
-            print(f"| {title} | {cells} | {ratio:.2f}× |")
+            report(title, race(jobs, options.rounds))
+
+    # How much a second core gives on this machine at all.
+    with ThreadPoolExecutor(2) as pool:
+        value = functools.partial(mixture, params)
+        jobs = {
+            "none": lambda: value(x),
+            "one": lambda: sum(pool.map(value, [x])),
+            "two": lambda: sum(pool.map(value, np.array_split(x, 2))),
+        }
+        report("the value in plain NumPy, on threads", race(jobs, options.rounds))
 
 
 if __name__ == "__main__":
