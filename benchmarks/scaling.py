@@ -1,10 +1,14 @@
-"""How memory and time grow with the length of a program.
+"""What the import costs, and how memory and time grow with the length of a program.
 
 Usage: python benchmarks/scaling.py
 """
 
 import gc
+import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 import tracemalloc
 
@@ -46,7 +50,25 @@ def seconds(job):
     return time.perf_counter() - start
 
 
+IMPORTS = """
+from time import perf_counter as now
+start = now(); import numpy; middle = now(); import tapelib
+print(middle - start, now() - middle)
+"""
+
+
+def import_seconds():
+    """For NumPy and then tapelib, from bytecode, as pip leaves a package that it installs."""
+    with tempfile.TemporaryDirectory() as cache:
+        settings = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        command = [sys.executable, "-c", IMPORTS]
+        _, *runs = [subprocess.check_output(command, env=settings).split() for _ in range(22)]
+    return np.median(np.array(runs, float), axis=0)
+
+
 def main():
+    theirs, ours = import_seconds()
+    print(f"import: {1000 * ours:.0f} ms after NumPy's {1000 * theirs:.0f} ms")
     ops = 1_000_000
     left, peak = traced(lambda: tl.grad(chain)(0.5, ops))
     print(f"reverse, {ops:,} ops: {peak / ops:.0f} bytes an op at the peak, {left:,} bytes left")

@@ -1,6 +1,7 @@
 """tapelib differentiates NumPy code as it is written."""
 
 import typing as _typing
+from importlib import import_module as _import_module
 
 from tapelib import errors as errors
 from tapelib import extras as _extras
@@ -14,10 +15,8 @@ from tapelib.core.overrides import load as _load
 from tapelib.core.tensor import Tensor, constant, device
 from tapelib.core.variable import Variable
 from tapelib.transforms.forward import hvp, jvp
-from tapelib.transforms.implicit.rules import implicit_root
 from tapelib.transforms.jacobian import hessian, jacobian
 from tapelib.transforms.reverse import grad, value_and_grad, vjp
-from tapelib.transforms.sparse.derivatives import sparse_hessian, sparse_jacobian
 from tapelib.transforms.vmap import vmap
 
 __version__ = "0.1.0"
@@ -53,11 +52,14 @@ __all__ = [
 
 # These are slow to import or need an extra, and are loaded on first use.
 _LAZY_MODULES = ("debug", "graph", "runtime", "scipy", "testing")
-_IN_GRAPH = {
-    "cond": "_control",
-    "function": "_function",
-    "scan": "_control",
-    "while_loop": "_control",
+_LAZY_FUNCTIONS = {
+    "cond": ("tapelib.graph", "._control"),
+    "function": ("tapelib.graph", "._function"),
+    "implicit_root": ("tapelib.transforms.implicit", ".rules"),
+    "scan": ("tapelib.graph", "._control"),
+    "sparse_hessian": ("tapelib.transforms.sparse", ".derivatives"),
+    "sparse_jacobian": ("tapelib.transforms.sparse", ".derivatives"),
+    "while_loop": ("tapelib.graph", "._control"),
 }
 
 if _typing.TYPE_CHECKING:
@@ -68,13 +70,18 @@ if _typing.TYPE_CHECKING:
     from tapelib import testing as testing
     from tapelib.graph._control import cond, scan, while_loop
     from tapelib.graph._function import function
+    from tapelib.transforms.implicit.rules import implicit_root
+    from tapelib.transforms.sparse.derivatives import sparse_hessian, sparse_jacobian
 else:
     # A type checker that saw this would accept any name, however misspelt.
     def __getattr__(name: str) -> object:
         if name in _LAZY_MODULES:
             return _load(name)
-        if name in _IN_GRAPH:
-            globals()[name] = getattr(getattr(_load("graph"), _IN_GRAPH[name]), name)
+        if name in _LAZY_FUNCTIONS:
+            package, module = _LAZY_FUNCTIONS[name]
+            # The package first, or two threads could each wait for the other's half of it.
+            _import_module(package)
+            globals()[name] = getattr(_import_module(module, package), name)
             return globals()[name]
         raise AttributeError(f"module 'tapelib' has no attribute {name!r}")
 

@@ -41,12 +41,11 @@ def unique(
 
 
 def _declare_unique(function: Any, *wanted: bool) -> None:
-    container = type(function(np.empty(0)))
-
     @composite(function, samples=lambda draw: [call(draw.real(2, 2))], real_only=True)
     def unique_with(x: Any) -> Any:
         found = unique(x, *wanted, equal_nan=False)
-        return container(*found) if wanted else found
+        # NumPy has no public name for its tuple. Asking for it any earlier would import numpy.ma.
+        return type(function(np.empty(0)))(*found) if wanted else found
 
 
 _declare_unique(np.unique_values)
