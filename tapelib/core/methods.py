@@ -170,7 +170,8 @@ class ArrayMethods:
 
     def transpose(self: Any, *axes: Any) -> Tensor:
         """As `numpy.ndarray.transpose`."""
-        return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)  # type: ignore[return-value]
+        transposed: Any = np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+        return transposed
 
     def copy(self: Any, order: Any = "C") -> Tensor:
         """As `numpy.ndarray.copy`. The copy carries the derivative."""
