@@ -51,6 +51,11 @@ def outcome(function):
         return function()
     except ERRORS as error:
         return next(kind for kind in ERRORS if isinstance(error, kind))
+    except DeprecationWarning as warning:
+        # Older NumPy only warns of such an index when the result has no elements.
+        if "Out of bound index" in str(warning):
+            return IndexError
+        raise
 
 
 def by_kernel(op, values, params):
