@@ -70,6 +70,7 @@ class FastTape(Tape):
     def binary(self, op: Op, x: Any, y: Any) -> Tensor:
         a: Any
         b: Any
+        kernel = op.small_kernel
         if type(x) is float:
             a, x_key = x, None
         elif type(x) is Tensor and x._view is None:
@@ -78,6 +79,9 @@ class FastTape(Tape):
             return super().binary(op, x, y)
         else:
             a, x_key = unpack(x)
+            # A small view such as x[:, None] may be about to be broadcast to any size.
+            if type(a) is np.ndarray and a.ndim > 2:
+                kernel = op.kernel
         if type(y) is Tensor and y._view is None:
             b, y_key = y._value, y._key
         elif type(y) is float:
@@ -98,7 +102,7 @@ class FastTape(Tape):
             return dispatch(current(), op, (x_key, y_key), (a, b), ())
 
         out = _new(Tensor)
-        value = out._value = op.small_kernel(a, b)
+        value = out._value = kernel(a, b)
         out._view = None
         key = out._key = _new(Key)
         key.watchers = alone

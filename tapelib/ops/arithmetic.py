@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.core.keys import LARGE
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array, as_operand
-from tapelib.core.overrides import UFUNCS
+from tapelib.core.overrides import OPS, UFUNCS
 from tapelib.core.tensor import Tensor
+from tapelib.ops import coordinates
 from tapelib.ops.batching import broadcasting_rule
 from tapelib.ops.declare import constant_valued, elementwise, linear
 from tapelib.ops.results.basic import by_values, each_element
@@ -19,6 +21,7 @@ from tapelib.ops.zero_wins import times
 
 elementwise(np.add, 1, 1, kernel=operator.add)
 elementwise(np.subtract, 1, -1, kernel=operator.sub)
+OPS[np.subtract].kernel = coordinates.for_pairs(np.subtract, OPS[np.subtract].kernel)
 elementwise(np.multiply, lambda y: y, lambda x: x, kernel=operator.mul, promote=False)
 elementwise(
     np.divide,
@@ -49,10 +52,11 @@ elementwise(
     domain=(POSITIVE, REALS),
 )
 _any_power = UFUNCS[np.power]
+_multiply = OPS[np.multiply].kernel
 
 
 def _squared(x: Array) -> Array:
-    return x * x
+    return _multiply(x, x) if type(x) is np.ndarray and x.size >= LARGE else x * x
 
 
 _square = elementwise(_squared, lambda x: x + x)

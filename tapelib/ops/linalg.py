@@ -117,12 +117,14 @@ def _half_mask(size: int, dtype: np.dtype[Any]) -> Array:
 
 
 def _cholesky_vjp(g: Array, out: Array) -> Array:
-    return _undo_cholesky(g, out, lower_inverse(out))
+    return _undo_cholesky(g, out, None)
 
 
-def _undo_cholesky(g: Array, factor: Array, inverse: Array) -> Array:
+def _undo_cholesky(g: Array, factor: Array, inverse: Array | None) -> Array:
+    """`inverse` is that of the factor, if it is at hand."""
     size = factor.shape[-1]
     if size <= 2 * triangular.BLOCK:
+        inverse = lower_inverse(factor) if inverse is None else inverse
         share = product(
             adjoint(inverse), product(_lower_half(product(adjoint(factor), g)), inverse)
         )
@@ -132,7 +134,8 @@ def _undo_cholesky(g: Array, factor: Array, inverse: Array) -> Array:
     # matrix by blocks: L11 = chol(A11), L21 = A21 L11^-H and L22 = chol(A22 - L21 L21^H).
     top, bottom = slice(size // 2), slice(size // 2, None)
     l11, l21, l22 = factor[..., top, top], factor[..., bottom, top], factor[..., bottom, bottom]
-    inverse11, inverse22 = inverse[..., top, top], inverse[..., bottom, bottom]
+    inverse11 = lower_inverse(l11) if inverse is None else inverse[..., top, top]
+    inverse22 = None if inverse is None else inverse[..., bottom, bottom]
     a22 = _undo_cholesky(g[..., bottom, bottom], l22, inverse22)
     a21 = product(g[..., bottom, top] - product(a22 + adjoint(a22), l21), inverse11)
     a11 = _undo_cholesky(g[..., top, top] - product(adjoint(a21), l21), l11, inverse11)

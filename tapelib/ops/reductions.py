@@ -6,7 +6,7 @@ import numpy as np
 
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array
-from tapelib.ops import shapes
+from tapelib.ops import coordinates, shapes
 from tapelib.ops.batching import along_axis, shifted, with_params
 from tapelib.ops.declare import OpFunction, general, linear
 from tapelib.ops.results.basic import reduced, same_shape
@@ -23,8 +23,7 @@ def _samples(draw: Draw) -> list[Call]:
     return [call(draw(2, 3, 2), (0, 2)), call(draw(5), (0,)), call(draw(), ())]
 
 
-# NumPy's loops run along the last axis, and take ten times as long per element if that is short,
-# as it is for the coordinates of points.
+# NumPy's loops run along the last axis, and take ten times as long per element if that is short.
 _SHORT = 16
 _SMALL = 4096
 
@@ -32,6 +31,8 @@ _SMALL = 4096
 def _sum(x: Array, axes: Axes) -> Array:
     if x.size > _SMALL and len(axes) == 1 and x.shape[-1] <= _SHORT and x.dtype.char in "fd":
         length, after = x.shape[axes[0]], math.prod(x.shape[axes[0] + 1 :])
+        if x.flags.c_contiguous and axes[0] == x.ndim - 1 and coordinates.suits(x.shape):
+            return coordinates.add_up(x)
         if x.flags.c_contiguous and (after > 1 or length <= _SHORT) and after <= _SHORT:
             ones = np.ones(length, x.dtype)
             total = (
@@ -58,6 +59,8 @@ def _spread(x: Array, axes: Axes, shape: Shape) -> Array:
     # A broadcast moves no data, but takes as long to set up as filling a few thousand elements.
     if math.prod(shape) > _SMALL:
         if axes == (len(shape) - 1,) and shape[-1] <= _SHORT:
+            if coordinates.suits(shape):
+                return coordinates.repeat(x[..., 0], shape[-1])
             return np.repeat(x, shape[-1], -1)
         return np.broadcast_to(x, shape)
     filled = np.empty(shape, x.dtype)
