@@ -53,6 +53,36 @@ def test_floating_point_errors_reach_the_caller_from_any_block():
         assert np.log(tl.constant(x))[-1] == -np.inf
 
 
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dimensions", [2, 3])
+def test_distances_between_points(dimensions, dtype, order):
+    x, y = (random.normal(size=(count, dimensions)).astype(dtype, order) for count in (70, 50))
+    weights = random.normal(size=(70, 50)).astype(dtype)
+    plain = x[:, None] - y
+
+    def squared_distances(x, y):
+        separations = x[:, None] - y
+        assert separations.strides == plain.strides
+        return np.sum(separations**2, -1)
+
+    value, pullback = tl.vjp(squared_distances, x, y)
+    np.testing.assert_array_equal(value, squared_distances(x, y), strict=True)
+    by_x, by_y = pullback(weights)
+    assert_close(by_x, 2 * (weights.sum(1)[:, None] * x - weights @ y), 1e-4)
+    assert_close(by_y, 2 * (weights.sum(0)[:, None] * y - weights.T @ x), 1e-4)
+
+
+def test_sets_of_points_that_do_not_match():
+    with pytest.raises(ValueError, match="could not be broadcast together"):
+        tl.constant(np.ones((3000, 3))) - np.ones((2000, 3))
+
+
+def test_a_sum_of_negative_zeros_is_numpys():
+    zeros = np.full((3000, 3), -0.0)
+    assert np.sum(tl.constant(zeros), 1).tobytes() == np.sum(zeros, 1).tobytes()
+
+
 def test_one_matrix_applied_many_times():
     vectors = random.normal(size=(2 * OUTERS_AT_ONCE + 3, 3))
 

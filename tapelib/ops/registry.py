@@ -1,6 +1,5 @@
 """Every declared op, by its name. Saved graphs hold these names, so none may ever change."""
 
-import difflib
 import importlib
 import reprlib
 from collections.abc import Sequence
@@ -33,6 +32,8 @@ def op_named(name: str) -> Op:
                     raise InvalidValueError(f"Cannot use {reprlib.repr(name)}: {error}") from error
     if isinstance(name, str) and name in REGISTRY:
         return REGISTRY[name]
+    import difflib  # Not at the top, where it would slow `import tapelib`.
+
     similar = difflib.get_close_matches(str(name)[:80], list(REGISTRY))
     hint = f" Did you mean {' or '.join(map(repr, similar))}?" if similar else ""
     raise InvalidValueError(f"There is no op named {reprlib.repr(name)}.{hint}")

@@ -150,10 +150,10 @@ def on_diagonal(use: Use) -> Types:
     )
 
 
-_SUBSCRIPTS = re.compile(r"(\.\.\.|)(\w{0,64})->\1(\w{0,64})")
+_SUBSCRIPTS = r"(\.\.\.|)(\w{0,64})->\1(\w{0,64})"
 
 
-@taking(Allowed("like 'iji->ji'", lambda text: type(text) is str and _SUBSCRIPTS.fullmatch(text)))
+@taking(Allowed("like 'iji->ji'", lambda s: type(s) is str and re.fullmatch(_SUBSCRIPTS, s)))
 def on_labelled_diagonal(use: Use) -> Types:
     (shape,), (subscripts,) = use.shapes, use.params
     labels, output = subscripts.replace("...", "").split("->")
