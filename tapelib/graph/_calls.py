@@ -114,7 +114,8 @@ def _trace_call(tracer: Tracer, function: Any, arguments: Nest, error: Exception
     """`error` is what a function of NumPy or SciPy raised, and None for the user's own."""
     leaves, name = nest.leaves(arguments), name_of(function)
     if error is not None:
-        if name in _SHAPE_DEPENDS_ON_DATA:
+        has_length = name == "bincount" and (len(arguments[0]) > 2 or "minlength" in arguments[1])
+        if name in _SHAPE_DEPENDS_ON_DATA and not has_length:
             raise HiddenValueError(
                 f"The shape of the result of np.{name} depends on the data, so it cannot be "
                 "traced. Keep the shape fixed, with np.where(mask, x, 0) say, or do this step "

@@ -11,7 +11,6 @@ from tapelib import nest
 from tapelib.core.chain import current
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS, as_tensor, is_numeric
-from tapelib.core.snapshots import same_bits, snapshot
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
@@ -27,8 +26,8 @@ from tapelib.graph._loop_arguments import (
     sequences,
     state_and_y,
 )
-from tapelib.graph._named import Named
 from tapelib.graph._scan_op import SCAN
+from tapelib.graph._side_effects import traced_once
 from tapelib.graph._traced import Traced, is_weak, order_of
 from tapelib.graph._tracer import Tracer
 from tapelib.graph.ir import Body, type_of
@@ -53,14 +52,8 @@ class _Part:
             ]
             return [y if type(y) in PYTHON_SCALARS else wrap(tracer.traced(y)) for y in found]
 
-        named = [(array, snapshot(array)) for array in Named(function).arrays]
-        self.results = tracer.run(_eager_control.with_present_masks(results))
-        if not all(same_bits(*pair) for pair in named):
-            raise StateError(
-                "A body of cond, scan or while_loop wrote to a plain array that it closes over. It "
-                "is traced once, whether it would run many times or never. Pass the array as an "
-                "operand or in the state, and return it."
-            )
+        with traced_once(function, tracer):
+            self.results = tracer.run(_eager_control.with_present_masks(results))
 
     def outputs(self, dtypes: Sequence[Any]) -> list[int]:
         return [
@@ -138,8 +131,9 @@ def cond(
 ) -> Any:
     """`true_fn(*operands) if pred else false_fn(*operands)`, in a form that batches and traces.
 
-    A branch may write to its operands, which are copies. If `pred` differs between the examples
-    of a `vmap`, both branches run, and must return the same structure, shapes and dtypes.
+    A branch may write to its operands, which are copies, as the results are. If `pred` differs
+    between the examples of a `vmap`, both branches run, and must return the same structure, shapes
+    and dtypes.
 
     >>> tl.vmap(lambda x: tl.cond(x > 0, np.sqrt, np.negative, x))(np.array([4.0, -1.0]))
     array([2., 1.])

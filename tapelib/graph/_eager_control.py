@@ -16,6 +16,7 @@ from tapelib.core.variable import Variable
 from tapelib.errors import StateError
 from tapelib.graph._checkpoints import checkpointed
 from tapelib.graph._loop_arguments import branch_results, common_dtype, count, predicate, sequences
+from tapelib.graph._side_effects import run_for_all_examples
 from tapelib.graph._stepping import Leaves, Loop, Scan, own, wants_tensors
 from tapelib.nest import Nest
 from tapelib.ops import shapes
@@ -28,14 +29,17 @@ def cond(
 ) -> Any:
     taken = predicate(pred, "The predicate of cond")
     if isinstance(taken, bool):
-        return (true_fn if taken else false_fn)(*_copies(operands))
+        # A copy, as it must be in a batch or a trace, even of an array that the branch closes over.
+        return _copies((true_fn if taken else false_fn)(*_copies(operands)), False)
 
     def branch(function: Callable[..., Any], chosen: Tensor) -> Nest:
         given = nest.map_leaves(lambda x: _only_for(chosen, x, x), _copies(operands))
         # The other branch may write to an array that this one returns.
         return _copies(_Masked(chosen).run(function, *given))
 
-    layout, pairs = branch_results(branch(true_fn, taken), branch(false_fn, ~taken))
+    with run_for_all_examples(true_fn, false_fn):
+        results = branch(true_fn, taken), branch(false_fn, ~taken)
+    layout, pairs = branch_results(*results)
     return layout.build([_select(taken, a, b, common_dtype((a, b))) for a, b in pairs])
 
 
@@ -58,13 +62,14 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
     for chosen in chosen_examples():
         running = running & chosen
     result = given = state
-    while np.any(contents(running._value)):
-        # An example that has finished repeats its last step: one more might index out of bounds.
-        given = [_only_for(running, new, old) for new, old in zip(state, given, strict=True)]
-        masked = _Masked(running)
-        state = masked.run(advance, loop.copy(given))
-        result = [_select(running, new, old) for new, old in zip(state, result, strict=True)]
-        running = running & masked.run(goes_on, state)
+    with run_for_all_examples(cond_fn, body_fn):
+        while np.any(contents(running._value)):
+            # One that has finished repeats its last step: one more might index out of bounds.
+            given = [_only_for(running, new, old) for new, old in zip(state, given, strict=True)]
+            masked = _Masked(running)
+            state = masked.run(advance, loop.copy(given))
+            result = [_select(running, new, old) for new, old in zip(state, result, strict=True)]
+            running = running & masked.run(goes_on, state)
     return loop.layout.build(result)
 
 
@@ -130,8 +135,8 @@ def with_present_masks(function: Callable[[], Any]) -> Callable[[], Any]:
     return lambda: current().extended(list(map(_Masked, masks))).run(function)
 
 
-def _copies(operands: Nest) -> Nest:
-    as_tensors = wants_tensors(operands)
+def _copies(operands: Nest, for_a_body: bool = True) -> Nest:
+    as_tensors = for_a_body and wants_tensors(operands)
     return nest.map_leaves(lambda x: x if isinstance(x, Variable) else own(x, as_tensors), operands)
 
 

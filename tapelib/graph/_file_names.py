@@ -40,7 +40,8 @@ CLASSES: dict[str, type] = {
     **{kind.__name__: kind for kind in (bool, int, float, complex)},
     **{f"numpy.{name}": dtype.type for name, dtype in _NATIVE.items()},
     **{kind.__name__: kind for kind in (RuntimeWarning, UserWarning)},
-    **{kind.__name__: kind for kind in (ValueError, ZeroDivisionError, InvalidValueError)},
+    **{kind.__name__: kind for kind in (OverflowError, ZeroDivisionError)},
+    **{kind.__name__: kind for kind in (ValueError, InvalidValueError)},
     "numpy.linalg.LinAlgError": np.linalg.LinAlgError,
 }
 

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import operator
+import random
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator
@@ -20,6 +21,10 @@ from tapelib.core.tensor import Tensor
 _MOST_OBJECTS = 20_000
 _LIBRARIES = sys.stdlib_module_names | {"matplotlib", "numpy", "pandas", "scipy", "tapelib"}
 _CALLED_UNNAMED = frozenset({"__call__", "__getitem__", "__iter__", "__wrapped__"})
+# Code that has one of these names may read attributes that it does not spell out.
+_READ_ANY_ATTRIBUTE = frozenset(
+    {"__dict__", "asdict", "astuple", "attrgetter", "getattr", "replace", "vars"}
+)
 _BARE = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, np.ufunc)
 
 # Gives what is now in some place: a closure's cell, a global, an attribute or an item.
@@ -33,11 +38,13 @@ class Named:
 
     def __init__(self, *roots: Any) -> None:
         self.arrays: list[NDArray[Any]] = []
+        self.tensors: list[Tensor] = []
+        self.generators: list[Any] = []
         # Those that hold an array, a tensor or a container.
         self.places: list[Place] = []
         # For the attributes, the containers and the pandas objects.
         self.checks: list[Check] = []
-        self._names = set(_CALLED_UNNAMED)
+        self.names = set(_CALLED_UNNAMED)
         self._seen: dict[int, Any] = {}
         self._pending = collections.deque(roots)
         # The objects with attributes, each with the names that have been looked up in it.
@@ -46,17 +53,22 @@ class Named:
             while self._pending:
                 self._visit(self._pending.popleft(), owners)
             for owner, done in owners:
-                self._follow_attributes(owner, self._names - done)
-                done |= self._names
+                names = self.names | self._unspelt(owner)
+                self._follow_attributes(owner, names - done)
+                done |= names
         self._seen.clear()
 
     def _visit(self, item: Any, owners: list[tuple[Any, set[str]]]) -> None:
-        if isinstance(item, (*_BARE, Tensor)) or id(item) in self._seen:
+        if isinstance(item, _BARE) or id(item) in self._seen:
             return
         self._seen[id(item)] = item
         if isinstance(item, np.ndarray):
             self.arrays += [item] * (item.dtype.kind in NUMERIC)
-        elif len(self._seen) - len(self.arrays) > _MOST_OBJECTS:
+        elif isinstance(item, Tensor):
+            self.tensors.append(item)
+        elif type(item) is random.Random or _is_numpy_generator(item):
+            self.generators.append(item)
+        elif len(self._seen) - len(self.arrays) - len(self.tensors) > _MOST_OBJECTS:
             return
         elif isinstance(item, types.FunctionType):
             self._follow_function(item)
@@ -77,6 +89,14 @@ class Named:
         elif not (isinstance(item, (type, types.ModuleType)) and _is_library(item)):
             owners.append((item, set()))
 
+    def _unspelt(self, owner: Any) -> set[str]:
+        """The attributes of an instance that may be read although the user's code lacks them."""
+        is_users = not _is_library(type(owner)) or type(owner).__name__.endswith("Namespace")
+        is_sparse = type(owner).__module__.startswith("scipy.sparse.")
+        if is_sparse or (is_users and self.names & _READ_ANY_ATTRIBUTE):
+            return {*getattr(owner, "__dict__", ()), *getattr(owner, "__dataclass_fields__", ())}
+        return set()
+
     def _follow(self, place: Place) -> None:
         item = place()
         self._pending.append(item)
@@ -89,7 +109,7 @@ class Named:
             self._follow(functools.partial(_contents, cell))
         if str(function.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES:
             for name in set(_names_in(function.__code__)):
-                self._names.add(name)
+                self.names.add(name)
                 self._follow(functools.partial(function.__globals__.get, name))
 
     def _follow_attributes(self, owner: Any, names: set[str]) -> None:
@@ -117,6 +137,13 @@ def _same_object(place: Place) -> Check:
 def _same_items(items: Collection[Any]) -> Check:
     before = list(items)
     return lambda: len(items) == len(before) and all(map(operator.is_, items, before))
+
+
+def _is_numpy_generator(item: Any) -> bool:
+    # The first test spares a program that draws nothing the import of `numpy.random`.
+    return "numpy.random" in sys.modules and isinstance(
+        item, (np.random.Generator, np.random.RandomState)
+    )
 
 
 def _is_library(item: Any) -> bool:

@@ -116,6 +116,16 @@ def _require_finite(lowering: Lowering, node: Node, x: View) -> View | None:
     return x
 
 
+@rule("complain_if")
+def _complain_if(lowering: Lowering, node: Node, flags: View) -> View | None:
+    if issubclass(node.params[0], Warning) or flags.dtype != BOOL:
+        return None
+    flag = lowering.reduced(flags.shape, range(len(flags.shape)), flags.element, "logical_or", "")
+    complaint = InPython(node.op.name, lambda: [node.op.kernel(True, *node.params)], [])
+    lowering.schedule.add(Check(flag, complaint))
+    return flags
+
+
 @rule("cast", "truncate")
 def _cast(lowering: Lowering, node: Node, x: View) -> View | None:
     return cast(x, node.types[0].dtype)

@@ -197,7 +197,10 @@ def _declare_quantile(function: Any, whole: int, skip_nans: bool) -> None:
     ) -> Array:
         a, given = as_array(a), as_array(q)
         # NumPy's rules for the dtype differ by method and version. It also checks the method.
-        trial = q if type(q) in PYTHON_SCALARS else np.zeros((1,) * given.ndim, given.dtype)
+        trial: Any = np.zeros((1,) * given.ndim, given.dtype)
+        if getattr(getattr(q, "_value", None), "weak", False):
+            trial = trial.item()
+        trial = q if type(q) in PYTHON_SCALARS else trial
         dtype = function(np.zeros(1, a.dtype), trial, method=method).dtype
         levels = flattened(given) / whole
         outside = ~((levels >= 0) & (levels <= 1))

@@ -1,17 +1,21 @@
 """Ufuncs called with keywords, their methods `outer` and `at`, and those with two results."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tapelib.core import conversions
+from tapelib.core.elsewhere import call_anyway
 from tapelib.core.op import Array
-from tapelib.core.operands import PYTHON_SCALARS, as_array, as_operand, is_inexact
+from tapelib.core.opaque import HiddenValueError, Opaque, OpenIndex
+from tapelib.core.operands import PYTHON_SCALARS, as_array, as_operand, as_tensor, is_inexact
 from tapelib.core.overrides import OPERATIONS, UFUNCS
-from tapelib.core.tensor import Tensor
-from tapelib.errors import InvalidTypeError
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.errors import ConversionError, InvalidTypeError
 from tapelib.numpy import _ufunc_reductions
+from tapelib.numpy._arguments import plain
 from tapelib.numpy._declare import deliver, plain_for_writing, qualified_name, without_rule
 from tapelib.numpy._gufuncs import WITH_CORE_AXES
 from tapelib.numpy._reductions import flattened, in_dtype
@@ -108,13 +112,27 @@ def _outer(ufunc: np.ufunc, x: Any, y: Any, **options: Any) -> Any:
 
 def _at(ufunc: np.ufunc, target: Any, index: Any, *others: Any) -> None:
     index, _ = normalise_index(index)
-    if not isinstance(target, Tensor):
-        ufunc.at(target, index, *map(plain_for_writing, others))
-        return
-    operands = list(map(as_array, others))
-    if ufunc in (np.add, np.subtract) and is_inexact(target):
+    operands = list(map(as_array, others)) if isinstance(target, Tensor) else []
+    if ufunc in (np.add, np.subtract) and isinstance(target, Tensor) and is_inexact(target):
         change = in_dtype(operands[0], target.dtype)
         views.add_at(target, index, change if ufunc is np.add else -change)
+        return
+    if type(index) is OpenIndex:
+        parts = tuple(wrap(part) if isinstance(part, Opaque) else part for part in index)
+        try:
+            index = tuple(map(plain, parts))
+        except HiddenValueError as error:
+            if not isinstance(target, Tensor):
+                raise ConversionError(
+                    f"np.{ufunc.__name__}.at cannot write to a plain array at a traced or batched "
+                    "index. Make the array a Tensor first, with tl.constant."
+                ) from None
+            # Which updates meet depends on the index, so the call goes where that can be seen.
+            arguments = (target, parts, *operands)
+            target[...] = call_anyway(partial(_after_at, ufunc), arguments, {}, error)
+            return
+    if not isinstance(target, Tensor):
+        ufunc.at(target, index, *map(plain_for_writing, others))
         return
     part = target[index]
     updates = [flattened(np.broadcast_to(x, part.shape)) for x in operands]
@@ -124,6 +142,12 @@ def _at(ufunc: np.ufunc, target: Any, index: Any, *others: Any) -> None:
     distinct, owners = np.unique(labels[index].ravel(), return_inverse=True)
     updated = _updated(ufunc, flattened(part)[distinct], owners, updates)
     target[index] = shapes.reshape(updated[owners], part.shape)
+
+
+def _after_at(ufunc: np.ufunc, target: Array, index: Any, *others: Array) -> Array:
+    result = as_tensor(target)
+    _at(ufunc, result, index, *others)
+    return result
 
 
 def _updated(ufunc: np.ufunc, values: Array, owners: Any, updates: list[Array]) -> Array:
