@@ -5,7 +5,7 @@ import itertools
 import math
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 from tapelib.errors import InvalidTypeError, InvalidValueError
 
@@ -129,7 +129,7 @@ class Histogram(NamedTuple):
 class SamplerCell(_Cell):
     """One histogram of a `Sampler`, which is its `value`."""
 
-    def add(self, sample: float) -> None:
+    def add(self, sample: SupportsFloat) -> None:
         """Count one sample, which must not be NaN."""
         if math.isnan(sample := float(sample)):
             raise InvalidValueError("A sampler has no bucket for NaN.")

@@ -339,3 +339,88 @@ def test_what_data_parallel_refuses():
     nested = data_parallel(lambda w, x: nested(w, x), CPUS)
     with pytest.raises(StateError, match="cannot itself use"):
         nested(1.0, x)
+
+
+class TestCollectivesThatWouldRunAlone:
+    X = np.array([1.0, 2.0, 4.0, 8.0])
+
+    @staticmethod
+    @tl.custom_gradient
+    def centred(h):
+        out = h - all_reduce(np.sum(tl.stop_gradient(h))) / 4
+        return out, lambda g: g - all_reduce(np.sum(g)) / 4
+
+    @pytest.mark.parametrize("wrapper", [lambda f: f, tl.function])
+    def test_in_a_rule(self, wrapper):
+        def f(w, x):
+            return np.sum(np.exp(self.centred(w * x)))
+
+        with pytest.raises(StateError, match="backward pass"):
+            tl.grad(data_parallel(wrapper(f), CPUS))(0.5, self.X)
+        offsets = self.X - self.X.mean()
+        assert_close(tl.grad(f)(0.5, self.X), offsets @ np.exp(0.5 * offsets))
+
+    def test_in_a_function_that_is_run_again(self):
+        def f(w, x):
+            return np.sum(tl.recompute_grad(lambda w: w * x / all_reduce(np.sum(x)))(w))
+
+        with pytest.raises(StateError, match="backward pass"):
+            tl.grad(data_parallel(f, CPUS))(0.5, self.X)
+
+
+@pytest.mark.parametrize("parts", [[True, True], np.uint8([200, 200]), np.int32([2**30, 2**30])])
+def test_booleans_and_small_integers_add_up_as_in_numpy(both, parts):
+    for reduction, expected in (("sum", np.sum(parts)), ("mean", np.mean(parts))):
+        total = both.unpack(all_reduce(both.pack(list(parts)), reduction))[0]
+        assert (total.item(), total.dtype) == (expected, expected.dtype)
+
+
+def test_each_shard_has_its_own_copy_of_a_keyword():
+    def scaled(w, x, scale, calls):
+        scale *= 2
+        calls.append(len(x))
+        return np.sum(w * x * scale)
+
+    scale, calls = np.ones(1), []
+    assert data_parallel(scaled, CPUS)(1.0, np.arange(4.0), scale=scale, calls=calls) == 12
+    assert (scale.tolist(), calls) == ([1], [2, 2])
+
+
+def test_a_list_is_data_under_any_transform():
+    g, data = data_parallel(lambda w, x: np.sum(w * x), CPUS), [1.0, 2.0, 3.0]
+    assert tl.function(g)(2.0, data) == 12
+    assert tl.function(tl.grad(g))(2.0, data) == 6
+    assert tl.grad(g, 1)(2.0, data) == [2, 2, 2]
+
+
+def test_the_total_counts_once_in_a_block_of_the_device(both):
+    g = data_parallel(lambda w, x: np.sum(w * x), both)
+    with both:
+        assert tl.grad(g)(1.0, np.ones(4)) == 4
+
+
+@pytest.mark.parametrize("length", [2, 200])
+def test_a_jacobian_never_adds_up_components(both, length):
+    parts = [np.arange(length) + 1.0, np.arange(length) * 3.0]
+    packed = both.pack(parts)
+    for mode in ("auto", "forward"):
+        assert_components(both, tl.jacobian(lambda w: w * packed, mode=mode)(1.0), parts)
+    with pytest.raises(tl.errors.NoRuleError, match="other mode"):
+        tl.jacobian(lambda w: w * packed, mode="reverse")(1.0)
+
+    def first(x):
+        return np.sum(both.unpack(x)[0])
+
+    assert_components(both, tl.jacobian(first)(packed), [np.ones(length), np.zeros(length)])
+    with pytest.raises(tl.errors.NoRuleError, match="other mode"):
+        tl.jacobian(first, mode="forward")(packed)
+
+
+def test_hessian_through_a_mask_of_two_dimensions():
+    def f(w, x):
+        h = x * w
+        return np.sum(h[h > 0] ** 3)
+
+    x = np.array([[1.0, -2.0], [3.0, 4.0], [-1.0, 2.0], [5.0, 1.0]])
+    expected = np.diag(6 * np.sum(np.maximum(x, 0) ** 3, 0))
+    assert_close(tl.hessian(data_parallel(f, CPUS))(np.ones(2), x), expected)

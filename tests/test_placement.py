@@ -308,3 +308,27 @@ def test_a_device_that_gives_another_dtype_is_named():
         y = np.exp(tl.constant([1.0]))
     with pytest.raises(tl.errors.InvalidValueError, match=r"SINGLE:0 should hold .*float64"):
         y.numpy()
+
+
+@pytest.mark.parametrize("write", [lambda t: t.fill(5.0), lambda t: t.__imul__(5.0)])
+@pytest.mark.parametrize(("home", "block"), [("CPU:1", None), ("CPU:0", "CPU:1")])
+def test_a_write_leaves_a_tensor_on_its_device(write, home, block):
+    with runtime.Context(cpu_devices=2):
+        x = tl.constant([1.0, 1.0]).to_device(home)
+        with tl.device(block):
+            write(x)
+        assert x.device.endswith(home) and x.tolist() == [5, 5]
+
+
+def test_a_tensor_that_was_written_to_in_a_block_outlives_its_device():
+    x = tl.constant([1.0, 2.0])
+    with runtime.Context(), tl.device(runtime.register_device(runtime.CustomDevice(), "OWN:0")):
+        x[0] = 5.0
+    assert x.tolist() == [5, 2]
+
+
+def test_tracing_a_call_that_must_see_its_values_needs_no_copy():
+    f = tl.function(lambda x: np.interp(x[0], [-3, 0, 3], x))
+    with runtime.Context(cpu_devices=2, placement_policy="explicit"), tl.device("CPU:1"):
+        slopes = tl.grad(f)(np.array([1.5, 1.0, 4.0]))
+    np.testing.assert_allclose(slopes, [1, 0.5, 0.5])

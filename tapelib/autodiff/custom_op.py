@@ -47,6 +47,8 @@ class CustomOp(Op):
         reads_values: bool = False,
     ) -> None:
         super().__init__(name, _no_kernel)
+        if RUNTIME and backward:
+            backward = RUNTIME[0].refusing_collectives(backward)
         self.backward, self.forward = backward, forward
         self.reads_values = reads_values
         self.inputs: list[Key] = []

@@ -4,6 +4,7 @@ Such a call is made again each time the graph runs. The types of its results com
 once while tracing, and are checked in every later call.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,8 @@ from tapelib.core.op import Array, Params
 from tapelib.core.opaque import HiddenValueError, Opaque
 from tapelib.core.operands import as_tensor, is_numeric
 from tapelib.core.overrides import OPERATIONS
-from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.placement import RUNTIME
+from tapelib.core.tensor import Tensor, device, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidValueError
 from tapelib.graph._composite import Composite
@@ -133,7 +135,10 @@ def _trace_call(tracer: Tracer, function: Any, arguments: Nest, error: Exception
         pairs = zip(before, arrays, strict=True)
         given = [wrap(x) if isinstance(array, Tensor) else guarded(x) for x, array in pairs]
         try:
-            return EMPTY.run(scope.run, _make_call, (function, template, given), {}), before, given
+            # The examples are on the host, wherever the graph will run.
+            with device(None) if RUNTIME else contextlib.nullcontext():
+                returned = EMPTY.run(scope.run, _make_call, (function, template, given), {})
+            return returned, before, given
         except ValueError as refusal:
             raise (error if error and "read-only" in str(refusal) else refusal) from None
 

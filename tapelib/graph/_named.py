@@ -94,7 +94,10 @@ class Named:
         is_users = not _is_library(type(owner)) or type(owner).__name__.endswith("Namespace")
         is_sparse = type(owner).__module__.startswith("scipy.sparse.")
         if is_sparse or (is_users and self.names & _READ_ANY_ATTRIBUTE):
-            return {*getattr(owner, "__dict__", ()), *getattr(owner, "__dataclass_fields__", ())}
+            return {
+                *getattr(owner, "__dict__", ()),
+                *getattr(type(owner), "__dataclass_fields__", ()),
+            }
         return set()
 
     def _follow(self, place: Place) -> None:

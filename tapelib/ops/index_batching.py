@@ -12,6 +12,7 @@ import numpy as np
 
 from tapelib import ops
 from tapelib.core.op import Array
+from tapelib.core.opaque import Opaque
 from tapelib.core.storage import Window
 from tapelib.ops import shapes
 from tapelib.ops.batching import Batch, padded
@@ -31,7 +32,7 @@ class _Place(NamedTuple):
 
 
 def _is_mask(part: Any) -> bool:
-    return type(part) is np.ndarray and part.dtype.kind == "b"
+    return isinstance(part, (np.ndarray, Opaque)) and part.dtype.kind == "b"
 
 
 def _rank(part: Any) -> int:

@@ -166,8 +166,11 @@ def write_with(
             # This read may share the buffer's memory, so it has to precede the look at `exclusive`.
             value = value._read()
         buffer = settled_buffer(storage)
-        is_lent = RUNTIME and id(buffer._value) in RUNTIME[0].LENT
-        storage.buffer = op(value, buffer, place.window, index, storage.exclusive and not is_lent)
+        if RUNTIME:
+            donate = storage.exclusive and id(buffer._value) not in RUNTIME[0].LENT
+            storage.buffer = RUNTIME[0].written(op, value, buffer, place.window, index, donate)
+        else:
+            storage.buffer = op(value, buffer, place.window, index, storage.exclusive)
         storage.exclusive = True
         storage.version += 1
         storage.writes += 1

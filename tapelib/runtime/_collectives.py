@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, Literal
 
 import numpy as np
@@ -21,6 +22,9 @@ from tapelib.transforms.calling import like
 
 Combine = Callable[[list[Tensor]], Tensor]
 
+# True in the rule of an op that ran on a component.
+_IN_A_COMPONENTS_RULE = ContextVar("tapelib.in_a_components_rule", default=False)
+
 
 def total_of(parts: Sequence[Tensor]) -> Tensor:
     """Always in one order, so that it is the same from run to run."""
@@ -29,6 +33,10 @@ def total_of(parts: Sequence[Tensor]) -> Tensor:
             f"Cannot add up components of different shapes: {list(shapes)}. Reduce each over its "
             "own rows first, or use all_gather."
         )
+    if parts[0].dtype.kind in "biu":
+        # As np.sum does, so that True + True is 2 and bytes do not wrap round.
+        wide = np.sum(np.zeros(0, parts[0].dtype)).dtype
+        parts = [part.astype(np.result_type(part.dtype, wide), copy=False) for part in parts]
     return functools.reduce(np.add, parts)  # type: ignore[arg-type]
 
 
@@ -76,6 +84,12 @@ def _of_leaf(name: str, combine: Combine, x: Tensor) -> Tensor:
         total = combined_on(parallel._components[0], combine, unpacked(x, parallel))
         return packed([total] * len(parallel._components), parallel)
     if scope.member is None:
+        if _IN_A_COMPONENTS_RULE.get():
+            raise StateError(
+                f"{name} cannot be called in the backward pass, which takes the shards one at a "
+                "time. Call it outside custom_gradient, primitive, recompute_grad or a scan with "
+                "checkpoints: it has a derivative of its own."
+            )
         return combined_on(device, combine, [x])
     team, number = scope.member
     _refuse_private(name, x, team.chain.handlers)
@@ -85,6 +99,19 @@ def _of_leaf(name: str, combine: Combine, x: Tensor) -> Tensor:
         return [own_tensor(moved(total, component)) for component in team.components]
 
     return team.meet(number, name, x, functools.partial(team.chain.run, for_all))[number]
+
+
+def refusing_collectives(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """A user's rule, in which a collective will not take this component for the only one."""
+
+    def guarded(*args: Any) -> Any:
+        token = _IN_A_COMPONENTS_RULE.set(True)
+        try:
+            return rule(*args)
+        finally:
+            _IN_A_COMPONENTS_RULE.reset(token)
+
+    return rule if current_scope().member is None else guarded
 
 
 def combined_on(device: CustomDevice, combine: Combine, parts: Sequence[Tensor]) -> Tensor:

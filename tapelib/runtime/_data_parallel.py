@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tapelib import nest
 from tapelib.core.chain import current
 from tapelib.core.conversions import surface_refusal
@@ -14,7 +16,7 @@ from tapelib.nest import Nest
 from tapelib.ops import shapes
 from tapelib.runtime._collectives import combined_on, total_of
 from tapelib.runtime._devices import HOST, CustomDevice
-from tapelib.runtime._moves import home_of, moved
+from tapelib.runtime._moves import home_of, is_parallel, moved
 from tapelib.runtime._parallel import ParallelDevice, own_tensor, refuse_in_trace
 from tapelib.runtime._scope import current_scope
 from tapelib.runtime._shards import Splitter
@@ -61,20 +63,33 @@ def data_parallel(
         jobs = [
             functools.partial(
                 run,
-                like(params, [_replica(leaf, device) for leaf in nest.leaves(params)]),
+                _replicas(params, device),
                 nest.rebuild(data, shard),
-                options,
+                {name: _option(value, device) for name, value in options.items()},
             )
             for device, shard in zip(parallel._components, zip(*columns, strict=True), strict=False)
         ]
         returned, outputs = zip(*parallel._start(jobs).join(), strict=True)
         for other in returned[1:]:
             nest.leaves_like(returned[0], other, "The result for a shard", "that for the first")
-        home = current_scope().device or HOST
+        # On a parallel device the total would be replicated, and count once for each component.
+        home = current_scope().device
+        home = HOST if home is None or is_parallel(home) else home
         totals = [combined_on(home, total_of, parts) for parts in zip(*outputs, strict=True)]
         return like(returned[0], [export(total, plain) for total in totals])
 
     return summed
+
+
+def _option(value: Nest, device: CustomDevice) -> Nest:
+    """A keyword's arrays are each shard's own to write to. Anything else is passed as it is."""
+    leaves = nest.leaves(value)
+    has_arrays = any(type(leaf) in (np.ndarray, Tensor) and is_numeric(leaf) for leaf in leaves)
+    return _replicas(value, device) if has_arrays else value
+
+
+def _replicas(values: Nest, device: CustomDevice) -> Nest:
+    return like(values, [_replica(leaf, device) for leaf in nest.leaves(values)])
 
 
 def _replica(leaf: Any, device: CustomDevice) -> Any:

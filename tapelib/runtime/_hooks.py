@@ -10,12 +10,15 @@ from tapelib.autodiff.fast_paths import PLACED_TYPES
 from tapelib.core.chain import EMPTY, current
 from tapelib.core.elsewhere import call_on_tensors
 from tapelib.core.op import Array
+from tapelib.core.opaque import OpenIndex
 from tapelib.core.operands import as_tensor
 from tapelib.core.placement import Placed, placed_in
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.casting import astype
 from tapelib.runtime._backward import arrived, backward_on, devices_in, filled, following
+from tapelib.runtime._collectives import refusing_collectives
 from tapelib.runtime._context import device_named
+from tapelib.runtime._devices import HOST, Cpu
 from tapelib.runtime._moves import home_of, is_parallel, moved
 from tapelib.runtime._parallel import RAGGED, ParallelDevice, own_tensor, refuse_in_trace
 from tapelib.runtime._placement import is_concerned, is_ragged, place_and_dispatch
@@ -31,6 +34,7 @@ __all__ = [
     "following",
     "is_concerned",
     "place_and_dispatch",
+    "refusing_collectives",
 ]
 
 PLACED_TYPES.add(DeviceValue)
@@ -49,6 +53,24 @@ def on_present_device(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
 
     return function if device is None else placed
+
+
+def written(op: Callable[..., Tensor], value: Any, target: Tensor, *params: Any) -> Tensor:
+    """Make a write where its target is, since a tensor does not move.
+
+    Only one that has to take on the kind of what is written does: an ordinary tensor becomes
+    parallel, and one on the host, such as new zeros, goes to a custom device.
+    """
+    scope, home = current_scope(), home_of(target._value)
+    index = params[1] if type(params[1]) is OpenIndex else ()
+    others = [home_of(x) for x in (getattr(value, "_value", value), *index)]
+    follows = any(map(is_parallel, [scope.device, *others])) or (
+        home is HOST and any(type(other) is not Cpu for other in others)
+    )
+    if follows or home is (scope.device or HOST) or scope.lanes is not None or current().tracer:
+        return op(value, target, *params)
+    with Changed(device=home):
+        return op(value, target, *params)
 
 
 def to_device(x: Tensor, name: Any) -> Tensor:

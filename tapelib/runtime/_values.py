@@ -115,8 +115,8 @@ class DeviceValue(Placed):
         if self.place.shapes is not None:
             raise ComponentsError(
                 f"Cannot {use} a parallel Tensor whose components have the shapes "
-                f"{list(self.place.shapes)}. Compute a new one, as with x = x + y, np.where or "
-                f"np.size(x), or unpack it.\n  {user_line()}"
+                f"{list(self.place.shapes)}. For its length write np.size(x, 0), and for a write "
+                f"x = x + y or np.where; or unpack it.\n  {user_line()}"
             )
         return self.shape
 

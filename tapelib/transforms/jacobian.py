@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -16,6 +16,7 @@ from tapelib.autodiff.tape import Entry, Tape
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.operands import is_inexact
+from tapelib.core.placement import RUNTIME
 from tapelib.core.signatures import Arguments, ByFirst
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
@@ -127,7 +128,24 @@ def _finish(block: Tensor | None, output: Tensor, x: Key) -> Array:
 
 
 def _reverse(call: Selection, inputs: Inputs) -> Blocks:
-    return _walk_rows(*record(call, inputs), inputs)
+    return _rows(*record(call, inputs), inputs)
+
+
+def _rows(returned: Nest, tape: Tape, inputs: Inputs) -> Blocks:
+    _refuse_to_mix_components(outputs_from(returned), map(wrap, inputs.values), "reverse")
+    return _walk_rows(returned, tape, inputs)
+
+
+def _refuse_to_mix_components(seeded: Iterable[Tensor], found: Iterable[Tensor], mode: str) -> None:
+    """One seed for all the components of a parallel tensor gives the sum of their blocks."""
+    if not RUNTIME:
+        return
+    is_parallel = RUNTIME[0].has_components
+    if any(map(is_parallel, seeded)) and not all(map(is_parallel, found)):
+        raise NoRuleError(
+            f"In {mode} mode, this Jacobian would add up the blocks of a parallel tensor's "
+            "components. Use the other mode, or unpack the tensor."
+        )
 
 
 def _walk_rows(returned: Nest, tape: Tape, inputs: Inputs) -> Blocks:
@@ -144,6 +162,7 @@ def _forward(call: Selection, inputs: Inputs) -> Blocks:
         return _reverse(call, inputs)
     directions = functools.partial(unit_vectors, inputs.keys)
     returned, outputs, tables = push_many(call, inputs, sum(sizes), directions)
+    _refuse_to_mix_components(map(wrap, inputs.values), outputs, "forward")
 
     def block(table: Tensor | None, x: Key, first: int) -> Tensor | None:
         if table is None:
@@ -173,9 +192,9 @@ def _auto(call: Selection, inputs: Inputs) -> Blocks:
             # A function that has a state, or draws random numbers, has moved on since.
             if same_results([y._value for y in blocks[1]], [y._value for y in outputs]):
                 return blocks
-        return _walk_rows(returned, tape, inputs)
+        return _rows(returned, tape, inputs)
     try:
-        return _walk_rows(returned, tape, inputs)
+        return _rows(returned, tape, inputs)
     except NoRuleError:
         return _forward(call, inputs)
 

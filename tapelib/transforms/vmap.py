@@ -12,7 +12,7 @@ from tapelib.autodiff.batcher import Batcher
 from tapelib.core.chain import current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.opaque import Opaque
-from tapelib.core.operands import SCALARS, as_tensor, describe, is_numeric
+from tapelib.core.operands import SCALARS, as_array, as_tensor, describe, is_numeric
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError
@@ -76,8 +76,16 @@ def _is_one_axis(axes: Nest) -> bool:
 
 
 def _is_table(node: Nest) -> bool:
-    return type(node) in (list, tuple) and all(
-        type(item) in SCALARS or (type(item) is list and _is_table(item)) for item in node
+    """The numbers of a list are scalar tensors once it has been through another transform."""
+    return (
+        isinstance(node, (list, tuple))
+        and not hasattr(node, "_fields")
+        and all(
+            type(item) in SCALARS
+            or (type(item) is Tensor and not item.shape)
+            or (isinstance(item, list) and _is_table(item))
+            for item in node
+        )
     )
 
 
@@ -85,7 +93,7 @@ def with_arrays_for_lists(args: tuple[Any, ...], in_axes: Nest) -> tuple[Any, ..
     """Numbers have no axis to map over, so a list of them can only be meant as an array."""
     per_argument = isinstance(in_axes, (tuple, list)) and len(in_axes) == len(args)
     return tuple(
-        np.array(arg) if axis is not None and _is_one_axis(axis) and _is_table(arg) and arg else arg
+        as_array(arg) if axis is not None and _is_one_axis(axis) and _is_table(arg) and arg else arg
         for arg, axis in zip(args, in_axes if per_argument else [in_axes] * len(args), strict=True)
     )
 
