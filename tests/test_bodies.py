@@ -201,3 +201,17 @@ class TestIndicesThatAreHidden:
 def test_a_traced_level_leaves_a_quantile_in_numpys_dtype():
     x = X.astype(np.float32)
     assert tl.function(np.quantile)(x, 0.25).dtype == np.quantile(x, 0.25).dtype
+
+
+def test_the_objects_of_other_packages_are_not_searched_whole(request):
+    traces = []
+
+    def f(x):
+        traces.append(getattr(request, "scope"))  # noqa: B009
+        return x
+
+    traced = tl.function(f)
+    for count in range(3):
+        request.count = count
+        traced(X)
+    assert len(traces) == 1

@@ -19,7 +19,9 @@ from tapelib.core.tensor import Tensor
 
 # A search of everything that a function can reach might never end. The nearest things come first.
 _MOST_OBJECTS = 20_000
-_LIBRARIES = sys.stdlib_module_names | {"matplotlib", "numpy", "pandas", "scipy", "tapelib"}
+_LIBRARIES = sys.stdlib_module_names.union(
+    ("matplotlib", "numpy", "pandas", "scipy", "tapelib"), ("_pytest", "hypothesis", "pytest")
+)
 _CALLED_UNNAMED = frozenset({"__call__", "__getitem__", "__iter__", "__wrapped__"})
 # Code that has one of these names may read attributes that it does not spell out.
 _READ_ANY_ATTRIBUTE = frozenset(
@@ -36,7 +38,8 @@ Check = Callable[[], bool]
 class Named:
     """What closures, defaults and globals hold, and the attributes that any of the code names."""
 
-    def __init__(self, *roots: Any) -> None:
+    def __init__(self, *roots: Any, most_objects: int = _MOST_OBJECTS) -> None:
+        self._most_objects = most_objects
         self.arrays: list[NDArray[Any]] = []
         self.tensors: list[Tensor] = []
         self.generators: list[Any] = []
@@ -45,17 +48,16 @@ class Named:
         # For the attributes, the containers and the pandas objects.
         self.checks: list[Check] = []
         self.names = set(_CALLED_UNNAMED)
+        self._reads_any_attribute = False
         self._seen: dict[int, Any] = {}
         self._pending = collections.deque(roots)
-        # The objects with attributes, each with the names that have been looked up in it.
+        # The objects with attributes, each with the names that have been found in it.
         owners: list[tuple[Any, set[str]]] = []
         while self._pending:
             while self._pending:
                 self._visit(self._pending.popleft(), owners)
             for owner, done in owners:
-                names = self.names | self._unspelt(owner)
-                self._follow_attributes(owner, names - done)
-                done |= names
+                self._follow_attributes(owner, done)
         self._seen.clear()
 
     def _visit(self, item: Any, owners: list[tuple[Any, set[str]]]) -> None:
@@ -68,7 +70,7 @@ class Named:
             self.tensors.append(item)
         elif type(item) is random.Random or _is_numpy_generator(item):
             self.generators.append(item)
-        elif len(self._seen) - len(self.arrays) - len(self.tensors) > _MOST_OBJECTS:
+        elif len(self._seen) - len(self.arrays) - len(self.tensors) > self._most_objects:
             return
         elif isinstance(item, types.FunctionType):
             self._follow_function(item)
@@ -91,13 +93,13 @@ class Named:
 
     def _unspelt(self, owner: Any) -> set[str]:
         """The attributes of an instance that may be read although the user's code lacks them."""
-        is_users = not _is_library(type(owner)) or type(owner).__name__.endswith("Namespace")
-        is_sparse = type(owner).__module__.startswith("scipy.sparse.")
-        if is_sparse or (is_users and self.names & _READ_ANY_ATTRIBUTE):
-            return {
-                *getattr(owner, "__dict__", ()),
-                *getattr(type(owner), "__dataclass_fields__", ()),
-            }
+        kind = type(owner)
+        is_own = kind.__name__.endswith("Namespace") or not _is_installed(kind.__module__)
+        is_instance = not isinstance(owner, type)
+        if kind.__module__.startswith("scipy.sparse.") or (
+            self._reads_any_attribute and is_own and is_instance
+        ):
+            return {*getattr(owner, "__dict__", ()), *getattr(kind, "__dataclass_fields__", ())}
         return set()
 
     def _follow(self, place: Place) -> None:
@@ -111,15 +113,23 @@ class Named:
         for cell in function.__closure__ or ():
             self._follow(functools.partial(_contents, cell))
         if str(function.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES:
-            for name in set(_names_in(function.__code__)):
+            names = set(_names_in(function.__code__))
+            if names & _READ_ANY_ATTRIBUTE and not _is_installed(
+                function.__globals__.get("__name__")
+            ):
+                self._reads_any_attribute = True
+            for name in names:
                 self.names.add(name)
                 self._follow(functools.partial(function.__globals__.get, name))
 
-    def _follow_attributes(self, owner: Any, names: set[str]) -> None:
+    def _follow_attributes(self, owner: Any, done: set[str]) -> None:
         classes = owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
         spaces: list[Any] = [vars(kind) for kind in classes if not _is_library(kind)]
         spaces.append(getattr(owner, "__dict__", {}))
-        found = {name for space in spaces for name in names & space.keys()}
+        unspelt = self._unspelt(owner)
+        attributes = {name for space in spaces for name in space} - done
+        found = {name for name in attributes if name in self.names or name in unspelt}
+        done |= found
         # Also where it is not: an instance may come to override an attribute of its class.
         for name, space in itertools.product(found, spaces):
             in_slot = isinstance(space.get(name), types.MemberDescriptorType)
@@ -152,6 +162,12 @@ def _is_numpy_generator(item: Any) -> bool:
 def _is_library(item: Any) -> bool:
     name = item.__name__ if isinstance(item, types.ModuleType) else item.__module__
     return str(name).partition(".")[0] in _LIBRARIES
+
+
+def _is_installed(module: Any) -> bool:
+    """Other people's code uses `getattr` all over, and their objects lead to thousands more."""
+    path = str(getattr(sys.modules.get(module), "__file__", ""))
+    return str(module).partition(".")[0] in _LIBRARIES or "-packages" in path
 
 
 def _contents(cell: types.CellType) -> Any:

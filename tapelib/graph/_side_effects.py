@@ -17,8 +17,9 @@ from tapelib.graph._composite import calls_back
 from tapelib.graph._named import Named
 from tapelib.graph._tracer import Tracer
 
-# A batched branch is checked each time it runs, where comparing large data would outweigh it.
+# A batched body is checked each time it runs, so large data and distant objects are left out.
 _MOST_ELEMENTS_IN_A_BATCH = 1 << 16
+_MOST_OBJECTS_IN_A_BATCH = 200
 
 _ADVICE = "Pass the array as an operand or in the state, and return it."
 
@@ -55,9 +56,8 @@ def _generators(named: Named) -> list[Any]:
 def run_for_all_examples(*bodies: Any) -> Iterator[None]:
     """For bodies whose predicate is batched."""
     # Those that tapelib makes from graphs have no effects, and can be large to search.
-    named = Named(
-        *[f for f in bodies if not str(getattr(f, "__module__", "")).startswith("tapelib.")]
-    )
+    own = [f for f in bodies if not str(getattr(f, "__module__", "")).startswith("tapelib.")]
+    named = Named(*own, most_objects=_MOST_OBJECTS_IN_A_BATCH)
     arrays = [(a, snapshot(a)) for a in named.arrays if a.size <= _MOST_ELEMENTS_IN_A_BATCH]
     storages = [
         view_of(t).storage
