@@ -1,6 +1,7 @@
 import gc
 
 import pytest
+from hypothesis import settings
 
 from tapelib.core.chain import current
 
@@ -18,3 +19,13 @@ def no_cycle_collector():
     gc.disable()
     yield
     gc.enable()
+
+
+@pytest.fixture
+def short_searches():
+    """For code that shows how to search. The searches for tapelib's own faults are elsewhere."""
+    settings.register_profile("before", settings())
+    settings.register_profile("short", settings(), max_examples=25, derandomize=True)
+    settings.load_profile("short")
+    yield
+    settings.load_profile("before")

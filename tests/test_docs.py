@@ -11,6 +11,8 @@ import pytest
 
 import tapelib as tl
 
+pytestmark = pytest.mark.usefixtures("short_searches")
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SOURCES = [p for p in sorted((ROOT / "tapelib").rglob("*.py")) if ">>> " in p.read_text("utf-8")]

@@ -50,7 +50,7 @@ def test_kalman_filter(capsys):
         assert abs(estimate - truth) < 3 * error < truth
 
 
-def test_wrong_gradient(capsys):
+def test_wrong_gradient(capsys, short_searches):
     load("wrong_gradient")["main"]()
     printed = capsys.readouterr().out
     assert "forward mode gives 1\n  finite differences give -1 " in printed
