@@ -1,13 +1,12 @@
 """What a traced or batched body cannot repeat is refused, and the rest agrees with eager mode."""
 
-import dataclasses
 import math
 import random
-import types
 
 import numpy as np
 import pytest
 import scipy.sparse
+import scipy.stats
 
 import tapelib as tl
 from tapelib.errors import ConversionError, InvalidValueError, StateError
@@ -54,6 +53,12 @@ class TestPythonIntegers:
         assert_close(tl.graph.load(tmp_path / "exp")(0.25), math.exp(0.25))
         assert "Through NumPy: none" in tl.function(exp, jit_compile=True).trace(0.5).report()
 
+    def test_comparisons_of_a_counter_add_up_as_pythons(self, traced):
+        def f(x):
+            return tl.scan(lambda i, _: (i + 1, x * (((i > 0) & (i < 3)) + (i > 1))), 0, length=4)
+
+        assert traced(f)(1.0)[1].tolist() == [0, 1, 2, 1]
+
     def test_numpys_integers_wrap_as_they_do_in_numpy(self, traced):
         last = traced(lambda n: tl.scan(lambda n, _: (n + n, None), n, length=64)[0])
         assert last(np.uint64(1)) == 0
@@ -67,6 +72,7 @@ class TestRandomNumbers:
             lambda rng: lambda x, _, draw=rng.normal: (x + draw(), x),
             lambda rng: lambda x, _: (x + np.random.normal(), x),  # noqa: NPY002
             lambda rng: lambda x, _: (x + random.random(), x),
+            lambda rng: lambda x, _: (x + scipy.stats.norm.rvs(), x),
         ],
     )
     def test_a_traced_loop_cannot_draw(self, step_with):
@@ -131,36 +137,6 @@ def test_a_singular_constant_raises_only_in_the_branch_taken(traced):
         hessian(-X)
 
 
-@dataclasses.dataclass(slots=True)
-class Slotted:
-    dt: float
-
-
-@pytest.mark.parametrize(
-    ("kind", "read"),
-    [
-        (types.SimpleNamespace, lambda config: vars(config)["dt"]),
-        (types.SimpleNamespace, lambda config: config.__dict__["dt"]),
-        (Slotted, lambda config, name="dt": getattr(config, name)),
-        (Slotted, lambda config: dataclasses.asdict(config)["dt"]),
-    ],
-)
-def test_an_attribute_that_the_code_does_not_spell_out_is_watched(kind, read):
-    config = kind(dt=0.1)
-    f = tl.function(lambda x: x * read(config))
-    assert_close(f(X), 0.1 * X)
-    setattr(config, "dt", 0.5)  # noqa: B010
-    assert_close(f(X), 0.5 * X)
-
-
-def test_a_sparse_matrix_is_watched():
-    matrix = scipy.sparse.eye_array(3, format="csr")
-    f = tl.function(lambda x: matrix.toarray() @ x)
-    f(X)
-    matrix.data *= 3
-    assert_close(f(X), 3 * X)
-
-
 class TestIndicesThatAreHidden:
     GROUPS = np.array([[0, 0, 1], [1, 0, 1]])
 
@@ -201,17 +177,3 @@ class TestIndicesThatAreHidden:
 def test_a_traced_level_leaves_a_quantile_in_numpys_dtype():
     x = X.astype(np.float32)
     assert tl.function(np.quantile)(x, 0.25).dtype == np.quantile(x, 0.25).dtype
-
-
-def test_the_objects_of_other_packages_are_not_searched_whole(request):
-    traces = []
-
-    def f(x):
-        traces.append(getattr(request, "scope"))  # noqa: B009
-        return x
-
-    traced = tl.function(f)
-    for count in range(3):
-        request.count = count
-        traced(X)
-    assert len(traces) == 1

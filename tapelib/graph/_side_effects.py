@@ -46,8 +46,8 @@ def traced_once(body: Any, tracer: Tracer) -> Iterator[None]:
 
 
 def _generators(named: Named) -> list[Any]:
-    """With those behind `np.random.normal` and `random.gauss`, if the code may call such."""
-    if "random" not in named.names:
+    """With the global ones, if it may call `np.random.normal`, `random.gauss` or `rvs`."""
+    if named.names.isdisjoint(("random", "rvs")):
         return named.generators
     return [*named.generators, np.random.random.__self__, random.random.__self__]  # type: ignore[attr-defined]
 

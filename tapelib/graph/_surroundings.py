@@ -115,12 +115,13 @@ class Surroundings:
         self._named: list[tuple[NDArray[Any], NDArray[Any]]] = []
         self._places: list[Place] = []
         self._checks: list[Check] = []
+        self._searches: list[Named] = []
 
     def expect(self, named: Named) -> None:
         """Note what a function names, before it runs."""
         self._named += [(array, snapshot(array)) for array in named.arrays]
         self._places += named.places
-        self._checks += named.checks
+        self._searches.append(named)
 
     def notice(self, array: Any) -> None:
         earlier = self._seen.get(id(array))
@@ -159,8 +160,8 @@ class Surroundings:
         at_start = {id(array): copy for array, copy in reversed(self._named) if id(array) in alive}
         alive |= {id(array): array for array, _ in self._named}
         guards.places = self._places.copy()
-        # What the function has changed itself is a side effect, such as a count of its calls.
         guards.checks = [check for check in self._checks if check()]
+        guards.checks += [check for named in self._searches for check in named.checks_after_run()]
         for array in alive.values():
             if not isinstance(array, Tensor):
                 copy = at_start[id(array)] if id(array) in at_start else snapshot(array)

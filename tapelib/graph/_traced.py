@@ -141,11 +141,13 @@ def order_of_result(op: Op, values: Values, params: Params, result: ArrayType) -
 _ARITHMETIC = frozenset(
     """
     absolute add divide floor_divide multiply negative positive power remainder subtract _squared
+    left_shift right_shift
     """.split()  # noqa: SIM905
 )
 
 
 _COMPARISONS = frozenset({"equal", "greater", "greater_equal", "less", "less_equal", "not_equal"})
+_BITWISE = frozenset({"bitwise_and", "bitwise_or", "bitwise_xor"})
 
 
 def is_weak(value: Any) -> bool:
@@ -153,7 +155,7 @@ def is_weak(value: Any) -> bool:
 
 
 def stays_weak(op: Op, values: Values) -> bool:
-    return (op.name in _ARITHMETIC or op.name in _COMPARISONS) and all(map(is_weak, values))
+    return op.name in _ARITHMETIC | _COMPARISONS | _BITWISE and all(map(is_weak, values))
 
 
 def weak_dtype(op: Op, number: Traced, values: Values) -> np.dtype[Any]:
