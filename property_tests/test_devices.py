@@ -21,9 +21,9 @@ WAYS = ["another CPU", "asynchronous", "custom", "custom and asynchronous"]
 
 
 @contextlib.contextmanager
-def running(way):
-    """The policy allows no copy, so whatever tapelib makes on the way must be on the device too."""
-    with runtime.Context(2, "explicit", asynchronous="asynchronous" in way):
+def running(way, policy="explicit"):
+    """By default no copy is allowed, so whatever tapelib makes must be on the device too."""
+    with runtime.Context(2, policy, asynchronous="asynchronous" in way):
         name = {"another CPU": "CPU:1", "asynchronous": "CPU:0"}.get(way)
         with tl.device(name or runtime.register_device(Boxes(), "BOX:0")):
             yield
@@ -67,6 +67,16 @@ def test_programs_on_any_device_and_executor(program, way):
     with running(way):
         found = program.variables(as_tensor(x)), derivatives(program, as_tensor(x))
         assert_same(on_host(found), expected, 1e-8)
+
+
+@share(0.1)
+@given(ts.programs(), st.sampled_from(WAYS))
+def test_programs_on_a_tensor_from_outside_the_block(program, way):
+    x = program.input
+    outside = as_tensor(x)
+    expected = program.variables(x.copy("K"))
+    with running(way, "silent"):
+        assert_same(on_host(program.variables(outside)), expected, 1e-8)
 
 
 @share(0.04)

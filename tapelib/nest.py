@@ -28,7 +28,7 @@ def _children(node: Nest) -> dict[Any, Nest] | None:
     return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
 
 
-def _with_children(node: Nest, children: dict[Any, Nest]) -> Nest:
+def with_children(node: Nest, children: dict[Any, Nest]) -> Nest:
     if node is None:
         return None
     if isinstance(node, (tuple, list)):
@@ -110,7 +110,7 @@ def map_leaves(function: Callable[[Any], Any], nest: Nest) -> Nest:
     if type(nest) is tuple:
         return tuple([map_leaves(function, child) for child in nest])
     children = _children(nest) or {}
-    return _with_children(
+    return with_children(
         nest, {name: map_leaves(function, child) for name, child in children.items()}
     )
 

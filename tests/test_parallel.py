@@ -424,3 +424,24 @@ def test_hessian_through_a_mask_of_two_dimensions():
     x = np.array([[1.0, -2.0], [3.0, 4.0], [-1.0, 2.0], [5.0, 1.0]])
     expected = np.diag(6 * np.sum(np.maximum(x, 0) ** 3, 0))
     assert_close(tl.hessian(data_parallel(f, CPUS))(np.ones(2), x), expected)
+
+
+def test_a_tapes_jacobian_never_adds_up_components(both):
+    w = tl.Variable([[1.0]])
+    with tl.GradientTape() as tape:
+        y = w * both.pack([np.ones((1, 1)), np.full((1, 1), 3.0)])
+    for method in (tape.jacobian, tape.batch_jacobian):
+        with pytest.raises(tl.errors.NoRuleError, match="other mode"):
+            method(y, w)
+
+
+def test_an_array_in_a_keyword_does_not_change_what_is_beside_it():
+    def f(w, x, options):
+        options["calls"].append(len(x))
+        options["count"].assign_add(1.0)
+        return np.sum(x) * options["column"].std()
+
+    column = pd.Series([1.0, 3.0])
+    options = {"array": np.ones(2), "calls": [], "count": tl.Variable(0.0), "column": column}
+    assert_close(data_parallel(f, CPUS)(0.0, np.ones(2), options=options), 2 * column.std())
+    assert (options["calls"], options["count"].item()) == ([1, 1], 2)

@@ -332,3 +332,37 @@ def test_tracing_a_call_that_must_see_its_values_needs_no_copy():
     with runtime.Context(cpu_devices=2, placement_policy="explicit"), tl.device("CPU:1"):
         slopes = tl.grad(f)(np.array([1.5, 1.0, 4.0]))
     np.testing.assert_allclose(slopes, [1, 0.5, 0.5])
+
+
+def test_an_operator_in_place_needs_no_copy():
+    with runtime.Context(cpu_devices=2, placement_policy="explicit"):
+        x = tl.constant([1.0, 2.0]).to_device("CPU:1")
+        x += 1
+        assert x.device.endswith("CPU:1") and x.tolist() == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "view",
+    [np.transpose, np.ravel, np.atleast_3d, lambda x: np.einsum("ii->i", x), lambda x: x[::-1]],
+)
+@pytest.mark.parametrize(
+    "block",
+    [
+        lambda: runtime.Executor(asynchronous=True),
+        lambda: tl.device("CPU:1"),
+        lambda: tl.device(runtime.register_device(runtime.CustomDevice(), "OWN:0")),
+    ],
+)
+def test_a_view_that_is_taken_in_a_block_aliases_a_tensor_from_outside(view, block):
+    def f(x):
+        with block():
+            view(x)[0] = 0
+        return np.sum(x**2)
+
+    x = np.array([[1.0, 2.0], [3.0, 4.0]])
+    written = x.copy()
+    view(written)[0] = 0
+    with runtime.Context(cpu_devices=2):
+        value, gradient = tl.value_and_grad(f)(x)
+    assert value == np.sum(written**2)
+    np.testing.assert_array_equal(gradient, 2 * written)

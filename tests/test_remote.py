@@ -335,3 +335,10 @@ def test_local_devices_take_dask_arrays_too():
         loss = runtime.data_parallel(squares, context.devices())
         found = tl.grad(loss)(W, da.from_array(X, 1000), Y)
     assert_close(found, slope_of_squares(W), 1e-10)
+
+
+def test_implicit_root_is_differentiated_on_the_host(workers):
+    root = tl.implicit_root(lambda z, p: z**3 - p, np.cbrt)
+    g = runtime.data_parallel(lambda w, x: root(w * np.sum(x)), workers)
+    assert_close(tl.grad(g)(1.0, np.array([8.0])), 2 / 3)
+    assert_close(tl.hessian(g)(1.0, np.array([8.0])), -4 / 9)

@@ -19,7 +19,7 @@ from tapelib.autodiff.arguments import (
 )
 from tapelib.autodiff.backward import backward
 from tapelib.autodiff.diary import Diary, TapeWithDiary
-from tapelib.autodiff.jacobians import jacobians
+from tapelib.autodiff.jacobians import jacobians, refuse_to_mix_components
 from tapelib.autodiff.op_tape import OpTape, OpTapeEntry
 from tapelib.autodiff.tape import Entry
 from tapelib.core.chain import EMPTY
@@ -295,6 +295,7 @@ class GradientTape:
         fill = unconnected_filler(unconnected)
         self._refuse_if_consumed()
         self._refuse_examples(targets)
+        refuse_to_mix_components(targets, sources, "reverse")
         target_keys = list(map(_target_key, targets))
         source_keys = list(map(self._source_key, sources))
         entries = self._entries(target_keys, source_keys)

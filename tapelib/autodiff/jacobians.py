@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from tapelib.core.keys import Key, Shape
 from tapelib.core.op import Array
 from tapelib.core.placement import RUNTIME, key_for
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.errors import PlacementError
+from tapelib.errors import NoRuleError, PlacementError
 from tapelib.ops import shapes
 from tapelib.ops.indexing import read_part
 
@@ -81,6 +81,18 @@ def unit_vectors(
             parts.append((like, part))
         offset += size
     return parts
+
+
+def refuse_to_mix_components(seeded: Iterable[Tensor], found: Iterable[Tensor], mode: str) -> None:
+    """One seed for all the components of a parallel tensor gives the sum of their blocks."""
+    if not RUNTIME:
+        return
+    is_parallel = RUNTIME[0].has_components
+    if any(map(is_parallel, seeded)) and not all(map(is_parallel, found)):
+        raise NoRuleError(
+            f"In {mode} mode, this Jacobian would add up the blocks of a parallel tensor's "
+            "components. Use tl.jacobian in the other mode, or unpack the tensor."
+        )
 
 
 def jacobians(

@@ -54,6 +54,8 @@ class Op:
     custom = False
     # True if it can raise or warn on purpose, or run the user's code. A graph never drops it.
     has_effects = False
+    # True if its kernel needs objects of this process, so that no other device can run it.
+    stays_on_host = False
     # For a rule that runs a whole function: the size of the largest array in that.
     working_size = 0
     # Set, along with `custom`, on the stand-ins that a monitor leaves on a tape.

@@ -112,7 +112,7 @@ def _with_arrays(node: Nest) -> Nest:
     children = nest._children(node)
     if children is None or _is_table(node):
         return as_array(node)
-    return nest._with_children(node, {name: _with_arrays(x) for name, x in children.items()})
+    return nest.with_children(node, {name: _with_arrays(x) for name, x in children.items()})
 
 
 def _is_table(node: Nest) -> bool:

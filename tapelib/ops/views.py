@@ -47,7 +47,9 @@ def view(x: Array, op: OpFunction, *params: Any) -> Array:
     storage = parent.storage
     if parent.version == storage.version:
         result = op(x, *params)
-        template = result._value if x._value is parent.template else op(parent.template, *params)
+        # If NumPy has just run the op on the template itself, it need not do so again.
+        is_done = x._value is parent.template and type(result._value) is np.ndarray
+        template = result._value if is_done else op(parent.template, *params)
         if _aliases(template, storage):
             result._view = View(storage, template, storage.version)
         return result
@@ -166,11 +168,9 @@ def write_with(
             # This read may share the buffer's memory, so it has to precede the look at `exclusive`.
             value = value._read()
         buffer = settled_buffer(storage)
-        if RUNTIME:
-            donate = storage.exclusive and id(buffer._value) not in RUNTIME[0].LENT
-            storage.buffer = RUNTIME[0].written(op, value, buffer, place.window, index, donate)
-        else:
-            storage.buffer = op(value, buffer, place.window, index, storage.exclusive)
+        is_lent = RUNTIME and id(buffer._value) in RUNTIME[0].LENT
+        arguments = (value, buffer, place.window, index, storage.exclusive and not is_lent)
+        storage.buffer = RUNTIME[0].for_write(buffer, op, *arguments) if RUNTIME else op(*arguments)
         storage.exclusive = True
         storage.version += 1
         storage.writes += 1
@@ -189,7 +189,8 @@ def _writable_view(x: Tensor) -> View:
         raise InvalidValueError(
             "assignment destination is read-only: it is a broadcast, a diagonal, a sliding "
             "window, part of a Variable, or an argument of a function with a custom gradient or "
-            "recompute_grad. Write to a copy of it."
+            "recompute_grad. Write to a copy of it. For a parallel Tensor, write x[mask] = value "
+            "in place of np.putmask and its kin."
         )
     return place
 
@@ -215,7 +216,8 @@ def in_place(ufunc: np.ufunc, x: Tensor, y: Any) -> Tensor:
     _refuse_variable(x)
     if x._view is not None and x._view.storage.carriers:
         outdate_views(x._view.storage)
-    result: Tensor = UFUNCS[ufunc](x, y)
+    compute = UFUNCS[ufunc]
+    result: Tensor = RUNTIME[0].for_write(x, compute, x, y) if RUNTIME else compute(x, y)
     if not is_array(x._value):
         # As with NumPy's scalars, `b = a; b += 1` leaves `a` alone.
         return result

@@ -83,9 +83,12 @@ def data_parallel(
 
 def _option(value: Nest, device: CustomDevice) -> Nest:
     """A keyword's arrays are each shard's own to write to. Anything else is passed as it is."""
-    leaves = nest.leaves(value)
-    has_arrays = any(type(leaf) in (np.ndarray, Tensor) and is_numeric(leaf) for leaf in leaves)
-    return _replicas(value, device) if has_arrays else value
+    if not any(type(leaf) in (np.ndarray, Tensor) for leaf in nest.leaves(value)):
+        return value
+    if nest.is_leaf(value):
+        return _replica(value, device) if is_numeric(value) else value
+    children = nest.named_children(value).items()
+    return nest.with_children(value, {name: _option(child, device) for name, child in children})
 
 
 def _replicas(values: Nest, device: CustomDevice) -> Nest:

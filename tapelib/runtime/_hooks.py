@@ -10,7 +10,7 @@ from tapelib.autodiff.fast_paths import PLACED_TYPES
 from tapelib.core.chain import EMPTY, current
 from tapelib.core.elsewhere import call_on_tensors
 from tapelib.core.op import Array
-from tapelib.core.opaque import OpenIndex
+from tapelib.core.opaque import OpenIndex, is_array
 from tapelib.core.operands import as_tensor
 from tapelib.core.placement import Placed, placed_in
 from tapelib.core.tensor import Tensor, wrap
@@ -55,22 +55,34 @@ def on_present_device(function: Callable[..., Any]) -> Callable[..., Any]:
     return function if device is None else placed
 
 
-def written(op: Callable[..., Tensor], value: Any, target: Tensor, *params: Any) -> Tensor:
-    """Make a write where its target is, since a tensor does not move.
+def for_write(target: Tensor, function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Call `function` on the device of the array that it writes to, since a tensor does not move.
 
     Only one that has to take on the kind of what is written does: an ordinary tensor becomes
     parallel, and one on the host, such as new zeros, goes to a custom device.
     """
-    scope, home = current_scope(), home_of(target._value)
-    index = params[1] if type(params[1]) is OpenIndex else ()
-    others = [home_of(x) for x in (getattr(value, "_value", value), *index)]
+    scope = current_scope()
+    if scope.lanes is not None or current().tracer is not None:
+        return function(*args)
+    present = _present(target)
+    home = home_of(present)
+    parts = [part for arg in args for part in (arg if type(arg) is OpenIndex else [arg])]
+    others = [home_of(_present(x)) for x in parts]
     follows = any(map(is_parallel, [scope.device, *others])) or (
         home is HOST and any(type(other) is not Cpu for other in others)
     )
-    if follows or home is (scope.device or HOST) or scope.lanes is not None or current().tracer:
-        return op(value, target, *params)
+    # A scalar is not written to, but replaced.
+    if follows or home is (scope.device or HOST) or not is_array(present):
+        return function(*args)
     with Changed(device=home):
-        return op(value, target, *params)
+        return function(*args)
+
+
+def _present(operand: Any) -> Array:
+    """A variable is not read, which recorders would notice. It never leaves its device."""
+    if not isinstance(operand, Tensor):
+        return operand
+    return operand._value if operand._view is None else operand._read()._value
 
 
 def to_device(x: Tensor, name: Any) -> Tensor:

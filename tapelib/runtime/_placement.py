@@ -103,6 +103,8 @@ def _noting_places(out: Any) -> Any:
 
 
 def device_for(scope: Scope, op: Op, params: Params, inputs: Sequence[Array]) -> CustomDevice:
+    if op.stays_on_host:
+        return HOST
     homes = list(dict.fromkeys(map(home_of, inputs)))
     custom = [home for home in homes if type(home) is not Cpu]
     if parallel := list(filter(is_parallel, custom)):

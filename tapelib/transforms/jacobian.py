@@ -4,19 +4,24 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import numpy as np
 
 from tapelib.autodiff.fast_paths import FastTape
-from tapelib.autodiff.jacobians import jacobians, rows_of, size_of, unit_vectors
+from tapelib.autodiff.jacobians import (
+    jacobians,
+    refuse_to_mix_components,
+    rows_of,
+    size_of,
+    unit_vectors,
+)
 from tapelib.autodiff.repeatability import same_results
 from tapelib.autodiff.tape import Entry, Tape
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.operands import is_inexact
-from tapelib.core.placement import RUNTIME
 from tapelib.core.signatures import Arguments, ByFirst
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
@@ -132,20 +137,8 @@ def _reverse(call: Selection, inputs: Inputs) -> Blocks:
 
 
 def _rows(returned: Nest, tape: Tape, inputs: Inputs) -> Blocks:
-    _refuse_to_mix_components(outputs_from(returned), map(wrap, inputs.values), "reverse")
+    refuse_to_mix_components(outputs_from(returned), map(wrap, inputs.values), "reverse")
     return _walk_rows(returned, tape, inputs)
-
-
-def _refuse_to_mix_components(seeded: Iterable[Tensor], found: Iterable[Tensor], mode: str) -> None:
-    """One seed for all the components of a parallel tensor gives the sum of their blocks."""
-    if not RUNTIME:
-        return
-    is_parallel = RUNTIME[0].has_components
-    if any(map(is_parallel, seeded)) and not all(map(is_parallel, found)):
-        raise NoRuleError(
-            f"In {mode} mode, this Jacobian would add up the blocks of a parallel tensor's "
-            "components. Use the other mode, or unpack the tensor."
-        )
 
 
 def _walk_rows(returned: Nest, tape: Tape, inputs: Inputs) -> Blocks:
@@ -162,7 +155,7 @@ def _forward(call: Selection, inputs: Inputs) -> Blocks:
         return _reverse(call, inputs)
     directions = functools.partial(unit_vectors, inputs.keys)
     returned, outputs, tables = push_many(call, inputs, sum(sizes), directions)
-    _refuse_to_mix_components(map(wrap, inputs.values), outputs, "forward")
+    refuse_to_mix_components(map(wrap, inputs.values), outputs, "forward")
 
     def block(table: Tensor | None, x: Key, first: int) -> Tensor | None:
         if table is None:

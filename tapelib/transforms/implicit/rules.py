@@ -178,7 +178,7 @@ class _Inverse(Op):
     batched, since each example of a batch has a root of its own.
     """
 
-    differentiable = True
+    differentiable = stays_on_host = True
 
     def __init__(self) -> None:
         super().__init__("implicit_solve", self._solve, param_count=2)
