@@ -337,8 +337,8 @@ def test_local_devices_take_dask_arrays_too():
     assert_close(found, slope_of_squares(W), 1e-10)
 
 
-def test_implicit_root_is_differentiated_on_the_host(workers):
+def test_implicit_root_is_differentiated_on_the_host(devices):
     root = tl.implicit_root(lambda z, p: z**3 - p, np.cbrt)
-    g = runtime.data_parallel(lambda w, x: root(w * np.sum(x)), workers)
+    g = runtime.data_parallel(lambda w, x: root(w * np.sum(x)), devices)
     assert_close(tl.grad(g)(1.0, np.array([8.0])), 2 / 3)
     assert_close(tl.hessian(g)(1.0, np.array([8.0])), -4 / 9)
