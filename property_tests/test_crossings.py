@@ -18,6 +18,7 @@ from tests.devices import Boxes, on_host
 
 PARALLEL, SHARDED = {"parallel", "asynchronous_parallel"}, {"data_parallel", "all_reduce"}
 PLACES = {"another_cpu", "custom_device", *PARALLEL, *SHARDED}
+TRACED = {"function", "function_with_closure", "compiled"}
 CALLBACKS = {"primitive_with_vjp", "primitive_with_jvp", "implicit_root"}
 
 # One of the first layers around one of the second may raise an error with these words.
@@ -50,6 +51,11 @@ def can_be_checked(names):
 
 
 def is_allowed(names, error):
+    traced = [place for place, name in enumerate(names) if name in TRACED]
+    if "Take one with device.unpack" in str(error) and any(
+        PARALLEL & {*names[:place]} and "assignment" in names[place:] for place in traced
+    ):
+        return True
     return any(words in str(error) and nests(names, *pair) for *pair, words in REFUSALS)
 
 

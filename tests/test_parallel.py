@@ -445,3 +445,17 @@ def test_an_array_in_a_keyword_does_not_change_what_is_beside_it():
     options = {"array": np.ones(2), "calls": [], "count": tl.Variable(0.0), "column": column}
     assert_close(data_parallel(f, CPUS)(0.0, np.ones(2), options=options), 2 * column.std())
     assert (options["calls"], options["count"].item()) == ([1, 1], 2)
+
+
+def test_either_rule_gives_the_other_for_each_component(both):
+    @tl.custom_gradient
+    def scaled(x, w):
+        return x * w, lambda g: (g * w, np.sum(g * x))
+
+    square = tl.primitive(lambda x: x * x, jvp=lambda tangents, out, x: 2 * x * tangents[0])
+    x = np.array([1.0, 2.0])
+    tangents = tl.jvp(lambda x: both.unpack(scaled(both.pack([x, 3 * x]), x[0])), (x,), (x**0,))[1]
+    assert_close(tangents, [x + x[0], 3 * (x + x[0])])
+    assert_close(
+        tl.grad(lambda x: np.sum(both.unpack(square(both.pack([x, 3 * x])))[1]))(x), 18 * x
+    )

@@ -143,6 +143,9 @@ class CustomOp(Op):
     def jvp_from_backward(
         self, tape: Tape, tangents: Sequence[Tensor | None], saved: Saved, outputs: list[Key]
     ) -> list[Tensor | None]:
+        if RUNTIME:
+            # Their own keys learn where they are only when all the recorders are done.
+            outputs = [key_for(as_tensor(y)._value) for y in saved[0]]
         return self._transposed(tape, lambda dummies: self.vjp(dummies, saved), outputs, tangents)
 
     def zeros_for_absent(self, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -212,7 +215,7 @@ class CustomOp(Op):
         A rule is linear in the derivatives that it is given, and the gradient of a linear function
         is its transpose, at whatever point it is taken. So this takes it at dummy ones.
         """
-        dummies = [wrap(np.ones(like.shape, like.dtype)[()]) for like in likes]
+        dummies = [_on_device_of(like, wrap(np.ones(like.shape, like.dtype)[()])) for like in likes]
         keys = [ensure_key(dummy) for dummy in dummies]
         for key in keys:
             tape.watch(key)
@@ -233,7 +236,7 @@ class CustomOp(Op):
         transposed = backward(entries, [(ensure_key(y), seed) for y, seed in pairs], keys)
         # At ones the sums may cancel, as softmax's do, and then say nothing.
         if not _agree(results, seeds, dummies, transposed):
-            others = [_scattered(like) for like in likes]
+            others = [_on_device_of(like, _scattered(like)) for like in likes]
             if not _agree(rule(list(map(as_tensor, others))), seeds, others, transposed):
                 raise self._underivable(
                     "is not linear in the derivative it is given, or detaches it"
@@ -266,13 +269,24 @@ def _agree(
         ]
 
     products = [*terms(results, seeds), *[-term for term in terms(given, transposed)]]
-    excess = abs(sum(map(np.sum, products))) - 1e-4 * sum(np.sum(abs(term)) for term in products)
+    excess = abs(sum(map(_total, products))) - 1e-4 * sum(_total(abs(term)) for term in products)
     return not np.any(contents(as_tensor(excess)._value) > 0)
+
+
+def _total(terms: Array) -> Array:
+    """The sum, also over the components of a parallel tensor."""
+    total = np.sum(terms)
+    return RUNTIME[0].arrived(total, None) if RUNTIME and isinstance(total, Tensor) else total
 
 
 def _raw(tensor: Tensor) -> Array:
     """For a check that no recorder need see."""
     return wrap(tensor._value) if is_opaque(tensor) else tensor._value
+
+
+def _on_device_of(like: Key, dummy: Tensor) -> Tensor:
+    """An ordinary dummy for a parallel tensor would get the sum of the components' derivatives."""
+    return wrap(RUNTIME[0].arrived(dummy, like)._value) if hasattr(like, "place") else dummy
 
 
 def _scattered(like: Key) -> Tensor:

@@ -14,7 +14,7 @@ from tapelib.autodiff.tape import Entry
 from tapelib.core.chain import current
 from tapelib.core.keys import Key, Shape
 from tapelib.core.op import Array
-from tapelib.core.placement import RUNTIME, key_for
+from tapelib.core.placement import RUNTIME, key_for, placed_in
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import NoRuleError, PlacementError
 from tapelib.ops import shapes
@@ -85,10 +85,11 @@ def unit_vectors(
 
 def refuse_to_mix_components(seeded: Iterable[Tensor], found: Iterable[Tensor], mode: str) -> None:
     """One seed for all the components of a parallel tensor gives the sum of their blocks."""
-    if not RUNTIME:
-        return
-    is_parallel = RUNTIME[0].has_components
-    if any(map(is_parallel, seeded)) and not all(map(is_parallel, found)):
+
+    def is_parallel(x: Tensor) -> bool:
+        return (placed := placed_in(x._value)) is not None and placed.hidden
+
+    if RUNTIME and any(map(is_parallel, seeded)) and not all(map(is_parallel, found)):
         raise NoRuleError(
             f"In {mode} mode, this Jacobian would add up the blocks of a parallel tensor's "
             "components. Use tl.jacobian in the other mode, or unpack the tensor."

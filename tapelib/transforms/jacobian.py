@@ -155,7 +155,8 @@ def _forward(call: Selection, inputs: Inputs) -> Blocks:
         return _reverse(call, inputs)
     directions = functools.partial(unit_vectors, inputs.keys)
     returned, outputs, tables = push_many(call, inputs, sum(sizes), directions)
-    refuse_to_mix_components(map(wrap, inputs.values), outputs, "forward")
+    reached = [y for y, table in zip(outputs, tables, strict=True) if table is not None]
+    refuse_to_mix_components(map(wrap, inputs.values), reached, "forward")
 
     def block(table: Tensor | None, x: Key, first: int) -> Tensor | None:
         if table is None:
