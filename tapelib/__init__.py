@@ -1,7 +1,6 @@
 """tapelib differentiates NumPy code as it is written."""
 
 import typing as _typing
-from importlib import import_module as _import_module
 
 from tapelib import errors as errors
 from tapelib import extras as _extras
@@ -14,6 +13,7 @@ from tapelib.autodiff.recompute import recompute_grad
 from tapelib.core.overrides import load as _load
 from tapelib.core.tensor import Tensor, constant, device
 from tapelib.core.variable import Variable
+from tapelib.forking import import_module as _import_module
 from tapelib.transforms.forward import hvp, jvp
 from tapelib.transforms.jacobian import hessian, jacobian
 from tapelib.transforms.reverse import grad, value_and_grad, vjp

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 from collections.abc import Iterator
 
+from tapelib import forking
 from tapelib.errors import MissingExtraError
 
 # As in pyproject.toml. The advice names these, since the command that installs an extra itself
@@ -21,7 +22,8 @@ REQUIREMENTS = {
 def needed(extra: str, by: str) -> Iterator[None]:
     """A block that imports the packages of an extra, for the feature that `by` names."""
     try:
-        yield
+        with forking.importing():
+            yield
     except ImportError as error:
         packages = " ".join(f'"{requirement}"' for requirement in REQUIREMENTS[extra])
         raise MissingExtraError(

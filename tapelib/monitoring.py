@@ -3,17 +3,17 @@
 import bisect
 import itertools
 import math
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple, SupportsFloat
 
+from tapelib import forking
 from tapelib.errors import InvalidTypeError, InvalidValueError
 
 Labels = tuple[str, ...]
 
 _METRICS: dict[str, "_Metric"] = {}
 # Re-entrant, since a finalizer that updates a metric may run in the middle of an update.
-_LOCK = threading.RLock()
+_LOCK = forking.new_lock()
 
 
 class _Cell:

@@ -12,7 +12,6 @@ task has its own.
 from __future__ import annotations
 
 import math
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -21,6 +20,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from tapelib import forking
 from tapelib.core.keys import LARGE, Key, Keys, Shape, SiblingKey, Watchers, lineage, new_id
 from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import OPERATIONS
@@ -99,7 +99,7 @@ class Monitor(Handler):
 
 class Recorder(Handler):
     # Several threads may start to watch one value at the same moment.
-    _watching = threading.RLock()
+    _watching = forking.new_lock()
     # False for one that only raises errors, and so need not see the ops of derivative rules.
     observes = True
     # True if it looks into what it records, so that a traced function must not be a single op.

@@ -3,11 +3,11 @@
 `tapelib.ops` and `tapelib.numpy` fill them, so the core need not import either.
 """
 
-import importlib
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from tapelib import forking
 from tapelib.errors import InvalidTypeError
 
 # By ufunc: what to call for `ufunc(*inputs)`, without keywords.
@@ -46,4 +46,4 @@ LAZY = {
 
 def load(name: str) -> ModuleType:
     """One of `LAZY`. If another thread is importing it, the import system waits for that."""
-    return importlib.import_module(LAZY[name])
+    return forking.import_module(LAZY[name])

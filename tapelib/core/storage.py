@@ -7,20 +7,20 @@ behind reads its part again. `tapelib.ops.views` does the reading and writing, w
 
 from __future__ import annotations
 
-import threading
 import weakref
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tapelib import forking
 from tapelib.core.keys import Key, Shape
 from tapelib.core.opaque import Opaque, is_array
 from tapelib.core.placement import key_for
 from tapelib.core.tensor import Tensor, wrap
 
 # Two threads that start to watch one tensor together must not each give it a key.
-_keying = threading.RLock()
+_keying = forking.new_lock()
 
 
 class Window(NamedTuple):

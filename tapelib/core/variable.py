@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from typing import Any, Self
 
 import numpy as np
 
+from tapelib import forking
 from tapelib.core import conversions
 from tapelib.core.chain import current, hushed, notice
 from tapelib.core.keys import Key
@@ -34,7 +34,7 @@ class Variable(Tensor):
     _key: Key
 
     # An update reads the value and then replaces it; two threads must not interleave those.
-    _updating = threading.RLock()
+    _updating = forking.new_lock()
 
     def __init__(self, value: Any, trainable: bool = True, name: str | None = None) -> None:
         value = _plain(value, "tl.Variable(...)")

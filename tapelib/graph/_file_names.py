@@ -3,7 +3,6 @@
 A name is only ever a key into one of these tables. Saved graphs hold them, so none may change.
 """
 
-import importlib
 import reprlib
 import sys
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tapelib import forking
 from tapelib.core.op import Op
 from tapelib.core.overrides import FUNCTIONS, UFUNCS
 from tapelib.errors import InvalidValueError
@@ -84,7 +84,7 @@ class Functions:
         if name not in self._known:
             for module in _SCIPY:
                 if name.startswith(f"{module}."):
-                    importlib.import_module(f"tapelib.{module}")
+                    forking.import_module(f"tapelib.{module}")
             self._known = pure_functions()
         return look_up(self._known, name, "function")
 

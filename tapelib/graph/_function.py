@@ -6,7 +6,6 @@ import functools
 import operator
 import re
 import sys
-import threading
 import types
 import warnings
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, overl
 
 import numpy as np
 
-from tapelib import monitoring, nest
+from tapelib import forking, monitoring, nest
 from tapelib.autodiff.fast_paths import QUIET
 from tapelib.core.chain import current
 from tapelib.core.op import Array
@@ -77,7 +76,7 @@ class Function(Generic[Arguments, Result]):
         self._last_used: dict[Any, int] = {}
         self._shortcuts: dict[Any, tuple[Any, ...]] = {}
         self._among_devices: dict[Any, str] = {}
-        self._tracing = threading.RLock()
+        self._tracing = forking.new_lock()
         self._calls = 0
         self._traced_at: collections.deque[int] | None = collections.deque(maxlen=_MANY_TRACES)
 

@@ -2,11 +2,11 @@
 
 import functools
 import gc
-import importlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tapelib import forking
 from tapelib.core.keys import LARGE, Shape
 from tapelib.core.op import Array, Op
 from tapelib.errors import InvalidValueError
@@ -33,7 +33,7 @@ def _for_llvm(body: Body) -> Program:
 
 def _native() -> Any:
     """By name, since it stands above this package and needs an extra."""
-    return importlib.import_module("tapelib.native.program")
+    return forking.import_module("tapelib.native.program")
 
 
 _BACK_ENDS: dict[str, Callable[[Body], Program]] = {"numpy": _for_numpy, "llvm": _for_llvm}

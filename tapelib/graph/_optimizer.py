@@ -1,11 +1,11 @@
 """Choosing the passes for a body, users' own among them, and running them in order."""
 
 import re
-import threading
 import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
+from tapelib import forking
 from tapelib.core.frames import user_line
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.graph._algebra import algebra
@@ -46,7 +46,7 @@ class Plugin:
 
 _plugins: tuple[Plugin, ...] = ()
 _generation = 0
-_registering = threading.Lock()
+_registering = forking.new_lock()
 
 
 def generation() -> int:

@@ -3,13 +3,13 @@
 import contextlib
 import contextvars
 import math
-import threading
 import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
+from tapelib import forking
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.graph._constants import stored
@@ -76,7 +76,7 @@ class ConstantFolding:
 
 
 _FOLDING = contextvars.ContextVar("tapelib.folding", default=False)
-_filtering = threading.RLock()
+_filtering = forking.new_lock()
 
 
 class _MatchesWhileFolding(type):

@@ -6,12 +6,12 @@ and every mix of transforms runs on the function's back end.
 
 import functools
 import math
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tapelib import forking
 from tapelib.autodiff.batcher import Batcher
 from tapelib.autodiff.fast_paths import QUIET
 from tapelib.autodiff.tape import Tape
@@ -43,7 +43,7 @@ from tapelib.ops import shapes
 from tapelib.ops.inference import ArrayType
 
 _MOST_REMEMBERED = 64
-_forgetting = threading.Lock()
+_forgetting = forking.new_lock()
 
 
 class Kernel:

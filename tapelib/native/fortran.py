@@ -10,10 +10,10 @@ numbers of threads belong to the whole process, and so are not ours to change. I
 """
 
 import ctypes
-import importlib
 
 import numpy as np
 
+from tapelib import forking
 from tapelib.native.code import Code
 from tapelib.native.value import F32, F64, I32, I64, POINTER, DType, Value
 
@@ -33,7 +33,7 @@ def _in_numpy(name: str) -> tuple[int, DType] | None:
     """The function's address, and the dtype of its integers."""
     try:
         # Except on Windows, a symbol is also looked for in the libraries that this one links to.
-        library = ctypes.CDLL(importlib.import_module("numpy.linalg._umath_linalg").__file__)
+        library = ctypes.CDLL(forking.import_module("numpy.linalg._umath_linalg").__file__)
         function = library[f"scipy_{name}_64_"]
     except (ImportError, OSError, AttributeError):
         return None
@@ -42,7 +42,8 @@ def _in_numpy(name: str) -> tuple[int, DType] | None:
 
 def _in_scipy(name: str) -> tuple[int, DType]:
     # The import takes longer than most graphs take to compile, and starts SciPy's threads.
-    from scipy.linalg import cython_blas, cython_lapack
+    with forking.importing():
+        from scipy.linalg import cython_blas, cython_lapack
 
     capsule = cython_blas.__pyx_capi__.get(name) or cython_lapack.__pyx_capi__[name]
     return _capsule_pointer(capsule, _capsule_name(capsule)), I32

@@ -6,7 +6,11 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+from tapelib import forking
 from tapelib.native.module import Module
+
+# Every call into LLVM holds this lock.
+forking.HELD_FOR_FORK.append(llvm.ffi.lib._lock)
 
 
 class Processor(NamedTuple):

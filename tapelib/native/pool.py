@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from tapelib import forking
 from tapelib.native.code import Cell, Code
 from tapelib.native.machine import MachineCode, new_module
 from tapelib.native.module import Module
@@ -81,8 +82,7 @@ class _Pool:
         self.entry = self._code.address("share_out")
         # Workers may still be running this code while the interpreter frees its objects.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._clear)
+        forking.reset_in_child(self, _Pool._clear)
 
     def _clear(self) -> None:
         """No workers and no caller, as in a child process whatever its parent was doing."""

@@ -2,12 +2,12 @@
 
 import ctypes
 import functools
-import importlib
 import math
 from collections.abc import Callable
 
 import numpy as np
 
+from tapelib import forking
 from tapelib.native.arithmetic import absolute, copysign, is_nan, smaller, where
 from tapelib.native.exponentials import exp_of_sum
 from tapelib.native.floats import exact_product, fma, polynomial
@@ -68,7 +68,7 @@ def from_scipy(name: str) -> Function:
 
 @functools.cache
 def _address(name: str, count: int) -> int:
-    capsules = importlib.import_module("scipy.special.cython_special").__pyx_capi__
+    capsules = forking.import_module("scipy.special.cython_special").__pyx_capi__
     signature = f"double ({'double, ' * count}int __pyx_skip_dispatch)".encode()
     # A function of several types has a capsule for each, such as __pyx_fuse_1psi.
     capsule = next(

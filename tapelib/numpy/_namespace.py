@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
+from tapelib import forking, nest
 from tapelib.core.operands import INEXACT, holds_tensor
 from tapelib.core.overrides import FUNCTIONS, UFUNCS
 from tapelib.core.tensor import Tensor, new_tensor, wrap
@@ -35,7 +35,7 @@ def lookup(module: ModuleType, cache: dict[str, Any]) -> Callable[[str], Any]:
             raise AttributeError(f"module {cache['__name__']!r} has no attribute {name!r}")
         submodule = f"{cache['__name__']}.{name}"
         if "__path__" in cache and name.isidentifier() and importlib.util.find_spec(submodule):
-            return importlib.import_module(submodule)
+            return forking.import_module(submodule)
         original = getattr(module, name)
         cache[name] = _drop_in(original, cache["__name__"], name)
         return cache[name]

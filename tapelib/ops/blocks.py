@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from tapelib import forking
 from tapelib.core.keys import LARGE, Shape
 from tapelib.core.op import Array
 from tapelib.core.operands import SCALARS
@@ -24,7 +25,7 @@ _BLOCK = 1 << 16
 
 # Held by the thread that has the workers. Any other does its work by itself, so a program that
 # has threads of its own does not end up with their number squared.
-_workers_taken = threading.Lock()
+_workers_taken = forking.new_lock()
 
 
 @functools.cache

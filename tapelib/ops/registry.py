@@ -1,9 +1,9 @@
 """Every declared op, by its name. Saved graphs hold these names, so none may ever change."""
 
-import importlib
 import reprlib
 from collections.abc import Sequence
 
+from tapelib import forking
 from tapelib.core.op import Op
 from tapelib.errors import InvalidValueError
 from tapelib.ops.inference import Inference, ResultRule
@@ -27,7 +27,7 @@ def op_named(name: str) -> Op:
         for module in ("scipy.linalg", "scipy.special", "scipy.stats"):
             if name.startswith(f"{module}."):
                 try:
-                    importlib.import_module(f"tapelib.{module}")
+                    forking.import_module(f"tapelib.{module}")
                 except ImportError as error:
                     raise InvalidValueError(f"Cannot use {reprlib.repr(name)}: {error}") from error
     if isinstance(name, str) and name in REGISTRY:

@@ -7,12 +7,12 @@ the memory instead, and the copy that the next write must then make costs no mor
 """
 
 import operator
-import threading
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tapelib import forking
 from tapelib.core import conversions
 from tapelib.core.chain import TRACES, chain_of_watchers, current, notice
 from tapelib.core.op import Array
@@ -32,7 +32,7 @@ from tapelib.ops.watching import outdate_views, settled_buffer
 
 # Threads may fill different parts of one array, as they can in NumPy. A write replaces the
 # storage's buffer, so two at once would lose one of them.
-WRITING = threading.RLock()
+WRITING = forking.new_lock()
 
 
 def view(x: Array, op: OpFunction, *params: Any) -> Array:

@@ -2,12 +2,14 @@
 
 import contextlib
 import itertools
+import queue
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
+from tapelib import forking
 from tapelib.errors import CancelledError, InvalidValueError
 from tapelib.runtime._scope import Scope, Scoped, current_scope
 
@@ -27,7 +29,7 @@ class CancellationManager(Scoped):
     """
 
     def __init__(self, parent: "CancellationManager | None" = None) -> None:
-        self._lock = threading.RLock()
+        self._lock = forking.new_lock()
         self._new_token = itertools.count().__next__
         self._callbacks: dict[int, Callable[[], Any]] = {}
         self._children: weakref.WeakSet[CancellationManager] = weakref.WeakSet()
@@ -143,10 +145,11 @@ def on_cancel(callback: Callable[[], Any]) -> Iterator[None]:
 def wait_for(future: Future[Any], seconds: float | None = None) -> bool:
     """True once the future is done, and False after so long. Raises if the scope is cancelled."""
     if not future.done():
-        woken = threading.Event()
-        future.add_done_callback(lambda _: woken.set())
-        with on_cancel(woken.set):
-            is_woken = woken.wait(seconds)
-        if is_woken and not future.done():
-            raise cancelled()
+        # Unlike an Event, it has no lock that a fork could leave held.
+        woken = queue.SimpleQueue[Any]()
+        future.add_done_callback(woken.put)
+        with on_cancel(lambda: woken.put(None)), contextlib.suppress(queue.Empty):
+            woken.get(timeout=seconds)
+            if not future.done():
+                raise cancelled()
     return future.done()

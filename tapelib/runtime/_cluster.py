@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import itertools
-import threading
 import time
 import uuid
 from collections.abc import Awaitable, Callable
@@ -14,6 +13,7 @@ import dask.utils
 import distributed
 from distributed import Future
 
+from tapelib import forking
 from tapelib.errors import DeviceLostError
 from tapelib.runtime._cancellation import cancelled, wait_for
 from tapelib.runtime._scope import current_scope
@@ -52,7 +52,7 @@ class Cluster:
         # By the name of a worker, which it keeps when it is restarted.
         self.devices: dict[Any, str] = {}
         self.addresses: dict[Any, str] = {}
-        self._looking, self._looked, self._had_workers = threading.Lock(), 0.0, time.monotonic()
+        self._looking, self._looked, self._had_workers = forking.new_lock(), 0.0, time.monotonic()
         # The devices that have lost their worker, and its address, since a loss was last raised.
         self._lost: dict[str, str] = {}
         self._is_loss_told = self._has_cancelled_since = False

@@ -3,12 +3,12 @@
 import contextlib
 import operator
 import re
-import threading
 import weakref
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Literal, Self, get_args
 
+from tapelib import forking
 from tapelib.core.placement import runtime
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.runtime._devices import CustomDevice, cpu
@@ -19,7 +19,7 @@ from tapelib.runtime._scope import AMBIENT, Changed, Scope, Scoped, current_scop
 
 Policy = Literal["explicit", "warn", "silent", "silent_for_int32"]
 _POLICIES = list(get_args(Policy))
-_registering = threading.RLock()
+_registering = forking.new_lock()
 
 # By the type of device: makes the local one of this number, when it is first named.
 BUILT_IN: dict[str, Callable[[int], CustomDevice]] = {"GPU": gpu}

@@ -11,7 +11,7 @@ from tapelib.core.placement import THIS_THREAD
 from tapelib.errors import InvalidValueError, StateError
 from tapelib.runtime._cancellation import cancelled
 from tapelib.runtime._scope import Scope, Scoped, current_scope
-from tapelib.runtime._worker import Failure, Worker, settle
+from tapelib.runtime._worker import Failure, Worker, new_future, settle
 
 
 def checked_limit(limit: int) -> int:
@@ -71,7 +71,7 @@ class Executor(Scoped):
     def _submit(self, work: Callable[[], Any]) -> Future[Any]:
         self._refuse_if_closed()
         self._report()
-        scope, future, lines = current_scope(), Future[Any](), user_lines()
+        scope, future, lines = current_scope(), new_future(), user_lines()
         scope.context._executors.add(self)
         era, manager = self._era, scope.cancellation
 

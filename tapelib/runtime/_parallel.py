@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib import nest
+from tapelib import forking, nest
 from tapelib.core.chain import current
 from tapelib.core.op import Array
 from tapelib.core.opaque import is_array
@@ -89,12 +89,16 @@ class ParallelDevice(Scoped, CustomDevice):
             Worker(f"tapelib {c.name}", limit * asynchronous) for c in self._components
         ]
         # All the components must get their jobs in one order, or two collectives could interlock.
-        self._starting = threading.Lock()
-        self._turn = threading.Semaphore()
-        self._started: Team | None = None
+        self._starting = forking.new_lock()
+        self._forget_start()
+        forking.reset_in_child(self, ParallelDevice._forget_start)
         self._failure: Failure | None = None
         UNREGISTERED[self.name] = self
         current_scope().context._parallel.add(self)
+
+    def _forget_start(self) -> None:
+        self._turn = threading.Semaphore()
+        self._started: Team | None = None
 
     def _inside(self, outside: Scope) -> Scope:
         return outside._replace(device=self)

@@ -1,7 +1,6 @@
 """A Dask worker as a custom device. Its handles are futures."""
 
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from distributed import Future
 from numpy.typing import NDArray
 
+from tapelib import forking
 from tapelib.core.op import Op
 from tapelib.graph._whole import Call
 from tapelib.graph.ir import type_of
@@ -44,7 +44,7 @@ class RemoteDevice(CustomDevice):
         self.cluster, self._client, self._worker = cluster, cluster.client, worker
         self._handles: weakref.WeakSet[_Handle] = weakref.WeakSet()
         self._functions: weakref.WeakKeyDictionary[Op, Future] = weakref.WeakKeyDictionary()
-        self._shipping = threading.Lock()
+        self._shipping = forking.new_lock()
 
     def copy_on(self, array: NDArray[Any]) -> Any:
         return array if isinstance(array, np.generic) else self._handle(self._placed(array))

@@ -1,11 +1,10 @@
 """One job on each component of a parallel device, and how those jobs meet and fail together."""
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from typing import Any
 
+from tapelib import forking
 from tapelib.core.chain import current
 from tapelib.core.frames import note_lines, user_lines
 from tapelib.core.placement import THIS_THREAD
@@ -13,20 +12,20 @@ from tapelib.errors import CancelledError, StateError
 from tapelib.runtime._cancellation import CancellationManager, wait_for
 from tapelib.runtime._devices import CustomDevice
 from tapelib.runtime._scope import Scope, current_scope
-from tapelib.runtime._worker import Failure, Worker, result_of, settle
+from tapelib.runtime._worker import Failure, Worker, new_future, result_of, settle
 
 
 class Team:
     def __init__(self, owner: Any, components: Sequence[CustomDevice], step_id: Any) -> None:
         self.outside, self.chain, self._lines = current_scope(), current(), user_lines()
         self.owner, self.components, self._step_id = owner, components, step_id
-        self.futures = [Future[Any]() for _ in components]
+        self.futures = [new_future() for _ in components]
         self.failure: Failure | None = None
         self._manager = CancellationManager(self.outside.cancellation)
-        self._lock = threading.Lock()
+        self._lock = forking.new_lock()
         # The collective that some members are waiting in: what each has brought, and its result.
         self._brought: dict[int, tuple[str, Any]] = {}
-        self._meeting = Future[Any]()
+        self._meeting = new_future()
         self._one_has_ended = False
 
     def start(self, workers: Sequence[Worker], jobs: Sequence[Callable[[], Any]]) -> None:
@@ -83,7 +82,7 @@ class Team:
             values = None
             if len(self._brought) == len(self.components):
                 values = [self._brought[member][1] for member in sorted(self._brought)]
-                self._brought, self._meeting = {}, Future()
+                self._brought, self._meeting = {}, new_future()
         if values is not None:
             meeting.set_result(combine(values))
         return result_of(meeting)

@@ -22,7 +22,7 @@ from tapelib.ops.inference import ArrayType
 from tapelib.ops.shapes import inverse_permutation
 from tapelib.runtime._devices import HOST, Cpu, CustomDevice
 from tapelib.runtime._scope import current_scope
-from tapelib.runtime._worker import Failure, result_of
+from tapelib.runtime._worker import Failure, new_future, result_of
 
 
 class Place(NamedTuple):
@@ -268,7 +268,7 @@ def or_else(value: Array, fallback: Array) -> Array:
         if type(fallback) is DeviceValue and fallback._future is None and not value.hidden:
             value._handle = value.device._or_else(value._handle, fallback._handle)
         return value
-    future, position = Future[Any](), value._handle
+    future, position = new_future(), value._handle
 
     def take(first: Future[Any], position: int, otherwise: Callable[[], None] | None) -> None:
         if type(outcome := first.result()) is not Failure:

@@ -3,14 +3,13 @@
 import collections
 import contextlib
 import contextvars
-import os
 import threading
-import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from types import TracebackType
 from typing import Any, NamedTuple, NoReturn
 
+from tapelib import forking
 from tapelib.core.placement import THIS_THREAD
 from tapelib.monitoring import QUEUE_DEPTH
 from tapelib.runtime._cancellation import CancellationManager, cancelled, on_cancel, wait_for
@@ -19,8 +18,7 @@ from tapelib.runtime._scope import Scope, current_scope
 # An idle thread ends after this many seconds, so that a worker which nobody closes leaks nothing.
 _PATIENCE = 0.5
 
-_WORKERS: weakref.WeakSet["Worker"] = weakref.WeakSet()
-_counting = threading.Lock()
+_counting = forking.new_lock()
 
 
 class Failure:
@@ -33,6 +31,12 @@ class Failure:
     def report(self) -> NoReturn:
         self.reported = True
         raise self.error.with_traceback(self._traceback)
+
+
+def new_future() -> Future[Any]:
+    future = Future[Any]()
+    future._condition = threading.Condition(forking.new_lock())
+    return future
 
 
 def settle(future: Future[Any], outcome: Any) -> None:
@@ -62,7 +66,7 @@ class Worker:
     def __init__(self, name: str, limit: int = 0) -> None:
         self._name, self._limit = name, limit
         self._reset()
-        _WORKERS.add(self)
+        forking.reset_in_child(self, Worker._fail_jobs)
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
@@ -71,6 +75,15 @@ class Worker:
         self._thread: threading.Thread | None = None
         self._retiring = False
         self._interest = CancellationManager()
+
+    def _fail_jobs(self) -> None:
+        """After a fork the thread is gone, so they would never end."""
+        jobs = self._jobs
+        self._reset()
+        QUEUE_DEPTH.cell().value = 0
+        for job in jobs:
+            error = RuntimeError("This op was pending when the process forked.")
+            settle(job.future, Failure(error))
 
     def submit(self, work: Callable[[], Any], future: Future[Any]) -> None:
         """Fill the future with what `work` returns, or with a `Failure`."""
@@ -168,20 +181,3 @@ def _run(job: _Job) -> None:
 def _count(change: int) -> None:
     with _counting:
         QUEUE_DEPTH.cell().value += change
-
-
-def _after_fork() -> None:
-    """The threads are gone, so their jobs would never end."""
-    global _counting
-    _counting = threading.Lock()
-    QUEUE_DEPTH.cell().value = 0
-    for worker in _WORKERS:
-        for job in worker._jobs:
-            settle(
-                job.future, Failure(RuntimeError("This op was pending when the process forked."))
-            )
-        worker._reset()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -4,10 +4,10 @@ A call without tensors goes to SciPy. So does every other name, and SciPy's atte
 tracked tensor then raises.
 """
 
-import importlib as _importlib
 import typing as _typing
 
 from tapelib import extras as _extras
+from tapelib import forking as _forking
 
 with _extras.needed("scipy", by="tapelib.scipy"):
     import scipy as _scipy
@@ -23,7 +23,7 @@ __all__ = ["linalg", "special", "stats"]
 def __getattr__(name: str) -> _typing.Any:
     # Like SciPy's, the subpackages load on first use: `scipy.stats` alone takes about a second.
     if name in __all__:
-        return _importlib.import_module(f"{__name__}.{name}")
+        return _forking.import_module(f"{__name__}.{name}")
     if name.startswith("_") and name != "__version__":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(_scipy, name)

@@ -1,6 +1,5 @@
 """Making `import tapelib.scipy.optimize`, and the like, give SciPy's own module."""
 
-import importlib
 import importlib.abc
 import importlib.util
 import pkgutil
@@ -9,6 +8,8 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from tapelib import forking
 
 _OWN = {module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])}
 
@@ -23,7 +24,7 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         # An import returns whatever it finds in sys.modules afterwards.
-        original = importlib.import_module(module.__name__.removeprefix("tapelib."))
+        original = forking.import_module(module.__name__.removeprefix("tapelib."))
         sys.modules[module.__name__] = original
 
 

@@ -1,7 +1,6 @@
 """What all distributions share: parameters, location and scale, the support, and freezing."""
 
 import functools
-import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.stats
 
+from tapelib import forking
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.errors import InvalidTypeError
@@ -57,7 +57,7 @@ class Distribution(_StandIn):
 
 
 def _by_name(name: str) -> Distribution:
-    return getattr(importlib.import_module("tapelib.scipy.stats"), name)
+    return getattr(forking.import_module("tapelib.scipy.stats"), name)
 
 
 class Frozen(_StandIn):

@@ -4,10 +4,10 @@
 extra `testing`.
 """
 
-import importlib as _importlib
 import typing as _typing
 
 from tapelib import extras as _extras
+from tapelib import forking as _forking
 from tapelib.testing._check import InconclusiveWarning, check_grads
 from tapelib.testing._property import check_function
 
@@ -19,7 +19,7 @@ else:
 
     def __getattr__(name: str) -> object:
         if name == "strategies":
-            return _importlib.import_module(f"{__name__}.{name}")
+            return _forking.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

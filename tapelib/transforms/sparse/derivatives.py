@@ -1,13 +1,12 @@
 """`sparse_jacobian` and `sparse_hessian`."""
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import numpy as np
 
-from tapelib import extras
+from tapelib import extras, forking
 from tapelib.core.chain import EMPTY, current
 from tapelib.core.keys import lineage
 from tapelib.core.opaque import is_hidden
@@ -177,7 +176,7 @@ class _Plans:
 
     def __init__(self) -> None:
         self._recent: list[tuple[Any, _Plan]] = []
-        self._lock = threading.Lock()
+        self._lock = forking.new_lock()
 
     def plan_for(self, structure: Structure) -> _Plan:
         signature = structure.signature()
