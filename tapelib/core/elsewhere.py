@@ -2,11 +2,16 @@
 
 from typing import Any
 
+import numpy as np
+
 from tapelib import nest
 from tapelib.core.chain import Interceptor, current
 from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import FUNCTIONS, OPERATIONS
 from tapelib.core.placement import RUNTIME
+from tapelib.errors import ConversionError
+
+_WRITE_TO_FIRST = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
 
 
 def interceptor_for(arguments: Any) -> Interceptor | None:
@@ -25,7 +30,21 @@ def call_anyway(function: Any, args: Any, kwargs: Any, error: Exception) -> Any:
     interceptor = interceptor_for((args, kwargs))
     if interceptor is None:
         raise error
+    targets = nest.leaves(kwargs.get("out"))
+    if function in _WRITE_TO_FIRST or getattr(function, "__name__", None) == "at":
+        targets += args[:1] or [kwargs.get(name) for name in ("a", "arr", "dst")]
+    if any(isinstance(target, np.ndarray) for target in targets):
+        raise plain_target_error() from None
     return interceptor.call_elsewhere(function, (args, kwargs), error)
+
+
+def plain_target_error() -> ConversionError:
+    """No `HiddenValueError`, for which the write would be tried again where the values are seen."""
+    return ConversionError(
+        "Cannot write to a plain ndarray with a Tensor that is traced, batched or parallel: the "
+        "array cannot hold a value for each call, example or device. Create it as a Tensor, with "
+        "tl.constant(np.zeros(shape))."
+    )
 
 
 def call_on_tensors(function: Any, args: Any, kwargs: Any) -> Any:

@@ -10,7 +10,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from tapelib import nest
 from tapelib.core import conversions
+from tapelib.core.elsewhere import plain_target_error
 from tapelib.core.op import Array
+from tapelib.core.opaque import HiddenValueError
 from tapelib.core.operands import INEXACT, as_array, as_tensor
 from tapelib.core.overrides import FUNCTIONS, OPERATIONS, UnsupportedOption
 from tapelib.core.tensor import Tensor
@@ -87,7 +89,10 @@ def write(target: Array, index: Any, value: Array) -> None:
 
 def plain_for_writing(value: Array) -> Array:
     value = as_array(value)
-    return value._convert(conversions.INTO_ARRAY) if isinstance(value, Tensor) else value
+    try:
+        return value._convert(conversions.INTO_ARRAY) if isinstance(value, Tensor) else value
+    except HiddenValueError:
+        raise plain_target_error() from None
 
 
 def derivative_free(*functions: Any) -> None:
