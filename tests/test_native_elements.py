@@ -20,6 +20,7 @@ from tests.depth import DEEP
 
 UFUNCS = {op.name: ufunc for ufunc, op in OPS.items() if isinstance(ufunc, np.ufunc)}
 COUNTS = {"select": 3, "_clip_between": 3, "times": 2, "over": 2, "_share_of_maximum": 2}
+COUNTS |= {"times_ratio": 3}
 # Of two zeros, NumPy gives one or the other, depending on the processor.
 EITHER_ZERO = {"maximum", "minimum", "fmax", "fmin", "_clip_between"}
 APPROXIMATE = {*elements.REFERENCES, "float_power", "cbrt", "logaddexp", "logaddexp2"}

@@ -26,7 +26,7 @@ _NODES_PER_PIECE = 2000
 _OPERATORS = {"add": "{} + {}", "subtract": "{} - {}", "multiply": "{} * {}", "divide": "{} / {}"}
 _OPERATORS |= {"negative": "-{}", "_squared": "{0} * {0}"}
 _ORDINARY_PRODUCTS = {"times": "multiply", "over": "divide"}
-_ZERO_WINS = frozenset({*_ORDINARY_PRODUCTS, "times_matrix"})
+_ZERO_WINS = frozenset({*_ORDINARY_PRODUCTS, "times_ratio", "times_matrix"})
 # With all linear ops: an entry of the result is NaN if it depends on an entry that is.
 _PASS_NAN_ON = frozenset({*_OPERATORS, *_ZERO_WINS, "matmul", "real", "imag", "_identity", "sqrt"})
 # The ops that may hand back their operand, or a view of it, and the linear ones that never do.
@@ -202,8 +202,8 @@ class _Writer:
     def _expression(self, node: Node, dead: list[int]) -> str:
         op, name = node.op, node.op.name
         if node.outputs and node.outputs[0] in self.hasty:
-            if name == "times_matrix":
-                return self._hasty_matrix_product(node)
+            if name not in _ORDINARY_PRODUCTS:
+                return self._hasty_kernel(node)
             name = _ORDINARY_PRODUCTS[name]
         if isinstance(op, Elementwise) and math.prod(node.types[0].shape) < LARGE:
             expression = self._elementwise(node, name, dead)
@@ -216,11 +216,12 @@ class _Writer:
         kernel = OPS[self.ufuncs[name]].kernel if name != op.name else op.kernel
         return f"{self._global(kernel)}({', '.join([*operands, *map(self._param, params)])})"
 
-    def _hasty_matrix_product(self, node: Node) -> str:
-        x, y = map(self._name, node.inputs)
-        if math.prod(len(self.types[value].shape) for value in node.inputs) <= 2:
-            return f"{x}.dot({y})"
-        return f"{self._global(_in_haste(node.op.kernel))}({x}, {y})"
+    def _hasty_kernel(self, node: Node) -> str:
+        operands = list(map(self._name, node.inputs))
+        ranks = [len(self.types[value].shape) for value in node.inputs]
+        if node.op.name == "times_matrix" and math.prod(ranks) <= 2:
+            return "{}.dot({})".format(*operands)
+        return f"{self._global(_in_haste(node.op.kernel))}({', '.join(operands)})"
 
     def _elementwise(self, node: Node, name: str, dead: list[int]) -> str | None:
         [result] = node.types

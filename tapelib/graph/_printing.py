@@ -32,7 +32,7 @@ _FORMS = {
     "_squared": "{} ** 2",
 }
 # The NumPy functions that these stand in for take other arguments, or treat 0 * inf differently.
-_OWN_NAMES = frozenset({"times", "over", "times_matrix", "spread", "_squared"})
+_OWN_NAMES = frozenset({"times", "over", "times_ratio", "times_matrix", "spread", "_squared"})
 
 
 class _Verbatim(str):

@@ -141,6 +141,19 @@ def over(x: Value, y: Value) -> Value:
     return _zero_wins(operator.truediv, lambda x, y: x.equals(0) | is_infinite(y), x, y)
 
 
+def times_ratio(d: Value, a: Value, b: Value) -> Value:
+    code, ratio = d.code, a / b
+    size = absolute(ratio)
+    fits = (size >= np.finfo(ratio.dtype).smallest_normal) & (size < np.inf)
+    result = Cell(d * ratio)
+    unusual = ~fits & a.differs_from(0) | is_nan(result.get())
+    if unusual.lanes > 1:
+        unusual = code.call("@llvm.vector.reduce.or", [unusual], BOOL)
+    with code.when(unusual, rare=True):
+        result.set(over(times(d, where(fits, ratio, a)), where(fits, 1, b)))
+    return result.get()
+
+
 def _safe_divisor(y: Value) -> Value:
     """Division by 0 traps, and so does that of the least integer by -1."""
     return where(y.equals(0) | y.equals(-1) if y.dtype.kind == "i" else y.equals(0), 1, y)

@@ -29,6 +29,7 @@ ELEMENTS: dict[str, Element] = {
     "divide": Element(operator.truediv, cost=8),
     "times": Element(arithmetic.times, _ALL, 6),
     "over": Element(arithmetic.over, cost=14),
+    "times_ratio": Element(arithmetic.times_ratio, cost=16),
     "negative": Element(operator.neg, _NUMBERS),
     "reciprocal": Element(lambda x: 1 / x, cost=8),
     "square": Element(lambda x: x * x, _NUMBERS),

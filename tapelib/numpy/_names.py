@@ -42,6 +42,7 @@ _FAMILIAR = {
     "times_filter": "convolve",
     "times_inverse": "solve",
     "times_matrix": "matmul",
+    "times_ratio": "divide",
 }
 
 

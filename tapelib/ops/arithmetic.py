@@ -14,10 +14,11 @@ from tapelib.core.tensor import Tensor
 from tapelib.ops import coordinates
 from tapelib.ops.batching import broadcasting_rule
 from tapelib.ops.declare import constant_valued, elementwise, linear
+from tapelib.ops.ratios import times_ratio
 from tapelib.ops.results.basic import by_values, each_element
-from tapelib.ops.rules import Reciprocal, conjugate
+from tapelib.ops.rules import Reciprocal, Stepwise, conjugate
 from tapelib.ops.table import NONZERO, POSITIVE, REALS, Domain, broadcasting
-from tapelib.ops.zero_wins import times
+from tapelib.ops.zero_wins import over, times
 
 elementwise(np.add, 1, 1, kernel=operator.add)
 elementwise(np.subtract, 1, -1, kernel=operator.sub)
@@ -26,31 +27,35 @@ elementwise(np.multiply, lambda y: y, lambda x: x, kernel=operator.mul, promote=
 elementwise(
     np.divide,
     Reciprocal(lambda y: y),
-    lambda y, out: -out / y,
+    Stepwise(lambda d, y, out: times_ratio(d, -out, y)),
     domain=(REALS, NONZERO),
     kernel=operator.truediv,
+    promote=False,
 )
 elementwise(np.negative, -1, kernel=operator.neg)
 elementwise(np.positive, 1, kernel=operator.pos)
-elementwise(np.reciprocal, lambda out: -out * out, domain=NONZERO)
+elementwise(np.reciprocal, Stepwise(lambda d, out: times(times(d, out), -out)), domain=NONZERO)
 elementwise(np.square, lambda x: x + x)
 elementwise(np.sqrt, Reciprocal(lambda out: out + out), domain=POSITIVE)
 elementwise(np.cbrt, Reciprocal(lambda out: 3 * out * out), domain=NONZERO, real_only=True)
 
+
+def _times_slope_in_base(d: Array, x: Array, y: Array) -> Array:
+    """`x**(y - 1)` lies between `1 / x` and `x**y`, and so is in range, unless `y` is negative."""
+    if not isinstance(y, np.floating):
+        negative = y.real < 0
+        power, divisor = x ** np.where(negative, y, y - 1), np.where(negative, x, 1)
+        return times(over(times(d, power), divisor), y)
+    return times(over(times(d, x**y), x) if y < 0 else times(d, x ** (y - 1)), y)
+
+
 # Zero wins in both partials, so x**0 is flat at x = 0 and 0**y is flat for y > 0.
-elementwise(
-    np.power,
-    lambda x, y: times(x ** (y - 1), y),
-    lambda x, out: times(out, np.log(x)),
-    domain=(POSITIVE, REALS),
-    kernel=operator.pow,
+_POWER = (
+    Stepwise(_times_slope_in_base),
+    Stepwise(lambda d, x, out: times(times(d, out), np.log(x))),
 )
-elementwise(
-    np.float_power,
-    lambda x, y: times(x ** (y - 1), y),
-    lambda x, out: times(out, np.log(x)),
-    domain=(POSITIVE, REALS),
-)
+elementwise(np.power, *_POWER, domain=(POSITIVE, REALS), kernel=operator.pow)
+elementwise(np.float_power, *_POWER, domain=(POSITIVE, REALS))
 _any_power = UFUNCS[np.power]
 _multiply = OPS[np.multiply].kernel
 
@@ -94,7 +99,14 @@ elementwise(
 elementwise(
     np.copysign, lambda x, y: np.sign(x) * np.copysign(1, y), 0, domain=NONZERO, real_only=True
 )
-elementwise(np.ldexp, lambda y: np.exp2(y), 0, domain=(REALS, Domain(integer=True)), real_only=True)
+elementwise(
+    np.ldexp,
+    Stepwise(lambda d, y: np.ldexp(d, y)),
+    0,
+    domain=(REALS, Domain(integer=True)),
+    real_only=True,
+    promote=False,
+)
 elementwise(np.nextafter, 1, 0, real_only=True)
 _ufunc: np.ufunc
 for _ufunc in (np.deg2rad, np.radians):
@@ -160,7 +172,7 @@ elementwise(
 
 real = elementwise(np.real, 1)
 imag = elementwise(np.imag, -1j)
-angle = elementwise(np.angle, lambda x: -1j / x, domain=NONZERO)
+angle = elementwise(np.angle, Reciprocal(lambda x: 1j * x), domain=NONZERO)
 UFUNCS[np.conjugate] = linear(
     "conjugate",
     np.conjugate,

@@ -25,7 +25,7 @@ from tapelib.ops.blocks import for_large_arrays
 from tapelib.ops.inference import ResultRule
 from tapelib.ops.registry import register
 from tapelib.ops.results.basic import each_element
-from tapelib.ops.rules import Elementwise, Formula, General, Linear, Reciprocal, Signature
+from tapelib.ops.rules import Elementwise, Formula, General, Linear, Partial, Signature
 from tapelib.ops.table import REALS, Domain, Samples, broadcasting, enter
 from tapelib.ops.zero_wins import over, times
 
@@ -37,7 +37,7 @@ _RAW = SCALARS | {np.ndarray}
 
 def elementwise(
     function: Any,
-    *partials: Formula | Reciprocal | complex,
+    *partials: Partial,
     domain: Domain | Sequence[Domain] = REALS,
     real_only: bool = False,
     kernel: Formula | None = None,

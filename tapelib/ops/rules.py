@@ -155,9 +155,25 @@ def _zeros_like(value: Array) -> Array:
 
 
 class Reciprocal(NamedTuple):
-    """The partial derivative `1 / formula`. Dividing by the formula saves a pass over the data."""
+    """The partial derivative `1 / formula`. Dividing by the formula saves a pass over the data.
+
+    If `squared`, it is `1 / formula**2`, by two divisions, since the square may overflow.
+    """
 
     formula: Formula
+    squared: bool = False
+
+
+class Stepwise(NamedTuple):
+    """A partial derivative that may be out of range where its product with a derivative is not.
+
+    The formula takes that derivative first, and applies the partial's factors to it one by one.
+    """
+
+    formula: Formula
+
+
+Partial = Formula | Reciprocal | Stepwise | complex
 
 
 class Elementwise(Op):
@@ -173,7 +189,7 @@ class Elementwise(Op):
         self,
         name: str,
         kernel: Formula,
-        partials: Sequence[Formula | Reciprocal | complex],
+        partials: Sequence[Partial],
         products: tuple[Formula, Formula],
         promote: bool,
     ) -> None:
@@ -192,15 +208,15 @@ class Elementwise(Op):
                 self.pushes.append(_scaling(partial))
                 shortcuts.append(_scaling(partial.real))
             else:
-                formula = partial.formula if isinstance(partial, Reciprocal) else partial
-                rule, divide = Rule(formula, signature, skip=0), formula is not partial
-                pull, push = _varying(rule, products[divide], promote and len(partials) > 1)
+                formula = partial.formula if isinstance(partial, tuple) else partial
+                rule = Rule(formula, signature, skip=int(isinstance(partial, Stepwise)))
+                pull, push, shortcut = _varying(
+                    partial, rule, products, promote and len(partials) > 1
+                )
                 self._reads.append(rule.reads)
                 self._pulls.append(pull)
                 self.pushes.append(push)
-                shortcuts.append(
-                    _shortcut(rule, "/" if divide else "*", promote and len(partials) > 1)
-                )
+                shortcuts.append(shortcut)
         self.shortcuts = shortcuts
 
     def pull(self, position: int) -> Pull | None:
@@ -228,27 +244,43 @@ def _scaling(factor: complex) -> Pull | None:
     return lambda g, saved, like: g * factor
 
 
-def _varying(rule: Rule, product: Formula, promote: bool) -> tuple[Pull, Pull]:
-    # The kernel computed in the output's dtype, and so must the formula: 1 / 0 raises for Python
-    # numbers, y - 1 wraps round for unsigned ones, and log(-2.0) may need to be complex.
-    names = {"product": product, "cast": _cast}
-    for_pull = rule.call("cast({}, g.dtype)" if promote else "{}")
-    for_push = rule.call("cast({}, out.dtype)" if promote else "{}")
+def _varying(
+    partial: Partial, rule: Rule, products: tuple[Formula, Formula], promote: bool
+) -> tuple[Pull, Pull, Pull | int]:
+    """The pull, the push and the shortcut of a partial that is a formula."""
+
+    def call(dtype_of: str, first: str = "") -> str:
+        # The kernel computed in the output's dtype, and so must the formula: 1 / 0 raises for
+        # Python numbers, y - 1 wraps round for unsigned ones, and log(-2.0) may need to be complex.
+        return rule.call(f"cast({{}}, {dtype_of}.dtype)" if promote else "{}", first)
+
+    if isinstance(partial, Stepwise):
+        pull = f"conjugate({call('g', 'conjugate(g), ')})"
+        push, quick = call("out", "t, "), call("like", "g, ")
+    elif not isinstance(partial, Reciprocal):
+        pull, push = f"times(g, {call('g')}, True)", f"times(t, {call('out')})"
+        quick = f"g * {call('like')}"
+    elif partial.squared:
+        pull = f"over(over(g, p := {call('g')}, True), p, True)"
+        push, quick = f"over(over(t, p := {call('out')}), p)", f"g / (p := {call('like')}) / p"
+    else:
+        pull, push = f"over(g, {call('g')}, True)", f"over(t, {call('out')})"
+        quick = f"g / {call('like')}"
+    times, over = products
+    compiled = functools.partial(
+        rule.compile, times=times, over=over, conjugate=conjugate, cast=_cast, fit=_fit
+    )
+    is_saved = rule.is_operand and not (promote or isinstance(partial, tuple))
+    shortcut = f"g, saved, like: s if (s := {quick}).dtype is like.dtype else fit(s, like)"
     return (
-        rule.compile(f"g, saved, like: product(g, {for_pull}, True)", **names),
-        rule.compile(f"t, saved, out: product(t, {for_push})", **names),
+        compiled(f"g, saved, like: {pull}"),
+        compiled(f"t, saved, out: {push}"),
+        rule.reads[0] if is_saved else compiled(shortcut),
     )
 
 
-def _shortcut(rule: Rule, operator: str, promote: bool) -> Pull | int:
-    if rule.is_operand and operator == "*" and not promote:
-        return rule.reads[0]
-    slope = rule.call("cast({}, like.dtype)" if promote else "{}")
-    return rule.compile(
-        f"g, saved, like: s if (s := g {operator} {slope}).dtype is like.dtype else fit(s, like)",
-        cast=_cast,
-        fit=lambda share, like: share.real.astype(like.dtype),
-    )
+def _fit(share: Array, like: Array) -> Array:
+    return share.real.astype(like.dtype)
 
 
 def _cast(value: Array, dtype: np.dtype[Any]) -> Array:

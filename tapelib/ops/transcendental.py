@@ -1,7 +1,8 @@
 """Exponentials, logarithms, and the circular and hyperbolic functions.
 
 Where the textbook partial overflows or cancels although the true slope is an ordinary number, a
-longer one stands in its place.
+longer one stands in its place. Where the slope itself may be out of range, its factors are applied
+one by one.
 """
 
 import functools
@@ -12,7 +13,8 @@ from numpy.lib.introspect import opt_func_info
 
 from tapelib.core.op import Array
 from tapelib.ops.declare import OpFunction, elementwise
-from tapelib.ops.rules import Reciprocal
+from tapelib.ops.ratios import times_ratio
+from tapelib.ops.rules import Reciprocal, Stepwise
 from tapelib.ops.table import NONZERO, POSITIVE, UNIT, Domain
 from tapelib.ops.zero_wins import over
 
@@ -20,10 +22,10 @@ _LOG_2, _LOG_10 = math.log(2), math.log(10)
 
 elementwise(np.exp, lambda out: out)
 elementwise(np.exp2, lambda out: out * _LOG_2)
-elementwise(np.expm1, lambda x: np.exp(x))
+elementwise(np.expm1, Reciprocal(lambda x: np.exp(-0.5 * x), squared=True))
 elementwise(np.log, Reciprocal(lambda x: x), domain=POSITIVE)
 elementwise(np.log2, Reciprocal(lambda x: x * _LOG_2), domain=POSITIVE)
-elementwise(np.log10, Reciprocal(lambda x: x * _LOG_10), domain=POSITIVE)
+elementwise(np.log10, Stepwise(lambda d, x: over(d / _LOG_10, x)), domain=POSITIVE)
 elementwise(np.log1p, Reciprocal(lambda x: 1 + x), domain=Domain(-0.7, 3))
 
 
@@ -77,7 +79,7 @@ _sine: OpFunction = elementwise(_sine_for_slopes, lambda x: _cosine(x))
 _cosine: OpFunction = elementwise(_cosine_for_slopes, lambda x: -_sine(x))
 elementwise(np.sin, lambda x: _cosine(x))
 elementwise(np.cos, lambda x: -_sine(x))
-elementwise(np.tan, lambda out: 1 + out * out, domain=UNIT)
+elementwise(np.tan, Reciprocal(lambda x: _cosine(x), squared=True), domain=UNIT)
 
 
 def _root_of_one_minus_square(x: Array) -> Array:
@@ -89,18 +91,28 @@ def _root_of_one_minus_square(x: Array) -> Array:
 
 elementwise(np.arcsin, Reciprocal(_root_of_one_minus_square), domain=UNIT)
 elementwise(np.arccos, Reciprocal(lambda x: -_root_of_one_minus_square(x)), domain=UNIT)
-elementwise(np.arctan, Reciprocal(lambda x: 1 + x * x), domain=NONZERO)
 
 
-def _over_squared_radius(numerator: Array, x: Array, y: Array) -> Array:
-    radius = np.hypot(x, y)
-    return over(numerator / radius, radius)  # Zero, not NaN, if the radius is infinite.
+def _over_one_plus_square(d: Array, x: Array) -> Array:
+    """For a large `x` the divisor is `x * (1 / x + x)`, whose factors cannot overflow."""
+    large = abs(x) > 1
+    first = np.where(large, x, 1)
+    return over(over(d, first), 1 / first + x * np.where(large, 1, x))
+
+
+elementwise(np.arctan, Stepwise(_over_one_plus_square), domain=NONZERO)
+
+
+def _times_slope_of_angle(d: Array, across: Array, along: Array) -> Array:
+    radius = np.hypot(across, along)
+    # Zero, not NaN, if the radius is infinite.
+    return times_ratio(d, over(across, radius), radius)
 
 
 elementwise(
     np.arctan2,
-    lambda x, y: _over_squared_radius(y, x, y),
-    lambda x, y: _over_squared_radius(-x, x, y),
+    Stepwise(lambda d, x, y: _times_slope_of_angle(d, y, x)),
+    Stepwise(lambda d, x, y: _times_slope_of_angle(d, -x, y)),
     domain=NONZERO,
     real_only=True,
 )
@@ -115,9 +127,9 @@ def _root_of_one_plus_square(x: Array) -> Array:
 elementwise(np.sinh, lambda x: np.cosh(x))
 elementwise(np.cosh, lambda x: np.sinh(x))
 # 1 - out**2 has no correct digit left at x = 19, and none in float32 at x = 9.
-elementwise(np.tanh, Reciprocal(lambda x: np.square(np.cosh(x))))
+elementwise(np.tanh, Reciprocal(lambda x: np.cosh(x), squared=True))
 elementwise(np.arcsinh, Reciprocal(_root_of_one_plus_square))
 elementwise(
     np.arccosh, Reciprocal(lambda x: np.sqrt(x - 1) * np.sqrt(x + 1)), domain=Domain(1.3, 4)
 )
-elementwise(np.arctanh, Reciprocal(lambda x: (1 - x) * (1 + x)), domain=UNIT)
+elementwise(np.arctanh, Stepwise(lambda d, x: over(over(d, 1 - x), 1 + x)), domain=UNIT)
