@@ -5,6 +5,7 @@ import pytest
 
 import tapelib as tl
 import tapelib.numpy as tnp
+from tests.like_numpy import assert_like_numpy
 from tests.numerical import assert_close
 
 
@@ -61,3 +62,9 @@ def test_frequencies_from_the_drop_in_can_be_written_to():
         return np.sum(k**2)
 
     assert tl.grad(f)(3.0) == 6
+
+
+@pytest.mark.parametrize("name", ["fftn", "ifftn", "rfftn", "irfftn", "rfft2"])
+def test_a_transform_over_no_axes_does_as_numpy_does(name):
+    assert_like_numpy(lambda x: getattr(np.fft, name)(x, axes=()), [[1.0, 2.0]])
+    assert_like_numpy(getattr(np.fft, name), 1.5)

@@ -342,3 +342,10 @@ def test_integer_matrices_act_as_in_numpy(f):
 def test_a_vector_is_numpys_error(f):
     with pytest.raises(la.LinAlgError):
         f(tl.constant([1.0, 2.0]))
+
+
+def test_dot_of_stacks_pairs_each_matrix_with_each():
+    a, b = normal(2, 2, 3), normal(4, 3, 2, seed=1)
+    value, tangent = tl.jvp(lambda a: np.dot(a, b), (a,), (a**2,))
+    assert_close(value, np.einsum("ijk,lkm->ijlm", a, b))
+    assert_close(tangent, np.einsum("ijk,lkm->ijlm", a**2, b))

@@ -211,7 +211,7 @@ np.array([x[0], x[1, :2]])
 np.array(x.T, order="C", copy=False)
 np.array(x, order="Z")
 np.asarray_chkfinite(x * np.inf)
-np.require(x, requirements="CF")
+np.require(x, requirements=["C", "F"])
 np.fromiter(x[0], float, 5)
 np.linspace(x, 1, -1)
 np.linspace(x, 1, 2.0)
@@ -513,7 +513,7 @@ def test_flags_and_base(view):
     got, wanted = evaluate(view, tnp, tl.constant(VALUES)), evaluate(view, numpy, VALUES.copy())
     for flag in ("C", "F", "W", "OWNDATA"):
         assert got.flags[flag] == wanted.flags[flag]
-    assert numpy.isfortran(got) == numpy.isfortran(wanted)
+    assert got.flags.fnc == wanted.flags.fnc
     assert (got.base is None) == (wanted.base is None)
 
 

@@ -140,7 +140,9 @@ class vectorize(np.vectorize):
             return tuple(map(plain, result)) if isinstance(result, tuple) else plain(result)
 
         def loop(function: Any, otypes: Any) -> Any:
-            looped = np.vectorize(function, otypes, None, self.excluded, True, self.signature)
+            looped = np.vectorize(
+                function, otypes, excluded=self.excluded, cache=True, signature=self.signature
+            )
             return looped(*positional, **given)
 
         values = loop(evaluate, self.otypes)

@@ -203,7 +203,9 @@ def asarray_chkfinite(a: Any, dtype: Any = None, order: Any = None) -> Array:
     return result
 
 
-@composite(np.require, samples=lambda draw: [*_array_samples(draw), call(draw(2, 3), None, "FW")])
+@composite(
+    np.require, samples=lambda draw: [*_array_samples(draw), call(draw(2, 3), None, ["F", "W"])]
+)
 def require(a: Any, dtype: Any = None, requirements: Any = None) -> Array:
     result = asarray(a, dtype)
     layout = layout_of(result)

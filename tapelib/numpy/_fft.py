@@ -58,7 +58,7 @@ def _lengths_and_axes(a: Array, s: Any, axes: Any, op: OpFunction) -> list[tuple
     if s is None:
         axes = range(a.ndim) if axes is None else axes
         s = [a.shape[axis] for axis in axes]
-        if op is fourier.irfft:
+        if op is fourier.irfft and s:
             s[-1] = 2 * (s[-1] - 1)
     elif axes is None:
         message = "`axes` should not be `None` if `s` is not `None` (deprecated in NumPy 2.0)."
@@ -87,6 +87,10 @@ def _declare_several_axes(function: Any, op: OpFunction, default_axes: Any) -> N
     ) -> Array:
         a = as_array(a)
         steps = _lengths_and_axes(a, s, axes, op)
+        if not steps:
+            # Whether that is an error, deprecated or the identity depends on NumPy's version.
+            function(np.zeros(()), axes=())
+            return a
         # The real side of a real transform belongs to the last of the axes.
         if op is fourier.irfft:
             for n, axis in steps[:-1]:

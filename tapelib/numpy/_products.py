@@ -46,6 +46,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
         call(draw(*left), draw(*right))
         for left in [(), (3,), (2, 2, 3)]
         for right in [(3,), (3, 2), (2, 3, 2)]
+        if len(left) < 2 or len(right) < 3  # NumPy has deprecated the rest.
     ],
 )
 def dot(a: Any, b: Any, out: Any = None) -> Array:

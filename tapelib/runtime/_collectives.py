@@ -37,7 +37,7 @@ def total_of(parts: Sequence[Tensor]) -> Tensor:
         # As np.sum does, so that True + True is 2 and bytes do not wrap round.
         wide = np.sum(np.zeros(0, parts[0].dtype)).dtype
         parts = [part.astype(np.result_type(part.dtype, wide), copy=False) for part in parts]
-    return functools.reduce(np.add, parts)  # type: ignore[arg-type]
+    return functools.reduce(np.add, parts)
 
 
 def all_reduce(x: Nest, reduction: Literal["sum", "mean"] = "sum") -> Nest:

@@ -40,7 +40,7 @@ class _Derivative:
             self.places.insert(0, int(np.flatnonzero(direction)[0]))
 
     def _name(self, layout: Layout, vector: Vector) -> str:
-        places = np.flatnonzero(vector)
+        places = np.flatnonzero(vector).tolist()
         if len(places) == 1:
             self.factor *= vector[places[0]]
             return layout.name(places[0])

@@ -131,7 +131,7 @@ def _rounding(found: Finding, step: float) -> float:
     gradient = subject.derivative("reverse", unit(output, len(subject.centre)))
     # In a direction with many entries, the largest stands for all of them.
     moved = np.flatnonzero(found.direction)
-    entry = moved[np.argmax(np.abs(gradient.centre * found.direction)[moved])]
+    entry = int(moved[np.argmax(np.abs(gradient.centre * found.direction)[moved])])
     return total + 4 * len(moved) * rounding_error(gradient, entry) * abs(found.direction[entry])
 
 
@@ -187,7 +187,7 @@ def _at_a_special_point(found: Finding, gap: float, step: float) -> Finding:
     ladder = inside.ladder(everywhere)
     estimate = ladder.estimate()
     for place in np.flatnonzero(estimate.kinked | ~ladder.conclusive(estimate))[:1]:
-        name = inside.outputs.names[inside.outputs.owner(place)]
+        name = inside.outputs.names[inside.outputs.owner(int(place))]
         return found._replace(kind=Kind.KINK_INSIDE, where=name)
     size = gap + np.abs(slopes).max() * 0.01 + abs(subject.centre[found.output]) * 1e-3
     if np.ptp(slopes) > 0.1 * size:

@@ -146,7 +146,7 @@ def _eliminate(
     if costs[chosen].sum() > _ROUND:
         candidates = np.flatnonzero(chosen)
         candidates = candidates[np.argsort(costs[candidates], kind="stable")]
-        check_size(costs[candidates[0]])
+        check_size(int(costs[candidates[0]]))
         affordable = np.searchsorted(np.cumsum(costs[candidates]), max(_ROUND, len(read)))
         chosen[candidates[max(affordable, 1) :]] = False
 
