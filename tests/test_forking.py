@@ -13,7 +13,7 @@ from tests.scipy_checks import run_python
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 PRELUDE = """
-    import faulthandler, os, sys, threading, traceback
+    import faulthandler, gc, os, sys, threading, traceback
     import numpy as np
     import tapelib as tl
 
@@ -54,7 +54,7 @@ def test_every_lock_that_blocks_is_one_that_a_child_frees():
 def test_a_child_works_though_a_thread_that_it_lacks_held_every_lock():
     run("""
         from tapelib import forking, runtime
-        from tapelib.ops import blocks
+        from tapelib.ops import threads
 
         w, is_parent = tl.Variable(np.ones(3)), os.getpid().__eq__
         stops = []
@@ -80,7 +80,7 @@ def test_a_child_works_though_a_thread_that_it_lacks_held_every_lock():
                 assert (tl.constant(2.0) * 3).item() == 6
             both.start_execute(lambda n: runtime.all_reduce(n + 1), both.device_ids)
             assert [y.item() for y in both.unpack(both.join())] == [3, 3]
-            assert blocks._workers_taken.acquire(blocking=False)
+            assert threads._workers_taken.acquire(blocking=False)
 
         with runtime.Context(cpu_devices=2):
             manager, executor = runtime.CancellationManager(), runtime.Executor(asynchronous=True)
@@ -118,6 +118,7 @@ def test_a_child_compiles_though_a_thread_was_importing_or_running_the_compiler(
 
         def compile_one():
             assert tl.function(lambda x: 2 * x + 1, jit_compile=True)(np.ones(2))[0] == 3
+            assert gc.isenabled()
 
         def fork_during_a_compilation():
             inside.clear(), forking_now.clear()

@@ -1,7 +1,9 @@
 """`jit_compile=True`, as its user meets it."""
 
+import functools
 import gc
 import math
+import platform
 import signal
 import threading
 import weakref
@@ -12,8 +14,10 @@ import pandas as pd
 import pytest
 
 import tapelib as tl
-from tapelib.errors import InvalidValueError
+from tapelib.core.placement import THIS_THREAD
+from tapelib.errors import CancelledError, InvalidValueError
 from tests.numerical import assert_close
+from tests.scipy_checks import run_python
 from tests.test_special_values import GRADIENTS, HESSIANS, quietly
 
 
@@ -159,6 +163,93 @@ def test_ctrl_c_ends_an_endless_loop():
         f(np.float64(2))
     keyboard.join()
     assert f(np.float64(-1)) == -1
+
+
+class Looks:
+    """A cancellation that comes at the second look for one."""
+
+    count = 0
+
+    def check(self):
+        self.count += 1
+        if self.count == 2:
+            raise CancelledError("The work was cancelled.")
+
+
+def counting_to(n, x, step=lambda x: x + 1):
+    return tl.while_loop(lambda s: s[0] < n, lambda s: (s[0] + 1, step(s[1])), (0.0, x))[1]
+
+
+def repeating(length, x, step):
+    return tl.scan(lambda x, _: (step(x), None), x, length=length)[0]
+
+
+NESTS = {
+    "while in scan": lambda n, x: repeating(100, x, lambda x: counting_to(n * n, x)),
+    "while in while": lambda n, x: counting_to(100, x, lambda x: counting_to(n * n, x)),
+    "three whiles": lambda n, x: counting_to(
+        100, x, lambda x: counting_to(n, x, lambda x: counting_to(n, x))
+    ),
+    "while in cond in scan": lambda n, x: repeating(
+        100, x, lambda x: tl.cond(x >= 0, lambda x: counting_to(n * n, x), np.negative, x)
+    ),
+    "scans in a row": lambda n, x: functools.reduce(
+        lambda x, _: repeating(10**7, x, lambda x: x + 1), range(20), x
+    ),
+    "callbacks": lambda n, x: repeating(3, x, tl.primitive(lambda x: x + 1)),
+}
+
+
+@pytest.mark.parametrize("name", NESTS)
+def test_a_nest_of_short_loops_looks_for_signals_and_cancellation(name, monkeypatch):
+    f = compiled(NESTS[name])
+    f(np.float64(1), np.float64(0))
+    monkeypatch.setattr(THIS_THREAD, "cancellation", Looks())
+    with pytest.raises(CancelledError, match="cancelled"):
+        f(np.float64(1000), np.float64(0))
+
+
+def test_a_nest_does_not_return_to_python_in_every_round(monkeypatch):
+    f = compiled(lambda n, x: counting_to(1000, x, lambda x: NESTS["three whiles"](n, x)))
+    monkeypatch.setattr(THIS_THREAD, "cancellation", looks := Looks())
+    assert f(np.float64(2), np.float64(0)) == 400_000
+    assert looks.count == 0
+
+
+def test_ctrl_c_ends_a_nest_of_loops():
+    started = threading.Event()
+    announce = tl.primitive(lambda x: started.set() or x)
+    f = compiled(lambda n, x: repeating(10**7, announce(x), lambda x: counting_to(n, x)))
+    assert f(np.float64(0), np.float64(0)) == 0
+    started.clear()
+    keyboard = threading.Thread(
+        target=lambda: started.wait() and signal.raise_signal(signal.SIGINT)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        keyboard.start()
+        f(np.float64(10**6), np.float64(0))
+    keyboard.join()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc")
+def test_a_compilation_leaves_little_behind():
+    run_python("""
+        import ctypes, gc
+        import numpy as np
+        import tapelib as tl
+
+        class Usage(ctypes.Structure):
+            _fields_ = [("others", ctypes.c_int * 7), ("used", ctypes.c_int * 3)]
+
+        def used_after(count):
+            for _ in range(count):
+                tl.function(np.negative, jit_compile=True)(np.ones(8))
+            gc.collect()
+            return ctypes.CFUNCTYPE(Usage)(("mallinfo", ctypes.CDLL(None)))().used[0]
+
+        before = used_after(20)
+        assert (each := (used_after(40) - before) / 40) < 3000, each
+    """)
 
 
 def test_the_code_goes_with_the_function():

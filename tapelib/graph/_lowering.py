@@ -28,7 +28,7 @@ def _for_numpy(body: Body) -> Program:
 
 
 def _for_llvm(body: Body) -> Program:
-    return _native().NativeProgram(body)
+    return _native().compiled(body, otherwise=_for_numpy)
 
 
 def _native() -> Any:
@@ -51,13 +51,11 @@ def lowered(body: Body, flags: Any, back_end: str) -> Program:
     """A function from the body's parameters to its results, which the caller owns."""
     COMPILATIONS.cell(back_end).increment()
     # A back end makes many objects that all live on, and Python would search them again and again.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
+    if not gc.isenabled():
         return _BACK_ENDS[back_end](for_values(body, flags))
-    finally:
-        if collecting:
-            gc.enable()
+    with forking.undoing(gc.enable):
+        gc.disable()
+        return _BACK_ENDS[back_end](for_values(body, flags))
 
 
 def for_values(body: Body, flags: Any) -> Body:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tapelib.core.placement import THIS_THREAD
 from tapelib.native.expressions import Buffer
 from tapelib.native.steps import InPython
 from tapelib.native.views import Strided
@@ -20,6 +21,8 @@ def callback(step: InPython, offsets: dict[Buffer, int]) -> Callable[..., None]:
     results = [_finder(view, offsets) for view in step.results]
 
     def run(*arrays: NDArray[Any]) -> None:
+        if cancellation := THIS_THREAD.cancellation:
+            cancellation.check()
         found = function(*[operand(arrays) for operand in operands])
         for result, array in zip(results, found, strict=True):
             result(arrays)[...] = array

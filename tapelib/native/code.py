@@ -12,10 +12,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tapelib.native.module import Module
-from tapelib.native.value import BOOL, F64, I32, I64, POINTER, DType, Value, type_name
+from tapelib.native.value import BOOL, F32, F64, I32, I64, POINTER, DType, Value, type_name
 
 _T = TypeVar("_T")
 _double_bits = struct.Struct(">d").pack
+# For its other functions of floats, LLVM calls the C library's if the CPU has no instruction.
+_ALWAYS_INSTRUCTIONS = ("copysign", "fabs", "fmuladd", "sqrt")
 
 
 class Cell:
@@ -138,6 +140,8 @@ class Code:
     def intrinsic(self, name: str, *operands: Any) -> Value:
         """One of LLVM's elementwise functions, such as "sqrt" or "fmuladd"."""
         first, *others = self.alike(*operands)
+        if first.dtype.kind == "f" and name not in _ALWAYS_INSTRUCTIONS:
+            self.module.imports.add(name + "f" * (first.dtype == F32))
         return self.call(f"@llvm.{name}", [first, *others], first.dtype, first.lanes)
 
     # Memory

@@ -4,10 +4,8 @@ It takes a tuple of arrays: the workspace, the arguments and the results. If a s
 raises, it returns at once, and ctypes finds the exception.
 """
 
-import ctypes
 from collections.abc import Iterator, Sequence
 
-from tapelib.core.placement import THIS_THREAD
 from tapelib.native.callbacks import callback
 from tapelib.native.code import Code
 from tapelib.native.evaluation import Evaluation
@@ -28,6 +26,7 @@ from tapelib.native.steps import (
     While,
     all_steps,
 )
+from tapelib.native.symbols import in_python
 from tapelib.native.value import I32, I64, POINTER, DType, Value
 from tapelib.native.views import Strided
 
@@ -40,22 +39,22 @@ _LARGEST_ON_STACK = 32
 _LEAST_WORK_WITHOUT_GIL = 1 << 15
 # About a tenth of a second of scalar code.
 _WORK_BETWEEN_SIGNALS = 1 << 27
+# A step that does less is not counted by itself, but only with the rounds of a loop around it.
+_LEAST_WORK_TO_COUNT = _WORK_BETWEEN_SIGNALS >> 7
 
-
-def _stop_if_asked() -> tuple[()]:
-    """Python handles signals, such as Ctrl-C, whenever it runs any code."""
-    if THIS_THREAD.cancellation:
-        THIS_THREAD.cancellation.check()
-    return ()
-
-
-_LOOK_FOR_SIGNALS = InPython("signals", _stop_if_asked, ())
+# Python handles signals, such as Ctrl-C, in any callback, and each looks for a cancellation.
+_LOOK_FOR_SIGNALS = InPython("signals", tuple, ())
 
 
 def write_driver(module: Module, steps: list[Step], array_count: int) -> int:
-    """Returns the size of the workspace, which begins with a pointer to each array's data."""
+    """Returns the size of the workspace, which begins with a word for each array.
+
+    Its own word counts the work since the last look for signals. The others point to the data.
+    """
     plan = Plan(steps, 8 * array_count)
-    work = sum(step.work for step in steps)
+    is_long = sum(step.work for step in steps) >= _LEAST_WORK_WITHOUT_GIL or any(
+        type(step) is While for step in all_steps(steps)
+    )
     steps = _in_pieces(steps)
     main = _Function(module, plan, _on_stack(steps)).written(steps)
 
@@ -63,27 +62,20 @@ def write_driver(module: Module, steps: list[Step], array_count: int) -> int:
     arrays = code.parameter(POINTER)
 
     def data(position: Value) -> Value:
-        array = code.call(_api("PyTuple_GetItem"), [arrays, position], POINTER)
+        array = code.call(in_python("PyTuple_GetItem"), [arrays, position], POINTER)
         # In NumPy's ABI this pointer comes straight after the header that all objects have.
         return code.load(array.at(object.__basicsize__), POINTER)
 
     workspace = data(code.constant(0, I64))
+    code.store(workspace, code.constant(0, I64))
     with code.loop(1, array_count) as position:
         code.store(workspace.at(position, POINTER), data(position))
-    state = (
-        code.call(_api("PyEval_SaveThread"), [], POINTER)
-        if work >= _LEAST_WORK_WITHOUT_GIL
-        else None
-    )
+    state = code.call(in_python("PyEval_SaveThread"), [], POINTER) if is_long else None
     code.call(main, [workspace, arrays], I32)
     if state is not None:
-        code.call(_api("PyEval_RestoreThread"), [state])
+        code.call(in_python("PyEval_RestoreThread"), [state])
     code.finish(0, ENTRY)
     return plan.size
-
-
-def _api(name: str) -> int:
-    return int(ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0)
 
 
 class _Piece(Step):
@@ -173,6 +165,8 @@ class _Function:
     def _run(self, steps: Sequence[Step]) -> None:
         for step in steps:
             self._step(step)
+            if step.work >= _LEAST_WORK_TO_COUNT:
+                self._count(self.code.constant(min(step.work, _WORK_BETWEEN_SIGNALS), I64))
 
     def _step(self, step: Step) -> None:
         code = self.code
@@ -214,13 +208,23 @@ class _Function:
                     self._look_for_signals(step, number, 1 << 62)
                 code.jump(after)
                 code.begin(after)
+                self._count(number * step.work_of_round)
             case _Piece():
                 piece = _Function(code.module, self.plan, self.on_stack).written(step.blocks[0])
                 self._return_if(
                     code.call(piece, [self.workspace, self.arrays], I32).differs_from(0)
                 )
 
+    def _count(self, work: Value) -> None:
+        """Many steps, each too short to look for signals, may be long together."""
+        total = self.code.load(self.workspace, I64) + work
+        self.code.store(self.workspace, total)
+        with self.code.when(total >= _WORK_BETWEEN_SIGNALS, rare=True):
+            self.code.store(self.workspace, self.code.constant(0, I64))
+            self._call_python(_LOOK_FOR_SIGNALS)
+
     def _look_for_signals(self, step: Repeat | While, number: Value, count: int) -> None:
+        """Within a loop, the number of the round stands in for the count, and costs no store."""
         rounds = 1 << (_WORK_BETWEEN_SIGNALS // step.work_of_round).bit_length()
         if count >= rounds:
             with self.code.when(((number + 1) & (rounds - 1)).equals(0), rare=True):
@@ -243,8 +247,8 @@ def _python_caller(module: Module) -> str:
     """A function that calls a Python function with a tuple, and gives null if that raised."""
     code = Code(module, POINTER)
     function, arguments = code.parameter(POINTER), code.parameter(POINTER)
-    state = code.call(_api("PyGILState_Ensure"), [], I32)
-    result = code.call(_api("PyObject_CallObject"), [function, arguments], POINTER)
-    code.call(_api("Py_DecRef"), [result])
-    code.call(_api("PyGILState_Release"), [state])
+    state = code.call(in_python("PyGILState_Ensure"), [], I32)
+    result = code.call(in_python("PyObject_CallObject"), [function, arguments], POINTER)
+    code.call(in_python("Py_DecRef"), [result])
+    code.call(in_python("PyGILState_Release"), [state])
     return code.finish(result)

@@ -10,23 +10,21 @@ numbers of threads belong to the whole process, and so are not ours to change. I
 """
 
 import ctypes
+import re
 
 import numpy as np
 
 from tapelib import forking
 from tapelib.native.code import Code
+from tapelib.native.symbols import MissingFunction, address_in, opened
 from tapelib.native.value import F32, F64, I32, I64, POINTER, DType, Value
 
 PREFIXES: dict[DType, str] = {F32: "s", F64: "d", np.dtype("c8"): "c", np.dtype("c16"): "z"}
 # Lengths and strides may be 32-bit integers there.
 LONGEST = 2**31 - 1
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+# SciPy may be built with integers of either width, which shows in the signature of each function.
+_INTEGERS = {"int *": I32, "int64_t *": I64}
 
 
 def _in_numpy(name: str) -> tuple[int, DType] | None:
@@ -34,10 +32,9 @@ def _in_numpy(name: str) -> tuple[int, DType] | None:
     try:
         # Except on Windows, a symbol is also looked for in the libraries that this one links to.
         library = ctypes.CDLL(forking.import_module("numpy.linalg._umath_linalg").__file__)
-        function = library[f"scipy_{name}_64_"]
-    except (ImportError, OSError, AttributeError):
+        return address_in(library, f"scipy_{name}_64_"), I64
+    except (ImportError, OSError, MissingFunction):
         return None
-    return ctypes.cast(function, ctypes.c_void_p).value or 0, I64
 
 
 def _in_scipy(name: str) -> tuple[int, DType]:
@@ -45,8 +42,12 @@ def _in_scipy(name: str) -> tuple[int, DType]:
     with forking.importing():
         from scipy.linalg import cython_blas, cython_lapack
 
-    capsule = cython_blas.__pyx_capi__.get(name) or cython_lapack.__pyx_capi__[name]
-    return _capsule_pointer(capsule, _capsule_name(capsule)), I32
+    if capsule := cython_blas.__pyx_capi__.get(name) or cython_lapack.__pyx_capi__.get(name):
+        signature, address = opened(capsule)
+        for parameter in re.split(r"[(),] ?", signature):
+            if parameter in _INTEGERS:
+                return address, _INTEGERS[parameter]
+    raise MissingFunction(name)
 
 
 def call(code: Code, name: str, dtype: DType, *arguments: Value | str | int | float) -> None:

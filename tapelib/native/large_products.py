@@ -24,7 +24,7 @@ from tapelib.native.module import Module
 from tapelib.native.pool import any_chunk
 from tapelib.native.small_products import add_outer_product, tile_shape
 from tapelib.native.value import BOOL, I32, I64, POINTER, DType, Value
-from tapelib.ops.blocks import thread_count
+from tapelib.ops.threads import thread_count
 
 # A panel is a copy of so many rows of `b`, as wide as a tile. It stays in the nearest caches while
 # the rows of `a` pass by, at most `_BAND` of them in one chunk.

@@ -1,12 +1,14 @@
 """Turning a module into machine code for this CPU, with llvmlite."""
 
 import functools
+import sys
 import weakref
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
 from tapelib import forking
+from tapelib.native import symbols
 from tapelib.native.module import Module
 
 # Every call into LLVM holds this lock.
@@ -56,6 +58,9 @@ class MachineCode:
         self._engine = llvm.create_mcjit_compiler(parsed, machine)
         # In a cycle, the garbage collector could otherwise free the context under the engine.
         weakref.finalize(self, _release, self._engine, context).atexit = False
+        # On Windows, LLVM calls this from any function that has more than a page of stack.
+        for name in [*sorted(module.imports), *["__chkstk"] * (sys.platform == "win32")]:
+            symbols.resolve(name)
         self._engine.finalize_object()
         self._kept = module.kept
 
@@ -69,10 +74,17 @@ def _release(engine: llvm.ExecutionEngine, context: llvm.ContextRef) -> None:
 
 
 def _tidy(parsed: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
+    # llvmlite never frees 1.5 kB of a builder, but a used one holds pointers to freed memory.
+    _passes().run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+
+
+# llvmlite never frees a pass manager, so there is one. Its lock keeps the runs apart.
+@functools.cache
+def _passes() -> llvm.ModulePassManager:
     """The loops come fused and vectorised, so LLVM's full pipeline would only take longer."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_global_dead_code_eliminate_pass()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     passes.add_loop_rotate_pass()
-    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return passes

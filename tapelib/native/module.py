@@ -12,6 +12,8 @@ class Module:
         self.kept: list[Any] = []
         # For whoever writes a function that is needed many times.
         self.cache: dict[Any, Any] = {}
+        # The functions of the C library that the code calls, or that LLVM may call for it.
+        self.imports: set[str] = set()
         self._names: dict[tuple[str, ...], str] = {}
         self._defined: set[str] = set()
         self._declarations: set[str] = set()
@@ -27,6 +29,7 @@ class Module:
     def declared(self, name: str, returned: str, parameters: list[str]) -> str:
         # LLVM declares its own functions, for whichever types they are called with.
         if name not in self._defined and not name.startswith("@llvm."):
+            self.imports.add(name.removeprefix("@"))
             self._declarations.add(f"declare {returned} {name}({', '.join(parameters)})")
         return name
 

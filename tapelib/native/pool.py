@@ -11,9 +11,7 @@ import ctypes
 import functools
 import os
 import platform
-import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -21,8 +19,9 @@ from tapelib import forking
 from tapelib.native.code import Cell, Code
 from tapelib.native.machine import MachineCode, new_module
 from tapelib.native.module import Module
+from tapelib.native.symbols import in_python, in_system
 from tapelib.native.value import BOOL, I32, I64, POINTER, Value
-from tapelib.ops.blocks import thread_count
+from tapelib.ops.threads import thread_count
 
 # The words of a desk. `_SHARE` has the next chunk in its low half, and the end in its high half.
 _SHARE, _FUNCTION, _ARGUMENTS, _ALARM = range(4)
@@ -86,12 +85,12 @@ class _Pool:
 
     def _clear(self) -> None:
         """No workers and no caller, as in a child process whatever its parent was doing."""
-        allocate = ctypes.CFUNCTYPE(ctypes.c_ssize_t)(_python("PyThread_allocate_lock"))
+        allocate = ctypes.CFUNCTYPE(ctypes.c_ssize_t)(in_python("PyThread_allocate_lock"))
         acquire = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_ssize_t, ctypes.c_int)
         self._desks[...] = 0
         for desk in self._desks[1:]:
             desk[_ALARM] = alarm = allocate()
-            acquire(_python("PyThread_acquire_lock"))(alarm, 0)
+            acquire(in_python("PyThread_acquire_lock"))(alarm, 0)
 
 
 _pool = functools.cache(_Pool)
@@ -125,7 +124,7 @@ def _write_entry(module: Module, address: int, threads: int) -> None:
             before = _atomic("xchg", state, _AWAKE)
             with code.when(before.equals(_ASLEEP)):
                 alarm = code.load(desk.at(_ALARM, I64), POINTER)
-                code.call(_python("PyThread_release_lock"), [alarm])
+                code.call(in_python("PyThread_release_lock"), [alarm])
             with code.when(before.equals(_ABSENT)), code.when(~_start(worker, number)):
                 _atomic("xchg", state, _ABSENT)
 
@@ -174,7 +173,7 @@ def _write_worker(module: Module, address: int, work: str) -> str:
                 go_on_if(~_replace(state, _ASLEEP, _AWAKE))
             alarm = code.load(desk.at(_ALARM, I64), POINTER)
             wait = [alarm, code.constant(_SLEEP_MICROSECONDS, I64), code.constant(0, I32)]
-            go_on_if(code.call(_python("PyThread_acquire_lock_timed"), wait, I32).equals(0))
+            go_on_if(code.call(in_python("PyThread_acquire_lock_timed"), wait, I32).equals(0))
             with code.when(_replace(state, _ASLEEP, _ABSENT)):
                 code.give(0)
     return code.finish(0)
@@ -198,7 +197,7 @@ def _spin(code: Code, waiting: Callable[[], Value], limit: int) -> Value:
             code.call("@llvm.x86.sse2.pause", [])
         # The thread that we wait for, or one of BLAS's, may be waiting for this core.
         with code.when((turns.get() % _SPINS_PER_YIELD).equals(0)):
-            code.call(_system("SwitchToThread" if os.name == "nt" else "sched_yield"), [], I32)
+            code.call(in_system("SwitchToThread" if os.name == "nt" else "sched_yield"), [], I32)
     return turns.get() < limit
 
 
@@ -207,25 +206,13 @@ def _start(worker: str, number: Value) -> Value:
     code = number.code
     arguments = [Value(code, worker, POINTER), number]
     if os.name == "nt":
-        return code.call(_python("PyThread_start_new_thread"), arguments, I32).differs_from(-1)
+        return code.call(in_python("PyThread_start_new_thread"), arguments, I32).differs_from(-1)
     # Here Python 3.11's own function would read the state of whichever thread holds the GIL.
     thread, defaults = code.stack("ptr"), code.constant(0, POINTER)
-    started = code.call(_system("pthread_create"), [thread, defaults, *arguments], I32).equals(0)
+    started = code.call(in_system("pthread_create"), [thread, defaults, *arguments], I32).equals(0)
     with code.when(started):
-        code.call(_system("pthread_detach"), [code.load(thread, POINTER)], I32)
+        code.call(in_system("pthread_detach"), [code.load(thread, POINTER)], I32)
     return started
-
-
-def _python(name: str) -> int:
-    return _address(ctypes.pythonapi[name])
-
-
-def _system(name: str) -> int:
-    return _address(ctypes.CDLL("kernel32" if sys.platform == "win32" else None)[name])
-
-
-def _address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def _read(word: Value) -> Value:

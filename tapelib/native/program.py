@@ -1,13 +1,15 @@
 """A body, compiled and ready to be called."""
 
 import ctypes
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tapelib.core.op import Array
+from tapelib.graph._numpy_backend import Program
 from tapelib.graph.ir import Body
 from tapelib.native import control, indexing, reductions  # noqa: F401 (they enter their rules)
 from tapelib.native.driver import ENTRY, write_driver
@@ -15,11 +17,21 @@ from tapelib.native.lowering import lower_program
 from tapelib.native.machine import MachineCode, new_module
 from tapelib.native.memory import CACHE_LINE
 from tapelib.native.report import report_on
+from tapelib.native.symbols import MissingFunction
 
 # A workspace is kept for the next call, which then meets no page faults, unless it is huge.
 _MOST_BYTES_KEPT = 1 << 28
 # This kind of function keeps the GIL, and raises the exception that it leaves behind.
 _Entry = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object)
+
+
+def compiled(body: Body, otherwise: Callable[[Body], Program]) -> Program:
+    try:
+        return NativeProgram(body)
+    except MissingFunction as missing:
+        program: Any = functools.partial(otherwise(body))
+        program.report = f"All through NumPy: this platform lacks the function {missing}."
+        return program
 
 
 class NativeProgram:

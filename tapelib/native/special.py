@@ -1,9 +1,7 @@
 """The functions of `scipy.special`: the common ones for vectors, and the rest through SciPy's C."""
 
-import ctypes
 import functools
 import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -13,6 +11,7 @@ from tapelib.native.exponentials import exp_of_sum
 from tapelib.native.floats import exact_product, fma, polynomial
 from tapelib.native.libm import Function, for_vectors, lane_by_lane
 from tapelib.native.logarithms import log, log1p
+from tapelib.native.symbols import MissingFunction, opened
 from tapelib.native.value import F64, I32, Value
 
 
@@ -69,17 +68,11 @@ def from_scipy(name: str) -> Function:
 @functools.cache
 def _address(name: str, count: int) -> int:
     capsules = forking.import_module("scipy.special.cython_special").__pyx_capi__
-    signature = f"double ({'double, ' * count}int __pyx_skip_dispatch)".encode()
+    wanted = f"double ({'double, ' * count}int __pyx_skip_dispatch)"
     # A function of several types has a capsule for each, such as __pyx_fuse_1psi.
-    capsule = next(
-        capsule
-        for key, capsule in capsules.items()
-        if key.removeprefix("__pyx_fuse").lstrip("_0123456789") == name
-        and _capsule_function("IsValid", ctypes.c_int)(capsule, signature)
-    )
-    return _capsule_function("GetPointer", ctypes.c_void_p)(capsule, signature)
-
-
-def _capsule_function(name: str, result: type) -> Callable[..., int]:
-    prototype = ctypes.PYFUNCTYPE(result, ctypes.py_object, ctypes.c_char_p)
-    return prototype((f"PyCapsule_{name}", ctypes.pythonapi))
+    for key, capsule in capsules.items():
+        if key.removeprefix("__pyx_fuse").lstrip("_0123456789") == name:
+            signature, address = opened(capsule)
+            if signature == wanted:
+                return address
+    raise MissingFunction(f"scipy.special.{name}")

@@ -132,12 +132,11 @@ class Repeat(Nesting):
 
 
 class While(Nesting):
-    """The body, for as long as the test sets the flag."""
+    """The body, for as long as the test sets the flag. Its `work` is that of one round."""
 
     def __init__(self, flag: Strided, test: Block, body: Block) -> None:
         super().__init__([test, body], flag)
         self.flag, self.work_of_round = flag, self.work
-        self.work *= 1 << 14  # A guess, and large enough to let other threads run.
 
 
 def all_steps(steps: Sequence[Step]) -> Iterator[Step]:

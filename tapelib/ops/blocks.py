@@ -4,36 +4,19 @@ NumPy runs a ufunc on one core and makes a full-size temporary for each step of 
 element is computed by the same NumPy code here as there, so the results are the same to the bit.
 """
 
-import contextvars
-import functools
 import math
-import os
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tapelib import forking
 from tapelib.core.keys import LARGE, Shape
 from tapelib.core.op import Array
 from tapelib.core.operands import SCALARS
-from tapelib.core.placement import THIS_THREAD
+from tapelib.ops.threads import for_each
 
 # Smaller blocks would suit the cache better, but the threads would then queue for the GIL.
 _BLOCK = 1 << 16
-
-# Held by the thread that has the workers. Any other does its work by itself, so a program that
-# has threads of its own does not end up with their number squared.
-_workers_taken = forking.new_lock()
-
-
-@functools.cache
-def thread_count() -> int:
-    """As many as BLAS would use, but no more than memory bandwidth rewards."""
-    limit = os.environ.get("OMP_NUM_THREADS", "")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(int(limit) if limit.isdigit() else 8, cores or 1))
 
 
 def can_split(array: Array, shape: Shape) -> bool:
@@ -52,47 +35,14 @@ def by_blocks(compute: Callable[[slice], dict[Any, Array]], shape: Shape) -> dic
     """Named arrays of this shape, put together from what `compute` gives for each flat slice."""
     firsts = compute(slice(_BLOCK))
     results = {name: np.empty(shape, first.dtype) for name, first in firsts.items()}
-    # Shared, so that a thread which is kept waiting leaves its blocks to the others.
-    starts = iter(range(0, math.prod(shape), _BLOCK))
 
-    def work() -> None:
-        for start in starts:
-            part = slice(start, start + _BLOCK)
-            for name, block in (compute(part) if start else firsts).items():
-                split(results[name], part)[...] = block
+    def work(start: int) -> None:
+        part = slice(start, start + _BLOCK)
+        for name, block in (compute(part) if start else firsts).items():
+            split(results[name], part)[...] = block
 
-    _run_on_all_threads(work)
+    for_each(work, range(0, math.prod(shape), _BLOCK))
     return results
-
-
-def _run_on_all_threads(work: Callable[[], None]) -> None:
-    if THIS_THREAD.is_one_core or not _workers_taken.acquire(blocking=False):
-        work()
-        return
-    errors: list[BaseException] = []
-
-    def work_and_report() -> None:
-        try:
-            work()
-        except BaseException as error:
-            errors.append(error)
-
-    try:
-        # Threads that last one call leave nothing to clean up at a fork or at exit. Each runs in
-        # a copy of the context, which carries np.errstate.
-        threads = [
-            threading.Thread(target=contextvars.copy_context().run, args=(work_and_report,))
-            for _ in range(thread_count() - 1)
-        ]
-        for thread in threads:
-            thread.start()
-        work_and_report()
-        for thread in threads:
-            thread.join()
-    finally:
-        _workers_taken.release()
-    if errors:
-        raise errors[0]
 
 
 def for_large_arrays(ufunc: np.ufunc, kernel: Callable[..., Array]) -> Callable[..., Array]:
@@ -116,13 +66,13 @@ def for_large_arrays(ufunc: np.ufunc, kernel: Callable[..., Array]) -> Callable[
 def _ufunc_on_threads(ufunc: np.ufunc, operands: Sequence[Array], shape: Shape) -> Array:
     result = np.empty(shape, ufunc(*[split(array, slice(0)) for array in operands]).dtype)
     # No temporaries need fit the cache here, so the blocks can be larger.
-    parts = iter([slice(start, start + 2 * _BLOCK) for start in range(0, result.size, 2 * _BLOCK)])
+    length = 2 * _BLOCK
 
-    def work() -> None:
-        for part in parts:
-            ufunc(*[split(array, part) for array in operands], out=split(result, part))
+    def work(start: int) -> None:
+        part = slice(start, start + length)
+        ufunc(*[split(array, part) for array in operands], out=split(result, part))
 
-    _run_on_all_threads(work)
+    for_each(work, range(0, result.size, length))
     return result
 
 

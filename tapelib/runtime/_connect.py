@@ -5,7 +5,7 @@ import itertools
 import sys
 from typing import Any
 
-from tapelib import extras
+from tapelib import extras, forking
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.runtime._context import close, register_device
 from tapelib.runtime._scope import current_scope
@@ -25,8 +25,9 @@ def connect(client: Any) -> list[str]:
     /job:worker/replica:0/task:0/device:CPU:0 [2.]
     """
     _check(client)
-    from tapelib.runtime._cluster import Cluster
-    from tapelib.runtime._remote import RemoteDevice
+    with forking.importing():
+        from tapelib.runtime._cluster import Cluster
+        from tapelib.runtime._remote import RemoteDevice
 
     context, cluster = current_scope().context, None
     for device in context._custom_devices().values():

@@ -7,7 +7,7 @@ written only once. Read `device.py` first, and then `array.py`.
 
 import importlib
 
-from tapelib import extras
+from tapelib import extras, forking
 from tapelib.runtime._devices import CustomDevice
 
 
@@ -15,4 +15,4 @@ def gpu(number: int) -> CustomDevice:
     """The rest of this package needs CuPy, and is not imported before a GPU is named."""
     with extras.needed("gpu", by=f"GPU:{number}"):
         importlib.import_module("cupy")
-    return importlib.import_module(f"{__name__}.device").card(number)
+    return forking.import_module(f"{__name__}.device").card(number)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tapelib import forking
 from tapelib.core.keys import Shape
 from tapelib.errors import InvalidValueError
 
@@ -115,7 +116,8 @@ def _edges(codes: Numbers, base: int) -> tuple[Numbers, Numbers]:
 
 def _least_entries(readers: Numbers, read: Numbers, size: int, outputs: int, inputs: int) -> int:
     """A low estimate from a few rows, which shows a dense matrix before any of it is made."""
-    from scipy.sparse import csgraph, csr_array
+    with forking.importing():
+        from scipy.sparse import csgraph, csr_array
 
     starts = np.concatenate([[0], np.cumsum(np.bincount(readers, minlength=size))])
     arrays = (np.ones(len(read)), read.astype(np.int32), starts.astype(np.int32))

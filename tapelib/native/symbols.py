@@ -1,0 +1,48 @@
+"""Finding the functions that machine code calls. A call of one that is not there would crash."""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+
+class MissingFunction(Exception):
+    """This platform lacks a function, which the text names. The graph must run without LLVM."""
+
+
+def resolve(name: str) -> None:
+    """See to it that LLVM finds a function of the C library. It can once an engine has existed."""
+    if not llvm.address_of_symbol(name):
+        # Windows has some only with an underscore, such as _hypotf.
+        if not (address := llvm.address_of_symbol(f"_{name}")):
+            raise MissingFunction(name)
+        llvm.add_symbol(name, address)
+
+
+def address_in(library: ctypes.CDLL, name: str) -> int:
+    try:
+        return ctypes.cast(library[name], ctypes.c_void_p).value or 0
+    except AttributeError:
+        raise MissingFunction(name) from None
+
+
+def in_python(name: str) -> int:
+    return address_in(ctypes.pythonapi, name)
+
+
+def in_system(name: str) -> int:
+    return address_in(ctypes.CDLL("kernel32" if sys.platform == "win32" else None), name)
+
+
+def opened(capsule: Any) -> tuple[str, int]:
+    """The C signature and the address of a function that Cython exports."""
+    signature = _of_capsule("GetName", ctypes.c_char_p)(capsule)
+    address = _of_capsule("GetPointer", ctypes.c_void_p, ctypes.c_char_p)(capsule, signature)
+    return signature.decode(), address
+
+
+def _of_capsule(name: str, result: type, *more: type) -> Callable[..., Any]:
+    prototype = ctypes.PYFUNCTYPE(result, ctypes.py_object, *more)
+    return prototype((f"PyCapsule_{name}", ctypes.pythonapi))
