@@ -22,6 +22,8 @@ def test_versions():
 
 def test_devices():
     assert x.device == xp.__array_namespace_info__().default_device() == CPU
+    with tl.runtime.Context(cpu_devices=2):
+        assert xp.__array_namespace_info__().devices() == (CPU, CPU.replace("CPU:0", "CPU:1"))
     for name in (CPU, "CPU:0", "cpu"):
         assert_gradient(lambda x, name=name: x.to_device(name) ** 2, 3.0, 6.0)
         assert xp.zeros(2, device=name).device == CPU
@@ -58,11 +60,39 @@ def test_every_result_is_a_tensor_with_numpys_value(f):
 def test_descending_sorts_are_stable():
     assert_close(xp.argsort(x, descending=True), [0, 2, 1])
     assert_close(xp.sort(x, descending=True), [2, 2, 1])
+    assert_gradient(lambda x: xp.sort(x, descending=True)[0], x.numpy(), [1, 0, 0])
+
+
+def test_clip_keeps_the_dtype_and_takes_a_single_bound():
+    single = xp.astype(x, xp.float32)
+    assert xp.clip(single, xp.asarray(1.5), x).dtype == xp.float32
+    assert xp.clip(xp.asarray([1, 5], dtype=xp.int8), max=xp.asarray(3)).dtype == xp.int8
+    assert_gradient(lambda x: xp.clip(x, 1.5), [2, 1], np.diag([1, 0]))
+
+
+@pytest.mark.parametrize("name", ["fftfreq", "rfftfreq"])
+def test_frequencies(name):
+    frequencies, expected = getattr(xp.fft, name), getattr(np.fft, name)(7, 0.3)
+    np.testing.assert_array_equal(frequencies(7, d=0.3).numpy(), expected, strict=True)
+    assert frequencies(7, dtype=xp.float32, device=x.device).dtype == xp.float32
+    with pytest.raises(InvalidValueError, match="real floating"):
+        frequencies(7, dtype=xp.int32)
+
+
+def test_a_forbidden_copy_is_never_made():
+    assert xp.asarray(x, copy=False) is x
+    with pytest.raises(InvalidValueError, match="allow a copy"):
+        xp.asarray(np.ones(2), copy=False)
+    with pytest.raises(BufferError, match="allow a copy"):
+        xp.from_dlpack(np.ones(2), copy=False)
 
 
 def test_questions_about_dtypes():
     assert xp.isdtype(x.dtype, "real floating")
     assert xp.finfo(x).eps == 2**-52
+    limits = xp.finfo(xp.complex64)
+    assert (limits.bits, limits.dtype, limits.smallest_normal) == (32, xp.float32, 2**-126)
+    assert {type(limit) for limit in (limits.eps, limits.min, limits.max)} == {float}
     assert xp.iinfo(xp.asarray([1], dtype=xp.int8)).max == 127
     assert xp.result_type(xp.ones(1, dtype=xp.float32), 1.0) == xp.float32
     assert xp.__array_namespace_info__().dtypes(device=CPU, kind="bool") == {"bool": xp.bool}

@@ -71,6 +71,17 @@ def test_no_plain_array_shares_a_tensors_memory():
     assert x.tolist() == [1, 1]
 
 
+def test_dlpack_exports_a_modeunless_that_is_forbidden():
+    x = tl.constant([1.0, 2.0])
+    for mode in (None, True):
+        assert np.from_dlpack(x[::-1], copy=mode).tolist() == [2, 1]
+    assert "PyCapsule" in str(type(x.__dlpack__(stream=None)))
+    with pytest.raises(BufferError, match="allow a copy"):
+        np.from_dlpack(x, copy=False)
+    with pytest.raises((RuntimeError, ValueError), match="stream"):
+        x.__dlpack__(stream=1)
+
+
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, tl.constant])
 def test_copies_carry_the_derivative(duplicate):
     def f(x):

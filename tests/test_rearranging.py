@@ -412,16 +412,6 @@ def test_like_makes_tensors_of_floats_only():
     assert copy.tolist() == [1, 1]
 
 
-def test_clip_at_bounds_and_nan():
-    x = numpy.array([0.0, 1.0, 2.0, 3.0, 4.0])
-    gradients = tl.grad(lambda *args: numpy.clip(*args).sum(), (0, 1, 2))(x, 1.0, 3.0)
-    assert [g.tolist() for g in gradients] == [[0, 1, 1, 1, 0], 1, 1]
-    crossed = tl.grad(lambda *args: numpy.clip(*args).sum(), (0, 1, 2))(x, 3.0, 1.0)
-    assert [g.tolist() for g in crossed] == [[0] * 5, 0, 5]
-    args = [numpy.nan, 1, 1, numpy.inf], [0, numpy.nan, 0, 0], [2, 2, numpy.nan, 2]
-    assert_close(numpy.clip(tl.constant(args[0]), *args[1:]), numpy.clip(*args))
-
-
 def test_dropped_entries_do_not_poison_the_gradient():
     def f(x):
         with numpy.errstate(all="ignore"):

@@ -207,6 +207,10 @@ def test_the_extreme_levels_have_the_slope_of_their_gap():
     assert_jacobian(lambda q: np.quantile([0, 1, 5], q), [0, 1], np.diag([2, 8]))
 
 
+def test_a_level_that_falls_on_an_entry_has_the_slope_of_the_next_gap():
+    assert_jacobian(lambda q: np.quantile([0, 1, 5], q), 0.5, 8)
+
+
 def test_a_repeated_value_has_the_derivative_of_its_first_occurrence():
     assert_jacobian(np.unique, [3, 1, 3], [[0, 1, 0], [1, 0, 0]])
     assert_jacobian(lambda x: np.intersect1d(x, [3, 4]), [1, 3, 3], [[0, 1, 0]])

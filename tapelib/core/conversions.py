@@ -5,7 +5,7 @@ from contextvars import ContextVar
 
 from tapelib.core.chain import Recorder, check_confinement, current
 from tapelib.core.keys import Key, lineage
-from tapelib.errors import ConversionError
+from tapelib.errors import ConversionError, TapelibError
 
 _WRITABLE = (
     "To write tensors into an array, create it with np.zeros(shape, like=t) or np.zeros_like(t), "
@@ -45,6 +45,10 @@ TO_NEW_VARIABLE = (
 
 # The recorders that were active when the user's rule that is now running was called.
 DIFFERENTIATING_RULE: ContextVar[Sequence[Recorder]] = ContextVar("tapelib.rule", default=())
+
+
+class NoSharing(TapelibError, BufferError):
+    """DLPack prescribes a BufferError for an export that was forbidden to copy, and has to."""
 
 
 def is_tracked(key: Key | None) -> bool:

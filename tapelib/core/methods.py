@@ -110,6 +110,11 @@ def _refused(name: str, advice: str) -> Any:
     return property(refuse)
 
 
+def _direction(descending: Any) -> dict[str, Any]:
+    """Only the newer versions of NumPy have this keyword."""
+    return {} if descending is None else {"descending": descending}
+
+
 class ArrayMethods:
     __slots__ = ()
 
@@ -204,16 +209,31 @@ class ArrayMethods:
         return result
 
     def sort(
-        self: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
+        self: Any,
+        axis: Any = -1,
+        kind: Any = None,
+        order: Any = None,
+        *,
+        stable: Any = None,
+        descending: Any = None,
     ) -> None:
         """As `numpy.ndarray.sort`."""
-        self[...] = np.sort(self, operator.index(axis), kind, order, stable=stable)
+        self[...] = np.sort(
+            self, operator.index(axis), kind, order, stable=stable, **_direction(descending)
+        )
 
     def partition(
-        self: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None
+        self: Any,
+        kth: Any,
+        axis: Any = -1,
+        kind: Any = "introselect",
+        order: Any = None,
+        descending: Any = None,
     ) -> None:
         """As `numpy.ndarray.partition`."""
-        self[...] = np.partition(self, kth, operator.index(axis), kind, order)
+        # NumPy refuses `descending` beside any `kind`, its only one included.
+        options = _direction(descending) | ({} if kind == "introselect" else {"kind": kind})
+        self[...] = np.partition(self, kth, operator.index(axis), order=order, **options)
 
     def compress(self: Any, condition: Any, axis: Any = None, out: Any = None) -> Any:
         """As `numpy.ndarray.compress`."""

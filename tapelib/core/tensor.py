@@ -228,8 +228,20 @@ class Tensor(ArrayMethods):
     def __reduce__(self) -> tuple[Any, ...]:
         return Tensor, (self._convert(conversions.TO_EXPORT),)
 
-    def __dlpack__(self, **options: Any) -> Any:
-        return np.array(self._convert(conversions.TO_EXPORT)).__dlpack__(**options)
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[Any, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        array = np.asarray(self._convert(conversions.TO_EXPORT))
+        if copy is not None and not copy:
+            raise conversions.NoSharing("A Tensor does not share its memory: allow a copy.")
+        return array.__dlpack__(
+            stream=stream, max_version=max_version, dl_device=dl_device, copy=True
+        )
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return np.empty(0).__dlpack_device__()

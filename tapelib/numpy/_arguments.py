@@ -7,9 +7,11 @@ from numpy.typing import NDArray
 
 from tapelib.core.conversions import is_tracked
 from tapelib.core.op import Array
+from tapelib.core.opaque import is_scalar
 from tapelib.core.operands import INEXACT, PYTHON_SCALARS, holds_tensor
 from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor, new_tensor
+from tapelib.errors import InvalidValueError
 from tapelib.ops import shapes, views
 from tapelib.ops.casting import astype
 
@@ -23,6 +25,22 @@ def plain(value: Any) -> Any:
 
 def tracked(value: Any) -> bool:
     return isinstance(value, Tensor) and is_tracked(value._read()._key)
+
+
+def copy_mode(copy: Any) -> bool | None:
+    """NumPy's `copy` in any of its spellings: always (True), never (False) or if needed (None)."""
+    return None if copy is None or copy is np._CopyMode.IF_NEEDED else bool(copy)
+
+
+def in_order(a: Tensor, order: Any) -> bool:
+    """Whether `a` is an array, not a scalar, that lies in memory as `order` asks."""
+    if is_scalar(a._value):
+        return False
+    if order in (None, "K", "k", "A", "a"):
+        return True
+    if order not in ("C", "c", "F", "f"):
+        raise InvalidValueError(f"order must be 'C', 'F', 'A' or 'K', not {order!r}.")
+    return layout_of(a).flags[order.upper()]
 
 
 def common_dtype(*operands: Array) -> np.dtype[Any]:

@@ -15,12 +15,15 @@ import numpy as np
 
 import tapelib.numpy as drop_in
 from tapelib import nest
+from tapelib.core.conversions import NoSharing
 from tapelib.core.op import Array
 from tapelib.core.opaque import is_scalar
 from tapelib.core.operands import as_array
 from tapelib.core.overrides import load
 from tapelib.core.placement import CPU, RUNTIME, runtime
 from tapelib.core.tensor import Tensor, is_default_device, new_tensor
+from tapelib.errors import InvalidValueError
+from tapelib.numpy._arguments import copy_mode
 from tapelib.ops import shapes
 
 __array_api_version__ = np.__array_api_version__
@@ -30,11 +33,11 @@ _AS_IN_NUMPY = """
     uint8 uint16 uint32 uint64 broadcast_shapes
 """
 _FUNCTIONS = """
-    abs acos acosh add all any arange argmax argmin asarray asin asinh astype atan atan2 atanh
+    abs acos acosh add all any arange argmax argmin asin asinh astype atan atan2 atanh
     bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor
-    broadcast_arrays broadcast_to can_cast ceil clip concat conj copysign cos cosh count_nonzero
+    broadcast_arrays broadcast_to can_cast ceil concat conj copysign cos cosh count_nonzero
     cumulative_prod cumulative_sum diff divide empty empty_like equal exp expand_dims expm1 eye
-    flip floor floor_divide from_dlpack full full_like greater greater_equal hypot imag isfinite
+    flip floor floor_divide full full_like greater greater_equal hypot imag isfinite
     isin isinf isnan less less_equal linspace log log10 log1p log2 logaddexp logical_and
     logical_not logical_or logical_xor matmul matrix_transpose max maximum mean meshgrid min
     minimum moveaxis multiply negative nextafter nonzero not_equal ones ones_like permute_dims
@@ -49,6 +52,8 @@ _LINALG = """
     vector_norm
 """
 _FFT = "fft fftn fftshift hfft ifft ifftn ifftshift ihfft irfft irfftn rfft rfftn"
+
+_NO_SHARING = "A Tensor cannot share the memory of another array: allow a copy."
 
 
 def _tensor_if_array(value: Any) -> Any:
@@ -80,8 +85,9 @@ def _functions(module: ModuleType, names: str) -> dict[str, Any]:
 
 def _frequencies(function: Callable[..., Any]) -> Callable[..., Any]:
     def frequencies(n: int, /, *, d: Any = 1.0, dtype: Any = None) -> Array:
-        result = function(n) / d
-        return result if dtype is None else result.astype(dtype)
+        if dtype is not None and not np.isdtype(np.dtype(dtype), "real floating"):
+            raise InvalidValueError(f"Frequencies need a real floating dtype, not {dtype}.")
+        return function(n, d).astype(dtype or float)
 
     return _standard(frequencies)
 
@@ -89,8 +95,8 @@ def _frequencies(function: Callable[..., Any]) -> Callable[..., Any]:
 linalg = SimpleNamespace(**_functions(drop_in.linalg, _LINALG))
 fft = SimpleNamespace(
     **_functions(drop_in.fft, _FFT),
-    fftfreq=_frequencies(np.fft.fftfreq),
-    rfftfreq=_frequencies(np.fft.rfftfreq),
+    fftfreq=_frequencies(drop_in.fft.fftfreq),
+    rfftfreq=_frequencies(drop_in.fft.rfftfreq),
 )
 
 
@@ -104,8 +110,28 @@ def argsort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool
 
 @_standard
 def sort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
-    result = np.sort(x, axis, stable=stable)
-    return np.flip(result, axis) if descending else result
+    return np.take_along_axis(x, argsort(x, axis=axis, descending=descending, stable=stable), axis)
+
+
+@_standard
+def clip(x: Any, /, min: Any = None, max: Any = None) -> Array:
+    # Unlike NumPy, the standard gives the bounds no say in the dtype.
+    x = as_array(x)
+    return drop_in.clip(x, min, max).astype(x.dtype, copy=False)
+
+
+@_standard
+def asarray(obj: Any, /, dtype: Any = None, *, copy: Any = None, **options: Any) -> Array:
+    if copy_mode(copy) is False and not isinstance(obj, Tensor):
+        raise InvalidValueError(_NO_SHARING)
+    return drop_in.asarray(obj, dtype, copy=copy, **options)
+
+
+@_standard
+def from_dlpack(x: Any, /, *, copy: bool | None = None) -> Array:
+    if copy_mode(copy) is False:
+        raise NoSharing(_NO_SHARING)
+    return np.from_dlpack(x)
 
 
 @_standard
@@ -117,8 +143,15 @@ def _dtype_of(kind: Any) -> Any:
     return kind.dtype if isinstance(kind, (Tensor, np.ndarray)) else kind
 
 
-def finfo(type: Any, /) -> Any:
-    return np.finfo(_dtype_of(type))
+class finfo:
+    """NumPy's limits as Python numbers, which widen no array that they meet."""
+
+    def __init__(self, type: Any, /) -> None:
+        self._limits = np.finfo(_dtype_of(type))
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(object.__getattribute__(self, "_limits"), name)
+        return value.item() if isinstance(value, np.generic) else value
 
 
 def iinfo(type: Any, /) -> Any:
@@ -136,8 +169,8 @@ class __array_namespace_info__:
     def default_device(self) -> str:
         return CPU
 
-    def devices(self) -> list[str]:
-        return load("runtime").Context.current().devices() if RUNTIME else [CPU]
+    def devices(self) -> tuple[str, ...]:
+        return tuple(load("runtime").Context.current().devices()) if RUNTIME else (CPU,)
 
     def default_dtypes(self, *, device: Any = None) -> Any:
         _check_device(device)
@@ -152,7 +185,18 @@ class __array_namespace_info__:
 _NAMES = {name: getattr(np, name) for name in _AS_IN_NUMPY.split()}
 _NAMES |= _functions(drop_in, _FUNCTIONS) | {"vecdot": linalg.vecdot}
 
-__all__ = ["argsort", "fft", "finfo", "iinfo", "linalg", "sort", "take_along_axis"]
+__all__ = [
+    "argsort",
+    "asarray",
+    "clip",
+    "fft",
+    "finfo",
+    "from_dlpack",
+    "iinfo",
+    "linalg",
+    "sort",
+    "take_along_axis",
+]
 __all__ += _NAMES
 
 

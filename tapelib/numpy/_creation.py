@@ -14,13 +14,12 @@ from numpy.typing import NDArray
 from tapelib import nest
 from tapelib.core import conversions
 from tapelib.core.op import Array
-from tapelib.core.opaque import is_scalar
 from tapelib.core.operands import NUMERIC, as_array, holds_tensor
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor, new_tensor
 from tapelib.errors import InvalidValueError
-from tapelib.numpy._arguments import converted, created, plain, tracked
+from tapelib.numpy._arguments import converted, copy_mode, created, in_order, plain, tracked
 from tapelib.numpy._declare import DERIVATIVE_FREE, composite, derivative_free, unsupported, write
 from tapelib.numpy._namespace import ALWAYS_ROUTED
 from tapelib.ops.table import Call, Draw, call
@@ -139,6 +138,7 @@ def array(
     def by_numpy(items: Any, copy: Any) -> NDArray[Any]:
         return np.array(items, dtype, copy=copy, order=order, subok=subok, ndmin=ndmin, **options)
 
+    copy = copy_mode(copy)
     if not holds_tensor(object):
         return _adopted(by_numpy(object, copy), copy)
     if options.get("ndmax"):
@@ -150,7 +150,7 @@ def array(
     result = as_array(object)
     if dtype is not None:
         result = converted(result, dtype)
-    if not _in_order(result, order) or (copy and result is object):
+    if not in_order(result, order) or (copy and result is object):
         result = np.copy(result, order or "K")
     if copy is False and result is not object:
         raise InvalidValueError("Unable to avoid copy while creating an array as requested.")
@@ -164,17 +164,6 @@ def _adopted(result: NDArray[Any], copy: Any) -> Array:
     if copy is False:
         raise InvalidValueError("A Tensor cannot share the memory of a plain array: allow a copy.")
     return new_tensor(result.copy("K"))
-
-
-def _in_order(a: Tensor, order: Any) -> bool:
-    """Whether `a` is an array, not a scalar, that lies in memory as `order` asks."""
-    if is_scalar(a._value):
-        return False
-    if order in (None, "K", "k", "A", "a"):
-        return True
-    if order not in ("C", "c", "F", "f"):
-        raise InvalidValueError(f"order must be 'C', 'F', 'A' or 'K', not {order!r}.")
-    return layout_of(a).flags[order.upper()]
 
 
 @composite(np.asarray, np.asanyarray, samples=_array_samples)

@@ -70,7 +70,12 @@ def _writing_to_out(implementation: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def deliver(result: Array, out: Array) -> Array:
-    """Write `result` into the array that the caller gave as `out`."""
+    """Write `result` into the array that the caller gave as `out`, or each into its own."""
+    if type(result) is tuple:
+        return tuple(
+            part if target is None else deliver(part, target)
+            for part, target in zip(result, out, strict=True)
+        )
     if np.shape(result) != out.shape:
         raise InvalidValueError(
             f"`out` has shape {out.shape}, but the result has shape {np.shape(result)}."

@@ -6,6 +6,7 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array, as_tensor, is_inexact
+from tapelib.numpy._arguments import copy_mode
 from tapelib.numpy._declare import composite, write
 from tapelib.numpy._reductions import in_dtype
 from tapelib.ops import series, shapes
@@ -50,7 +51,7 @@ def nan_to_num(
     x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Array:
     x = as_array(x)
-    in_place = not copy and x.ndim
+    in_place = not copy_mode(copy) and x.ndim
     if x.dtype.kind == "f" and not in_place:
         return _made_finite(x, nan, posinf, neginf)[()]
     result = x if in_place else shapes.copy(as_tensor(x), "K")

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.core.operands import NUMERIC, as_array
+from tapelib.core.operands import NUMERIC, as_array, as_operand
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.numpy._arguments import converted, flattened, plain
+from tapelib.numpy._arguments import common_dtype, converted, flattened, plain
 from tapelib.numpy._declare import axes_of, blank, composite, unsupported
 from tapelib.numpy._writing import check_cast
 from tapelib.ops import shapes
@@ -46,6 +46,11 @@ def _pieces(arrays: Any, out: Any, dtype: Any, casting: Any) -> list[Array]:
 def concatenate(
     arrays: Any, /, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Array:
+    if axis is None and dtype is None and out is None:
+        # Only here may the pieces be Python numbers, which take on the dtype of the others.
+        operands = list(map(as_operand, arrays))
+        common = common_dtype(*operands)
+        arrays = [x if np.ndim(x) else converted(x, common) for x in operands]
     pieces = _pieces(arrays, out, dtype, casting)
     if axis is None:
         pieces, axis = list(map(flattened, pieces)), 0
@@ -96,7 +101,7 @@ def column_stack(tup: Any) -> Array:
     np.append, samples=lambda draw: [call(draw(2, 2), draw()), call(draw(2, 2), draw(1, 2), 0)]
 )
 def append(arr: Any, values: Any, axis: Any = None) -> Array:
-    return concatenate([arr, values], axis)
+    return concatenate([as_array(arr), as_array(values)], axis)
 
 
 if hasattr(np, "row_stack"):

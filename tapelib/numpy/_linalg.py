@@ -10,7 +10,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import as_array, is_inexact
 from tapelib.core.tensor import new_tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.numpy._declare import composite
+from tapelib.numpy._declare import axes_of, composite
 from tapelib.ops import determinant, linalg, shapes
 from tapelib.ops.casting import astype
 from tapelib.ops.matmul import adjoint
@@ -104,6 +104,7 @@ def matrix_power(a: Any, n: Any) -> Array:
 def tensorsolve(a: Any, b: Any, axes: Any = None) -> Array:
     a, b = as_array(a), as_array(b)
     if axes is not None:
+        axes = axes_of(axes, a.ndim)
         a = shapes.transpose(a, (*(axis for axis in range(a.ndim) if axis not in axes), *axes))
     shape = a.shape[b.ndim - a.ndim :]
     size = math.prod(shape)

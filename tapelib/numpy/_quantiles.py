@@ -149,7 +149,9 @@ def _interpolated(ranking: _Ranking, method: str, levels: Array, dtype: Any) -> 
         return ranking.at(position)
     # The level 1 belongs to the last gap, so that it has that gap's slope.
     below = np.maximum(np.minimum(np.floor(shapes.stop_gradient(position)), count - 2), 0)
-    fraction = np.clip(position - below, 0, 1)
+    # `clip` would halve the slope in the level wherever that falls on an entry.
+    fraction = position - below
+    fraction = np.where(fraction < 0, 0, np.where(fraction > 1, 1, fraction))
     rank = in_dtype(below, np.intp)
     low, high = as_floats(ranking.at(rank)), as_floats(ranking.at(rank + 1))
     # Measuring from the nearer entry makes the result exact at both.

@@ -73,7 +73,8 @@ for _function in (np.all, np.any, np.count_nonzero):
     _declare(_function, along_axis(0), queried(AXES), _over_axes)
 for _function in (np.argmax, np.argmin, np.nanargmax, np.nanargmin):
     _declare(_function, along_axis(0), queried(AXIS), _along_one_axis)
-_declare(np.argsort, along_axis(0), same_shape(AXIS, keywords("kind", "order", "stable")), _order)
+_SORTING = keywords("kind", "order", "stable", "descending")
+_declare(np.argsort, along_axis(0), same_shape(AXIS, _SORTING), _order)
 _declare(
     np.isclose, broadcasting_rule, each_element(keywords("rtol", "atol", "equal_nan")), _of_two
 )

@@ -151,6 +151,24 @@ def min(
     return _extreme(reductions.min_over, as_array(a), axis, keepdims, initial, where)
 
 
+if hasattr(np, "minmax"):
+
+    @composite(np.minmax, samples=extreme_samples)
+    def minmax(
+        a: Any,
+        axis: Any = None,
+        out: Any = None,
+        keepdims: Any = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> tuple[Array, Array]:
+        a = as_array(a)
+        for_min, for_max = initial if type(initial) is tuple else (initial, initial)
+        return min(a, axis, None, keepdims, for_min, where), max(
+            a, axis, None, keepdims, for_max, where
+        )
+
+
 @composite(np.ptp, samples=reduction_samples)
 def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Array:
     a = as_array(a)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.core.operands import as_array, as_operand
+from tapelib.core.operands import INEXACT, as_array, as_operand
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.numpy._arguments import common_dtype, converted
 from tapelib.numpy._declare import UNSET, composite, unsupported
@@ -62,22 +62,24 @@ def _clip_between(x: Array, y: Array, z: Array) -> Array:
     return np.clip(x, y, z)
 
 
-# Unlike maximum and minimum, this gives `x` the whole slope where it equals a bound. If the bounds
-# cross, the result is the upper one.
+def _exceeds(x: Array, y: Array) -> Array:
+    return np.where(x == y, x.dtype.type(0.5), x > y)
+
+
+# For integers, whose bounds may be Python numbers that their dtype cannot hold. In a graph from a
+# file it may meet floats too, and then has the slopes of `maximum` followed by `minimum`.
 _clip = elementwise(
     _clip_between,
-    lambda x, y, z: (y <= x) & (x <= z),
-    lambda x, y, z: (x < y) & (y <= z),
-    lambda x, y, z: (z < x) | (z < y),
+    lambda x, y, z: _exceeds(x, y) * _exceeds(z, np.maximum(x, y)),
+    lambda x, y, z: _exceeds(y, x) * _exceeds(z, np.maximum(x, y)),
+    lambda x, y, z: _exceeds(np.maximum(x, y), z),
     real_only=True,
 )
 
 
 def _limits(dtype: np.dtype[Any]) -> tuple[Any, Any]:
     """Bounds that clip nothing, as Python numbers so that they widen nothing either."""
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
-    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
+    return (False, True) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 @composite(
@@ -110,11 +112,15 @@ def clip(
     a = as_array(a)
     if a_min is None and a_max is None:
         return np.positive(a)
-    bounds = [None if bound is None else as_operand(bound) for bound in (a_min, a_max)]
-    if a_min is None or a_max is None:
-        missing = 0 if a_min is None else 1
-        bounds[missing] = _limits(common_dtype(a, bounds[1 - missing]))[missing]
-    return _clip(a, *bounds)
+    low, high = (None if bound is None else as_operand(bound) for bound in (a_min, a_max))
+    dtype = common_dtype(*(x for x in (a, low, high) if x is not None))
+    if dtype.kind not in INEXACT:
+        lowest, highest = _limits(dtype)
+        return _clip(a, lowest if low is None else low, highest if high is None else high)
+    # Converting first keeps a narrow `a` from rounding a bound that is a Python number.
+    a = converted(a, dtype)
+    a = a if low is None else np.maximum(a, low)
+    return a if high is None else np.minimum(a, high)
 
 
 def _flat(derivative: Array, like: Any) -> Array:

@@ -27,7 +27,6 @@ def unique(
     equal_nan: bool = True,
     sorted: bool = True,
 ) -> Any:
-    # `sorted=False` allows any order, so the sorted one serves for it too.
     ar = as_array(ar)
     _, firsts, *extras = on_values(
         np.unique, (ar, True, return_inverse, return_counts, axis), {"equal_nan": equal_nan}
@@ -37,15 +36,28 @@ def unique(
     else:
         values = ar[shapes.along(axes_of(axis, ar.ndim)[0], firsts)]
     extras = [firsts, *extras] if return_index else extras
-    return (values, *extras) if extras else values
+    if extras:
+        return (values, *extras)
+    if sorted or values.ndim > 1:
+        return values
+    return _arranged_as(
+        on_values(np.unique, (ar,), {"equal_nan": equal_nan, "sorted": False}), values
+    )
+
+
+def _arranged_as(model: Array, ascending: Array) -> Array:
+    """Where the order is left open, NumPy may give that of a hash table."""
+    return ascending[np.argsort(np.argsort(model, stable=True))]
 
 
 def _declare_unique(function: Any, *wanted: bool) -> None:
     @composite(function, samples=lambda draw: [call(draw.real(2, 2))], real_only=True)
     def unique_with(x: Any) -> Any:
         found = unique(x, *wanted, equal_nan=False)
+        if not wanted:
+            return _arranged_as(on_values(function, (as_array(x),), {}), found)
         # NumPy has no public name for its tuple. Asking for it any earlier would import numpy.ma.
-        return type(function(np.empty(0)))(*found) if wanted else found
+        return type(function(np.empty(0)))(*found)
 
 
 _declare_unique(np.unique_values)

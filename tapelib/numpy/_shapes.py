@@ -10,6 +10,8 @@ from tapelib.core.operands import as_array
 from tapelib.core.overrides import OPERATIONS
 from tapelib.core.storage import layout_of, memory_order
 from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.numpy._arguments import copy_mode, in_order
+from tapelib.numpy._checks import complain_if
 from tapelib.numpy._declare import axes_of, blank, composite
 from tapelib.ops import arithmetic, casting, shapes
 from tapelib.ops.table import NONZERO, Call, Draw, call
@@ -36,6 +38,7 @@ def reshape(
     a: Any, shape: Any = None, order: Any = "C", *, newshape: Any = None, copy: Any = None
 ) -> Array:
     a, shape = as_array(a), _shape(newshape if shape is None else shape)
+    copy = copy_mode(copy)
     if order != "C" and _is_fortran(a, order):
         return transpose(reshape(transpose(a), shape[::-1], copy=copy))
     if (
@@ -177,19 +180,28 @@ def copy(a: Any, order: Any = "K", subok: bool = False) -> Array:
     return shapes.copy(a, order)
 
 
+def _require_same_values(source: Array, cast: Array) -> None:
+    # Comparing them promotes both, which may round as the cast did. The way back shows that.
+    back = casting.astype(cast if source.dtype.kind == "c" else cast.real, source.dtype)
+    changed = ((cast != source) | (back != source)) & ~(np.isnan(source) & np.isnan(cast))
+    message = f"Cannot cast from {source.dtype} to {cast.dtype} under 'same_value': values change."
+    complain_if(changed, InvalidValueError, message)
+
+
 def _astype_method(
-    a: Array,
-    dtype: Any,
-    order: Any = "K",
-    casting_rule: Any = "unsafe",
-    subok: bool = True,
-    **options: Any,
+    a: Array, dtype: Any, order: Any, rule: Any, subok: bool, **options: Any
 ) -> Array:
-    rule = options.pop("casting", casting_rule)
-    if not np.can_cast(a.dtype, dtype, rule):
+    if rule == "same_value":
+        # `can_cast` does not know this rule, and nor do the older versions of NumPy.
+        np.empty(0).astype(float, casting=rule)
+        with np.errstate(all="ignore"):
+            result = astype(a, dtype, **options)
+            _require_same_values(a, result)
+    elif np.can_cast(a.dtype, dtype, rule):
+        result = astype(a, dtype, **options)
+    else:
         raise InvalidTypeError(f"Cannot cast from {a.dtype} to {np.dtype(dtype)} under {rule!r}.")
-    result = astype(a, dtype, **options)
-    return result if order == "K" else copy(result, order)
+    return result if order == "K" or in_order(result, order) else copy(result, order)
 
 
 @composite(np.astype, samples=lambda draw: [call(draw(3), np.complex128)])

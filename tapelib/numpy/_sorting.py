@@ -37,11 +37,9 @@ def _with_axis(a: Any, axis: Any) -> tuple[Array, int]:
         call(draw(2, 0)),
     ],
 )
-def sort(
-    a: Any, axis: Any = -1, kind: Any = None, order: Any = None, *, stable: Any = None
-) -> Array:
+def sort(a: Any, axis: Any = -1, *args: Any, **options: Any) -> Array:
     a, axis = _with_axis(a, axis)
-    return gather(a, np.argsort(a, axis, kind, order, stable=stable), axis)
+    return gather(a, np.argsort(a, axis, *args, **options), axis)
 
 
 @composite(np.sort_complex, samples=lambda draw: [call(draw(4))])
@@ -50,9 +48,9 @@ def sort_complex(a: Any) -> Array:
     return in_dtype(sort(a), np.sort_complex(np.empty(0, a.dtype)).dtype)
 
 
-def _sources_of_partition(a: Array, kth: Any, axis: int, kind: Any, order: Any) -> Array:
+def _sources_of_partition(a: Array, kth: Any, axis: int, *args: Any, **options: Any) -> Array:
     # np.argpartition is free to arrange the two sides in another way than np.partition, and does.
-    targets = np.argsort(np.partition(a, kth, axis, kind, order), axis)
+    targets = np.argsort(np.partition(a, kth, axis, *args, **options), axis)
     sources = np.empty_like(targets)
     np.put_along_axis(sources, targets, np.argsort(a, axis), axis)
     return sources
@@ -61,8 +59,22 @@ def _sources_of_partition(a: Array, kth: Any, axis: int, kind: Any, order: Any) 
 @composite(
     np.partition, samples=lambda draw: [call(draw(2, 5), 2), call(draw(3, 2), [1, -1], None)]
 )
-def partition(
-    a: Any, kth: Any, axis: Any = -1, kind: Any = "introselect", order: Any = None
-) -> Array:
+def partition(a: Any, kth: Any, axis: Any = -1, *args: Any, **options: Any) -> Array:
     a, axis = _with_axis(a, axis)
-    return gather(a, on_values(_sources_of_partition, (a, kth, axis, kind, order), {}), axis)
+    return gather(a, on_values(_sources_of_partition, (a, kth, axis, *args), options), axis)
+
+
+if hasattr(np, "top_k"):
+
+    @composite(
+        np.top_k,
+        samples=lambda draw: [
+            call(draw(2, 4), 2),
+            call(draw(3, 2), 2, axis=0, mode="smallest"),
+            call(draw(2, 2), 3, axis=None, sorted=False),
+        ],
+    )
+    def top_k(a: Any, k: Any, /, *, axis: Any = -1, **options: Any) -> tuple[Array, Array]:
+        a, axis = _with_axis(a, axis)
+        _, places = on_values(np.top_k, (a, k), {"axis": axis, **options})
+        return gather(a, places, axis), places

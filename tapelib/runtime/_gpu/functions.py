@@ -33,7 +33,9 @@ def _ordered(x: Raw) -> Raw:
     return x
 
 
-def _argsort(x: Raw, axis: int, kind: Any = None, order: None = None, stable: Any = None) -> Raw:
+def _argsort(x: Raw, axis: int, descending: Any = None, **algorithm: Any) -> Raw:
+    if descending:
+        raise Declined
     return _ordered(x).argsort(axis, kind="stable")
 
 
