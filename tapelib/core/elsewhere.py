@@ -6,6 +6,7 @@ import numpy as np
 
 from tapelib import nest
 from tapelib.core.chain import Interceptor, current
+from tapelib.core.frames import user_line
 from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import FUNCTIONS, OPERATIONS
 from tapelib.core.placement import RUNTIME
@@ -41,9 +42,9 @@ def call_anyway(function: Any, args: Any, kwargs: Any, error: Exception) -> Any:
 def plain_target_error() -> ConversionError:
     """No `HiddenValueError`, for which the write would be tried again where the values are seen."""
     return ConversionError(
-        "Cannot write to a plain ndarray with a Tensor that is traced, batched or parallel: the "
-        "array cannot hold a value for each call, example or device. Create it as a Tensor, with "
-        "tl.constant(np.zeros(shape))."
+        "Cannot write to a plain ndarray with a Tensor that is traced, parallel or under vmap: the "
+        "array cannot hold a value for each call, device or example. Create it as a Tensor, with "
+        f"np.zeros(shape, like=t), or tl.constant if it holds integers.\n  {user_line()}"
     )
 
 
