@@ -17,6 +17,7 @@ from tapelib.core.operands import describe, is_inexact, is_numeric
 from tapelib.core.signatures import Arguments, Result
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
+from tapelib.core.wrappers import wraps
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.nest import Nest
 from tapelib.ops import shapes
@@ -89,9 +90,9 @@ def custom_gradient(
     """
     name = name_of(f)
 
-    @functools.wraps(f)
+    @wraps(f, custom_gradient, f)
     def with_custom_gradient(*args: Any, **kwargs: Any) -> Any:
-        if args and getattr(type(args[0]), name, None) is with_custom_gradient:
+        if args and getattr(getattr(type(args[0]), name, None), "__wrapped__", None) is f:
             # The `self` of a method is not among the arguments that get a gradient.
             return call(functools.partial(f, args[0]), args[1:], kwargs)
         return call(f, args, kwargs)

@@ -19,6 +19,7 @@ from tapelib.core.op import OUT, Saved
 from tapelib.core.opaque import HiddenValueError, is_hidden
 from tapelib.core.operands import as_tensor, is_numeric
 from tapelib.core.tensor import Tensor
+from tapelib.core.wrappers import wraps
 from tapelib.errors import ConversionError, InvalidValueError, NoRuleError
 from tapelib.nest import Nest
 
@@ -50,7 +51,7 @@ def primitive(
     """
     name = name_of(fn)
 
-    @functools.wraps(fn, updated=())
+    @wraps(fn, primitive, fn, vjp, jvp)
     def with_rules(*args: Any, **kwargs: Any) -> Any:
         refuse_tracked_keywords(name, kwargs, allow_variables=False)
         if (interceptor := interceptor_for((args, kwargs))) is not None:

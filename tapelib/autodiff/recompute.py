@@ -1,7 +1,6 @@
 """Trading time for memory: running a function again instead of recording it."""
 
 import bisect
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +20,7 @@ from tapelib.core.placement import RUNTIME
 from tapelib.core.signatures import Arguments, Result
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
+from tapelib.core.wrappers import wraps
 from tapelib.errors import StateError
 from tapelib.ops import shapes
 
@@ -37,7 +37,7 @@ def recompute_grad(f: Callable[Arguments, Result]) -> Callable[Arguments, Result
     np.float64(1.0)
     """
 
-    @functools.wraps(f)
+    @wraps(f, recompute_grad, f)
     def recomputed(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         # A graph would merge the second run with the first.
         if not current().active_recorders() or current().tracer:

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import operator
 import re
-import sys
 import types
 import warnings
 from collections.abc import Callable
@@ -21,6 +20,7 @@ from tapelib.core.operands import as_tensor, is_numeric
 from tapelib.core.placement import RUNTIME
 from tapelib.core.signatures import Arguments, Result
 from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.wrappers import Remade
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.graph import _optimizer
 from tapelib.graph._calls import Hole
@@ -66,12 +66,13 @@ class _Trace(NamedTuple):
     generation: int
 
 
-class Function(Generic[Arguments, Result]):
+class Function(Remade, Generic[Arguments, Result]):
     """What `tl.function` returns. Call it like the original, as a method too."""
 
     def __init__(self, f: Callable[Arguments, Result], flags: Any, back_end: str) -> None:
         functools.update_wrapper(self, f, updated=())
         self._f, self._flags, self._back_end = f, flags, back_end
+        self._recipe = Function, (f, flags, back_end)
         self._traces: dict[Any, _Trace] = {}
         self._last_used: dict[Any, int] = {}
         self._shortcuts: dict[Any, tuple[Any, ...]] = {}
@@ -88,15 +89,6 @@ class Function(Generic[Arguments, Result]):
     ) -> "Function[_Rest, Result]": ...
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else _Bound(self, instance)
-
-    def __reduce__(self) -> Any:
-        """Without the graphs. If it has taken its function's name in a module, by that name."""
-        name = getattr(self, "__qualname__", "")
-        with contextlib.suppress(AttributeError, KeyError):
-            module = sys.modules[self.__module__]
-            if self.__module__ != "__main__" and operator.attrgetter(name)(module) is self:
-                return name
-        return Function, (self._f, self._flags, self._back_end)
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         chain = current()

@@ -11,6 +11,7 @@ from tapelib.core.chain import current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.operands import as_array, describe, is_numeric
 from tapelib.core.tensor import Tensor
+from tapelib.core.wrappers import wraps
 from tapelib.errors import InvalidTypeError
 from tapelib.nest import Nest
 from tapelib.ops import shapes
@@ -44,6 +45,22 @@ def data_parallel(
     if not callable(f):
         raise InvalidTypeError(f"data_parallel takes a function first, not {describe(f)}.")
     parallel = devices if isinstance(devices, ParallelDevice) else ParallelDevice(devices)
+    names = [component.name for component in parallel._components]
+    return wraps(f, _arrived, f, names)(_summing(f, parallel))
+
+
+def _arrived(f: Callable[..., Any], names: list[str]) -> Callable[..., Any]:
+    """In another process, the devices of these names need not exist until it is called."""
+    summing = functools.lru_cache(1)(lambda context: _summing(f, ParallelDevice(names)))
+
+    @wraps(f, _arrived, f, names)
+    def summed(*args: Any, **options: Any) -> Any:
+        return summing(current_scope().context)(*args, **options)
+
+    return summed
+
+
+def _summing(f: Callable[..., Any], parallel: ParallelDevice) -> Callable[..., Any]:
     splitter = Splitter(parallel)
 
     def run(params: Nest, shard: Nest, options: dict[str, Any]) -> tuple[Nest, list[Tensor]]:
@@ -54,7 +71,6 @@ def data_parallel(
             raise
         return returned, outputs_from(returned)
 
-    @functools.wraps(f, updated=())
     def summed(params: Nest, /, *data: Nest, **options: Any) -> Any:
         refuse_in_trace("data_parallel")
         plain = holds_no_tensor((params, data, options)) and not current().observed()

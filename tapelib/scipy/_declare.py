@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -12,8 +13,9 @@ from tapelib.core.chain import current
 from tapelib.core.elsewhere import call_anyway
 from tapelib.core.opaque import HiddenValueError
 from tapelib.core.operands import holds_tensor
-from tapelib.core.overrides import UnsupportedOption
+from tapelib.core.overrides import UnsupportedOption, load
 from tapelib.core.tensor import Tensor
+from tapelib.core.wrappers import wraps
 from tapelib.errors import NoRuleError
 from tapelib.numpy._declare import without_rule
 from tapelib.ops.table import Samples, enter
@@ -25,10 +27,14 @@ def has_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return any(map(holds_tensor, args)) or any(map(holds_tensor, kwargs.values()))
 
 
-def for_tensors(original: Function, implementation: Function) -> Function:
+def _drop_in(full_name: str) -> Any:
+    return operator.attrgetter(full_name.removeprefix("scipy."))(load("scipy"))
+
+
+def for_tensors(full_name: str, original: Function, implementation: Function) -> Function:
     """SciPy's function, with `implementation` in its place when there is a tensor in the call."""
 
-    @functools.wraps(original)
+    @wraps(original, _drop_in, full_name)
     def function(*args: Any, **kwargs: Any) -> Any:
         if not has_tensors(args, kwargs):
             return original(*args, **kwargs)
@@ -54,8 +60,9 @@ def version_of(
 
     def declare(implementation: Function) -> Function:
         name = implementation.__name__
-        function = for_tensors(getattr(module, name), implementation)
-        enter(f"{module.__name__}.{name}", function, samples, real_only)
+        full_name = f"{module.__name__}.{name}"
+        function = for_tensors(full_name, getattr(module, name), implementation)
+        enter(full_name, function, samples, real_only)
         return function
 
     return declare

@@ -41,8 +41,9 @@ class Distribution(_StandIn):
         self.__doc__ = self._original.__doc__
 
     def declare(self, method: str, implementation: Function, samples: Samples) -> None:
-        self._methods[method] = for_tensors(getattr(self._original, method), implementation)
-        enter(f"{self._name}.{method}", self._methods[method], samples, real_only=True)
+        name, original = f"{self._name}.{method}", getattr(self._original, method)
+        self._methods[method] = for_tensors(name, original, implementation)
+        enter(name, self._methods[method], samples, real_only=True)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -79,7 +80,10 @@ class Frozen(_StandIn):
         method = self._family._methods.get(name)
         if method is None:
             return getattr(self._original, name)
-        return lambda x: method(x, *self._args, **self._kwargs)
+        return functools.partial(self._call, method)
+
+    def _call(self, method: Function, x: Any) -> Any:
+        return method(x, *self._args, **self._kwargs)
 
 
 def double(value: Any) -> Array:

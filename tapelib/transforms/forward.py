@@ -1,6 +1,5 @@
 """`jvp` and `hvp`."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate
 
@@ -11,6 +10,7 @@ from tapelib.autodiff.jacobians import zeros_like
 from tapelib.core.operands import describe
 from tapelib.core.signatures import Arguments, ByFirst
 from tapelib.core.tensor import Tensor
+from tapelib.core.wrappers import wraps
 from tapelib.errors import InvalidTypeError
 from tapelib.nest import Nest
 from tapelib.transforms.calling import Inputs, export, holds_no_tensor, like, outputs_from
@@ -71,7 +71,7 @@ def hvp(f: ByFirst[Arguments, Any]) -> Callable[Concatenate[Any, Any, Arguments]
     """
     gradient = grad(f)
 
-    @functools.wraps(f, updated=())
+    @wraps(f, hvp, f)
     def product(x: Nest, v: Nest, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
         # `v` is cast, because SciPy probes the product with a vector of integers.
         return _jvp(lambda point: gradient(point, *args, **kwargs), x, v, cast=True)[1]

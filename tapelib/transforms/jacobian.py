@@ -25,6 +25,7 @@ from tapelib.core.operands import is_inexact
 from tapelib.core.signatures import Arguments, ByFirst
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.wrappers import wraps
 from tapelib.errors import InvalidValueError, NoRuleError, StateError
 from tapelib.nest import Nest
 from tapelib.ops import shapes
@@ -71,7 +72,7 @@ def jacobian(
     if mode not in _MODES:
         raise InvalidValueError(f"mode must be 'auto', 'forward' or 'reverse', not {mode!r}.")
 
-    @functools.wraps(f, updated=())
+    @wraps(f, jacobian, f, argnums, mode)
     def derivative(*args: Any, **kwargs: Any) -> Any:
         call = Selection(f, argnums, args, kwargs)
         inputs = Inputs(call.primals)
@@ -93,7 +94,7 @@ def hessian(f: Callable[..., Any], argnums: ArgNums = 0) -> Callable[..., Any]:
            [2., 0.]])
     """
 
-    @functools.wraps(f, updated=())
+    @wraps(f, hessian, f, argnums)
     def second_derivative(*args: Any, **kwargs: Any) -> Any:
         call = Selection(f, argnums, args, kwargs)
         inputs = Inputs(call.primals)

@@ -1,6 +1,5 @@
 """`grad`, `value_and_grad` and `vjp`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
@@ -17,6 +16,7 @@ from tapelib.core.keys import Key
 from tapelib.core.operands import describe, is_inexact
 from tapelib.core.signatures import Arguments, ByFirst
 from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.wrappers import wraps
 from tapelib.errors import InvalidTypeError
 from tapelib.nest import Nest
 from tapelib.transforms.calling import (
@@ -70,7 +70,7 @@ def value_and_grad(
     (np.float64(5.0), array([2., 4.]))
     """
 
-    @functools.wraps(f, updated=())
+    @wraps(f, value_and_grad, f, argnums, has_aux)
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         call = Selection(f, argnums, args, kwargs)
         inputs = Inputs(call.primals)
@@ -110,7 +110,7 @@ def grad(f: Callable[..., Any], argnums: ArgNums = 0, has_aux: bool = False) -> 
     """
     both = value_and_grad(f, argnums, has_aux)
 
-    @functools.wraps(f, updated=())
+    @wraps(f, grad, f, argnums, has_aux)
     def gradient(*args: Any, **kwargs: Any) -> Any:
         value, result = both(*args, **kwargs)
         return (result, value[1]) if has_aux else result

@@ -1,6 +1,5 @@
 """`vmap`."""
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ from tapelib.core.opaque import Opaque
 from tapelib.core.operands import SCALARS, as_array, as_tensor, describe, is_numeric
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
+from tapelib.core.wrappers import wraps
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.nest import Nest
 from tapelib.ops import shapes
@@ -36,7 +36,7 @@ def vmap(f: Callable[..., Any], in_axes: Nest = 0, out_axes: Nest = 0) -> Callab
            [0., 2.]])
     """
 
-    @functools.wraps(f, updated=())
+    @wraps(f, vmap, f, in_axes, out_axes)
     def batched(*args: Any, **kwargs: Any) -> Any:
         args = with_arrays_for_lists(args, in_axes)
         leaves = nest.leaves(args)

@@ -22,6 +22,7 @@ from tapelib.core.op import OUT, Array, Op, Pull, Saved
 from tapelib.core.opaque import is_hidden
 from tapelib.core.operands import as_tensor, describe
 from tapelib.core.tensor import Tensor
+from tapelib.core.wrappers import wraps
 from tapelib.errors import CaptureError, ConversionError, InvalidTypeError, StateError
 from tapelib.nest import Nest
 from tapelib.transforms.calling import holds_no_tensor, like
@@ -62,7 +63,7 @@ def implicit_root(residual: Callable[..., Any], solve: Callable[..., Any]) -> Ca
             raise InvalidTypeError(f"{role} must be a function, but is {describe(function)}.")
     name = f"implicit_root of {name_of(solve)}"
 
-    @functools.wraps(solve, updated=())
+    @wraps(solve, implicit_root, residual, solve)
     def root_of(*params: Any, **keywords: Any) -> Any:
         if keywords:
             raise InvalidTypeError(

@@ -1,6 +1,5 @@
 """`sparse_jacobian` and `sparse_hessian`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
@@ -13,6 +12,7 @@ from tapelib.core.opaque import is_hidden
 from tapelib.core.operands import NUMERIC, describe
 from tapelib.core.signatures import Arguments, ByFirst
 from tapelib.core.tensor import Tensor
+from tapelib.core.wrappers import wraps
 from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, StateError
 from tapelib.transforms.calling import ArgNums, Inputs, Selection, outputs_from
 from tapelib.transforms.reverse import grad, record
@@ -52,11 +52,15 @@ def sparse_jacobian(
     (4, array([[2., 1., 0.],
            [0., 0., 2.]]))
     """
+    return _sparse_jacobian(f, argnums, sparsity)
+
+
+def _sparse_jacobian(f: Callable[..., Any], argnums: ArgNums, sparsity: Any) -> Callable[..., Any]:
     _scipy_sparse()
     given = None if sparsity is None else _Plan(_as_pattern(sparsity))
     plans = _Plans()
 
-    @functools.wraps(f, updated=())
+    @wraps(f, _sparse_jacobian, f, argnums, sparsity)
     def derivative(*args: Any, **kwargs: Any) -> Any:
         call = Selection(f, argnums, args, kwargs)
         inputs = Inputs(call.primals)
