@@ -4,6 +4,7 @@ Their derivatives and batched forms are again branches and loops, whose bodies a
 original's.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,6 +39,7 @@ from tapelib.ops import shapes
 from tapelib.ops.batching import Batch, padded
 from tapelib.ops.inference import ArrayType
 from tapelib.ops.logic import where
+from tapelib.ops.precision import is_long, widened
 from tapelib.transforms.vmap import vmap
 
 _FLAG = ArrayType((), np.dtype(bool))
@@ -192,7 +194,7 @@ class _While(Control):
             lambda state, _: advance(*state, *shared),
             retreat,
         )
-        first = [*chosen(gs, moving), *map(zeros_like, chosen(shared, wanted[carried:]))]
+        first = [*chosen(gs, moving), *empty_sums(chosen(shared, wanted[carried:]), math.inf)]
         totals = COND.front(
             steps > 0, lambda: reversal.run(init, steps, first, ())[0], lambda: first
         )
@@ -243,6 +245,14 @@ class _While(Control):
             x if flag else shapes.broadcast_to(x, (size, *x.shape))
             for x, flag in zip(state, moving, strict=True)
         )
+
+
+def empty_sums(shared: Sequence[Array], steps: float) -> list[Array]:
+    """Zeros to which each step adds its share. The backward walk narrows a widened sum again."""
+    return [
+        widened(zeros) if is_long(steps, zeros.dtype) else zeros
+        for zeros in map(zeros_like, shared)
+    ]
 
 
 def pulled_step(f: FlatFunction, parts: Any, masks: Any, totals: Any, g_ys: Any) -> Any:

@@ -33,8 +33,8 @@ _PASS_NAN_ON = frozenset({*_OPERATORS, *_ZERO_WINS, "matmul", "real", "imag", "_
 _ALIASING = frozenset({"_identity", "_reread", "real", "imag"})
 _FRESH = frozenset(
     """
-    additem blockwise cast concatenate copy cumsum_along matmul max_over min_over roll select
-    setitem stack sum_over times_matrix
+    additem blockwise cast concatenate copy cumsum_along long_sum matmul max_over min_over roll
+    select setitem stack sum_over times_matrix
     """.split()  # noqa: SIM905
 )
 

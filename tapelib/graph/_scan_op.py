@@ -27,7 +27,15 @@ from tapelib.graph._composite import (
     pushed,
     types_of,
 )
-from tapelib.graph._control_ops import COND, WHILE, Control, as_function, owning, pulled_step
+from tapelib.graph._control_ops import (
+    COND,
+    WHILE,
+    Control,
+    as_function,
+    empty_sums,
+    owning,
+    pulled_step,
+)
 from tapelib.graph._dependence import as_mask, through_loop
 from tapelib.graph._linearise import forward_and_backward
 from tapelib.graph._numpy_backend import compiled
@@ -98,7 +106,7 @@ class _Scan(Control):
             return (self._by_schedule if by_schedule else super().gradients)(xs, gs, wanted, params)
         init, rows, shared = _split(xs, params)
         floats, (_, of_rows, of_shared) = inexact(init), _split(wanted, params)
-        totals = list(map(zeros_like, chosen(shared, of_shared)))
+        totals = empty_sums(chosen(shared, of_shared), length)
 
         mask = (*floats, *of_rows, *of_shared)
         forward, backward = forward_and_backward(body, mask, carried, carried + scanned)
@@ -137,7 +145,7 @@ class _Scan(Control):
             return pulled_step(f, parts, (moving, of_rows, of_shared), totals, g_ys)
 
         reversal = Reversal(COND.front, WHILE.front, min(checkpoints, length), advance, retreat)
-        first = [*chosen(gs[:carried], moving), *map(zeros_like, chosen(shared, of_shared))]
+        first = [*chosen(gs[:carried], moving), *empty_sums(chosen(shared, of_shared), length)]
         totals, g_rows = reversal.run(
             init, length, first, list(map(zeros_like, chosen(rows, of_rows)))
         )

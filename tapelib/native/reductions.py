@@ -1,5 +1,6 @@
 """The rules for sums and their kin, and for matrix products, which are sums or else routines."""
 
+import math
 from collections.abc import Sequence
 
 from tapelib.graph.ir import Node
@@ -25,7 +26,7 @@ from tapelib.native.views import View, replaced, within
 
 _COMBINED_BY = {"sum_over": "add", "prod_over": "multiply", "max_over": "maximum"}
 _COMBINED_BY |= {"min_over": "minimum", "any": "logical_or", "all": "logical_and"}
-_COMBINED_BY |= {"count_nonzero": "add"}
+_COMBINED_BY |= {"count_nonzero": "add", "long_sum": "add"}
 _SHORT_PRODUCT = 4
 
 
@@ -40,10 +41,27 @@ def _reduce(lowering: Lowering, node: Node, x: View) -> View | None:
     if terms is None or has_options or not is_lowered(combine, dtype):
         return None
     axes = [axis % len(x.shape) for axis in node.params[0]]
+    if combine == "multiply" and dtype.kind == "f" and x.size > 2 * math.prod(shape):
+        return _product_in_order(lowering, terms, sorted(axes), node)
     total = lowering.reduced(
         x.shape, axes, lambda i: convert(terms.element(i), dtype), combine, name
     )
     return reshaped(lowering, total, shape)
+
+
+def _product_in_order(lowering: Lowering, x: View, axes: list[int], node: Node) -> View | None:
+    """In the lanes of a vector, 10 * 0.1 * 10 * 0.1 * ... would be infinity times zero."""
+    first, stop = axes[0], axes[-1] + 1
+    if stop - first != len(axes):
+        return None
+    length = math.prod(x.shape[first:stop])
+    rows = reshaped(lowering, x, (*x.shape[:first], length, *x.shape[stop:]))
+    running = _running(lowering, rows, first, "multiply", node.op.name)
+
+    def last(index: Index) -> Expression:
+        return running.element((*index[:first], Affine(length - 1), *index[first:]))
+
+    return lowering.write(lowering.new(*node.types[0]), last, node.op.name)
 
 
 @rule("euclidean_length")
@@ -82,18 +100,23 @@ def _cumsum(lowering: Lowering, node: Node, x: View) -> View | None:
     terms = cast(x, dtype)
     if terms is None or shape != x.shape or not is_lowered("add", dtype):
         return None
-    axis, target = node.params[0] % len(shape), lowering.new(shape, dtype)
+    return _running(lowering, terms, node.params[0] % len(shape), "add", node.op.name)
+
+
+def _running(lowering: Lowering, terms: View, axis: int, combine: str, op: str) -> View:
+    shape = terms.shape
+    target = lowering.new(shape, terms.dtype)
     lengths, index = every_index(shape)
     term, before = terms.element(index), index[axis] + -1
     total = within(
         (before,),
         (),
-        lambda guards: apply("add", target.element(replaced(index, axis, before), guards), term),
+        lambda guards: apply(combine, target.element(replaced(index, axis, before), guards), term),
         lambda: term,
     )
     serial = sum(length > 1 for length in shape[: axis + 1])
     store = Store(target.buffer, target.offset_of(index), total)
-    lowering.schedule.add(Loop(lengths, [store], [node.op.name], serial))
+    lowering.schedule.add(Loop(lengths, [store], [op], serial))
     return target
 
 

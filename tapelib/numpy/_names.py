@@ -21,6 +21,7 @@ _FAMILIAR = {
     "inverse": "inv",
     "inverse_or_nan": "inv",
     "least_squares": "lstsq",
+    "long_sum": "sum",
     "max_over": "max",
     "min_over": "min",
     "over": "divide",

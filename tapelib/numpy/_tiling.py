@@ -19,6 +19,7 @@ from tapelib.ops import shapes
 from tapelib.ops.batching import along_axis
 from tapelib.ops.declare import OpFunction, linear
 from tapelib.ops.indexing import write_part
+from tapelib.ops.precision import is_long, wider
 from tapelib.ops.results.rearranging import in_windows, overlapped
 from tapelib.ops.table import call
 from tapelib.ops.views import read_only, view
@@ -143,13 +144,14 @@ def _add_windows(windows: Array, axis: int) -> Array:
     *shape, width = windows.shape
     count = shape[axis]
     shape[axis] += width - 1
-    total = np.zeros(shape, windows.dtype, like=windows)
+    dtype = wider(windows.dtype) if is_long(min(count, width), windows.dtype) else windows.dtype
+    total = np.zeros(shape, dtype, like=windows)
     # Entry j of window i goes to i + j, so the loop can run over whichever there are fewer of.
     if count < width:
         windows, count, width = windows.swapaxes(axis, -1), width, count
     for offset in range(width):
         total[shapes.along(axis, slice(offset, offset + count))] += windows[..., offset]
-    return total
+    return total if dtype == windows.dtype else total.astype(windows.dtype)
 
 
 _windows: OpFunction = linear(

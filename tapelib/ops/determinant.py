@@ -12,6 +12,7 @@ from tapelib.core.op import Array
 from tapelib.ops import shapes
 from tapelib.ops.batching import stacking
 from tapelib.ops.declare import OpFunction, general
+from tapelib.ops.precision import widened
 from tapelib.ops.reductions import sum_over
 from tapelib.ops.results.matrices import cofactor_matrices, gufunc
 from tapelib.ops.rules import conjugate
@@ -110,6 +111,8 @@ cofactors: OpFunction = general(
 
 
 def _slopes(a: Array) -> Array:
+    """NumPy too computes in double precision, where a cofactor has room to meet the derivative."""
+    a = widened(a)
     return cofactors(a, np.empty((*a.shape[:-2], 0, *a.shape[-2:]), a.dtype))
 
 

@@ -17,7 +17,7 @@ def fit_cotangent(g: Array, like: Key) -> Array:
             for axis, length in enumerate(g.shape)
             if axis < extra or length != like.shape[axis - extra]
         ]
-        g = reductions.sum_over(g, tuple(axes))
+        g = reductions.add_up(g, tuple(axes))
         if g.shape != like.shape:
             g = shapes.reshape(g, like.shape)
     return fit_dtype(g, like)

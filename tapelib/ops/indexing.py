@@ -24,7 +24,9 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.declare import OpFunction, linear
 from tapelib.ops.index_batching import reading, writing
 from tapelib.ops.logic import where
+from tapelib.ops.precision import LONGEST_SUM, is_long, widened, wider
 from tapelib.ops.results.indexing import selected_part, written_to
+from tapelib.ops.shapes import cast
 from tapelib.ops.table import Call, Draw, call
 
 _BASIC = frozenset({int, slice, type(None), type(Ellipsis)})
@@ -205,14 +207,51 @@ add_part = linear(
 
 def add_patch(patch: Patch, total: Array | None, owned: bool, like: Key) -> Array:
     """`total` plus the patch, as an array that the caller owns."""
-    if total is None:
-        # Zeros from the host would have to be copied to a device, at the cost of the whole array.
-        is_placed = RUNTIME and hasattr(like, "place") and current().tracer is None
-        total = RUNTIME[0].filled(0, like) if is_placed else np.zeros(like.shape, like.dtype)
-        owned = True
     part, window, index = patch.part, patch.window, patch.index
+    if like.dtype in LONGEST_SUM:
+        if total is not None and total.dtype != like.dtype:
+            part = widened(part)
+            window = window and _widened(window)
+        elif _has_long_sums(patch, like) and (not owned or _is_comparable(part, like)):
+            total = _zeros(like, wider(like.dtype)) if total is None else widened(total)
+            return cast(add_patch(patch, total, True, like), like.dtype)
+    if total is None:
+        total, owned = _zeros(like, like.dtype), True
     raw = type(total) is np.ndarray and type(part) is not Tensor
     if owned and raw and window is None and type(index) is not tuple:
         total[index] += part
         return total
     return add_part(part, total, window, index, owned)
+
+
+def _zeros(like: Key, dtype: np.dtype[Any]) -> Array:
+    # Zeros from the host would have to be copied to a device, at the cost of the whole array.
+    if RUNTIME and hasattr(like, "place") and current().tracer is None:
+        zeros = RUNTIME[0].filled(0, like)
+        return zeros if dtype == like.dtype else cast(zeros, dtype)
+    return np.zeros(like.shape, dtype)
+
+
+def _widened(window: Window) -> Window:
+    """The same elements of a buffer in the wider dtype."""
+    dtype = wider(window.dtype)
+    scale = dtype.itemsize // window.dtype.itemsize
+    strides = tuple(scale * stride for stride in window.strides)
+    return Window(window.shape, dtype, scale * window.offset, strides)
+
+
+def _has_long_sums(patch: Patch, like: Key) -> bool:
+    """Whether very many elements of the patch may fall on one place."""
+    if None in patch.part.shape or not is_long(patch.part.size, like.dtype):
+        return False
+    if patch.window is not None and patch.window.may_overlap():
+        return True
+    if not _may_repeat(patch.index):
+        return False
+    arrays = [part for part in patch.index if type(part) not in _BASIC and part.dtype.kind != "b"]
+    return is_long(math.prod(np.broadcast_shapes(*[part.shape for part in arrays])), like.dtype)
+
+
+def _is_comparable(part: Array, like: Key) -> bool:
+    """Whether `np.add.at` of the part takes as long as a pass over the whole array."""
+    return 64 * part.size >= math.prod(like.shape)

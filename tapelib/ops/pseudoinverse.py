@@ -11,6 +11,7 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.ops import spectra
+from tapelib.ops.arithmetic import nonzero
 from tapelib.ops.declare import OpFunction, general
 from tapelib.ops.matmul import adjoint, product
 from tapelib.ops.results.matrices import gufunc
@@ -94,10 +95,13 @@ def _truncated(t: Array, a: Array, inverse: Array, rcond: Array, rank: Array) ->
 
 def _at_fixed_rank(t: Array, a: Array, inverse: Array) -> Array:
     """The tangent of the pseudoinverse, by the formula of Golub and Pereyra."""
+    # The formula squares the inverse, so it is applied in units in which that is about 1.
+    unit = nonzero(np.max(abs(stop_gradient(inverse)), (-2, -1), keepdims=True, initial=0))
+    t, a, inverse = t * unit, a * unit, inverse / unit
     flipped = adjoint(t)
     off_range = flipped - _chain(flipped, a, inverse)
     off_domain = flipped - _chain(inverse, a, flipped)
-    return (
+    return unit * (
         _chain(inverse, adjoint(inverse), off_range)
         + _chain(off_domain, adjoint(inverse), inverse)
         - _chain(inverse, t, inverse)

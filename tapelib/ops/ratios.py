@@ -25,6 +25,11 @@ _STRICT.run(np.seterr, all="raise")
 _ON_HOST = SCALARS | {np.ndarray}
 
 
+def is_normal(x: Array) -> Array:
+    """Where `x` is finite, and large enough to have all its digits."""
+    return (abs(x) >= np.finfo(x.dtype).smallest_normal) & np.isfinite(x)
+
+
 def times_ratio(d: Array, a: Array, b: Array) -> Array:
     """`d * (a / b)`, where zero wins. At least one of `a` and `b` is no Python number."""
     if type(d) is Tensor or type(a) is Tensor or type(b) is Tensor:
@@ -38,7 +43,7 @@ def times_ratio(d: Array, a: Array, b: Array) -> Array:
             return times(d, ratio)
     with np.errstate(all="ignore"):
         ratio = a / b
-    fits = (abs(ratio) >= np.finfo(ratio.dtype).smallest_normal) & np.isfinite(ratio)
+    fits = is_normal(ratio)
     return over(times(d, np.where(fits, ratio, a)), np.where(fits, np.ones_like(ratio), b))[()]
 
 

@@ -7,8 +7,11 @@ import numpy as np
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array
 from tapelib.ops import coordinates, shapes
-from tapelib.ops.batching import along_axis, shifted, with_params
+from tapelib.ops.batching import Batch, along_axis, shifted, with_params
 from tapelib.ops.declare import OpFunction, general, linear
+from tapelib.ops.logic import where
+from tapelib.ops.precision import LONGEST_SUM, is_long, widened, wider
+from tapelib.ops.ratios import is_normal, times_ratio
 from tapelib.ops.results.basic import reduced, same_shape
 from tapelib.ops.results.params import AXIS
 from tapelib.ops.results.rearranging import spread_out
@@ -39,7 +42,20 @@ def _sum(x: Array, axes: Axes) -> Array:
                 x.reshape(-1, length) @ ones if after == 1 else ones @ x.reshape(-1, length, after)
             )
             return total.reshape(x.shape[: axes[0]] + x.shape[axes[0] + 1 :])
+    # A tangent is often a broadcast, which NumPy does not add pairwise although its value is.
+    if x.dtype in LONGEST_SUM and 0 in x.strides and x.ndim - 1 in axes and _is_long(x, axes):
+        return _sum_in_wider_dtype(x, axes)
     return np.add.reduce(x, axes)
+
+
+class _SumOfExamples(along_axis):
+    """NumPy adds an example's last axis pairwise, but in the batch that may be a slow axis."""
+
+    def __call__(self, batch: Batch) -> Array:
+        (x,), axes = batch.operands, shifted(batch.params[0])
+        return (
+            _long_sum(x, axes) if x.ndim - 1 in axes and _is_long(x, axes) else batch.run(x, axes)
+        )
 
 
 sum_over = linear(
@@ -48,9 +64,39 @@ sum_over = linear(
     "x; axes",
     transpose=lambda g, axes, like: spread(g, axes, like.shape),
     result=reduced,
-    batch=along_axis(0),
+    batch=_SumOfExamples(0),
     samples=lambda draw: [*_samples(draw), *(call(draw(40, 40, 3), (axis,)) for axis in range(3))],
 )
+
+
+def _sum_in_wider_dtype(x: Array, axes: Axes) -> Array:
+    is_pairwise = x.flags.c_contiguous and axes == tuple(range(x.ndim - len(axes), x.ndim))
+    if is_pairwise or x.dtype == wider(x.dtype):
+        return np.add.reduce(x, axes)
+    return np.add.reduce(x, axes, wider(x.dtype)).astype(x.dtype)
+
+
+_long_sum: OpFunction = linear(
+    "long_sum",
+    _sum_in_wider_dtype,
+    "x; axes",
+    transpose=lambda g, axes, like: spread(g, axes, like.shape),
+    result=reduced,
+    batch=along_axis(0),
+    samples=_samples,
+)
+
+
+def _is_long(x: Array, axes: Axes) -> bool:
+    # The components of a parallel tensor may differ in length.
+    return x.dtype in LONGEST_SUM and is_long(
+        math.prod([x.shape[axis] or math.inf for axis in axes]), x.dtype
+    )
+
+
+def add_up(x: Array, axes: Axes) -> Array:
+    """`sum_over` for derivatives: along any axis it is as accurate as NumPy is along the last."""
+    return (_long_sum if _is_long(x, axes) else sum_over)(x, axes)
 
 
 def _spread(x: Array, axes: Axes, shape: Shape) -> Array:
@@ -73,7 +119,7 @@ spread: OpFunction = linear(
     "spread",
     _spread,
     "x; axes, shape",
-    transpose=lambda g, axes: sum_over(g, axes),
+    transpose=lambda g, axes: add_up(g, axes),
     result=spread_out,
     batch=with_params(lambda batch, axes, shape: (shifted(axes), (batch.size, *shape))),
     reach="gather",
@@ -81,15 +127,17 @@ spread: OpFunction = linear(
 )
 
 
-def _reduction(name: str, ufunc: np.ufunc, partials: Formula) -> OpFunction:
-    """Declare a reduction by the partial derivative of its result in each element."""
+def _reduction(name: str, ufunc: np.ufunc, times_partials: Formula) -> OpFunction:
+    """`times_partials(d, x, out, axes)` is `d` times the slope of the result in each element."""
 
     def vjp(g: Array, x: Array, out: Array, axes: Axes) -> Array:
-        g = shapes.reshape(g, shapes.kept_shape(x.shape, axes))
-        return times(g, conjugate(partials(x, out, axes)))
+        kept = shapes.kept_shape(x.shape, axes)
+        g, out = shapes.reshape(g, kept), shapes.reshape(out, kept)
+        return conjugate(times_partials(conjugate(g), x, out, axes))
 
     def jvp(t: Array, x: Array, out: Array, axes: Axes) -> Array:
-        return sum_over(times(t, partials(x, out, axes)), axes)
+        out = shapes.reshape(out, shapes.kept_shape(x.shape, axes))
+        return add_up(times_partials(t, x, out, axes), axes)
 
     return general(
         name,
@@ -103,18 +151,24 @@ def _reduction(name: str, ufunc: np.ufunc, partials: Formula) -> OpFunction:
     )
 
 
-def _shares_of_extreme(x: Array, out: Array, axes: Axes) -> Array:
-    """An even split among the entries that reach the extreme."""
-    kept = shapes.kept_shape(x.shape, axes)
-    reached = (x == shapes.reshape(out, kept)).astype(x.dtype)
-    return reached / shapes.reshape(sum_over(reached, axes), kept)
+def _split_among_extremes(d: Array, x: Array, out: Array, axes: Axes) -> Array:
+    """An even split among the entries that reach the extreme. Float16 could not count them."""
+    reached = (x == out).astype(np.promote_types(x.dtype, np.float32))
+    return times(d, reached / shapes.reshape(add_up(reached, axes), out.shape))
 
 
-max_over = _reduction("max_over", np.maximum, _shares_of_extreme)
-min_over = _reduction("min_over", np.minimum, _shares_of_extreme)
+max_over = _reduction("max_over", np.maximum, _split_among_extremes)
+min_over = _reduction("min_over", np.minimum, _split_among_extremes)
 
 
-def _products_of_others(x: Array, out: Array, axes: Axes) -> Array:
+def _times_others(d: Array, x: Array, out: Array, axes: Axes) -> Array:
+    """Where the product of the others is out of range and that of all is not, it is `out / x`."""
+    others = _products_of_others(x, axes)
+    strays = is_normal(out) & ~is_normal(others)
+    return times_ratio(d, where(strays, out, others), where(strays, x, 1))
+
+
+def _products_of_others(x: Array, axes: Axes) -> Array:
     order = (*(axis for axis in range(x.ndim) if axis not in axes), *axes)
     moved = shapes.transpose(x, order)
     kept = x.ndim - len(axes)
@@ -139,13 +193,18 @@ def _others_in_row(x: Array) -> Array:
     return shapes.reshape(pairs, x.shape)[..., :length]
 
 
-prod_over = _reduction("prod_over", np.multiply, _products_of_others)
+prod_over = _reduction("prod_over", np.multiply, _times_others)
+
+
+def _sums_to_the_end(g: Array, axis: int) -> Array:
+    return np.flip(cumsum(np.flip(widened(g) if _is_long(g, (axis,)) else g, axis), axis), axis)
+
 
 cumsum: OpFunction = linear(
     "cumsum_along",
     np.cumsum,
     "x; axis",
-    transpose=lambda g, axis: np.flip(cumsum(np.flip(g, axis), axis), axis),
+    transpose=_sums_to_the_end,
     result=same_shape(AXIS),
     batch=along_axis(0),
     reach="scan",

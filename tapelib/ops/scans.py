@@ -4,6 +4,8 @@ Whatever the ufunc, the tangent obeys a linear recurrence whose coefficients are
 partial derivatives. Solving that takes only products and sums, so zeros need no special care.
 """
 
+import math
+
 import numpy as np
 
 from tapelib.core.op import Array
@@ -12,6 +14,7 @@ from tapelib.ops import shapes
 from tapelib.ops.arithmetic import nonzero
 from tapelib.ops.batching import along_axis, stacking
 from tapelib.ops.declare import constant_valued, general
+from tapelib.ops.precision import widened
 from tapelib.ops.reductions import cumsum
 from tapelib.ops.results.basic import same_shape
 from tapelib.ops.results.matrices import like_first
@@ -21,6 +24,7 @@ from tapelib.ops.table import NONZERO, call
 from tapelib.ops.zero_wins import over, times
 
 EXTREMES = (np.maximum, np.minimum, np.fmax, np.fmin)
+_LOGARITHMS_OF_BASES = {np.logaddexp: 1.0, np.logaddexp2: math.log(2)}
 
 
 def part_along(x: Array, axis: int, *bounds: int | None) -> Array:
@@ -69,6 +73,22 @@ _newcomers = constant_valued(
 )
 
 
+def _weights_of_scores(x: Array, scale: float, axis: int) -> tuple[Array, Array]:
+    """`_partials` for `logaddexp`. Its results will not do: -1e9 + log(3) is -1e9 in float32.
+
+    Each running sum of exponentials is taken relative to the largest score so far.
+    """
+    tops = _scan(shapes.stop_gradient(x), np.maximum, axis)
+
+    def relative(scores: Array, tops: Array) -> Array:
+        return np.exp(scale * np.where(np.isinf(tops) & (scores == tops), 0, scores - tops))
+
+    terms = relative(x, tops)
+    decays = relative(part_along(tops, axis, -1), part_along(tops, axis, 1, None))
+    sums = _solve_recurrence(decays, terms, axis)
+    return decays * part_along(sums, axis, -1) / part_along(sums, axis, 1, None), terms / sums
+
+
 def _partials(x: Array, out: Array, ufunc: np.ufunc, axis: int) -> tuple[Array, Array]:
     """The slopes of each result but the first in the one before it, and of each in its entry."""
     if ufunc in EXTREMES:
@@ -76,6 +96,10 @@ def _partials(x: Array, out: Array, ufunc: np.ufunc, axis: int) -> tuple[Array, 
         shares = _newcomers(np.swapaxes(x, axis, -1), np.swapaxes(out, axis, -1))
         shares = np.swapaxes(shares, axis, -1)
         return 1 - part_along(shares, axis, 1, None), shares
+    # The slope of one result in a distant one may be out of range, although both are in it.
+    x, out = widened(x), widened(out)
+    if ufunc in _LOGARITHMS_OF_BASES:
+        return _weights_of_scores(x, _LOGARITHMS_OF_BASES[ufunc], axis)
     later = part_along(out, axis, 1, None)
     saved = (later, part_along(out, axis, -1), part_along(x, axis, 1, None))
     ones = np.ones(later.shape, later.dtype)
@@ -83,13 +107,13 @@ def _partials(x: Array, out: Array, ufunc: np.ufunc, axis: int) -> tuple[Array, 
     return carried, shapes.concatenate([part_along(ones, axis, 1), taken], axis)
 
 
-def _push(t: Array, x: Array, out: Array, ufunc: np.ufunc, axis: int) -> Array:
-    carried, taken = _partials(x, out, ufunc, axis)
+def _push(t: Array, partials: tuple[Array, Array], axis: int) -> Array:
+    carried, taken = partials
     return _solve_recurrence(carried, times(t, taken), axis)
 
 
-def _pull(g: Array, x: Array, out: Array, ufunc: np.ufunc, axis: int) -> Array:
-    carried, taken = _partials(x, out, ufunc, axis)
+def _pull(g: Array, partials: tuple[Array, Array], axis: int) -> Array:
+    carried, taken = partials
     totals = _solve_recurrence(np.flip(conjugate(carried), axis), np.flip(g, axis), axis)
     return times(np.flip(totals, axis), taken, True)
 
@@ -98,8 +122,8 @@ _scan = general(
     "accumulate",
     lambda x, ufunc, axis: ufunc.accumulate(x, axis),
     "x; ufunc, axis",
-    vjp=_pull,
-    jvp=_push,
+    vjp=lambda g, x, out, ufunc, axis: _pull(g, _partials(x, out, ufunc, axis), axis),
+    jvp=lambda t, x, out, ufunc, axis: _push(t, _partials(x, out, ufunc, axis), axis),
     result=same_shape(BINARY_UFUNC, AXIS),
     batch=along_axis(1),
     reach="scan",
@@ -110,16 +134,21 @@ _scan = general(
     ],
 )
 
+
+def _partials_of_norms(x: Array, out: Array, axis: int) -> tuple[Array, Array]:
+    """The slope of norm k in entry j is `x[j] / out[k]`, whatever the norms in between."""
+    norms = nonzero(out)
+    return over(part_along(norms, axis, -1), part_along(norms, axis, 1, None)), over(x, norms)
+
+
 # Step by step, the norm of (0, 0, 1) would pass through the corner at (0, 0) and lose its
 # curvature there.
 _running_norm = general(
     "running_norm",
     lambda x, axis: np.hypot.accumulate(abs(x), axis),
     "x; axis",
-    vjp=lambda g, x, out, axis: times(
-        np.flip(cumsum(np.flip(over(g, nonzero(out)), axis), axis), axis), x
-    ),
-    jvp=lambda t, x, out, axis: over(cumsum(times(t, x), axis), nonzero(out)),
+    vjp=lambda g, x, out, axis: _pull(g, _partials_of_norms(x, out, axis), axis),
+    jvp=lambda t, x, out, axis: _push(t, _partials_of_norms(x, out, axis), axis),
     result=same_shape(AXIS),
     batch=along_axis(0),
     reach="scan",

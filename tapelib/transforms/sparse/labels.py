@@ -265,4 +265,5 @@ _RULES: dict[Any, Rule] = {
 def _rule_for(op: Op) -> Rule:
     if op.custom:
         return _custom
-    return _RULES.get(op.reach or op.batch) or _RULES.get(type(op.batch), _everything)
+    kinds = (op.reach or op.batch, *type(op.batch).__mro__)
+    return next((_RULES[kind] for kind in kinds if kind in _RULES), _everything)
