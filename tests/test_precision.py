@@ -48,6 +48,9 @@ REPEATS = {
     "take": lambda x, n: np.take(x[:, None], np.arange(2 * n) % 2, 0),
     "pad": lambda x, n: np.pad(x, n - 1, "edge"),
     "cumsum": lambda x, n: np.cumsum(np.pad(x[:, None], ((0, 0), (0, n - 1))), 1),
+    "matrix @ x": lambda x, n: np.ones((n, 2), x.dtype) @ x,
+    "x @ matrix": lambda x, n: x @ np.ones((2, n), x.dtype),
+    "matrix @ column": lambda x, n: np.ones((n, 2), x.dtype) @ x[:, None],
     "written view": broadcast_after_a_write,
 }
 
@@ -77,6 +80,18 @@ def test_values_are_still_summed_as_numpy_sums_them():
 def test_the_shares_of_very_many_ties(shape, way):
     gradient = WAYS[way](lambda x: 1000 * np.sum(np.max(x, 0)))(np.ones(shape, np.float16))
     assert_accurate(gradient, 1000 / shape[0], np.float16)
+
+
+@pytest.mark.parametrize("way", ["reverse", "batched", "traced"])
+@pytest.mark.parametrize("use", [lambda w: w, lambda w: w[0]], ids=["whole", "entry"])
+def test_a_parameter_of_a_long_python_loop(use, way):
+    weight = np.float16(0.1)
+
+    def total(x):
+        w = x * 1
+        return np.sum(np.stack([weight * use(w) for _ in range(600)]))
+
+    assert_accurate(WAYS[way](total)(np.ones(1, np.float16)), 600 * float(weight), np.float16)
 
 
 def by_scan(checkpoints):

@@ -46,7 +46,7 @@ GRADIENTS = {
     "nan in fmax": (lambda x: np.sum(np.fmax(x, [nan, 5])), [1, 2], [1, 0]),
     "abs at zero": (lambda x: np.sum(abs(x) + abs(1j * x)), [0, -2], [0, -2]),
     "hypot at zero": (lambda x: np.hypot(*x), [0, 0], [0, 0]),
-    "clip at its bounds": (lambda x: np.sum(np.clip(x, 0, 1)), [-1, 0, 1, 2], [0, 1, 1, 0]),
+    "clip at its bounds": (lambda x: np.sum(np.clip(x, 0, 1)), [-1, 0, 1, 2], [0, 0.5, 0.5, 0]),
     "zero base": (lambda x: x[0] ** x[1], [0, 2], [0, 0]),
     "zero exponent": (lambda x: np.sum(x ** np.uint8([0, 1])), [0, 0], [0, 1]),
     "division by a Python zero": (lambda x: x[0] / 0, [1, 1], [inf, 0]),

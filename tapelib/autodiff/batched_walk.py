@@ -17,6 +17,7 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.batching import padded
 from tapelib.ops.fitting import fit_cotangent
 from tapelib.ops.matmul import product
+from tapelib.ops.precision import LONGEST_SUM
 from tapelib.ops.rules import Elementwise, conjugate
 
 
@@ -54,7 +55,11 @@ class BatchedWalk(Walk):
         total, part = self.cotangents[tensor_id]._value, share._value
         if not type(total) is type(part) is Batched or total.owner is not part.owner:
             super().accumulate(share, tensor_id)
-        elif tensor_id in self.owned:
+            return
+        if part.dtype in LONGEST_SUM:
+            self.count_share(tensor_id)
+            total = self.cotangents[tensor_id]._value
+        if tensor_id in self.owned:
             total.data += part.data
         else:
             self.cotangents[tensor_id] = total.owner.example(total.data + part.data)

@@ -10,6 +10,7 @@ from tapelib.autodiff import fused
 from tapelib.autodiff.tape import Entry
 from tapelib.autodiff.walk import Walk
 from tapelib.core.keys import LARGE
+from tapelib.ops.precision import LONGEST_SUM
 from tapelib.ops.zero_wins import IN_HASTE
 
 
@@ -17,7 +18,7 @@ class FastWalk(Walk):
     def run(self, entries: list[Entry]) -> None:
         cotangents, special, add = self.cotangents, self.special, self.add
         in_haste = IN_HASTE.get()
-        real = None
+        real, is_narrow = None, False
         keys: Any
         while entries:
             op, steps, keys, saved, out_id, shape, dtype = entry = entries.pop()
@@ -30,7 +31,7 @@ class FastWalk(Walk):
                 continue
 
             if dtype is not real and in_haste and dtype.kind == "f":
-                real = dtype
+                real, is_narrow = dtype, dtype in LONGEST_SUM
             shortcuts: Any = op.shortcuts if dtype is real else None
             for position, pull in steps:
                 key = keys[position]
@@ -48,7 +49,7 @@ class FastWalk(Walk):
                 tensor_id = key.id
                 if tensor_id not in cotangents:
                     cotangents[tensor_id] = share
-                elif len(shape) > 1 or shape > (1024,):
+                elif is_narrow or len(shape) > 1 or shape > (1024,):
                     self.accumulate(share, tensor_id)
                 else:
                     # For so few elements, adding in place would gain nothing.
@@ -58,7 +59,8 @@ class FastWalk(Walk):
         if entry[0].several_outputs or math.prod(entry[5]) < LARGE:
             return False
         entries.append(entry)
-        run = fused.pop_run(entries, self.cotangents, self.source_ids | self.outers.keys())
+        stops = self.source_ids | self.outers.keys() | self.narrow_dtypes.keys()
+        run = fused.pop_run(entries, self.cotangents, stops)
         if not run:
             # The ops before this one may be elementwise again.
             self.special.update(key.id for key in entries.pop()[2] if key is not None)

@@ -19,6 +19,7 @@ from tapelib.ops import shapes
 from tapelib.ops.fitting import fit_cotangent
 from tapelib.ops.indexing import Patch, add_patch
 from tapelib.ops.matmul import OUTERS_AT_ONCE, Outer, sum_of_outers
+from tapelib.ops.precision import LONGEST_SUM, is_long, widened
 
 
 class Walk:
@@ -36,7 +37,10 @@ class Walk:
         self.owned: set[int] = set()
         self.outers: dict[int, tuple[Key, list[Outer]]] = {}
         self.finished: dict[int, Array] = {}
-        # The ids whose cotangents cannot just be popped: sources, and those with outers.
+        # For float16 and float32: how many shares have been added, and the sums that grew long.
+        self.share_counts: dict[int, int] = {}
+        self.narrow_dtypes: dict[int, np.dtype[Any]] = {}
+        # The ids whose cotangents cannot just be popped: sources, widened sums, those with outers.
         self.special = set(self.source_ids)
         # An entry cannot hold its output's key, so its consumers leave it here, when observed.
         self.met: dict[int, Key] = {}
@@ -84,6 +88,9 @@ class Walk:
     def add(self, share: Any, key: Key) -> None:
         """Add one share to a tensor's cotangent."""
         if type(share) is Patch:
+            if key.dtype in LONGEST_SUM and key.id in self.cotangents:
+                # Widening takes a pass over the array, which the patches have to outweigh.
+                self.count_share(key.id, at_least=self.cotangents[key.id].size // 1024)
             earlier = self.cotangents.get(key.id)
             self.cotangents[key.id] = add_patch(share, earlier, key.id in self.owned, key)
             self.owned.add(key.id)
@@ -100,6 +107,8 @@ class Walk:
                 self.cotangents[key.id] = share
 
     def accumulate(self, share: Array, tensor_id: int) -> None:
+        if share.dtype in LONGEST_SUM:
+            self.count_share(tensor_id)
         if self.observed:
             # The sum is new, but not owned: its tangent may be that of one of its terms.
             self.cotangents[tensor_id] = self.cotangents[tensor_id] + share
@@ -109,6 +118,14 @@ class Walk:
         else:
             self.cotangents[tensor_id] = self.cotangents[tensor_id] + share
             self.owned.add(tensor_id)
+
+    def count_share(self, tensor_id: int, at_least: int = 0) -> None:
+        """Widen a cotangent that is about to get one share too many, until it is complete."""
+        count = self.share_counts[tensor_id] = self.share_counts.get(tensor_id, 1) + 1
+        total = self.cotangents[tensor_id]
+        if count >= at_least and is_long(count, total.dtype):
+            self.cotangents[tensor_id], self.narrow_dtypes[tensor_id] = widened(total), total.dtype
+            self.special.add(tensor_id)
 
     def _defer(self, share: Outer, key: Key) -> None:
         if key.id not in self.outers:
@@ -128,6 +145,8 @@ class Walk:
         if tensor_id in self.outers:
             self._add_outers(tensor_id)
         g = self.cotangents.pop(tensor_id, None)
+        if tensor_id in self.narrow_dtypes:
+            g = shapes.cast(g, self.narrow_dtypes.pop(tensor_id))
         if tensor_id in self.source_ids:
             self.owned.discard(tensor_id)
             return self.finished.setdefault(tensor_id, g)

@@ -8,6 +8,8 @@ from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.ops.batching import Batch, in_a_loop
 from tapelib.ops.declare import OpFunction, general
+from tapelib.ops.precision import LONGEST_SUM
+from tapelib.ops.reductions import add_up
 from tapelib.ops.results.matrices import matrix_product
 from tapelib.ops.rules import Formula, conjugate
 from tapelib.ops.shapes import matrix_transpose, reshape, stack
@@ -53,6 +55,27 @@ def sum_of_outers(outers: list[Outer]) -> Array:
     return product(matrix_transpose(lefts), conjugate(rights))
 
 
+def _has_many_blocks(weights: Array) -> bool:
+    """With fewer, the several partial sums that BLAS keeps are accurate enough."""
+    longest = LONGEST_SUM.get(weights.dtype)
+    return longest is not None and weights.ndim == 1 and (weights.shape[0] or 0) > 16 * longest
+
+
+def _weighted_sum_of_rows(weights: Array, rows: Array) -> Array:
+    """`weights @ rows`. BLAS adds row after row, so a long sum in float32 goes by blocks."""
+    if not _has_many_blocks(weights):
+        return product(weights, rows)
+    length = LONGEST_SUM[weights.dtype]
+    count = len(weights) // length
+    whole, rest = slice(count * length), slice(count * length, None)
+    blocks = product(
+        reshape(weights[whole], (count, 1, length)),
+        reshape(rows[whole], (count, length, math.prod(rows.shape[1:]))),
+    )
+    total = add_up(blocks, (0, 1))
+    return reshape(total, rows.shape[1:]) + product(weights[rest], rows[rest])
+
+
 def _left_share(g: Array, y: Array, like: Key) -> Array:
     if y.ndim == 1:
         if g.ndim == 1:
@@ -60,6 +83,8 @@ def _left_share(g: Array, y: Array, like: Key) -> Array:
         return times(_column(g), conjugate(y))
     if len(like.shape) > 1:
         return product(g, adjoint(y))
+    if y.ndim == 2 and _has_many_blocks(g):
+        return _weighted_sum_of_rows(g, adjoint(y))
     return product(conjugate(y), g) if y.ndim == 2 else product(conjugate(y), _column(g))[..., 0]
 
 
@@ -67,11 +92,17 @@ def _right_share(g: Array, x: Array, like: Key) -> Array:
     if len(like.shape) == 1:
         if g.ndim != 1:
             g, x = reshape(g, (g.size,)), _rows(x)
-        return product(g, conjugate(x))
+        return _weighted_sum_of_rows(g, conjugate(x))
     if x.ndim == 1:
         if g.ndim == 1:
             return Outer(conjugate(x), conjugate(g))
         return times(_column(conjugate(x)), g[..., None, :])
+    if (
+        like.shape[1:] == (1,)
+        and None not in g.shape
+        and _has_many_blocks(weights := reshape(g, (g.size,)))
+    ):
+        return _column(_weighted_sum_of_rows(weights, conjugate(_rows(x))))
     if len(like.shape) == 2:
         # One product over all the rows, not a stack of products that is then added up.
         return product(adjoint(_rows(x)), _rows(g))
