@@ -105,10 +105,21 @@ class Tape:
             self.variables.add(value)
 
     def record(self, outer, out, slopes):
+        operands = [x for x, _ in slopes]
         slopes = [(x, slope) for x, slope in slopes if self.tracks(x)]
         if self.on and slopes:
             self.tracked.add(out.identity)
-            self.entries.append((out, slopes))
+            self.entries.append((out, slopes, operands))
+
+    def was_missed_by(self, other):
+        """Whether the other recorder follows an input of one of the ops, but not its output."""
+        automatic = isinstance(other, Tape) and other.automatic
+        variables = {w.identity for w in self.variables if automatic and w.trainable}
+        return getattr(other, "on", True) and any(
+            not other.tracks(out) and (other.tracks(x) or x.identity in variables)
+            for out, _, operands in self.entries
+            for x in operands
+        )
 
     def gradient(self, chain, seeded, sources):
         entries = self.entries.copy()
@@ -117,7 +128,7 @@ class Tape:
         sums = {}
         for target, seed in seeded:
             sums[target.identity] = total(chain, sums.get(target.identity), seed)
-        for out, slopes in reversed(entries):
+        for out, slopes, _ in reversed(entries):
             if out.identity in sums:
                 for x, slope in slopes:
                     share = slope(chain, sums[out.identity])

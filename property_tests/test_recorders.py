@@ -11,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 import tapelib as tl
 from property_tests import recorder_model as model
 from property_tests.budget import share
+from tapelib.core.chain import EMPTY, current
 
 ARRAYS = st.sampled_from([(0.5, -1.25), (1.5, 0.75), (-0.25, 1.0)]).map(np.array)
 # Places count back from the newest value, and wrap around.
@@ -217,12 +218,15 @@ class Recorders(RuleBasedStateMachine):
             with pytest.raises(RuntimeError):
                 tape.real.gradient(*arguments)
             return
+        # What a recorder that came late makes of the pass is for tests/test_latecomers.py.
+        is_seen = not any(map(tape.model.was_missed_by, self.chain))
         expected = tape.model.gradient(
-            self.chain,
+            self.chain if is_seen else [],
             [(target.model, seed.model) for target, seed in zip(targets, seeds, strict=True)],
             [source.model for source in sources],
         )
-        results = list(zip(tape.real.gradient(*arguments), expected, strict=True))
+        actual = (current() if is_seen else EMPTY).run(tape.real.gradient, *arguments)
+        results = list(zip(actual, expected, strict=True))
         for result in results:
             assert_same(*result)
         for result in [result for result in results if result[0] is not None][:2]:

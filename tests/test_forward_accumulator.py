@@ -36,7 +36,7 @@ def test_watching_again_adds():
     assert acc.jvp([before, after]) == [6, 18]
 
 
-def test_reentry_resumes_and_other_threads_are_ignored():
+def test_reentry_resumes_and_other_threads_count():
     x, results = tl.constant(3.0), []
     acc = tl.ForwardAccumulator(x, 1.0)
     with acc:
@@ -47,7 +47,7 @@ def test_reentry_resumes_and_other_threads_are_ignored():
     outside = y * x
     with acc:
         z = y * x
-    assert acc.jvp([z, outside, *results]) == [27, None, None]
+    assert acc.jvp([z, outside, *results]) == [27, None, 6]
 
 
 def test_complex_derivatives_are_not_conjugated():

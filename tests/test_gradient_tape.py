@@ -115,7 +115,7 @@ def test_reset_forgets_and_revives():
     assert tape.gradient(z, x) == 5
 
 
-def test_a_tape_ignores_other_threads():
+def test_another_thread_is_recorded_and_may_convert():
     x, results = tl.constant(2.0), []
     with tl.GradientTape() as tape:
         tape.watch(x)
@@ -123,7 +123,7 @@ def test_a_tape_ignores_other_threads():
         thread.start()
         thread.join()
     assert results[1] == 2
-    assert tape.gradient(results[0], x) is None
+    assert tape.gradient(results[0], x) == 4
 
 
 def test_targets_add_up_with_their_seeds():

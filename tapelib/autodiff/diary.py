@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from tapelib.autodiff.fast_paths import FastTape
 from tapelib.core.frames import Line, user_line
 from tapelib.core.keys import Key, new_id
+from tapelib.core.variable import Variable
 
 MOST_WATCHES = 256
 # Of each kind, so that a loop full of `.item()` neither pays for long nor hides a stop_gradient.
@@ -62,6 +63,11 @@ class TapeWithDiary(FastTape):
     def __init__(self, watch_accessed_variables: bool) -> None:
         super().__init__(watch_accessed_variables)
         self.diary = Diary()
+
+    def read_elsewhere(self, variable: Variable) -> None:
+        # It is not listed among the watched variables: that thread may have nothing to do with us.
+        if variable.trainable and self.watch_accessed_variables:
+            self.watch(variable._key)
 
     def note_watch(self, key: Key) -> None:
         # Only the first watch counts, also once the tape is consumed and tracks nothing.

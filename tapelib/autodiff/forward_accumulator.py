@@ -16,6 +16,7 @@ from tapelib.autodiff.arguments import (
 )
 from tapelib.autodiff.batched_accumulator import BatchedAccumulator
 from tapelib.autodiff.fast_paths import FastAccumulator
+from tapelib.core.absent import gaps_in, refuse_gap
 from tapelib.core.chain import CURRENT, current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.keys import Key
@@ -51,13 +52,18 @@ class ForwardAccumulator:
         self.watch(primals, tangents)
 
     def __enter__(self) -> Self:
-        self._accumulator.enter()
+        self._accumulator.enter_for_user()
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._accumulator.exit()
+        try:
+            self._accumulator.exit()
+        except BaseException:
+            # Ctrl-C may have cut it short.
+            self._accumulator.exit()
+            raise
         surface_refusal(error)
 
     def watch(self, primals: Nest, tangents: Nest) -> None:
@@ -101,7 +107,10 @@ class ForwardAccumulator:
         # In a forward rule, the accumulator's own tangents are batched.
         for leaf in leaves if self._accumulator.states == [IDLE] else ():
             refuse_if_batched_inside(leaf, self._accumulator)
-        tangents = [self._accumulator.tangent(present_key(leaf)) for leaf in leaves]
+        keys = list(map(present_key, leaves))
+        for gap in gaps_in(self._accumulator, keys):
+            refuse_gap(gap)
+        tangents = list(map(self._accumulator.tangent, keys))
         return nest.rebuild(outputs, map(fill, tangents, map(self._like_tangent, leaves)))
 
     def should_record(self, inputs: Nest) -> bool:

@@ -20,9 +20,11 @@ from tapelib.autodiff.arguments import (
 from tapelib.autodiff.backward import backward
 from tapelib.autodiff.diary import Diary, TapeWithDiary
 from tapelib.autodiff.jacobians import jacobians, refuse_to_mix_components
+from tapelib.autodiff.latecomers import Backdrop
 from tapelib.autodiff.op_tape import OpTape, OpTapeEntry
-from tapelib.autodiff.tape import Entry
-from tapelib.core.chain import EMPTY
+from tapelib.autodiff.tape import Entry, leading_from
+from tapelib.core.absent import gaps_in, refuse_gap
+from tapelib.core.chain import EMPTY, current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.keys import Key, new_id
 from tapelib.core.operands import as_tensor, is_inexact
@@ -40,7 +42,8 @@ class GradientTape:
 
     One call of `gradient`, `jacobian` or `batch_jacobian` consumes the tape, unless it is
     `persistent`. Trainable variables are watched when read, unless `watch_accessed_variables` is
-    off. A tape sees only the thread that entered it.
+    off. What another thread computes from a tracked tensor is recorded too, or else a derivative
+    that needs it raises.
 
     >>> x = tl.constant([1.0, 2.0])
     >>> with tl.GradientTape() as tape:
@@ -58,15 +61,20 @@ class GradientTape:
 
     def __enter__(self) -> Self:
         self._refuse_if_consumed()
-        self._tape.enter()
         self._tape.was_entered = True
-        self._update_recording()
+        self._tape.enter_for_user()
+        self._tape.recording = not self._pauses
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._tape.exit()
+        try:
+            self._tape.exit()
+        except BaseException:
+            # Ctrl-C may have cut it short.
+            self._tape.exit()
+            raise
         surface_refusal(error)
 
     def _update_recording(self) -> None:
@@ -149,6 +157,7 @@ class GradientTape:
         """Forget everything that was recorded or watched. A consumed tape works again."""
         self._tape.clear()
         self._tape.variables.clear()
+        vars(self._tape).pop("gaps", None)
         self._tape.diary = Diary(reset_at=new_id())
         self._consumed = False
         self._update_recording()
@@ -237,9 +246,13 @@ class GradientTape:
         seeds = seeds_for(outputs, given, "output_gradients")
         target_keys = list(map(_target_key, outputs))
         source_keys = list(map(self._source_key, inputs))
-        pairs = [pair for pair in zip(target_keys, seeds, strict=True) if is_inexact(pair[0])]
-        entries = self._entries(target_keys, source_keys)
-        gradients = backward(entries, pairs, source_keys, build_default_zeros_grads)
+        backdrop = Backdrop(target_keys)
+        entries = self._entries(target_keys, source_keys, backdrop)
+        seeded = zip(map(backdrop.key, target_keys), seeds, strict=True)
+        pairs = [pair for pair in seeded if is_inexact(pair[0])]
+        wanted = list(map(backdrop.key, source_keys))
+        found = backward(entries, pairs, wanted, build_default_zeros_grads)
+        gradients = list(map(backdrop.marked, found))
         self._tape.note_results(target_keys, source_keys, gradients)
         return gradients
 
@@ -298,8 +311,13 @@ class GradientTape:
         refuse_to_mix_components(targets, sources, "reverse")
         target_keys = list(map(_target_key, targets))
         source_keys = list(map(self._source_key, sources))
-        entries = self._entries(target_keys, source_keys)
-        rows = [jacobians(entries, [target], source_keys, batch_axes)[0] for target in target_keys]
+        backdrop = Backdrop(target_keys)
+        entries = self._entries(target_keys, source_keys, backdrop)
+        wanted = list(map(backdrop.key, source_keys))
+        rows = [
+            list(map(backdrop.marked, jacobians(entries, [target], wanted, batch_axes)[0]))
+            for target in map(backdrop.key, target_keys)
+        ]
         for target, row in zip(target_keys, rows, strict=True):
             self._tape.note_results([target], source_keys, row)
         return [
@@ -326,15 +344,37 @@ class GradientTape:
             )
         return pinned or present_key(source)
 
-    def _entries(self, targets: list[Key], sources: list[Key | None]) -> list[Entry]:
-        target_ids = [key.id for key in targets]
-        source_ids = {key.id for key in sources if key is not None}
-        self._tape.diary.silent_rules = {}
-        if self._persistent:
-            return self._tape.entries_between(target_ids, source_ids)
-        self._consumed = True
-        self._update_recording()
-        return self._tape.take_entries(target_ids, source_ids)
+    def _entries(
+        self, targets: list[Key], sources: list[Key | None], backdrop: Backdrop
+    ) -> list[Entry]:
+        tape, source_ids = self._tape, {key.id for key in sources if key is not None}
+        for gap in gaps_in(tape, targets):
+            origins = list(gap.origins)
+            if any(key.id in source_ids for key in origins) or tape.entries_between(
+                [key.id for key in origins], source_ids
+            ):
+                refuse_gap(gap)
+        tape.diary.silent_rules = {}
+        if not self._persistent:
+            self._consumed = True
+            self._update_recording()
+        recorders = [recorder for recorder in current().active_recorders() if recorder.observes]
+        if recorders and recorders != [tape]:
+            entries = tape.entries_behind([key.id for key in targets])
+            # The rules read these variables again.
+            used = {key.id for entry in entries for key in entry[2] if key is not None}
+            for key_id in sorted(used.intersection(tape.variables)):
+                tape.variables[key_id]._read()
+            entries = backdrop.catch_up(entries, targets, recorders)
+            entries = leading_from({backdrop.key(key).id for key in sources if key}, entries)
+        elif self._persistent or not tape.watched_ids.issubset(source_ids):
+            entries = tape.entries_between([key.id for key in targets], source_ids)
+        else:
+            # Every entry leads to a watched tensor, so the usual request needs no search.
+            entries = tape.entries()
+        if not self._persistent:
+            tape.clear()
+        return entries
 
 
 def _targets_in(target: Nest) -> list[Tensor]:

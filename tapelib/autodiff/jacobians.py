@@ -10,6 +10,7 @@ import numpy as np
 from tapelib.autodiff.backward import backward
 from tapelib.autodiff.batcher import Batcher
 from tapelib.autodiff.diagonals import rows_of_diagonal, without_elementwise_end
+from tapelib.autodiff.latecomers import Backdrop
 from tapelib.autodiff.tape import Entry
 from tapelib.core.chain import current
 from tapelib.core.keys import Key, Shape
@@ -104,6 +105,13 @@ def jacobians(
     Each row serves all positions along the first `batch_axes` axes at once, which is right only
     if those positions are independent.
     """
+    marked = Backdrop(targets).marked
+    return [list(map(marked, row)) for row in _blocks(entries, targets, sources, batch_axes)]
+
+
+def _blocks(
+    entries: list[Entry], targets: Sequence[Key], sources: Sequence[Key | None], batch_axes: int
+) -> list[list[Tensor | None]]:
     if len(targets) == 1 and not targets[0].shape and targets[0].dtype.kind == "f":
         return [backward(list(entries), [(targets[0], wrap(targets[0].dtype.type(1)))], sources)]
     sizes = [size_of(target.shape[batch_axes:]) for target in targets]

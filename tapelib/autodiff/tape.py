@@ -114,6 +114,7 @@ class Tape(Recorder):
     def clear(self) -> None:
         # An equal tuple but a new one, so that no old key passes for tracked on the fast path.
         self.alone = (*self.alone,)
+        super().clear()
         self.tensor_tape.clear()
         self.op_tape.clear()
         self.watched_ids.clear()
@@ -133,10 +134,11 @@ class Tape(Recorder):
         return entries
 
     def entries_between(self, targets: Iterable[int], sources: Collection[int]) -> list[Entry]:
-        """The entries on some path from a source to a target, oldest first.
+        """The entries on some path from a source to a target, oldest first."""
+        return leading_from(sources, self.entries_behind(targets))
 
-        Each keeps only the steps that lead to a source.
-        """
+    def entries_behind(self, targets: Iterable[int]) -> list[Entry]:
+        """The entries that the targets were computed by, oldest first."""
         upstream: dict[int, Entry] = {}
         pending = list(targets)
         while pending:
@@ -145,14 +147,17 @@ class Tape(Recorder):
                 entry = upstream[op_id] = self.op_tape[op_id]
                 keys: Any = entry[2]
                 pending += [keys[position].id for position, _ in entry[1]]
+        return [upstream[op_id] for op_id in sorted(upstream)]
 
-        entries = []
-        downstream = set(sources)
-        for op_id in sorted(upstream):
-            entry = upstream[op_id]
-            keys = entry[2]
-            steps = tuple([step for step in entry[1] if keys[step[0]].id in downstream])
-            if steps:
-                downstream.update(output_ids(entry))
-                entries.append(entry if steps == entry[1] else (entry[0], steps, *entry[2:]))
-        return entries
+
+def leading_from(sources: Collection[int], entries: list[Entry]) -> list[Entry]:
+    """Those of the entries that depend on a source, each with only the steps that lead to one."""
+    kept = []
+    downstream = set(sources)
+    for entry in entries:
+        keys: Any = entry[2]
+        steps = tuple([step for step in entry[1] if keys[step[0]].id in downstream])
+        if steps:
+            downstream.update(output_ids(entry))
+            kept.append(entry if steps == entry[1] else (entry[0], steps, *entry[2:]))
+    return kept

@@ -12,6 +12,7 @@ task has its own.
 from __future__ import annotations
 
 import math
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -21,10 +22,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from tapelib import forking
+from tapelib.core.contexts import context_variable
 from tapelib.core.keys import LARGE, Key, Keys, Shape, SiblingKey, Watchers, lineage, new_id
 from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import OPERATIONS
+from tapelib.core.placement import SCOPE
 from tapelib.errors import InvalidValueError, StateError
+from tapelib.weak import emptier, remover
 
 if TYPE_CHECKING:
     from tapelib.core.op import Op, Params, Values
@@ -98,12 +102,19 @@ class Monitor(Handler):
 
 
 class Recorder(Handler):
+    # Each recorder has a finalizer of its own; see `tapelib.weak`.
+    __slots__ = ("__del__",)
+    __del__: Callable[[], object]
     # Several threads may start to watch one value at the same moment.
     _watching = forking.new_lock()
     # False for one that only raises errors, and so need not see the ops of derivative rules.
     observes = True
     # True if it looks into what it records, so that a traced function must not be a single op.
     needs_each_op = False
+    # For a tape or an accumulator that the user holds: the thread that last entered it, and who
+    # follows the values that it has missed. See `tapelib.core.absent`.
+    thread: int | None = None
+    gaps: Any = None
 
     def __init__(self) -> None:
         self.recording = False
@@ -117,6 +128,21 @@ class Recorder(Handler):
         # The interceptors that were outside it, whose values it may hold.
         self.within: tuple[Interceptor, ...] = ()
         self.alone: Watchers = (weakref.ref(self),)
+        # A note on each value that it knows, under a weak reference to the value's key.
+        self.notes: dict[weakref.ref[Key], Any] = {}
+        self.drop_note = remover(self.notes)
+        self.__del__ = emptier(self.notes)
+
+    def file(self, key: Key, note: Any) -> None:
+        """Keep a note for as long as anybody can use the value."""
+        lasting = key.member if type(key) is SiblingKey else key
+        self.notes[weakref.ref(lasting, self.drop_note)] = note
+
+    def note_on(self, key: Key | None) -> Any:
+        return None if key is None else self.notes.get(weakref.ref(key))
+
+    def clear(self) -> None:
+        emptier(self.notes)()
 
     def enter(self) -> None:
         if self.entered:
@@ -124,27 +150,69 @@ class Recorder(Handler):
                 "This recorder is already entered. Leave its `with` block before entering it "
                 "again, or create a second one."
             )
-        self.entered = self.recording = True
         self.entry_number = new_id()
         # An asyncio task inherits its parent's chain, and may find an exited recorder still in it.
         chain = current()
         self.within = chain.interceptors() if chain.interceptor else ()
-        CURRENT.set((chain.without(self) if chain.handlers else chain).extended([self]))
+        try:
+            self.entered = self.recording = True
+            CURRENT.set((chain.without(self) if chain.handlers else chain).extended([self]))
+            if self.confined:
+                RUNNING.set((*RUNNING.get(), self))
+                if self.thread is not None:
+                    OPEN[self.alone[0]] = None
+        except BaseException:
+            # After Ctrl-C at this point, nobody else would call it.
+            self.exit()
+            raise
+
+    def enter_for_user(self) -> None:
+        """Enter it as a `with` block does, in which other threads may use its values."""
+        if not self.entered:
+            self.thread, self.confined = threading.get_ident(), True
+        self.enter()
 
     def exit(self) -> None:
-        """Leave the current chain. Recorders may do so in any order."""
+        """Leave the current chain. Recorders may do so in any order, and more than once."""
         self.entered = self.recording = False
         CURRENT.set(current().without(self))
+        if self.confined:
+            RUNNING.set(tuple([other for other in RUNNING.get() if other is not self]))
+            OPEN.pop(self.alone[0], None)
 
-    def check_use(self) -> None:
-        """Refuse to go on if this recorder serves a transform that is running elsewhere."""
-        if self not in RUNNING.get():
-            raise StateError(
-                "A tensor that is being differentiated was used from another thread, where its "
-                "ops would go unrecorded and the derivative would be wrong. Do this work in the "
-                "calling thread, or hand each task the caller's context: "
-                "pool.submit(contextvars.copy_context().run, task, *args)."
-            )
+    def around(self, function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
+        """Call `function` while this recorder is entered."""
+        self.enter()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            try:
+                self.exit()
+            except BaseException:
+                # Ctrl-C may have cut it short.
+                self.exit()
+                raise
+
+    def is_away(self) -> bool:
+        """For one that the user holds: whether it belongs to another thread or task."""
+        if self.entered:
+            return self not in RUNNING.get()
+        # The thread of a device works for whoever started it.
+        is_device = getattr(SCOPE.get(), "member", None) is not None
+        return self.thread not in (None, threading.get_ident()) and not is_device
+
+    def check_use(self) -> bool:
+        """Whether it would miss an op on one of its values. A transform's recorder raises then."""
+        if self.entered and self in RUNNING.get():
+            return False
+        if self.thread is not None or not self.entered:
+            return self.is_away()
+        raise StateError(
+            "A tensor that is being differentiated was used from another thread, where its "
+            "ops would go unrecorded and the derivative would be wrong. Do this work in the "
+            "calling thread, or hand each task the caller's context: "
+            "pool.submit(contextvars.copy_context().run, task, *args)."
+        )
 
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
@@ -153,11 +221,13 @@ class Recorder(Handler):
         raise NotImplementedError
 
     def tracks(self, key: Key) -> bool:
-        raise NotImplementedError
+        return weakref.ref(key) in self.notes
 
     def forget(self, tensor_id: int) -> None:
         """Drop what is known of a value that nobody can use again. May run on any thread."""
-        raise NotImplementedError
+
+    def read_elsewhere(self, variable: Variable) -> None:
+        """Hear that a thread with no recorder of its own is reading a variable."""
 
     def note_cut(self, key: Key, how: str, rule: str = "") -> None:
         """Hear that a value's derivative was dropped on purpose, by the custom `rule` if given."""
@@ -266,15 +336,16 @@ class Chain:
 
     def run(self, function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
         """Call `function` with this as the current chain."""
-        token = CURRENT.set(self)
+        before = current()
         try:
+            CURRENT.set(self)
             return function(*args, **kwargs)
         finally:
-            CURRENT.reset(token)
+            CURRENT.set(before)
 
 
 EMPTY = Chain()
-CURRENT: ContextVar[Chain] = ContextVar("tapelib.chain", default=EMPTY)
+CURRENT: ContextVar[Chain] = context_variable("tapelib.chain", EMPTY)
 current = CURRENT.get
 
 
@@ -312,16 +383,21 @@ def hushed() -> AbstractContextManager[Any]:
     return nullcontext() if current().monitor is None else np.errstate(all="ignore")
 
 
-# The recorders of the transforms whose functions are running in this context. Unlike the chain,
-# this is not cut short while a tangent rule runs.
-RUNNING: ContextVar[tuple[Recorder, ...]] = ContextVar("tapelib.running", default=())
+# The recorders of the transforms and `with` blocks that are running in this context. Unlike the
+# chain, this is not cut short while a tangent rule runs.
+RUNNING: ContextVar[tuple[Recorder, ...]] = context_variable("tapelib.running", ())
+# Those of the `with` blocks in all threads, oldest first.
+OPEN: dict[weakref.ref[Recorder], None] = {}
 
 
-def check_confinement(keys: Keys) -> None:
-    """Raise if a recorder that must see every use of these values would miss this one."""
+def check_confinement(keys: Keys) -> bool:
+    """Whether a recorder that must see every use of these values would miss this one."""
+    is_missed = False
     for key in keys:
-        if key is not None:
+        while key is not None:
             for watcher in key.watchers:
                 recorder = watcher()
-                if recorder is not None and recorder.confined:
-                    recorder.check_use()
+                if recorder is not None and recorder.confined and recorder.check_use():
+                    is_missed = True
+            key = key.behind
+    return is_missed

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 
 from tapelib.core.chain import Recorder, check_confinement, current
+from tapelib.core.contexts import context_variable
 from tapelib.core.keys import Key, lineage
 from tapelib.errors import ConversionError, TapelibError
 
@@ -44,7 +45,7 @@ TO_NEW_VARIABLE = (
 )
 
 # The recorders that were active when the user's rule that is now running was called.
-DIFFERENTIATING_RULE: ContextVar[Sequence[Recorder]] = ContextVar("tapelib.rule", default=())
+DIFFERENTIATING_RULE: ContextVar[Sequence[Recorder]] = context_variable("tapelib.rule", ())
 
 
 class NoSharing(TapelibError, BufferError):

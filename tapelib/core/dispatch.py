@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.core.absent import joined, run_joined
 from tapelib.core.chain import TRACES, Chain, check_confinement, current, notice
 from tapelib.core.keys import BORROWED, Key, Keys
 from tapelib.core.op import Array, Op, Params, Values
@@ -70,8 +71,8 @@ def dispatch(
             return RUNTIME[0].place_and_dispatch(chain, op, keys, values, params)
         kernel = op.kernel
     recorded = op.differentiable and any(keys)
-    if recorded:
-        check_confinement(keys)
+    if recorded and check_confinement(keys) and (wider := joined(chain, keys)):
+        return run_joined(wider, dispatch, wider, op, keys, values, params, True, kernel)
     out: Any
     if chain.interceptor is not None:
         assert chain.beyond is not None

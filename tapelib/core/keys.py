@@ -28,7 +28,7 @@ new_id = itertools.count().__next__
 
 
 class Key:
-    __slots__ = ("dtype", "id", "place", "shape", "watchers")
+    __slots__ = ("__weakref__", "dtype", "id", "place", "shape", "watchers")
     # Left unset unless the value is on a device; see `tapelib.core.placement`.
     place: Any
     behind: Key | None = None
@@ -88,6 +88,12 @@ class SiblingKey(Key):
     @watchers.setter
     def watchers(self, watchers: Watchers) -> None:
         self.member.watchers = watchers
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Key) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.member)
 
     def __del__(self) -> None:
         """The family's own keys tell the watchers, once the last sibling has let go of them."""

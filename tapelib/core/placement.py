@@ -4,6 +4,7 @@ import threading
 from contextvars import ContextVar
 from typing import Any
 
+from tapelib.core.contexts import context_variable
 from tapelib.core.keys import Key
 from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import load
@@ -15,7 +16,7 @@ CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 RUNTIME: list[Any] = []
 
 # Where and how this thread's ops are to run, or None if it has not said.
-SCOPE: ContextVar[Any] = ContextVar("tapelib.scope", default=None)
+SCOPE: ContextVar[Any] = context_variable("tapelib.scope", None)
 
 
 def runtime() -> Any:

@@ -1,16 +1,17 @@
 """Saving a plain array, which its owner may change before the backward pass reads it."""
 
-import weakref
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tapelib.weak import WeakValues
+
 # Up to this size a new copy is quicker than a comparison, and costs little memory.
 _SMALL_BYTES = 8192
 
 # The latest snapshot of each large array, for as long as some tape holds it.
-_latest: weakref.WeakValueDictionary[Any, NDArray[Any]] = weakref.WeakValueDictionary()
+_latest: WeakValues[Any, NDArray[Any]] = WeakValues()
 
 
 def snapshot(array: NDArray[Any]) -> NDArray[Any]:

@@ -8,7 +8,8 @@ import numpy as np
 
 from tapelib import forking
 from tapelib.core import conversions
-from tapelib.core.chain import current, hushed, notice
+from tapelib.core.absent import guests_for
+from tapelib.core.chain import OPEN, current, hushed, notice
 from tapelib.core.keys import Key
 from tapelib.core.opaque import Opaque
 from tapelib.core.operands import as_operand, describe
@@ -47,8 +48,12 @@ class Variable(Tensor):
 
     def _read(self) -> Tensor:
         snapshot = wrap(self._value, self._key)
-        for handler in current().handlers:
+        chain = current()
+        for handler in chain.handlers:
             snapshot = handler.read_variable(self, snapshot)
+        if OPEN and not chain.recorders:
+            for guest in guests_for(chain):
+                guest.read_elsewhere(self)
         return snapshot
 
     def assign(self, value: Any) -> Self:

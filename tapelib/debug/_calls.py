@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.chain import Interceptor, Monitor
+from tapelib.core.contexts import context_variable, run_with
 from tapelib.core.frames import Line
 from tapelib.core.op import Op
 from tapelib.debug._flaws import CONCRETE, Flaw, flaw_in
@@ -111,14 +112,10 @@ class Stretch:
         self.running: list[Interceptor | None] = []
 
 
-STRETCH: ContextVar[Stretch | None] = ContextVar("tapelib.debug.stretch", default=None)
+STRETCH: ContextVar[Stretch | None] = context_variable("tapelib.debug.stretch", None)
 
 
 def run_in(stretch: Stretch | None, function: Any, *args: Any) -> Any:
-    token = STRETCH.set(stretch)
-    try:
-        # NumPy's warning would come before the error, and in its place if warnings are errors.
-        with np.errstate(all="ignore"):
-            return function(*args)
-    finally:
-        STRETCH.reset(token)
+    # NumPy's warning would come before the error, and in its place if warnings are errors.
+    with np.errstate(all="ignore"):
+        return run_with(STRETCH, stretch, function, *args)

@@ -209,7 +209,7 @@ class _Inquiry:
         return (
             "The source is a Variable that was never read while this tape was recording. The "
             "target does not use it, or used it outside the `with` block, under stop_recording() "
-            "or in another thread."
+            "or in another thread with a recorder of its own."
         )
 
     def _unconnected(self, key: Key) -> str:
@@ -260,7 +260,7 @@ class _Inquiry:
         if self.diary.reset_at is not None:
             suspects.append("The tape was reset, and forgot the ops before that.")
 
-        unseen = ["A step ran outside the `with` block, or in another thread."]
+        unseen = ["A step ran outside the `with` block."]
         if watch and not watch.earlier_ops:
             unseen.append(
                 "The source was watched late, after the target's computation had used it."

@@ -11,6 +11,7 @@ import numpy as np
 
 from tapelib import nest
 from tapelib.autodiff.fast_paths import QUIET
+from tapelib.core.absent import guests_for, joined, run_joined
 from tapelib.core.chain import check_confinement, current
 from tapelib.core.dot import Dot
 from tapelib.core.op import Array
@@ -170,10 +171,16 @@ class Graph:
         values = []
         for array in arrays:
             if isinstance(array, Tensor):
-                array, plain = _value_of(array), False
+                array, plain = array._peek(), False
             values.append(array)
         for tensor in captured:
-            values.append(_value_of(tensor))
+            values.append(tensor._peek())
+        if captured or not plain:
+            keys = [x._key for x in (*arrays, *captured) if isinstance(x, Tensor)]
+            # A mark needs a Tensor, and is not reason enough to give one for plain arguments.
+            is_wanted = check_confinement(keys) and (not plain or guests_for(current()))
+            if is_wanted and (wider := joined(current(), keys)):
+                return run_joined(wider, self._observed, arrays, prefix, device)
         results = QUIET.copy().run(self._program, *values)
         return results if plain else list(map(wrap, results))
 
@@ -236,12 +243,6 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes>"
-
-
-def _value_of(tensor: Tensor) -> Array:
-    if tensor._key is not None:
-        check_confinement((tensor._key,))
-    return tensor._peek()
 
 
 def _filler(template: Nest, start: int = 0) -> Any:

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any, Literal
 
 import numpy as np
 
 from tapelib import nest
 from tapelib.core.chain import current
+from tapelib.core.contexts import context_variable, run_with
 from tapelib.core.keys import lineage
 from tapelib.core.opaque import Opaque
 from tapelib.core.tensor import Tensor
@@ -23,7 +23,7 @@ from tapelib.transforms.calling import like
 Combine = Callable[[list[Tensor]], Tensor]
 
 # True in the rule of an op that ran on a component.
-_IN_A_COMPONENTS_RULE = ContextVar("tapelib.in_a_components_rule", default=False)
+_IN_A_COMPONENTS_RULE = context_variable("tapelib.in_a_components_rule", False)
 
 
 def total_of(parts: Sequence[Tensor]) -> Tensor:
@@ -103,14 +103,7 @@ def _of_leaf(name: str, combine: Combine, x: Tensor) -> Tensor:
 
 def refusing_collectives(rule: Callable[..., Any]) -> Callable[..., Any]:
     """A user's rule, in which a collective will not take this component for the only one."""
-
-    def guarded(*args: Any) -> Any:
-        token = _IN_A_COMPONENTS_RULE.set(True)
-        try:
-            return rule(*args)
-        finally:
-            _IN_A_COMPONENTS_RULE.reset(token)
-
+    guarded = functools.partial(run_with, _IN_A_COMPONENTS_RULE, True, rule)
     return rule if current_scope().member is None else guarded
 
 

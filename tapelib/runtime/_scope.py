@@ -8,6 +8,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from tapelib.core.chain import CURRENT, Handler, current
+from tapelib.core.contexts import context_variable, run_with
 from tapelib.core.placement import SCOPE, runtime
 from tapelib.errors import StateError
 
@@ -39,11 +40,7 @@ class Scope(NamedTuple):
         return not (self.executor or self.device or self.cancellation or self.lanes)
 
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
-        token = SCOPE.set(self)
-        try:
-            return function(*args)
-        finally:
-            SCOPE.reset(token)
+        return run_with(SCOPE, self, function, *args)
 
 
 # That of the default context, and then of each that is entered. A thread starts with the last.
@@ -59,8 +56,8 @@ class NoShortCuts(Handler):
 
 
 # For each block that is open in this thread: who opened it, the scope outside, and its handler.
-_OPEN: contextvars.ContextVar[tuple[tuple[Any, Scope | None, Handler], ...]] = (
-    contextvars.ContextVar("tapelib.open_scopes", default=())
+_OPEN: contextvars.ContextVar[tuple[tuple[Any, Scope | None, Handler], ...]] = context_variable(
+    "tapelib.open_scopes", ()
 )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tapelib import nest
 from tapelib.autodiff.body_scope import refuse_captured
-from tapelib.core.chain import RUNNING, Recorder, check_confinement, current
+from tapelib.core.chain import Recorder, check_confinement, current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
@@ -110,13 +110,9 @@ class Inputs:
     def call(self, f: Callable[[Nest], Any], recorder: Recorder) -> Any:
         """`f` of the inputs, while `recorder` records. It may write to the tensors it gets."""
         arguments = arrange(self.primals, map(wrap, self.values, self.keys))
-        token = RUNNING.set((*RUNNING.get(), recorder))
         recorder.confined = True
-        recorder.enter()
         try:
-            returned = f(arguments)
-            check_confinement([y._key for y in nest.leaves(returned) if isinstance(y, Tensor)])
-            return returned
+            return recorder.around(_call, f, arguments)
         except ValueError as error:
             surface_refusal(error)
             raise
@@ -127,10 +123,12 @@ class Inputs:
                     "scalars. To pass an array, convert it first: np.array(values, dtype=float)."
                 )
             raise
-        finally:
-            recorder.exit()
-            recorder.confined = False
-            RUNNING.reset(token)
+
+
+def _call(f: Callable[[Nest], Any], arguments: Nest) -> Any:
+    returned = f(arguments)
+    check_confinement([y._key for y in nest.leaves(returned) if isinstance(y, Tensor)])
+    return returned
 
 
 class _NumPyHooks:

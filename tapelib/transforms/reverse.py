@@ -10,11 +10,13 @@ from tapelib.autodiff.arguments import seeds_for
 from tapelib.autodiff.backward import backward
 from tapelib.autodiff.fast_paths import FastTape
 from tapelib.autodiff.jacobians import zeros_like
-from tapelib.autodiff.tape import Entry
+from tapelib.autodiff.latecomers import Backdrop, copy_entry
+from tapelib.autodiff.tape import Entry, leading_from
 from tapelib.core.chain import current
 from tapelib.core.keys import Key
 from tapelib.core.operands import describe, is_inexact
 from tapelib.core.signatures import Arguments, ByFirst
+from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.wrappers import wraps
 from tapelib.errors import InvalidTypeError
@@ -82,7 +84,11 @@ def value_and_grad(
         # With the tape gone, the keys have nobody to tell as the walk lets go of them.
         del tape
         plain = inputs.plain
-        gradients = export_gradients(_gradients(entries, seeds, inputs.keys), plain)
+        gradients = _gradients(entries, seeds, inputs.keys)
+        if plain:
+            gradients = export_gradients(gradients, plain)
+        else:
+            gradients = list(map(Backdrop([key for key, _ in seeds]).marked, gradients))
         gradient = nest.rebuild(call.primals, gradients)
         if has_aux:
             aux = like(aux, [export(leaf, plain) for leaf in nest.leaves(aux)])
@@ -161,6 +167,9 @@ def vjp(f: Callable[..., Any], *primals: Nest) -> tuple[Any, Callable[[Nest], tu
     # Both nests are copied now, since their owners may change them before the pullback runs.
     output_nest, source_nest = like(returned, outputs), nest.rebuild(primals, sources)
     plain_primals = holds_no_tensor(primals)
+    # For a recorder that begins to follow the primals only when the pullback is called.
+    pairs = zip(nest.leaves(primals), sources, strict=True)
+    copies = [copy_entry(ensure_key(x), key) for x, key in pairs if isinstance(x, Tensor)]
 
     def pullback(cotangent: Nest) -> tuple[Any, ...]:
         given = nest.leaves_like(output_nest, cotangent, "The cotangent", "the function's output")
@@ -172,7 +181,15 @@ def vjp(f: Callable[..., Any], *primals: Nest) -> tuple[Any, Callable[[Nest], tu
             if output._key is not None and is_inexact(output)
         ]
         plain = plain_primals and holds_no_tensor(cotangent) and not current().observed()
-        gradients = _gradients(list(entries), seeds, sources)
-        return nest.rebuild(source_nest, export_gradients(gradients, plain))
+        targets = [key for key, _ in seeds]
+        backdrop, walked = Backdrop(targets), list(entries)
+        if recorders := current().active_recorders():
+            walked = backdrop.catch_up([*copies, *entries], targets, recorders)
+            walked = leading_from({backdrop.key(key).id for key in sources}, walked)
+        seeds = [(backdrop.key(key), seed) for key, seed in seeds]
+        gradients = _gradients(walked, seeds, list(map(backdrop.key, sources)))
+        return nest.rebuild(
+            source_nest, export_gradients(list(map(backdrop.marked, gradients)), plain)
+        )
 
     return like(returned, [export(y, inputs.plain) for y in outputs_from(outputs)]), pullback
