@@ -11,7 +11,9 @@ from tests.devices import LONG
 
 @contextlib.contextmanager
 def local_cluster(workers=2, **options):
-    options = {"threads_per_worker": 1, "silence_logs": logging.CRITICAL, **options}
+    # A worker that is a thread counts all the tests' memory as its own, and might pause for good.
+    options = {"threads_per_worker": 1, "memory_limit": 0, **options}
+    options["silence_logs"] = logging.CRITICAL
     place = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_port": 0}
     with (
         LocalCluster(n_workers=workers, **place, **options) as cluster,

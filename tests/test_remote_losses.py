@@ -2,7 +2,9 @@
 
 import os
 import signal
+import threading
 import time
+import warnings
 
 import dask
 import dask.array as da
@@ -14,7 +16,7 @@ from property_tests.op_cases import IS_DEEP
 from tapelib import runtime
 from tapelib.errors import DeviceLostError, StateError
 from tests.cluster import eventually, local_cluster, on_workers
-from tests.devices import InThread
+from tests.devices import LONG, InThread
 from tests.numerical import assert_close
 
 X = np.random.default_rng(0).uniform(size=60_000)
@@ -71,6 +73,48 @@ def test_a_worker_killed_in_mid_gradient_gives_the_right_result_or_names_the_dev
                 assert devices[victim] in str(error)
                 assert not is_recomputable
             assert_close(step(0.9, data), expected, 1e-9)
+
+
+def test_work_waits_for_a_worker_that_comes_after_the_last_has_gone():
+    def stranded(dask_scheduler):
+        return len(dask_scheduler.unrunnable)
+
+    patient = dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"})
+    with (
+        patient,
+        local_cluster(1, processes=False, protocol="tcp://") as client,
+        runtime.Context(),
+        runtime.CancellationManager() as manager,
+    ):
+        [device] = runtime.connect(client)
+        step = tl.grad(runtime.data_parallel(tl.function(lambda w, x: np.sum(w * x)), [device]))
+        kept = 2 * tl.constant(X[:3]).to_device(device)
+        assert_close(step(1.0, X[:9]), X[:9].sum())
+        remove(client, 0)
+        issued = kept + 1
+        eventually(lambda: client.run_on_scheduler(stranded))
+        client.cluster.scale(2)
+        client.wait_for_workers(1, LONG)
+
+        (watchdog := threading.Timer(LONG, manager.start_cancel)).start()
+        try:
+            assert_close(issued.numpy(), 2 * X[:3] + 1)
+            assert_close(step(1.0, X[:9]), X[:9].sum())
+        finally:
+            watchdog.cancel()
+
+        if hasattr(os, "fork"):
+            with warnings.catch_warnings(action="ignore"):
+                pid = os.fork()
+            if not pid:
+                signal.alarm(LONG)
+                try:
+                    kept.numpy()
+                except DeviceLostError as error:
+                    os._exit("forked from" not in str(error))
+                finally:
+                    os._exit(2)
+            assert os.waitpid(pid, 0)[1] == 0
 
 
 def test_a_cluster_that_shrinks_to_nothing_and_a_client_that_closes():

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import itertools
+import os
 import time
 import uuid
 from collections.abc import Awaitable, Callable
@@ -37,6 +38,18 @@ def _forbid_stealing() -> None:
     distributed.stealing.fast_tasks.add(_PREFIX)
 
 
+def _workers_now(dask_scheduler: Any) -> dict[Any, str]:
+    """On the scheduler: the address of each worker, by its name.
+
+    A task that has found no worker at all goes on waiting for the address that it prefers, though
+    it may run anywhere and a restarted worker has another. Such tasks are sent on their way.
+    """
+    stranded = [task.key for task in dask_scheduler.unrunnable if task.loose_restrictions]
+    if stranded and dask_scheduler.running:
+        dask_scheduler.transitions(dict.fromkeys(stranded, "processing"), new_key())
+    return {worker.name: address for address, worker in dask_scheduler.workers.items()}
+
+
 class _Pending(NamedTuple):
     future: Future
     ticket: int
@@ -47,7 +60,7 @@ class _Pending(NamedTuple):
 
 class Cluster:
     def __init__(self, client: distributed.Client) -> None:
-        self.client = client
+        self.client, self._process = client, os.getpid()
         client.run_on_scheduler(_forbid_stealing)
         # By the name of a worker, which it keeps when it is restarted.
         self.devices: dict[Any, str] = {}
@@ -65,9 +78,14 @@ class Cluster:
 
     @property
     def is_open(self) -> bool:
-        return bool(self.client.status == "running")
+        return self.client.status == "running" and self._process == os.getpid()
 
     def refuse_if_closed(self) -> None:
+        if self._process != os.getpid():
+            raise DeviceLostError(
+                f"The devices {list(self.devices.values())} belong to the process that this one "
+                "was forked from, and so does their Dask client. Connect a new one here."
+            )
         if not self.is_open:
             raise DeviceLostError(
                 f"The devices {list(self.devices.values())} are lost: their Dask client is "
@@ -78,9 +96,7 @@ class Cluster:
         """Find out which workers there are now."""
         self.refuse_if_closed()
         with self._looking:
-            if set(self.client.nthreads()) != set(self.addresses.values()):
-                workers = self.client.scheduler_info(n_workers=-1)["workers"]
-                now = {worker["name"]: address for address, worker in workers.items()}
+            if (now := self.client.run_on_scheduler(_workers_now)) != self.addresses:
                 gone = {
                     device: self.addresses[name]
                     for name, device in self.devices.items()
