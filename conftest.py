@@ -1,22 +1,49 @@
-"""The Hypothesis profiles: "quick" is seeded, and HYPOTHESIS_PROFILE=deep searches anew."""
+"""Skipping the files that need an absent package, and the Hypothesis profiles.
 
+"quick" is seeded, and HYPOTHESIS_PROFILE=deep searches anew.
+"""
+
+import importlib.util
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 # Test processes that run side by side inherit this, and then do not fight over the cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-common = settings(
-    deadline=None,
-    database=None,
-    report_multiple_bugs=False,
-    suppress_health_check=list(HealthCheck),
-)
-settings.register_profile("quick", common, max_examples=150, derandomize=True)
-settings.register_profile("deep", common, max_examples=5000)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+OPTIONAL = """
+    dask distributed hypothesis joblib llvmlite matplotlib mpmath pandas pint scipy sklearn xarray
+""".split()  # noqa: SIM905
+ABSENT = {name for name in OPTIONAL if importlib.util.find_spec(name) is None}
+
+
+class Module(pytest.Module):
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            missing = (getattr(error.__cause__, "name", None) or "").partition(".")[0]
+            if missing not in ABSENT:
+                raise
+        pytest.skip(f"it needs {missing}", allow_module_level=True)
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return Module.from_parent(parent, path=module_path)
+
+
+if "hypothesis" not in ABSENT:
+    from hypothesis import HealthCheck, settings
+
+    common = settings(
+        deadline=None,
+        database=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.register_profile("quick", common, max_examples=150, derandomize=True)
+    settings.register_profile("deep", common, max_examples=5000)
+    settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 @pytest.fixture(autouse=True)

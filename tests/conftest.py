@@ -1,7 +1,6 @@
 import gc
 
 import pytest
-from hypothesis import settings
 
 from tapelib.core.chain import current
 
@@ -24,6 +23,7 @@ def no_cycle_collector():
 @pytest.fixture
 def short_searches():
     """For code that shows how to search. The searches for tapelib's own faults are elsewhere."""
+    settings = pytest.importorskip("hypothesis").settings
     settings.register_profile("before", settings())
     settings.register_profile("short", settings(), max_examples=25, derandomize=True)
     settings.load_profile("short")
