@@ -193,8 +193,24 @@ for _name in ("dtype", "flags", "nbytes", "ndim", "shape", "size", "strides"):
 
 
 def _divide(x, y):
-    quotient = np.divide(x, y)
-    return np.where(np.isinf(y), np.nan, quotient) if quotient.dtype.kind == "c" else quotient
+    """Both complex operands are first scaled by the sum of the sizes of the divisor's parts."""
+    if (dtype := np.result_type(x, y)).kind != "c":
+        return np.divide(x, y)
+    x, y = np.broadcast_arrays(np.asarray(x, dtype), np.asarray(y, dtype))
+    scale = 1 / (abs(y.real) + abs(y.imag))
+    a, b, c, d = (part * scale for part in (x.real, x.imag, y.real, y.imag))
+    quotient, size = np.empty(x.shape, dtype), c * c + d * d
+    quotient.real, quotient.imag = (a * c + b * d) / size, (b * c - a * d) / size
+    return quotient
+
+
+def _rounding(function):
+    """As in CuPy 13, which has no loops for integers. Later versions do as NumPy does."""
+    return lambda x: function(x * 1.0)
+
+
+def _rel_entr(x, y):
+    return np.where((x > 0) & (y > 0), x * np.log(x / y), scipy.special.rel_entr(x, y))
 
 
 def _floor_divide(x, y):
@@ -241,10 +257,11 @@ _REAL = """
 _SPECIAL = """
     beta betaln boxcox boxcox1p cbrt cosm1 digamma entr erf erfc erfcinv erfcx erfinv exp10 exp2
     expit expm1 gamma gammainc gammaincc gammaln huber i0 i1 kl_div log1p log_expit log_ndtr ndtr
-    ndtri poch rel_entr xlogy zeta
+    ndtri poch xlogy zeta
 """.split()  # noqa: SIM905
 
 _OTHERWISE = {
+    **{name: _rounding(getattr(np, name)) for name in ("ceil", "floor", "trunc")},
     "divide": _divide,
     "floor_divide": _floor_divide,
     "log1p": lambda x: np.log(1 + x) if np.iscomplexobj(x) else np.log1p(x),
@@ -387,6 +404,7 @@ MODULES = {
         _module(
             "cupyx.scipy.special",
             **{name: _kernel(_real_only(getattr(scipy.special, name))) for name in _SPECIAL},
+            rel_entr=_kernel(_real_only(_rel_entr)),
         ),
     )
 }

@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.special
 
 import tapelib as tl
 import tapelib.numpy as tnp
@@ -257,6 +258,10 @@ WIDE_RANGE = np.array([1e20, 1.0, 1.0, 3.0, 1e-20, 2e-20])
     [
         (lambda x: np.copysign(1.0, x), np.float64(-0.0)),
         (lambda x: (1 + 2j) / x + np.reciprocal(x), np.array([np.inf, 2j])),
+        (lambda x: np.floor(x) % 10 + np.ceil(x) % 100 + np.trunc(x) % 7, np.array([2**62 + 1])),
+        (lambda x: scipy.special.rel_entr(x, x[::-1]), np.array([1e300, 0.7, 0.7 + 1e-9, 1e-300])),
+        (lambda x: scipy.special.rel_entr(x[:, None], x), np.r_[WITH_NAN, 0, np.inf]),
+        (lambda x: scipy.special.rel_entr(0.4, x) + scipy.special.rel_entr(x, 2), WIDE_RANGE),
         (np.argmax, WITH_NAN),
         (np.sort, WITH_NAN),
         (np.max, WITH_NAN),
@@ -276,8 +281,23 @@ WIDE_RANGE = np.array([1e20, 1.0, 1.0, 3.0, 1e-20, 2e-20])
     ],
 )
 def test_numpys_value(function, x):
-    found, expected = on_host(function(on_gpu(x))), function(x)
+    with np.errstate(all="ignore"):
+        found, expected = on_host(function(on_gpu(x))), function(x)
     np.testing.assert_allclose(found, expected, 1e-12, strict=True)
+
+
+@with_cards
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_complex_quotients_at_their_edges(dtype):
+    parts = [0.0, -0.0, 3, -2, np.finfo(dtype).max / 1.5, np.inf, np.nan]
+    x = np.array([complex(a, b) for a in parts for b in parts], dtype)
+    for divide in (lambda x: x / 0, lambda x: x[:, None] / x, lambda x: 2 / x, np.reciprocal):
+        with np.errstate(all="ignore"), staying_on_the_card():
+            found, expected = divide(on_gpu(x)), divide(x)
+        for part in (np.real, np.imag):
+            np.testing.assert_allclose(
+                part(on_host(found)), part(expected), 1e-6, np.finfo(dtype).tiny, strict=True
+            )
 
 
 @with_cards

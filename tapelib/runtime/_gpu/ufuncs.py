@@ -5,13 +5,13 @@ dtype that are listed here, where its source was found to give NumPy's values.
 """
 
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any
 
 import cupy
 import numpy as np
 
+from tapelib import forking
 from tapelib.ops.shapes import along
 from tapelib.runtime._gpu.memory import Declined, Raw, is_array, is_supported, on_card, promoted
 
@@ -69,9 +69,13 @@ def _loop(ufunc: np.ufunc, *given: Any) -> tuple[Callable[..., Any], np.dtype[An
         return _CORRECTED.get((name, dtype.kind)) or getattr(cupy, name), dtype, results
     if dtype.kind == "f" and name in _SPECIAL:
         # SciPy computes in double precision whatever the dtype.
-        special = importlib.import_module("cupyx.scipy.special")
-        return getattr(special, _SPECIAL[name]), np.dtype(float), results
+        function = _CORRECTED.get((name, "f")) or getattr(_special(), _SPECIAL[name])
+        return function, np.dtype(float), results
     raise Declined
+
+
+def _special() -> Any:
+    return forking.import_module("cupyx.scipy.special")
 
 
 def _integer_power(x: Raw, y: Raw) -> Raw:
@@ -96,13 +100,45 @@ def _floor_divide(x: Raw, y: Raw) -> Raw:
 
 
 def _complex_divide(x: Raw, y: Raw) -> Raw:
-    # CuPy scales by the size of y, and so gets NaN if that is infinite.
-    return cupy.where(cupy.isinf(y) & cupy.isfinite(x), 0, cupy.divide(x, y))
+    """By Smith's method, as in NumPy. CuPy scales by the size of `y`, and gets NaN if that is zero,
+    infinite or out of range.
+    """
+    x, y = on_card(x), on_card(y)
+    is_flat = abs(y.real) >= abs(y.imag)
+    larger, smaller = cupy.where(is_flat, y.real, y.imag), cupy.where(is_flat, y.imag, y.real)
+    ratio = smaller / larger
+    scale = 1 / (larger + smaller * ratio)
+    real = cupy.where(is_flat, x.real + x.imag * ratio, x.real * ratio + x.imag)
+    imag = cupy.where(is_flat, x.imag - x.real * ratio, x.imag * ratio - x.real)
+    quotient, by_zero = cupy.empty(real.shape, x.dtype), y == 0
+    quotient.real[...] = cupy.where(by_zero, x.real / abs(larger), real * scale)
+    quotient.imag[...] = cupy.where(by_zero, x.imag / abs(larger), imag * scale)
+    return quotient
+
+
+def _complex_reciprocal(x: Raw) -> Raw:
+    # That of 0 depends on the version of NumPy.
+    with np.errstate(all="ignore"):
+        of_zero = np.reciprocal(x.dtype.type(0))
+    return cupy.where(x == 0, of_zero, _complex_divide(x.dtype.type(1), x))
+
+
+def _relative_entropy(x: Raw, y: Raw) -> Raw:
+    """CuPy takes x log(x / y), which cancels if they are close and overflows if they are not."""
+    ratio, apart = cupy.divide(x, y), cupy.log(x) - cupy.log(y)
+    in_range = (ratio > np.finfo(float).tiny) & cupy.isfinite(ratio)
+    logarithm = cupy.where(in_range, cupy.log(ratio), apart)
+    logarithm = cupy.where((ratio > 0.5) & (ratio < 2), cupy.log1p((x - y) / y), logarithm)
+    at_the_edges = _special().rel_entr(x, y)
+    return cupy.where(cupy.minimum(x, y) > 0, logarithm * x, at_the_edges)
 
 
 _CORRECTED: dict[tuple[str, str], Callable[..., Raw]] = {
     ("divide", "c"): _complex_divide,
-    ("reciprocal", "c"): lambda x: _complex_divide(x.dtype.type(1), x),
+    ("reciprocal", "c"): _complex_reciprocal,
+    # Before version 14, CuPy rounds an integer by way of a float, and loses its last bits.
+    **{(name, kind): lambda x: x.copy() for name in ("ceil", "floor", "trunc") for kind in "biu"},
+    ("rel_entr", "f"): _relative_entropy,
     ("power", "i"): _integer_power,
     ("remainder", "f"): _remainder,
     ("floor_divide", "f"): _floor_divide,
