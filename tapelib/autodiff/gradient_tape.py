@@ -22,6 +22,7 @@ from tapelib.autodiff.diary import Diary, TapeWithDiary
 from tapelib.autodiff.jacobians import jacobians, refuse_to_mix_components
 from tapelib.autodiff.latecomers import Backdrop
 from tapelib.autodiff.op_tape import OpTape, OpTapeEntry
+from tapelib.autodiff.row_jacobians import row_jacobians
 from tapelib.autodiff.tape import Entry, leading_from
 from tapelib.core.absent import gaps_in, refuse_gap
 from tapelib.core.chain import EMPTY, current
@@ -280,7 +281,8 @@ class GradientTape:
     ) -> Tensor | Any:
         """One Jacobian per row: shapes `[b, ...y]` and `[b, ...x]` give `[b, ...y, ...x]`.
 
-        Row i of `target` must depend on row i of `source` alone. That is not checked.
+        These are the diagonal blocks of `jacobian`. If the rows do not depend on each other, all
+        of them cost as much as one; otherwise each costs that.
 
         >>> rows = tl.Variable([[1.0], [2.0]])
         >>> with tl.GradientTape() as tape:
@@ -315,9 +317,12 @@ class GradientTape:
         entries = self._entries(target_keys, source_keys, backdrop)
         wanted = list(map(backdrop.key, source_keys))
         rows = [
-            list(map(backdrop.marked, jacobians(entries, [target], wanted, batch_axes)[0]))
-            for target in map(backdrop.key, target_keys)
+            [row_jacobians(entries, y, wanted[0])]
+            if batch_axes
+            else jacobians(entries, [y], wanted)[0]
+            for y in map(backdrop.key, target_keys)
         ]
+        rows = [list(map(backdrop.marked, row)) for row in rows]
         for target, row in zip(target_keys, rows, strict=True):
             self._tape.note_results([target], source_keys, row)
         return [

@@ -1,9 +1,10 @@
 """Jacobians from a tape: a backward walk that carries many rows at once."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
@@ -97,23 +98,46 @@ def refuse_to_mix_components(seeded: Iterable[Tensor], found: Iterable[Tensor], 
         )
 
 
-def jacobians(
-    entries: list[Entry], targets: Sequence[Key], sources: Sequence[Key | None], batch_axes: int = 0
-) -> list[list[Tensor | None]]:
-    """The derivative of each target by each source, or None if no target depends on that source.
+# For the blocks of each row of one target by the same row of the sources: whether one seed may
+# serve all the rows. None stands for whole Jacobians.
+Rows = Literal["together", "in turn", None]
 
-    Each row serves all positions along the first `batch_axes` axes at once, which is right only
-    if those positions are independent.
-    """
+
+def jacobians(
+    entries: list[Entry], targets: Sequence[Key], sources: Sequence[Key | None], rows: Rows = None
+) -> list[list[Tensor | None]]:
+    """The derivative of each target by each source, or None if no target depends on that source."""
+    if RUNTIME and any(RUNTIME[0].components_in_turn(entries, y, sources) for y in targets):
+        blocks = [_by_components(entries, target, sources, rows) for target in targets]
+    else:
+        blocks = _blocks(entries, targets, sources, rows, wrap)
     marked = Backdrop(targets).marked
-    return [list(map(marked, row)) for row in _blocks(entries, targets, sources, batch_axes)]
+    return [list(map(marked, row)) for row in blocks]
+
+
+def _by_components(
+    entries: list[Entry], target: Key, sources: Sequence[Key | None], rows: Rows
+) -> list[Tensor | None]:
+    """Where a collective joins the components of a parallel tensor, each needs its own seeds."""
+    found: list[Any] = []
+    for is_mine in RUNTIME[0].components_in_turn(entries, target, sources):
+        seed = functools.partial(np.multiply, is_mine)
+        (own,) = _blocks(entries, [target], sources, rows, seed)
+        pairs = zip(own, found or own, strict=True)
+        found = [new if new is None else np.where(is_mine, new, old) for new, old in pairs]
+    return found or _blocks(entries, [target], sources, rows, wrap)[0]
 
 
 def _blocks(
-    entries: list[Entry], targets: Sequence[Key], sources: Sequence[Key | None], batch_axes: int
+    entries: list[Entry],
+    targets: Sequence[Key],
+    sources: Sequence[Key | None],
+    rows: Rows,
+    seed: Callable[[Array], Tensor],
 ) -> list[list[Tensor | None]]:
+    batch_axes = int(rows == "together")
     if len(targets) == 1 and not targets[0].shape and targets[0].dtype.kind == "f":
-        return [backward(list(entries), [(targets[0], wrap(targets[0].dtype.type(1)))], sources)]
+        return [backward(list(entries), [(targets[0], seed(targets[0].dtype.type(1)))], sources)]
     sizes = [size_of(target.shape[batch_axes:]) for target in targets]
     count = sum(sizes)
 
@@ -130,11 +154,11 @@ def _blocks(
             # Without any rows there is still one walk, to learn which sources are connected.
             or [(key, np.zeros((1, *key.shape), key.dtype)) for key in targets]
         )
-        seeds = [(key, rows if unit == 1 else unit * rows) for key, rows in units]
-        seeds = [(key, rows) for key, rows in seeds if rows.dtype == key.dtype]
+        seeds = [(key, part if unit == 1 else unit * part) for key, part in units]
+        seeds = [(key, part) for key, part in seeds if part.dtype == key.dtype]
         if seeds and len(seeds[0][1]) > 1:
-            return batched_backward(entries, [(key, wrap(rows)) for key, rows in seeds], sources)
-        results = backward(list(entries), [(key, wrap(rows[0])) for key, rows in seeds], sources)
+            return batched_backward(entries, [(key, seed(part)) for key, part in seeds], sources)
+        results = backward(list(entries), [(key, seed(part[0])) for key, part in seeds], sources)
         return [None if g is None else shapes.reshape(g, (1, *g.shape)) for g in results]
 
     def chunk(start: int, stop: int) -> list[Tensor | None]:
@@ -150,13 +174,30 @@ def _blocks(
     seeded = [key for key, _ in diagonals] or targets
     step = rows_at_once(entries, seeded, sources) if count > 1 else 1
     bounds = [(start, min(start + step, count)) for start in range(0, count or 1, step)]
+    if rows == "in turn":
+        return [_own_rows(chunk, bounds, targets[0].shape)]
     chunks = [chunk(*pair) for pair in bounds]
     lengths = [stop - start for start, stop in bounds]
     tables = [joined_chunks(parts, lengths) for parts in zip(*chunks, strict=True)]
     return [
-        [None if rows is None else _block(rows, first, target.shape, batch_axes) for rows in tables]
+        [None if t is None else _block(t, first, target.shape, batch_axes) for t in tables]
         for target, first in zip(targets, itertools.accumulate([0, *sizes]), strict=False)
     ]
+
+
+def _own_rows(
+    chunk: Callable[[int, int], list[Tensor | None]], bounds: list[tuple[int, int]], target: Shape
+) -> list[Tensor | None]:
+    """Of each element's gradient, only the row that the element is in."""
+    chunks = []
+    for start, stop in bounds:
+        own = (np.arange(stop - start), np.arange(start, stop) // math.prod(target[1:]))
+        chunks.append(
+            [g if g is None else read_part(g, None, own, False) for g in chunk(start, stop)]
+        )
+    lengths = [stop - start for start, stop in bounds]
+    tables = [joined_chunks(parts, lengths) for parts in zip(*chunks, strict=True)]
+    return [t if t is None else shapes.reshape(t, (*target, *t.shape[1:])) for t in tables]
 
 
 def joined_chunks(chunks: Sequence[Tensor | None], lengths: Sequence[int]) -> Tensor | None:

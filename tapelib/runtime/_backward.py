@@ -22,7 +22,7 @@ from tapelib.ops import shapes
 from tapelib.runtime._collectives import combined_on, total_of
 from tapelib.runtime._devices import HOST, CustomDevice
 from tapelib.runtime._executor import Executor
-from tapelib.runtime._moves import home_of, is_parallel, moved, packed, unpacked
+from tapelib.runtime._moves import UNPACK, home_of, is_parallel, moved, packed, unpacked
 from tapelib.runtime._scope import current_scope
 from tapelib.runtime._values import Place, settled
 
@@ -43,6 +43,21 @@ def devices_in(
     found = {place_of(key).device for key in keys if hasattr(key, "place")}
     found.update(placed.device for _, seed in seeds if (placed := placed_in(seed._value)))
     return found | {HOST} if found or not current_scope().is_plain else found
+
+
+def components_in_turn(
+    entries: list[Entry], target: Key, sources: Sequence[Key | None]
+) -> list[Tensor]:
+    """For each component of the target, a parallel flag that is true on it alone.
+
+    Empty if the target is ordinary, or if no component meets another, so that one seed serves all.
+    """
+    device: Any = place_of(target).device
+    if not any(is_parallel(place_of(key).device) for key in sources) or not is_parallel(device):
+        return []
+    if not any(entry[0].custom or entry[0] is UNPACK for entry in entries):
+        return []
+    return [device.device_ids == number for number in range(len(device._components))]
 
 
 class _Lane(Executor):

@@ -15,7 +15,14 @@ from tapelib.core.operands import as_tensor
 from tapelib.core.placement import Placed, placed_in
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.casting import astype
-from tapelib.runtime._backward import arrived, backward_on, devices_in, filled, following
+from tapelib.runtime._backward import (
+    arrived,
+    backward_on,
+    components_in_turn,
+    devices_in,
+    filled,
+    following,
+)
 from tapelib.runtime._collectives import refusing_collectives
 from tapelib.runtime._context import device_named
 from tapelib.runtime._devices import HOST, Cpu
@@ -29,6 +36,7 @@ __all__ = [
     "LENT",
     "arrived",
     "backward_on",
+    "components_in_turn",
     "devices_in",
     "filled",
     "following",

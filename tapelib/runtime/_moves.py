@@ -38,17 +38,17 @@ _PACK: Op = Linear(
     lambda *args: args[-1]._grouped(list(map(copy_on, args[-1]._components, args[:-1]))),
     Signature("*parts; device"),
     [lambda shares, position: shares[position]],
-    common=lambda g, device: apply(_UNPACK, g, device),
+    common=lambda g, device: apply(UNPACK, g, device),
 )
-_UNPACK: Op = Linear(
+UNPACK: Op = Linear(
     "unpack",
     lambda x, device: handle_of(copy_on(device, x)),
     Signature("x; device"),
     [lambda g, device: apply(_PACK, *map(_tensor, g), device)],
 )
-_UNPACK.several_outputs = True
+UNPACK.several_outputs = True
 
-MOVES = frozenset({_TRANSFER, _PACK, _UNPACK})
+MOVES = frozenset({_TRANSFER, _PACK, UNPACK})
 for _op in MOVES:
     _op.batch = with_params(lambda batch, *_: batch.params)
 
@@ -72,4 +72,4 @@ def packed(parts: Sequence[Tensor], device: Any) -> Tensor:
 
 
 def unpacked(x: Tensor, device: Any) -> Sequence[Tensor]:
-    return apply(_UNPACK, moved(x, device), device)
+    return apply(UNPACK, moved(x, device), device)
