@@ -15,6 +15,21 @@ from tapelib.errors import InvalidValueError
 Nest = Any
 
 
+class Wrapper:
+    """A node with one child, for which it stands: a number or a pandas object around a tensor."""
+
+    __slots__ = ()
+    # What it holds besides that child. It has a hash.
+    _traits: Any = None
+
+    def _inner(self) -> Any:
+        raise NotImplementedError
+
+    def _around(self, inner: Nest) -> Nest:
+        """What takes its place if that is the child."""
+        raise NotImplementedError
+
+
 def _children(node: Nest) -> dict[Any, Nest] | None:
     """The children of `node` by position, key or field name, or None for a leaf."""
     if is_leaf(node):
@@ -25,6 +40,8 @@ def _children(node: Nest) -> dict[Any, Nest] | None:
         return node
     if node is None:
         return {}
+    if isinstance(node, Wrapper):
+        return {None: node._inner()}
     return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
 
 
@@ -33,6 +50,8 @@ def with_children(node: Nest, children: dict[Any, Nest]) -> Nest:
         return None
     if isinstance(node, (tuple, list)):
         return getattr(type(node), "_make", type(node))(children.values())
+    if isinstance(node, Wrapper):
+        return node._around(children[None])
     # Copying skips __init__ and __post_init__, whose checks and conversions were written for
     # the original values: a gradient need not be positive just because its parameter is.
     duplicate = copy.copy(node)
@@ -50,11 +69,14 @@ def with_children(node: Nest, children: dict[Any, Nest]) -> Nest:
 
 
 def _step(node: Nest, name: Any) -> str:
+    if isinstance(node, Wrapper):
+        return ""
     return f"[{name!r}]" if isinstance(node, (tuple, list, dict)) else f".{name}"
 
 
 def _is_not_container(kind: type) -> bool:
-    return not (issubclass(kind, (tuple, list, dict, type(None))) or dataclasses.is_dataclass(kind))
+    containers = (tuple, list, dict, type(None), Wrapper)
+    return not (issubclass(kind, containers) or dataclasses.is_dataclass(kind))
 
 
 _is_leaf_type: Callable[[type], bool] = functools.lru_cache(maxsize=256)(_is_not_container)
@@ -74,6 +96,26 @@ def leaves(nest: Nest) -> list[Any]:
         else:
             found += leaves(child)
     return found
+
+
+def wrapped_leaves(nest: Nest) -> list[Any]:
+    """`leaves`, each in its wrapper if it has one."""
+    if is_leaf(nest) or isinstance(nest, Wrapper):
+        return [nest]
+    return [leaf for child in named_children(nest).values() for leaf in wrapped_leaves(child)]
+
+
+def map_wrappers(function: Callable[[Wrapper], Any], nest: Nest) -> Nest:
+    if isinstance(nest, Wrapper):
+        return function(nest)
+    if not any(isinstance(leaf, Wrapper) for leaf in wrapped_leaves(nest)):
+        return nest
+    children = named_children(nest).items()
+    return with_children(nest, {name: map_wrappers(function, child) for name, child in children})
+
+
+def unwrapped(nest: Nest) -> Nest:
+    return map_wrappers(lambda wrapper: wrapper._inner(), nest)
 
 
 def named_children(node: Nest) -> dict[Any, Nest]:
@@ -128,7 +170,7 @@ def leaves_like(template: Nest, nest: Nest, root: str, expected: str) -> list[An
     whole, so it may be a list of numbers or None. `root` and `expected` name the two nests in
     the error for a mismatch.
     """
-    if is_leaf(template):
+    if is_leaf(template) or isinstance(template, Wrapper):
         return [nest]
     return [
         leaf

@@ -20,6 +20,7 @@ from tapelib.core.absent import gaps_in, refuse_gap
 from tapelib.core.chain import CURRENT, current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.keys import Key
+from tapelib.core.losses import refuse_if_lost
 from tapelib.core.operands import as_array, is_inexact
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor
@@ -108,6 +109,7 @@ class ForwardAccumulator:
         for leaf in leaves if self._accumulator.states == [IDLE] else ():
             refuse_if_batched_inside(leaf, self._accumulator)
         keys = list(map(present_key, leaves))
+        refuse_if_lost(self._accumulator, keys)
         for gap in gaps_in(self._accumulator, keys):
             refuse_gap(gap)
         tangents = list(map(self._accumulator.tangent, keys))

@@ -28,6 +28,7 @@ from tapelib.core.absent import gaps_in, refuse_gap
 from tapelib.core.chain import EMPTY, current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.keys import Key, new_id
+from tapelib.core.losses import refuse_if_lost
 from tapelib.core.operands import as_tensor, is_inexact
 from tapelib.core.overrides import OPS
 from tapelib.core.storage import ensure_key
@@ -158,6 +159,7 @@ class GradientTape:
         """Forget everything that was recorded or watched. A consumed tape works again."""
         self._tape.clear()
         self._tape.variables.clear()
+        self._tape.loss = None
         vars(self._tape).pop("gaps", None)
         self._tape.diary = Diary(reset_at=new_id())
         self._consumed = False
@@ -353,6 +355,7 @@ class GradientTape:
         self, targets: list[Key], sources: list[Key | None], backdrop: Backdrop
     ) -> list[Entry]:
         tape, source_ids = self._tape, {key.id for key in sources if key is not None}
+        refuse_if_lost(tape, targets)
         for gap in gaps_in(tape, targets):
             origins = list(gap.origins)
             if any(key.id in source_ids for key in origins) or tape.entries_between(

@@ -111,6 +111,10 @@ class Recorder(Handler):
     observes = True
     # True if it looks into what it records, so that a traced function must not be a single op.
     needs_each_op = False
+    # True for the scope of a body whose derivative comes from a rule, and not from its ops.
+    has_own_rule = False
+    # The first plain value that was made from a number it tracks; see `tapelib.core.losses`.
+    loss: Any = None
     # For a tape or an accumulator that the user holds: the thread that last entered it, and who
     # follows the values that it has missed. See `tapelib.core.absent`.
     thread: int | None = None

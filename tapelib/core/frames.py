@@ -4,7 +4,7 @@ import linecache
 import os
 import sys
 from collections.abc import Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,10 @@ class Line(NamedTuple):
     def __str__(self) -> str:
         place = f'File "{self.filename}", line {self.number}, in {self.function}'
         return f"{place}: {self.source}" if self.source else place
+
+
+def is_the_users(code: CodeType) -> bool:
+    return not code.co_filename.startswith(_NOT_THE_USERS)
 
 
 def user_line() -> Line:
