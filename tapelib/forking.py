@@ -14,15 +14,16 @@ import os
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, TypeVar
 
+from tapelib.weak import WeakKeys
+
 Owner = TypeVar("Owner")
 
-_locks: weakref.WeakSet[Any] = weakref.WeakSet()
-_resets: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+_locks: WeakKeys[Any, None] = WeakKeys()
+_resets: WeakKeys[Any, Callable[[Any], None]] = WeakKeys()
 _undoing: list[Callable[[], None]] = []
 
 # The locks of other libraries that are taken for the moment of a fork.
@@ -102,7 +103,7 @@ def _in_child() -> None:
         else:
             # Private, but it is how `logging` and `threading` free their own.
             lock._at_fork_reinit()
-    for owner, reset in list(_resets.items()):
+    for owner, reset in _resets.items():
         reset(owner)
     while _undoing:
         _undoing.pop()()

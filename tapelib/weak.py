@@ -53,9 +53,6 @@ class WeakKeys(Generic[Name, Item]):
     def get(self, key: Name) -> Item | None:
         return self._table.get(weakref.ref(key))
 
-    def pop(self, key: Name) -> Item | None:
-        return self._table.pop(weakref.ref(key), None)
-
     def items(self) -> list[tuple[Name, Item]]:
         pairs = [(reference(), item) for reference, item in self._table.copy().items()]
         return [(key, item) for key, item in pairs if key is not None]
@@ -74,8 +71,15 @@ class WeakValues(Generic[Name, Item]):
         self._table: dict[Name, weakref.ref[Item]] = {}
 
     def __setitem__(self, key: Name, item: Item) -> None:
+        self._table[key] = self._reference(key, item)
+
+    def setdefault(self, key: Name, item: Item) -> Item:
+        """The same for all the threads that come at once."""
+        return self._table.setdefault(key, self._reference(key, item))() or item
+
+    def _reference(self, key: Name, item: Item) -> weakref.ref[Item]:
         # The callback is given the reference, which serves as the default of `pop`.
-        self._table[key] = weakref.ref(item, functools.partial(self._table.pop, key))
+        return weakref.ref(item, functools.partial(self._table.pop, key))
 
     def get(self, key: Name) -> Item | None:
         reference = self._table.get(key)

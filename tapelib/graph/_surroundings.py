@@ -20,6 +20,7 @@ from tapelib.core.snapshots import same_bits, snapshot
 from tapelib.core.storage import Storage
 from tapelib.core.tensor import Tensor
 from tapelib.graph._named import Check, Named, Place
+from tapelib.weak import WeakKeys
 
 
 class _Seen(NamedTuple):
@@ -178,12 +179,10 @@ class Writes:
     """The tensors that a traced function has written to, in case it did not make them itself."""
 
     def __init__(self) -> None:
-        self._before: weakref.WeakKeyDictionary[Storage, tuple[Tensor, bool]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._before: WeakKeys[Storage, tuple[Tensor, bool]] = WeakKeys()
 
     def note(self, storage: Storage) -> None:
-        if storage not in self._before:
+        if self._before.get(storage) is None:
             self._before[storage] = storage.buffer, storage.in_memory_order
             storage.exclusive = False
 
@@ -191,10 +190,10 @@ class Writes:
         """Restore those that have outlived the function, and return whether there were any."""
         if self._before:
             gc.collect()
-        survivors = list(self._before.items())
+        survivors = self._before.items()
         for storage, (buffer, in_memory_order) in survivors:
             storage.buffer, storage.in_memory_order = buffer, in_memory_order
             storage.exclusive = False
             storage.version += 1
-        self._before.clear()
+        self._before = WeakKeys()
         return bool(survivors)

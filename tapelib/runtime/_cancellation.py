@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import queue
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from tapelib import forking
 from tapelib.errors import CancelledError, InvalidValueError
 from tapelib.runtime._scope import Scope, Scoped, current_scope
+from tapelib.weak import WeakKeys
 
 
 class CancellationManager(Scoped):
@@ -32,7 +32,7 @@ class CancellationManager(Scoped):
         self._lock = forking.new_lock()
         self._new_token = itertools.count().__next__
         self._callbacks: dict[int, Callable[[], Any]] = {}
-        self._children: weakref.WeakSet[CancellationManager] = weakref.WeakSet()
+        self._children: WeakKeys[CancellationManager, None] = WeakKeys()
         # The thread that cancelled, and whether it has called everybody.
         self._canceller: int | None = None
         self._told_all = threading.Event()

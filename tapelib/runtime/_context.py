@@ -3,7 +3,6 @@
 import contextlib
 import operator
 import re
-import weakref
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Literal, Self, get_args
@@ -16,6 +15,7 @@ from tapelib.runtime._executor import Executor
 from tapelib.runtime._gpu import gpu
 from tapelib.runtime._names import LOCAL, full_name
 from tapelib.runtime._scope import AMBIENT, Changed, Scope, Scoped, current_scope
+from tapelib.weak import WeakKeys, WeakValues
 
 Policy = Literal["explicit", "warn", "silent", "silent_for_int32"]
 _POLICIES = list(get_args(Policy))
@@ -57,9 +57,9 @@ class Context(Scoped):
         self._cpu_count, self._executor = operator.index(cpu_devices), Executor(asynchronous)
         policy = _checked_policy(placement_policy)
         self._scope = self._executor._inside(Scope(self, policy=policy))
-        self._executors: weakref.WeakSet[Executor] = weakref.WeakSet()
+        self._executors: WeakKeys[Executor, None] = WeakKeys()
         self._devices: dict[str, CustomDevice] = {}
-        self._parallel: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._parallel: WeakKeys[Any, None] = WeakKeys()
         self._outer: Context | None = None
 
     @staticmethod
@@ -114,7 +114,7 @@ class Context(Scoped):
 
     def clear_error(self) -> None:
         """`clear_error` for every executor that has run ops here."""
-        for executor in list(self._executors):
+        for executor in self._executors:
             executor.clear_error()
 
 
@@ -160,7 +160,7 @@ def register_device(device: CustomDevice, name: str) -> str:
 
 
 # Devices that have a name without being registered, for as long as they live.
-UNREGISTERED: weakref.WeakValueDictionary[str, CustomDevice] = weakref.WeakValueDictionary()
+UNREGISTERED: WeakValues[str, CustomDevice] = WeakValues()
 
 
 def device_named(name: Any) -> CustomDevice:

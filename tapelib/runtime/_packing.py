@@ -1,6 +1,5 @@
 """`pack` and `unpack`, for tensors that have no parallel device yet."""
 
-import weakref
 from collections.abc import Sequence
 
 from numpy.typing import ArrayLike
@@ -14,11 +13,10 @@ from tapelib.runtime._moves import home_of, is_parallel
 from tapelib.runtime._names import LOCAL
 from tapelib.runtime._parallel import ParallelDevice, own_tensor
 from tapelib.runtime._values import DeviceValue, handle_of
+from tapelib.weak import WeakValues
 
 # One for each list of devices, so that tensors which were packed alike can meet in an op.
-_COMPOSITES: weakref.WeakValueDictionary[tuple[CustomDevice, ...], ParallelDevice] = (
-    weakref.WeakValueDictionary()
-)
+_COMPOSITES: WeakValues[tuple[CustomDevice, ...], ParallelDevice] = WeakValues()
 
 
 def pack(tensors: Sequence[ArrayLike]) -> Tensor:

@@ -224,7 +224,7 @@ class ParallelDevice(Scoped, CustomDevice):
         value = DeviceValue(self, tuple(parts), None, not any(map(is_array, parts)))
         if len(set(shapes := tuple(part.shape for part in parts))) > 1:
             value.place, number = Place(self, shapes), id(value)
-            RAGGED[number] = weakref.ref(value, lambda _: RAGGED.pop(number, None))
+            RAGGED[number] = weakref.ref(value, functools.partial(RAGGED.pop, number))
         else:
             value.order = order_of(parts[0])
         return value

@@ -1,7 +1,6 @@
 """A Dask worker as a custom device. Its handles are futures."""
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +23,7 @@ from tapelib.runtime._shipping import (
     settled_in,
     shape_and_dtype,
 )
+from tapelib.weak import WeakKeys
 
 # Up to this size, data travels inside a task. That needs no wait and can be done again after a
 # loss, but the scheduler keeps the data for as long as any value that came from it.
@@ -42,8 +42,8 @@ class _Handle:
 class RemoteDevice(CustomDevice):
     def __init__(self, cluster: Cluster, worker: Any) -> None:
         self.cluster, self._client, self._worker = cluster, cluster.client, worker
-        self._handles: weakref.WeakSet[_Handle] = weakref.WeakSet()
-        self._functions: weakref.WeakKeyDictionary[Op, Future] = weakref.WeakKeyDictionary()
+        self._handles: WeakKeys[_Handle, None] = WeakKeys()
+        self._functions: WeakKeys[Op, Future] = WeakKeys()
         self._shipping = forking.new_lock()
 
     def copy_on(self, array: NDArray[Any]) -> Any:
@@ -93,7 +93,8 @@ class RemoteDevice(CustomDevice):
             self.cluster.wait()
 
     def close(self) -> None:
-        for future in (*[handle.future for handle in self._handles], *self._functions.values()):
+        functions = [future for _, future in self._functions.items()]
+        for future in (*[handle.future for handle in self._handles], *functions):
             if self.cluster.is_open:
                 future.release()
 
@@ -156,6 +157,6 @@ class RemoteDevice(CustomDevice):
             parcel = Parcel.of(operation)
             return parcel if parcel.nbytes <= _SMALL_BYTES else self._placed(parcel)
         with self._shipping:
-            if op not in self._functions or has_failed(self._functions[op]):
-                self._functions[op] = self._placed(Parcel.of(operation))
-            return self._functions[op]
+            if (future := self._functions.get(op)) is None or has_failed(future):
+                future = self._functions[op] = self._placed(Parcel.of(operation))
+            return future

@@ -182,7 +182,7 @@ def _traits(value: Array) -> tuple[ArrayType, bool, Order]:
 
 # By id, for the plain arrays that devices have been given or are yet to read. To be in here is
 # also what stops a write from reusing an array's memory.
-LENT: dict[int, dict[Any, Any]] = {}
+LENT: dict[int, tuple[dict[Any, Any], weakref.ref[Any]]] = {}
 
 
 def mirrors_of(value: Array) -> dict[Any, Any]:
@@ -190,10 +190,8 @@ def mirrors_of(value: Array) -> dict[Any, Any]:
         return value.mirrors
     if type(value) is not np.ndarray:
         return {}
-    new: dict[Any, Any] = {}
-    if (mirrors := LENT.setdefault(id(value), new)) is new:
-        weakref.finalize(value, LENT.pop, id(value), None).atexit = False
-    return mirrors
+    reference = weakref.ref(value, functools.partial(LENT.pop, id(value)))
+    return LENT.setdefault(id(value), ({}, reference))[0]
 
 
 def is_sound(mirror: Array | None) -> bool:

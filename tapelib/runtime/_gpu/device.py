@@ -1,7 +1,6 @@
 """The device: it tries each op on the card, and takes what is declined through the host."""
 
 import contextlib
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,6 +22,7 @@ from tapelib.runtime._gpu.kernels import KERNELS
 from tapelib.runtime._gpu.memory import Declined, is_supported, on_card
 from tapelib.runtime._names import LOCAL
 from tapelib.runtime._values import count_copy
+from tapelib.weak import WeakKeys
 
 # How a kernel or CuPy says that it will not do something. If that is the caller's mistake, NumPy
 # says so in its own words. A card that is full or broken raises none of these.
@@ -36,7 +36,7 @@ class Gpu(CustomDevice):
 
     def __init__(self, number: int) -> None:
         self.name, self.number = f"{LOCAL}GPU:{number}", number
-        self._programs: weakref.WeakKeyDictionary[Call, Program] = weakref.WeakKeyDictionary()
+        self._programs: WeakKeys[Call, Program] = WeakKeys()
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
@@ -82,9 +82,9 @@ class Gpu(CustomDevice):
             return self.run(operation, inputs)
 
     def _call(self, op: Call, inputs: Sequence[Array]) -> list[CardArray]:
-        if op not in self._programs:
-            self._programs[op] = Program(self, for_values(op.body, op.kernel.flags))
-        return self._programs[op].with_own_results(inputs)
+        if (program := self._programs.get(op)) is None:
+            program = self._programs[op] = Program(self, for_values(op.body, op.kernel.flags))
+        return program.with_own_results(inputs)
 
     def run(self, operation: Operation, inputs: Sequence[Array]) -> list[CardArray]:
         with contextlib.suppress(*_REFUSALS):
