@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -124,15 +124,13 @@ class ArrayMethods:
     __truediv__, __rtruediv__, __itruediv__ = _arithmetic(np.divide)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _binary(np.floor_divide)
     __mod__, __rmod__, __imod__ = _binary(np.remainder)
-    __pow__, __rpow__, __ipow__ = _binary(np.power)
+    __rpow__, __ipow__ = _binary(np.power)[1:]
     __matmul__, __rmatmul__, __imatmul__ = _arithmetic(np.matmul)
     __and__, __rand__, __iand__ = _binary(np.bitwise_and)
     __or__, __ror__, __ior__ = _binary(np.bitwise_or)
     __xor__, __rxor__, __ixor__ = _binary(np.bitwise_xor)
     __lshift__, __rlshift__, __ilshift__ = _binary(np.left_shift)
     __rshift__, __rrshift__, __irshift__ = _binary(np.right_shift)
-    __divmod__: ClassVar[Callable[[Any, Any], Any]] = _binary(np.divmod)[0]
-    __rdivmod__: ClassVar[Callable[[Any, Any], Any]] = _binary(np.divmod)[1]
     __lt__, __gt__ = _binary(np.less)[:2]
     __le__, __ge__ = _binary(np.less_equal)[:2]
     __eq__ = _equality(np.equal)
@@ -142,6 +140,12 @@ class ArrayMethods:
     __abs__ = _unary(np.absolute)
     __invert__ = _unary(np.invert)
     conj = conjugate = _unary(np.conjugate)
+
+    def __divmod__(self: Any, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self: Any, other: Any) -> tuple[Tensor, Tensor]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
 
     def __getitem__(self, index: Any) -> Tensor:
         return OPERATIONS["getitem"](self, index)

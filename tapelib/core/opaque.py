@@ -6,6 +6,7 @@ asks them for a shape, a dtype and a layout, and refuses whatever would need hid
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -49,6 +50,12 @@ class Opaque:
     @property
     def has_escaped(self) -> bool:
         return self.owner is not None and self.owner.finished
+
+    def as_numpy_scalar(self) -> Opaque:
+        """A weak value, with a dtype that counts."""
+        scalar = copy.copy(self)
+        scalar.weak = False
+        return scalar
 
     def layout(self) -> NDArray[Any]:
         """A new ndarray that lies in memory as the array it stands for would."""
@@ -99,6 +106,11 @@ def is_array(value: Any) -> bool:
 
 def is_scalar(value: Any) -> bool:
     return isinstance(value, np.generic) or (isinstance(value, Opaque) and value.scalar)
+
+
+def is_python_number(value: Any) -> bool:
+    """Whether a tensor's value stands for a Python number."""
+    return isinstance(value, Opaque) and value.weak
 
 
 def is_hidden(value: Any) -> bool:

@@ -60,7 +60,7 @@ def as_operand(value: Any) -> Array:
 def as_array(value: Any) -> Array:
     """Like `as_operand`, but the result always has a shape and a dtype."""
     if type(value) is Tensor:
-        return value
+        return value._as_numpy_would() if TRACES else value
     operand = as_operand(value)
     return np.asarray(operand)[()] if type(operand) in PYTHON_SCALARS else operand
 

@@ -19,7 +19,7 @@ from tapelib.core.chain import TRACES, current, notice
 from tapelib.core.elsewhere import call_anyway
 from tapelib.core.keys import Key, Shape
 from tapelib.core.methods import ArrayMethods
-from tapelib.core.opaque import HiddenValueError, Opaque, is_hidden, revealed
+from tapelib.core.opaque import HiddenValueError, Opaque, is_hidden, is_python_number, revealed
 from tapelib.core.overrides import (
     FUNCTIONS,
     OPERATIONS,
@@ -69,6 +69,11 @@ class Tensor(ArrayMethods):
             notice(self)
         return self
 
+    def _as_numpy_would(self) -> Tensor:
+        """This tensor, or a NumPy scalar if it stands for a Python number in a trace."""
+        weak = is_python_number(self._value)
+        return wrap(self._value.as_numpy_scalar(), self._key) if weak else self
+
     def _peek(self, use: str = "read the elements of") -> Any:
         """The present value, for a use that has no derivative."""
         value = self._read()._value
@@ -110,6 +115,8 @@ class Tensor(ArrayMethods):
     # NumPy's hooks
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if TRACES and all(map(_is_python_number, inputs)):
+            inputs = tuple([x._as_numpy_would() if type(x) is Tensor else x for x in inputs])
         if method == "__call__" and not kwargs and ufunc in UFUNCS:
             return UFUNCS[ufunc](*inputs)
         if ufunc not in UFUNCS and sys.modules.get("scipy.special") is not None:
@@ -270,7 +277,20 @@ class Tensor(ArrayMethods):
         return math.ceil(self._peek())
 
     def __round__(self, ndigits: int | None = None) -> Any:
+        if ndigits is not None and is_python_number(self._value):
+            return OPERATIONS["round_number"](self, ndigits)
         return round(self._peek()) if ndigits is None else self.round(ndigits)
+
+    def __pow__(self, exponent: Any, modulus: Any = None) -> Tensor:
+        if modulus is None:
+            return UFUNCS[np.power](self, exponent)
+        numbers = (self, exponent, modulus)
+        if not all(_is_python_number(x) and np.result_type(x).kind in "bi" for x in numbers):
+            raise InvalidTypeError(
+                "pow() takes a modulus for Python's integers only, and not for NumPy's or for "
+                "floats. Write x**y % modulus, or pow(int(x), y, modulus) if x**y may overflow."
+            )
+        return OPERATIONS["modular_power"](*numbers)
 
     def __index__(self) -> int:
         return operator.index(self._peek("take an integer from"))
@@ -296,6 +316,12 @@ class Tensor(ArrayMethods):
 # For an argument that must be a Tensor, but that NumPy's annotations may have taken for an ndarray
 # or a scalar, as they do np.sin(t).
 Computed = Tensor | NDArray[Any] | np.generic
+
+
+def _is_python_number(x: Any) -> bool:
+    return (
+        is_python_number(x._value) if type(x) is Tensor else type(x) in (bool, int, float, complex)
+    )
 
 
 def shown(kind: str, value: Any, more: str = "") -> str:

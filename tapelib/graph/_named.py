@@ -47,8 +47,8 @@ Check = Callable[[], bool]
 class Named:
     """What closures, defaults and globals hold, and the attributes that any of the code names."""
 
-    def __init__(self, *roots: Any, most_objects: int = _MOST_OBJECTS) -> None:
-        self._roots, self._most_objects = roots, most_objects
+    def __init__(self, *roots: Any) -> None:
+        self._roots = roots
         self.arrays: list[NDArray[Any]] = []
         self.tensors: list[Tensor] = []
         self.generators: list[Any] = []
@@ -95,7 +95,7 @@ class Named:
             self.tensors.append(item)
         elif type(item) is random.Random or _is_numpy_generator(item):
             self.generators.append(item)
-        elif len(self._seen) - len(self.arrays) - len(self.tensors) > self._most_objects:
+        elif len(self._seen) - len(self.arrays) - len(self.tensors) > _MOST_OBJECTS:
             return
         elif isinstance(item, types.FunctionType):
             self._follow_function(item)

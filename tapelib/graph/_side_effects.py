@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.core.op import Array
 from tapelib.core.opaque import is_array
 from tapelib.core.snapshots import same_bits, snapshot
 from tapelib.core.storage import view_of
@@ -17,10 +18,6 @@ from tapelib.graph._composite import calls_back
 from tapelib.graph._named import Named
 from tapelib.graph._tracer import Tracer
 
-# A batched body is checked each time it runs, so large data and distant objects are left out.
-_MOST_ELEMENTS_IN_A_BATCH = 1 << 16
-_MOST_OBJECTS_IN_A_BATCH = 200
-
 _ADVICE = "Pass the array as an operand or in the state, and return it."
 
 
@@ -28,11 +25,11 @@ _ADVICE = "Pass the array as an operand or in the state, and return it."
 def traced_once(body: Any, tracer: Tracer) -> Iterator[None]:
     """For the trace of a body. The tracer itself sees the writes to tensors."""
     named = Named(body)
-    arrays = [(array, snapshot(array)) for array in named.arrays]
+    arrays = _snapshots(named)
     generators = _generators(named) if tracer.looping else []
     states = pickle.dumps(generators)
     yield
-    if not all(same_bits(*pair) for pair in arrays):
+    if _undo_writes(arrays):
         raise StateError(
             "A body of cond, scan or while_loop wrote to a plain array that it closes over. It "
             f"is traced once, whether it would run many times or never. {_ADVICE}"
@@ -43,6 +40,19 @@ def traced_once(body: Any, tracer: Tracer) -> Iterator[None]:
             "The body of a scan or while_loop drew random numbers. It is traced once, so every "
             "step would get the same ones. Draw them beforehand, and pass them in xs or index them."
         )
+
+
+def _snapshots(named: Named) -> list[tuple[Array, Array]]:
+    return [(array, snapshot(array)) for array in named.arrays]
+
+
+def _undo_writes(snapshots: list[tuple[Array, Array]]) -> bool:
+    """Whether there were any."""
+    changed = [pair for pair in snapshots if not same_bits(*pair)]
+    for array, before in changed:
+        if array.flags.writeable:
+            array[...] = before
+    return bool(changed)
 
 
 def _generators(named: Named) -> list[Any]:
@@ -57,8 +67,8 @@ def run_for_all_examples(*bodies: Any) -> Iterator[None]:
     """For bodies whose predicate is batched."""
     # Those that tapelib makes from graphs have no effects, and can be large to search.
     own = [f for f in bodies if not str(getattr(f, "__module__", "")).startswith("tapelib.")]
-    named = Named(*own, most_objects=_MOST_OBJECTS_IN_A_BATCH)
-    arrays = [(a, snapshot(a)) for a in named.arrays if a.size <= _MOST_ELEMENTS_IN_A_BATCH]
+    named = Named(*own)
+    arrays = _snapshots(named)
     storages = [
         view_of(t).storage
         for t in named.tensors
@@ -66,7 +76,7 @@ def run_for_all_examples(*bodies: Any) -> Iterator[None]:
     ]
     writes = [storage.writes for storage in storages]
     yield
-    if writes != [s.writes for s in storages] or not all(same_bits(*pair) for pair in arrays):
+    if _undo_writes(arrays) or writes != [s.writes for s in storages]:
         raise StateError(
             "A body of cond or while_loop whose predicate vmap has batched wrote to an array that "
             "it closes over. It runs for all the examples, whether they take that path or not. "

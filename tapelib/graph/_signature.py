@@ -58,7 +58,7 @@ def _describe(node: Any, arrays: list[Array]) -> Any:
         return kind, names, *[_describe(child, arrays) for child in children.values()], *extras
     if not is_traced(node):
         return _fixed(node)
-    arrays.append(array := as_array(node))
+    arrays.append(array := node if type(node) is Tensor else as_array(node))
     value = array._read()._value if isinstance(array, Tensor) else array
     if is_weak(value):
         return complex if value.dtype.kind == "c" else float

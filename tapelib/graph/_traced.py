@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tapelib.core.frames import user_line
 from tapelib.core.op import Array, Op, Params, Values
-from tapelib.core.opaque import HiddenValueError, Opaque, is_array
+from tapelib.core.opaque import HiddenValueError, Opaque, is_array, is_python_number
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.core.placement import Placed
 from tapelib.core.storage import memory_order
@@ -73,8 +73,7 @@ class Traced(Opaque):
 
     @staticmethod
     def traits_of(value: Array) -> dict[str, Any]:
-        weak = type(value) in PYTHON_SCALARS or getattr(value, "weak", False)
-        return {"scalar": not is_array(value), "order": order_of(value), "weak": weak}
+        return {"scalar": not is_array(value), "order": order_of(value), "weak": is_weak(value)}
 
     def layout(self) -> NDArray[Any]:
         if self.order is None:
@@ -137,33 +136,5 @@ def order_of_result(op: Op, values: Values, params: Params, result: ArrayType) -
     return None
 
 
-# The ops that Python itself would do on its own numbers.
-_ARITHMETIC = frozenset(
-    """
-    absolute add divide floor_divide multiply negative positive power remainder subtract _squared
-    left_shift right_shift
-    """.split()  # noqa: SIM905
-)
-
-
-_COMPARISONS = frozenset({"equal", "greater", "greater_equal", "less", "less_equal", "not_equal"})
-_BITWISE = frozenset({"bitwise_and", "bitwise_or", "bitwise_xor"})
-
-
 def is_weak(value: Any) -> bool:
-    return type(value) in PYTHON_SCALARS or (type(value) is Traced and value.weak)
-
-
-def stays_weak(op: Op, values: Values) -> bool:
-    return op.name in _ARITHMETIC | _COMPARISONS | _BITWISE and all(map(is_weak, values))
-
-
-def weak_dtype(op: Op, number: Traced, values: Values) -> np.dtype[Any]:
-    """The dtype that a Python number would take on in this op."""
-    if op.batch is not broadcasting_rule:
-        return number.dtype
-    strong = [value.dtype for value in values if not is_weak(value)]
-    if number.dtype.kind == "b" and not strong and op.name in _ARITHMETIC:
-        return np.dtype(int)  # To Python, True + True is 2.
-    dtype = np.result_type(number.dtype.type(0).item(), *strong)
-    return np.finfo(dtype).dtype if dtype.kind == "c" != number.dtype.kind else dtype
+    return type(value) in PYTHON_SCALARS or is_python_number(value)

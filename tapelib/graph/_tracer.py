@@ -29,9 +29,9 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
 from tapelib.graph import ir
-from tapelib.graph._integers import may_overflow, refuse_overflow
+from tapelib.graph._python_numbers import add_checks, stays_weak, weak_dtype
 from tapelib.graph._surroundings import Surroundings, Writes
-from tapelib.graph._traced import Traced, order_of_result, stays_weak, weak_dtype
+from tapelib.graph._traced import Traced, order_of_result
 from tapelib.graph.ir import INDEXING, Body, Node, new_value, type_of
 from tapelib.ops import shapes
 from tapelib.ops.casting import astype
@@ -176,14 +176,13 @@ class Tracer(Interceptor):
                 # A body may never run. As a node, the op raises only if it does.
                 if not self.is_nested:
                     raise
+        weak = [type(value) is Traced and value.weak for value in values]
+        remains_weak = any(weak) and stays_weak(op, values)
         if type(values[0]) is complex and len(values) == 2 and type_of(values[1]) == _DOUBLE:
             # As in `dispatch`: Python would take the float64 for one of its own numbers.
             values = (np.complex128(values[0]), values[1])
-        weak = [type(value) is Traced and value.weak for value in values]
-        remains_weak = any(weak) and stays_weak(op, values)
         if any(weak):
-            if may_overflow(op, values):
-                EMPTY.extended([self]).run(refuse_overflow, op, values)
+            EMPTY.extended([self]).run(add_checks, op, values)
             # A graph has no weak values, so the cast that NumPy makes silently is spelt out.
             values = tuple(
                 self.cast(x, weak_dtype(op, x, values)) if flag else x

@@ -121,6 +121,9 @@ class Call(Op):
             op = self._known(self._with_residuals, taped, examples=values)
         if op is None:
             return self._replayed(operands)
+        if not self.body.outputs:
+            # There is nothing to record, and the body runs for its checks alone.
+            keys = (None,) * len(keys)
         results = dispatch(chain, op, keys, values, ())
         # Recorders track all the results of an op, but some of these may be constants to them.
         pairs = zip(results, self._known(self._connected, tracked), strict=False)

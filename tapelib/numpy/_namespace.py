@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tapelib import forking, nest
+from tapelib.core.chain import TRACES
 from tapelib.core.operands import INEXACT, holds_tensor
 from tapelib.core.overrides import FUNCTIONS, UFUNCS
 from tapelib.core.tensor import Tensor, new_tensor, wrap
@@ -111,6 +112,7 @@ class Ufunc:
             and type(inputs[0]) is Tensor
             and not kwargs
             and ufunc in UFUNCS
+            and not TRACES
         ):
             return UFUNCS[ufunc](*inputs)
         return self._call(ufunc, *inputs, **kwargs)

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.core.operands import PYTHON_SCALARS, as_array, is_inexact
+from tapelib.core.opaque import is_python_number
+from tapelib.core.operands import PYTHON_SCALARS, as_array, as_tensor, is_inexact, is_opaque
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._checks import complain_if
 from tapelib.numpy._declare import axes_of, composite, on_values
@@ -197,10 +198,11 @@ def _declare_quantile(function: Any, whole: int, skip_nans: bool) -> None:
         *,
         weights: Any = None,
     ) -> Array:
-        a, given = as_array(a), as_array(q)
+        # A traced level can index a Tensor only.
+        a, given = as_tensor(a) if is_opaque(q) else as_array(a), as_array(q)
         # NumPy's rules for the dtype differ by method and version. It also checks the method.
         trial: Any = np.zeros((1,) * given.ndim, given.dtype)
-        if getattr(getattr(q, "_value", None), "weak", False):
+        if is_python_number(getattr(q, "_value", None)):
             trial = trial.item()
         trial = q if type(q) in PYTHON_SCALARS else trial
         dtype = function(np.zeros(1, a.dtype), trial, method=method).dtype

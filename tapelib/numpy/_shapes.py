@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.op import Array
+from tapelib.core.opaque import is_python_number
 from tapelib.core.operands import as_array
 from tapelib.core.overrides import OPERATIONS
 from tapelib.core.storage import layout_of, memory_order
@@ -219,12 +220,16 @@ def _part_samples(draw: Draw) -> list[Call]:
 
 @composite(np.real, samples=_part_samples)
 def real(val: Any) -> Array:
+    if is_python_number(getattr(val, "_value", None)):
+        return arithmetic.real(val)
     val = as_array(val)
     return view(val, arithmetic.real) if val.dtype.kind == "c" else val
 
 
 @composite(np.imag, samples=_part_samples)
 def imag(val: Any) -> Array:
+    if is_python_number(getattr(val, "_value", None)):
+        return arithmetic.imag(val)
     val = as_array(val)
     return view(val, arithmetic.imag) if val.dtype.kind == "c" else read_only(arithmetic.imag(val))
 

@@ -16,7 +16,7 @@ from tapelib import forking
 from tapelib.core import conversions
 from tapelib.core.chain import TRACES, chain_of_watchers, current, notice
 from tapelib.core.op import Array
-from tapelib.core.opaque import OpenIndex, is_array
+from tapelib.core.opaque import OpenIndex, is_array, is_python_number
 from tapelib.core.operands import PYTHON_SCALARS, as_operand, describe
 from tapelib.core.overrides import OPERATIONS, UFUNCS
 from tapelib.core.placement import RUNTIME
@@ -207,7 +207,10 @@ def _in_dtype(value: Array, dtype: np.dtype[Any]) -> Array:
     if type(value) in PYTHON_SCALARS or value.dtype == dtype:
         return value
     if isinstance(value, Tensor) and dtype.kind not in "fc":
-        value._convert(conversions.INTO_INTEGERS)
+        conversions.refuse_if_tracked(value._read()._key, conversions.INTO_INTEGERS)
+        if is_python_number(value._value) and value.dtype.kind == "i" and dtype.kind != "b":
+            # Unlike a cast, this raises for a number that is out of bounds, as the write would.
+            return value + dtype.type(0)
     return astype(value, dtype)
 
 
