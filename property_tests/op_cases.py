@@ -56,10 +56,7 @@ def reaching_tensors(function):
 
 
 # Where releases of NumPy or SciPy differ in something that their documentation leaves open.
-SPECIFIED_PART = {
-    "numpy.linalg.cond": np.real,
-    "scipy.linalg.cho_factor": lambda result: (np.tril if result[1] else np.triu)(result[0]),
-}
+SPECIFIED_PART = {"numpy.linalg.cond": np.real}
 
 
 def cases(name, dtype, seed=0):

@@ -177,3 +177,42 @@ def test_lu_of_a_rectangle_is_refused_only_if_tracked():
 def test_lu_solve_refuses_pivots_that_are_not_rows(pivots):
     with pytest.raises(ValueError, match="pivots"):
         linalg.lu_solve((np.eye(2), np.array(pivots)), tl.constant([1.0, 2.0]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [("f8", 1e200), ("f8", 1e-200), ("f8", 3e307), ("f4", 1e30), ("f4", 1e-30), ("c16", 1e250)],
+)
+def test_the_norm_of_a_vector_whose_squares_are_out_of_range(dtype, scale):
+    direction = np.array([0.6, 0.8j if dtype == "c16" else -0.8], dtype)
+    x, both = direction * scale, tl.value_and_grad(linalg.norm)
+    for way in (both, tl.function(both, jit_compile=True)):
+        value, gradient = way(x)
+        assert_close(value / scale, 1, 1e-6)
+        assert_close(gradient, direction, 1e-6)
+    assert_close(tl.jvp(linalg.norm, (x,), (direction,))[1], 1, 1e-6)
+    assert_close(tl.grad(lambda x: np.log(linalg.norm(x)))(x) * scale, direction, 1e-6)
+
+
+@pytest.mark.parametrize("scale", [1e200, 1e-200])
+def test_the_curvature_of_such_a_norm(scale):
+    u = np.array([0.6, 0.8])
+    assert_close(tl.hessian(linalg.norm)(u * scale) * scale, np.eye(2) - np.outer(u, u))
+
+
+def test_each_example_of_a_norm_has_a_scale_of_its_own():
+    scales = np.array([0, 1e-300, 1, 1e300, np.inf])
+    lengths = tl.vmap(lambda x: linalg.norm(x, check_finite=False))(np.outer(scales, [3, 4]))
+    np.testing.assert_allclose(lengths, 5 * scales, rtol=1e-15)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("lower", [False, True])
+@pytest.mark.parametrize("a", [A, np.stack([A, A.T])], ids=["matrix", "stack"])
+def test_cho_factor_fills_the_other_triangle_as_scipy_does(a, lower, overwrite):
+    def factor(a):
+        return linalg.cho_factor(a.copy("K"), lower, overwrite)
+
+    for got, wanted in zip(factor(tl.constant(a)), factor(a), strict=True):
+        assert_close(got, wanted)
+    assert_gradient(lambda a: np.sum(factor(a)[0] * WEIGHTS), a)

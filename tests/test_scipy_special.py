@@ -3,6 +3,7 @@
 import inspect
 import math
 
+import mpmath
 import numpy as np
 import pytest
 import scipy.special as sc
@@ -226,3 +227,44 @@ def test_plain_arguments_get_plain_results():
     for f in (special.erf, special.softmax, special.factorial):
         assert type(f(np.array([1.0, 2.0]))) is np.ndarray
     assert special.comb(50, 25, exact=True) == math.comb(50, 25)
+
+
+def exact_slope(f, x):
+    with mpmath.workdps(300):
+        x = mpmath.mpf(float(x))
+        return float(mpmath.diff(f, x, h=abs(x) * mpmath.mpf(10) ** -30))
+
+
+def scaled(bessel, order, growth):
+    return lambda x: bessel(order, x) * mpmath.exp(-growth * x)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f4", 1e-4), ("f8", 1e-9)])
+@pytest.mark.parametrize(
+    ("f", "exact", "points"),
+    [
+        (special.i0e, scaled(mpmath.besseli, 0, 1), [70, 1e4, 1e20]),
+        (special.i1e, scaled(mpmath.besseli, 1, -1), [-200, -2e4, -1e20]),
+        (special.k0e, scaled(mpmath.besselk, 0, -1), [1e4, 1e20]),
+        (special.k1e, scaled(mpmath.besselk, 1, -1), [2e4, 1e20]),
+        (lambda x: special.ive(3, x), scaled(mpmath.besseli, 3, 1), [300, 4e4, 1e8]),
+        (lambda x: special.kve(3, x), scaled(mpmath.besselk, 3, -1), [4e4, 1e8]),
+        (special.ellipk, mpmath.ellipk, [-0.5, -3, -1e20]),
+        (lambda a: special.beta(a, 2**-40), lambda a: mpmath.beta(a, 2**-40), [0.5, 150]),
+    ],
+)
+def test_slopes_whose_usual_formulas_cancel(f, exact, points, dtype, tolerance):
+    x = np.array(points, dtype)
+    expected = [exact_slope(exact, point) for point in x]
+    assert_allclose(tl.grad(lambda x: np.sum(f(x)))(x), expected, rtol=tolerance)
+
+
+@pytest.mark.parametrize("shape", [np.float32(1e5), np.float64(2e3), np.float64(1e15)])
+def test_incomplete_integrals_of_a_large_shape_keep_the_digits_of_their_slopes(shape):
+    x, half = shape + np.sqrt(shape), type(shape)(0.5)
+    with mpmath.workdps(50):
+        a, t = mpmath.mpf(float(shape)), mpmath.mpf(float(x))
+        gamma = t ** (a - 1) * mpmath.exp(-t) / mpmath.gamma(a)
+        beta = 4 ** (1 - a) / mpmath.beta(a, a)
+    assert_allclose(tl.grad(special.gammainc, 1)(shape, x), float(gamma), rtol=1e-6)
+    assert_allclose(tl.grad(special.betainc, 2)(shape, shape, half), float(beta), rtol=1e-6)

@@ -45,16 +45,31 @@ ufunc("yn", ORDER, lambda x, y: _neighbours(yv, np.trunc(x), y, 1, -1), domain=_
 ufunc("kn", ORDER, lambda x, y: _neighbours(kv, np.trunc(x), y, -1, -1), domain=_SINGULAR)
 
 
+def _scaled_slope(direct: Array, order: Any, x: Array, out: Array, growth: Any) -> Array:
+    """The slope of a function from which a factor exp(growth x) has been taken.
+
+    For large x the terms of the `direct` formula cancel, and lose x eps. There the slope is the
+    asymptotic series, whose first omitted term is of the size order⁴ / x³.
+    """
+    far = abs(np.real(x)) > (1 + abs(order)) * np.finfo(x.dtype).eps ** -0.25
+    inverse = 1 / np.where(far, x, 1)
+    series = inverse * ((4 * order * order - 1) / 8 * inverse * (growth + inverse) - 0.5)
+    return np.where(far, out * series, direct)
+
+
 def _ive_slope(x: Array, y: Array, out: Array) -> Array:
     if y.dtype.kind == "c":
         # The scale factor exp(-|Re z|) has no complex derivative.
         raise no_rule("scipy.special.ive", "a complex argument")
-    return _neighbours(ive, x, y, 1, 1) - np.sign(y) * out
+    return _scaled_slope(_neighbours(ive, x, y, 1, 1) - np.sign(y) * out, x, y, out, np.sign(y))
 
 
 ive: OpFunction = ufunc("ive", ORDER, _ive_slope, domain=(ORDERS, NONZERO), real_only=True)
 kve: OpFunction = ufunc(
-    "kve", ORDER, lambda x, y, out: _neighbours(kve, x, y, -1, -1) + out, domain=_SINGULAR
+    "kve",
+    ORDER,
+    lambda x, y, out: _scaled_slope(_neighbours(kve, x, y, -1, -1) + out, x, y, out, -1),
+    domain=_SINGULAR,
 )
 
 
@@ -66,14 +81,18 @@ def _i1e_slope(x: Array, out: Array) -> Array:
     # `ive` gives up at about 1e9, where `i0e` and `i1e` still work.
     near = abs(x) < 1
     scaled = np.where(near, (i0e(x) + _second(ive, np.where(near, x, 0))) / 2, i0e(x) - out / x)
-    return scaled - np.sign(x) * out
+    return _scaled_slope(scaled - np.sign(x) * out, 1, x, out, np.sign(x))
 
 
 j0: OpFunction = ufunc("j0", lambda x: -j1(x))
 j1: OpFunction = ufunc("j1", lambda x: (j0(x) - _second(jv, x)) / 2)
 i0: OpFunction = ufunc("i0", lambda x: i1(x))
 i1: OpFunction = ufunc("i1", lambda x: (i0(x) + _second(iv, x)) / 2)
-i0e: OpFunction = ufunc("i0e", lambda x, out: i1e(x) - np.sign(x) * out, domain=NONZERO)
+i0e: OpFunction = ufunc(
+    "i0e",
+    lambda x, out: _scaled_slope(i1e(x) - np.sign(x) * out, 0, x, out, np.sign(x)),
+    domain=NONZERO,
+)
 i1e: OpFunction = ufunc("i1e", _i1e_slope, domain=NONZERO)
 
 # These are infinite at 0 anyway.
@@ -81,8 +100,12 @@ y0: OpFunction = ufunc("y0", lambda x: -y1(x), domain=POSITIVE)
 y1: OpFunction = ufunc("y1", lambda x, out: y0(x) - out / x, domain=POSITIVE)
 k0: OpFunction = ufunc("k0", lambda x: -k1(x), domain=POSITIVE)
 k1: OpFunction = ufunc("k1", lambda x, out: -k0(x) - out / x, domain=POSITIVE)
-k0e: OpFunction = ufunc("k0e", lambda x, out: out - k1e(x), domain=POSITIVE)
-k1e: OpFunction = ufunc("k1e", lambda x, out: out - k0e(x) - out / x, domain=POSITIVE)
+k0e: OpFunction = ufunc(
+    "k0e", lambda x, out: _scaled_slope(out - k1e(x), 0, x, out, -1), domain=POSITIVE
+)
+k1e: OpFunction = ufunc(
+    "k1e", lambda x, out: _scaled_slope(out - k0e(x) - out / x, 1, x, out, -1), domain=POSITIVE
+)
 
 
 def _spherical(name: str, below: int, above: int, domain: Any) -> Formula:

@@ -73,7 +73,7 @@ ufunc(
 )
 ufunc(
     "huber",
-    lambda x, y: np.where(abs(y) <= x, 0, abs(y) - x),
+    lambda x, y: np.maximum(abs(y) - x, 0),
     lambda x, y: np.clip(y, -x, x),
     domain=(POSITIVE, REALS),
 )

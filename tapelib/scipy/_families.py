@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from tapelib.core.op import Array
+from tapelib.scipy._densities import beta_density, gamma_density, plain_log_gamma_density
 from tapelib.scipy._distribution import Continuous, Discrete
 from tapelib.scipy._error_functions import log_ndtr, ndtr, ndtri
 from tapelib.scipy._exponential import xlog1py, xlogy
 from tapelib.scipy._gamma import betaln, gammaln, poch
-from tapelib.scipy._incomplete import beta_density, gamma_density
 from tapelib.scipy._multivariate_normal import MultivariateNormal
 
 
@@ -34,8 +34,8 @@ def _student(z: Array, df: Array) -> Array:
     return np.where(df == np.inf, _normal(z), constant - (df + 1) / 2 * np.log1p(z**2 / df))
 
 
-def _gamma(z: Array, a: Array) -> Array:
-    return xlogy(a - 1, z) - z - gammaln(a)
+def _gamma_pdf(z: Array, a: Array) -> Array:
+    return gamma_density(a, z, plain_log_gamma_density)
 
 
 def _not_negative(z: Array) -> Array:
@@ -51,11 +51,11 @@ cauchy = Continuous("cauchy", lambda z: -2 * np.log(np.hypot(1, z)) - math.log(m
 laplace = Continuous("laplace", lambda z: -abs(z) - math.log(2))
 expon = Continuous("expon", lambda z: -z, support=_not_negative)
 uniform = Continuous("uniform", lambda z: 0.0, support=_unit_interval)
-gamma = Continuous("gamma", _gamma, lambda z, a: gamma_density(a, z), _not_negative)
+gamma = Continuous("gamma", lambda z, a: plain_log_gamma_density(a, z), _gamma_pdf, _not_negative)
 chi2 = Continuous(
     "chi2",
-    lambda z, df: _gamma(z / 2, df / 2) - math.log(2),
-    lambda z, df: gamma_density(df / 2, z / 2) / 2,
+    lambda z, df: plain_log_gamma_density(df / 2, z / 2) - math.log(2),
+    lambda z, df: _gamma_pdf(z / 2, df / 2) / 2,
     _not_negative,
 )
 beta = Continuous(
@@ -71,7 +71,7 @@ lognorm = Continuous(
 poisson = Discrete(
     "poisson",
     lambda k, mu: xlogy(k, mu) - mu - gammaln(k + 1),
-    lambda k, mu: gamma_density(k + 1, mu),
+    lambda k, mu: _gamma_pdf(mu, k + 1),
     valid=lambda mu: mu >= 0,
     largest=lambda mu: np.inf,
 )

@@ -65,12 +65,19 @@ ufunc("gammasgn", 0, domain=POSITIVE)
 
 
 def _digamma_step_kernel(x: Array, step: Array) -> Array:
-    """ψ(x + step) - ψ(x). For large x the two agree in most digits, so expand the difference."""
+    """ψ(x + step) - ψ(x), by an expansion where a large x or a small step makes the two agree."""
+    dtype = np.result_type(x, step, 1.0)
+    x, step = x * np.float64(1), step * np.float64(1)
     end = x + step
+    # The midpoint rule is off by (step / x)², and the difference by eps / (step / x).
+    is_short = abs(step) < np.finfo(float).eps ** (1 / 3) * x
     with np.errstate(all="ignore"):
         gap = step / x / end
         far = np.log1p(step / x) + gap * (0.5 + (1 / x + 1 / end) / 12)
-    return np.where((x > 1e3) & (end > 1e3), far, _psi(end) - _psi(x))[()]
+        middle = np.where(is_short, x + step / 2, 1)
+        short = step / middle / middle + step * _zeta(2, middle + 1)
+    near = np.where(is_short, short, _psi(end) - _psi(x))
+    return np.where((x > 1e3) & (end > 1e3), far, near).astype(dtype)[()]
 
 
 digamma_step = op(

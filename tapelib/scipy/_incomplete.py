@@ -18,23 +18,15 @@ from tapelib.ops.results.params import DERIVATIVE_ORDER
 from tapelib.ops.rules import Reciprocal
 from tapelib.ops.table import POSITIVE, Domain, call
 from tapelib.ops.zero_wins import over, times
-from tapelib.scipy._exponential import PROBABILITIES, xlog1py, xlogy
-from tapelib.scipy._gamma import betaln, digamma, digamma_step, gammaln, trigamma
+from tapelib.scipy._densities import (
+    beta_density,
+    gamma_density,
+    log_beta_density,
+    log_gamma_density,
+)
+from tapelib.scipy._exponential import PROBABILITIES
+from tapelib.scipy._gamma import digamma, digamma_step, trigamma
 from tapelib.scipy._ufuncs import ufunc
-
-
-def gamma_density(a: Array, x: Array) -> Array:
-    inside = np.exp(xlogy(a - 1, x) - x - gammaln(a))
-    # Through the logarithm, x e^-x would be flat at 0.
-    at_zero = times(x ** (a - 1), np.exp(-x - gammaln(a)))
-    return np.where(x == 0, at_zero, np.where(x == np.inf, 0, inside))
-
-
-def beta_density(a: Array, b: Array, x: Array) -> Array:
-    inside = np.exp(xlogy(a - 1, x) + xlog1py(b - 1, -x) - betaln(a, b))
-    at_end = times(x ** (a - 1) * (1 - x) ** (b - 1), np.exp(-betaln(a, b)))
-    return np.where((x == 0) | (x == 1), at_end, inside)
-
 
 # The double exponential rule for an integral from 0 to infinity.
 _STEP = 1 / 32
@@ -69,7 +61,7 @@ def _gamma_tail_kernel(a: Array, x: Array, power: int) -> Array:
     dtype, side = np.result_type(a, x), _gamma_side(a, x)
     a, x = np.asarray(a, float), np.asarray(x, float)
     with np.errstate(all="ignore"):
-        score, height = np.log(x) - digamma(a), np.exp(xlogy(a, x) - x - gammaln(a))
+        score, height = np.log(x) - digamma(a), np.exp(log_gamma_density(a, x) + np.log(x))
         # The variable of integration is log(t), in which the density has no singularity.
         total = _tail_integral(
             lambda d: (score + d) ** power * np.exp(a * d - x * np.expm1(d)),
@@ -154,7 +146,8 @@ def _beta_tail_kernel(a: Array, b: Array, x: Array, m: int, n: int) -> Array:
 
         rate = abs(a - (a + b) * x) + np.sqrt((a + b) * x * (1 - x))
         width = side * _width(rate, np.where(side < 0, a, b))
-        total = np.exp(a * log_x + b * log_rest - betaln(a, b)) * _tail_integral(integrand, width)
+        height = np.exp(log_beta_density(a, b, x) + log_x + log_rest)
+        total = height * _tail_integral(integrand, width)
         return np.where((x == 0) | (x == 1), 0, total).astype(dtype)[()]
 
 

@@ -37,5 +37,15 @@ def _elliptic_derivative(name: str, a: float) -> OpFunction:
 
 _ellipk_derivative = _elliptic_derivative("ellipk", 0.5)
 _ellipe_derivative = _elliptic_derivative("ellipe", -0.5)
-ufunc("ellipk", lambda x: _ellipk_derivative(1, x), domain=_PARAMETERS)
-ufunc("ellipe", lambda x: _ellipe_derivative(1, x), domain=_PARAMETERS)
+
+
+def _ellipk_slope(x: Array, out: Array) -> Array:
+    # The closed form is 0 / 0 at 0, and the hypergeometric function gives up far to the left.
+    far = x < -1
+    m = np.where(far, x, -1)
+    closed = (ellipe(m) / (1 - m) - out) / m / 2
+    return np.where(far, closed, _ellipk_derivative(1, np.where(far, 0, x)))
+
+
+ufunc("ellipk", _ellipk_slope, domain=_PARAMETERS)
+ellipe = ufunc("ellipe", lambda x: _ellipe_derivative(1, x), domain=_PARAMETERS)

@@ -8,8 +8,10 @@ import scipy.linalg
 from tapelib.core.dispatch import apply
 from tapelib.core.op import Array, Op
 from tapelib.core.operands import as_array
+from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._declare import unsupported
+from tapelib.ops import shapes
 from tapelib.ops.casting import astype
 from tapelib.ops.indexing import write_part
 from tapelib.ops.matmul import adjoint
@@ -90,11 +92,36 @@ def det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Array:
     return np.linalg.det(astype(a, np.promote_types(a.dtype, float)))
 
 
+def _scale_for_squares(a: Array) -> Array:
+    """A constant to divide `a` by, so that all its squares that count are in range.
+
+    It is as close to 1 as will do, since the derivatives are multiplied and divided by it too.
+    """
+    limits = np.finfo(a.dtype)
+    least = np.sqrt(limits.smallest_normal) / limits.eps
+    largest = np.max(abs(shapes.stop_gradient(a)))
+    largest = np.where((largest > 0) & (largest < np.inf), largest, 1)
+    return largest / np.clip(largest, least, 1 / least)
+
+
 @version_of(scipy.linalg, samples=lambda draw: [call(draw(2, 3)), call(draw(2, 3), axis=0)])
 def norm(
     a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False, check_finite: bool = True
 ) -> Array:
-    return np.linalg.norm(checked(a, check_finite), ord, axis, keepdims)
+    a = checked(a, check_finite)
+    is_euclidean = not isinstance(ord, Tensor) and ord in (None, 2)
+    # For these alone SciPy asks BLAS, whose squares neither overflow nor vanish.
+    if (
+        is_euclidean
+        and a.ndim == 1
+        and a.size
+        and a.dtype.char in "fdFD"
+        and axis is None
+        and not keepdims
+    ):
+        scale = _scale_for_squares(a)
+        return np.linalg.norm(a / scale) * scale
+    return np.linalg.norm(a, ord, axis, keepdims)
 
 
 def _signs_kernel(vectors: Array, a: Array, b: Array, options: tuple[Any, ...]) -> Array:

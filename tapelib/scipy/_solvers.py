@@ -3,6 +3,7 @@
 The `overwrite_` keywords permit SciPy to reuse an argument's memory, which is never done here.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import scipy.linalg
 
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
+from tapelib.core.storage import layout_of
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._declare import unsupported
 from tapelib.ops import linalg, shapes
@@ -104,14 +106,23 @@ def cholesky(
     return np.linalg.cholesky(square(a, check_finite), upper=not lower)
 
 
+@functools.cache
+def _keeps_other_triangle(in_place: bool) -> bool:
+    """Whether cho_factor leaves it as it was or gives zeros, which depends on SciPy's version."""
+    factor, _ = scipy.linalg.cho_factor(np.eye(2) + 1, overwrite_a=in_place)
+    return bool(factor[1, 0])
+
+
 @version_of(scipy.linalg, samples=_definite_samples)
 def cho_factor(
     a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True
-) -> tuple[Array, bool]:
+) -> tuple[Array, Any]:
     a = square(a, check_finite)
     factor = np.linalg.cholesky(a, upper=not lower)
-    # LAPACK leaves the other triangle as it was.
-    return factor + triangle(a, not lower, strict=True), lower
+    in_place = overwrite_a and a.ndim == 2 and a.dtype.char in "fdFD" and layout_of(a).flags.forc
+    if _keeps_other_triangle(bool(in_place)):
+        factor = factor + triangle(a, not lower, strict=True)
+    return factor, np.full(a.shape[:-2], lower) if a.ndim > 2 else lower
 
 
 def _solve_by_factor(factor: Array, b: Array, lower: bool) -> Array:
