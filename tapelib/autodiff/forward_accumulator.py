@@ -26,7 +26,7 @@ from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.nest import Nest
-from tapelib.ops.watching import watch_aliases
+from tapelib.ops.watching import key_to_watch, watch_aliases, watching
 
 
 class ForwardAccumulator:
@@ -47,13 +47,15 @@ class ForwardAccumulator:
         # The shape that tangents have before their primal's.
         self._batch = (_batch_size(primals, tangents),) if batched else ()
         self._accumulator = BatchedAccumulator(*self._batch) if batched else FastAccumulator()
+        self._accumulator.belong_to_this_thread()
         # For each push_state: the depth of the state stack before it, and whether it had to put
         # the accumulator back into the chain.
         self._pushes: list[tuple[int, bool]] = []
         self.watch(primals, tangents)
 
     def __enter__(self) -> Self:
-        self._accumulator.enter_for_user()
+        self._accumulator.belong_to_this_thread()
+        self._accumulator.enter()
         return self
 
     def __exit__(
@@ -83,8 +85,9 @@ class ForwardAccumulator:
         for primal, tangent in zip(leaves, tangents_for(likes, tangents), strict=True):
             if is_inexact(primal):
                 refuse_if_batched_inside(primal, self._accumulator)
-                self._accumulator.watch(ensure_key(primal), tangent)
-                watch_aliases(primal, functools.partial(self._carry, tangent))
+                with watching(primal):
+                    self._accumulator.watch(key_to_watch(primal), tangent)
+                    watch_aliases(primal, functools.partial(self._carry, tangent))
 
     def _like_tangent(self, primal: Tensor) -> Key:
         return Key((*self._batch, *primal.shape), primal.dtype)

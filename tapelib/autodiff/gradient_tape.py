@@ -36,7 +36,7 @@ from tapelib.core.tensor import Computed, Tensor
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.nest import Nest
-from tapelib.ops.watching import keep_on_path, watch_aliases
+from tapelib.ops.watching import keep_on_path, key_to_watch, source_key, watch_aliases, watching
 
 
 class GradientTape:
@@ -57,6 +57,7 @@ class GradientTape:
 
     def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
         self._tape = TapeWithDiary(watch_accessed_variables)
+        self._tape.belong_to_this_thread()
         self._persistent = persistent
         self._consumed = False
         self._pauses = 0
@@ -64,7 +65,8 @@ class GradientTape:
     def __enter__(self) -> Self:
         self._refuse_if_consumed()
         self._tape.was_entered = True
-        self._tape.enter_for_user()
+        self._tape.belong_to_this_thread()
+        self._tape.enter()
         self._tape.recording = not self._pauses
         return self
 
@@ -93,7 +95,7 @@ class GradientTape:
         """Track a tensor, or a nest of them, from now on. Integer tensors are ignored.
 
         Gradients are taken with respect to the value that a tensor has now, whatever is written
-        to it later.
+        to it later. The elements of a view count also where they are read through its array.
         """
         for tensor in tensors_in(tensors, "What a tape watches", InvalidValueError):
             if isinstance(tensor, Variable):
@@ -101,10 +103,11 @@ class GradientTape:
                 self._tape.watch_variable(tensor)
             elif is_inexact(tensor):
                 refuse_if_batched_inside(tensor, self._tape)
-                self._watch_value(tensor)
+                with watching(tensor):
+                    self._watch_value(tensor)
 
     def _watch_value(self, tensor: Tensor) -> None:
-        tape, key = self._tape, ensure_key(tensor)
+        tape, key = self._tape, key_to_watch(tensor)
         if not tape.tracks(key):
             tape.note_watch(key)
             tape.watch(key)
@@ -115,9 +118,10 @@ class GradientTape:
             return
         else:
             keep_on_path(tensor)
-        pins = getattr(tensor, "_watched_as", {})
-        alive = {watcher: pin for watcher, pin in pins.items() if watcher() is not None}
-        tensor._watched_as = {**alive, tape.alone[0]: key}
+        with tape.watching:
+            pins = getattr(tensor, "_watched_as", {})
+            alive = {watcher: pin for watcher, pin in pins.items() if watcher() is not None}
+            tensor._watched_as = {**alive, tape.alone[0]: key}
 
     def _pinned(self, tensor: Tensor) -> Key | None:
         """The key that `tensor` had when this tape began to watch it."""
@@ -137,6 +141,8 @@ class GradientTape:
     @contextmanager
     def stop_recording(self) -> Iterator[Self]:
         """A block in which this tape, and no other, records nothing.
+
+        A write in it makes constants of the elements that it sets, and of no others.
 
         >>> w = tl.Variable(3.0)
         >>> with tl.GradientTape() as tape:
@@ -342,14 +348,9 @@ class GradientTape:
     def _source_key(self, source: Tensor) -> Key | None:
         if not is_inexact(source):
             return None
-        pinned, view = self._pinned(source), source._view
-        if pinned is None and view is not None and view.bypassed == view.storage.version:
-            raise InvalidValueError(
-                "A source is a view of an array that was written to, and parts of it have been "
-                "read since, which the tape cannot tell from reads of the array. Differentiate "
-                "by the whole array, or watch the view before using it."
-            )
-        return pinned or present_key(source)
+        if (pinned := self._pinned(source)) is not None:
+            return pinned
+        return source._key if source._view is None else source_key(source, self._tape)
 
     def _entries(
         self, targets: list[Key], sources: list[Key | None], backdrop: Backdrop

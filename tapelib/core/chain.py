@@ -106,7 +106,7 @@ class Recorder(Handler):
     __slots__ = ("__del__",)
     __del__: Callable[[], object]
     # Several threads may start to watch one value at the same moment.
-    _watching = forking.new_lock()
+    watching = forking.new_lock()
     # False for one that only raises errors, and so need not see the ops of derivative rules.
     observes = True
     # True if it looks into what it records, so that a traced function must not be a single op.
@@ -170,11 +170,10 @@ class Recorder(Handler):
             self.exit()
             raise
 
-    def enter_for_user(self) -> None:
-        """Enter it as a `with` block does, in which other threads may use its values."""
+    def belong_to_this_thread(self) -> None:
+        """Make it one that the user holds, whose values other threads may use."""
         if not self.entered:
             self.thread, self.confined = threading.get_ident(), True
-        self.enter()
 
     def exit(self) -> None:
         """Leave the current chain. Recorders may do so in any order, and more than once."""
@@ -199,6 +198,8 @@ class Recorder(Handler):
 
     def is_away(self) -> bool:
         """For one that the user holds: whether it belongs to another thread or task."""
+        if (chain := current()).forced and self in chain.handlers:
+            return False
         if self.entered:
             return self not in RUNNING.get()
         # The thread of a device works for whoever started it.
@@ -256,7 +257,7 @@ class Recorder(Handler):
 
     def enrol(self, key: Key) -> None:
         """Become a watcher of a value that already exists."""
-        with self._watching:
+        with self.watching:
             # A variable meets a new tape at every training step; the dead ones must not pile up.
             others = key.watchers and [ref for ref in key.watchers if ref() not in (None, self)]
             key.watchers = (*others, *self.alone) if others else self._alone_for(key.shape)

@@ -7,7 +7,7 @@ behind reads its part again. `tapelib.ops.views` does the reading and writing, w
 
 from __future__ import annotations
 
-import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +18,14 @@ from tapelib.core.keys import Key, Shape
 from tapelib.core.opaque import Opaque, is_array
 from tapelib.core.placement import key_for
 from tapelib.core.tensor import Tensor, wrap
+from tapelib.weak import WeakKeys
 
-# Two threads that start to watch one tensor together must not each give it a key.
+# Two threads that start to watch one tensor together must not each give it a key, or a storage.
 _keying = forking.new_lock()
+# Threads may fill different parts of one array, as they can in NumPy, or each watch it. Either
+# replaces the storage's buffer, so two at once would lose one of them.
+WRITING = forking.new_lock()
+_NO_VERSIONS = range(0)
 
 
 class Window(NamedTuple):
@@ -54,14 +59,15 @@ class Storage:
     __slots__ = (
         "__weakref__",
         "buffer",
-        "carriers",
         "exclusive",
         "followers",
         "in_memory_order",
         "origin",
+        "settled",
         "source",
+        "unwritten",
         "version",
-        "waypoints",
+        "watches",
         "writes",
     )
 
@@ -75,16 +81,19 @@ class Storage:
         # A watch raises the version too, though it changes no element.
         self.version = self.writes = 0
         self.in_memory_order = self.origin.flags.c_contiguous
-        # Left by watches for the next write to apply; see `tapelib.ops.watching`.
-        self.carriers: list[tuple[Window | None, Tensor]] = []
-        self.waypoints: list[tuple[Window | None, Tensor]] = []
+        # The watches since the latest write, and the version up to which the buffer has them.
+        # See `tapelib.ops.watching`.
+        self.watches: Sequence[Any] = ()
+        self.settled = 0
+        # The latest run of versions that watches alone have raised.
+        self.unwritten = _NO_VERSIONS
         # See `tapelib.ops.open_indices.follow`: what this is a part of, and the parts of this.
         self.source: tuple[Tensor, Any] | None = None
-        self.followers: weakref.WeakSet[Storage] | None = None
+        self.followers: WeakKeys[Storage, None] | None = None
 
 
 class View:
-    __slots__ = ("_window", "bypassed", "storage", "template", "version")
+    __slots__ = ("_window", "bypassed", "earlier", "storage", "template", "version")
 
     def __init__(self, storage: Storage, template: NDArray[Any], version: int) -> None:
         self.storage = storage
@@ -95,6 +104,8 @@ class View:
         self.version = version
         # The latest version at which a part was read from the buffer, not through this view's key.
         self.bypassed = -1
+        # If a watch has given it a new key: the storage's count of writes then, and the old key.
+        self.earlier: tuple[int, Key | None] | None = None
         self._window: Window | None = None
 
     @property
@@ -129,7 +140,8 @@ def view_of(tensor: Tensor) -> View:
             value.flags.c_contiguous or value.transpose(memory_order(value)).flags.c_contiguous
         ):
             value = tensor._value = value.copy(order="K")
-        tensor._view = View(Storage(tensor, value), value, 0)
+        with _keying:
+            tensor._view = tensor._view or View(Storage(tensor, value), value, 0)
     return tensor._view
 
 

@@ -1,28 +1,28 @@
 """Views and writes through an index that is opaque, such as one that differs in each example."""
 
-import weakref
-
 import numpy as np
 
 from tapelib import ops
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque, OpenIndex
-from tapelib.core.storage import Storage, view_of
+from tapelib.core.storage import WRITING, Storage, view_of
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.ops.indexing import read_part, write_part
 from tapelib.ops.logic import where
 from tapelib.ops.shapes import reshape
+from tapelib.ops.watching import buffer_for
+from tapelib.weak import WeakKeys
 
 
 def read_at(x: Tensor, index: OpenIndex) -> Tensor:
     place = x._view
-    if place is None or place.version == place.storage.version:
+    if place is None or ops.views.kept_in_step(x, place) == place.storage.version:
         return read_part(x, None, index, False)
     if place.window is not None:
         place.bypassed = place.storage.version
-    with ops.views.WRITING:
-        return read_part(place.storage.buffer, place.window, index, False)
+    with WRITING:
+        return read_part(buffer_for(place), place.window, index, False)
 
 
 def follow(x: Tensor, index: OpenIndex, part: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ def follow(x: Tensor, index: OpenIndex, part: Tensor) -> Tensor:
         return ops.views.read_only(part)
     storage, own = view_of(x).storage, view_of(part).storage
     own.source = ops.views.unread(storage, view_of(x).template), index
-    storage.followers = storage.followers or weakref.WeakSet()
+    storage.followers = storage.followers or WeakKeys()
     storage.followers.add(own)
     return part
 

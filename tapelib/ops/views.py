@@ -6,13 +6,13 @@ nothing else holds its memory. Small reads are copied, to keep it that way. A la
 the memory instead, and the copy that the next write must then make costs no more than that read.
 """
 
+import functools
 import operator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib import forking
 from tapelib.core import conversions
 from tapelib.core.chain import TRACES, chain_of_watchers, current, notice
 from tapelib.core.op import Array
@@ -20,7 +20,7 @@ from tapelib.core.opaque import OpenIndex, is_array, is_python_number
 from tapelib.core.operands import PYTHON_SCALARS, as_operand, describe
 from tapelib.core.overrides import OPERATIONS, UFUNCS
 from tapelib.core.placement import RUNTIME
-from tapelib.core.storage import Storage, View, view_of
+from tapelib.core.storage import WRITING, Storage, View, view_of
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError
@@ -28,11 +28,9 @@ from tapelib.ops import open_indices
 from tapelib.ops.casting import astype
 from tapelib.ops.declare import OpFunction
 from tapelib.ops.indexing import add_part, normalise_index, read_part, refuse_open_mask, write_part
-from tapelib.ops.watching import outdate_views, settled_buffer
-
-# Threads may fill different parts of one array, as they can in NumPy. A write replaces the
-# storage's buffer, so two at once would lose one of them.
-WRITING = forking.new_lock()
+from tapelib.ops.pauses import with_idle_recorders
+from tapelib.ops.shapes import identity
+from tapelib.ops.watching import buffer_for, catch_up, is_unwritten, settled_buffer
 
 
 def view(x: Array, op: OpFunction, *params: Any) -> Array:
@@ -45,13 +43,14 @@ def view(x: Array, op: OpFunction, *params: Any) -> Array:
         _tell_tracer(x)
     parent = view_of(x)
     storage = parent.storage
-    if parent.version == storage.version:
+    version = parent.version
+    if version == storage.version or (version := kept_in_step(x, parent)) == storage.version:
         result = op(x, *params)
         # If NumPy has just run the op on the template itself, it need not do so again.
         is_done = x._value is parent.template and type(result._value) is np.ndarray
         template = result._value if is_done else op(parent.template, *params)
         if _aliases(template, storage):
-            result._view = View(storage, template, storage.version)
+            result._view = View(storage, template, version)
         return result
     template = op(parent.template, *params)
     if not _aliases(template, storage):
@@ -59,6 +58,16 @@ def view(x: Array, op: OpFunction, *params: Any) -> Array:
     if parent.window is not None:
         parent.bypassed = storage.version
     return unread(storage, template)
+
+
+def kept_in_step(x: Tensor, place: View) -> int:
+    """The version of a view, after reading it again if watches alone have outdated it.
+
+    A whole array is left as it is, since that could take a copy of it for the sake of a small part.
+    """
+    if place.template is not place.storage.origin and is_unwritten(place):
+        x._read()
+    return place.version
 
 
 def _tell_tracer(x: Tensor) -> None:
@@ -110,20 +119,24 @@ def getitem(x: Tensor, index: Any) -> Array:
             refuse_open_mask(index)
             return open_indices.follow(x, index, open_indices.read_at(x, index))
     place = x._view
-    if place is not None and place.version != place.storage.version:
+    # Another thread may watch meanwhile, and the part must not pass for having seen that.
+    version = 0 if place is None else place.version
+    if place is not None and version != place.storage.version:
+        version = kept_in_step(x, place)
+    if place is not None and version != place.storage.version:
         if place.window is not None:
             place.bypassed = place.storage.version
         if basic and type(template := place.template[index]) is np.ndarray:
             return unread(place.storage, template)
         with WRITING:
-            return read_part(place.storage.buffer, place.window, index, False)
+            return read_part(buffer_for(place), place.window, index, False)
     if basic and type(x) is not Tensor:
         return view(x, read_part, None, index, False)
     # What `view` does, more quickly: a basic index gives a view, unless it gives a scalar.
     part = read_part(x, None, index, False)
     if basic and is_array(part._value) and is_array(x._value):
         place = place or view_of(x)
-        part._view = View(place.storage, place.template[index], place.version)
+        part._view = View(place.storage, place.template[index], version)
     return part
 
 
@@ -133,7 +146,9 @@ def refresh(x: Tensor) -> None:
     assert place is not None
     storage = place.storage
     with WRITING:
-        buffer = storage.buffer
+        if place.version == storage.version or catch_up(x, place):
+            return
+        buffer = buffer_for(place)
         small = 4 * x.size < buffer.size
         storage.exclusive &= small
         if place.window is None:
@@ -151,16 +166,14 @@ def add_at(x: Tensor, index: Any, value: Any) -> None:
     write_with(add_part, x, index, value)
 
 
-def write_with(
-    op: OpFunction, x: Tensor, index: Any, value: Any, cause: Storage | None = None
-) -> None:
+def write_with(op: Any, x: Tensor, index: Any, value: Any, cause: Storage | None = None) -> None:
     place = _writable_view(x)
     index, _ = normalise_index(index)
     value = _in_dtype(as_operand(value), x.dtype)
     if type(index) is OpenIndex and op is write_part and open_indices.write_where(x, index, value):
         return
     refuse_open_mask(index)
-    storage = place.storage
+    storage, is_sum = place.storage, op is add_part
     if TRACES and (tracer := current().tracer) is not None:
         tracer.before_write(storage)
     with WRITING:
@@ -168,12 +181,19 @@ def write_with(
             # This read may share the buffer's memory, so it has to precede the look at `exclusive`.
             value = value._read()
         buffer = settled_buffer(storage)
+        if buffer._key is not None and (chain := with_idle_recorders(buffer._key, place, index)):
+            # Under a new key, the value is a constant to them.
+            value = identity(value) if isinstance(value, Tensor) else value
+            op = functools.partial(chain.run, op)
+        if RUNTIME:
+            RUNTIME[0].note_write(storage, place.window, index, is_sum)
         is_lent = RUNTIME and id(buffer._value) in RUNTIME[0].LENT
         arguments = (value, buffer, place.window, index, storage.exclusive and not is_lent)
         storage.buffer = RUNTIME[0].for_write(buffer, op, *arguments) if RUNTIME else op(*arguments)
         storage.exclusive = True
         storage.version += 1
         storage.writes += 1
+        storage.watches = ()
         if storage.source or storage.followers:
             open_indices.repeat_write(storage, cause)
 
@@ -217,8 +237,6 @@ def _in_dtype(value: Array, dtype: np.dtype[Any]) -> Array:
 def in_place(ufunc: np.ufunc, x: Tensor, y: Any) -> Tensor:
     """`x += y` and the like."""
     _refuse_variable(x)
-    if x._view is not None and x._view.storage.carriers:
-        outdate_views(x._view.storage)
     compute = UFUNCS[ufunc]
     result: Tensor = RUNTIME[0].for_write(x, compute, x, y) if RUNTIME else compute(x, y)
     if not is_array(x._value):

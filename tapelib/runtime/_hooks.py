@@ -13,6 +13,7 @@ from tapelib.core.op import Array
 from tapelib.core.opaque import OpenIndex, is_array
 from tapelib.core.operands import as_tensor
 from tapelib.core.placement import Placed, placed_in
+from tapelib.core.storage import Storage, Window, view_of
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.casting import astype
 from tapelib.runtime._backward import (
@@ -73,6 +74,9 @@ def for_write(target: Tensor, function: Callable[..., Tensor], *args: Any) -> Te
     if scope.lanes is not None or current().tracer is not None:
         return function(*args)
     present = _present(target)
+    if scope.member is not None and is_array(present) and not is_ragged(present):
+        # Without a storage, `total += x` would get past `note_write`.
+        view_of(target)
     home = home_of(present)
     parts = [part for arg in args for part in (arg if type(arg) is OpenIndex else [arg])]
     others = [home_of(_present(x)) for x in parts]
@@ -84,6 +88,12 @@ def for_write(target: Tensor, function: Callable[..., Tensor], *args: Any) -> Te
         return function(*args)
     with Changed(device=home):
         return function(*args)
+
+
+def note_write(storage: Storage, window: Window | None, index: Any, is_sum: bool) -> None:
+    if (member := current_scope().member) is not None:
+        team, number = member
+        team.writes.note(number, storage, window, index, is_sum)
 
 
 def _present(operand: Any) -> Array:

@@ -12,6 +12,7 @@ from tapelib.errors import CancelledError, StateError
 from tapelib.runtime._cancellation import CancellationManager, wait_for
 from tapelib.runtime._devices import CustomDevice
 from tapelib.runtime._scope import Scope, current_scope
+from tapelib.runtime._shared_writes import SharedWrites
 from tapelib.runtime._worker import Failure, Worker, new_future, result_of, settle
 
 
@@ -21,6 +22,7 @@ class Team:
         self.owner, self.components, self._step_id = owner, components, step_id
         self.futures = [new_future() for _ in components]
         self.failure: Failure | None = None
+        self.writes = SharedWrites()
         self._manager = CancellationManager(self.outside.cancellation)
         self._lock = forking.new_lock()
         # The collective that some members are waiting in: what each has brought, and its result.
