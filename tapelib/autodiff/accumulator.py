@@ -1,9 +1,10 @@
 """The accumulator: forward mode, which computes each output's tangent as the op runs.
 
-Nothing is written down. There is one dictionary, from the id of each live value to its tangent.
+Nothing is written down. There is one dictionary, from the key of each live value to its tangent.
 """
 
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
@@ -24,17 +25,11 @@ IDLE, BUSY = "idle", "busy"
 class Accumulator(Recorder):
     def __init__(self) -> None:
         super().__init__()
-        # A tangent is a Tensor if some other recorder may know it, and a raw array if not.
-        self.tangents: dict[int, Array] = {}
+        # Its notes are tangents: a Tensor if some other recorder may know it, else a raw array.
+        self.tangents = self.notes
         # A stack of IDLE, BUSY while a custom forward rule runs, and the temporary tape while a
         # forward rule is derived from a backward one.
         self.states: list[Tape | str] = [IDLE]
-
-    def tracks(self, key: Key) -> bool:
-        return key.id in self.tangents
-
-    def forget(self, tensor_id: int) -> None:
-        self.tangents.pop(tensor_id, None)
 
     def watch(self, key: Key, tangent: Tensor) -> None:
         if not is_inexact(key):
@@ -46,7 +41,7 @@ class Accumulator(Recorder):
         self.store(key, tangent if tangent._key is not None else tangent._value)
 
     def store(self, key: Key, tangent: Array) -> None:
-        self.tangents[key.id] = tangent
+        self.file(key, tangent)
 
     def outer_chain(self) -> Chain:
         chain = current()
@@ -54,7 +49,7 @@ class Accumulator(Recorder):
 
     def tangent(self, key: Key | None) -> Tensor | None:
         """A value's tangent, as a tensor that the caller is free to write to."""
-        tangent = None if key is None else self.tangents.get(key.id)
+        tangent = self.note_on(key)
         if isinstance(tangent, Tensor):
             return wrap(tangent._value, tangent._key)
         return None if tangent is None else wrap(tangent)
@@ -62,18 +57,19 @@ class Accumulator(Recorder):
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
     ) -> None:
-        tangents = [None if key is None else self.tangents.get(key.id) for key in keys]
+        tangents = [key and self.tangents.get(ref(key)) for key in keys]
         if all(tangent is None for tangent in tangents):
             return
         # Only the outer recorders see the tangent arithmetic. This one would recurse for ever,
         # and to an inner one it is part of the op, not something that the user computed.
-        token = CURRENT.set(outer)
+        before = current()
         try:
+            CURRENT.set(outer)
             # A slope that is infinite where the tangent is zero is no cause for a warning.
             with np.errstate(all="ignore"):
                 self._push_forward(op, tangents, (*params, *map(pack, values, keys)), out)
         finally:
-            CURRENT.reset(token)
+            CURRENT.set(before)
 
     def _push_forward(
         self, op: Op, tangents: list[Array], arguments: tuple[Any, ...], out: Any

@@ -9,6 +9,7 @@ from tapelib.autodiff.fast_walk import FastWalk
 from tapelib.autodiff.tape import Entry
 from tapelib.autodiff.walk import Walk
 from tapelib.core.chain import Chain, current
+from tapelib.core.contexts import run_with
 from tapelib.core.keys import Key
 from tapelib.core.opaque import contents
 from tapelib.core.placement import RUNTIME
@@ -40,11 +41,8 @@ def backward(
     # "Zero wins" changes only products that would be NaN, and a NaN that matters reaches a result.
     # So try without it first, unless that could run a user's rule twice or be recorded.
     if not unusual and walk is not Walk:
-        token = IN_HASTE.set(True)
-        try:
-            results = walk(sources, default_zeros, observed).gradients(entries.copy(), seeds)
-        finally:
-            IN_HASTE.reset(token)
+        hasty = walk(sources, default_zeros, observed)
+        results = run_with(IN_HASTE, True, hasty.gradients, entries.copy(), seeds)
         for result in results:
             if result is not None and has_nan(contents(result._value)):
                 break

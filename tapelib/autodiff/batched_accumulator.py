@@ -43,7 +43,7 @@ class BatchedAccumulator(Accumulator):
     def watch(self, key: Key, tangent: Tensor) -> None:
         if (earlier := self.tangent(key)) is not None:
             tangent = self.outer_chain().run(earlier.__add__, tangent)
-            self.forget(key.id)
+            self.file(key, None)
         super().watch(key, self.batcher.example(tangent))
 
     def tangent(self, key: Key | None) -> Tensor | None:
@@ -71,7 +71,7 @@ class BatchedAccumulator(Accumulator):
         """A short cut for when nobody else is looking: a partial broadcasts over the tangents."""
         shape, tangents, found = out._value.shape, [], False
         for key in keys:
-            tangent: Any = key and self.tangents.get(key.id)
+            tangent: Any = self.note_on(key)
             if tangent is not None:
                 value = tangent._value if type(tangent) is Tensor else tangent
                 tangent, found = padded(value.data, len(shape)), True

@@ -10,6 +10,7 @@ value is not large. For any other key, the op goes the general way.
 
 import contextvars
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
@@ -163,7 +164,7 @@ class FastAccumulator(Accumulator):
             return None
         if key.watchers is not self.alone or not self.recording:
             return _GENERAL
-        tangent = self.tangents.get(key.id)
+        tangent = self.tangents.get(ref(key))
         return _GENERAL if type(tangent) is Tensor else tangent
 
     def _output(self, value: Any) -> Tensor:
@@ -181,7 +182,7 @@ class FastAccumulator(Accumulator):
         key = out._key
         if tangent.shape != key.shape or tangent.dtype is not key.dtype:
             tangent = fit_tangent(tangent, key)
-        self.tangents[key.id] = tangent
+        self.tangents[ref(key, self.drop_note)] = tangent
         return out
 
 

@@ -71,6 +71,6 @@ def first_flaw(
             for watcher in known.watchers if known.id not in seen else ():
                 recorder = watcher()
                 if isinstance(recorder, Accumulator) and recorder not in ignored:
-                    pending.append((*pair_of(recorder.tangents.get(known.id)), order + 1))
+                    pending.append((*pair_of(recorder.note_on(known)), order + 1))
             seen.add(known.id)
     return None
