@@ -114,7 +114,7 @@ class Tensor(ArrayMethods):
 
     # NumPy's hooks
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Tensor:
         if TRACES and all(map(_is_python_number, inputs)):
             inputs = tuple([x._as_numpy_would() if type(x) is Tensor else x for x in inputs])
         if method == "__call__" and not kwargs and ufunc in UFUNCS:
