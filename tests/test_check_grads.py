@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import assume
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -314,8 +315,37 @@ def test_check_function_takes_any_floats():
     check_function(np.sum, st.sampled_from([[], [1], [1.0]]))
 
 
-def test_check_function_says_if_it_checked_nothing():
-    with pytest.warns(InconclusiveWarning, match="All 1 examples"):
-        check_function(np.abs, st.just(0.0))
+@pytest.mark.parametrize("x", [np.nan, np.array([np.inf, -np.inf]), np.float32([np.nan])])
+def test_arguments_that_cannot_be_varied_fail(x):
+    wrong = with_rule(np.tanh, lambda g, x: 5 * g)
+    assert "Nothing was checked" in failure(wrong, x)
+    assert "Nothing was checked" in failure(np.tanh, x, grad=lambda x: np.zeros(2 * np.shape(x)))
+    check_grads(lambda x, y: np.sin(y), (x, 1.0))
+
+
+@pytest.mark.parametrize(
+    ("f", "strategy", "reason"),
+    [
+        (np.abs, st.just(0.0), "all 1 examples.*kink"),
+        (np.log, st.sampled_from([-1.0, -2.0]), "output is nan"),
+        (np.tanh, st.sampled_from([np.nan, np.inf]), "NaN or infinite"),
+        (np.sin, st.integers(0, 3), "no floats"),
+        (np.sin, hnp.arrays(float, 0), "empty"),
+        (lambda x: x[x > 9], st.just(X), "empty"),
+        (np.sin, st.sampled_from([1.0, 2.0]).filter(lambda x: x < 0), "rejected"),
+        (lambda x: assume(False), st.just(1.0), "rejected"),
+        (np.abs, st.sampled_from([np.zeros(0), 0.0, np.nan, 1]), "all 4 examples"),
+    ],
+)
+def test_a_search_that_checked_nothing_fails(f, strategy, reason):
+    with pytest.raises(AssertionError, match=f"Nothing was checked.*{reason}"):
+        check_function(f, strategy)
+
+
+def test_one_conclusive_example_is_enough():
+    check_function(np.abs, st.sampled_from([np.zeros(0), 0.0, np.nan, 1, 1.0]))
+
+
+def test_check_function_needs_strategies():
     with pytest.raises(TypeError, match="strategy for each"):
         check_function(np.sin, X)

@@ -20,6 +20,7 @@ from tapelib.testing._subject import Subject, along, scattered
 from tapelib.testing._verdict import Finding, Kind
 
 MODES = ("forward", "reverse")
+_NOTHING_FINITE = "Every float in the arguments is NaN or infinite, so none can be varied."
 
 
 class InconclusiveWarning(UserWarning):
@@ -46,8 +47,8 @@ def check_grads(
     Every nesting of `modes` is checked, by every float or complex leaf of `args`. A wrong
     derivative raises AssertionError, which names the entry, both values and the op or rule at
     fault. A point at which finite differences cannot tell, such as a kink, gives an
-    `InconclusiveWarning`, and the check is repeated close by. There is no step or tolerance to
-    choose.
+    `InconclusiveWarning`, and the check is repeated close by. Arguments that are all NaN or
+    infinite leave nothing to check, and fail. There is no step or tolerance to choose.
 
     With `grad`, `f` is any function of plain arrays, and `grad(*args)` is checked as its first
     derivative: by the first argument, or a tuple with a gradient or None for each.
@@ -63,6 +64,8 @@ def check_grads(
     outcome = examine(f, args, order, modes, grad)
     if outcome.fault:
         raise AssertionError(outcome.explanation())
+    if outcome.doubt == _NOTHING_FINITE:
+        raise AssertionError(f"Nothing was checked. {outcome.doubt} Pass finite numbers.")
     if outcome.doubt:
         warnings.warn(outcome.doubt, InconclusiveWarning, stacklevel=2)
 
@@ -70,6 +73,8 @@ def check_grads(
 class Outcome(NamedTuple):
     fault: Finding | None = None
     doubt: str = ""
+    # With no entries in the arguments or the result, the derivative has none that could be wrong.
+    is_empty: bool = False
 
     def explanation(self) -> str:
         """The fault in words. Finding the op to blame takes longer than finding the fault did."""
@@ -129,6 +134,10 @@ def _examine(problem: Problem, order: int, modes: Sequence[str]) -> Outcome:
     if problem.grad is not None:
         problem.hold_fixed_what_grad_leaves_out()
     subject = given = problem.subject(problem.arrays)
+    if not (given.point.size and given.centre.size):
+        return Outcome(is_empty=True)
+    if not given.scales.any():
+        return Outcome(doubt=_NOTHING_FINITE)
     if given.inputs.precision() > 1e-10:
         # In single precision, differences would be good to three digits.
         wide = [x.astype(np.promote_types(x.dtype, float)) for x in problem.arrays]
@@ -176,7 +185,7 @@ def _by_order(
 ) -> Iterator[list[Subject]]:
     level = [subject]
     yield level
-    for _ in range(order - 1 if subject.scales.any() and subject.centre.size else 0):
+    for _ in range(order - 1 if subject.centre.size else 0):
         level = [s.derivative(mode, s.random_seed(mode, random)) for s in level for mode in modes]
         yield level
 
@@ -184,7 +193,7 @@ def _by_order(
 def _lost_precision(given: Subject, wide: Subject, modes: Sequence[str]) -> str:
     """Compares the derivatives in the arguments' own precision with those that were checked."""
     random = np.random.default_rng(0)
-    if not (given.outputs.fits(wide.outputs.examples) and given.scales.any()):
+    if not given.outputs.fits(wide.outputs.examples):
         return ""
     direction = flatten(given.inputs.arrays(given.random_seed("forward", random)))
     weights = given.random_seed("reverse", random)

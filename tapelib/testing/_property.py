@@ -1,6 +1,5 @@
 """`check_function`: letting Hypothesis choose the points for `check_grads`."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from tapelib import extras, nest
 from tapelib.errors import InvalidTypeError
 from tapelib.testing._arguments import NothingToVary
-from tapelib.testing._check import MODES, InconclusiveWarning, Outcome, checked_modes, examine
+from tapelib.testing._check import MODES, Outcome, checked_modes, examine
 from tapelib.testing._layout import raw
 
 
@@ -30,8 +29,8 @@ def check_function(
     """Search for arguments at which `check_grads` fails, given a Hypothesis strategy for each.
 
     The failing arguments are shrunk, and the AssertionError of `check_grads` is raised for the
-    simplest. Inconclusive points are passed over, with a warning only if all were. The current
-    Hypothesis profile sets the number of examples and the seed.
+    simplest. Inconclusive points are passed over, but the search fails if it has checked no
+    derivative at all. The current Hypothesis profile sets the number of examples and the seed.
 
     >>> from hypothesis import strategies as st
     >>> tl.testing.check_function(np.tanh, st.floats(-5, 5))
@@ -68,17 +67,26 @@ def check_function(
             nearby.append(_Failure(args, outcome))
         elif outcome.fault:
             raise _Failure(args, outcome)
-        doubts.append(outcome.doubt)
+        doubts.append(
+            "The arguments or the result are empty." if outcome.is_empty else outcome.doubt
+        )
 
     nearby: list[_Failure] = []
     try:
         derivatives_are_right()
     except _Failure as failure:
         nearby.insert(0, failure)
+    except hypothesis.errors.Unsatisfiable as error:
+        raise AssertionError(
+            "Nothing was checked: every example was rejected. Loosen the filters and assumptions."
+        ) from error
     for found in nearby[:1]:
         with np.printoptions(floatmode="unique"):
             example = repr(nest.map_leaves(raw, found.example))
         raise AssertionError(f"{found.outcome.explanation()}\nFailing input: args = {example}")
     if all(doubts):
-        message = f"All {len(doubts)} examples were inconclusive. {doubts[-1]}"
-        warnings.warn(message, InconclusiveWarning, stacklevel=2)
+        raise AssertionError(
+            f"Nothing was checked: all {len(doubts)} examples were inconclusive. "
+            f"{''.join(doubts[-1:])}\nChoose strategies for points at which the function is smooth "
+            "and finite, or a lower order."
+        )
