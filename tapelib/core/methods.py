@@ -10,6 +10,7 @@ import numpy as np
 
 from tapelib.core.chain import current
 from tapelib.core.conversions import TO_NUMBER, report_cut
+from tapelib.core.foreign import ForeignOperand, is_foreign, operate
 from tapelib.core.opaque import is_scalar
 from tapelib.core.overrides import FUNCTIONS, OPERATIONS, OPS, UFUNCS
 from tapelib.errors import InvalidTypeError, InvalidValueError, TapelibError
@@ -36,25 +37,47 @@ def _unary(ufunc: np.ufunc) -> Callable[[Any], Tensor]:
 
 def _binary(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
     """The forward, reflected and in-place forms of an operator."""
-    return (
-        lambda self, other: UFUNCS[ufunc](self, other),
-        lambda self, other: UFUNCS[ufunc](other, self),
-        lambda self, other: OPERATIONS["in_place"](ufunc, self, other),
-    )
+
+    def forward(self: Any, other: Any) -> Any:
+        try:
+            return UFUNCS[ufunc](self, other)
+        except ForeignOperand:
+            return operate(ufunc, self, other)
+
+    def in_place(self: Any, other: Any) -> Any:
+        try:
+            return OPERATIONS["in_place"](ufunc, self, other)
+        except ForeignOperand:
+            return operate(ufunc, self, other, **({} if is_scalar(self._value) else {"out": self}))
+
+    def reflected(self: Any, other: Any) -> Any:
+        return operate(ufunc, other, self) if is_foreign(other) else UFUNCS[ufunc](other, self)
+
+    return forward, reflected, in_place
 
 
 def _arithmetic(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
-    return (
-        lambda self, other: current().entrance.binary(OPS[ufunc], self, other),
-        lambda self, other: current().entrance.binary(OPS[ufunc], other, self),
-        _binary(ufunc)[2],
-    )
+    def forward(self: Any, other: Any) -> Any:
+        try:
+            return current().entrance.binary(OPS[ufunc], self, other)
+        except ForeignOperand:
+            return operate(ufunc, self, other)
+
+    def reflected(self: Any, other: Any) -> Any:
+        try:
+            return current().entrance.binary(OPS[ufunc], other, self)
+        except ForeignOperand:
+            return operate(ufunc, other, self)
+
+    return forward, reflected, _binary(ufunc)[2]
 
 
 def _equality(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
     def compare(self: Any, other: Any) -> Any:
         try:
             return UFUNCS[ufunc](self, other)
+        except ForeignOperand:
+            return operate(ufunc, self, other)
         except InvalidTypeError:
             # `x == None` and `x == "auto"` are questions, not mistakes.
             return NotImplemented

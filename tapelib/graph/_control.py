@@ -33,6 +33,7 @@ from tapelib.graph._traced import Traced, is_weak, order_of
 from tapelib.graph._tracer import Tracer
 from tapelib.graph.ir import Body, type_of
 from tapelib.nest import Nest
+from tapelib.numpy._labelled import refuse_other_labels
 from tapelib.ops import shapes
 from tapelib.ops.casting import astype
 
@@ -149,7 +150,7 @@ def cond(
         for x in leaves
     ]
     arrays = [as_tensor(leaf) for leaf, flag in zip(leaves, is_array, strict=True) if flag]
-    templates = []
+    layouts = []
 
     def traced(function: Callable[..., Any]) -> _Part:
         def flat(*tensors: Tensor) -> list[Any]:
@@ -159,13 +160,14 @@ def cond(
             ]
             returned = function(*nest.rebuild(operands, given))
             layout = Layout(returned, "result", "what true_fn returns")
-            templates.append(layout.template)
+            layouts.append(layout)
             return [layout.numeric(y, n) for n, y in enumerate(nest.leaves(returned))]
 
         tracer = Tracer()
         return _Part(tracer, flat, [tracer.parameter_like(x._value, "operand") for x in arrays])
 
     parts = [traced(true_fn), traced(false_fn)]
+    templates = [layout.template for layout in layouts]
 
     def stand_in(y: Any) -> Any:
         return (
@@ -179,12 +181,17 @@ def cond(
         *[nest.rebuild(t, map(stand_in, p.results)) for t, p in zip(templates, parts, strict=True)]
     )
     # Two dicts with the same keys may list them in different orders.
-    parts[1].results = [parts[1].results[place] for place in layout.leaves(numbered[1])]
+    places = layout.leaves(numbered[1])
+    parts[1].results = [parts[1].results[place] for place in places]
+    for first, place in zip(
+        layouts[0].originals, places if layouts[1].originals else (), strict=False
+    ):
+        refuse_other_labels(first, layouts[1].originals[place], "The result of cond")
     dtypes = list(map(common_dtype, pairs))
     outside = _Outside(*parts)
     bodies = [outside.body(part, part.outputs(dtypes)) for part in parts]
     results = COND.node([taken, *arrays, *outside.shared()], *bodies)
-    return layout.build(
+    return layouts[0].build(
         _like(outside.assign(results, len(dtypes)), *[part.results for part in parts])
     )
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
+from tapelib.core.foreign import is_foreign
 from tapelib.core.op import Array
 from tapelib.core.opaque import is_hidden
 from tapelib.core.operands import (
@@ -22,6 +23,7 @@ from tapelib.core.operands import (
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.nest import Nest
+from tapelib.numpy._labelled import dressed, refuse_other_labels
 from tapelib.ops import shapes
 
 
@@ -34,6 +36,10 @@ class Layout:
         self.single = nest.is_leaf(example)
         is_flat = type(example) in (tuple, list) and all(map(nest.is_leaf, example))
         self.flat_type = type(example) if is_flat else None
+        # Kept only if there are pandas or xarray objects among them, for their labels.
+        originals = nest.wrapped_leaves(example)
+        self.originals = originals if any(map(is_foreign, originals)) else []
+        self.single &= not self.originals
 
     def leaves(self, value: Nest) -> list[Any]:
         """What `value` holds in the place of each leaf. Raises if it has another structure."""
@@ -46,6 +52,8 @@ class Layout:
     def build(self, leaves: Sequence[Any]) -> Nest:
         if self.single:
             return leaves[0]
+        if self.originals:
+            leaves = list(map(dressed, self.originals, leaves))
         return self.flat_type(leaves) if self.flat_type else nest.rebuild(self.template, leaves)
 
     def path(self, position: int) -> str:
@@ -55,7 +63,11 @@ class Layout:
         """The leaf at `position` as a number, an ndarray or a Tensor."""
         if is_numeric(leaf):
             return leaf
-        if not (nest.is_leaf(leaf) and hasattr(leaf, "__array__")):
+        if self.originals:
+            refuse_other_labels(self.originals[position], leaf, self.path(position))
+        if not (
+            isinstance(leaf, nest.Wrapper) or (nest.is_leaf(leaf) and hasattr(leaf, "__array__"))
+        ):
             raise InvalidTypeError(
                 f"{self.path(position)} must be a number or an array, but is {describe(leaf)}. "
                 f"Keep the structure of {self.origin}, and close over whatever is not numeric."
@@ -65,7 +77,7 @@ class Layout:
 
 def predicate(value: Any, name: str) -> bool | Tensor:
     """The truth of `value`: a bool, or a boolean scalar Tensor if it cannot be looked at."""
-    if type(value) in SCALARS:
+    if type(value) in SCALARS or isinstance(value, float):
         return bool(value)
     if not is_numeric(value):
         raise InvalidTypeError(f"{name} must be a single boolean, but is {describe(value)}.")
@@ -119,7 +131,7 @@ def _is_table(node: Nest) -> bool:
     """Numbers have no axis to step along, so a sequence of them can only be meant as an array."""
     if not isinstance(node, (list, tuple)) or not node:
         return isinstance(node, list)
-    if all(type(item) in SCALARS or (is_numeric(item) and not item.shape) for item in node):
+    if all(type(x) in SCALARS or (is_numeric(x) and not x.shape) for x in nest.unwrapped(node)):
         return True
     return isinstance(node, list) and all(isinstance(row, list) and _is_table(row) for row in node)
 

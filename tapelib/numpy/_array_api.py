@@ -184,6 +184,8 @@ class __array_namespace_info__:
 # Served by `__getattr__`: as globals, `bool`, `abs` and others would hide Python's own.
 _NAMES = {name: getattr(np, name) for name in _AS_IN_NUMPY.split()}
 _NAMES |= _functions(drop_in, _FUNCTIONS) | {"vecdot": linalg.vecdot}
+# Not in the standard, but xarray looks for them here.
+_NAMES |= _functions(drop_in, "einsum pad")
 
 __all__ = [
     "argsort",

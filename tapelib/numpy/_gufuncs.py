@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.core.foreign import handing_over
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.core.overrides import UFUNCS
@@ -95,7 +96,7 @@ def _declare(
 ) -> None:
     # `matvec` and `vecmat` are new in NumPy 2.2.
     if (ufunc := getattr(np, name, None)) is not None:
-        UFUNCS[ufunc], _RANKS[ufunc] = implementation, ranks
+        UFUNCS[ufunc], _RANKS[ufunc] = handing_over(implementation), ranks
         WITH_CORE_AXES[ufunc] = partial(_with_core_axes, ufunc)
         enter(name, ufunc, _samples((2, 3)[-ranks[0] :], (3, 2)[: ranks[1]]), real_only=False)
 

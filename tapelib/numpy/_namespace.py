@@ -14,9 +14,11 @@ import numpy as np
 
 from tapelib import forking, nest
 from tapelib.core.chain import TRACES
+from tapelib.core.foreign import ForeignOperand
 from tapelib.core.operands import INEXACT, holds_tensor
 from tapelib.core.overrides import FUNCTIONS, UFUNCS
 from tapelib.core.tensor import Tensor, new_tensor, wrap
+from tapelib.numpy._labelled import Labelled
 
 # By NumPy's object: what stands in its place, where NumPy offers no hook at all (`np.r_`).
 REPLACEMENTS: list[tuple[Any, Any]] = []
@@ -58,6 +60,8 @@ def _drop_in(original: Any, module_name: str, name: str) -> Any:
     def function(*args: Any, **kwargs: Any) -> Any:
         if always or any(map(holds_tensor, args)) or any(map(holds_tensor, kwargs.values())):
             kwargs.pop("like", None)
+            if not always and args and isinstance(foreign := args[0], Labelled):
+                return foreign.__array_function__(original, (type(foreign),), args, kwargs)
             result = _HOOKS.__array_function__(original, (), args, kwargs)
             if always or type(result) is Tensor:
                 return result
@@ -114,7 +118,10 @@ class Ufunc:
             and ufunc in UFUNCS
             and not TRACES
         ):
-            return UFUNCS[ufunc](*inputs)
+            try:
+                return UFUNCS[ufunc](*inputs)
+            except ForeignOperand:
+                return ufunc(*inputs)
         return self._call(ufunc, *inputs, **kwargs)
 
     def _call(self, method: Callable[..., Any], *inputs: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tapelib.core import conversions
 from tapelib.core.elsewhere import call_anyway
+from tapelib.core.foreign import handing_over
 from tapelib.core.op import Array
 from tapelib.core.opaque import HiddenValueError, Opaque, OpenIndex
 from tapelib.core.operands import PYTHON_SCALARS, as_array, as_operand, as_tensor, is_inexact
@@ -231,6 +232,6 @@ def _frexp(x: Any) -> tuple[Array, Array]:
     return np.ldexp(x, -exponent), exponent
 
 
-UFUNCS.update({np.modf: _modf, np.frexp: _frexp})
+UFUNCS.update({np.modf: _modf, np.frexp: _frexp, np.divmod: handing_over(UFUNCS[np.divmod])})
 for _ufunc in (np.modf, np.frexp):
     enter(_ufunc.__name__, _ufunc, broadcasting(_BETWEEN_JUMPS), real_only=True)

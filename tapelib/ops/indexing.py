@@ -68,10 +68,7 @@ def _normalise_part(part: Any) -> Any:
     if hasattr(part, "__index__") and not isinstance(part, (bool, np.bool)):
         return operator.index(part)
     if isinstance(part, str):
-        raise IndexError(
-            f"A Tensor has no column {part!r}. A DataFrame becomes one array when it is an "
-            "argument of a transform. To keep its columns, pass dict(frame)."
-        )
+        raise IndexError(f"A Tensor has no column {part!r}. To keep a frame's, pass dict(frame).")
     array = np.array(part)
     # An empty list becomes a float array, which NumPy would not take as an index.
     return array if array.size else array.astype(np.intp)

@@ -5,13 +5,14 @@ Importing it teaches SciPy's own ufuncs about tensors, and a tensor that meets o
 
 import scipy.special as _original
 
+from tapelib.core.foreign import handing_over as _handing_over
 from tapelib.core.overrides import UFUNCS as _UFUNCS
 from tapelib.scipy import _declare, _error_functions, _incomplete, _integrals, _ufuncs  # noqa: F401
 from tapelib.scipy._bessel import spherical_in, spherical_jn, spherical_kn, spherical_yn
 from tapelib.scipy._exponential import log_softmax, logsumexp, softmax, softplus
 from tapelib.scipy._gamma import comb, factorial, multigammaln, polygamma, zeta
 
-_UFUNCS.update(_ufuncs.DECLARED)
+_UFUNCS.update({f: _handing_over(op) if f.nin > 1 else op for f, op in _ufuncs.DECLARED.items()})
 
 _ufuncs_by_name = {
     name: _ufuncs.SpecialUfunc(function)
