@@ -1,5 +1,6 @@
 """Executors and cancellation. The gate of a `Gated` device decides when an op may end."""
 
+import _thread
 import signal
 import subprocess
 import sys
@@ -214,6 +215,20 @@ def test_ctrl_c_interrupts_a_wait_and_abandons_the_queue(device, x):
         keyboard.start()
     keyboard.join()
     with pytest.raises(CancelledError):
+        y.numpy()
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_ctrl_c_that_does_not_wake_the_thread_still_ends_its_wait(device, x, reads):
+    # This only sets Python's flag, as all signals do on Windows.
+    keyboard = threading.Timer(0.05, _thread.interrupt_main)
+    with pytest.raises(KeyboardInterrupt), runtime.Executor(True):
+        y = np.sin(x)
+        assert device.reached.wait(LONG)
+        keyboard.start()
+        if reads:
+            y.numpy()
+    with pytest.raises(CancelledError, match="cancelled"):
         y.numpy()
 
 

@@ -1,5 +1,6 @@
 """The passes, users' passes, and printing, on bodies of traced functions."""
 
+import contextvars
 import itertools
 import threading
 import warnings
@@ -180,13 +181,15 @@ def test_folding_leaves_warnings_errors_and_large_results_for_the_run():
     assert warnings.filters == filters
 
     def warn(x):
-        other = threading.Thread(target=warnings.warn, args=["from another thread"])
+        other = threading.Thread(target=outside.run, args=[warnings.warn, "from another thread"])
         other.start()
         other.join()
         warnings.warn("from the kernel", stacklevel=1)
         return x
 
     with pytest.warns(UserWarning, match="from another thread"):
+        # Without the GIL, the filters of warnings belong to a context, which a thread inherits.
+        outside = contextvars.copy_context()
         assert ops(folded(Op("warn", warn), np.ones(2))) == "warn"
 
 

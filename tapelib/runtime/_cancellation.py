@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+import math
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -12,6 +14,10 @@ from tapelib import forking
 from tapelib.errors import CancelledError, InvalidValueError
 from tapelib.runtime._scope import Scope, Scoped, current_scope
 from tapelib.weak import WeakKeys
+
+# In seconds. A thread sleeps through a Ctrl-C that comes just as it begins to wait for a lock, and
+# on Windows through any.
+LONGEST_SLEEP = 0.1
 
 
 class CancellationManager(Scoped):
@@ -142,14 +148,18 @@ def on_cancel(callback: Callable[[], Any]) -> Iterator[None]:
         manager.try_deregister_callback(token)
 
 
-def wait_for(future: Future[Any], seconds: float | None = None) -> bool:
+def wait_for(future: Future[Any], seconds: float = math.inf) -> bool:
     """True once the future is done, and False after so long. Raises if the scope is cancelled."""
-    if not future.done():
-        # Unlike an Event, it has no lock that a fork could leave held.
-        woken = queue.SimpleQueue[Any]()
-        future.add_done_callback(woken.put)
-        with on_cancel(lambda: woken.put(None)), contextlib.suppress(queue.Empty):
-            woken.get(timeout=seconds)
-            if not future.done():
-                raise cancelled()
+    if future.done():
+        return True
+    # Unlike an Event, it has no lock that a fork could leave held.
+    woken, end = queue.SimpleQueue[Any](), time.monotonic() + seconds
+    future.add_done_callback(woken.put)
+    with on_cancel(lambda: woken.put(None)):
+        while (left := end - time.monotonic()) > 0:
+            with contextlib.suppress(queue.Empty):
+                woken.get(timeout=min(left, LONGEST_SLEEP))
+                if not future.done():
+                    raise cancelled()
+                break
     return future.done()

@@ -12,7 +12,13 @@ from typing import Any, NamedTuple, NoReturn
 from tapelib import forking
 from tapelib.core.placement import THIS_THREAD
 from tapelib.monitoring import QUEUE_DEPTH
-from tapelib.runtime._cancellation import CancellationManager, cancelled, on_cancel, wait_for
+from tapelib.runtime._cancellation import (
+    LONGEST_SLEEP,
+    CancellationManager,
+    cancelled,
+    on_cancel,
+    wait_for,
+)
 from tapelib.runtime._scope import Scope, current_scope
 
 # An idle thread ends after this many seconds, so that a worker which nobody closes leaks nothing.
@@ -105,7 +111,7 @@ class Worker:
             while not condition():
                 if manager is not None:
                     manager.check()
-                self._changed.wait()
+                self._changed.wait(LONGEST_SLEEP)
 
     def _wake(self) -> None:
         with self._changed:
