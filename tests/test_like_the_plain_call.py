@@ -1,4 +1,4 @@
-"""Writes and empty results under `function` and `vmap`."""
+"""Writes, layouts and empty results under `function` and `vmap`."""
 
 import numpy as np
 import pytest
@@ -71,3 +71,32 @@ def test_a_batched_branch_may_not_write_to_a_large_array():
     with pytest.raises(StateError, match="wrote to an array"):
         tl.vmap(lambda x: tl.cond(x > 0, np.sin, noted, x))(np.ones(2))
     assert not settings[-1]["log"].any()
+
+
+def total_off_the_diagonal(y):
+    y.ravel()[:: len(y) + 1] = 0
+    return np.sum(y * np.arange(len(y)))
+
+
+ROWS = np.broadcast_to(np.array([1.0, 3.0, 2.0]), (3, 3))
+
+
+@pytest.mark.parametrize(
+    ("f", "x"),
+    [
+        (lambda x: 2 * x, ROWS),
+        (lambda x: 2 * x, ROWS.T),
+        (np.sort, np.asfortranarray(ROWS)),
+        (lambda x: x[:, np.argsort(x[0])], ROWS.copy()),
+        (lambda x: np.copy(np.broadcast_to(x[0], (3, 3))), ROWS.copy()),
+        (lambda x: np.linalg.cholesky(x @ x.T + np.eye(3), upper=True), ROWS.copy()),
+        (lambda x: np.cumprod(x, 0), np.ones((70, 70), order="F")),
+    ],
+)
+def test_a_write_through_ravel_reaches_what_it_does_in_numpy(f, x):
+    def total(x):
+        return total_off_the_diagonal(f(x))
+
+    for wrapper in WRAPPERS.values():
+        assert wrapper(total)(x) == pytest.approx(total(x))
+    assert tl.value_and_grad(total)(x)[0] == pytest.approx(total(x))

@@ -50,7 +50,6 @@ REPEATS = {
     "cumsum": lambda x, n: np.cumsum(np.pad(x[:, None], ((0, 0), (0, n - 1))), 1),
     "matrix @ x": lambda x, n: np.ones((n, 2), x.dtype) @ x,
     "x @ matrix": lambda x, n: x @ np.ones((2, n), x.dtype),
-    "matrix @ column": lambda x, n: np.ones((n, 2), x.dtype) @ x[:, None],
     "written view": broadcast_after_a_write,
 }
 

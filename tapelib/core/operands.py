@@ -8,6 +8,7 @@ from tapelib.core.chain import TRACES, notice
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import OPERATIONS, NotAnOperand
+from tapelib.core.snapshots import compact_copy
 from tapelib.core.tensor import Tensor, new_tensor, wrap
 
 NUMERIC = "biufc"
@@ -75,7 +76,7 @@ def as_tensor(value: Any) -> Tensor:
         return wrap(tensor._value, tensor._key)
     if TRACES and isinstance(array, np.ndarray):
         notice(array)
-    return new_tensor(array.copy(order="K") if isinstance(array, np.ndarray) else array)
+    return new_tensor(compact_copy(array) if isinstance(array, np.ndarray) else array)
 
 
 def is_numeric(value: Any) -> bool:

@@ -30,6 +30,23 @@ def snapshot(array: NDArray[Any]) -> NDArray[Any]:
     return copy
 
 
+def compact_like(array: NDArray[Any]) -> NDArray[Any]:
+    """A new array that lies in memory as `2 * array` would.
+
+    `empty_like` takes a repeated axis for the fastest, so rows that repeat would be Fortran's.
+    """
+    return np.nditer([array, None], ["zerosize_ok"]).operands[1]
+
+
+def compact_copy(array: NDArray[Any]) -> NDArray[Any]:
+    """A copy to stand in for `array`: what is computed from either has the same layout."""
+    if array.ndim < 2 or 0 not in array.strides:
+        return array.copy(order="K")
+    copy = compact_like(array).astype(array.dtype, copy=False)
+    copy[...] = array
+    return copy
+
+
 def same_bits(array: NDArray[Any], other: NDArray[Any]) -> bool:
     if (array.shape, array.dtype) != (other.shape, other.dtype):
         return False

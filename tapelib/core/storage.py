@@ -17,6 +17,7 @@ from tapelib import forking
 from tapelib.core.keys import Key, Shape
 from tapelib.core.opaque import Opaque, is_array
 from tapelib.core.placement import key_for
+from tapelib.core.snapshots import compact_copy
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.weak import WeakKeys
 
@@ -139,7 +140,7 @@ def view_of(tensor: Tensor) -> View:
         elif not value.flags.writeable or not (
             value.flags.c_contiguous or value.transpose(memory_order(value)).flags.c_contiguous
         ):
-            value = tensor._value = value.copy(order="K")
+            value = tensor._value = compact_copy(value)
         with _keying:
             tensor._view = tensor._view or View(Storage(tensor, value), value, 0)
     return tensor._view

@@ -5,7 +5,6 @@ Python float which dtype a product has. The traced function has to be told the s
 """
 
 import contextlib
-import math
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -16,6 +15,7 @@ from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.opaque import HiddenValueError, Opaque, is_array, is_python_number
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.core.placement import Placed
+from tapelib.core.snapshots import compact_like
 from tapelib.core.storage import memory_order
 from tapelib.errors import StateError
 from tapelib.ops.batching import broadcasting_rule
@@ -54,7 +54,7 @@ _GENERAL_ADVICE = (
 
 
 class Traced(Opaque):
-    __slots__ = ("id", "order", "weak")
+    __slots__ = ("id", "order", "repeated", "weak")
     owner: "Tracer"
 
     def __init__(
@@ -70,6 +70,8 @@ class Traced(Opaque):
         self.shape, self.dtype = like
         self.scalar = scalar and not self.shape
         self.data = self.key = None
+        # For a broadcast, an array with its strides of zero, which an order cannot express.
+        self.repeated: NDArray[Any] | None = None
 
     @staticmethod
     def traits_of(value: Array) -> dict[str, Any]:
@@ -110,29 +112,45 @@ def order_of(value: Any) -> Order:
     array = value.layout() if isinstance(value, Opaque) else value
     if array.flags.c_contiguous:
         return None
-    order = memory_order(np.empty_like(array) if 0 in array.strides else array)
+    order = memory_order(compact_like(array) if 0 in array.strides else array)
     return None if order == tuple(range(array.ndim)) else order
 
 
-_REORDERING = frozenset({"copy", "diagonal", "einsum_diagonal", "transpose"})
+_REORDERING = frozenset({"copy", "diagonal", "einsum_diagonal", "sliding_windows", "transpose"})
+# These work element by element, but are no ufuncs.
+_COPYING = frozenset({"cast", "copy", "round_to", "truncate"})
+
+
+def with_strides(value: Any) -> Any:
+    """An array that lies in memory as the value does, and has no contents to speak of."""
+    if type(value) is Traced and value.repeated is not None:
+        return value.repeated
+    return value.layout() if isinstance(value, Opaque) else value
 
 
 def order_of_result(op: Op, values: Values, params: Params, result: ArrayType) -> Order:
     if len(result.shape) < 2 or op.name in ("setitem", "additem"):
         return None
-    by_arrays = op.name == "getitem" and any(
-        type(part) is np.ndarray for part in (params[1] if type(params[1]) is tuple else ())
-    )
-    by_window = op.name == "getitem" and params[0] is not None
-    if not (op.name in _REORDERING or by_arrays or by_window or any(map(order_of, values))):
+    reorders = op.name in _REORDERING
+    if op.name == "getitem":
+        window, index, copy = params
+        if type(index) is tuple:
+            parts = [np.zeros(*part) if type(part) is ArrayType else part for part in index]
+            params, reorders = (window, tuple(parts), copy), np.ndarray in map(type, parts)
+        reorders |= window is not None
+    elif op.name in _COPYING:
+        reorders |= getattr(values[0], "repeated", None) is not None
+    if not (reorders or any(map(order_of, values))):
         return None
-    # NumPy itself is asked, with arrays that have the operands' layouts and no contents.
-    arrays = [x.layout() if isinstance(x, Opaque) else x for x in values]
-    if op.batch is broadcasting_rule and op.name != "copy":
+    # NumPy itself is asked.
+    arrays = list(map(with_strides, values))
+    if op.batch is broadcasting_rule and op.name not in _COPYING:
         return order_of(np.nditer([*arrays, None], ["zerosize_ok"]).operands[-1])
-    if isinstance(op, Linear) or math.prod(result.shape) <= 4096:
-        with contextlib.suppress(Exception), np.errstate(all="ignore"):
-            return order_of(op.kernel(*arrays, *params))
+    with contextlib.suppress(Exception), np.errstate(all="ignore"):
+        if not isinstance(op, Linear):
+            # A corner has the same order, and takes no time.
+            arrays = [np.ones_like(x[(slice(2),) * x.ndim]) if np.ndim(x) else x for x in arrays]
+        return order_of(op.kernel(*arrays, *params))
     return None
 
 

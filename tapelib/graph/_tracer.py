@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tapelib import nest
 from tapelib.core.chain import EMPTY, TRACES, Chain, Interceptor, Recorder, current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.dispatch import apply, dispatch
@@ -31,7 +32,7 @@ from tapelib.errors import StateError
 from tapelib.graph import ir
 from tapelib.graph._python_numbers import add_checks, stays_weak, weak_dtype
 from tapelib.graph._surroundings import Surroundings, Writes
-from tapelib.graph._traced import Traced, order_of_result
+from tapelib.graph._traced import Traced, order_of, order_of_result, with_strides
 from tapelib.graph.ir import INDEXING, Body, Node, new_value, type_of
 from tapelib.ops import shapes
 from tapelib.ops.casting import astype
@@ -209,16 +210,17 @@ class Tracer(Interceptor):
         if op.several_outputs:
             return tuple(wrap(Traced(self, *pair)) for pair in zip(outputs, types, strict=True))
         [result] = types
-        return wrap(
-            Traced(
-                self,
-                outputs[0],
-                result,
-                scalar=not result.shape and gives_scalar(op, values[0], params),
-                order=order_of_result(op, values, params, result),
-                weak=remains_weak,
-            )
+        made = Traced(
+            self,
+            outputs[0],
+            result,
+            scalar=not result.shape and gives_scalar(op, values[0], params),
+            order=order_of_result(op, values, params, result),
+            weak=remains_weak,
         )
+        if op.name == "broadcast_to" and made.ndim > 1:
+            made.repeated = np.broadcast_to(with_strides(values[0]), made.shape)
+        return wrap(made)
 
     def cast(self, value: Traced, dtype: np.dtype[Any]) -> Traced:
         if value.dtype == dtype:
@@ -353,7 +355,12 @@ class Tracer(Interceptor):
         return self.examples[value_id]
 
     def call_elsewhere(self, function: Any, arguments: Any, error: Exception | None) -> Any:
-        return OPERATIONS["trace_call"](self, function, arguments, error)
+        results = OPERATIONS["trace_call"](self, function, arguments, error)
+        for result in nest.leaves(results):
+            value = getattr(result, "_value", None)
+            if type(value) is Traced and result._view is None and value.id in self.examples:
+                value.order = order_of(self.examples[value.id])
+        return results
 
 
 def _device_asked_for() -> str | None:

@@ -104,6 +104,7 @@ def _slopes_along(f: Array, spacing: Any, axis: int, edge_order: int) -> Array:
         call(draw(2, 4), 0.5, _grid(draw, 4)),
         call(draw(4, 2), _grid(draw, 4), axis=0, edge_order=2),
     ],
+    asks_layout=True,
 )
 def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
     f = as_floats(as_array(f))
@@ -231,6 +232,7 @@ def correlate(a: Any, v: Any, mode: Any = "valid") -> Array:
         call(3 * draw(4, 2), 2.0, 0, period=draw(domain=Domain(2, 3))),
     ],
     real_only=True,
+    asks_layout="always",
 )
 def unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * np.pi) -> Array:
     p, period = as_array(p), as_operand(period)

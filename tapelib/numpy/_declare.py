@@ -1,9 +1,10 @@
 """Declaring tapelib's version of a NumPy function, and what happens to those that have none."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -17,6 +18,7 @@ from tapelib.core.operands import INEXACT, as_array, as_tensor
 from tapelib.core.overrides import FUNCTIONS, OPERATIONS, UnsupportedOption
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError, NoRuleError
+from tapelib.numpy._layouts import like_numpys
 from tapelib.ops import views
 from tapelib.ops.table import Samples, enter
 
@@ -35,18 +37,25 @@ def unsupported(option: str) -> NoReturn:
 
 
 def composite(
-    *functions: Any, samples: Samples, real_only: bool = False
+    *functions: Any,
+    samples: Samples,
+    real_only: bool = False,
+    asks_layout: bool | Literal["always"] = False,
 ) -> Callable[[Implementation], Implementation]:
     """Declare the version of NumPy `functions` for tensors: plain NumPy over other ops, no rules.
 
     The implementation has NumPy's signature. Any argument may be a Tensor, a plain array or a
     list of either, so it starts with `as_array`. If it has an `out` parameter it ignores that: the
-    result is written there for it.
+    result is written there for it. `asks_layout` is for one whose steps would leave the result in
+    another memory order than NumPy's do.
     """
 
     def declare(implementation: Implementation) -> Implementation:
         for function in functions:
-            FUNCTIONS[function] = _writing_to_out(implementation)
+            version = implementation
+            if asks_layout:
+                version = like_numpys(function, implementation, asks_layout == "always")
+            FUNCTIONS[function] = _writing_to_out(version)
             enter(qualified_name(function), function, samples, real_only)
         return implementation
 
@@ -54,7 +63,7 @@ def composite(
 
 
 def _writing_to_out(implementation: Callable[..., Any]) -> Callable[..., Any]:
-    code = implementation.__code__
+    code = inspect.unwrap(implementation).__code__
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     if "out" not in names:
         return implementation

@@ -117,7 +117,7 @@ def _samples(draw: Draw) -> list[Call]:
     ]
 
 
-@composite(np.einsum, samples=_samples)
+@composite(np.einsum, samples=_samples, asks_layout=True)
 def einsum(
     *operands: Any,
     out: Any = None,

@@ -53,7 +53,7 @@ def slogdet(a: Any) -> Any:
 )
 def cholesky(a: Any, /, *, upper: bool = False) -> Array:
     a = as_array(a)
-    return adjoint(linalg.cholesky(adjoint(a))) if upper else linalg.cholesky(a)
+    return np.copy(adjoint(linalg.cholesky(adjoint(a))), "C") if upper else linalg.cholesky(a)
 
 
 @composite(np.linalg.det, samples=lambda draw: [call(draw(3, 3)), call(draw(2, 2, 2))])
@@ -76,6 +76,7 @@ def require_square(a: Array) -> None:
 @composite(
     np.linalg.matrix_power,
     samples=lambda draw: [call(draw.invertible(2, 2, 2) / 3, n) for n in (0, 1, 2, 5, -3)],
+    asks_layout=True,
 )
 def matrix_power(a: Any, n: Any) -> Array:
     a = as_array(a)

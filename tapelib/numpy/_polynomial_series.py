@@ -74,7 +74,7 @@ def _declare_basis(function: Any, step: Step) -> None:
         for k in range(deg):
             a, b = step(k, x)
             members.append(a * members[k] - b * members[k - 1] if k and b else a * members[k])
-        return np.stack(members, -1)
+        return np.moveaxis(np.stack(members), 0, -1)
 
 
 def _declare_derivative(function: Any) -> None:

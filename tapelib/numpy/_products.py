@@ -9,7 +9,9 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.errors import InvalidValueError
+from tapelib.numpy._arguments import in_order
 from tapelib.numpy._declare import axes_of, composite
+from tapelib.numpy._layouts import with_layout_of
 from tapelib.ops import shapes
 from tapelib.ops.rules import conjugate
 from tapelib.ops.table import call
@@ -52,7 +54,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
 def dot(a: Any, b: Any, out: Any = None) -> Array:
     a, b = as_array(a), as_array(b)
     if not (a.ndim and b.ndim):
-        return a * b
+        return with_layout_of(np.dot, ((a, b), {}), a * b)
     return a @ b if b.ndim <= 2 else tensordot(a, b, (-1, -2))
 
 
@@ -200,6 +202,8 @@ def cross(
         return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
     a, b = _in_three_dimensions(a), _in_three_dimensions(b)
     result = np.roll(a * np.roll(b, -1, -1) - np.roll(a, -1, -1) * b, -1, -1)
+    if not in_order(result, "C"):
+        result = shapes.copy(result, "C")
     return result if axisc == -1 else np.moveaxis(result, -1, axisc)
 
 

@@ -101,7 +101,7 @@ class _Ranking:
 
 
 def _declare_median(function: Any, samples: Samples, skip_nans: bool) -> None:
-    @composite(function, samples=samples)
+    @composite(function, samples=samples, asks_layout=True)
     def median(
         a: Any,
         axis: Any = None,
@@ -186,7 +186,9 @@ def _declare_quantile(function: Any, whole: int, skip_nans: bool) -> None:
             call(draw(3, 2), whole / 2, 0, method="inverted_cdf", weights=[[1, 4]] * 3),
         ]
 
-    @composite(function, samples=samples, real_only=True)
+    @composite(
+        function, samples=samples, real_only=True, asks_layout="always" if skip_nans else True
+    )
     def quantile(
         a: Any,
         q: Any,

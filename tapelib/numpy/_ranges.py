@@ -57,6 +57,7 @@ def _row(value: Array, like: Array) -> Array:
         call(draw(2, 1), draw(3), 3, False, axis=-1),
         call(draw(), draw(), 1),
     ],
+    asks_layout=True,
 )
 def linspace(
     start: Any,
@@ -96,6 +97,7 @@ def linspace(
         call(draw(domain=Domain(-1, 0)), 0.5, 3),
         call(draw(), draw(), 3, False, draw(2, domain=Domain(1.5, 2)), axis=1),
     ],
+    asks_layout=True,
 )
 def logspace(
     start: Any,
@@ -118,6 +120,7 @@ def logspace(
         call(draw(domain=POSITIVE), 5, 4),
         call(-draw(2, domain=POSITIVE), -draw(1, domain=POSITIVE), 3, False, axis=1),
     ],
+    asks_layout=True,
 )
 def geomspace(
     start: Any, stop: Any, num: Any = 50, endpoint: bool = True, dtype: Any = None, axis: Any = 0

@@ -42,6 +42,7 @@ def where(condition: Any, x: Any = UNSET, y: Any = UNSET, /) -> Any:
         call([draw.mask(2, 3), draw.mask(3)], [draw(3), draw(2, 1)], draw()),
         call([[True, False]], [draw()]),
     ],
+    asks_layout=True,
 )
 def select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
     if len(condlist) != len(choicelist) or not len(condlist):
@@ -145,6 +146,7 @@ _round = general(
     np.around,
     samples=lambda draw: [call(draw(3, domain=Domain(1.1, 1.4)))],
     real_only=True,
+    asks_layout=True,
 )
 def round(a: Any, decimals: int = 0, out: Any = None) -> Array:
     return _round(as_array(a), decimals)

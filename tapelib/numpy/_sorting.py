@@ -36,6 +36,7 @@ def _with_axis(a: Any, axis: Any) -> tuple[Array, int]:
         call(draw(2, 2), None),
         call(draw(2, 0)),
     ],
+    asks_layout=True,
 )
 def sort(a: Any, axis: Any = -1, *args: Any, **options: Any) -> Array:
     a, axis = _with_axis(a, axis)
@@ -57,7 +58,9 @@ def _sources_of_partition(a: Array, kth: Any, axis: int, *args: Any, **options: 
 
 
 @composite(
-    np.partition, samples=lambda draw: [call(draw(2, 5), 2), call(draw(3, 2), [1, -1], None)]
+    np.partition,
+    samples=lambda draw: [call(draw(2, 5), 2), call(draw(3, 2), [1, -1], None)],
+    asks_layout=True,
 )
 def partition(a: Any, kth: Any, axis: Any = -1, *args: Any, **options: Any) -> Array:
     a, axis = _with_axis(a, axis)

@@ -42,6 +42,7 @@ def _copies(a: Array, spaced: Shape, stretched: Shape, merged: Shape) -> Array:
 @composite(
     np.tile,
     samples=lambda draw: [call(draw(2), (2, 1, 2)), call(draw(2, 2), 2), call(draw(), 0)],
+    asks_layout=True,
 )
 def tile(A: Any, reps: Any) -> Array:
     a, reps = as_array(A), _lengths(reps)

@@ -12,6 +12,7 @@ from tapelib.core.overrides import OPS
 from tapelib.errors import InvalidValueError
 from tapelib.numpy import _reductions
 from tapelib.numpy._declare import UNSET, axes_of, deliver, on_values, qualified_name
+from tapelib.numpy._layouts import with_layout_of
 from tapelib.numpy._nan_functions import extreme_of_numbers
 from tapelib.numpy._reductions import as_rows, in_dtype
 from tapelib.numpy._sorting import gather
@@ -79,6 +80,7 @@ def reduce(
         result = _REDUCTIONS[ufunc](a, axes, keepdims=keepdims, initial=initial, where=where)
     else:
         result = _folded(ufunc, a, axes, initial, where)
+        result = with_layout_of(ufunc.reduce, ((a, axes), {"initial": 0}), result)
         if keepdims and a.ndim:
             result = shapes.reshape(result, shapes.kept_shape(a.shape, axes))
     return _delivered(result, out)
@@ -98,7 +100,8 @@ def _folded(ufunc: np.ufunc, a: Array, axes: tuple[int, ...], initial: Any, wher
     running = scans.accumulate(ufunc, rows, last)
     if where is not True:
         running = gather(running, np.sum(chosen, -1, keepdims=True), last)
-    return running[shapes.along(last, -1)]
+    results = running[shapes.along(last, -1)]
+    return shapes.copy(results, "C") if last else results
 
 
 def accumulate(
@@ -127,7 +130,8 @@ def reduceat(
     on_values(np.add.reduceat, (np.empty((0, a.shape[axis])), indices, 1), {})
     starts = np.asarray(indices, np.intp)
     lengths = np.maximum(np.diff(starts, append=a.shape[axis]), 1)
-    return _delivered(_segments(ufunc, in_dtype(a, loop), starts, lengths, axis), out)
+    result = _segments(ufunc, in_dtype(a, loop), starts, lengths, axis)
+    return _delivered(with_layout_of(ufunc.reduceat, ((a, [0, 0], axis), {}), result), out)
 
 
 def _segments(ufunc: np.ufunc, a: Array, starts: Any, lengths: Any, axis: int) -> Array:

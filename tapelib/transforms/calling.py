@@ -21,6 +21,7 @@ from tapelib.core.operands import (
     is_numeric,
 )
 from tapelib.core.placement import RUNTIME, key_for
+from tapelib.core.snapshots import compact_copy
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.nest import Nest
@@ -76,7 +77,7 @@ class Inputs:
         self.plain = not current().observed()
         for leaf in nest.leaves(primals):
             if type(leaf) is np.ndarray and leaf.dtype.kind in INEXACT and not RUNTIME:
-                value, key = leaf.copy("K"), None
+                value, key = compact_copy(leaf), None
             else:
                 self.plain &= not isinstance(leaf, Tensor)
                 tensor = self._convert(leaf)
