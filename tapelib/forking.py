@@ -97,7 +97,8 @@ def _after() -> None:
 def _in_child() -> None:
     _after()
     _taken.clear()
-    for lock in (_gate, *_locks, *_locks_of_cached_properties()):
+    locks: list[Any] = [_gate, *_locks, *_locks_of_cached_properties()]
+    for lock in locks:
         if lock.acquire(blocking=False):
             lock.release()
         else:

@@ -24,7 +24,7 @@ PREFIXES: dict[DType, str] = {F32: "s", F64: "d", np.dtype("c8"): "c", np.dtype(
 LONGEST = 2**31 - 1
 
 # SciPy may be built with integers of either width, which shows in the signature of each function.
-_INTEGERS = {"int *": I32, "int64_t *": I64}
+_INTEGERS: dict[str, DType] = {"int *": I32, "int64_t *": I64}
 
 
 def _in_numpy(name: str) -> tuple[int, DType] | None:
