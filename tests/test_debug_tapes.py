@@ -34,9 +34,9 @@ def reset_and_watched(tape, x):
     return y
 
 
-def many_items_first(tape, x):
+def many_copies_first(tape, x):
     for _ in range(100):
-        (x + 1).item()
+        (x + 1).numpy()
     return tl.stop_gradient(x)
 
 
@@ -51,7 +51,7 @@ def many_items_first(tape, x):
             "from the source was dropped by tl.stop_grad",
         ),
         (lambda tape, x: tl.constant(x.numpy()), "of the source was dropped by .numpy()"),
-        (lambda tape, x: tl.Variable(1.0) * (x + 1).item(), "dropped by .item()"),
+        (lambda tape, x: tl.Variable(1.0) * (x + 1).numpy(), "dropped by .numpy()"),
         (lambda tape, x: tl.Variable(0.0).assign(x * 2) + 1, "dropped by Variable.assign"),
         (lambda tape, x: x.astype(int) * 1.5, "dropped by a cast to an integer"),
         (lambda tape, x: (x > 0) * 1.5, "a comparison"),
@@ -60,7 +60,7 @@ def many_items_first(tape, x):
         (paused, "paused by stop_recording()"),
         (after_reset, "was reset, and so forgot the source"),
         (reset_and_watched, "reset after the target was computed"),
-        (many_items_first, "return tl.stop_gradient(x)"),
+        (many_copies_first, "return tl.stop_gradient(x)"),
     ],
 )
 def test_explain_after_gradient(compute, words, persistent):
@@ -110,7 +110,7 @@ def test_explain_what_happened_in_the_wrong_order():
 def test_explain_names_no_false_cause():
     a, b, c = (tl.Variable(1.0) for _ in range(3))
     with tl.GradientTape() as tape:
-        b.item()
+        b.numpy()
         y = a * tl.stop_gradient(a * 2) + withholding(c)
     assert "dropped by tl.stop_gradient" not in explain(tape, y, b)
     assert "only through ops with a custom rule" in explain(tape, y, c)
@@ -144,11 +144,11 @@ def test_notes_are_bounded_and_keep_nothing_alive(no_cycle_collector):
     with tl.GradientTape() as tape:
         for _ in range(50):
             y = np.exp(w)
-            y.item()
+            y.numpy()
         saved = weakref.ref(y._value)
         del y
     assert saved() is None and not tape.op_tape
-    assert len(tape._tape.diary.cuts[".item()"]) < 50
+    assert len(tape._tape.diary.cuts[".numpy()"]) < 50
 
 
 def test_summary_counts_each_buffer_once():

@@ -464,8 +464,8 @@ def test_a_decorated_function_is_pickled_by_its_name():
     assert pickle.loads(pickle.dumps(doubled)) is doubled
 
 
-def test_a_frame_that_became_an_array_says_so():
+def test_a_frame_keeps_its_columns_and_its_array_says_that_it_has_none():
     frame, loss = pd.DataFrame({"y": [1.0, 2.0]}), tl.function(lambda d: np.sum(d["y"]))
     with pytest.raises(IndexError, match=r"dict\(frame\)"):
-        loss(frame)
-    assert loss(dict(frame)) == 3
+        loss(tl.constant(frame))
+    assert loss(frame) == loss(dict(frame)) == 3

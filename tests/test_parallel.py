@@ -286,7 +286,7 @@ def test_each_shard_runs_on_its_device_as_ordinary_code():
         return {"total": np.sum(w * x) * scale if x[-1] > 3 else 0.0, "rows": len(x)}
 
     data = [1.0, 2.0, 3.0, 4.0, 5.0]
-    for given in (data, np.array(data), pd.Series(data), tl.constant(data)):
+    for given in (data, np.array(data), pd.Index(data), tl.constant(data)):
         assert data_parallel(f, CPUS)(2.0, given, scale=10) == {"total": 100, "rows": 5}
         assert list(given) == [1, 2, 3, 4, 5]
     assert [seen[name][0] for name in CPUS] == [3, 2] and seen["CPU:0"][1] != seen["CPU:1"][1]

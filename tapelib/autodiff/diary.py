@@ -14,7 +14,7 @@ from tapelib.core.keys import Key, new_id
 from tapelib.core.variable import Variable
 
 MOST_WATCHES = 256
-# Of each kind, so that a loop full of `.item()` neither pays for long nor hides a stop_gradient.
+# Of each kind, so that a loop full of `.numpy()` neither pays for long nor hides a stop_gradient.
 MOST_CUTS = 16
 _MOST_ANCESTORS = 24
 

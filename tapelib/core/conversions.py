@@ -17,14 +17,15 @@ TO_ARRAY = (
     "to a plain ndarray",
     "For np.array([t, u]), np.asarray(t) or a list of tensors, write np.stack([t, u]) or use "
     "tapelib.numpy; for a.dot(t), a @ t; for np.float64(t), t.astype(np.float64); for a sparse "
-    f"matrix, A.toarray() @ t. {_WRITABLE} A function that converts its argument itself needs a "
+    "matrix, A.toarray() @ t; for a DataFrame, frame.to_numpy() @ t; for a DataArray, pass its "
+    f".data. {_WRITABLE} A function that converts its argument itself needs a "
     "rule: use that of tapelib.scipy if it has one, or give one with tl.primitive. To drop the "
     "derivative on purpose, call t.numpy().",
 )
 TO_NUMBER = (
     "to a Python number",
-    "This happens in float(t), math.sin(t), '%f' % t and a[i] = t. Write np.sin(t), and print "
-    f"with an f-string. {_WRITABLE} To drop the derivative on purpose, call t.item().",
+    "This happens in float(t), math.sin(t), '%f' % t and a[i] = t. Write np.sin(t), and log "
+    f"t.item(). {_WRITABLE} To drop the derivative on purpose, call t.numpy().",
 )
 INTO_ARRAY = (
     "into a plain ndarray",

@@ -44,8 +44,9 @@ def note_loss(tensor: Tensor, how: str) -> None:
         for recorder in [watcher() for watcher in key.watchers]:
             if recorder is None or not (recorder.recording and recorder.tracks(key)):
                 continue
-            recorder.note_cut(key, "turning .item() or .tolist() into a plain value")
-            if bodies and recorder.entry_number <= bodies[-1]:
+            recorder.note_cut(key, ".item() or .tolist(), made into a plain value")
+            only_looks = recorder.thread is not None and recorder.is_away()
+            if only_looks or (bodies and recorder.entry_number <= bodies[-1]):
                 continue
             if not recorder.confined:
                 # It serves no transform and no `with` block, so nobody would read its note.

@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from tapelib import nest
 from tapelib.core.chain import TRACES, notice
+from tapelib.core.foreign import numbers_of
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import OPERATIONS, NotAnOperand
@@ -24,7 +26,7 @@ def holds_tensor(value: Any) -> bool:
     if isinstance(value, (list, tuple)):
         # Looking at the set of types first keeps a long list of numbers at C speed.
         return not set(map(type, value)) <= SCALARS and any(map(holds_tensor, value))
-    return isinstance(value, Tensor)
+    return isinstance(value._inner() if isinstance(value, nest.Wrapper) else value, Tensor)
 
 
 def as_operand(value: Any) -> Array:
@@ -35,14 +37,10 @@ def as_operand(value: Any) -> Array:
     if isinstance(value, Tensor) or type(value) in SCALARS:
         return value
     if type(value) is not np.ndarray:
-        if holds_tensor(value):
+        if isinstance(value, nest.Wrapper):
+            return as_operand(value._inner())
+        if holds_tensor(value := numbers_of(value)):
             return OPERATIONS["from_nested"](value)
-        if isinstance(value, np.ndarray) and type(value).__mul__ is not np.ndarray.__mul__:
-            raise NotAnOperand(
-                f"Cannot use a {type(value).__name__} with a Tensor: it has arithmetic of its "
-                "own, which would be lost. Convert it to a plain array first, with np.asarray(a) "
-                "or, for a masked array, a.filled(value) or a.compressed()."
-            )
     array = np.asarray(value)
     if array.dtype.kind in NUMERIC:
         return array

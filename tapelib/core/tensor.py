@@ -15,8 +15,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tapelib.core import conversions
-from tapelib.core.chain import TRACES, current, notice
+from tapelib.core.chain import TRACES, check_confinement, current, notice
 from tapelib.core.elsewhere import call_anyway
+from tapelib.core.foreign import ForeignOperand, has_own_hook, is_foreign, offer_ufunc, operate
 from tapelib.core.keys import Key, Shape
 from tapelib.core.methods import ArrayMethods
 from tapelib.core.opaque import HiddenValueError, Opaque, is_hidden, is_python_number, revealed
@@ -109,8 +110,14 @@ class Tensor(ArrayMethods):
 
     @property
     def __pandas_priority__(self) -> int:
-        """Makes `series * tensor` come here if pandas, by converting, would lose a derivative."""
-        return 5000 if conversions.is_tracked(self._read()._key) else 0
+        """Makes `series * tensor` come here if pandas could not convert the tensor."""
+        return 5000 if self._is_followed() else 0
+
+    def _is_followed(self) -> bool:
+        """Whether its value is hidden, or a recorder in this thread or another wants its ops."""
+        tensor = self._read()
+        key = tensor._key
+        return is_hidden(tensor._value) or conversions.is_tracked(key) or check_confinement([key])
 
     # NumPy's hooks
 
@@ -118,7 +125,12 @@ class Tensor(ArrayMethods):
         if TRACES and all(map(_is_python_number, inputs)):
             inputs = tuple([x._as_numpy_would() if type(x) is Tensor else x for x in inputs])
         if method == "__call__" and not kwargs and ufunc in UFUNCS:
-            return UFUNCS[ufunc](*inputs)
+            try:
+                return UFUNCS[ufunc](*inputs)
+            except ForeignOperand:
+                return offer_ufunc(ufunc, method, inputs, kwargs)
+        if any(map(is_foreign, (*inputs, *kwargs.get("out", ())))):
+            return offer_ufunc(ufunc, method, inputs, kwargs)
         if ufunc not in UFUNCS and sys.modules.get("scipy.special") is not None:
             load("scipy.special")
         if (monitor := current().monitor) is not None:
@@ -135,6 +147,8 @@ class Tensor(ArrayMethods):
             return call_anyway(function, inputs, kwargs, error)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if len(types) > 1 and any(has_own_hook(kind, "__array_function__") for kind in types):
+            return NotImplemented
         if (monitor := current().monitor) is not None and monitor.wants(function):
             run = partial(self.__array_function__, function, types, args, kwargs)
             return monitor.run_function(function, run, args, kwargs)
@@ -198,16 +212,34 @@ class Tensor(ArrayMethods):
         """
         return np.array(self._detach(".numpy()"))
 
+    # Python's numbers
+
     def item(self, *index: Any) -> Any:
-        """One element as a Python number. It carries no derivative."""
-        if len(index) == self.ndim > 0 and all(type(place) is int for place in index):
-            # Not by way of the whole array, which may be in the middle of being filled.
-            return self[index].item()
-        return self._detach(".item()").item(*index)
+        """One element as a Python number, which keeps the derivative while that is recorded.
+
+        >>> tl.grad(lambda x: (x @ x).item() ** 2)(np.array([1.0, 2.0]))
+        array([20., 40.])
+        """
+        if not (index or self.ndim):
+            return self._as_python(".item()")
+        # NumPy checks the index. The array itself may be in the middle of being filled.
+        np.broadcast_to(False, self.shape).item(*index)
+        place = index[0] if len(index) == 1 and isinstance(index[0], tuple) else index
+        if len(place) != self.ndim:
+            place = np.unravel_index(place[0] % self.size if place else 0, self.shape)
+        return self[tuple(map(int, place))]._as_python(".item()")
 
     def tolist(self) -> Any:
-        """The elements as nested lists of Python numbers. They carry no derivative."""
-        return self._detach(".tolist()").tolist()
+        """The elements as nested lists of Python numbers, each as `item` gives it."""
+        return self._as_python(".tolist()")
+
+    def _as_python(self, how: str) -> Any:
+        tensor = self._read()
+        plain = revealed(tensor._value, f"call {how} on").tolist()
+        conversions.refuse_inside_rule(tensor._key)
+        if not tensor._is_followed():
+            return plain
+        return OPERATIONS["tracked_numbers"](plain, tensor)
 
     # Conversions that could lose a derivative unnoticed
 
@@ -283,7 +315,10 @@ class Tensor(ArrayMethods):
 
     def __pow__(self, exponent: Any, modulus: Any = None) -> Tensor:
         if modulus is None:
-            return UFUNCS[np.power](self, exponent)
+            try:
+                return UFUNCS[np.power](self, exponent)
+            except ForeignOperand:
+                return operate(np.power, self, exponent)
         numbers = (self, exponent, modulus)
         if not all(_is_python_number(x) and np.result_type(x).kind in "bi" for x in numbers):
             raise InvalidTypeError(

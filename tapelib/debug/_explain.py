@@ -68,8 +68,8 @@ def _unfit_targets(targets: list[Any]) -> str | None:
         if not isinstance(target, Tensor):
             return (
                 f"The target is {describe(target)}, not a Tensor, so it carries no derivative. It "
-                "was computed from plain arrays alone, or left the tape through .numpy() or "
-                ".item(). Compute it from tl.constant or tl.Variable values, and keep it a Tensor."
+                "was computed from plain arrays alone, or left the tape through .numpy(). Compute "
+                "it from tl.constant or tl.Variable values, and keep it a Tensor."
             )
     if not any(map(is_inexact, targets)):
         return (

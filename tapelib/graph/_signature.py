@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
+from tapelib.core.foreign import is_foreign
 from tapelib.core.op import Array
 from tapelib.core.opaque import is_array
 from tapelib.core.operands import NUMERIC, as_array
@@ -12,6 +13,7 @@ from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError
 from tapelib.graph._traced import is_weak, order_of
+from tapelib.numpy._labelled import traits_of
 
 
 def is_traced(leaf: Any) -> bool:
@@ -55,6 +57,7 @@ def _describe(node: Any, arrays: list[Array]) -> Any:
         children = nest.named_children(node)
         extras = [(name, _fixed(getattr(node, name))) for name in nest.own_extra_attributes(node)]
         names = tuple(map(_fixed, children)) if isinstance(node, dict) else None
+        names = node._traits if isinstance(node, nest.Wrapper) else names
         return kind, names, *[_describe(child, arrays) for child in children.values()], *extras
     if not is_traced(node):
         return _fixed(node)
@@ -62,7 +65,8 @@ def _describe(node: Any, arrays: list[Array]) -> Any:
     value = array._read()._value if isinstance(array, Tensor) else array
     if is_weak(value):
         return complex if value.dtype.kind == "c" else float
-    return value.shape, value.dtype, is_array(value), order_of(value)
+    described = value.shape, value.dtype, is_array(value), order_of(value)
+    return described if array is node or not is_foreign(node) else (*described, traits_of(node))
 
 
 class _Same:

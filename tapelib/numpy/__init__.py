@@ -25,6 +25,7 @@ from tapelib.numpy import (  # noqa: F401
     _histograms,
     _inspection,
     _joining,
+    _labelled,
     _linalg,
     _namespace,
     _nan_functions,
@@ -44,6 +45,7 @@ from tapelib.numpy import (  # noqa: F401
     _statistics,
     _taking,
     _tiling,
+    _tracked_numbers,
     _ufuncs,
     _writing,
 )

@@ -13,7 +13,6 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from tapelib import nest
-from tapelib.core.conversions import is_tracked
 from tapelib.core.foreign import is_foreign, is_pandas, is_xarray, refusal
 from tapelib.core.op import Array
 from tapelib.core.operands import SCALARS, as_array, as_operand, as_tensor, is_opaque
@@ -283,7 +282,7 @@ def _result(values: Array, like: Any) -> Any:
             f"A {type(like).__name__} of shape {like.shape} cannot hold a result of shape "
             f"{values.shape}. To broadcast as NumPy does, take its numbers with .to_numpy()."
         )
-    if isinstance(values, Tensor) and (is_opaque(values) or is_tracked(values._read()._key)):
+    if isinstance(values, Tensor) and (is_opaque(values) or values._is_followed()):
         return Labelled(values, Labels(like))
     return Labels(like).on(np.array(values))
 

@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.core.foreign import is_foreign
 from tapelib.core.op import Array
-from tapelib.core.operands import INEXACT, as_array, as_operand
+from tapelib.core.operands import INEXACT, as_array, as_operand, as_tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.numpy._arguments import common_dtype, converted
 from tapelib.numpy._declare import UNSET, composite, unsupported
+from tapelib.numpy._labelled import dressed
 from tapelib.ops import logic
 from tapelib.ops.batching import broadcasting_rule
 from tapelib.ops.casting import astype
@@ -110,6 +112,11 @@ def clip(
         raise InvalidTypeError("clip needs both a_min and a_max. Pass None for no bound.")
     elif min is not None or max is not None:
         raise InvalidValueError("Give clip either a_min and a_max, or min and max.")
+    if is_foreign(a):
+        return dressed(a, as_tensor(a)).clip(a_min, a_max)
+    if is_foreign(a_min) or is_foreign(a_max):
+        a = a if a_min is None else np.maximum(a, a_min)
+        return a if a_max is None else np.minimum(a, a_max)
     a = as_array(a)
     if a_min is None and a_max is None:
         return np.positive(a)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tapelib.core.tensor import Tensor
 from tapelib.core.wrappers import wraps
 from tapelib.errors import InvalidTypeError
 from tapelib.nest import Nest
+from tapelib.numpy._labelled import dressed
 from tapelib.ops import shapes
 from tapelib.runtime._collectives import combined_on, total_of
 from tapelib.runtime._devices import HOST, CustomDevice
@@ -76,14 +78,17 @@ def _summing(f: Callable[..., Any], parallel: ParallelDevice) -> Callable[..., A
         plain = holds_no_tensor((params, data, options)) and not current().observed()
         data = with_arrays_for_lists(data, 0)
         columns = splitter.shards(nest.leaves(data))
+        originals = nest.wrapped_leaves(data)
         jobs = [
             functools.partial(
                 run,
                 _replicas(params, device),
-                nest.rebuild(data, shard),
+                nest.rebuild(data, map(dressed, originals, shard, repeat(None), repeat(rows))),
                 {name: _option(value, device) for name, value in options.items()},
             )
-            for device, shard in zip(parallel._components, zip(*columns, strict=True), strict=False)
+            for device, shard, rows in zip(
+                parallel._components, zip(*columns, strict=True), _rows(columns[0]), strict=False
+            )
         ]
         returned, outputs = zip(*parallel._start(jobs).join(), strict=True)
         for other in returned[1:]:
@@ -97,6 +102,10 @@ def _summing(f: Callable[..., Any], parallel: ParallelDevice) -> Callable[..., A
     return summed
 
 
+def _rows(shards: Sequence[Tensor]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(map(len, shards), initial=0))]
+
+
 def _option(value: Nest, device: CustomDevice) -> Nest:
     """A keyword's arrays are each shard's own to write to. Anything else is passed as it is."""
     if not any(type(leaf) in (np.ndarray, Tensor) for leaf in nest.leaves(value)):
@@ -108,7 +117,7 @@ def _option(value: Nest, device: CustomDevice) -> Nest:
 
 
 def _replicas(values: Nest, device: CustomDevice) -> Nest:
-    return like(values, [_replica(leaf, device) for leaf in nest.leaves(values)])
+    return like(values, [dressed(leaf, _replica(leaf, device)) for leaf in nest.leaves(values)])
 
 
 def _replica(leaf: Any, device: CustomDevice) -> Any:

@@ -9,7 +9,7 @@ from tapelib.testing._layout import Layout, Vector
 from tapelib.testing._subject import SEED, BlackBox, unit
 from tapelib.testing._verdict import Finding, Kind
 
-_DETACHING = "stop_gradient, .numpy(), .item() or an assignment to a Variable"
+_DETACHING = "stop_gradient, .numpy() or an assignment to a Variable"
 
 
 class _Derivative:

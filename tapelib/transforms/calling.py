@@ -10,6 +10,7 @@ from tapelib.autodiff.body_scope import refuse_captured
 from tapelib.core.chain import Recorder, check_confinement, current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.keys import Key
+from tapelib.core.losses import refuse_if_lost
 from tapelib.core.op import Array
 from tapelib.core.operands import (
     INEXACT,
@@ -25,6 +26,7 @@ from tapelib.core.snapshots import compact_copy
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.nest import Nest
+from tapelib.numpy._labelled import rebuilt
 from tapelib.ops import shapes
 
 ArgNums = int | Sequence[int]
@@ -108,12 +110,17 @@ class Inputs:
                 "derivatives. Pass the real and imaginary parts separately, or use tl.jvp."
             )
 
-    def call(self, f: Callable[[Nest], Any], recorder: Recorder) -> Any:
+    def mirrored(self, derivatives: Any) -> Nest:
+        """A nest like the primals. The derivative by a pandas object is an array."""
+        found = nest.rebuild(self.primals, derivatives)
+        return found if self.plain else nest.unwrapped(found)
+
+    def call(self, f: Callable[[Nest], Any], recorder: Recorder, has_aux: bool = False) -> Any:
         """`f` of the inputs, while `recorder` records. It may write to the tensors it gets."""
         arguments = arrange(self.primals, map(wrap, self.values, self.keys))
         recorder.confined = True
         try:
-            return recorder.around(_call, f, arguments)
+            return recorder.around(_call, f, arguments, recorder, has_aux)
         except ValueError as error:
             surface_refusal(error)
             raise
@@ -126,9 +133,34 @@ class Inputs:
             raise
 
 
-def _call(f: Callable[[Nest], Any], arguments: Nest) -> Any:
-    returned = f(arguments)
+def _call(f: Callable[[Nest], Any], arguments: Nest, recorder: Recorder, has_aux: bool) -> Any:
+    returned = settled(f(arguments), recorder, has_aux)
     check_confinement([y._key for y in nest.leaves(returned) if isinstance(y, Tensor)])
+    return returned
+
+
+def settled(returned: Nest, recorder: Recorder, has_aux: bool = False) -> Nest:
+    """What a function returned, with tensors for whatever may hold some.
+
+    The recorder must still be recording. Later, converting such a result would give a constant.
+    """
+    if has_aux:
+        if not (isinstance(returned, (tuple, list)) and len(returned) == 2):
+            return returned
+        # Through the aux, a loss may yet reach an outer recorder's result.
+        return _converted(returned[0], recorder), returned[1]
+    returned = _converted(returned, recorder)
+    if recorder.loss is not None:
+        recorder.loss.harmless = True
+    return returned
+
+
+def _converted(returned: Nest, recorder: Recorder) -> Nest:
+    if type(returned) is Tensor and recorder.loss is None:
+        return returned
+    if not all(map(is_numeric, nest.wrapped_leaves(returned))):
+        returned = nest.rebuild(returned, outputs_from(returned))
+    refuse_if_lost(recorder, (getattr(y, "_key", None) for y in nest.leaves(returned)))
     return returned
 
 
@@ -155,7 +187,7 @@ def arrange(primals: Nest, tensors: Any) -> Nest:
     if type(primals) is np.ndarray or type(primals) is Tensor:
         return next(tensors)
     if type(primals) not in (list, tuple):
-        return _without_stale_attributes(nest.rebuild(primals, tensors))
+        return _without_stale_attributes(rebuilt(primals, tensors))
     items = [arrange(item, tensors) for item in primals]
     if SCALARS.issuperset(map(type, primals)) or _HOOKED.issuperset(map(type, items)):
         return _NumberList(items) if type(primals) is list else _NumberTuple(items)

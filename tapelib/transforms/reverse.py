@@ -34,13 +34,13 @@ from tapelib.transforms.calling import (
 
 
 def record(
-    f: Callable[[Nest], Any], inputs: Inputs, kind: type[FastTape] = FastTape
+    f: Callable[[Nest], Any], inputs: Inputs, kind: type[FastTape] = FastTape, has_aux: bool = False
 ) -> tuple[Any, FastTape]:
     """What `f` returns under a tape of its own, and the tape."""
     tape = kind()
     for key in inputs.keys:
         tape.watch(key)
-    return inputs.call(f, tape), tape
+    return inputs.call(f, tape, has_aux), tape
 
 
 def _gradients(
@@ -76,7 +76,7 @@ def value_and_grad(
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         call = Selection(f, argnums, args, kwargs)
         inputs = Inputs(call.primals)
-        returned, tape = record(call, inputs)
+        returned, tape = record(call, inputs, FastTape, has_aux)
         returned, aux = _split_aux(returned) if has_aux else (returned, None)
         value = _scalar(returned)
         seeds = [] if value._key is None else [(value._key, wrap(value._key.dtype.type(1)))]
@@ -89,7 +89,7 @@ def value_and_grad(
             gradients = export_gradients(gradients, plain)
         else:
             gradients = list(map(Backdrop([key for key, _ in seeds]).marked, gradients))
-        gradient = nest.rebuild(call.primals, gradients)
+        gradient = inputs.mirrored(gradients)
         if has_aux:
             aux = like(aux, [export(leaf, plain) for leaf in nest.leaves(aux)])
             return (export(value, plain), aux), gradient
@@ -165,7 +165,7 @@ def vjp(f: Callable[..., Any], *primals: Nest) -> tuple[Any, Callable[[Nest], tu
     outputs = outputs_from(returned)
     entries, sources = tape.entries(), inputs.keys
     # Both nests are copied now, since their owners may change them before the pullback runs.
-    output_nest, source_nest = like(returned, outputs), nest.rebuild(primals, sources)
+    output_nest, source_nest = like(returned, outputs), inputs.mirrored(sources)
     plain_primals = holds_no_tensor(primals)
     # For a recorder that begins to follow the primals only when the pullback is called.
     pairs = zip(nest.leaves(primals), sources, strict=True)

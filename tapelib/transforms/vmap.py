@@ -17,6 +17,7 @@ from tapelib.core.variable import Variable
 from tapelib.core.wrappers import wraps
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.nest import Nest
+from tapelib.numpy._labelled import dressed
 from tapelib.ops import shapes
 from tapelib.transforms.calling import export, holds_no_tensor, like, outputs_from
 
@@ -51,8 +52,10 @@ def vmap(f: Callable[..., Any], in_axes: Nest = 0, out_axes: Nest = 0) -> Callab
         }
         batcher = Batcher(_common_size(wholes, args))
         examples = [
-            batcher.example(wholes[number]) if number in wholes else _shared(leaf)
-            for number, leaf in enumerate(leaves)
+            dressed(original, batcher.example(wholes[number]), axes[number])
+            if number in wholes
+            else _shared(leaves[number])
+            for number, original in enumerate(nest.wrapped_leaves(args))
         ]
         returned, outputs = batcher.run(_call, f, nest.rebuild(args, examples), kwargs)
         placed = _axis_of_each_leaf(returned, out_axes, "out_axes", "the result")
@@ -84,7 +87,7 @@ def _is_table(node: Nest) -> bool:
             type(item) in SCALARS
             or (type(item) is Tensor and not item.shape)
             or (isinstance(item, list) and _is_table(item))
-            for item in node
+            for item in nest.unwrapped(node)
         )
     )
 
