@@ -71,7 +71,7 @@ class _Number(nest.Wrapper):
     _index: tuple[int, ...]
 
     def _is_followed(self, even_if_stopped: bool = False) -> bool:
-        # A trace has a chain of its own, which lacks the recorders around it.
+        # Its recorder may be outside this chain, as it is while a rule or another thread runs.
         return is_tracked(self._source._key) or any(
             recorder is not None
             and (recorder.recording or even_if_stopped)
@@ -215,11 +215,13 @@ def tracked_numbers(plain: Any, tensor: Tensor) -> Any:
     """`plain`, which is `tolist()` of the value of `tensor`, with its derivative."""
     # Under a key of its own, which a later tape does not know even if `tensor` is a Variable.
     source = shapes.identity(tensor)
-    if source._key is None:
+    # A trace takes the tensor in, and then has no number to give for each of its calls.
+    is_traced = is_hidden(source._value)
+    if source._key is None and not is_traced:
         return plain
     # A rule may close over what its body reads from these numbers, unseen.
     for recorder in current().active_recorders():
-        if recorder.has_own_rule:
+        if recorder.has_own_rule and source._key is not None:
             recorder.note_cut(source._key, ".item() or .tolist()")
     if not source.ndim:
         return _number(plain, source[()])
@@ -229,7 +231,8 @@ def tracked_numbers(plain: Any, tensor: Tensor) -> Any:
     def nested(items: Any, index: tuple[int, ...]) -> Any:
         if isinstance(items, list):
             return [nested(item, (*index, place)) for place, item in enumerate(items)]
-        return _new(items, source, index) if type(items) in PYTHON_SCALARS else source[index]
+        is_number = type(items) in PYTHON_SCALARS and not is_traced
+        return _new(items, source, index) if is_number else source[index]
 
     return nested(plain, ())
 
