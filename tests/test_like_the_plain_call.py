@@ -100,3 +100,19 @@ def test_a_write_through_ravel_reaches_what_it_does_in_numpy(f, x):
     for wrapper in WRAPPERS.values():
         assert wrapper(total)(x) == pytest.approx(total(x))
     assert tl.value_and_grad(total)(x)[0] == pytest.approx(total(x))
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x.T.copy(),
+        lambda x: 2 * x.T.copy(),
+        lambda x: np.broadcast_to(x[0], x.shape).copy(),
+        tl.grad(lambda x: np.sum(np.sum(x, 0) ** 2)),
+    ],
+)
+def test_a_result_in_c_order_stays_in_it(f, jit_compile):
+    x = np.ones((70, 70))
+    assert f(x).flags.c_contiguous
+    assert tl.function(f, jit_compile)(x).flags.c_contiguous

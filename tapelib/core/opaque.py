@@ -53,7 +53,7 @@ class Opaque:
 
     def as_numpy_scalar(self) -> Opaque:
         """A weak value, with a dtype that counts."""
-        scalar = copy.copy(self)
+        scalar: Any = copy.copy(self)
         scalar.weak = False
         return scalar
 

@@ -70,9 +70,16 @@ def _negated(value: int, user: Node, sweep: Sweep) -> int | None:
     return negative.inputs[0] if negative and negative.types[0][1] == user.types[0][1] else None
 
 
-@_rule("_identity copy positive reshape broadcast_to spread cast truncate real")
+@_rule("_identity positive reshape broadcast_to spread cast truncate real")
 def _changes_nothing(node: Node, sweep: Sweep) -> Outcome:
     return _just(node.inputs[0], node, sweep)
+
+
+@_rule("copy")
+def _copy_in_same_order(node: Node, sweep: Sweep) -> Outcome:
+    """Another order may reach a result, and decides there whether `ravel` gives a view."""
+    reorders = node.params != ("K",) and len(node.types[0].shape) > 1
+    return None if reorders else _just(node.inputs[0], node, sweep)
 
 
 @_rule("conjugate")

@@ -12,6 +12,7 @@ import numpy as np
 from tapelib.core.keys import LARGE
 from tapelib.core.op import Array
 from tapelib.core.overrides import OPS
+from tapelib.core.snapshots import compact_copy
 from tapelib.graph._memory import last_uses, with_writes_in_place
 from tapelib.graph._sweep import has_trait
 from tapelib.graph.ir import CONSTANT, PARAMETER, Body, Node
@@ -176,7 +177,7 @@ class _Writer:
             if owned_results and not self.types[value].shape:
                 name += "[()]"
             elif owned_results and (value not in self.private or value in given):
-                name += '.copy("K")'
+                name = f"{self._global(compact_copy)}({name})"
             results.append(f"{name}, ")
             given.add(value)
         return f"return ({''.join(results)})"

@@ -121,9 +121,13 @@ _REORDERING = frozenset({"copy", "diagonal", "einsum_diagonal", "sliding_windows
 _COPYING = frozenset({"cast", "copy", "round_to", "truncate"})
 
 
+def is_repeated(value: Any) -> bool:
+    return type(value) is Traced and value.repeated is not None
+
+
 def with_strides(value: Any) -> Any:
     """An array that lies in memory as the value does, and has no contents to speak of."""
-    if type(value) is Traced and value.repeated is not None:
+    if is_repeated(value):
         return value.repeated
     return value.layout() if isinstance(value, Opaque) else value
 
@@ -139,7 +143,7 @@ def order_of_result(op: Op, values: Values, params: Params, result: ArrayType) -
             params, reorders = (window, tuple(parts), copy), np.ndarray in map(type, parts)
         reorders |= window is not None
     elif op.name in _COPYING:
-        reorders |= getattr(values[0], "repeated", None) is not None
+        reorders |= is_repeated(values[0])
     if not (reorders or any(map(order_of, values))):
         return None
     # NumPy itself is asked.

@@ -32,7 +32,7 @@ from tapelib.errors import StateError
 from tapelib.graph import ir
 from tapelib.graph._python_numbers import add_checks, stays_weak, weak_dtype
 from tapelib.graph._surroundings import Surroundings, Writes
-from tapelib.graph._traced import Traced, order_of, order_of_result, with_strides
+from tapelib.graph._traced import Traced, is_repeated, order_of, order_of_result, with_strides
 from tapelib.graph.ir import INDEXING, Body, Node, new_value, type_of
 from tapelib.ops import shapes
 from tapelib.ops.casting import astype
@@ -206,6 +206,9 @@ class Tracer(Interceptor):
             )
         except DependsOnValues as error:
             raise HiddenValueError(f"{error}\n  {user_line()}") from None
+        order = None if op.several_outputs else order_of_result(op, values, params, types[0])
+        if op.name == "copy" and order == order_of(values[0]) and not is_repeated(values[0]):
+            params = ("K",)  # Which tells the passes that it can be left out.
         outputs = self.add(op, inputs, params, types)
         if op.several_outputs:
             return tuple(wrap(Traced(self, *pair)) for pair in zip(outputs, types, strict=True))
@@ -215,7 +218,7 @@ class Tracer(Interceptor):
             outputs[0],
             result,
             scalar=not result.shape and gives_scalar(op, values[0], params),
-            order=order_of_result(op, values, params, result),
+            order=order,
             weak=remains_weak,
         )
         if op.name == "broadcast_to" and made.ndim > 1:

@@ -52,7 +52,7 @@ def composite(
 
     def declare(implementation: Implementation) -> Implementation:
         for function in functions:
-            version = implementation
+            version: Callable[..., Any] = implementation
             if asks_layout:
                 version = like_numpys(function, implementation, asks_layout == "always")
             FUNCTIONS[function] = _writing_to_out(version)
