@@ -156,19 +156,15 @@ def test_under_check_numerics():
 
 
 def test_a_step_must_repeat_itself():
-    rng = np.random.default_rng(0)
-
     def noisy(x):
-        return tl.scan(lambda x, _: (x * rng.random(3), None), x, length=5, checkpoints=2)[0][0]
+        def step(x, _):
+            return x * np.random.default_rng().random(3), None
 
-    def rebinding(x):
-        for rate in (2.0, 3.0):
-            x, _ = tl.scan(lambda x, _: (x * rate, None), x, length=3, checkpoints=2)  # noqa: B023
-        return x
+        return tl.scan(step, x, length=5, checkpoints=2)[0][0]
 
-    for f, x in [(noisy, np.ones(3)), (rebinding, 0.0)]:
+    for x in (np.ones(3), np.zeros(3)):
         with pytest.raises(StateError, match="did not repeat itself"):
-            tl.grad(f)(x)
+            tl.grad(noisy)(x)
 
 
 def test_a_tensor_may_leave_a_step_only_as_a_result():

@@ -305,9 +305,9 @@ class TestRecomputeGrad:
         assert_close(reverse(outer)(X), np.cos(np.sin(X)) * np.cos(X))
 
     def test_a_body_that_does_not_repeat_itself_is_refused(self):
-        random = np.random.default_rng(0)
+        factors = iter([2.0, 3.0, 4.0])
         with pytest.raises(StateError, match="did not repeat itself"):
-            reverse(tl.recompute_grad(lambda x: x * random.normal(size=2)))(X)
+            reverse(tl.recompute_grad(lambda x: x * next(factors)))(X)
 
     def test_a_value_that_leaves_by_the_side_is_refused(self):
         def f(x):
@@ -337,14 +337,13 @@ class TestRecomputeGrad:
         with pytest.raises(StateError, match="return it as well"):
             derive(f)(X)
 
-    def test_a_loop_variable_that_has_moved_on_is_refused_even_if_the_results_agree(self):
+    def test_a_loop_variable_counts_as_it_was(self):
         def f(x):
             for k in (2.0, 3.0):
                 x = tl.recompute_grad(lambda x: np.sin(k * x))(x)  # noqa: B023
             return x
 
-        with pytest.raises(StateError, match="did not repeat itself"):
-            tl.grad(f)(0.0)
+        assert tl.grad(f)(0.0) == 6
 
 
 def test_a_rule_that_clips_its_gradient_has_no_forward_mode():

@@ -84,6 +84,8 @@ class Batcher(Interceptor):
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size, self._running = size, False
+        # True while some code is being run for one example after another.
+        self.in_loop = False
 
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
         # A custom rule runs under its batcher again, perhaps before the mapped function returns.

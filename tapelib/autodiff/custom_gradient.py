@@ -10,12 +10,15 @@ import numpy as np
 from tapelib import nest
 from tapelib.autodiff.body_scope import BodyScope, frozen, name_of, refuse_tracked_keywords
 from tapelib.autodiff.custom_op import CustomOp
-from tapelib.core.chain import Handler, Recorder, current
-from tapelib.core.conversions import report_cut
+from tapelib.autodiff.hidden_slopes import constants_move, is_frozen_slope
+from tapelib.autodiff.past import Past
+from tapelib.core.chain import Recorder, current
+from tapelib.core.conversions import is_tracked, report_cut
 from tapelib.core.dispatch import unpack
-from tapelib.core.operands import describe, is_inexact, is_numeric
+from tapelib.core.keys import Key
+from tapelib.core.operands import as_tensor, describe, is_inexact, is_numeric
 from tapelib.core.signatures import Arguments, Result
-from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
 from tapelib.core.wrappers import wraps
 from tapelib.errors import InvalidTypeError, InvalidValueError
@@ -63,8 +66,19 @@ def record_operation(
         name,
         lambda op, gradients, saved: as_sequence(backward(*gradients)),
         forward and (lambda op, given, saved: as_sequence(forward(*op.zeros_for_absent(given)))),
+        written=(backward, forward),
     )
-    return nest.rebuild(outputs, op.record(nest.leaves(outputs), nest.leaves(inputs)))
+    given, results = nest.leaves(inputs), nest.leaves(outputs)
+    is_tracked_input = any(isinstance(x, Tensor) and is_tracked(x._key) for x in given)
+    if is_tracked_input and not any(isinstance(y, Tensor) for y in results):
+        # The test has an op of its own, or this one would hold itself.
+        twin = CustomOp(name, op.backward, None, written=[backward])
+        twin.past = Past.for_rule(backward)
+        if twin.past.holds_plain_floats():
+            xs, ys = list(map(as_tensor, given)), [as_tensor(y)._value for y in results]
+            twin.inputs = [Key(x.shape, x.dtype) for x in xs]
+            op.suspicion = xs, lambda places: is_frozen_slope(twin, xs, ys)
+    return nest.rebuild(outputs, op.record(results, given))
 
 
 def as_sequence(returned: Any) -> Sequence[Any]:
@@ -120,11 +134,19 @@ def custom_gradient(
         rule = _flat_rule(name, grad, nest.map_leaves(is_numeric, args), variables)
         if not any(isinstance(leaf, Tensor) for leaf in (*inputs, *variables, *leaves)):
             return nest.map_leaves(_writable, outputs)
-        values = {variable: variable._value for variable in variables}
-        op = CustomOp(
-            name, lambda op, gradients, saved: _EarlierValues(values).run(rule, gradients), None
-        )
-        return nest.rebuild(outputs, op.record(leaves, [*inputs, *variables]))
+        op = CustomOp(name, lambda op, gradients, saved: rule(gradients), None, written=[grad])
+        if scope.has_detached:
+
+            def again(moved: list[Any]) -> list[Any]:
+                found = iter(moved)
+                others = nest.map_leaves(lambda x: next(found) if is_numeric(x) else x, args)
+                return nest.leaves(call(body, others, kwargs))
+
+            given = [*map(frozen, inputs), *variables]
+            op.suspicion = given, lambda places: constants_move(again, given, places, body)
+        recorded = op.record(leaves, [*inputs, *variables])
+        op.past.variables.update(scope.values)
+        return nest.rebuild(outputs, recorded)
 
     return with_custom_gradient
 
@@ -133,25 +155,25 @@ class VariableScope(BodyScope):
     def __init__(self, name: str, recorders: Sequence[Recorder]) -> None:
         super().__init__(name, recorders)
         self.variables: dict[int, Variable] = {}
+        self.values: dict[Variable, Any] = {}
+        # True once the body has taken the elements out of a tracked tensor.
+        self.has_detached = False
+
+    def allow(self, key: Key | None) -> None:
+        super().allow(key)
+        if key is not None and key.id in self.accounted_for:
+            self.enrol(key)
+
+    def note_cut(self, key: Key, how: str, rule: str = "") -> None:
+        # Those that are methods, unlike tl.stop_gradient, say nothing about higher derivatives.
+        self.has_detached |= how.startswith(".")
 
     def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
         if variable.trainable and is_inexact(variable):
             self.variables[variable._key.id] = variable
+            self.values[variable] = snapshot._value
             self.allow(snapshot._key)
         return snapshot
-
-
-class _EarlierValues(Handler):
-    """Lets a rule read the variables as they were when its function ran."""
-
-    def __init__(self, values: dict[Variable, Any]) -> None:
-        self.values = values
-
-    def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
-        return wrap(self.values[variable], snapshot._key) if variable in self.values else snapshot
-
-    def run(self, rule: Callable[[list[Any]], list[Any]], gradients: list[Any]) -> list[Any]:
-        return (current().extended([self]) if self.values else current()).run(rule, gradients)
 
 
 def _writable(output: Any) -> Any:

@@ -3,6 +3,7 @@
 `record_operation`, `custom_gradient`, `primitive` and `recompute_grad` all come down to this.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -12,15 +13,16 @@ import numpy as np
 from tapelib import nest
 from tapelib.autodiff.backward import backward
 from tapelib.autodiff.batcher import Batcher
+from tapelib.autodiff.linearity import Audit, Trial, filled, is_linear
+from tapelib.autodiff.past import Past
 from tapelib.autodiff.per_example import batcher_of, joined, results_per_example
 from tapelib.autodiff.tape import Tape
-from tapelib.core.chain import Chain, current
-from tapelib.core.conversions import DIFFERENTIATING_RULE
+from tapelib.core.chain import Chain, Handler, Recorder, current
+from tapelib.core.conversions import DIFFERENTIATING_RULE, is_tracked
 from tapelib.core.dispatch import dispatch, pack, unpack
-from tapelib.core.keys import Key, Keys
+from tapelib.core.keys import Key, Keys, lineage
 from tapelib.core.op import Array, Op, Params, Plan, Pull, Saved, Values
-from tapelib.core.opaque import contents
-from tapelib.core.operands import as_tensor, is_inexact, is_opaque
+from tapelib.core.operands import as_tensor, is_inexact
 from tapelib.core.placement import RUNTIME, key_for
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
@@ -33,11 +35,12 @@ CustomRule = Callable[["CustomOp", list[Any], Saved], Sequence[Any]]
 
 
 class CustomOp(Op):
-    """Either rule may be None, and is then derived from the other."""
+    """Either rule may be None, and is then derived from the other.
+
+    `written` holds the user's own functions behind the rules, whose state is kept as at the call.
+    """
 
     differentiable = several_outputs = custom = True
-    # True if the rules only run the user's function again, and differentiate that.
-    replays = False
 
     def __init__(
         self,
@@ -45,6 +48,7 @@ class CustomOp(Op):
         backward: CustomRule | None,
         forward: CustomRule | None,
         reads_values: bool = False,
+        written: Sequence[Any] = (),
     ) -> None:
         super().__init__(name, _no_kernel)
         if RUNTIME and backward:
@@ -52,6 +56,12 @@ class CustomOp(Op):
         self.backward, self.forward = backward, forward
         self.reads_values = reads_values
         self.inputs: list[Key] = []
+        self.written, self.past = written, Past([])
+        # Those of the outputs and of the inputs.
+        self._ids: tuple[list[int], list[int]] = ([], [])
+        # If a slope may have been computed out of the recorders' sight: the inputs, and the test
+        # of whether it was for those at some positions. See `tapelib.autodiff.hidden_slopes`.
+        self.suspicion: tuple[list[Any], Callable[[list[int]], bool]] | None = None
 
     def record(self, outputs: Sequence[Array], inputs: Sequence[Array]) -> tuple[Tensor, ...]:
         """Tell the recorders that `inputs` gave `outputs`, and return those under new keys."""
@@ -66,19 +76,30 @@ class CustomOp(Op):
         unpacked = list(map(unpack, inputs))
         values, keys = tuple(pair[0] for pair in unpacked), [pair[1] for pair in unpacked]
         self.inputs = [key_for(x) for x in map(_with_shape, values)]
+        self.origins = [y._key.id if isinstance(y, Tensor) and y._key else -1 for y in outputs]
+        # Only a tape runs a rule later.
+        if self.written and any(keys) and any(map(_is_tape, current().active_recorders())):
+            self.past = Past.for_rule(*self.written)
         self.kernel = lambda *_: results
         try:
-            return dispatch(current(), self, keys, values, ())
+            recorded: tuple[Tensor, ...] = dispatch(current(), self, keys, values, ())
         finally:
             # The tape keeps this op, which must not keep the results.
             self.kernel = _no_kernel
+        self._ids = [y._key.id for y in recorded if y._key], [key.id for key in keys if key]
+        return recorded
 
     def meets_batcher(
         self, batcher: Batcher, outer: Chain, keys: Keys, values: Values, params: Params
     ) -> Any:
         """To the recorders outside, a batch of calls is one call whose rules are batched."""
         results = self.kernel()
-        if not any(map(batcher.owns, (*values, *results))):
+        # A call that the examples share is made once, and gets the sum of their cotangents. For a
+        # rule that clips, that does not give the sum of what it gives each of them.
+        if not any(map(batcher.owns, (*values, *results))) and (
+            not is_differentiated_outside(batcher, outer, keys)
+            or self.has_linear_rule(values, params, results)
+        ):
             return dispatch(outer, self, keys, values, params)
 
         def batched(rule: Callable[..., Any], likes: Sequence[Key]) -> CustomRule:
@@ -104,6 +125,25 @@ class CustomOp(Op):
             outer.run(lambda: whole.record(*[list(map(batcher.whole, part)) for part in arrays]))
         )
 
+    def has_linear_rule(self, values: Values, params: Params, results: Values) -> bool:
+        if self.backward is None:
+            return True
+        saved = (tuple(map(wrap, results)), *[pack(x, None) for x in values])
+        chain = functools.reduce(Chain.without, current().active_recorders(), current())
+        try:
+            with self.rehearsal():
+                return chain.extended([_NoAssignments()]).run(
+                    is_linear,
+                    lambda gradients: self.vjp(gradients, saved),
+                    list(map(key_for, results)),
+                    len(values),
+                )
+        except Exception:  # The backward pass will raise that, if it needs the rule.
+            return False
+
+    def rehearsal(self) -> contextlib.AbstractContextManager[None]:
+        return Past.rehearsal(*self.written)
+
     def reads(self, position: int) -> Collection[int]:
         return ()
 
@@ -127,18 +167,15 @@ class CustomOp(Op):
         return [None if result is None else result._value[...] for result in results]
 
     def vjp(self, cotangents: Sequence[Array], saved: Saved) -> list[Tensor | None]:
-        gradients = [None if g is None else _own_tensor(g) for g in cotangents]
         if self.backward is not None:
-            return self._call(self.backward, gradients, saved, self.inputs, "input")
+            return self._guarded(self._pull(cotangents, saved))
         outputs = [Key(out.shape, out.dtype) for out in saved[0]]
         return self._transposed(
-            Tape(), lambda dummies: self.jvp(dummies, saved, outputs), self.inputs, gradients
+            Tape(), lambda ts: self._push(ts, saved, outputs), self.inputs, _own_tensors(cotangents)
         )
 
     def jvp(self, tangents: Sequence[Array | None], saved: Saved, out: Any) -> list[Tensor | None]:
-        assert self.forward is not None
-        given = [None if tangent is None else _own_tensor(tangent) for tangent in tangents]
-        return self._call(self.forward, given, saved, out, "output")
+        return self._guarded(self._push(tangents, saved, out))
 
     def jvp_from_backward(
         self, tape: Tape, tangents: Sequence[Tensor | None], saved: Saved, outputs: list[Key]
@@ -146,7 +183,18 @@ class CustomOp(Op):
         if RUNTIME:
             # Their own keys learn where they are only when all the recorders are done.
             outputs = [key_for(as_tensor(y)._value) for y in saved[0]]
-        return self._transposed(tape, lambda dummies: self.vjp(dummies, saved), outputs, tangents)
+        return self._transposed(tape, lambda gs: self._pull(gs, saved), outputs, tangents)
+
+    def _pull(self, gs: Sequence[Array], saved: Saved) -> list[Tensor | None]:
+        self.past.leave_names_of(*self._ids)
+        return self.past.run_rule(
+            lambda: self._call(self.backward, _own_tensors(gs), saved, self.inputs, "input")
+        )
+
+    def _push(self, ts: Sequence[Array], saved: Saved, out: Any) -> list[Tensor | None]:
+        return self.past.run_rule(
+            lambda: self._call(self.forward, _own_tensors(ts), saved, out, "output")
+        )
 
     def zeros_for_absent(self, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
         """`tangents`, in which every float or complex input has one."""
@@ -155,8 +203,34 @@ class CustomOp(Op):
             for t, like in zip(tangents, self.inputs, strict=True)
         ]
 
+    def _guarded(self, results: list[Tensor | None]) -> list[Tensor | None]:
+        """The results plus a zero, whose derivative raises if theirs would be wrong."""
+        if self.suspicion is None:
+            return results
+        inputs, is_hidden = self.suspicion
+        places = [n for n, x in enumerate(inputs) if isinstance(x, Tensor) and is_tracked(x._key)]
+        if not places:
+            return results
+
+        @functools.cache
+        def refuse_if_hidden() -> None:
+            if is_hidden(places):
+                raise NoRuleError(
+                    f"The rule of {self.name} uses numbers that were computed from its arguments "
+                    "outside tapelib, after .numpy() say. They would pass for constants, and this "
+                    "higher derivative would be wrong. Compute the slope in the rule, from the "
+                    "Tensors themselves, with a tl.primitive for any step that needs plain arrays."
+                )
+
+        def checking(count: int) -> CustomRule:
+            return lambda op, derivatives, saved: refuse_if_hidden() or [None] * count  # type: ignore[func-returns-value]
+
+        guard = CustomOp(self.name, checking(len(places)), checking(1))
+        [zero] = guard.record([np.float16(0)], [inputs[n] for n in places])
+        return [y + zero if y is not None and is_inexact(y) else y for y in results]
+
     def _call(
-        self, rule: CustomRule, given: list[Any], saved: Saved, likes: Sequence[Key], role: str
+        self, rule: Any, given: list[Any], saved: Saved, likes: Sequence[Key], role: str
     ) -> list[Tensor | None]:
         token = DIFFERENTIATING_RULE.set(current().active_recorders())
         batcher = batcher_of((given, saved)) if current().interceptor else None
@@ -215,13 +289,13 @@ class CustomOp(Op):
         A rule is linear in the derivatives that it is given, and the gradient of a linear function
         is its transpose, at whatever point it is taken. So this takes it at dummy ones.
         """
-        dummies = [_on_device_of(like, wrap(np.ones(like.shape, like.dtype)[()])) for like in likes]
+        dummies, audit = [filled(like, 1) for like in likes], Audit()
         keys = [ensure_key(dummy) for dummy in dummies]
         for key in keys:
             tape.watch(key)
         tape.enter()
         try:
-            results = rule(list(map(as_tensor, dummies)))
+            results = audit.run(rule, dummies)
         except (ConversionError, NoRuleError) as error:
             raise self._underivable("cannot be differentiated") from error
         finally:
@@ -234,14 +308,16 @@ class CustomOp(Op):
         ]
         entries = tape.take_entries((), tape.watched_ids)
         transposed = backward(entries, [(ensure_key(y), seed) for y, seed in pairs], keys)
-        # At ones the sums may cancel, as softmax's do, and then say nothing.
-        if not _agree(results, seeds, dummies, transposed):
-            others = [_on_device_of(like, _scattered(like)) for like in likes]
-            if not _agree(rule(list(map(as_tensor, others))), seeds, others, transposed):
+        if not audit.is_linear:
+            with self.rehearsal():
+                trial = Trial(rule, likes, [seed is not None for seed in seeds])
+                passes = trial.is_linear() and trial.is_transposed(seeds, transposed)
+            # A trace must also hold for other values than those at hand.
+            if not passes or (current().tracer and trial.is_blind()):
                 raise self._underivable(
                     "is not linear in the derivative it is given, or detaches it"
                 )
-        return transposed
+        return self._guarded(transposed)
 
     def _underivable(self, reason: str) -> NoRuleError:
         given, missing = ("reverse", "forward") if self.forward is None else ("forward", "reverse")
@@ -252,45 +328,27 @@ class CustomOp(Op):
         )
 
 
-def _agree(
-    results: Sequence[Tensor | None],
-    seeds: Sequence[Tensor | None],
-    given: Sequence[Tensor],
-    transposed: Sequence[Tensor | None],
-) -> bool:
-    """Whether ⟨rule(given), seeds⟩ = ⟨given, transposed⟩, as it must be for a linear rule."""
-
-    def terms(lefts: Sequence[Any], rights: Sequence[Any]) -> list[Array]:
-        pairs = [
-            (x, y) for x, y in zip(lefts, rights, strict=True) if x is not None and y is not None
-        ]
-        return [
-            np.real(np.conj(_raw(x)) * _raw(y)) for x, y in pairs if is_inexact(x) and is_inexact(y)
-        ]
-
-    products = [*terms(results, seeds), *[-term for term in terms(given, transposed)]]
-    excess = abs(sum(map(_total, products))) - 1e-4 * sum(_total(abs(term)) for term in products)
-    return not np.any(contents(as_tensor(excess)._value) > 0)
+class _NoAssignments(Handler):
+    def assign_variable(self, variable: Any, value: Any) -> bool:
+        return True
 
 
-def _total(terms: Array) -> Array:
-    """The sum, also over the components of a parallel tensor."""
-    total = np.sum(terms)
-    return RUNTIME[0].arrived(total, None) if RUNTIME and isinstance(total, Tensor) else total
+def is_differentiated_outside(batcher: Batcher, outer: Chain, keys: Keys) -> bool:
+    """Whether a recorder around the batch, or around a graph of it, may want a derivative."""
+    if batcher.in_loop:
+        return False
+    handlers = current().handlers
+    # A rerun has to repeat the first run, whose own op has been batched if that was needed.
+    inside = handlers[handlers.index(batcher) :] if batcher in handlers else ()
+    if any(getattr(handler, "repeats", False) for handler in inside):
+        return False
+    recorders = outer.active_recorders()
+    known = [behind for key in keys for behind in lineage(key)]
+    return outer.tracer is not None or any(r.tracks(key) for r in recorders for key in known)
 
 
-def _raw(tensor: Tensor) -> Array:
-    """For a check that no recorder need see."""
-    return wrap(tensor._value) if is_opaque(tensor) else tensor._value
-
-
-def _on_device_of(like: Key, dummy: Tensor) -> Tensor:
-    """An ordinary dummy for a parallel tensor would get the sum of the components' derivatives."""
-    return wrap(RUNTIME[0].arrived(dummy, like)._value) if hasattr(like, "place") else dummy
-
-
-def _scattered(like: Key) -> Tensor:
-    return wrap(np.random.default_rng(0).uniform(-4, -1, like.shape).astype(like.dtype)[()])
+def _is_tape(recorder: Recorder) -> bool:
+    return isinstance(recorder, Tape)
 
 
 def _zeros(like: Key) -> Tensor:
@@ -307,6 +365,10 @@ def _example(batcher: Batcher) -> Callable[[Array], Tensor]:
 
 def _no_kernel(*values: Array) -> Any:
     raise AssertionError("a custom op is recorded once, by CustomOp.record")
+
+
+def _own_tensors(derivatives: Sequence[Array | None]) -> list[Any]:
+    return [None if x is None else _own_tensor(x) for x in derivatives]
 
 
 def _own_tensor(derivative: Array) -> Tensor:

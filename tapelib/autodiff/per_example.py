@@ -100,9 +100,11 @@ def results_per_example(
 
     rows = zip(*map(examples, nest.leaves(arguments)), strict=True)
     calls = [nest.rebuild(arguments, row) for row in rows]
-    if not inner:
-        return list(map(function, calls))
-    return [scope.run(function, (call,), {}) for call in calls]
+    was_in_loop, batcher.in_loop = batcher.in_loop, True
+    try:
+        return [scope.run(function, (call,), {}) if inner else function(call) for call in calls]
+    finally:
+        batcher.in_loop = was_in_loop
 
 
 def joined(name: str, results: Sequence[Nest], batcher: Batcher) -> Nest:

@@ -11,6 +11,9 @@ from tapelib import nest
 from tapelib.autodiff.body_scope import BodyScope, StandIn, frozen, name_of, refuse_tracked_keywords
 from tapelib.autodiff.custom_gradient import as_sequence
 from tapelib.autodiff.custom_op import CustomOp
+from tapelib.autodiff.hidden_slopes import constants_move
+from tapelib.autodiff.past import FOR_RULE
+from tapelib.autodiff.reach import Reach
 from tapelib.core.chain import Chain, current, hushed
 from tapelib.core.conversions import is_tracked
 from tapelib.core.dispatch import unpack
@@ -50,6 +53,22 @@ def primitive(
     1.128379
     """
     name = name_of(fn)
+    # `fn` can leave a slope for its rules only in something that they share.
+    may_leave_slope = functools.cache(
+        lambda: Reach([fn], FOR_RULE).shares_data_with(Reach([vjp, jvp], FOR_RULE))
+    )
+    # The positions of the arguments by which it has been found to leave none.
+    cleared: set[int] = set()
+
+    def leaves_slope(args: Any, kwargs: Any, inputs: list[Any], places: list[int]) -> bool:
+        def again(moved: list[Any]) -> list[Any]:
+            found = iter(moved)
+            others = nest.map_leaves(lambda x: next(found) if is_numeric(x) else x, args)
+            return nest.leaves(with_rules(*others, **kwargs))
+
+        if cleared.issuperset(places) or not constants_move(again, inputs, places, (fn, vjp, jvp)):
+            cleared.update(places)
+        return not cleared.issuperset(places)
 
     @wraps(fn, primitive, fn, vjp, jvp)
     def with_rules(*args: Any, **kwargs: Any) -> Any:
@@ -74,7 +93,11 @@ def primitive(
             vjp and functools.partial(call.backward, vjp),
             jvp and functools.partial(call.forward, jvp),
             reads_values=True,
+            written=(vjp, jvp, call.objects()),
         )
+        keyed = [n for n, x in enumerate(inputs) if isinstance(x, Tensor) and x._key]
+        if not cleared.issuperset(keyed) and may_leave_slope():
+            op.suspicion = inputs, functools.partial(leaves_slope, args, kwargs, inputs)
         return nest.rebuild(outputs, op.record(nest.leaves(outputs), inputs))
 
     return with_rules
@@ -133,6 +156,10 @@ class _Call:
         self.args = nest.map_leaves(lambda leaf: _ARRAY if is_numeric(leaf) else leaf, args)
         self.kwargs = nest.map_leaves(frozen, kwargs)
         self.outputs = nest.map_leaves(lambda _: _ARRAY, outputs)
+
+    def objects(self) -> list[Any]:
+        """The arguments that are no arrays, which the rules get as they are."""
+        return [leaf for leaf in nest.leaves((self.args, self.kwargs)) if not is_numeric(leaf)]
 
     def backward(self, vjp: Any, op: CustomOp, gradients: list[Any], saved: Saved) -> list[Any]:
         returned = as_sequence(self._run(vjp, nest.rebuild(self.outputs, gradients), saved))

@@ -5,17 +5,22 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tapelib import nest
 from tapelib.autodiff.backward import backward
+from tapelib.autodiff.batcher import Batched
 from tapelib.autodiff.body_scope import BodyScope, frozen, name_of
 from tapelib.autodiff.custom_op import CustomOp
 from tapelib.autodiff.fast_paths import FastAccumulator, FastTape
+from tapelib.autodiff.fingerprints import Fingerprinting, large_ones, numbered
+from tapelib.autodiff.past import Past, Unrepeated
 from tapelib.autodiff.repeatability import same_results
 from tapelib.core.chain import EMPTY, Chain, Handler, Recorder, current
 from tapelib.core.conversions import DIFFERENTIATING_RULE
 from tapelib.core.keys import Key, Keys
-from tapelib.core.op import Op, Params, Saved, Values
-from tapelib.core.operands import PYTHON_SCALARS
+from tapelib.core.op import Array, Op, Params, Saved, Values
+from tapelib.core.operands import is_numeric
 from tapelib.core.placement import RUNTIME
 from tapelib.core.signatures import Arguments, Result
 from tapelib.core.tensor import Tensor, wrap
@@ -24,13 +29,16 @@ from tapelib.core.wrappers import wraps
 from tapelib.errors import StateError
 from tapelib.ops import shapes
 
+Found = list[Tensor | None]
+
 
 def recompute_grad(f: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Decorate a function so that tapes keep only its inputs and outputs.
 
-    Each backward pass runs the function again, with variables as they were the first time. It may
-    use tracked tensors that are not arguments. It must give the same results each time, which is
-    checked, and its arguments are read-only.
+    Each backward pass runs the function again. It finds variables, generators and what it closes
+    over as they were the first time, and its changes to them are then undone. If it still does not
+    repeat the same computation, that raises. It may use tracked tensors that are not arguments.
+    Its arguments are read-only.
 
     >>> block = tl.recompute_grad(lambda x: np.sin(np.sin(x)))
     >>> tl.grad(block)(0.0)
@@ -47,49 +55,40 @@ def recompute_grad(f: Callable[Arguments, Result]) -> Callable[Arguments, Result
     return recomputed
 
 
-class _Run(BodyScope):
-    """A run of the body. Every tracked tensor that it uses, argument or not, is an input."""
+class FirstRun(Fingerprinting, BodyScope):
+    """Hides the body's ops from the recorders, and notes what it reads from variables.
+
+    Every tracked tensor that the body uses, argument or not, is an input.
+    """
 
     def __init__(self, name: str, recorders: Sequence[Recorder]) -> None:
         super().__init__(name, recorders)
         self.inputs: dict[int, Tensor] = {}
-        # A digest of the Python numbers that the ops used. A closure over a loop variable sees
-        # another one in the rerun, and can give the same results all the same, at zero say.
-        self.numbers = 0
+        # The fingerprints of the inputs, by their ids.
+        self.labels: dict[int, int] = {}
         self.largest = 0
+        # False once a rule that clips, say, has met values that the examples of a batch share.
+        self.is_linear = True
+        # Reads of variables are counted. For each variable: the reads that saw a new value, and it.
+        self.reads = 0
+        self.history: dict[Variable, tuple[list[int], list[Any]]] = {}
 
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
     ) -> None:
-        numbers = [repr(value) for value in values if type(value) in PYTHON_SCALARS]
-        # The rule of a write clears its part, and only on some devices is `x += y` such a write.
-        clears = op.hands_down is not None and numbers == ["0"]
-        if numbers and not clears and any(key is not None and self.tracks(key) for key in keys):
-            # A sum, because the threads of data_parallel take their turns in any order.
-            digest = hash((op.name, *numbers))
-            self.numbers += digest
         # The lengths of a parallel tensor may read as None.
         size = op.working_size if op.several_outputs else math.prod(filter(None, out.shape))
         self.largest = max(self.largest, size)
+        if op.custom and self.is_linear and outer.interceptor and Batched not in map(type, values):
+            results = tuple(y._value for y in out) if op.several_outputs else (out._value,)
+            self.is_linear = op.has_linear_rule(values, params, results)
         super().record(outer, op, keys, values, params, out)
 
     def capture(self, tensor: Tensor) -> None:
         assert tensor._key is not None
-        self.inputs[tensor._key.id] = tensor
-
-    def usage(self) -> tuple[set[int], int]:
-        """The ids of the inputs so far, and the digest of the numbers."""
-        return set(self.inputs), self.numbers
-
-
-class FirstRun(_Run):
-    """Hides the body's ops from the recorders, and notes what it reads from variables."""
-
-    def __init__(self, name: str, recorders: Sequence[Recorder]) -> None:
-        super().__init__(name, recorders)
-        # Reads of variables are counted. For each variable: the reads that saw a new value, and it.
-        self.reads = 0
-        self.history: dict[Variable, tuple[list[int], list[Any]]] = {}
+        tensor_id = tensor._key.id
+        self.inputs[tensor_id] = tensor
+        self.prints[tensor_id] = self.labels.setdefault(tensor_id, len(self.labels))
 
     def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
         for handler in self.outside:
@@ -125,6 +124,8 @@ class FirstRun(_Run):
 class Replaying(Recorder):
     """Gives the body the variable values of the first run, and drops its assignments."""
 
+    repeats = True
+
     def __init__(self, first: FirstRun, *args: Any) -> None:
         super().__init__(*args)
         self.first = first
@@ -145,9 +146,13 @@ class Replaying(Recorder):
             raise self.first.escape_error()
 
 
-class Rerun(Replaying, _Run):
-    def __init__(self, first: FirstRun, recorder: Recorder) -> None:
-        super().__init__(first, first.name, [recorder])
+class Rerun(Replaying, Fingerprinting, BodyScope):
+    """Follows all the inputs of the first run, whichever of them are differentiated by now."""
+
+    def __init__(self, first: FirstRun) -> None:
+        super().__init__(first, first.name, ())
+        self.lasting, self.prints = first.lasting, first.labels.copy()
+        self.accounted_for.update(first.labels)
 
     def meet(self, value: Any, key: Key | None) -> bool:
         self.refuse_escaped(key)
@@ -161,14 +166,21 @@ class Checkpoint:
         self.function = RUNTIME[0].on_present_device(function) if RUNTIME else function
         self.arguments = arguments
         self.first = first_run(name_of(function), current().active_recorders())
+        leaves = nest.leaves(arguments)
+        arrays = [x._value if type(x) is Tensor else x for x in leaves if _is_frozen(x)]
+        self.past = Past.for_rerun(function, *[x for x in leaves if not _is_frozen(x)])
+        self.constants = large_ones([*arrays, *self.past.tensor_values()])
+        self.first.lasting = numbered(self.constants)
         self.input_keys: list[Key] = []
         self.results: list[Any] = []
 
-    def _body(self) -> Any:
+    def _body(self, scope: FirstRun | Rerun) -> Any:
         # New containers each time, in case the function changes them.
         args, kwargs = nest.map_leaves(lambda leaf: leaf, self.arguments)
         # `identity` makes an input that is returned as it is count as used.
-        return nest.map_leaves(shapes.identity, self.function(*args, **kwargs))
+        outputs = nest.map_leaves(shapes.identity, self.function(*args, **kwargs))
+        scope.add_results(nest.leaves(outputs))
+        return outputs
 
     def record(self) -> Any:
         recorders = self.first.outside
@@ -181,45 +193,55 @@ class Checkpoint:
 
     def _record(self) -> Any:
         visible: list[Handler] = [h for h in current().handlers if not isinstance(h, Recorder)]
-        outputs = EMPTY.extended(visible).run(self.first.run, self._body, (), {})
+        outputs = EMPTY.extended(visible).run(self.first.run, self._body, (self.first,), {})
         self.first.finish()
         inputs = list(self.first.inputs.values())
         self.first.inputs.clear()
         self.input_keys = [tensor._key for tensor in inputs if tensor._key is not None]
         self.results = [leaf._value for leaf in _tensors(outputs)]
-        op = CustomOp(self.first.name, self._backward, self._forward)
-        op.replays, op.working_size = True, self.first.largest
+        op = _Repeat(
+            self.first.name,
+            lambda op, gradients, saved: self._repeated(self._backward, gradients),
+            lambda op, tangents, saved: self._repeated(self._forward, tangents),
+        )
+        op.working_size, op.is_linear = self.first.largest, self.first.is_linear
+        tracked = {id(tensor._value) for tensor in inputs}
+        op.details = (self.first.total, *[x for x in self.constants if id(x) not in tracked])
         recorded = iter(op.record(list(map(wrap, self.results)), inputs))
         return nest.map_leaves(
             lambda leaf: next(recorded) if isinstance(leaf, Tensor) else leaf, outputs
         )
 
-    def _rerun(self, recorder: Recorder) -> list[Tensor]:
-        rerun = Rerun(self.first, recorder)
+    def _repeated(self, rule: Callable[[Past, list[Any]], Found], given: list[Any]) -> Found:
+        """`rule`, which runs the body, with the user's state as the first run found it."""
         # The body is the user's function, not a rule, and may call .item() as it did before.
         token = DIFFERENTIATING_RULE.set(())
+        try:
+            return self.past.repeat(lambda past: rule(past, given))
+        finally:
+            DIFFERENTIATING_RULE.reset(token)
+
+    def _rerun(self, recorder: Recorder) -> list[Tensor]:
+        rerun = Rerun(self.first)
         recorder.enter()
         try:
-            outputs = _tensors(rerun.run(self._body, (), {}))
+            outputs = _tensors(rerun.run(self._body, (rerun,), {}))
         finally:
             recorder.exit()
-            DIFFERENTIATING_RULE.reset(token)
         results = [tensor._value for tensor in outputs]
-        if not (self._same_usage(rerun) and same_results(results, self.results)):
+        if rerun.total != self.first.total or not same_results(results, self.results):
             raise self.unrepeatable()
         return outputs
 
-    def _same_usage(self, rerun: Rerun) -> bool:
-        return rerun.usage() == ({key.id for key in self.input_keys}, self.first.numbers)
-
-    def unrepeatable(self) -> StateError:
-        return StateError(
+    def unrepeatable(self) -> Unrepeated:
+        return Unrepeated(
             f"{self.first.name} did not repeat itself when recompute_grad ran it again, so "
-            "its derivative would be that of another computation. Pass it, as arguments, the "
-            "random numbers that it draws and whatever it uses that changes later."
+            "its derivative would be that of another computation. It may take from an iterator, "
+            "make a generator with no seed, or read a large array that has changed. Pass such "
+            "values as arguments."
         )
 
-    def _backward(self, op: CustomOp, gradients: list[Any], saved: Saved) -> list[Tensor | None]:
+    def _backward(self, past: Past, gradients: list[Any]) -> Found:
         tape = FastTape()
         for key in self.input_keys:
             tape.watch(key)
@@ -231,12 +253,32 @@ class Checkpoint:
         entries = tape.take_entries((), tape.watched_ids)
         return backward(entries, seeds, self.input_keys)
 
-    def _forward(self, op: CustomOp, tangents: list[Any], saved: Saved) -> list[Tensor | None]:
+    def _forward(self, past: Past, tangents: list[Any]) -> Found:
         accumulator = FastAccumulator()
-        for key, tangent in zip(self.input_keys, op.zeros_for_absent(tangents), strict=True):
-            assert tangent is not None
-            accumulator.watch(key, tangent)
+        for key, tangent in zip(self.input_keys, tangents, strict=True):
+            if tangent is not None:
+                accumulator.watch(key, tangent)
         return [accumulator.tangent(output._key) for output in self._rerun(accumulator)]
+
+
+class _Repeat(CustomOp):
+    """Its rules only run the user's function again, so what that leaves unconnected stays so."""
+
+    selective = replays = True
+    is_linear = True
+
+    def has_linear_rule(self, values: Values, params: Params, results: Values) -> bool:
+        return self.is_linear
+
+    def common(self, cotangents: Sequence[Array], saved: Saved, steps: Any = ()) -> list[Array]:
+        return super().common(cotangents, saved)
+
+    def operands_behind(self, outputs: Sequence[bool]) -> Sequence[bool]:
+        return [True] * len(self.inputs)
+
+
+def _is_frozen(leaf: Any) -> bool:
+    return type(leaf) in (Tensor, np.ndarray) and is_numeric(leaf)
 
 
 def _tensors(outputs: Any) -> list[Tensor]:

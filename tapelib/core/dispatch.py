@@ -9,6 +9,7 @@ import numpy as np
 from tapelib.core.absent import joined, run_joined
 from tapelib.core.chain import TRACES, Chain, check_confinement, current, notice
 from tapelib.core.keys import BORROWED, Key, Keys
+from tapelib.core.looks import ONLOOKERS, note_look
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.operands import NUMERIC, PYTHON_SCALARS, SCALARS, as_operand
 from tapelib.core.overrides import OPERATIONS
@@ -73,6 +74,8 @@ def dispatch(
     recorded = op.differentiable and any(keys)
     if recorded and check_confinement(keys) and (wider := joined(chain, keys)):
         return run_joined(wider, dispatch, wider, op, keys, values, params, True, kernel)
+    if ONLOOKERS and not recorded:
+        note_look(keys)
     out: Any
     if chain.interceptor is not None:
         assert chain.beyond is not None

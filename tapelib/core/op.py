@@ -58,6 +58,10 @@ class Op:
     stays_on_host = False
     # For a rule that runs a whole function: the size of the largest array in that.
     working_size = 0
+    # For fingerprints of an op that stands for the user's code: the id under which that code made
+    # each output, and the constants that its derivative depends on besides the operands.
+    origins: Sequence[int] = ()
+    details: Sequence[Any] = ()
     # Set, along with `custom`, on the stand-ins that a monitor leaves on a tape.
     monitor: Monitor | None = None
     # Work that all the pulls share: common(cotangent, saved) gives them their first argument.
@@ -102,6 +106,10 @@ class Op:
     def operands_behind(self, outputs: Sequence[bool]) -> Sequence[bool]:
         """For a `selective` op, the operands that a cotangent of these outputs can reach."""
         raise NotImplementedError
+
+    def has_linear_rule(self, values: Values, params: Params, results: Values) -> bool:
+        """False if its reverse rule is, or holds, one of the user's that clips, say."""
+        return True
 
     def jvp(self, tangents: Sequence[Array | None], saved: Saved, out: Any) -> Any:
         """The output's tangent, given the output's key and None for operands that have none.

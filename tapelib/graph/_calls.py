@@ -5,18 +5,21 @@ once while tracing, and are checked in every later call.
 """
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tapelib import nest
+from tapelib.autodiff.batcher import Batched
 from tapelib.autodiff.body_scope import BodyScope, name_of
+from tapelib.autodiff.past import Past
 from tapelib.autodiff.per_example import guarded, was_written
 from tapelib.core.chain import EMPTY, current
 from tapelib.core.elsewhere import call_on_tensors
 from tapelib.core.frames import user_line
-from tapelib.core.op import Array, Params
+from tapelib.core.op import Array, Params, Values
 from tapelib.core.opaque import HiddenValueError, Opaque
 from tapelib.core.operands import as_tensor, is_numeric
 from tapelib.core.overrides import OPERATIONS
@@ -24,7 +27,7 @@ from tapelib.core.placement import RUNTIME
 from tapelib.core.tensor import Tensor, device, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidValueError
-from tapelib.graph._composite import Composite
+from tapelib.graph._composite import Composite, is_linear_at
 from tapelib.graph._traced import Traced
 from tapelib.graph._tracer import Tracer, example_of
 from tapelib.graph.ir import type_of
@@ -62,6 +65,24 @@ def filled(template: Nest, arrays: Sequence[Any]) -> Nest:
     return nest.map_leaves(lambda leaf: next(remaining) if type(leaf) is Hole else leaf, template)
 
 
+class _AsCalled:
+    """The user's function, with what it closes over as it was at this point of the trace.
+
+    Once the trace is over, that holds only for what the traced code itself went on to change, such
+    as a loop variable. The rest it reads anew in each call.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self.function, self.__name__ = function, name_of(function)
+        self._past = Past(Past.for_rule(function).places)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._past.run_rule(functools.partial(self.function, *args, **kwargs))
+
+    def settle(self) -> None:
+        self._past = Past(self._past.changed())
+
+
 def _make_call(function: Any, template: Nest, tensors: Sequence[Tensor]) -> Any:
     return call_on_tensors(function, *filled(template, tensors))
 
@@ -83,6 +104,14 @@ class _Call(Composite):
                 "this step outside tl.function."
             )
         return results
+
+    def has_linear_rule(self, values: Values, params: Params, results: Values) -> bool:
+        # With a batched operand, the call is made for each example anyway.
+        if self is not CALLBACK or not values or Batched in map(type, values):
+            return True
+        with Past.rehearsal(params[0].function):
+            examples = [np.asarray(example_of(x)) for x in values]
+            return is_linear_at(lambda *xs: self.expand(list(xs), *params), examples)
 
     def result_types(self, operands: Sequence[Any], params: Params) -> tuple[ArrayType, ...]:
         return tuple(params[3])
@@ -126,6 +155,9 @@ def _trace_call(tracer: Tracer, function: Any, arguments: Nest, error: Exception
         if function in WRITE_FILES or any(callable(x) and not isinstance(x, type) for x in leaves):
             raise error
 
+    if error is None:
+        function = _AsCalled(function)
+        tracer.surroundings.at_end.append(function.settle)
     arrays = list(filter(_is_array, leaves))
     template = nest.map_leaves(lambda leaf: Hole() if _is_array(leaf) else leaf, arguments)
     tensors = list(map(as_tensor, arrays))

@@ -4,34 +4,36 @@ The rule takes the states in reverse order from the binomial schedule. It record
 time, and a single walk goes on through them all, so the shares of the inputs add up in place.
 """
 
+import functools
 import operator
 from array import array
 from typing import Any
 
 import numpy as np
 
-from tapelib.autodiff.custom_op import CustomOp
 from tapelib.autodiff.fast_walk import FastWalk
-from tapelib.autodiff.recompute import Checkpoint, Rerun
+from tapelib.autodiff.past import Past, Unrepeated
+from tapelib.autodiff.recompute import Checkpoint, FirstRun, Rerun
 from tapelib.autodiff.repeatability import same_results
 from tapelib.autodiff.tape import WATCHED
 from tapelib.autodiff.walk import Walk
 from tapelib.core.chain import current
-from tapelib.core.conversions import DIFFERENTIATING_RULE
 from tapelib.core.keys import LARGE, Key
-from tapelib.core.op import Array, Saved
+from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque, contents
 from tapelib.core.operands import as_tensor
 from tapelib.core.placement import RUNTIME
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.errors import StateError
 from tapelib.graph._pass_recorders import Advance, FirstPass, StepTape
 from tapelib.graph._revolve import backward_states, stops
-from tapelib.graph._stepping import Leaves, Scan, row_of
+from tapelib.graph._stepping import Leaves, Scan, own, row_of
 from tapelib.nest import Nest
 from tapelib.ops import shapes
 from tapelib.ops.logic import where
+
+# All that a step depends on: the loop's state, and the surroundings that earlier steps change.
+Moment = tuple[Leaves, Past]
 
 
 class CheckpointedScan(Checkpoint):
@@ -45,64 +47,73 @@ class CheckpointedScan(Checkpoint):
         scan.freeze()
         self.scan, self.slots = scan, slots
         self.stops = set(stops(0, scan.length, slots))
-        self.kept: list[tuple[int, Leaves]] = []
+        self.kept: list[tuple[int, Moment]] = []
+        # What the steps change in their surroundings, such as a generator, as it was at the start.
+        self.moving = Past([])
         # The positions of the state's tracked leaves, at each step where they change.
         self.tracked: list[tuple[int, list[int]]] = []
         # For each step, the number of reads of variables before it.
         self.clock = array("I")
-        # The inputs and numbers of step 0. The other steps are held to their results alone.
-        self.opening: tuple[set[int], int] | None = None
         self.outputs: tuple[Leaves, Leaves] = ([], [])
 
-    def _body(self) -> Any:
-        state, ys = self.scan.run(self._visit if self.first.entered else None)
-        if self.first.entered:
-            self.opening = self.opening or self.first.usage()
+    def _body(self, scope: FirstRun | Rerun) -> Any:
+        state, ys = self.scan.run(functools.partial(self._visit, scope))
+        if scope is self.first:
             self.outputs = _unconnected(state), _unconnected(ys)
+            self.moving = Past(self.past.changed())
+            self.kept = [(n, (x, past.only(self.moving))) for n, (x, past) in self.kept]
         return list(map(shapes.identity, state)), list(map(shapes.identity, ys))
 
-    def _visit(self, index: int, state: Leaves) -> None:
-        first = self.first
+    def _visit(self, scope: FirstRun | Rerun, index: int, state: Leaves, y: Leaves) -> None:
+        results = state + y
+        for leaf in results:
+            if type(leaf) is Tensor and (key := leaf._read()._key) and key.id not in scope.prints:
+                scope.meet(leaf._value, key)
+        if index:
+            scope.add_results(results, index - 1)
+        if index == self.scan.length:
+            return
+        # As in the backward pass, a step starts from tensors that have no history and no views.
+        tracked = []
+        for position, leaf in enumerate(state):
+            if type(leaf) is Tensor and leaf._key and leaf._key.id in scope.prints:
+                tracked.append(position)
+                if index:
+                    state[position] = leaf = shapes.identity(leaf)
+                    scope.prints[leaf._key.id] = _label(position)
+            elif type(leaf) is Tensor:
+                state[position] = own(leaf, False)
+        if scope is self.first:
+            self._note(index, state, tracked)
+
+    def _note(self, index: int, state: Leaves, tracked: list[int]) -> None:
         if index == 1:
-            self.opening = first.usage()
             # The short cuts do not share the work on a large array among threads.
-            first.short_cuts = not RUNTIME and all(
+            self.first.short_cuts = not RUNTIME and all(
                 getattr(leaf, "size", 1) < LARGE for leaf in state
             )
-        tracked = [
-            position
-            for position, leaf in enumerate(state)
-            if type(leaf) is Tensor and first.meet(leaf._read()._value, leaf._key)
-        ]
         if not index or tracked != self.tracked[-1][1]:
             self.tracked.append((index, tracked))
         if index in self.stops:
-            self.kept.append((index, _unconnected(state)))
-        self.clock.append(first.reads)
+            self.kept.append((index, (_unconnected(state), self.past.now())))
+        self.clock.append(self.first.reads)
 
-    def _same_usage(self, rerun: Rerun) -> bool:
-        return rerun.inputs.keys() == {key.id for key in self.input_keys}
-
-    def unrepeatable(self) -> StateError:
-        return StateError(
+    def unrepeatable(self) -> Unrepeated:
+        return Unrepeated(
             f"The step {self.first.name} did not repeat itself when scan ran it again from a "
-            "checkpoint, so its derivative would be that of another computation. Draw random "
-            "numbers beforehand and pass them in xs, keep what changes between steps in the "
-            "state, and leave what the step closes over unchanged until the gradient is taken."
+            "checkpoint, so its derivative would be that of another computation. It may take from "
+            "an iterator, make a generator with no seed, or use a large array that changes. Pass "
+            "such values in xs, or keep them in the state."
         )
 
-    def _backward(self, op: CustomOp, gradients: list[Any], saved: Saved) -> list[Tensor | None]:
+    def _backward(self, past: Past, gradients: list[Any]) -> list[Tensor | None]:
         # A monitor checks this rule's results, and has seen the steps already.
         chain = current()
         chain = chain.without(chain.monitor) if chain.monitor else chain
-        # The step is the user's function, not a rule, and may call .item() as it did before.
-        token = DIFFERENTIATING_RULE.set(())
-        try:
-            with np.errstate(all="ignore"):
-                run = RUNTIME[0].following if RUNTIME else operator.call
-                return chain.run(run, lambda: _Reversal(self, gradients).run())
-        finally:
-            DIFFERENTIATING_RULE.reset(token)
+        moving = self.moving if past is self.past else Past([])
+        with np.errstate(all="ignore"):
+            run = RUNTIME[0].following if RUNTIME else operator.call
+            return chain.run(run, lambda: _Reversal(self, gradients).run(moving))
 
 
 class _Reversal:
@@ -116,6 +127,7 @@ class _Reversal:
         self.tape, self.advancer = StepTape(loop.first), Advance(loop.first)
         self.advancer.short_cuts = loop.first.short_cuts
         self.tape.recording, self.tape.within = True, outside.interceptors()
+        self.tape.lasting, self.tape.prints = loop.first.lasting, loop.first.labels.copy()
         for key in loop.input_keys:
             self.tape.watch(key)
         self.taping = outside.extended([self.tape])
@@ -130,24 +142,33 @@ class _Reversal:
             for part in loop.outputs
         )
 
-    def run(self) -> list[Tensor | None]:
+    def run(self, moving: Past) -> list[Tensor | None]:
         loop = self.loop
         # The first pass's states are used up, to make room, and a later pass lays its own. So
         # does one that is recorded, for whose recorders those states do not depend on the inputs.
         kept, loop.kept = loop.kept, []
         if current().active_recorders():
             kept.clear()
-        kept.insert(0, (0, self.scan.init))
+        kept.insert(0, (0, (self.scan.init, moving)))
         tracked = loop.tracked.copy()
-        for index, state in backward_states(kept, self.scan.length, loop.slots, self._advance):
+        moments = backward_states(kept, self.scan.length, loop.slots, self._advance)
+        for index, (state, past) in moments:
             if index < tracked[-1][0]:
                 tracked.pop()
+            if past.places:
+                past.put_back()
             self._reverse(index, state, tracked[-1][1])
+        if self.tape.total != loop.first.total:
+            raise loop.unrepeatable()
         return self.walk.gradients([], [])
 
-    def _advance(self, state: Leaves, start: int, stop: int) -> Leaves:
+    def _advance(self, moment: Moment, start: int, stop: int) -> Moment:
+        state, past = moment
         self.advancer.reads = self.loop.clock[start]
-        return self.advancing.run(self._steps, self.scan.copy(state), start, stop)
+        if past.places:
+            past.put_back()
+        state = self.advancing.run(self._steps, self.scan.copy(state), start, stop)
+        return state, past.now() if past.places else past
 
     def _steps(self, state: Leaves, start: int, stop: int) -> Leaves:
         step = self.scan.step
@@ -160,8 +181,10 @@ class _Reversal:
         tape, walk, given = self.tape, self.walk, self.scan.copy(state)
         # The leaves of the first state are inputs, and keep their keys and their cotangents.
         keys = [(position, self._watch(given, position)) for position in tracked if index]
+        for position, key in keys:
+            tape.prints[key.id] = _label(position)
         tape.reads = self.loop.clock[index]
-        after, y = self.taping.run(self._step if index else self._first_step, given, index)
+        after, y = self.taping.run(self._step, given, index)
         self._seed(after, self.later, self.cotangents)
         if y:
             self._seed(y, _rows(self.ys, index), _rows(self.y_cotangents, index))
@@ -195,22 +218,9 @@ class _Reversal:
 
     def _step(self, state: Leaves, index: int) -> tuple[Leaves, Leaves]:
         after, y = self.scan.step(state, index)
-        return after, self.scan.y_leaves(y) if self.ys else []
-
-    def _first_step(self, state: Leaves, index: int) -> tuple[Leaves, Leaves]:
-        rerun = Rerun(self.loop.first, self.tape)
-        for leaf in state:
-            if type(leaf) is Tensor:
-                rerun.meet(leaf._value, leaf._key)
-        results = rerun.run(self._step, (state, index), {})
-        assert self.loop.opening is not None
-        inputs, numbers = self.loop.opening
-        for leaf in (*results[0], *results[1]):
-            if type(leaf) is Tensor:
-                rerun.meet(leaf._read()._value, leaf._key)
-        if not (inputs <= rerun.inputs.keys() and numbers == rerun.numbers):
-            raise self.loop.unrepeatable()
-        return results
+        y = self.scan.y_leaves(y) if self.ys else []
+        self.tape.add_results(after + y, index)
+        return after, y
 
     def _seed(self, results: Leaves, expected: Leaves, cotangents: Leaves) -> None:
         """Each step must lead to the state that the next began with, and the last to the result."""
@@ -225,6 +235,11 @@ class _Reversal:
                     self.walk.met[key.id] = key
                 else:
                     self.tape.refuse_escaped(key)
+
+
+def _label(position: int) -> int:
+    """The fingerprint of a leaf of the state before a step. Those of inputs are not negative."""
+    return -2 - position
 
 
 def _unconnected(leaves: Leaves) -> Leaves:

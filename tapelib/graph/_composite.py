@@ -11,9 +11,11 @@ import numpy as np
 
 from tapelib.autodiff.batcher import Batcher
 from tapelib.autodiff.jacobians import zeros_like
-from tapelib.core.chain import EMPTY, current
-from tapelib.core.dispatch import dispatch, unpack
-from tapelib.core.op import Array, Op, Params, Plan, Saved
+from tapelib.autodiff.linearity import is_linear
+from tapelib.core.chain import EMPTY, Chain, current
+from tapelib.core.dispatch import dispatch, pack, unpack
+from tapelib.core.keys import Key, Keys
+from tapelib.core.op import Array, Op, Params, Plan, Saved, Values
 from tapelib.core.operands import as_tensor, is_inexact
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.graph._sweep import held
@@ -72,6 +74,20 @@ class Composite(Op):
 
     def batched(self, batch: Batch) -> Any:
         return tuple(DERIVED(batch.operands, "vmap", self, batch.params, tuple(batch.mapped)))
+
+    def meets_batcher(
+        self, batcher: Batcher, outer: Chain, keys: Keys, values: Values, params: Params
+    ) -> Any:
+        """A rule that clips must get each example's cotangent, also of what they all share."""
+        shared = [not batcher.owns(x) and is_inexact(type_of(x)) for x in values]
+        if any(shared) and not batcher.in_loop and not self.has_linear_rule(values, params, ()):
+            operands = chosen(list(map(pack, values, keys)), shared)
+            repeated = [outer.run(batcher.whole, x) for x in operands]
+            values = tuple(merged(values, shared, [batcher.example(x)._value for x in repeated]))
+        return batcher.by_rule(outer, self, keys, values, params)
+
+    def has_linear_rule(self, values: Values, params: Params, results: Values) -> bool:
+        return all(has_linear_rules(part) for part in held(params) if isinstance(part, Body))
 
     def sources(self, given: list[int], params: Params, by_derivative: bool) -> list[int] | None:
         """What each result depends on, as in `_dependence.py`. None is all that the operands do."""
@@ -144,6 +160,28 @@ def mapped(
         return read_part(batcher.whole(y), None, 0, False) if size else zeros_like(y)
 
     return [batcher.whole(y) if flag else shared(y) for y, flag in zip(results, made, strict=True)]
+
+
+def has_linear_rules(body: Body) -> bool:
+    if "linear rules" not in body.cache:
+        nodes = [node for node in body.nodes if isinstance(node.op, Composite)]
+        body.cache["linear rules"] = all(n.op.has_linear_rule((), n.params, ()) for n in nodes)
+    return bool(body.cache["linear rules"])
+
+
+def is_linear_at(f: FlatFunction, xs: Sequence[Array]) -> bool:
+    """Whether the pullback of `f` at these plain arrays is linear, or else cannot be had."""
+    wanted = inexact(xs)
+
+    def test() -> bool:
+        ys, pullback = vjp(lambda *parts: list(f(*merged(xs, wanted, parts))), *chosen(xs, wanted))
+        likes = [Key(y.shape, y.dtype) for y in ys]
+        return is_linear(lambda gs: list(map(as_tensor, pullback(gs))), likes, sum(wanted))
+
+    try:
+        return EMPTY.run(test)
+    except Exception:  # Then there is no derivative to get wrong.
+        return True
 
 
 def calls_back(*params: Any) -> bool:

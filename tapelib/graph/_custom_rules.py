@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tapelib.autodiff.custom_op import CustomOp
 from tapelib.autodiff.jacobians import zeros_like
+from tapelib.autodiff.linearity import is_linear
 from tapelib.core.chain import EMPTY
 from tapelib.core.dispatch import pack
 from tapelib.core.keys import Key, Keys
@@ -13,6 +16,7 @@ from tapelib.core.operands import as_tensor, is_inexact
 from tapelib.core.overrides import OPERATIONS
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import NoRuleError
+from tapelib.graph import _fingerprints  # noqa: F401
 from tapelib.graph._composite import Composite, check_types, chosen, merged, types_of
 from tapelib.graph._dependence import union
 from tapelib.graph._replay import replay
@@ -71,6 +75,24 @@ class _Custom(Composite):
                 shapes = [like.shape for like in chosen(made, present)]
                 check_types(shapes, [like.shape for like in body.output_types], self.name)
         return tuple(results)
+
+    def has_linear_rule(self, values: Values, params: Params, results: Values) -> bool:
+        _, result_count, _, backward, _ = params
+        if not isinstance(backward, tuple):
+            return True
+        body = backward[0]
+        types = body.parameter_types
+        # What the rule reads besides the cotangents is not known yet, and need only not be zero.
+        others = [wrap(np.full(like.shape, 0.5).astype(like.dtype)[()]) for like in types]
+        try:
+            return EMPTY.run(
+                is_linear,
+                lambda gradients: replay(body, [*gradients, *others[result_count:]]),
+                [Key(*like) for like in types[:result_count]],
+                len(body.outputs),
+            )
+        except Exception:  # The rule may refuse those values.
+            return False
 
     def sources(self, given: list[int], params: Params, by_derivative: bool) -> list[int] | None:
         _, result_count, input_count, _, _ = params

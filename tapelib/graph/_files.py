@@ -32,23 +32,45 @@ _CHECKSUM_BYTES = 32
 def save(body: Body, interface: Interface, path: str | os.PathLike[str]) -> None:
     name = _name_of(path)
     with _refusing("This graph cannot be saved"):
-        writer = Writer()
-        text = json.dumps(writer.description(body, interface), separators=(",", ":")).encode()
-        data_bytes = sum(array.nbytes for array in writer.elements)
-        _checked_size(len(text), data_bytes)
-        # Whatever could not be loaded is refused now, while the graph is still there.
-        Reader(parsed(text)).graph(writer.arrays)
+        text, elements = _described(body, interface)
 
     def pieces() -> Iterator[Any]:
-        yield _HEADER.pack(_MAGIC, _VERSION, len(text), data_bytes) + text
-        for array in writer.elements:
-            yield little_endian(array).reshape(-1).view("u1").data
+        yield _HEADER.pack(_MAGIC, _VERSION, len(text), sum(x.nbytes for x in elements)) + text
+        yield from map(_as_bytes, elements)
 
     try:
         _replace(os.path.realpath(name), pieces())
     except OSError as error:
         # The caller has never heard of the temporary file.
         raise OSError(error.errno, error.strerror, name) from None
+
+
+def pickled(body: Body, interface: Interface, back_end: str) -> tuple[Any, ...]:
+    """A graph's `__reduce__`, which sends what a file would hold."""
+    with _refusing("This graph cannot be pickled, though its tl.function can"):
+        text, elements = _described(body, interface)
+    return _from_parts, (text, b"".join(map(_as_bytes, elements)), back_end)
+
+
+def _described(body: Body, interface: Interface) -> tuple[bytes, list[Any]]:
+    """The description of a graph, and the arrays whose elements go with that."""
+    writer = Writer()
+    text = json.dumps(writer.description(body, interface), separators=(",", ":")).encode()
+    _checked_size(len(text), sum(array.nbytes for array in writer.elements))
+    # Whatever could not be loaded is refused now, while the graph is still there.
+    Reader(parsed(text)).graph(writer.arrays)
+    return text, writer.elements
+
+
+def _as_bytes(array: Any) -> memoryview:
+    return little_endian(array).reshape(-1).view("u1").data
+
+
+def _from_parts(text: bytes, data: bytes | memoryview, back_end: str) -> Graph:
+    reader = Reader(parsed(text))
+    body, interface = reader.graph(reader.arrays(memoryview(data)))
+    # Folding runs kernels, and printing a graph must not. It was folded before it was saved.
+    return Graph(body, interface, checked_flags({"constant_folding": "off"}), back_end)
 
 
 def load(path: str | os.PathLike[str]) -> Graph:
@@ -67,11 +89,7 @@ def load(path: str | os.PathLike[str]) -> Graph:
     """
     name = _name_of(path)
     with open(name, "rb") as file, _refusing(f"Cannot load {name!r}"):
-        text, data = _contents(file)
-        reader = Reader(parsed(text))
-        body, interface = reader.graph(reader.arrays(data))
-        # Folding runs kernels, and printing a graph must not. It was folded before it was saved.
-        return Graph(body, interface, checked_flags({"constant_folding": "off"}))
+        return _from_parts(*_contents(file), "numpy")
 
 
 def _name_of(path: Any) -> str:

@@ -22,6 +22,7 @@ from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.graph import _optimizer
 from tapelib.graph._calls import Hole, filled
+from tapelib.graph._composite import has_linear_rules
 from tapelib.graph._flags import Passes
 from tapelib.graph._lowering import check_back_end, lowered
 from tapelib.graph._printing import as_dot, as_text
@@ -188,6 +189,13 @@ class Graph:
     def _as_op(self) -> Call | None:
         return Call(self._body, self._flags, self._back_end) if can_stay_whole(self._body) else None
 
+    def _clips_for_a_batch(self) -> bool:
+        """Only op by op can a rule that is not linear get each example's cotangent."""
+        chain = current()
+        if chain.interceptor is None or not (chain.beyond and chain.beyond.active_recorders()):
+            return False
+        return not has_linear_rules(self._body)
+
     def _observed(self, arrays: list[Array], prefix: str, device: str | None) -> Sequence[Any]:
         tracer: Any = current().tracer
         unread = self._interface.unread
@@ -197,7 +205,7 @@ class Graph:
             for x in self._interface.captured
         ]
         if tracer is None:
-            if self._as_op is not None:
+            if self._as_op is not None and not self._clips_for_a_batch():
                 return self._as_op([*arrays, *captured])
             with np.errstate(all="ignore"):
                 return replay(self._body, [*arrays, *captured])
@@ -233,6 +241,11 @@ class Graph:
         from tapelib.graph._files import save  # That module imports this one.
 
         save(self._body, self._interface, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from tapelib.graph._files import pickled
+
+        return pickled(self._body, self._interface, self._back_end)
 
     def to_dot(self) -> Dot:
         """The graph in Graphviz's DOT language. A notebook shows it as a picture."""

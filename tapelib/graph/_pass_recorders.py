@@ -6,7 +6,7 @@ runs several times, so an op must cost less here than it does on a tape.
 
 from typing import Any
 
-from tapelib.autodiff.fast_paths import FastTape
+from tapelib.autodiff.fingerprints import FingerprintingTape
 from tapelib.autodiff.recompute import FirstRun, Replaying
 from tapelib.core.chain import Chain, current
 from tapelib.core.dispatch import dispatch, unpack
@@ -19,14 +19,16 @@ _new = object.__new__
 
 
 class FirstPass(FirstRun):
-    """Finds the loop's inputs. Its short cuts leave Python numbers out of the digest."""
+    """Finds the loop's inputs."""
 
     short_cuts = False
 
     def unary(self, op: Op, x: Any, params: Params) -> Tensor:
         a, key = (x._value, x._key) if type(x) is Tensor and x._view is None else unpack(x)
         if self.short_cuts and key and (key.watchers is self.alone or key.id in self.inputs):
-            return self._tracked(op.small_kernel(a, *params))
+            out = self._tracked(op.small_kernel(a, *params))
+            self.prints[out._key.id] = self.print_of_op(op, (key,), (a,), params, out._key)
+            return out
         return dispatch(current(), op, (key,), (a,), params)
 
     def binary(self, op: Op, x: Any, y: Any) -> Tensor:
@@ -40,9 +42,13 @@ class FirstPass(FirstRun):
                 if key.watchers is not self.alone and key.id not in self.inputs:
                     return dispatch(current(), op, (x_key, y_key), (a, b), ())
                 tracked = True
-        return (self._tracked if tracked else wrap)(op.small_kernel(a, b))
+        if not tracked:
+            return wrap(op.small_kernel(a, b))
+        out = self._tracked(op.small_kernel(a, b))
+        self.prints[out._key.id] = hash((op.name, self.print_of(a, x_key), self.print_of(b, y_key)))
+        return out
 
-    def _tracked(self, value: Any) -> Tensor:
+    def _tracked(self, value: Any) -> Any:
         out = _new(Tensor)
         out._value, out._view = value, None
         key = out._key = Key(value.shape, value.dtype, self.alone)
@@ -77,7 +83,7 @@ class Advance(Replaying):
         return out
 
 
-class StepTape(Replaying, FastTape):
+class StepTape(Replaying, FingerprintingTape):
     """Records one step after another, and is emptied after each."""
 
     def record(
@@ -89,3 +95,4 @@ class StepTape(Replaying, FastTape):
 
     def forget(self, tensor_id: int) -> None:
         self.tensor_tape.pop(tensor_id, None)
+        self.prints.pop(tensor_id, None)

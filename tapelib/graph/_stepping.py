@@ -21,6 +21,8 @@ from tapelib.ops import shapes
 from tapelib.ops.indexing import read_part
 
 Leaves = list[Any]
+# Is shown the number of steps so far, the state, whose leaves it may replace, and the last y.
+Visit = Callable[[int, Leaves, Leaves], None]
 
 # A row that waits to be stacked can take twenty times the memory that it does afterwards.
 _ROWS_AT_ONCE = 256
@@ -116,14 +118,16 @@ class Scan(Loop):
             return [own(y, False)]
         return [own(layout.numeric(leaf, n), False) for n, leaf in enumerate(layout.leaves(y))]
 
-    def run(self, visit: Callable[[int, Leaves], None] | None = None) -> tuple[Leaves, Leaves]:
-        """The final state and the stacked ys. `visit` is shown the state before each step."""
+    def run(self, visit: Visit | None = None) -> tuple[Leaves, Leaves]:
+        """The final state and the stacked ys."""
         state, rows, chunks = self.copy(self.init), [], []
+        if visit is not None:
+            visit(0, state, [])
         for index in range(self.length):
-            if visit is not None:
-                visit(index, state)
             state, y = self.step(state, index)
             rows.append(self.y_leaves(y))
+            if visit is not None:
+                visit(index + 1, state, rows[-1])
             if len(rows) == _ROWS_AT_ONCE or index == self.length - 1:
                 chunks.append([self._stacked(x, n) for n, x in enumerate(zip(*rows, strict=True))])
                 rows.clear()

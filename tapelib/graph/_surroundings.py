@@ -8,6 +8,7 @@ import gc
 import itertools
 import operator
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,6 +118,8 @@ class Surroundings:
         self._places: list[Place] = []
         self._checks: list[Check] = []
         self._searches: list[Named] = []
+        # To be called when the function has returned.
+        self.at_end: list[Callable[[], None]] = []
 
     def expect(self, named: Named) -> None:
         """Note what a function names, before it runs."""
@@ -146,6 +149,8 @@ class Surroundings:
 
     def guards(self, captured: list[Tensor]) -> Guards | None:
         """None if a tensor that became a parameter cannot be found again in a later call."""
+        while self.at_end:
+            self.at_end.pop()()
         guards, lost = Guards(), {id(tensor._key) for tensor in captured}
         parameters = frozenset(lost)
         alive = {

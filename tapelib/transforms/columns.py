@@ -6,22 +6,20 @@ from typing import Any
 
 from tapelib.autodiff.batched_accumulator import BatchedAccumulator
 from tapelib.autodiff.batcher import Batcher
+from tapelib.autodiff.fingerprints import Fingerprinting
 from tapelib.autodiff.jacobians import CHUNK_ELEMENTS, joined_chunks
-from tapelib.autodiff.repeatability import same_results
 from tapelib.core.chain import Chain
 from tapelib.core.keys import Key, Keys
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.errors import StateError
-from tapelib.nest import Nest
 from tapelib.ops.indexing import read_part
-from tapelib.transforms.calling import Inputs, like, outputs_from
+from tapelib.transforms.repeating import Calls
 
 # directions(start, stop) gives those tangents, stacked, for each input that has any.
 Directions = Callable[[int, int], list[tuple[Key, Array]]]
 
 
-class _Narrowing(BatchedAccumulator):
+class _Narrowing(Fingerprinting, BatchedAccumulator):
     """Gives up its last tangents when they would take too much memory.
 
     How large the function's arrays are is only known as it runs.
@@ -38,6 +36,11 @@ class _Narrowing(BatchedAccumulator):
     def forget(self, tensor_id: int) -> None:
         if (tangent := self.tangents.pop(tensor_id, None)) is not None:
             self.live -= math.prod(tangent.shape)
+        self.prints.pop(tensor_id, None)
+
+    def tracks(self, key: Key) -> bool:
+        # Also what has no tangent in this chunk, so that each call goes the same way.
+        return key.id in self.prints or key.id in self.tangents
 
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
@@ -59,33 +62,22 @@ class _Narrowing(BatchedAccumulator):
                 self.tangents[tensor_id] = self.batcher.example(first, value.scalar)
 
 
-def push_many(
-    f: Callable[[Nest], Any], inputs: Inputs, count: int, directions: Directions
-) -> tuple[Nest, list[Tensor], list[Tensor | None]]:
-    """What `f` returns, the leaves of that, and their tangents in `count` directions, stacked."""
-    first: Any = None
+def push_many(calls: Calls, count: int, directions: Directions) -> list[Tensor | None]:
+    """The tangents of each output in `count` directions, stacked."""
     chunks, lengths, done = [], [], 0
-    size = max(1, CHUNK_ELEMENTS // max(1, 4 * sum(math.prod(key.shape) for key in inputs.keys)))
-    while done < count:
+    elements = sum(math.prod(key.shape) for key in calls.inputs.keys)
+    size = max(1, CHUNK_ELEMENTS // max(1, 4 * elements))
+
+    def watching() -> _Narrowing:
         accumulator = _Narrowing(min(size, count - done))
         for key, tangents in directions(done, done + accumulator.batcher.size):
             accumulator.watch(key, wrap(tangents))
-        returned = inputs.call(f, accumulator)
-        outputs = outputs_from(returned)
-        # Later calls of the function may write to what this one returned.
-        first = first or (like(returned, outputs), outputs)
-        if done and not same_results([y._value for y in outputs], [y._value for y in first[1]]):
-            raise StateError(
-                "The function gave different results for the same input, so the columns of its "
-                "Jacobian would belong to different functions. Use mode='reverse', which calls "
-                "it once."
-            )
+        return accumulator
+
+    while done < count:
+        accumulator, outputs = calls.under(watching)
         size = accumulator.batcher.size
         chunks.append([accumulator.tangent(output._key) for output in outputs])
         lengths.append(size)
         done += size
-    return (
-        first[0],
-        first[1],
-        [joined_chunks(parts, lengths) for parts in zip(*chunks, strict=True)],
-    )
+    return [joined_chunks(parts, lengths) for parts in zip(*chunks, strict=True)]

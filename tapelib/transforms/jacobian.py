@@ -10,6 +10,7 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from tapelib.autodiff.fast_paths import FastTape
+from tapelib.autodiff.fingerprints import FingerprintingTape
 from tapelib.autodiff.jacobians import (
     jacobians,
     refuse_to_mix_components,
@@ -17,7 +18,6 @@ from tapelib.autodiff.jacobians import (
     size_of,
     unit_vectors,
 )
-from tapelib.autodiff.repeatability import same_results
 from tapelib.autodiff.tape import Entry, Tape
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
@@ -39,6 +39,7 @@ from tapelib.transforms.calling import (
     outputs_from,
 )
 from tapelib.transforms.columns import push_many
+from tapelib.transforms.repeating import Calls
 from tapelib.transforms.reverse import record
 
 # What the function returned, the leaves of that, and for each of those a block or None per input.
@@ -151,11 +152,16 @@ def _walk_rows(returned: Nest, tape: Tape, inputs: Inputs) -> Blocks:
 
 
 def _forward(call: Selection, inputs: Inputs) -> Blocks:
+    return _columns(Calls(call, inputs), inputs)
+
+
+def _columns(calls: Calls, inputs: Inputs) -> Blocks:
     sizes = [size_of(x.shape) for x in inputs.keys]
     if not sum(sizes):
-        return _reverse(call, inputs)
+        return _reverse(calls.f, inputs)
     directions = functools.partial(unit_vectors, inputs.keys)
-    returned, outputs, tables = push_many(call, inputs, sum(sizes), directions)
+    tables = push_many(calls, sum(sizes), directions)
+    returned, outputs = calls.returned, calls.outputs
     reached = [y for y, table in zip(outputs, tables, strict=True) if table is not None]
     refuse_to_mix_components(map(wrap, inputs.values), reached, "forward")
 
@@ -176,22 +182,18 @@ def _forward(call: Selection, inputs: Inputs) -> Blocks:
 
 def _auto(call: Selection, inputs: Inputs) -> Blocks:
     # The size of the output is only known once the function has run.
-    returned, tape = record(call, inputs)
-    outputs = outputs_from(returned)
-    # Later calls of the function may write to what this one returned.
-    returned = like(returned, outputs)
+    calls = Calls(call, inputs)
+    tape = calls.on_tape(FingerprintingTape())
+    returned, outputs = calls.returned, calls.outputs
     more_rows = sum(y.size for y in outputs) - sum(value.size for value in inputs.values)
     if more_rows > 0 and _outweigh_another_call(more_rows, tape.entries()):
         with contextlib.suppress(NoRuleError, StateError):
-            blocks = _forward(call, inputs)
-            # A function that has a state, or draws random numbers, has moved on since.
-            if same_results([y._value for y in blocks[1]], [y._value for y in outputs]):
-                return blocks
+            return _columns(calls, inputs)
         return _rows(returned, tape, inputs)
     try:
         return _rows(returned, tape, inputs)
     except NoRuleError:
-        return _forward(call, inputs)
+        return _columns(calls, inputs)
 
 
 # Running an op again in forward mode takes about as long as a rule takes for this many elements.

@@ -6,6 +6,7 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from tapelib import extras, forking
+from tapelib.autodiff.fingerprints import FingerprintingTape
 from tapelib.core.chain import EMPTY, current
 from tapelib.core.keys import lineage
 from tapelib.core.opaque import is_hidden
@@ -14,8 +15,9 @@ from tapelib.core.signatures import Arguments, ByFirst
 from tapelib.core.tensor import Tensor
 from tapelib.core.wrappers import wraps
 from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, StateError
-from tapelib.transforms.calling import ArgNums, Inputs, Selection, outputs_from
-from tapelib.transforms.reverse import grad, record
+from tapelib.transforms.calling import ArgNums, Inputs, Selection
+from tapelib.transforms.repeating import Calls
+from tapelib.transforms.reverse import grad
 from tapelib.transforms.sparse.colouring import FORWARD, REVERSE, Colouring, colourings
 from tapelib.transforms.sparse.graph import Pattern
 from tapelib.transforms.sparse.labels import pattern_of
@@ -24,6 +26,10 @@ from tapelib.transforms.sparse.structure import DetailedTape, Structure, entries
 
 # How many structures one function remembers.
 _REMEMBERED = 4
+
+
+class _FirstCall(FingerprintingTape, DetailedTape):
+    pass
 
 
 @overload
@@ -65,10 +71,10 @@ def _sparse_jacobian(f: Callable[..., Any], argnums: ArgNums, sparsity: Any) -> 
         call = Selection(f, argnums, args, kwargs)
         inputs = Inputs(call.primals)
         inputs.refuse_complex()
-        returned, tape = record(call, inputs, DetailedTape)
-        outputs = outputs_from(returned)
-        _refuse_observed(outputs)
-        at = Linearisation(call, inputs, outputs, entries_for(tape, inputs.keys, outputs))
+        calls = Calls(call, inputs)
+        tape = calls.on_tape(_FirstCall())
+        _refuse_observed(calls.outputs)
+        at = Linearisation(calls, entries_for(tape, inputs.keys, calls.outputs))
         chain = EMPTY if current().observed() else current()
         return chain.run(_with_given, at, given) if given else chain.run(_with_found, at, plans)
 

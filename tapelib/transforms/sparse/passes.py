@@ -2,21 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tapelib.autodiff.jacobians import CHUNK_ELEMENTS, batched_backward, rows_at_once
-from tapelib.autodiff.repeatability import same_results
 from tapelib.autodiff.tape import Entry
 from tapelib.core.keys import Key
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.errors import StateError
-from tapelib.nest import Nest
-from tapelib.transforms.calling import Inputs
 from tapelib.transforms.columns import push_many
+from tapelib.transforms.repeating import Calls
 from tapelib.transforms.sparse.colouring import REVERSE, Colouring
 from tapelib.transforms.sparse.graph import Numbers
 
@@ -24,10 +21,9 @@ from tapelib.transforms.sparse.graph import Numbers
 class Linearisation:
     """A function at one point: its Jacobian, as something to multiply flat vectors by."""
 
-    def __init__(
-        self, f: Callable[[Nest], Any], inputs: Inputs, outputs: list[Tensor], entries: list[Entry]
-    ) -> None:
-        self.f, self.inputs, self.outputs, self.entries = f, inputs, outputs, entries
+    def __init__(self, calls: Calls, entries: list[Entry]) -> None:
+        inputs, outputs = calls.inputs, calls.outputs
+        self.calls, self.inputs, self.outputs, self.entries = calls, inputs, outputs, entries
         self.targets = list(map(ensure_key, outputs))
         self.shape = (_size(self.targets), _size(inputs.keys))
         dtypes = [key.dtype for key in inputs.keys] or [np.dtype(float)]
@@ -83,13 +79,7 @@ class Linearisation:
         def directions(start: int, stop: int) -> list[tuple[Key, Any]]:
             return _cut(vectors[start:stop], self.inputs.keys)
 
-        _, outputs, tangents = push_many(self.f, self.inputs, len(vectors), directions)
-        if not same_results([y._value for y in outputs], [y._value for y in self.outputs]):
-            raise StateError(
-                "The function gave different results for the same input, so the parts of its "
-                "Jacobian would belong to different functions."
-            )
-        return tangents
+        return push_many(self.calls, len(vectors), directions)
 
     def _joined(self, parts: list[Tensor | None], likes: Sequence[Key], count: int) -> Numbers:
         shapes = [(count, math.prod(like.shape)) for like in likes]

@@ -1,0 +1,202 @@
+"""The places where Python code keeps state, each with what it held at one moment."""
+
+import operator
+import pickle
+import random
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tapelib.core.snapshots import same_bits, snapshot
+from tapelib.core.tensor import Tensor
+
+# What a name holds that is not bound.
+UNBOUND = object()
+
+
+class Place:
+    """A part of `owner`, which `name` tells from its others, and the `value` that it had."""
+
+    def __init__(self, owner: Any, name: Any = None) -> None:
+        self.owner, self.name = owner, name
+        self.address = (type(self), id(owner), name)
+        self.value = self.read()
+
+    def read(self) -> Any:
+        """What it holds now, in a form that later changes do not reach."""
+        raise NotImplementedError
+
+    def write(self, value: Any) -> None:
+        raise NotImplementedError
+
+    def is_unchanged(self) -> bool:
+        return self.read() is self.value
+
+    def restore(self) -> Callable[[], None]:
+        """Put the old value back, and return the function that undoes that."""
+        present = self.read()
+        self.write(self.value)
+        return lambda: self.write(present)
+
+
+class Cell(Place):
+    def read(self) -> Any:
+        try:
+            return self.owner.cell_contents
+        except ValueError:
+            return UNBOUND
+
+    def write(self, value: Any) -> None:
+        if value is not UNBOUND:
+            self.owner.cell_contents = value
+        elif self.read() is not UNBOUND:
+            del self.owner.cell_contents
+
+
+class Entry(Place):
+    """A global, or an attribute of an instance."""
+
+    def read(self) -> Any:
+        return self.owner.get(self.name, UNBOUND)
+
+    def write(self, value: Any) -> None:
+        if value is UNBOUND:
+            self.owner.pop(self.name, None)
+        else:
+            self.owner[self.name] = value
+
+
+class ClassAttribute(Place):
+    def read(self) -> Any:
+        return vars(self.owner).get(self.name, UNBOUND)
+
+    def write(self, value: Any) -> None:
+        if value is UNBOUND:
+            delattr(self.owner, self.name)
+        else:
+            setattr(self.owner, self.name, value)
+
+
+class Slot(Place):
+    """Its name is the descriptor, which unlike `setattr` runs no code of the owner's."""
+
+    name: types.MemberDescriptorType
+
+    def read(self) -> Any:
+        try:
+            return self.name.__get__(self.owner)
+        except AttributeError:
+            return UNBOUND
+
+    def write(self, value: Any) -> None:
+        if value is UNBOUND:
+            self.name.__delete__(self.owner)
+        else:
+            self.name.__set__(self.owner, value)
+
+
+class Items(Place):
+    """All that is in a list or a deque."""
+
+    def read(self) -> Any:
+        return list(self.owner)
+
+    def write(self, value: Any) -> None:
+        self.owner.clear()
+        self.owner.extend(value)
+
+    def is_unchanged(self) -> bool:
+        return len(self.owner) == len(self.value) and all(map(operator.is_, self.owner, self.value))
+
+
+class Entries(Place):
+    """All that is in a dict."""
+
+    def read(self) -> Any:
+        return dict(self.owner)
+
+    def write(self, value: Any) -> None:
+        self.owner.clear()
+        for key, item in value.items():
+            self.owner[key] = item
+
+    def is_unchanged(self) -> bool:
+        now, then = self.owner, self.value
+        return now.keys() == then.keys() and all(
+            map(operator.is_, map(now.get, then), then.values())
+        )
+
+
+class Elements(Place):
+    """The contents of an ndarray."""
+
+    def read(self) -> Any:
+        return snapshot(np.asarray(self.owner))
+
+    def write(self, value: Any) -> None:
+        np.asarray(self.owner)[...] = value
+
+    def is_unchanged(self) -> bool:
+        # One that has been reshaped in place cannot take its old elements.
+        return self.owner.shape != self.value.shape or same_bits(np.asarray(self.owner), self.value)
+
+
+class Version(Place):
+    """The value and key of a Tensor, which a write replaces."""
+
+    owner: Tensor
+
+    def read(self) -> Any:
+        present = self.owner._read()
+        return present._value, present._key, None
+
+    def write(self, value: Any) -> None:
+        self.owner._value, self.owner._key, self.owner._view = value
+
+    def is_unchanged(self) -> bool:
+        return self.owner._read()._value is self.value[0]
+
+    def restore(self) -> Callable[[], None]:
+        # Meanwhile it aliases nothing, so that its views keep their values.
+        present = self.owner._value, self.owner._key, self.owner._view
+        self.write(self.value)
+        return lambda: self.write(present)
+
+
+class Frame(Place):
+    """A pandas object, which keeps its arrays where only pandas knows."""
+
+    def read(self) -> Any:
+        return self.owner.copy()
+
+    def is_unchanged(self) -> bool:
+        return bool(self.owner.equals(self.value))
+
+    def restore(self) -> Callable[[], None]:
+        present = vars(self.owner).copy()
+        vars(self.owner).update(vars(self.value.copy()))
+        return lambda: vars(self.owner).update(present)
+
+
+class Draws(Place):
+    """The state of a `Generator`, a `RandomState` or a `random.Random`."""
+
+    def read(self) -> Any:
+        if isinstance(self.owner, random.Random):
+            return pickle.dumps(self.owner.getstate())
+        if isinstance(self.owner, np.random.RandomState):
+            return pickle.dumps(self.owner.get_state(legacy=False))
+        return pickle.dumps(self.owner.bit_generator.state)
+
+    def write(self, value: Any) -> None:
+        if isinstance(self.owner, random.Random):
+            self.owner.setstate(pickle.loads(value))
+        elif isinstance(self.owner, np.random.RandomState):
+            self.owner.set_state(pickle.loads(value))
+        else:
+            self.owner.bit_generator.state = pickle.loads(value)
+
+    def is_unchanged(self) -> bool:
+        return self.read() == self.value
