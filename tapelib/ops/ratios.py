@@ -17,7 +17,7 @@ from tapelib.core.tensor import Tensor
 from tapelib.ops.declare import OpFunction, elementwise
 from tapelib.ops.rules import Stepwise
 from tapelib.ops.table import NONZERO, REALS
-from tapelib.ops.zero_wins import over, times
+from tapelib.ops.zero_wins import has_nan, in_haste, over, times
 
 # NumPy reads the processor's flags after each op anyway, so here the test of the range is free.
 _STRICT = contextvars.Context()
@@ -40,7 +40,9 @@ def times_ratio(d: Array, a: Array, b: Array) -> Array:
         except FloatingPointError:
             pass
         else:
-            return times(d, ratio)
+            product = d * ratio
+            if in_haste() or not has_nan(product):
+                return product
     with np.errstate(all="ignore"):
         ratio = a / b
     fits = is_normal(ratio)
