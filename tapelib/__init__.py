@@ -5,6 +5,7 @@ import typing as _typing
 from tapelib import errors as errors
 from tapelib import extras as _extras
 from tapelib import numpy as numpy  # Importing it is also what hooks NumPy up to tensors.
+from tapelib.autodiff import imaginary_parts as _imaginary_parts  # noqa: F401
 from tapelib.autodiff.custom_gradient import custom_gradient, record_operation, stop_gradient
 from tapelib.autodiff.forward_accumulator import ForwardAccumulator
 from tapelib.autodiff.gradient_tape import GradientTape

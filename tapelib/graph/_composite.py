@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.autodiff.batcher import Batcher
+from tapelib.autodiff.imaginary_parts import in_isolation
 from tapelib.autodiff.jacobians import zeros_like
 from tapelib.autodiff.linearity import is_linear
 from tapelib.core.chain import EMPTY, Chain, current
@@ -210,7 +211,8 @@ class _Derived(Composite):
         xs, rest = tensors[: len(mask)], tensors[len(mask) :]
 
         def f(*operands: Tensor) -> Sequence[Array]:
-            return list(op.expand(list(operands), *its_params))
+            with in_isolation():
+                return list(op.expand(list(operands), *its_params))
 
         if transform == "vjp":
             return pulled(f, xs, rest, mask)

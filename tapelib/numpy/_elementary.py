@@ -6,6 +6,7 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array, as_tensor, is_inexact
+from tapelib.core.overrides import OPERATIONS
 from tapelib.numpy._arguments import copy_mode
 from tapelib.numpy._declare import composite, write
 from tapelib.numpy._reductions import in_dtype
@@ -66,8 +67,16 @@ def real_if_close(a: Any, tol: Any = 100) -> Array:
     a = as_array(a)
     if a.dtype.kind != "c":
         return a
-    limit = tol * np.finfo(a.dtype).eps if tol > 1 else tol
-    return a.real if np.all(abs(a.imag) < limit) else a
+    eps = np.finfo(a.dtype).eps
+    limit = tol * eps if tol > 1 else tol
+
+    def is_close() -> Array:
+        return np.all(abs(a.imag) < limit)
+
+    # A wide band is a region where the function is flat. A narrow one stands for zero, and a
+    # value that only passes through it stays complex, as it is on either side.
+    is_real = is_close() if limit > np.sqrt(eps) else OPERATIONS["is_real"](a, is_close)
+    return a.real if is_real else a
 
 
 def _complex_if(x: Array, outside: Array) -> Array:

@@ -1,6 +1,7 @@
 """Polynomials as vectors of coefficients, highest power first."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from tapelib.core import conversions
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
+from tapelib.core.overrides import OPERATIONS
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError, NoRuleError
 from tapelib.numpy._declare import composite, unsupported
@@ -18,7 +20,7 @@ from tapelib.ops.declare import general
 from tapelib.ops.matmul import product
 from tapelib.ops.results.basic import by_values
 from tapelib.ops.results.matrices import coefficients_of_matrix
-from tapelib.ops.rules import conjugate
+from tapelib.ops.rules import Formula, conjugate
 from tapelib.ops.table import NONZERO, POSITIVE, Call, Draw, call
 from tapelib.ops.zero_wins import over
 
@@ -160,6 +162,21 @@ def polyint(p: Any, m: Any = 1, k: Any = None) -> Array:
     return p
 
 
+def _in_complex_if_given(function: Formula) -> Formula:
+    """A kernel that keeps a complex operand's dtype, and so the whole of its derivative."""
+
+    def kernel(x: Array) -> Array:
+        result = function(x)
+        return result.astype(np.result_type(result, 1j)) if x.dtype.kind == "c" else result
+
+    return kernel
+
+
+def _real_if(z: Array, looks_real: Callable[[], Any]) -> Array:
+    """Where NumPy would drop an imaginary part of zero, it stays if it has a derivative."""
+    return z.real.copy() if z.dtype.kind == "c" and OPERATIONS["is_real"](z, looks_real) else z
+
+
 def _slopes_at_roots(p: Array, roots: Array) -> Array:
     return polyval(polyder(p), roots)
 
@@ -168,7 +185,7 @@ def _slopes_at_roots(p: Array, roots: Array) -> Array:
 # coefficients that it strips first.
 _roots = general(
     "roots_of",
-    np.roots,
+    _in_complex_if_given(np.roots),
     "p",
     vjp=lambda g, p, out: product(
         over(-g, _slopes_at_roots(p, out), True), conjugate(vander(out, len(p)))
@@ -183,7 +200,9 @@ _roots = general(
 @composite(np.roots, samples=lambda draw: [call(draw(3, domain=NONZERO)), call([1, -4, draw()])])
 def roots(p: Any) -> Array:
     p = as_array(p)
-    return _roots(p if p.ndim else flattened(p))
+    result = _roots(p if p.ndim else flattened(p))
+    # If all the roots are zero, NumPy gives them as floats.
+    return _real_if(result, lambda: not np.any(result)) if p.dtype.kind == "c" else result
 
 
 def _adjugate_terms(a: Array, out: Array) -> Array:
@@ -205,7 +224,7 @@ def _pull_characteristic(g: Array, a: Array, out: Array, like: Key) -> Array:
 
 _characteristic = general(
     "characteristic_polynomial",
-    np.poly,
+    _in_complex_if_given(np.poly),
     "a",
     vjp=_pull_characteristic,
     jvp=lambda t, a, out: product(_adjugate_terms(a, out), flattened(t)),
@@ -219,16 +238,15 @@ _characteristic = general(
 def poly(seq_of_zeros: Any) -> Any:
     zeros = as_array(seq_of_zeros)
     if zeros.ndim > 1:
-        return _characteristic(zeros)
+        result = _characteristic(zeros)
+        return _real_if(result, lambda: not np.any(result.imag))
     zeros = in_dtype(flattened(zeros), np.mintypecode(zeros.dtype.char))
     if not len(zeros):
         return 1.0
     result = one = np.ones(1, zeros.dtype)
     for place in range(len(zeros)):
         result = np.convolve(result, np.concatenate([one, -zeros[place : place + 1]]))
-    if zeros.dtype.kind == "c" and np.array_equal(np.sort(zeros), np.sort(zeros.conj())):
-        return result.real.copy()
-    return result
+    return _real_if(result, lambda: np.array_equal(np.sort(zeros), np.sort(zeros.conj())))
 
 
 def _check_fit(x: Array, y: Array, deg: Any, w: Array | None) -> None:
