@@ -116,6 +116,7 @@ def custom_gradient(
         # Under new keys, the arguments can be told from the same tensors reached by a closure.
         aliases = nest.map_leaves(shapes.identity, args)
         scope = VariableScope(name, current().active_recorders())
+        scope.has_own_rule = True
         inputs = list(filter(is_numeric, nest.leaves(aliases)))
         for tensor in inputs:
             scope.allow(getattr(tensor, "_key", None))

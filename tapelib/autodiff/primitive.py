@@ -25,6 +25,7 @@ from tapelib.core.tensor import Tensor
 from tapelib.core.wrappers import wraps
 from tapelib.errors import ConversionError, InvalidValueError, NoRuleError
 from tapelib.nest import Nest
+from tapelib.numpy._labelled import rebuilt
 
 
 def primitive(
@@ -98,7 +99,7 @@ def primitive(
         keyed = [n for n, x in enumerate(inputs) if isinstance(x, Tensor) and x._key]
         if not cleared.issuperset(keyed) and may_leave_slope():
             op.suspicion = inputs, functools.partial(leaves_slope, args, kwargs, inputs)
-        return nest.rebuild(outputs, op.record(nest.leaves(outputs), inputs))
+        return rebuilt(outputs, op.record(nest.leaves(outputs), inputs))
 
     return with_rules
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from tapelib.core.absent import joined, run_joined
 from tapelib.core.chain import TRACES, Chain, check_confinement, current, notice
+from tapelib.core.foreign import ForeignOperand, is_foreign, refusal
 from tapelib.core.keys import BORROWED, Key, Keys
 from tapelib.core.looks import ONLOOKERS, note_look
 from tapelib.core.op import Array, Op, Params, Values
@@ -45,6 +46,8 @@ def unpack(operand: Any) -> tuple[Array, Key | None]:
         if TRACES:
             notice(operand)
         return operand, BORROWED
+    if is_foreign(operand):
+        raise ForeignOperand(refusal(operand))
     return unpack(as_operand(operand))
 
 

@@ -37,6 +37,7 @@ from tapelib.transforms.calling import (
     export_gradients,
     like,
     outputs_from,
+    settled,
 )
 from tapelib.transforms.columns import push_many
 from tapelib.transforms.repeating import Calls
@@ -106,7 +107,8 @@ def hessian(f: Callable[..., Any], argnums: ArgNums = 0) -> Callable[..., Any]:
             tape.watch(key)
 
         def first_derivative(primals: Nest) -> Nest:
-            return _nested(*_walk_rows(call(primals), tape, inputs), call, inputs, plain=False)
+            returned = settled(call(primals), tape)
+            return _nested(*_walk_rows(returned, tape, inputs), call, inputs, plain=False)
 
         blocks = _walk_rows(inputs.call(first_derivative, tape), tape, inputs)
         return _nested(*blocks, call, inputs, inputs.plain)
@@ -124,7 +126,7 @@ def _nested(
         for block, x in zip(row, inputs.keys, strict=True)
     ]
     exported = iter(export_gradients(results, plain))
-    return like(returned, [like(call.primals, exported) for _ in outputs])
+    return like(returned, [like(inputs.mirrored(inputs.keys), exported) for _ in outputs])
 
 
 def _finish(block: Tensor | None, output: Tensor, x: Key) -> Array:
