@@ -35,7 +35,14 @@ def on_numbers(expression):
             "np.multiply(a, half)",
             "np.where(yes, a, half)",
         ),
-        *("divmod(a, 0.1)[1]", "np.divmod(a, 0.1)[1]", "a.real", "(a * 1j).imag", "a.conjugate()"),
+        *(
+            "divmod(a, 0.1)[1]",
+            "np.divmod(a, 0.1)[1]",
+            "a.real",
+            "(a * 1j).imag",
+            "1j * a",
+            "a.conjugate()",
+        ),
         *("round(a, 1)", "np.round(a, 1)", "round(n * 5, -1)", "pow(n, 100, 7)"),
         *("yes + yes", "np.add(yes, yes)", "~yes", "np.invert(yes)", "-yes", "yes & yes"),
         *("small < 100 * n", "small / (100 * n)", "small + n", "np.hypot(small, 100 * n)"),
@@ -51,6 +58,7 @@ def test_the_value_and_dtype_are_those_of_the_plain_call(expression, jit_compile
     ("expression", "error", "message"),
     [
         ("1 / (a - 0.15)", ZeroDivisionError, "zero"),
+        ("1j / (a - 0.15)", ZeroDivisionError, "zero"),
         ("7 // (n - 3)", ZeroDivisionError, "zero"),
         ("a % (a < 0)", ZeroDivisionError, "zero|modulo"),
         ("(a - 0.15) ** -1", ZeroDivisionError, "negative power"),

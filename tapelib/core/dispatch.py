@@ -12,6 +12,7 @@ from tapelib.core.foreign import ForeignOperand, is_foreign, refusal
 from tapelib.core.keys import BORROWED, Key, Keys
 from tapelib.core.looks import ONLOOKERS, note_look
 from tapelib.core.op import Array, Op, Params, Values
+from tapelib.core.opaque import is_python_number
 from tapelib.core.operands import NUMERIC, PYTHON_SCALARS, SCALARS, as_operand
 from tapelib.core.overrides import OPERATIONS
 from tapelib.core.placement import RUNTIME
@@ -104,7 +105,11 @@ def _unary(op: Op, x: Any, params: Params) -> Tensor:
 
 def _binary(op: Op, x: Any, y: Any) -> Tensor:
     (a, x_key), (b, y_key) = unpack(x), unpack(y)
-    if type(a) is complex and getattr(b, "dtype", None) == np.dtype(float):
+    if (
+        type(a) is complex
+        and getattr(b, "dtype", None) == np.dtype(float)
+        and not is_python_number(b)
+    ):
         # A float64 is a Python float too, so Python would do the arithmetic, by its own rules.
         a, x_key = unpack(np.complex128(a))
     return dispatch(current(), op, (x_key, y_key), (a, b), ())

@@ -179,9 +179,6 @@ class Tracer(Interceptor):
                     raise
         weak = [type(value) is Traced and value.weak for value in values]
         remains_weak = any(weak) and stays_weak(op, values)
-        if type(values[0]) is complex and len(values) == 2 and type_of(values[1]) == _DOUBLE:
-            # As in `dispatch`: Python would take the float64 for one of its own numbers.
-            values = (np.complex128(values[0]), values[1])
         if any(weak):
             EMPTY.extended([self]).run(add_checks, op, values)
             # A graph has no weak values, so the cast that NumPy makes silently is spelt out.
@@ -189,6 +186,9 @@ class Tracer(Interceptor):
                 self.cast(x, weak_dtype(op, x, values)) if flag else x
                 for x, flag in zip(values, weak, strict=True)
             )
+        if type(values[0]) is complex and len(values) == 2 and type_of(values[1]) == _DOUBLE:
+            # As in `dispatch`: Python would take the float64 for one of its own numbers.
+            values = (np.complex128(values[0]), values[1])
 
         # An array that is written to may change in place afterwards.
         inputs = [
