@@ -226,8 +226,51 @@ def test_no_root_in_any_units(power, weight, unit):
         )
 
     assert_close(forward(with_error(1e-7))(P) / units, P ** (1 / power - 1) / power, 1e-6)
-    with pytest.raises(InvalidValueError, match="not a root"):
-        with_error(0.01)(P)
+    if unit < 1:
+        # By any solver's measure it has converged.
+        assert_close(with_error(0.01)(P) / units, P ** (1 / power), 2e-4)
+        assert_close(forward(with_error(0.01))(P) / units, P ** (1 / power - 1) / power, 2e-4)
+    else:
+        with pytest.raises(InvalidValueError, match="not a root"):
+            with_error(0.01)(P)
+
+
+@pytest.mark.parametrize("mode", [tl.grad, forward])
+@pytest.mark.parametrize("size", [2, 30, 700])
+@pytest.mark.parametrize("small", [5e-5, 1e-9, 1e-40])
+@pytest.mark.parametrize("dtype", [np.float32, float])
+def test_a_small_unknown_is_as_accurate_as_the_others(mode, size, small, dtype):
+    def solve(a):
+        return (np.r_[3 * small, np.ones(size - 1)] / a).astype(dtype)
+
+    def residual(x, a):
+        return a * x - np.r_[small, np.ones(size - 1)]
+
+    g = tl.implicit_root(residual, solve)
+    assert g(2.0).dtype == dtype
+    assert_close(mode(lambda a: g(a)[0].astype(float) / small)(2.0), -0.25, 1e-3)
+    assert_close(mode(lambda a: (g(a)[0].astype(float) / small) ** 2)(2.0), -0.25, 1e-3)
+
+
+def test_a_result_that_is_accurate_is_returned_as_it_is():
+    g = tl.implicit_root(lambda x, p: x * x - p, lambda p: p**0.5 * (1 + 1e-5))
+    assert g(P).tolist() == (P**0.5 * (1 + 1e-5)).tolist()
+    corrected = tl.implicit_root(lambda x, p: x + x**3 - p, lambda p: 1e-7)(1e-9)
+    assert type(corrected) is float
+    assert_close(corrected / 1e-9, 1.0, 2e-4)
+
+
+def test_a_solver_that_stops_on_the_wrong_side_of_a_kink():
+    g = tl.implicit_root(lambda x, p: x + np.maximum(x, 0) - p, lambda p: -1e-7)
+    assert_close(tl.value_and_grad(g)(1e-9), (5e-10, 0.5))
+
+
+def test_a_residual_that_changes_and_keeps_its_value():
+    factor = np.array(2.0)
+    _, pullback = tl.vjp(tl.implicit_root(lambda x, p: factor * x - p, lambda p: p / 2), 0.0)
+    factor += 1
+    with pytest.raises(StateError, match="no longer"):
+        pullback(1.0)
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,13 @@ import numpy as np
 
 from tapelib import nest
 from tapelib.autodiff.body_scope import frozen
+from tapelib.autodiff.fingerprints import FingerprintingTape
 from tapelib.core.conversions import DIFFERENTIATING_RULE, is_tracked
 from tapelib.core.op import Array
 from tapelib.core.operands import SCALARS, as_array, as_tensor, describe, is_inexact, is_numeric
+from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, NoRuleError
 from tapelib.nest import Nest
 
 
@@ -42,6 +44,27 @@ class Equations:
         for place, value in zip(self.tracked, tracked, strict=False):
             values[place] = value
         return self.evaluate(z, values)
+
+    def move_to(self, z: Array) -> None:
+        """Take another point for the root, rounded to the dtypes of `x`."""
+        leaves = nest.leaves(self.x)
+        pairs = zip(from_vector(z, leaves), leaves, strict=True)
+        self.x = nest.rebuild(self.x, [np.array(new, old.dtype)[()] for new, old in pairs])
+        self.z = as_vector(nest.leaves(self.x))
+
+    def fingerprint(self) -> int | None:
+        """That of the residual's ops and constants, or None if it cannot be differentiated."""
+        point = [wrap(self.z), *[wrap(self.values[place]) for place in self.tracked]]
+        tape = FingerprintingTape()
+        for number, key in enumerate(map(ensure_key, point)):
+            tape.watch(key)
+            tape.prints[key.id] = number
+        try:
+            with np.errstate(all="ignore"):
+                tape.add_results([tape.around(self, *point)])
+        except (ConversionError, NoRuleError):
+            return None
+        return tape.total
 
     def at_root(self) -> Tensor:
         # What is not finite gets an error of its own.

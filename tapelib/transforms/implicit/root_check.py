@@ -1,8 +1,13 @@
-"""Deciding whether what a solver returned is a root, and whether it has a derivative.
+"""Making sure that every unknown of a solver's result is that of a root with a derivative.
 
 The size of the residual proves nothing: it depends on the units of the equations, and for a fine
 grid it is small at any smooth function. The Newton step J⁻¹F estimates the error itself, in the
-units of the unknowns, so that is what is judged.
+units of the unknowns, so there is one test: the step must be negligible beside each unknown, and
+must leave J as it is.
+
+A solver measures its error against the whole vector, or against 1, and so may converge and fail
+that test in a small unknown. Its result is then corrected by the step. A step that is not small
+even by that measure shows that the solver has not converged.
 """
 
 import functools
@@ -10,24 +15,23 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.chain import EMPTY
 from tapelib.core.op import Array
 from tapelib.core.tensor import Tensor
 from tapelib.errors import ConversionError, InvalidValueError, NoRuleError, StateError
-from tapelib.transforms.implicit.equations import Equations, as_vector, is_float, precision_of
+from tapelib.transforms.implicit.equations import Equations, is_float, precision_of
 from tapelib.transforms.implicit.products import Products, UnsolvableError, singular
 from tapelib.transforms.implicit.solver import Solver
 
-# The relative error that passes. A fixed-point loop that stops at steps of 1e-6, and contracts by
-# 0.99, is 1e-4 from its root.
-_RELATIVE = 2e-4
-# Near zero, solvers stop at an absolute error, and this is the largest that can pass.
-_ABSOLUTE = 2e-5
-# A change of J by this share, within the error of the root, leaves no digit of a derivative.
+# What is negligible. A fixed-point loop that stops at steps of 1e-6, and contracts by 0.99, is 1e-4
+# from its root.
+_TOLERANCE = 2e-4
+# If J changes by this share within a step, the step is no estimate of the error.
 _SHARP = 0.1
-# An array with more entries than this is taken for a field, whose entries share one unit.
-_FIELD = 16
+# Below that share, each correction doubles the digits, and this many reach the rounding.
+_CORRECTIONS = 5
+# How many roundings an evaluation of the residual may pile up.
+_ROUNDINGS = 20
 # The relative step of the differences that measure the terms of the equations.
 _NUDGE = 1e-7
 
@@ -36,15 +40,20 @@ class Root:
     """A solver's result that has passed as much of the test as can be made without a derivative."""
 
     def __init__(self, equations: Equations, value: Tensor) -> None:
-        self.equations, self.z, self.value = equations, equations.z, value._peek()
+        self.equations, self.value = equations, value._peek()
         self.solver = Solver(self._products(self.z))
         self.random = np.random.default_rng(0)
-        self.is_root = self.is_regular = not self.z.size
+        self.is_corrected, self.is_regular = False, not self.z.size
         if not np.isfinite(self.value).all():
             raise _no_root("the residual there is NaN or infinite")
         if self.value.any():
             with np.errstate(all="ignore"):
                 self._check_value()
+        self.fingerprint = equations.fingerprint() if equations.tracked else None
+
+    @property
+    def z(self) -> Array:
+        return self.equations.z
 
     def require_derivative(self) -> None:
         with np.errstate(all="ignore"):
@@ -52,97 +61,64 @@ class Root:
 
     def _check_value(self) -> None:
         # No solver could do better than rounding allows, and that is known without a Jacobian.
-        if np.all(abs(self.value) <= 8 * np.finfo(float).eps * self._terms):
+        if np.all(abs(self.value) <= _ROUNDINGS * np.finfo(float).eps * self._terms):
             return
         try:
-            self._check_step()
+            self._correct()
         # These stand in the way of a derivative only, and are raised again if one is wanted.
-        except UnsolvableError:
-            self._check_size(np.minimum(self._allowance(), np.max(self._terms) / 100))
-        except (ConversionError, NoRuleError, ImportError):
-            self._check_size(self._allowance())
+        except (UnsolvableError, ConversionError, NoRuleError, ImportError):
+            self._check_size()
 
-    def _check_size(self, allowed: Array) -> None:
-        """The rough test that is left where there is no Newton step."""
+    def _check_size(self) -> None:
+        """Where there is no Newton step: could errors within the tolerance leave this residual?"""
+        # The moves of one sample can cancel in an equation.
+        moves = _TOLERANCE * np.maximum(abs(self.z), 1) * self._signed((4, self.z.size))
+        changes = np.max([abs(self._at(self.z + move) - self.value) for move in moves], axis=0)
+        allowed = _TOLERANCE * self._terms + np.nan_to_num(changes, nan=np.inf)
         if (excess := abs(self.value)[abs(self.value) > allowed]).size:
             raise _no_root(f"the residual there reaches {excess.max():.3g}")
 
-    def _allowance(self) -> Array:
-        """For each equation, a share of its terms and what an absolute error in `x` would cause."""
-        length = max(10 * _ABSOLUTE, 1e-8 * np.max(abs(self.z)))
-        # The moves of one sample can cancel in an equation.
-        moves = length * self.random.uniform(1, 2, (4, self.z.size))
-        slack = np.max([abs(self._at(self.z + move) - self.value) for move in moves], axis=0)
-        return self._terms / 100 + np.nan_to_num(slack, nan=np.inf)
+    def _correct(self) -> None:
+        # An unknown whose root is zero gets no relative accuracy, and stops at this.
+        floor = self.equations.eps * abs(self.z)
+        for count in range(_CORRECTIONS):
+            step = self.solver.solve(self.value, False)
+            error, size = abs(step), abs(self.z - step)
+            if np.any(wrong := ~(error <= _TOLERANCE * size + floor)):
+                noise = np.maximum(abs(self._noise()), abs(self._noise()))
+                wrong &= ~(error <= _ROUNDINGS * noise)
+            if np.any(far := wrong & ~(error <= _TOLERANCE * max(size.max(), 1))):
+                worst = np.argmax(np.where(far, error, 0))
+                raise _no_root(
+                    f"a Newton step would move unknown {worst} from {self.z[worst]:.6g} to "
+                    f"{self.z[worst] - step[worst]:.6g}"
+                )
+            # The step is also short next to a pole, or where x is large and F oscillates.
+            if not (bend := self._bend(step)) < _SHARP:
+                raise _no_root("the Jacobian changes sharply within one Newton step, as at a pole")
+            if not wrong.any() and bend < _TOLERANCE:
+                return
+            self.equations.move_to(self.z - step)
+            self.value, self.is_corrected = self._at(self.z), True
+            # The old J serves unless it has changed, or has failed to, as across a kink.
+            if count or bend >= _TOLERANCE:
+                self.solver = Solver(self._products(self.z))
 
     def _check_derivative(self) -> None:
         now = self._at(self.z)
         same = np.array_equal(now, self.value)
-        if not (same or np.all(abs(now - self.value) <= 100 * self._rounding)):
+        same = same or np.all(abs(now - self.value) <= _ROUNDINGS * self._rounding)
+        if not same or self.equations.fingerprint() != self.fingerprint:
             raise StateError(
-                "The residual of implicit_root no longer gives what it gave when the root was "
+                "The residual of implicit_root no longer computes what it did when the root was "
                 "found, so its derivative would be that of other equations. Pass it, as "
                 "parameters, whatever it uses that changes later."
             )
-        if not self.is_root:
-            self._check_step()
         if not self.is_regular:
             # At a double root the residual can round to zero while J is not quite zero.
             if not self._bend(self._noise() + 2 * self.equations.eps * self.z) < _SHARP:
                 raise singular("is singular within the accuracy of the root, as at a double root")
             self.is_regular = True
-
-    def _check_step(self) -> None:
-        step = self.solver.solve(self.value, False)
-        error, size = abs(step), abs(self.z - step)
-        doubtful = ~(error <= _RELATIVE * size)
-        if doubtful.any():
-            doubtful &= ~(error <= 20 * np.maximum(abs(self._noise()), abs(self._noise())))
-        if doubtful.any() and not self._is_near_zero(doubtful, step):
-            worst = np.argmax(np.where(doubtful, error, 0))
-            raise _no_root(
-                f"a Newton step would move unknown {worst} from {self.z[worst]:.6g} to "
-                f"{self.z[worst] - step[worst]:.6g}"
-            )
-        # The step is also short next to a pole, or where x is large and F oscillates.
-        if step.any() and not self._bend(step) < _SHARP:
-            raise _no_root("the Jacobian changes sharply within one Newton step, as at a pole")
-        self.is_root = True
-
-    def _is_near_zero(self, doubtful: Array, step: Array) -> bool:
-        """Whether these unknowns are zero but for a solver's absolute error, or else just small.
-
-        Their own size cannot tell. They pass if there is a larger scale against which they are
-        zero, and if the error makes no difference to the Jacobian.
-        """
-        error, size = abs(step), abs(self.z - step)
-        if not self._bend(np.where(doubtful, step, 0)) < 10 * _RELATIVE:
-            return False
-        evident = ~doubtful & (error > 1000 * self.equations.eps * size)
-        doubtful = doubtful & (error > _RELATIVE * self._field_scale(size))
-        if not doubtful.any() or self._is_lost_among_others(np.where(doubtful, step, 0)):
-            return True
-        if np.any(doubtful & ~(error <= max(_ABSOLUTE, 1e-8 * size.max()))):
-            return False
-        # An error as large as the root looks like a mistake in small units. It is none if the
-        # solver left as much in the larger unknowns, or if the equations themselves have a scale
-        # of about one, by bending over that distance.
-        doubtful &= (size < 200 * error) & (error < 100 * size)
-        doubtful &= error > 10 * np.max(error, initial=0, where=evident)
-        return not (doubtful.any() and self._bend(doubtful / 4) < 10 * _RELATIVE)
-
-    def _is_lost_among_others(self, errors: Array) -> bool:
-        """Whether in every equation these errors are tiny beside the terms of the unknowns."""
-        # With their own signs, smooth errors would cancel in a difference operator.
-        moved = self._at(self.z + errors * self.random.choice([-1, 1], self.z.size))
-        terms = self._response([1.0] + [0.0] * len(self.equations.values))
-        return bool(np.all(abs(moved - self.value) <= _RELATIVE / 10 * terms))
-
-    def _field_scale(self, sizes: Array) -> Array:
-        """For each unknown the largest size in its field, or its own if it is not in one."""
-        counts = [as_vector([leaf]).size for leaf in nest.leaves(self.equations.x)]
-        parts = np.split(sizes, np.cumsum(counts)[:-1])
-        return np.concatenate([np.full_like(p, p.max()) if p.size > _FIELD else p for p in parts])
 
     def _bend(self, step: Array) -> float:
         """By what share J changes over this step: the spectral radius of J⁻¹ΔJ, which has no unit.
@@ -153,18 +129,18 @@ class Root:
         first = self._bend_between(step, 2 * step)
         return (
             first
-            if first < _RELATIVE
+            if first < _TOLERANCE
             else float(np.fmin(first, self._bend_between(-step, -2 * step)))
         )
 
     def _bend_between(self, near: Array, far: Array) -> float:
         transposed = self.solver.products.has_reverse
         one, other = (self._products(self.z + step) for step in (near, far))
-        vector, growth = self.random.normal(size=self.z.size), 0.0
+        vector, growth = self._signed(self.z.size), 0.0
         for _ in range(3):
             change = one.times(vector, transposed) - other.times(vector, transposed)
             image = self.solver.solve(change, transposed)
-            if np.all(abs(image) <= _RELATIVE / 2 * self._field_scale(abs(vector))):
+            if np.all(abs(image) <= _TOLERANCE / 2 * abs(vector)):
                 return 0.0
             growth = np.max(abs(image)) / np.max(abs(vector))
             vector = image / np.max(abs(image))
@@ -172,8 +148,11 @@ class Root:
 
     def _noise(self) -> Array:
         """A sample of how far the root moves if each equation is off by a rounding error."""
-        shares = self.random.uniform(0.5, 1, self.z.size) * self.random.choice([-1, 1], self.z.size)
-        return self.solver.solve(shares * self._rounding, False)
+        return self.solver.solve(self._signed(self.z.size) * self._rounding, False)
+
+    def _signed(self, shape: Any) -> Array:
+        """Random numbers of about one in size."""
+        return self.random.uniform(0.5, 1, shape) * self.random.choice([-1, 1], shape)
 
     @functools.cached_property
     def _terms(self) -> Array:

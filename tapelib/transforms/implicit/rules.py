@@ -46,7 +46,8 @@ def implicit_root(residual: Callable[..., Any], solve: Callable[..., Any]) -> Ca
     once per example) and is not recorded. `residual(x, *params)` must be differentiable, and return
     as many numbers as `x` has. Both `x` and the parameters may be nests.
 
-    A result that is no root is a ValueError, and so is asking for a derivative where the Jacobian
+    Small unknowns that the solver's tolerance left inaccurate are corrected by Newton's method. A
+    result that is no root is a ValueError, and so is asking for a derivative where the Jacobian
     of the residual by `x` is singular. Large systems need the extra `scipy`.
 
     >>> def newton(p):
@@ -79,6 +80,9 @@ def implicit_root(residual: Callable[..., Any], solve: Callable[..., Any]) -> Ca
         equations = Equations(residual, x, params)
         value = _Sealed("The `residual` of implicit_root").call(equations.at_root)
         root = EMPTY.run(Root, equations, value)
+        if root.is_corrected:
+            pairs = zip(nest.leaves(equations.x), nest.leaves(x), strict=True)
+            x = nest.rebuild(x, [_as_kind_of(old, new) for new, old in pairs])
         if holds_no_tensor(params):
             return x
         rules = functools.partial(_backward, root), functools.partial(_forward, root)
@@ -89,6 +93,10 @@ def implicit_root(residual: Callable[..., Any], solve: Callable[..., Any]) -> Ca
         return nest.rebuild(x, op.record(outputs, inputs) if inputs else outputs)
 
     return root_of
+
+
+def _as_kind_of(old: Any, new: Any) -> Any:
+    return np.array(new) if isinstance(old, np.ndarray) else type(old)(new)
 
 
 class _Sealed(StandIn):
@@ -201,6 +209,7 @@ class _Inverse(Op):
 
     def common(self, g: Array, saved: Saved) -> Callable[[int], Array]:
         out, root, transposed, _, *point = saved
+        root.require_derivative()
         share = apply(self, g, *point, root, not transposed)
         left, right = (out, share) if transposed else (share, out)
 
