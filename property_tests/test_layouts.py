@@ -57,7 +57,6 @@ def others_for(case, number, order):
 
 NAMES = [name for name in TABLE if name.startswith("numpy.")]
 NAMES.remove("numpy.linalg.svd")
-NAMES.remove("numpy.polyval")
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -84,7 +84,7 @@ def add_checks(op: Op, values: Values) -> None:
         _check_power(*numbers)
     elif op.name in ("left_shift", "right_shift"):
         _complain(numbers[1] < 0, ValueError, "negative shift count")
-    if op.name in _ON_FLOATS and kinds == {"i"}:
+    if op.name == "left_shift" or (op.name in _ON_FLOATS and kinds == {"i"}):
         counts = op.name in ("add", "subtract")
         if not (counts and any(type(x) is int and abs(x) < _SMALL_STEP for x in values)):
             _refuse_overflow(op, numbers)

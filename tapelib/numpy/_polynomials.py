@@ -40,6 +40,7 @@ def _coefficients(p: Any) -> Array:
 @composite(
     np.polyval,
     samples=lambda draw: [call(draw(3), draw(2, 2)), call(draw(3, 2), draw()), call([], draw(2))],
+    asks_layout=True,
 )
 def polyval(p: Any, x: Any) -> Array:
     x = _operand(x)
