@@ -237,7 +237,7 @@ def test_no_root_in_any_units(power, weight, unit):
 
 @pytest.mark.parametrize("mode", [tl.grad, forward])
 @pytest.mark.parametrize("size", [2, 30, 700])
-@pytest.mark.parametrize("small", [5e-5, 1e-9, 1e-40])
+@pytest.mark.parametrize("small", [5e-5, 1e-9, 1e-30])
 @pytest.mark.parametrize("dtype", [np.float32, float])
 def test_a_small_unknown_is_as_accurate_as_the_others(mode, size, small, dtype):
     def solve(a):

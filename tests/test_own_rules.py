@@ -155,6 +155,7 @@ NONLINEAR = {
     "gate": lambda g: np.where(g > 0, g, 0),
     "threshold": lambda g: np.where(abs(g) < 0.01, 0, g),
     "largest only": lambda g: g * (np.arange(2) == np.argmax(abs(g))),
+    "binned": lambda g: g * np.digitize(g, [0.0]),
     "sign": np.sign,
     "round": np.round,
     "offset": lambda g: g + 1e-3,
@@ -271,6 +272,12 @@ def half_outside(x):
     return np.sin(x), lambda g: g * (cosine + np.cos(x)) / 2
 
 
+@tl.custom_gradient
+def sine_by_items(x):
+    slope = np.array([math.cos(item) for item in x.tolist()])
+    return np.sin(x), lambda g: g * slope
+
+
 def sine_with_a_workspace():
     workspace = np.zeros(2)
 
@@ -301,7 +308,7 @@ second_derivatives = pytest.mark.parametrize(
 class TestSlopesFromOutside:
     @second_derivatives
     @pytest.mark.parametrize(
-        "f", [sine_outside, half_outside, sine_with_a_workspace(), recorded_sine]
+        "f", [sine_outside, half_outside, sine_by_items, sine_with_a_workspace(), recorded_sine]
     )
     def test_the_first_derivative_is_right_and_the_second_refused(self, f, twice):
         assert_close(reverse(f)(X), np.cos(X))

@@ -19,6 +19,7 @@ from tapelib.core.chain import TRACES, check_confinement, current, notice
 from tapelib.core.elsewhere import call_anyway
 from tapelib.core.foreign import ForeignOperand, has_own_hook, is_foreign, offer_ufunc, operate
 from tapelib.core.keys import Key, Shape
+from tapelib.core.looks import ONLOOKERS, note_look
 from tapelib.core.methods import ArrayMethods
 from tapelib.core.opaque import HiddenValueError, Opaque, is_hidden, is_python_number, revealed
 from tapelib.core.overrides import (
@@ -78,6 +79,8 @@ class Tensor(ArrayMethods):
     def _peek(self, use: str = "read the elements of") -> Any:
         """The present value, for a use that has no derivative."""
         value = self._read()._value
+        if ONLOOKERS:
+            note_look([self._key])
         return value.reveal(use) if isinstance(value, Opaque) else value
 
     @property

@@ -19,6 +19,7 @@ class Remade:
     """Pickles by name if it has taken its function's name in a module, or else by `_recipe`."""
 
     _recipe: Recipe
+    __qualname__: str
 
     def __reduce__(self) -> Any:
         if _bearer_of_name(self) is not self:

@@ -106,8 +106,8 @@ class Root:
 
     def _check_derivative(self) -> None:
         now = self._at(self.z)
-        same = np.array_equal(now, self.value)
-        same = same or np.all(abs(now - self.value) <= _ROUNDINGS * self._rounding)
+        change = abs(now - self.value)
+        same = not change.any() or np.all(change <= _ROUNDINGS * self._rounding)
         if not same or self.equations.fingerprint() != self.fingerprint:
             raise StateError(
                 "The residual of implicit_root no longer computes what it did when the root was "
