@@ -1,14 +1,17 @@
 """Code that runs again must be the same computation, and have its effects once."""
 
 import itertools
+import queue
 import random
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import tapelib as tl
+from tapelib import numpy as drop_in
 from tapelib.errors import StateError
 from tapelib.transforms import columns
 from tests.numerical import assert_close
@@ -49,6 +52,11 @@ def seeded_globally():
     return lambda: np.random.rand(3)  # noqa: NPY002
 
 
+def seeded_in_the_drop_in():
+    drop_in.random.seed(0)
+    return lambda: drop_in.random.rand(3)
+
+
 def from_the_standard_library():
     generator = random.Random(0)
     return lambda: np.array([generator.random() for _ in range(3)])
@@ -84,6 +92,7 @@ def doubling(state):
 
 SOURCES = [
     seeded_globally,
+    seeded_in_the_drop_in,
     from_the_standard_library,
     in_an_attribute,
     counting,
@@ -213,6 +222,36 @@ def test_a_layer_that_makes_its_weights_on_first_use(rerun):
     weight = layer.weight
     assert_close(tape.gradient(y, weight), ROWS[1])
     assert layer.weight is weight
+
+
+def test_an_attribute_that_each_call_sets_keeps_its_last_value():
+    layer = types.SimpleNamespace()
+
+    @tl.recompute_grad
+    def double(x):
+        layer.last = x.numpy()
+        return 2 * x
+
+    assert tl.grad(lambda x: double(double(x)))(1.0) == 4
+    assert layer.last == 2
+
+
+@pytest.mark.parametrize("meanwhile", [1.0, 2.0])
+def test_what_another_thread_sets_during_a_rerun_stays(meanwhile):
+    settings, requests = types.SimpleNamespace(rate=1.0), queue.Queue()
+
+    @tl.recompute_grad
+    def block(x):
+        y = settings.rate * x
+        if not requests.empty():
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(requests.get()).result()
+        return y
+
+    pullback = tl.vjp(block, 0.0)[1]
+    settings.rate = meanwhile
+    requests.put(lambda: setattr(settings, "rate", 3.0))
+    assert (pullback(1.0), settings.rate) == ((1,), 3)
 
 
 def test_unrelated_outputs_and_inputs_stay_unconnected():

@@ -34,21 +34,24 @@ class Unrepeated(StateError):
 
 
 class Past:
-    def __init__(self, places: list[Place]) -> None:
+    def __init__(self, places: list[Place], stored: Collection[str] | None = None) -> None:
         self.places = places
+        # The names that the code binds. If another changes while it runs, some other thread did it.
+        self.stored = stored
         # For a rule. A rerun may assign between its reads, and has a history of its own.
         self.variables: dict[Variable, Any] = {}
 
     @classmethod
     def for_rerun(cls, *roots: Any) -> "Past":
         """Take it before the first run."""
-        return cls(Reach(roots, _FOR_RERUN).places)
+        reach = Reach(roots, _FOR_RERUN)
+        return cls(reach.places, reach.stored)
 
     @classmethod
     def for_rule(cls, *roots: Any) -> "Past":
         """Take it once the rule's function has run. A name that is bound only later is left so."""
         reach = Reach(roots, FOR_RULE)
-        past = cls([place for place in reach.places if place.value is not UNBOUND])
+        past = cls([place for place in reach.places if place.value is not UNBOUND], reach.stored)
         # One that the rule may assign to itself is its own state.
         assigns = not reach.attributes.isdisjoint({"assign", "assign_add", "assign_sub"})
         past.variables = {w: _value_of(w) for w in reach.variables if w.trainable or not assigns}
@@ -57,14 +60,16 @@ class Past:
     @classmethod
     def rehearsal(cls, *roots: Any) -> contextlib.AbstractContextManager[None]:
         """A block for calls that the user did not ask for. What they change is undone."""
-        return cls(Reach(roots, _FOR_REHEARSAL).places)._revisited()
+        reach = Reach(roots, _FOR_REHEARSAL)
+        return cls(reach.places, reach.stored)._revisited()
 
     def changed(self) -> list[Place]:
         return [place for place in self.places if not place.is_unchanged()]
 
     def now(self) -> "Past":
         """The same places as they are at present."""
-        return Past([p if p.is_unchanged() else _read_again(copy.copy(p)) for p in self.places])
+        places = [p if p.is_unchanged() else _read_again(copy.copy(p)) for p in self.places]
+        return Past(places, self.stored)
 
     def only(self, other: "Past") -> "Past":
         """Those of its places that the other one has too."""
@@ -118,23 +123,23 @@ class Past:
     def _revisited(self) -> Iterator[None]:
         """A block that finds the places as they were, and whose own changes to them are undone."""
         changed = self.changed()
-        with _restored(changed):
+        with self._restored(changed):
             try:
                 yield
             finally:
-                Past([place for place in self.places if place not in changed]).put_back()
+                Past(list(set(filter(self._may_write, self.places)).difference(changed))).put_back()
 
     def run_rule(self, rule: Callable[[], Result]) -> Result:
         """The result of `rule` in the past. Its effects, such as a running total, are real."""
         if not (self.places or self.variables):
             return rule()
         changed = self.changed()
-        with _restored(changed):
+        with self._restored(changed):
             earlier = [_Earlier(self.variables)] if self.variables else []
             result = current().extended(earlier).run(rule)
-            written = self.changed()
+            written = list(filter(self._may_write, self.changed()))
             if is_misplaced := not set(written).isdisjoint(changed):
-                self.put_back()
+                Past(written).put_back()
         if is_misplaced:
             # It wrote to something that has moved on, so its effects need a run of their own.
             with contextlib.suppress(Exception):
@@ -143,6 +148,19 @@ class Past:
         for place in set(written).difference(changed):
             _read_again(place)
         return result
+
+    def _may_write(self, place: Place) -> bool:
+        return self.stored is None or type(place) not in (Cell, Entry) or place.name in self.stored
+
+    def _restored(self, places: list[Place]) -> contextlib.ExitStack:
+        def undo(place: Place, bring_present: Callable[[], None]) -> None:
+            if self._may_write(place) or place.is_unchanged():
+                bring_present()
+
+        with contextlib.ExitStack() as undoing:
+            for place in places:
+                undoing.callback(undo, place, place.restore())
+            return undoing.pop_all()
 
 
 class _Earlier(Handler):
@@ -164,10 +182,3 @@ def _value_of(variable: Variable) -> Any:
 def _read_again(place: Place) -> Place:
     place.value = place.read()
     return place
-
-
-def _restored(places: list[Place]) -> contextlib.ExitStack:
-    with contextlib.ExitStack() as undoing:
-        for place in places:
-            undoing.callback(place.restore())
-        return undoing.pop_all()

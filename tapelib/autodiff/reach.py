@@ -37,6 +37,8 @@ _latest: WeakValues[Any, Place] = WeakValues()
 class _Names(NamedTuple):
     variables: frozenset[str]
     attributes: frozenset[str]
+    # Those of both kinds that it binds.
+    stored: frozenset[str]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -44,19 +46,24 @@ def _names_in(code: types.CodeType, with_logs: bool) -> _Names:
     """The names that code uses. A log is a list that it only appends to."""
     variables: set[str] = set()
     attributes: set[str] = set()
+    stored: set[str] = set()
     instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     for this, following in itertools.pairwise(instructions):
         if following.opcode in dis.hasname and following.argval == "append" and not with_logs:
             continue
+        if this.opname.startswith(("STORE_", "DELETE_")) and "FAST" not in this.opname:
+            stored.add(this.argval)
         if this.opname.endswith(("_GLOBAL", "DEREF")):
             variables.add(this.argval)
         elif this.opcode in _NAMING and type(this.argval) is str:
             attributes.add(this.argval)
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            variables |= _names_in(inner, with_logs).variables
-            attributes |= _names_in(inner, with_logs).attributes
-    return _Names(frozenset(variables), frozenset(attributes))
+            found = _names_in(inner, with_logs)
+            variables |= found.variables
+            attributes |= found.attributes
+            stored |= found.stored
+    return _Names(frozenset(variables), frozenset(attributes), frozenset(stored))
 
 
 class Scope(NamedTuple):
@@ -81,6 +88,7 @@ class Reach:
         self.places: list[Place] = []
         self.variables: list[Variable] = []
         self.attributes = set(_CALLED_UNNAMED)
+        self.stored: set[str] = set()
         self._scope, self._own_package = scope, ""
         self._seen: dict[Any, Any] = {}
         self._pending = collections.deque(roots)
@@ -100,7 +108,7 @@ class Reach:
                     self._follow_attributes(owner, names)
 
     def _is_foreign(self, module: Any) -> bool:
-        package = str(module).partition(".")[0]
+        package = _package_of(module)
         if package in _LIBRARIES:
             return True
         self._own_package = self._own_package or package
@@ -132,9 +140,10 @@ class Reach:
             self._pending += items
 
     def _visit(self, item: Any) -> None:
-        package = str(type(item).__module__).partition(".")[0]
         if isinstance(item, types.FunctionType):
             self._follow_function(item)
+        elif isinstance(item, (type, types.ModuleType)):
+            self._owners.append((item, set()))
         elif isinstance(item, Variable):
             self.variables.append(item)
         elif type(item) is Tensor:
@@ -156,9 +165,11 @@ class Reach:
         elif _is_generator(item):
             if self._scope.own_state:
                 self._note(places.Draws, item)
-        elif isinstance(item, (type, types.ModuleType)):
-            self._owners.append((item, set()))
-        elif package == "pandas" and hasattr(item, "to_numpy") and hasattr(item, "iloc"):
+        else:
+            self._follow_instance(item, _package_of(type(item).__module__))
+
+    def _follow_instance(self, item: Any, package: str) -> None:
+        if package == "pandas" and hasattr(item, "to_numpy") and hasattr(item, "iloc"):
             if item.size * 8 <= self._scope.most_bytes:
                 self._note(places.Frame, item)
         elif package == "scipy" and ".sparse." in type(item).__module__:
@@ -177,33 +188,36 @@ class Reach:
             self._note(places.Elements, array)
 
     def _follow_function(self, function: types.FunctionType) -> None:
-        private = [] if self._scope.own_state else _private_arrays(function)
-        self._seen.update((id(array), array) for array in private)
+        if function.__closure__ and not self._scope.own_state:
+            self._seen.update((id(array), array) for array in _private_arrays(function))
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         if self._is_foreign(function.__globals__.get("__name__")):
             # Its own state is its own business, but it may hold a function of the user's.
             self._pending += filter(callable, [places.Cell(cell).value for _, cell in cells])
             return
-        variables, attributes = _names_in(function.__code__, self._scope.logs)
+        variables, attributes, stored = _names_in(function.__code__, self._scope.logs)
         self.attributes |= attributes
+        self.stored |= stored | attributes if "setattr" in variables else stored
         self._pending += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
         for name, cell in cells:
             if name in variables:
-                self._follow(places.Cell, cell)
+                self._follow(places.Cell, cell, name)
         for name in variables.difference(function.__code__.co_freevars):
-            if name in function.__globals__:
+            if name in function.__globals__ or name in stored:
                 self._follow(places.Entry, function.__globals__, name)
 
     def _follow_attributes(self, owner: Any, names: set[str]) -> None:
         if isinstance(owner, types.ModuleType) and self._is_foreign(owner.__name__):
             # np.random.normal and random.random are methods of a hidden generator.
-            if "random" in names or owner.__name__.endswith("random"):
-                found = [vars(owner).get(name) for name in names]
-                self._pending += [x for x in found if _leads_to_generator(x)]
+            if owner.__name__.endswith("random"):
+                found = [getattr(getattr(owner, name, None), "__self__", None) for name in names]
+                self._pending += filter(_is_generator, found)
+            elif "random" in names and owner.__name__.endswith("numpy"):
+                self._pending.append(owner.random)
             return
-        if not isinstance(owner, type) and type(stored := getattr(owner, "__dict__", None)) is dict:
-            for name in names.intersection(stored):
-                self._follow(places.Entry, stored, name)
+        if not isinstance(owner, type) and type(own := getattr(owner, "__dict__", None)) is dict:
+            for name in names.intersection(own) | (names & self.stored):
+                self._follow(places.Entry, own, name)
         for kind in (owner if isinstance(owner, type) else type(owner)).__mro__:
             for name in () if self._is_foreign(kind.__module__) else names.intersection(vars(kind)):
                 member = vars(kind)[name]
@@ -239,6 +253,10 @@ def _private_arrays(function: Any) -> list[Any]:
     return [function.__closure__[number].cell_contents for number in numbers]
 
 
+def _package_of(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
 @functools.cache
 def _is_installed(package: str) -> bool:
     return "-packages" in str(getattr(sys.modules.get(package), "__path__", ""))
@@ -250,7 +268,3 @@ def _is_generator(item: Any) -> bool:
         "numpy.random" in sys.modules
         and isinstance(item, (np.random.Generator, np.random.RandomState))
     )
-
-
-def _leads_to_generator(item: Any) -> bool:
-    return isinstance(item, types.ModuleType) or _is_generator(getattr(item, "__self__", None))
