@@ -25,7 +25,7 @@ from tapelib.core.tensor import Tensor
 from tapelib.core.wrappers import wraps
 from tapelib.errors import ConversionError, InvalidValueError, NoRuleError
 from tapelib.nest import Nest
-from tapelib.numpy._labelled import rebuilt
+from tapelib.numpy._relabelling import rebuilt
 
 
 def primitive(

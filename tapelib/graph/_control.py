@@ -33,7 +33,7 @@ from tapelib.graph._traced import Traced, is_weak, order_of
 from tapelib.graph._tracer import Tracer
 from tapelib.graph.ir import Body, type_of
 from tapelib.nest import Nest
-from tapelib.numpy._labelled import refuse_other_labels
+from tapelib.numpy._relabelling import refuse_other_labels
 from tapelib.ops import shapes
 from tapelib.ops.casting import astype
 

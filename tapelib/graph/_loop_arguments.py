@@ -23,7 +23,8 @@ from tapelib.core.operands import (
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.nest import Nest
-from tapelib.numpy._labelled import dressed, refuse_other_labels
+from tapelib.numpy._labelled import dressed
+from tapelib.numpy._relabelling import refuse_other_labels
 from tapelib.ops import shapes
 
 

@@ -13,7 +13,7 @@ from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError
 from tapelib.graph._traced import is_weak, order_of
-from tapelib.numpy._labelled import traits_of
+from tapelib.numpy._relabelling import traits_of
 
 
 def is_traced(leaf: Any) -> bool:

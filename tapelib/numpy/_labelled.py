@@ -6,7 +6,7 @@ nothing for it, and transforms pass through it as through any nest.
 
 import functools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,7 @@ from tapelib.core.operands import SCALARS, as_array, as_operand, as_tensor, is_o
 from tapelib.core.overrides import OPERATIONS, NotAnOperand
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError, NoRuleError
-from tapelib.nest import Nest
-from tapelib.numpy._labels import Coordinates, Labels, gathered
+from tapelib.numpy._labels import Labels, gathered
 from tapelib.numpy._skipping import REDUCTIONS, RUNNING
 
 # The methods that only move elements.
@@ -158,8 +157,8 @@ class Labelled(nest.Wrapper, NDArrayOperatorsMixin):
         return _ufunc(ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function in _BY_METHOD and args and isinstance(_labelled(args[0]), Labelled):
-            return function.__wrapped__(_labelled(args[0]), *args[1:], **kwargs)
+        if function in _BY_METHOD and args and isinstance(labelled(args[0]), Labelled):
+            return function.__wrapped__(labelled(args[0]), *args[1:], **kwargs)
         args, kwargs = nest.unwrapped((args, kwargs))
         return OPERATIONS["array_function"](function, args, kwargs)
 
@@ -187,7 +186,7 @@ class Labelled(nest.Wrapper, NDArrayOperatorsMixin):
 
     def _matched(self, other: Any) -> Any:
         """The values of `other` in the order of this object's labels."""
-        other = _labelled(other)
+        other = labelled(other)
         if not isinstance(other, Labelled):
             return as_operand(other)
         if other.ndim != self.ndim:
@@ -240,7 +239,7 @@ class _Indexer:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """The new elements are numbered after the old ones, and pandas puts those numbers."""
-        owner, new, value = self._owner, as_array(value), _labelled(value)
+        owner, new, value = self._owner, as_array(value), labelled(value)
         first = owner._values.size
         positions = owner._traits.positions.astype(float)
         self._of(positions)[_plain(key)] = (
@@ -261,7 +260,7 @@ def _plain(keys: Any) -> Any:
     return nest.map_leaves(plain, keys)
 
 
-def _labelled(value: Any) -> Any:
+def labelled(value: Any) -> Any:
     if not is_pandas(value):
         return value
     dtypes = [value.dtype] if value.ndim == 1 else value.dtypes
@@ -322,7 +321,7 @@ def _matmul(x: Any, y: Any) -> Any:
 
 
 def _ufunc(ufunc: np.ufunc, method: str, inputs: Any, kwargs: dict[str, Any]) -> Any:
-    operands = list(map(_labelled, inputs))
+    operands = list(map(labelled, inputs))
     if any(is_foreign(x) and not isinstance(x, Labelled) for x in operands):
         return NotImplemented
     outs = kwargs.get("out", ())
@@ -345,11 +344,6 @@ def _ufunc(ufunc: np.ufunc, method: str, inputs: Any, kwargs: dict[str, Any]) ->
     return tuple(_result(y, like) for y in result) if ufunc.nout > 1 else _result(result, like)
 
 
-def traits_of(leaf: Any) -> Any:
-    """What an argument holds besides its numbers, for the signature of a trace."""
-    return Labels(leaf) if is_pandas(leaf) else Coordinates(leaf) if is_xarray(leaf) else None
-
-
 def dressed(
     original: Any, tensor: Any, without_axis: int | None = None, rows: slice | None = None
 ) -> Any:
@@ -361,7 +355,7 @@ def dressed(
         if without_axis is not None:
             like = like.isel({like.dims[without_axis]: 0}, drop=True)
         return like.copy(data=tensor)
-    if not isinstance(original := _labelled(original), Labelled):
+    if not isinstance(original := labelled(original), Labelled):
         raise refusal(original)
     if without_axis is None and rows is None:
         return original._around(tensor)
@@ -369,27 +363,6 @@ def dressed(
     if without_axis is None:
         return Labelled(tensor, Labels(like.iloc[rows]))
     return Labelled(tensor, Labels(like.sum(axis=without_axis % 2))) if like.ndim > 1 else tensor
-
-
-def refuse_other_labels(first: Any, second: Any, name: str) -> None:
-    """For two values of which one takes the place of the other, by position."""
-    if is_xarray(first) and is_xarray(second):
-        axes = [(x.dims, [list(index) for index in x.indexes.values()]) for x in (first, second)]
-    elif all(isinstance(x, Labelled) or is_pandas(x) for x in (first, second)):
-        axes = [((), list(map(list, x.axes))) for x in (first, second)]
-    else:
-        return
-    if axes[0] != axes[1]:
-        raise InvalidValueError(
-            f"{name} changes its labels or their order, but is kept as an array. Reindex or "
-            "transpose it to have the same ones each time."
-        )
-
-
-def rebuilt(template: Nest, tensors: Iterable[Any]) -> Nest:
-    """`nest.rebuild`, in which the template's pandas and xarray objects keep their labels."""
-    remaining = iter(tensors)
-    return nest.map_leaves(lambda leaf: dressed(leaf, next(remaining)), template)
 
 
 OPERATIONS["labelled_ufunc"] = _ufunc

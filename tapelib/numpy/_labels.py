@@ -47,13 +47,13 @@ class Coordinates:
     """The same for an xarray object, as far as a trace needs it."""
 
     def __init__(self, original: Any) -> None:
-        self._blank = original.copy(data=np.broadcast_to(False, original.shape))
+        self.blank = original.copy(data=np.broadcast_to(False, original.shape))
 
     def __hash__(self) -> int:
-        return hash(self._blank.dims)
+        return hash(self.blank.dims)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Coordinates) and self._blank.identical(other._blank)
+        return isinstance(other, Coordinates) and self.blank.identical(other.blank)
 
 
 def gathered(array: Array, positions: Any) -> Array:

@@ -26,7 +26,7 @@ from tapelib.core.snapshots import compact_copy
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.nest import Nest
-from tapelib.numpy._labelled import rebuilt
+from tapelib.numpy._relabelling import rebuilt
 from tapelib.ops import shapes
 
 ArgNums = int | Sequence[int]
