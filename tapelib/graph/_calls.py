@@ -46,6 +46,10 @@ _SHAPE_DEPENDS_ON_DATA = frozenset(
 class Hole:
     """The place of an array in a nest of arguments or results. All holes are equal."""
 
+    def __init__(self, labels: Any = None) -> None:
+        # Those of a pandas or xarray argument, for which the graph was made.
+        self.labels = labels
+
     def __eq__(self, other: object) -> bool:
         return type(other) is Hole
 

@@ -33,7 +33,7 @@ from tapelib.graph._traced import Traced, is_weak, order_of
 from tapelib.graph._tracer import Tracer
 from tapelib.graph.ir import Body, type_of
 from tapelib.nest import Nest
-from tapelib.numpy._relabelling import refuse_other_labels
+from tapelib.numpy._relabelling import refuse_other_labels, with_labelled_rows
 from tapelib.ops import shapes
 from tapelib.ops.casting import astype
 
@@ -294,6 +294,7 @@ def scan(
     >>> tl.scan(lambda total, x: (total + x, total), 0.0, [1.0, 2.0, 3.0])
     (np.float64(6.0), array([0., 1., 3.]))
     """
+    step = with_labelled_rows(step, xs)
     if current().tracer is None:
         return _eager_control.scan(step, init, xs, length, checkpoints)
     slots = None if checkpoints is None else count(checkpoints, "checkpoints", 1)

@@ -48,7 +48,9 @@ class Writer:
         # All variables as they were at one moment, though another thread may be training them.
         with Variable._updating:
             captured = [self._variable(x) for x in interface.captured if isinstance(x, Variable)]
-        arguments, results = self._value(interface.arguments, 0), self._value(interface.results, 0)
+        # A file holds no labels, so there a Series is its array.
+        arguments = self._value(nest.unwrapped(interface.arguments), 0)
+        results = self._value(nest.unwrapped(interface.results), 0)
         return {
             "types": [[_dtype_name(dtype), shape] for shape, dtype in self._types],
             "arrays": self._layouts,

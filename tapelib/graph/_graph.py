@@ -31,6 +31,7 @@ from tapelib.graph._surroundings import Guards
 from tapelib.graph._whole import Call, can_stay_whole
 from tapelib.graph.ir import Body, Node, type_of
 from tapelib.nest import Nest
+from tapelib.numpy._relabelling import traits_of
 from tapelib.ops.inference import ArrayType
 from tapelib.transforms.calling import export
 
@@ -130,6 +131,11 @@ class Graph:
                         f"This graph was traced for {name} = {wanted!r}, not {leaf!r}."
                     )
                 continue
+            if wanted.labels is not None and traits_of(leaf) not in (None, wanted.labels):
+                raise InvalidValueError(
+                    f"This graph was traced for other labels than those of {name}. Call the "
+                    "function itself, which traces again."
+                )
             like, array = next(types), as_array(leaf)
             if type(leaf) in (*PYTHON_SCALARS, list) and not isinstance(array, Tensor):
                 with contextlib.suppress(TypeError):

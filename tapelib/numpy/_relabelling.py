@@ -1,6 +1,6 @@
 """Keeping the labels of pandas and xarray objects that enter or leave a transform or a loop."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,8 @@ def opened(leaf: Any) -> Any:
 
 def traits_of(leaf: Any) -> Any:
     """What an argument holds besides its numbers, for the signature of a trace."""
+    if isinstance(leaf, Labelled):
+        return leaf._traits
     return Labels(leaf) if is_pandas(leaf) else Coordinates(leaf) if is_xarray(leaf) else None
 
 
@@ -57,6 +59,19 @@ def refuse_other_labels(first: Any, second: Any, name: str) -> None:
             f"{name} changes its labels or their order, but is kept as an array. Reindex or "
             "transpose it to have the same ones each time."
         )
+
+
+def with_labelled_rows(step: Callable[[Any, Any], Any], xs: Nest) -> Callable[[Any, Any], Any]:
+    """The step of a scan, which gets the rows of a frame or a DataArray with their labels."""
+    originals = nest.wrapped_leaves(xs)
+    if not any(is_foreign(x) and getattr(x, "ndim", 0) > 1 for x in originals):
+        return step
+
+    def labelled_step(state: Any, row: Any) -> Any:
+        pairs = zip(originals, nest.leaves(row), strict=True)
+        return step(state, nest.rebuild(row, [dressed(*pair, without_axis=0) for pair in pairs]))
+
+    return labelled_step
 
 
 def rebuilt(template: Nest, tensors: Iterable[Any]) -> Nest:
