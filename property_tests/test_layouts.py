@@ -56,7 +56,6 @@ def others_for(case, number, order):
 
 
 NAMES = [name for name in TABLE if name.startswith("numpy.")]
-NAMES.remove("numpy.linalg.svd")
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -205,7 +205,6 @@ def test_a_kink_does_not_hide_a_fault():
         (lambda x: np.where(x > 0, x, 0).sum(), np.zeros(500), "kink"),
         (lambda x: x * abs(x), 0.0, "second derivative.*kink"),
         (np.median, np.ones(3), "kink"),
-        (lambda x: np.linalg.norm(x) ** 2, np.zeros(1), "second derivative.*kink"),
         (np.sqrt, 0.0, "edge"),
         (np.log, -1.0, "output is nan"),
         (np.floor, 1.0, "ill-conditioned"),

@@ -152,14 +152,15 @@ def test_symmetric_functions_of_tied_values(name, a):
 
 
 @pytest.mark.parametrize("name", SPECTRA)
-def test_curvature_at_a_tie_is_nan_rather_than_incomplete(name):
-    assert np.isnan(curvatures(lambda x: np.sum(SPECTRA[name](x) ** 3).real, np.eye(2))).all()
+def test_curvature_at_a_tie(name):
+    def f(x):
+        return np.sum(SPECTRA[name](x) ** 3).real
 
     def at_its_minimum(x):
         return np.sum((SPECTRA[name](x) - 1) ** 2).real
 
-    assert np.isnan(tl.hessian(at_its_minimum)(np.eye(2))[0, 1, 0, 1])
-    assert np.isnan(tl.hvp(at_its_minimum)(np.eye(2), normal(2, 2))).any()
+    check_two_orders(f, np.eye(2))
+    check_two_orders(at_its_minimum, np.eye(2))
 
 
 def test_curvature_at_a_zero_singular_value():
@@ -167,11 +168,11 @@ def test_curvature_at_a_zero_singular_value():
         return np.sum(la.svdvals(x) ** 2)
 
     assert_close(tl.hessian(f)(np.diag([2.0, 0])).reshape(4, 4), 2 * np.eye(4))
-    assert np.isnan(tl.hessian(f)(np.eye(3, 2) * [2, 0])[2, 1, 2, 1])
+    assert_close(tl.hessian(f)(np.eye(3, 2) * [2, 0]).reshape(6, 6), 2 * np.eye(6))
 
 
 @pytest.mark.parametrize("a", [2 * np.eye(3), with_values([2, 2, 5])])
-def test_a_matrix_function_by_way_of_tied_vectors_is_nan(a):
+def test_a_matrix_function_by_way_of_tied_vectors(a):
     def by_eigh(x):
         w, v = la.eigh(x)
         return np.sum(v * np.exp(w) @ v.T * normal(3, 3))
@@ -180,20 +181,27 @@ def test_a_matrix_function_by_way_of_tied_vectors_is_nan(a):
         u, s, vh = la.svd(x)
         return np.sum(u * np.exp(s) @ vh * normal(3, 3))
 
-    for f in (by_eigh, by_svd):
-        for gradient in gradients(f, a):
-            assert np.isnan(gradient[1, 0])
+    check_gradient(by_eigh, a)
+    check_gradient(by_svd, a)
 
 
 @pytest.mark.parametrize("values", [[2.0, 2, 2], [2.0, 2, 5]])
 @pytest.mark.parametrize("weights", [normal(3, 3), np.diag([1, 0], 1)])
-def test_a_matrix_function_by_way_of_eig_is_nan_at_a_tie(values, weights):
+def test_a_matrix_function_by_way_of_eig_at_a_tie(values, weights):
     def f(x):
         w, v = la.eig(x)
         return np.sum(v * np.exp(w) @ la.inv(v) * weights)
 
-    for gradient in gradients(f, np.diag(values)):
-        assert np.isnan(gradient[0, 1])
+    w = np.array(values)
+    gaps = np.where(w[:, None] == w, np.inf, w[:, None] - w)
+    slopes = (np.exp(w[:, None]) - np.exp(w)) / gaps + np.isinf(gaps) * np.exp(w)
+    assert_close(gradients(f, np.diag(values)), [weights * slopes] * 2)
+
+
+@pytest.mark.parametrize("decompose", [la.eigh, la.eig, lambda x: la.svd(x)[1:]])
+def test_a_tied_vector_by_itself_has_no_derivative(decompose):
+    for gradient in gradients(lambda x: decompose(x)[1][0, 1].real, np.eye(2)):
+        assert np.isnan(gradient[0, 1] + gradient[1, 0])
 
 
 def test_a_defective_matrix_gives_nan():

@@ -291,3 +291,12 @@ def test_a_saved_graph_gives_the_array_of_a_series(tmp_path):
     s = DATA["s"]
     tl.function(lambda a: a * s).trace(1.0).save(tmp_path / "graph")
     assert_close(tl.graph.load(tmp_path / "graph")(2.0), 2 * s.to_numpy())
+
+
+def test_a_trace_is_for_one_set_of_labels():
+    da, s = DATA["da"], DATA["s"]
+    first = tl.function(lambda field: field.sel(lat=10).sum())
+    assert (first(da), first(da[::-1]), first(da.T)) == (3, 3, 3)
+    xr.testing.assert_identical(tl.function(lambda field: 2 * field.T)(da), 2 * da.T)
+    with pytest.raises(InvalidValueError, match="other labels"):
+        tl.function(lambda u: u["p"]).trace(s)(s[::-1])

@@ -231,6 +231,7 @@ class TestLinearity:
         "around",
         [
             tl.recompute_grad,
+            lambda f: tl.recompute_grad(tl.function(f)),
             lambda f: lambda w: tl.scan(lambda w, _: (f(w), None), w, length=2)[0],
             lambda f: lambda w: tl.cond(w[0] > 0, f, np.sin, w),
         ],

@@ -50,6 +50,8 @@ REPEATS = {
     "cumsum": lambda x, n: np.cumsum(np.pad(x[:, None], ((0, 0), (0, n - 1))), 1),
     "matrix @ x": lambda x, n: np.ones((n, 2), x.dtype) @ x,
     "x @ matrix": lambda x, n: x @ np.ones((2, n), x.dtype),
+    "matrix @ column": lambda x, n: np.ones((n, 2), x.dtype) @ x[:, None],
+    "row @ matrix": lambda x, n: x[None] @ np.ones((2, n), x.dtype),
     "written view": broadcast_after_a_write,
 }
 
@@ -161,3 +163,10 @@ def test_a_compiled_product_is_taken_in_numpys_order(axis):
     x = np.tile([1e100, 1e-100], 36).reshape(3, 4, 6)
     x = x.swapaxes(1, 2).copy() if axis == 1 else x
     np.testing.assert_allclose(compiled(lambda x: np.prod(x, axis))(x), np.prod(x, axis))
+
+
+@pytest.mark.parametrize("outer", ["reverse", "forward"])
+@pytest.mark.parametrize("inner", ["reverse", "forward"])
+def test_the_curvature_of_a_handwritten_softplus(inner, outer):
+    slope = tl.jacobian(lambda z: np.log(1 + np.exp(z)), mode=inner)
+    assert abs(tl.jacobian(slope, mode=outer)(np.float32(60))) < 1e-6

@@ -254,6 +254,14 @@ def test_what_another_thread_sets_during_a_rerun_stays(meanwhile):
     assert (pullback(1.0), settings.rate) == ((1,), 3)
 
 
+@reruns
+@derivatives
+def test_a_tangent_of_a_traced_function(derive, rerun):
+    f = tl.function(lambda x: np.sin(np.exp(x)))
+    block = rerun(lambda x: tl.jvp(f, (x,), (np.ones(3),))[1])
+    assert_close(derive(block)(ZERO), np.full(3, np.cos(1) - np.sin(1)))
+
+
 def test_unrelated_outputs_and_inputs_stay_unconnected():
     a, b = tl.constant(1.0), tl.constant(2.0)
     with tl.GradientTape() as tape, tl.ForwardAccumulator(a, 1.0) as accumulator:

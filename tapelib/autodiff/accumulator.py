@@ -3,21 +3,21 @@
 Nothing is written down. There is one dictionary, from the key of each live value to its tangent.
 """
 
+from collections.abc import Sequence
 from typing import Any
 from weakref import ref
 
 import numpy as np
 
-from tapelib.autodiff.custom_op import CustomOp
 from tapelib.autodiff.tape import Tape
 from tapelib.core.chain import CURRENT, Chain, Recorder, current
 from tapelib.core.dispatch import pack
 from tapelib.core.keys import Key, Keys
-from tapelib.core.op import Array, Op, Params, Values
+from tapelib.core.op import Array, Op, Params, Saved, Values
 from tapelib.core.operands import is_inexact
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops import shapes
-from tapelib.ops.fitting import fit_tangent
+from tapelib.ops.fitting import fitted
 
 IDLE, BUSY = "idle", "busy"
 
@@ -67,37 +67,45 @@ class Accumulator(Recorder):
             CURRENT.set(outer)
             # A slope that is infinite where the tangent is zero is no cause for a warning.
             with np.errstate(all="ignore"):
-                self._push_forward(op, tangents, (*params, *map(pack, values, keys)), out)
+                self._push_forward(op, keys, tangents, (*params, *map(pack, values, keys)), out)
         finally:
             CURRENT.set(before)
 
     def _push_forward(
-        self, op: Op, tangents: list[Array], arguments: tuple[Any, ...], out: Any
+        self, op: Op, keys: Keys, tangents: list[Array], arguments: tuple[Any, ...], out: Any
     ) -> None:
         """Run the op's forward rule on tensors, so that outer recorders get a higher derivative."""
         tangents = [t if t is None or isinstance(t, Tensor) else wrap(t) for t in tangents]
         if op.several_outputs:
-            out_keys = self.adopt_all(out)
+            outs = self.adopt_all(out)
             saved = (tuple(wrap(tensor._value, tensor._key) for tensor in out), *arguments)
-            results = self._several_tangents(op, tangents, saved, out_keys)
         else:
-            out_keys = [self.adopt(out)]
-            results = [op.jvp(tangents, (wrap(out._value, out._key), *arguments), out_keys[0])]
-
-        for key, result in zip(out_keys, results, strict=True):
-            if result is None or not is_inexact(key):
-                continue
-            tangent = fit_tangent(result, key)
+            outs = [self.adopt(out)]
+            saved = (wrap(out._value, out._key), *arguments)
+        for key, tangent in zip(
+            outs, self.tangents_of(op, keys, tangents, saved, outs), strict=True
+        ):
             if isinstance(tangent, Tensor):
                 if tangent._key is None:
                     tangent = tangent._value
                 elif op.custom or any(tangent is given for given in tangents):
                     # The tangent of x + 1 is that of x. Watching one must not watch the other.
                     tangent = shapes.identity(tangent)
-            self.store(key, tangent)
+            if tangent is not None:
+                self.store(key, tangent)
 
-    def _several_tangents(self, op: Op, tangents: list[Array], saved: Any, outs: list[Key]) -> Any:
-        if not isinstance(op, CustomOp):
+    def tangents_of(
+        self, op: Op, keys: Keys, tangents: Sequence[Array], saved: Saved, outs: list[Key]
+    ) -> Sequence[Array | None]:
+        """For each output its tangent, or None. `keys` are for `LimitAccumulator`."""
+        if not op.several_outputs:
+            return fitted([op.jvp(tangents, saved, outs[0])], outs)
+        return fitted(self._several_tangents(op, tangents, saved, outs), outs)
+
+    def _several_tangents(
+        self, op: Any, tangents: Sequence[Array], saved: Saved, outs: list[Key]
+    ) -> Any:
+        if not hasattr(op, "jvp_from_backward"):
             return op.jvp(tangents, saved, outs)
         depth = len(self.states)
         try:

@@ -1,11 +1,19 @@
 """The backward pass: choosing how to walk a tape's entries."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
 
 from tapelib.autodiff.batched_walk import BatchedWalk
 from tapelib.autodiff.batcher import Batcher
 from tapelib.autodiff.body_scope import refuse_captured
 from tapelib.autodiff.fast_walk import FastWalk
+from tapelib.autodiff.limits.doubts import points_in
+from tapelib.autodiff.limits.enclosure import is_differentiated
+from tapelib.autodiff.limits.entries import Seeds
+from tapelib.autodiff.limits.reverse import Gradients, through_points
 from tapelib.autodiff.tape import Entry
 from tapelib.autodiff.walk import Walk
 from tapelib.core.chain import Chain, current
@@ -14,6 +22,8 @@ from tapelib.core.keys import Key
 from tapelib.core.opaque import contents
 from tapelib.core.placement import RUNTIME
 from tapelib.core.tensor import Tensor
+from tapelib.errors import NumericsError
+from tapelib.ops.singularities import detached, is_traced, may_hold
 from tapelib.ops.zero_wins import IN_HASTE, has_nan
 
 
@@ -28,27 +38,62 @@ def backward(
     if chain.handlers:
         for _, seed in seeds:
             refuse_captured(seed)
+    notable = [entry for entry in entries if entry[0].custom or entry[0].singularity]
     # None stands for the user's rules, and a monitor for the ops that were recorded under it.
-    unusual = {entry[0].monitor for entry in entries if entry[0].custom}
+    unusual = notable and {entry[0].monitor for entry in notable if entry[0].custom}
     monitor = chain.monitor or (unusual and next(filter(None, unusual), None))
-    if RUNTIME and (devices := RUNTIME[0].devices_in(entries, seeds, sources)):
-        return RUNTIME[0].backward_on(devices, entries, seeds, sources, default_zeros, monitor)
-    if monitor:
-        return monitor.backward(entries, seeds, sources, default_zeros)
-    observed = chain.observed()
-    walk = FastWalk if not observed else BatchedWalk if _lone_batcher(chain) else Walk
+    devices = RUNTIME and RUNTIME[0].devices_in(entries, seeds, sources)
 
+    def walk(entries: list[Entry], seeds: Seeds, monitor: Any = None) -> Gradients:
+        if devices:
+            return RUNTIME[0].backward_on(devices, entries, seeds, sources, default_zeros, monitor)
+        if monitor:
+            return monitor.backward(entries, seeds, sources, default_zeros)
+        chain = current()
+        observed = chain.observed()
+        kind = FastWalk if not observed else BatchedWalk if _lone_batcher(chain) else Walk
+        return kind(sources, default_zeros, observed).gradients(entries, seeds)
+
+    def with_limits(entries: list[Entry], notable: list[Entry], again: bool) -> Gradients | None:
+        points = points_in(notable, again)
+        return through_points(entries, seeds, sources, points, again, walk) if points else None
+
+    if notable:
+        attempt = partial(with_limits, entries, notable, again := is_differentiated())
+        if monitor:
+            attempt = partial(_unmonitored, partial(with_limits, again=again), entries)
+        if (results := RUNTIME[0].following(attempt) if devices else attempt()) is not None:
+            if monitor and not all(map(_is_finite, results)):
+                # The ordinary walk may be able to name the op.
+                walk(entries, seeds, monitor)
+                raise NumericsError(
+                    "The gradient is NaN: an infinite slope, such as that of cbrt or log at 0, has "
+                    "met a slope of zero, and their limit is out of reach. Cancel them by hand."
+                )
+            return results
+    if devices or monitor:
+        return walk(entries, seeds, monitor)
     # "Zero wins" changes only products that would be NaN, and a NaN that matters reaches a result.
     # So try without it first, unless that could run a user's rule twice or be recorded.
-    if not unusual and walk is not Walk:
-        hasty = walk(sources, default_zeros, observed)
-        results = run_with(IN_HASTE, True, hasty.gradients, entries.copy(), seeds)
+    if not unusual and (not chain.observed() or _lone_batcher(chain)):
+        results = run_with(IN_HASTE, True, walk, entries.copy(), seeds)
         for result in results:
             if result is not None and has_nan(contents(result._value)):
                 break
         else:
             return results
-    return walk(sources, default_zeros, observed).gradients(entries, seeds)
+    return walk(entries, seeds)
+
+
+def _unmonitored(with_limits: Callable[..., Any], entries: list[Entry]) -> Gradients | None:
+    """A monitor would take the NaNs that are on their way to a limit for flaws."""
+    plain: Any = [(getattr(entry[0], "original", entry[0]), *entry[1:]) for entry in entries]
+    chain = current()
+    return (chain.without(chain.monitor) if chain.monitor else chain).run(with_limits, plain, plain)
+
+
+def _is_finite(gradient: Tensor | None) -> bool:
+    return gradient is None or is_traced(gradient) or not may_hold(~np.isfinite(detached(gradient)))
 
 
 def _lone_batcher(chain: Chain) -> bool:

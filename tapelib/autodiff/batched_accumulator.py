@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tapelib.autodiff.accumulator import Accumulator
 from tapelib.autodiff.batcher import Batcher
 from tapelib.autodiff.fast_paths import QUIET
+from tapelib.autodiff.limits.forward import LimitAccumulator
 from tapelib.core.chain import EMPTY, Chain, current
 from tapelib.core.keys import Key, Keys, new_id
 from tapelib.core.op import Array, Op, Params, Values
@@ -15,7 +15,7 @@ from tapelib.ops.fitting import fit_tangent
 from tapelib.ops.rules import Elementwise
 
 
-class BatchedAccumulator(Accumulator):
+class BatchedAccumulator(LimitAccumulator):
     """Its tangents go in and come out with one more axis in front, of length `size`."""
 
     def __init__(self, size: int) -> None:
@@ -56,7 +56,7 @@ class BatchedAccumulator(Accumulator):
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
     ) -> None:
-        if not (outer.handlers or RUNTIME) and type(op) is Elementwise:
+        if not (outer.handlers or RUNTIME) and self._is_plain(op, keys, values, out):
             self._on_raw(op, keys, values, out)
             return
         if outer is not self._outer:
@@ -66,6 +66,13 @@ class BatchedAccumulator(Accumulator):
                 outer.extended([] if inside else [self.batcher]),
             )
         super().record(self._with_batcher, op, keys, values, params, out)
+
+    def _is_plain(self, op: Any, keys: Keys, values: Values, out: Any) -> bool:
+        return (
+            type(op) is Elementwise
+            and not (self.troubles is not None and any(map(self.trouble, keys)))
+            and not (op.is_steep and op.singularity(out._value, *values) is not None)
+        )
 
     def _on_raw(self, op: Op, keys: Keys, values: Values, out: Tensor) -> None:
         """A short cut for when nobody else is looking: a partial broadcasts over the tangents."""

@@ -8,11 +8,10 @@ from typing import Any
 
 from tapelib.autodiff.batcher import Batched, Batcher
 from tapelib.autodiff.tape import Entry
-from tapelib.autodiff.walk import Walk
+from tapelib.autodiff.walk import Walk, unkeyed
 from tapelib.core.chain import current
 from tapelib.core.keys import Key, Keys
-from tapelib.core.op import OUT, Array, Op, Saved
-from tapelib.core.operands import PYTHON_SCALARS
+from tapelib.core.op import Array, Op, Saved
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.batching import padded
 from tapelib.ops.fitting import fit_cotangent
@@ -67,13 +66,7 @@ class BatchedWalk(Walk):
 
     def _as_tensors(self, op: Op, keys: Keys, saved: Saved, ids: tuple[int, ...]) -> Saved:
         """Nobody is recording, so they need no keys."""
-        out, first_operand = saved[OUT], 1 + op.param_count
-        operands = [
-            x if x is None or type(x) in PYTHON_SCALARS else wrap(x) for x in saved[first_operand:]
-        ]
-        if out is not None:
-            out = tuple(map(wrap, out)) if op.several_outputs else wrap(out)
-        return (out, *saved[1:first_operand], *operands)
+        return unkeyed(op, saved)
 
     def _add_outers(self, tensor_id: int) -> None:
         key, waiting = self.outers[tensor_id]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.autodiff.backward import backward
+from tapelib.autodiff.limits.doubts import points_in
 from tapelib.autodiff.tape import Entry, output_ids
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
@@ -21,6 +22,9 @@ def without_elementwise_end(
     entries: list[Entry], target: Key, sources: Sequence[Key | None]
 ) -> tuple[list[Entry], list[tuple[Key, Array]]]:
     """The other entries, and the values that the end starts from, each with its diagonal."""
+    # A limit has to see all that follows its point.
+    if points_in(entries, False):
+        return entries, []
     # A value that something else needs the cotangent of cannot lie within the end.
     needed = {key.id for key in sources if key is not None}
     starts, end, rest, earlier = {target.id: target}, [], [], list(entries)

@@ -14,12 +14,12 @@ from weakref import ref
 
 import numpy as np
 
-from tapelib.autodiff.accumulator import Accumulator
+from tapelib.autodiff.limits.forward import LimitAccumulator
 from tapelib.autodiff.tape import Tape
 from tapelib.core.chain import current
 from tapelib.core.dispatch import dispatch, unpack
-from tapelib.core.keys import BORROWED, Key, new_id
-from tapelib.core.op import Op, Params
+from tapelib.core.keys import BORROWED, Key, Keys, new_id
+from tapelib.core.op import Op, Params, Values
 from tapelib.core.opaque import OpenIndex
 from tapelib.core.placement import RUNTIME
 from tapelib.core.snapshots import snapshot
@@ -130,7 +130,7 @@ QUIET = contextvars.Context()
 QUIET.run(np.seterr, all="ignore")
 
 
-class FastAccumulator(Accumulator):
+class FastAccumulator(LimitAccumulator):
     """With no recorder outside it, nobody sees the tangent arithmetic, and raw arrays will do."""
 
     def unary(self, op: Any, x: Any, params: Params) -> Tensor:
@@ -138,14 +138,17 @@ class FastAccumulator(Accumulator):
         tangent = self._raw_tangent(x_key)
         if tangent is None or tangent is _GENERAL or (RUNTIME and _is_placed(a, tangent, *params)):
             return dispatch(current(), op, (x_key,), (a,), params)
-        out = self._output(op.small_kernel(a, *params))
+        value = op.small_kernel(a, *params)
+        if op.is_steep and op.singularity(value, *params, a) is not None:
+            return self._slowly(op, (x_key,), (a,), params, value)
+        out = self._output(value)
         if type(op) is Linear:
             tangent = QUIET.copy().run(op.small_kernel, tangent, *params)
         elif op.pushes[0] is not None:
             tangent = QUIET.copy().run(op.pushes[0], tangent, (out._value, *params, a), out._key)
         return self._with_tangent(out, tangent)
 
-    def binary(self, op: Op, x: Any, y: Any) -> Tensor:
+    def binary(self, op: Any, x: Any, y: Any) -> Tensor:
         if type(x) is complex or type(op) is Linear:
             return super().binary(op, x, y)
         a, x_key = (x._value, x._key) if type(x) is Tensor and x._view is None else unpack(x)
@@ -155,9 +158,15 @@ class FastAccumulator(Accumulator):
         is_general = x_term is _GENERAL or y_term is _GENERAL or (x_term is None and y_term is None)
         if is_general or (RUNTIME and _is_placed(a, b, x_term, y_term)):
             return dispatch(current(), op, (x_key, y_key), (a, b), ())
-        out = self._output(op.small_kernel(a, b))
+        value = op.small_kernel(a, b)
+        if op.is_steep and op.singularity(value, a, b) is not None:
+            return self._slowly(op, (x_key, y_key), (a, b), (), value)
+        out = self._output(value)
         tangent = QUIET.copy().run(_push_both, op, x_term, y_term, (out._value, a, b), out._key)
         return self._with_tangent(out, tangent)
+
+    def _slowly(self, op: Op, keys: Keys, values: Values, params: Params, result: Any) -> Tensor:
+        return dispatch(current(), op, keys, values, params, kernel=lambda *_: result)
 
     def _raw_tangent(self, key: Key | None) -> Any:
         if key is None or key is BORROWED:

@@ -168,21 +168,9 @@ class Walk:
         """`saved`, with each array under the key by which the other recorders know it."""
         out_keys = [self.met.pop(tensor_id, None) for tensor_id in ids]
         self.met.update((key.id, key) for key in keys if key is not None)
-        items = list(saved)
-        if items[OUT] is not None:
-            if op.several_outputs:
-                family = next(key.family for key in out_keys if isinstance(key, SiblingKey))
-                items[OUT] = tuple(
-                    wrap(value, SiblingKey(family, position))
-                    for position, value in enumerate(items[OUT])
-                )
-            else:
-                items[OUT] = wrap(items[OUT], out_keys[0])
-        for place, key in zip(range(1 + op.param_count, len(items)), keys, strict=False):
-            value = items[place]
-            if value is not None and type(value) not in PYTHON_SCALARS:
-                items[place] = wrap(value, None if key is BORROWED else key)
-        return tuple(items)
+        if op.several_outputs and saved[OUT] is not None:
+            out_keys = siblings(out_keys)
+        return keyed(op, keys, saved, out_keys)
 
     def _result(self, key: Key | None) -> Tensor | None:
         g = None if key is None else self._take(key.id)
@@ -190,3 +178,27 @@ class Walk:
             return None
         # The gradients of x + y are one object. Under one key, watching either would watch both.
         return shapes.identity(g) if isinstance(g, Tensor) else wrap(g)
+
+
+def siblings(some: Sequence[Key | None]) -> list[Key | None]:
+    """The keys of all the outputs of an op, given one or more."""
+    family = next(key.family for key in some if isinstance(key, SiblingKey))
+    return [SiblingKey(family, position) for position in range(len(family))]
+
+
+def keyed(op: Op, keys: Keys, saved: Saved, out_keys: Keys) -> Saved:
+    """`saved`, with its arrays as tensors that have these keys."""
+    items = list(saved)
+    if (out := items[OUT]) is not None:
+        items[OUT] = tuple(map(wrap, out, out_keys)) if op.several_outputs else wrap(out, *out_keys)
+    for place, key in zip(range(1 + op.param_count, len(items)), keys, strict=False):
+        value = items[place]
+        if value is not None and type(value) not in PYTHON_SCALARS:
+            items[place] = wrap(value, None if key is BORROWED else key)
+    return tuple(items)
+
+
+def unkeyed(op: Op, saved: Saved) -> Saved:
+    """`saved`, with its arrays as tensors that no recorder knows."""
+    outs = len(saved[OUT]) if op.several_outputs and saved[OUT] is not None else 1
+    return keyed(op, [None] * len(saved), saved, [None] * outs)

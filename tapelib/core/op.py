@@ -76,6 +76,16 @@ class Op:
     reach: Reach | None = None
     # infer(operands, params) gives the types of its results; see `tapelib.ops.inference`.
     infer: Callable[[Sequence[Any], Params], tuple[Any, ...]] | None = None
+    # singularity(*saved) gives the entries at which it has no derivative, or None; see
+    # `tapelib.ops.singularities`. Unless it `is_steep` there, first derivatives are safe.
+    singularity: Callable[..., Any] | None = None
+    is_steep = False
+    # For an op that stands for a function: unfold(recorder, operands) runs that op by op.
+    unfold: Callable[..., Any] | None = None
+    # True if that takes no more memory than the function's own text or graph does.
+    is_short = False
+    # True if it only chooses among its operands' entries, so that a slope of zero stays zero nearby.
+    selects = False
     # Takes the place of `Batcher.process` for an op that needs to know the batcher itself.
     meets_batcher: Callable[..., Any] | None = None
 

@@ -34,6 +34,10 @@ class Placed(Opaque):
     # As for a traced value: the order of its axes in memory, or None for C order.
     order: tuple[int, ...] | None
 
+    def is_true(self) -> bool:
+        """For one flag, which does not count as a copy: whether it is set, in any component."""
+        raise NotImplementedError
+
 
 def placed_in(value: Any) -> Any:
     """The `Placed` that a value is, or that holds its batch. Otherwise None."""

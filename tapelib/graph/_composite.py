@@ -12,6 +12,7 @@ import numpy as np
 from tapelib.autodiff.batcher import Batcher
 from tapelib.autodiff.imaginary_parts import in_isolation
 from tapelib.autodiff.jacobians import zeros_like
+from tapelib.autodiff.limits.enclosure import ENCLOSURE, Enclosure, Hidden, is_differentiated
 from tapelib.autodiff.linearity import is_linear
 from tapelib.core.chain import EMPTY, Chain, current
 from tapelib.core.dispatch import dispatch, pack, unpack
@@ -19,6 +20,7 @@ from tapelib.core.keys import Key, Keys
 from tapelib.core.op import Array, Op, Params, Plan, Saved, Values
 from tapelib.core.operands import as_tensor, is_inexact
 from tapelib.core.tensor import Tensor, wrap
+from tapelib.graph._doubts import singular_nodes
 from tapelib.graph._sweep import held
 from tapelib.graph.ir import Body, type_of
 from tapelib.ops.batching import Batch
@@ -40,6 +42,10 @@ class Composite(Op):
     def __init__(self, name: str, param_count: int) -> None:
         super().__init__(name, self._kernel, param_count)
         self.batch, self.infer = self.batched, self.result_types
+        self.singularity, self.is_steep = self._hidden, True
+
+    def _hidden(self, *saved: Any) -> Hidden | None:
+        return Hidden() if singular_nodes(*self._parts(saved)[0]) else None
 
     def __call__(self, operands: Sequence[Array], *params: Any) -> Sequence[Tensor]:
         chain = current()
@@ -108,7 +114,7 @@ class Composite(Op):
                 cotangents, found = shared
                 if not found:
                     params, xs = self._parts(saved)
-                    gradients = self.gradients(xs, cotangents, tracked, params)
+                    gradients = _enclosed(self.gradients, xs, cotangents, tracked, params)
                     found.update(zip(np.flatnonzero(tracked).tolist(), gradients, strict=True))
                 return found[position]
 
@@ -120,10 +126,17 @@ class Composite(Op):
     def jvp(self, tangents: Sequence[Array | None], saved: Saved, out: Any) -> Any:
         params, xs = self._parts(saved)
         given = tuple(tangent is not None for tangent in tangents)
-        return self.tangents(xs, chosen(tangents, given), given, params)
+        return _enclosed(self.tangents, xs, chosen(tangents, given), given, params)
 
     def _parts(self, saved: Saved) -> tuple[Params, list[Array]]:
         return saved[1 : 1 + self.param_count], list(saved[1 + self.param_count :])
+
+
+def _enclosed(rule: Callable[..., Any], xs: Any, seeds: Any, mask: Mask, params: Params) -> Any:
+    if not singular_nodes(*params):
+        return rule(xs, seeds, mask, params)
+    is_inspected = (outer := ENCLOSURE.get()) is not None and outer.is_inspected
+    return Enclosure(is_differentiated(), is_inspected).run(rule, xs, seeds, mask, params)
 
 
 def chosen(items: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
@@ -215,9 +228,9 @@ class _Derived(Composite):
                 return list(op.expand(list(operands), *its_params))
 
         if transform == "vjp":
-            return pulled(f, xs, rest, mask)
+            return Enclosure().run(pulled, f, xs, rest, mask)
         if transform == "jvp":
-            return pushed(f, xs, rest, mask)[1]
+            return Enclosure().run(pushed, f, xs, rest, mask)[1]
         return vmap(f, [0 if flag else None for flag in mask])(*xs)
 
     def result_types(self, operands: Sequence[Any], params: Params) -> tuple[ArrayType, ...]:

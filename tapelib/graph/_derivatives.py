@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapelib.autodiff.accumulator import Accumulator
 from tapelib.autodiff.backward import backward
+from tapelib.autodiff.limits.forward import LimitAccumulator
 from tapelib.autodiff.tape import Tape
 from tapelib.core.op import Array
 from tapelib.core.storage import ensure_key
@@ -63,7 +63,7 @@ def forward(body: Body, seeded: Mask, wanted: Mask, examples: Sequence[Array]) -
     """The tangents of the `wanted` results, from those of the `seeded` parameters."""
 
     def mode(f: Any, xs: Sequence[Tensor], ts: Sequence[Tensor]) -> Any:
-        accumulator = Accumulator()
+        accumulator = LimitAccumulator()
         for x, tangent in zip(chosen(xs, seeded), ts, strict=True):
             accumulator.watch(ensure_key(x), tangent)
         values = _under(accumulator, f, xs)
@@ -73,7 +73,7 @@ def forward(body: Body, seeded: Mask, wanted: Mask, examples: Sequence[Array]) -
     return _traced(body, mode, chosen(body.parameter_types, seeded), examples)
 
 
-def _under(recorder: Tape | Accumulator, f: Any, xs: Sequence[Tensor]) -> list[Tensor]:
+def _under(recorder: Tape | LimitAccumulator, f: Any, xs: Sequence[Tensor]) -> list[Tensor]:
     recorder.enter()
     try:
         return f(xs)

@@ -25,6 +25,7 @@ from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.graph import _optimizer
 from tapelib.graph._calls import Hole
 from tapelib.graph._custom_rules import orders_of_rules
+from tapelib.graph._doubts import InDoubt, may_doubt, refusing_doubts
 from tapelib.graph._flags import Passes
 from tapelib.graph._graph import Graph, Interface
 from tapelib.graph._lowering import check_back_end
@@ -32,6 +33,7 @@ from tapelib.graph._named import Named
 from tapelib.graph._signature import is_traced, layouts, signature_of
 from tapelib.graph._tracer import Tracer
 from tapelib.nest import Nest
+from tapelib.numpy._relabelling import opened, traits_of
 from tapelib.transforms.calling import arrange, export, holds_no_tensor, like
 
 _MOST_GRAPHS = _MOST_SHORTCUTS = 64
@@ -64,6 +66,7 @@ class _Trace(NamedTuple):
     # With more recorders than this around a call, the Python function runs instead.
     most_recorders: float
     generation: int
+    may_doubt: bool
 
 
 class Function(Remade, Generic[Arguments, Result]):
@@ -96,7 +99,10 @@ class Function(Remade, Generic[Arguments, Result]):
             program, fill, guards, generation = shortcut
             if generation == _optimizer.generation() and (guards is None or guards.hold(False)):
                 self._calls += 1
-                return fill(QUIET.copy().run(program, *args))
+                try:
+                    return fill(QUIET.copy().run(program, *args))
+                except InDoubt:
+                    return self._in_python(args, kwargs)
         if chain.monitor is not None:
             return self._in_python(args, kwargs)
         observed = bool(chain.handlers) and chain.observed()
@@ -113,13 +119,17 @@ class Function(Remade, Generic[Arguments, Result]):
         ):
             return self._in_python(args, kwargs)
         graph = trace.graph
-        results = graph._run(arrays, observed)
+        try:
+            results = graph._run(arrays, observed, may_doubt=trace.may_doubt)
+        except InDoubt:
+            return self._in_python(args, kwargs)
         # The next call with plain arrays like these can go straight to the program.
         is_simple = trace.reusable and graph._program and not (kwargs or graph._interface.captured)
         if is_simple and (key := layouts(args)) and all(map(operator.is_, args, arrays)):
             if len(self._shortcuts) >= _MOST_SHORTCUTS:
                 self._shortcuts.clear()
-            self._shortcuts[key] = graph._program, graph._fill, graph._guards, trace.generation
+            program = refusing_doubts(graph._program) if trace.may_doubt else graph._program
+            self._shortcuts[key] = program, graph._fill, graph._guards, trace.generation
         return results
 
     def trace(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Graph:
@@ -194,7 +204,7 @@ class Function(Remade, Generic[Arguments, Result]):
             for leaf in nest.leaves((args, kwargs))
         ]
         args, kwargs = arrange((args, kwargs), iter(given))
-        returned = self._f(*args, **kwargs)
+        returned = nest.map_leaves(opened, self._f(*args, **kwargs))
         results = [as_tensor(y) if _is_result(y) else y for y in nest.leaves(returned)]
         return like(returned, [export(result, plain) for result in results])
 
@@ -216,7 +226,7 @@ def _is_result(leaf: Any) -> bool:
 def _trace(f: Any, arguments: Nest, arrays: list[Array], flags: Any, back_end: str) -> _Trace:
     generation, tracer = _optimizer.generation(), Tracer()
     surroundings = tracer.surroundings
-    template = nest.map_leaves(lambda leaf: Hole() if is_traced(leaf) else leaf, arguments)
+    template = nest.map_leaves(lambda x: Hole(traits_of(x)) if is_traced(x) else x, arguments)
     leaves = nest.leaves(arguments)
     paths = [*nest.paths(arguments[0], "arg"), *nest.paths(arguments[1], "arg")]
     names = ["_".join(re.findall(r"\w+", path)) for path in paths]
@@ -234,7 +244,7 @@ def _trace(f: Any, arguments: Nest, arrays: list[Array], flags: Any, back_end: s
     def run() -> tuple[Nest, list[int]]:
         args, kwargs = arrange(arguments, iter(given))
         given.clear()
-        returned = f(*args, **kwargs)
+        returned = nest.map_leaves(opened, f(*args, **kwargs))
         results = nest.leaves(returned)
         outputs = [tracer.value_of(leaf) for leaf in results if _is_result(leaf)]
         return like(returned, [Hole() if _is_result(y) else _plain(y) for y in results]), outputs
@@ -253,7 +263,7 @@ def _trace(f: Any, arguments: Nest, arrays: list[Array], flags: Any, back_end: s
         body, Interface(template, results, captured, assigned, unread), flags, back_end, guards
     )
     orders = -1 if surroundings.debugged else orders_of_rules(body)
-    return _Trace(graph, guards is not None, orders, generation)
+    return _Trace(graph, guards is not None, orders, generation, may_doubt(body))
 
 
 def _plain(leaf: Any) -> Any:

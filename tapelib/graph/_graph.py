@@ -23,6 +23,7 @@ from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.graph import _optimizer
 from tapelib.graph._calls import Hole, filled
 from tapelib.graph._composite import has_linear_rules
+from tapelib.graph._doubts import refuse_doubts
 from tapelib.graph._flags import Passes
 from tapelib.graph._lowering import check_back_end, lowered
 from tapelib.graph._printing import as_dot, as_text
@@ -150,13 +151,23 @@ class Graph:
         return arrays
 
     def _run(
-        self, arrays: list[Array], observed: bool, prefix: str = "", device: Any = None
+        self,
+        arrays: list[Array],
+        observed: bool,
+        prefix: str = "",
+        device: Any = None,
+        may_doubt: bool = False,
     ) -> Any:
+        def run() -> Sequence[Any]:
+            results = self._results(arrays, observed, prefix, device)
+            refuse_doubts(results if may_doubt else ())
+            return results
+
         if not self._interface.assigned:
-            return self._fill(self._results(arrays, observed, prefix, device))
+            return self._fill(run())
         # Between its reads and its assignments, no other thread may assign.
         with Variable._updating:
-            results = self._results(arrays, observed, prefix, device)
+            results = run()
             count = len(results) - len(self._interface.assigned)
             for variable, value in zip(self._interface.assigned, results[count:], strict=True):
                 variable.assign(value)

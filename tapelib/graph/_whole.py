@@ -14,6 +14,10 @@ import numpy as np
 from tapelib import forking
 from tapelib.autodiff.batcher import Batcher
 from tapelib.autodiff.fast_paths import QUIET
+from tapelib.autodiff.limits.enclosure import Enclosure, Hidden, is_differentiated
+from tapelib.autodiff.limits.forward import LimitAccumulator
+from tapelib.autodiff.fingerprints import Fingerprinting
+from tapelib.autodiff.recompute import FirstRun, Rerun
 from tapelib.autodiff.tape import Tape
 from tapelib.core.chain import Chain, Recorder, current
 from tapelib.core.dispatch import dispatch, pack, unpack
@@ -23,7 +27,7 @@ from tapelib.core.opaque import Opaque
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.graph import _derivatives
 from tapelib.graph._calls import LIBRARY_CALL
-from tapelib.graph._composite import Mask, calls_back, chosen, mapped, merged
+from tapelib.graph._composite import Mask, calls_back, chosen, has_linear_rules, mapped, merged
 from tapelib.graph._custom_rules import CUSTOM
 from tapelib.graph._dependence import (
     as_mask,
@@ -33,6 +37,7 @@ from tapelib.graph._dependence import (
     through,
     union,
 )
+from tapelib.graph._doubts import singular_nodes
 from tapelib.graph._eager_control import chosen_examples
 from tapelib.graph._lowering import lowered
 from tapelib.graph._numpy_backend import Program
@@ -90,6 +95,10 @@ class Call(Op):
     kernel: Kernel
     # So many of its results, at the end, are only for a tape to save.
     residual_count = 0
+    # The operands that those are for. If each rule that read them was by all of these, it has dealt
+    # with the singular points, and a zero in a residual's cotangent is structural.
+    _taped: Mask = ()
+    _has_seen_all = True
 
     def __init__(self, body: Body, flags: Any, back_end: str) -> None:
         super().__init__("call", Kernel(body, flags, back_end))
@@ -98,8 +107,12 @@ class Call(Op):
         nodes = [node for node in body.all_nodes() if node.inputs]
         self.custom = any(node.op is CUSTOM for node in nodes)
         self._has_open_loop = any(node.op.name == "while_loop" for node in nodes)
+        self.is_short = not any(node.op.name in ("scan", "while_loop") for node in nodes)
         sizes = (math.prod(y.shape) for n in nodes if n.op.name != "transpose" for y in n.types)
         self.working_size = max(sizes, default=0)
+        if singular := singular_nodes(body):
+            self.is_steep = any(node.op.is_steep for node in singular)
+            self.singularity = Hidden
         self._remembered: dict[Any, Any] = {}
         # If its last result says which branches were taken: the sources of all, given that.
         self._on_path: Callable[[bytes], list[int]] | None = None
@@ -113,10 +126,12 @@ class Call(Op):
         if self._has_open_loop and chosen_examples():
             return self._replayed(operands)
         values, keys = zip(*map(unpack, operands), strict=True) if operands else ((), ())
+        if _are_troubled(recorders, keys):
+            return self._replayed(operands)
         tracked = _tracked(recorders, keys)
         op: Call | None = self
         # A tape outside an interceptor meets another op, which gets residuals of its own.
-        tapes = [r for r, _ in chain.recorders if isinstance(r, Tape) and r in recorders]
+        tapes = [r for r, _ in chain.recorders if _counts_as_tape(r) and r in recorders]
         if True in (taped := tracked if tapes == recorders else _tracked(tapes, keys)):
             op = self._known(self._with_residuals, taped, examples=values)
         if op is None:
@@ -125,6 +140,8 @@ class Call(Op):
             # There is nothing to record, and the body runs for its checks alone.
             keys = (None,) * len(keys)
         results = dispatch(chain, op, keys, values, ())
+        if _are_troubled(recorders, [y._key for y in results]):
+            return self._replayed(operands)
         # Recorders track all the results of an op, but some of these may be constants to them.
         pairs = zip(results, self._known(self._connected, tracked), strict=False)
         return [y if connected else wrap(y._value) for y, connected in pairs]
@@ -132,6 +149,9 @@ class Call(Op):
     def _replayed(self, operands: Sequence[Array]) -> list[Tensor]:
         with np.errstate(all="ignore"):
             return replay(self.body, operands)
+
+    def unfold(self, recorder: Recorder, operands: Sequence[Array]) -> list[Tensor]:  # type: ignore[override]
+        return recorder.around(self._replayed, operands)
 
     def _known(self, make: Callable[..., Any], *masks: Any, examples: Any = None) -> Any:
         """`make(*masks)`, once. What is traced must not depend on the caller's context."""
@@ -156,6 +176,9 @@ class Call(Op):
     def _connected(self, tracked: Mask) -> Mask:
         return as_mask(through(self.body, tracked, by_derivative=True))
 
+    def has_linear_rule(self, values: Values, params: Params, results: Values) -> bool:
+        return has_linear_rules(self.body)
+
     def operands_behind(self, outputs: Sequence[bool]) -> Mask:
         reached = union(chosen(sources_of_results(self.body, True), outputs))
         return tuple(bool(reached >> place & 1) for place in range(len(self.body.parameters)))
@@ -166,30 +189,33 @@ class Call(Op):
         """None if the rules cannot be traced. Op by op, they fail only if they are needed."""
         seeded = self._connected(wanted)
         try:
-            derivative = _derivatives.reverse(
-                self.body, self._useful(wanted, seeded), seeded, examples
-            )
+            useful = self._useful(wanted, seeded)
+            derivative = Enclosure().run(_derivatives.reverse, self.body, useful, seeded, examples)
         except Exception:
             return None
         predicates = deciding_predicates(self.body)
         body, derivative = _derivatives.with_loops_ahead(self.body, derivative)
         op = self._of(_derivatives.with_residuals(body, derivative, predicates))
-        op.residual_count = len(op.body.outputs) - len(self.body.outputs)
+        op.residual_count, op._taped = len(op.body.outputs) - len(self.body.outputs), wanted
         if predicates:
             op._on_path = functools.lru_cache(
                 functools.partial(sources_on_path, op.body, predicates)
             )
         # This is the likeliest request, and need not be traced again.
         seeded += (False,) * (len(op.body.outputs) - len(seeded))
-        op._remembered[op._reverse.__name__, (wanted, seeded)] = op._rule(derivative)
+        op._remembered[op._reverse.__name__, (wanted, seeded, False, 0)] = op._rule(derivative)
         return op
 
     def _useful(self, wanted: Mask, seeded: Mask) -> Mask:
         return tuple(map(min, wanted, self.operands_behind(seeded)))
 
-    def _reverse(self, wanted: Mask, seeded: Mask, examples: Values) -> _Rule:
-        wanted = self._useful(wanted, seeded)
-        return self._rule(_derivatives.reverse(self.body, wanted, seeded, examples))
+    def _reverse(
+        self, wanted: Mask, seeded: Mask, again: bool, trusted: int, examples: Values
+    ) -> _Rule:
+        """For `again` and `trusted`, which only matter at singular points, see `Enclosure`."""
+        arguments = self.body, self._useful(wanted, seeded), seeded, examples
+        enclosure = Enclosure(again, is_inspected=True, trusted_seeds=trusted)
+        return self._rule(enclosure.run(_derivatives.reverse, *arguments))
 
     def plan(self, tracked: Mask) -> Plan:
         return self._known(self._plan, tracked)
@@ -204,7 +230,12 @@ class Call(Op):
         for place, _ in steps:
             wanted[place] = True
         seeded = tuple([g is not None for g in cotangents])
-        rule = self._known(self._reverse, tuple(wanted), seeded, examples=operands)
+        again, trusted = False, 0
+        if self.singularity is not None:
+            again = is_differentiated()
+            self._has_seen_all &= not again or tuple(wanted) == self._taped
+            trusted = sum(seeded[len(seeded) - self.residual_count :]) * self._has_seen_all
+        rule = self._known(self._reverse, tuple(wanted), seeded, again, trusted, examples=operands)
         shares = rule([*results, *operands, *chosen(cotangents, seeded)])
         if self._on_path is None or isinstance(outcomes := _value(results[-1]), Opaque):
             return shares
@@ -214,14 +245,16 @@ class Call(Op):
 
     # Forward mode
 
-    def _forward(self, seeded: Mask, examples: Values) -> _Rule:
-        wanted = self._connected(seeded)
-        return self._rule(_derivatives.forward(self.body, seeded, wanted, examples))
+    def _forward(self, seeded: Mask, again: bool, examples: Values) -> _Rule:
+        arguments = self.body, seeded, self._connected(seeded), examples
+        enclosure = Enclosure(again, is_inspected=True, seeds_may_be_lost=False)
+        return self._rule(enclosure.run(_derivatives.forward, *arguments))
 
     def jvp(self, tangents: Sequence[Array | None], saved: Saved, out: Any) -> Any:
         results, *operands = saved
         seeded = tuple([tangent is not None for tangent in tangents])
-        rule = self._known(self._forward, seeded, examples=operands)
+        again = self.singularity is not None and is_differentiated()
+        rule = self._known(self._forward, seeded, again, examples=operands)
         return rule([*results, *operands, *chosen(tangents, seeded)])
 
     # Batching
@@ -260,6 +293,21 @@ class Call(Op):
             for position, y in enumerate(results):
                 y._key = SiblingKey(family, position)
         return tuple(results)
+
+
+def _are_troubled(recorders: Sequence[Recorder], keys: Keys) -> bool:
+    """Whether a tangent comes from a singular point. Only op by op can its limit be taken."""
+    return any(
+        recorder.trouble(known) is not None
+        for recorder in recorders
+        if isinstance(recorder, LimitAccumulator) and recorder.troubles is not None
+        for key in keys
+        for known in lineage(key)
+def _counts_as_tape(recorder: Recorder) -> bool:
+    """A run that is compared with one on a tape must meet the same op, with the same residuals."""
+    return isinstance(recorder, (Tape, FirstRun, Rerun)) or (
+        isinstance(recorder, Fingerprinting) and recorder.mirrors_tape
+    )
 
 
 def _value(x: Array) -> Array:

@@ -35,6 +35,7 @@ ELEMENTS: dict[str, Element] = {
     "square": Element(lambda x: x * x, _NUMBERS),
     "_squared": Element(lambda x: x * x, _NUMBERS),
     "sqrt": Element(arithmetic.sqrt, cost=10),
+    "_root_of_squares": Element(arithmetic.sqrt, cost=10),
     "absolute": Element(arithmetic.absolute, _ALL),
     "fabs": Element(arithmetic.absolute),
     "copysign": Element(arithmetic.copysign),

@@ -8,6 +8,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import as_array, as_operand
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._declare import UNSET, composite, unsupported
+from tapelib.numpy._layouts import with_layout_of
 from tapelib.numpy._linalg import as_inexact, require_square
 from tapelib.numpy._reductions import in_dtype, squared_modulus
 from tapelib.ops import eigen, pseudoinverse, shapes, spectra
@@ -25,8 +26,7 @@ _SVDResult: Any = type(np.linalg.svd([[1]]))
 
 @composite(np.linalg.eig, samples=eigen.general_samples)
 def eig(a: Any) -> Any:
-    w, v = eigen.eig(as_array(a))
-    return _EigResult(w, eigen.checked_vectors(v, np.any(spectra.ties(w), -1)))
+    return _EigResult(*eigen.eig(as_array(a)))
 
 
 @composite(np.linalg.eigvals, samples=eigen.general_samples)
@@ -75,7 +75,8 @@ def svd(
 ) -> Any:
     a = as_array(a)
     if hermitian:
-        return _hermitian_svd(a, compute_uv)
+        arguments = (a, full_matrices, compute_uv, True), {}
+        return with_layout_of(np.linalg.svd, arguments, _hermitian_svd(a, compute_uv), True)
     if compute_uv:
         return _SVDResult(*svd_ops.svd(a, bool(full_matrices)))
     return svd_ops.singular_values(a)

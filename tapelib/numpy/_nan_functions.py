@@ -16,6 +16,7 @@ from tapelib.numpy._reductions import (
     running_samples,
     spread_samples,
 )
+from tapelib.ops.euclidean import root_of_squares
 from tapelib.ops.table import Samples, call
 
 
@@ -146,4 +147,4 @@ def _declare_spread(function: Any, finish: Any) -> None:
 
 
 _declare_spread(np.nanvar, lambda variance: variance)
-_declare_spread(np.nanstd, _reductions.root_of_variance)
+_declare_spread(np.nanstd, root_of_squares)

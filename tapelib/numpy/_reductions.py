@@ -10,9 +10,9 @@ from tapelib.core.operands import as_array, is_inexact
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._declare import UNSET, axes_of, composite, unsupported
 from tapelib.ops import reductions, scans, shapes
-from tapelib.ops.arithmetic import nonzero
 from tapelib.ops.casting import astype
 from tapelib.ops.declare import OpFunction
+from tapelib.ops.euclidean import root_of_squares
 from tapelib.ops.table import Call, Draw, call
 
 
@@ -256,11 +256,6 @@ def var(
     return in_dtype(total / in_dtype(freedom, total.dtype), np.finfo(dtype).dtype)
 
 
-def root_of_variance(variance: Array) -> Array:
-    """The square root, with the slope 0 at 0 that a norm has."""
-    return np.sqrt(nonzero(variance)) * (variance != 0)
-
-
 @composite(np.std, samples=spread_samples)
 def std(
     a: Any,
@@ -274,7 +269,7 @@ def std(
     mean: Any = None,
     correction: Any = UNSET,
 ) -> Array:
-    return root_of_variance(
+    return root_of_squares(
         var(a, axis, dtype, None, ddof, keepdims, where=where, mean=mean, correction=correction)
     )
 

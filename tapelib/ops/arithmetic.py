@@ -8,7 +8,7 @@ import numpy as np
 
 from tapelib.core.keys import LARGE
 from tapelib.core.op import Array
-from tapelib.core.operands import as_array, as_operand
+from tapelib.core.operands import SCALARS, as_array, as_operand
 from tapelib.core.overrides import OPS, UFUNCS
 from tapelib.core.tensor import Tensor
 from tapelib.ops import coordinates
@@ -17,6 +17,7 @@ from tapelib.ops.declare import constant_valued, elementwise, linear
 from tapelib.ops.ratios import times_ratio
 from tapelib.ops.results.basic import by_values, each_element
 from tapelib.ops.rules import Reciprocal, Stepwise, conjugate
+from tapelib.ops.singularities import Pole, corner, infinity, jump, pole, root, tie
 from tapelib.ops.table import NONZERO, POSITIVE, REALS, Domain, broadcasting
 from tapelib.ops.zero_wins import over, times
 
@@ -30,14 +31,31 @@ elementwise(
     Stepwise(lambda d, y, out: times_ratio(d, -out, y)),
     domain=(REALS, NONZERO),
     kernel=operator.truediv,
+    singularity=lambda out, x, y: pole(y, 1),
     promote=False,
 )
 elementwise(np.negative, -1, kernel=operator.neg)
 elementwise(np.positive, 1, kernel=operator.pos)
-elementwise(np.reciprocal, Stepwise(lambda d, out: times(times(d, out), -out)), domain=NONZERO)
+elementwise(
+    np.reciprocal,
+    Stepwise(lambda d, out: times(times(d, out), -out)),
+    domain=NONZERO,
+    singularity=infinity,
+)
 elementwise(np.square, lambda x: x + x)
-elementwise(np.sqrt, Reciprocal(lambda out: out + out), domain=POSITIVE)
-elementwise(np.cbrt, Reciprocal(lambda out: 3 * out * out), domain=NONZERO, real_only=True)
+elementwise(
+    np.sqrt,
+    Reciprocal(lambda out: out + out),
+    domain=POSITIVE,
+    singularity=lambda out, x: root(out),
+)
+elementwise(
+    np.cbrt,
+    Reciprocal(lambda out: 3 * out * out),
+    domain=NONZERO,
+    real_only=True,
+    singularity=lambda out, x: pole(out),
+)
 
 
 def _times_slope_in_base(d: Array, x: Array, y: Array) -> Array:
@@ -49,13 +67,24 @@ def _times_slope_in_base(d: Array, x: Array, y: Array) -> Array:
     return times(over(times(d, x**y), x) if y < 0 else times(d, x ** (y - 1)), y)
 
 
+def _zero_base(out: Array, x: Array, y: Array) -> Pole | None:
+    exponent = y._value if type(y) is Tensor and y._key is None else y
+    if type(exponent) not in SCALARS:
+        return None if y is None else pole(np.where((y.real < 1) & (y != 0), x, 1))
+    if exponent == 0 or exponent.real >= 1:
+        return None
+    return root(x) if exponent == 0.5 else pole(x)
+
+
 # Zero wins in both partials, so x**0 is flat at x = 0 and 0**y is flat for y > 0.
 _POWER = (
     Stepwise(_times_slope_in_base),
     Stepwise(lambda d, x, out: times(times(d, out), np.log(x))),
 )
-elementwise(np.power, *_POWER, domain=(POSITIVE, REALS), kernel=operator.pow)
-elementwise(np.float_power, *_POWER, domain=(POSITIVE, REALS))
+elementwise(
+    np.power, *_POWER, domain=(POSITIVE, REALS), kernel=operator.pow, singularity=_zero_base
+)
+elementwise(np.float_power, *_POWER, domain=(POSITIVE, REALS), singularity=_zero_base)
 _any_power = UFUNCS[np.power]
 _multiply = OPS[np.multiply].kernel
 
@@ -82,17 +111,26 @@ def nonzero(x: Array) -> Array:
     return np.where(x == 0, 1, x)
 
 
+def per_length(x: Array, length: Array) -> Array:
+    """`x / length`, which is flat where the length is zero."""
+    return over(x, np.where(length == 0, np.inf, length))
+
+
 elementwise(
     np.absolute,
     lambda x: conjugate(np.sign(x)),
     domain=NONZERO,
     kernel=operator.abs,
+    kink=lambda out, x: corner(x, x),
 )
-elementwise(np.fabs, lambda x: np.sign(x), domain=NONZERO, real_only=True)
+elementwise(
+    np.fabs, lambda x: np.sign(x), domain=NONZERO, real_only=True, kink=lambda out, x: corner(x, x)
+)
 elementwise(
     np.hypot,
-    lambda x, out: x / nonzero(out),
-    lambda y, out: y / nonzero(out),
+    lambda x, out: per_length(x, out),
+    lambda y, out: per_length(y, out),
+    kink=lambda out, x, y: corner(out, x, y),
     domain=NONZERO,
     real_only=True,
 )
@@ -135,7 +173,9 @@ def _sign(x: Array) -> Array:
     # The sign of a complex number is its direction, which is no step function. At infinity the
     # quotient would be NaN, and the direction is flat.
     bounded = np.where(np.isinf(x), 0, x)
-    return np.where(np.isinf(x), _real_sign(x), bounded / nonzero(abs(bounded)))[()]
+    return np.where(
+        np.isinf(x), _real_sign(x), np.where(bounded == 0, 0, bounded) / nonzero(abs(bounded))
+    )[()]
 
 
 UFUNCS[np.sign] = _sign
@@ -157,22 +197,32 @@ def _share_among_numbers(share: Array, x: Array, y: Array) -> Array:
     return np.where(np.isnan(x), 0, np.where(np.isnan(y), 1, share))
 
 
-elementwise(np.maximum, lambda x, y: _share(x, y), lambda x, y: _share(y, x))
-elementwise(np.minimum, lambda x, y: _share(y, x), lambda x, y: _share(x, y))
+elementwise(
+    np.maximum, lambda x, y: _share(x, y), lambda x, y: _share(y, x), kink=tie(1), selects=True
+)
+elementwise(
+    np.minimum, lambda x, y: _share(y, x), lambda x, y: _share(x, y), kink=tie(-1), selects=True
+)
 elementwise(
     np.fmax,
     lambda x, y: _share_among_numbers(_share(x, y), x, y),
     lambda x, y: _share_among_numbers(_share(y, x), y, x),
+    kink=tie(1),
+    selects=True,
 )
 elementwise(
     np.fmin,
     lambda x, y: _share_among_numbers(_share(y, x), x, y),
     lambda x, y: _share_among_numbers(_share(x, y), y, x),
+    kink=tie(-1),
+    selects=True,
 )
 
 real = elementwise(np.real, 1)
 imag = elementwise(np.imag, -1j)
-angle = elementwise(np.angle, Reciprocal(lambda x: 1j * x), domain=NONZERO)
+angle = elementwise(
+    np.angle, Reciprocal(lambda x: 1j * x), domain=NONZERO, singularity=lambda out, x: jump(x)
+)
 UFUNCS[np.conjugate] = linear(
     "conjugate",
     np.conjugate,

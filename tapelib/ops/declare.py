@@ -6,6 +6,9 @@ Given no Tensor it is just the kernel, so rules can call ops without knowing wha
 choose from for `batch`, where None means a loop over the examples. Sparse Jacobians take an op's
 pattern from that rule too, unless it states a `reach`. The rules for `result`, which
 give the shapes and dtypes of the results, are in `tapelib.ops.results`.
+
+An op with an infinite slope somewhere gives a `singularity`, and one with a corner a `kink`: a
+function of `(out, *params, *operands)` from `tapelib.ops.singularities`. For `selects`, see `Op`.
 """
 
 from collections.abc import Callable, Sequence
@@ -42,6 +45,9 @@ def elementwise(
     real_only: bool = False,
     kernel: Formula | None = None,
     promote: bool = True,
+    singularity: Formula | None = None,
+    kink: Formula | None = None,
+    selects: bool = False,
 ) -> OpFunction:
     """Declare a function of `x`, `y` and `z` by its partial derivative in each.
 
@@ -50,6 +56,7 @@ def elementwise(
     off, a formula gets its arguments in the output's dtype.
     """
     op = Elementwise(function.__name__, kernel or function, partials, (times, over), promote)
+    op.singularity, op.is_steep, op.selects = singularity or kink, bool(singularity), selects
     if isinstance(function, np.ufunc) and len(partials) <= 2:
         op.kernel = for_large_arrays(function, op.kernel)
         if len(partials) == 1 and kernel is None:
@@ -124,6 +131,9 @@ def general(
     real_only: bool = False,
     several_outputs: bool = False,
     ufunc: np.ufunc | None = None,
+    singularity: Formula | None = None,
+    kink: Formula | None = None,
+    selects: bool = False,
 ) -> OpFunction:
     """Declare an op by both rules for each operand. They take the cotangent or tangent first.
 
@@ -133,6 +143,7 @@ def general(
     names = Signature(signature)
     op = General(name, kernel, names, _each(vjp), _each(jvp), common)
     op.several_outputs, op.batch, op.reach = several_outputs, batch, reach
+    op.singularity, op.is_steep, op.selects = singularity or kink, bool(singularity), selects
     if ufunc is not None:
         _hook_up(ufunc, op, ufunc.nin)
     return _declare(op, names, result, samples, real_only)

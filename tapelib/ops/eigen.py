@@ -1,5 +1,7 @@
 """Eigenvalues and eigenvectors. `tapelib.ops.spectra` says what happens at ties."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tapelib.core.op import Array
@@ -15,6 +17,7 @@ from tapelib.ops.results.params import TRIANGLE
 from tapelib.ops.rules import conjugate
 from tapelib.ops.spectra import overlaps, scaled
 from tapelib.ops.table import Call, Draw, call
+from tapelib.ops.ties import TiedValues, Ties
 from tapelib.ops.zero_wins import over
 
 
@@ -30,15 +33,19 @@ def _into_triangle(g: Array, triangle: str) -> Array:
     return half if triangle == "L" else adjoint(half)
 
 
+def _ties(a: Array, w: Array, v: Array) -> Array:
+    return spectra.ties(w, spectra.scales(a, w, v, v))
+
+
 def _hermitian_phase_weights(v: Array, triangle: str) -> Array:
     # The reduction to a real tridiagonal matrix leaves the row that it starts from alone.
     return spectra.phase_weights(v, spectra.row_mask(v, 0 if triangle == "L" else v.shape[-1] - 1))
 
 
 def _eigh_jvp(t: Array, a: Array, out: Array, triangle: str) -> Array:
-    w, v = out
+    (w, v), h = out, hermitian_from(a, triangle)
     moved = product(hermitian_from(t, triangle), v)
-    dv = spectra.resolve(moved, hermitian_from(a, triangle), w, v, spectra.ties(w))
+    dv = spectra.resolve(moved, h, w, v, _ties(h, w, v))
     if v.dtype.kind == "c":
         dv = dv + scaled(v, spectra.turn(dv, _hermitian_phase_weights(v, triangle)) * 1j)
     return np.real(overlaps(v, moved)), dv
@@ -48,11 +55,29 @@ def _eigh_vjp(g: Array, a: Array, out: Array, triangle: str) -> Array:
     (g_w, g_v), (w, v) = g, out
     if v.dtype.kind == "c":
         weights = _hermitian_phase_weights(v, triangle)
-        g_v = g_v + spectra.turn_transposed(np.imag(overlaps(v, g_v)), weights)
-    tied = spectra.ties(w)
-    g_moved = scaled(v, g_w) + spectra.resolve(g_v, hermitian_from(a, triangle), w, v, tied)
-    share = spectra.with_unknown_curvature(product(g_moved, adjoint(v)), g_w, np.any(tied, -1))
-    return _into_triangle(share, triangle)
+        g_v = g_v + spectra.turn_transposed(np.imag(overlaps(v, g_v)), weights, g_v)
+    h = hermitian_from(a, triangle)
+    g_moved = scaled(v, g_w) + spectra.resolve(g_v, h, w, v, _ties(h, w, v))
+    return _into_triangle(product(g_moved, adjoint(v)), triangle)
+
+
+class _HermitianTies(Ties):
+    def __init__(self, out: Array, triangle: str, a: Array) -> None:
+        super().__init__(out[0], [out[1]])
+        self.a, self.triangle = a, triangle
+
+    def matrix(self) -> Array:
+        return hermitian_from(self.a, self.triangle)
+
+    def phase_weights(self) -> Array:
+        return _hermitian_phase_weights(self.vectors[0], self.triangle)
+
+    def numerators(self, t: Array) -> list[Array]:
+        [v] = self.vectors
+        return [product(adjoint(v), product(hermitian_from(t, self.triangle), v))]
+
+    def rotations(self, quotients: Sequence[Array]) -> list[Array]:
+        return [product(self.vectors[0], (quotients[0] - adjoint(quotients[0])) / 2)]
 
 
 def _hermitian_samples(draw: Draw) -> list[Call]:
@@ -69,6 +94,7 @@ eigh = general(
     result=gufunc("(n,n)->(n),(n,n)", TRIANGLE),
     batch=stacking(2),
     samples=_hermitian_samples,
+    singularity=_HermitianTies,
 )
 
 
@@ -77,11 +103,10 @@ def _eigvalsh_jvp(t: Array, a: Array, triangle: str) -> Array:
     return np.real(overlaps(v, product(hermitian_from(t, triangle), v)))
 
 
-def _eigvalsh_vjp(g: Array, a: Array, triangle: str) -> Array:
-    w, v = eigh(a, triangle)
-    share = product(scaled(v, g), adjoint(v))
-    share = spectra.with_unknown_curvature(share, g, np.any(spectra.ties(w), -1))
-    return _into_triangle(share, triangle)
+def _eigvalsh_vjp(g: Array, a: Array, out: Array, triangle: str) -> Array:
+    # `out` is named for the tape to keep, since it shows the ties.
+    _, v = eigh(a, triangle)
+    return _into_triangle(product(scaled(v, g), adjoint(v)), triangle)
 
 
 eigvalsh = general(
@@ -93,6 +118,9 @@ eigvalsh = general(
     result=gufunc("(n,n)->(n)", TRIANGLE),
     batch=stacking(2),
     samples=_hermitian_samples,
+    singularity=lambda out, triangle, a: TiedValues(
+        out, a, lambda a: _HermitianTies(eigh(a, triangle), triangle, a)
+    ),
 )
 
 
@@ -115,33 +143,48 @@ def _left_vectors(v: Array) -> Array:
     return where(bounded, inverse, np.nan)
 
 
+def _normalised(v: Array, dv: Array) -> Array:
+    """The tangent with which the vectors keep their unit length."""
+    return dv - scaled(v, np.real(overlaps(v, dv)))
+
+
 def _eig_jvp(t: Array, a: Array, out: Array) -> Array:
     w, v = out
     coupling = product(_left_vectors(v), product(t, v))
-    tied = spectra.ties(w)
-    dv = product(v, over(coupling, spectra.divisors(w, tied)))
-    # The vectors keep their unit length, and their largest entry stays real.
-    rescaling = -np.real(overlaps(v, dv))
+    tied = _ties(a, w, v)
+    dv = _normalised(v, product(v, over(coupling, spectra.divisors(w, tied))))
     if v.dtype.kind == "c":
-        rescaling = rescaling + spectra.turn(dv, spectra.phase_weights(v, _pivots(v))) * 1j
+        dv = dv + scaled(v, spectra.turn(dv, spectra.phase_weights(v, _pivots(v))) * 1j)
     dw = spectra.column_sums(where(np.eye(w.shape[-1], dtype=bool), coupling, 0))
-    # In a second derivative the shares of `v` and of its inverse cancel at a tie, NaN and all.
-    unknown = spectra.unknown_dependence(a, (*w.shape, 1))[..., 0]
-    return dw + where(np.any(tied, -1), unknown, 0), dv + scaled(v, rescaling)
+    return dw, dv
 
 
-def _eig_vjp(g: Array, out: Array) -> Array:
+def _eig_vjp(g: Array, a: Array, out: Array) -> Array:
     (g_w, g_v), (w, v) = g, out
-    g_rescaling = overlaps(v, g_v)
-    g_v = g_v - scaled(v, np.real(g_rescaling))
     if v.dtype.kind == "c":
         weights = spectra.phase_weights(v, _pivots(v))
-        g_v = g_v + spectra.turn_transposed(np.imag(g_rescaling), weights)
-    tied = spectra.ties(w)
-    g_coupling = over(product(adjoint(v), g_v), conjugate(spectra.divisors(w, tied)))
+        g_v = g_v + spectra.turn_transposed(np.imag(overlaps(v, g_v)), weights, g_v)
+    divisors = conjugate(spectra.divisors(w, _ties(a, w, v)))
+    g_coupling = over(product(adjoint(v), _normalised(v, g_v)), divisors)
     g_coupling = where(np.eye(w.shape[-1], dtype=bool), g_w[..., None, :], g_coupling)
-    share = product(adjoint(_left_vectors(v)), product(g_coupling, adjoint(v)))
-    return spectra.with_unknown_curvature(share, g_w, np.any(tied, -1))
+    return product(adjoint(_left_vectors(v)), product(g_coupling, adjoint(v)))
+
+
+class _GeneralTies(Ties):
+    def __init__(self, out: Array, a: Array) -> None:
+        super().__init__(out[0], [out[1]])
+        self.a = a
+
+    def phase_weights(self) -> Array:
+        return spectra.phase_weights(self.vectors[0], _pivots(self.vectors[0]))
+
+    def numerators(self, t: Array) -> list[Array]:
+        [v] = self.vectors
+        return [product(_left_vectors(v), product(t, v))]
+
+    def rotations(self, quotients: Sequence[Array]) -> list[Array]:
+        [v] = self.vectors
+        return [_normalised(v, product(v, quotients[0]))]
 
 
 def general_samples(draw: Draw) -> list[Call]:
@@ -161,23 +204,16 @@ eig = general(
     result=by_values("biuf", gufunc("(n,n)->(n),(n,n)")),
     batch=stacking(2),
     samples=general_samples,
+    singularity=_GeneralTies,
 )
 
 
-def _checked_cotangent(g: Array, degenerate: Array) -> Array:
-    used = np.any(g != 0, -2)
-    spoilt = degenerate & (used | ~np.any(used))
-    return where(spoilt[..., None, :], np.nan, g)
-
-
-# The vectors of `eig` on their way to the caller. In `v * f(w) @ inv(v)` the shares of `v` and of
-# its inverse can cancel exactly at a tie, and that zero would win over the infinite slope. So tied
-# vectors pass for unused only if their cotangent is zero and that of some other vector is not.
-checked_vectors = general(
+# The identity. Graph files of format version 1 hold it after each `eig`.
+general(
     "checked_vectors",
     lambda v, degenerate: v,
     "v, degenerate",
-    vjp=(_checked_cotangent, None),
+    vjp=(lambda g: g, None),
     jvp=(lambda t: t, None),
     result=like_first("(m,n),(n)->(m,n)"),
     batch=stacking(2, 1),

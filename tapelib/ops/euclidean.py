@@ -1,16 +1,19 @@
-"""The Euclidean norm, as one op with the slope 0 at 0."""
+"""The Euclidean norm and the standard deviation, which have the slope 0 at 0."""
 
 import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.ops import shapes
+from tapelib.ops.arithmetic import per_length
 from tapelib.ops.batching import along_axis
-from tapelib.ops.declare import general
-from tapelib.ops.logic import where
-from tapelib.ops.reductions import Axes, sum_over
+from tapelib.ops.declare import elementwise, general
+from tapelib.ops.ratios import times_ratio
+from tapelib.ops.reductions import Axes, add_up, sum_over
 from tapelib.ops.results.basic import reduced
-from tapelib.ops.table import call
-from tapelib.ops.zero_wins import over, times
+from tapelib.ops.rules import Reciprocal
+from tapelib.ops.singularities import corner, root
+from tapelib.ops.table import POSITIVE, call
+from tapelib.ops.zero_wins import times
 
 
 def _length(x: Array, axes: Axes) -> Array:
@@ -19,13 +22,17 @@ def _length(x: Array, axes: Axes) -> Array:
     return np.sqrt(sum_over((x * x.conj()).real, axes))
 
 
-def _per_length(x: Array, length: Array) -> Array:
-    return over(x, where(length == 0, np.inf, length))
+def _unit_vectors(x: Array, length: Array, axes: Axes) -> Array:
+    return per_length(x, shapes.reshape(length, shapes.kept_shape(x.shape, axes)))
 
 
 def _vjp(g: Array, x: Array, out: Array, axes: Axes) -> Array:
-    factor = _per_length(g, out)
-    return times(x, shapes.reshape(factor, shapes.kept_shape(x.shape, axes)) if g.ndim else factor)
+    g, out = (shapes.reshape(part, shapes.kept_shape(x.shape, axes)) for part in (g, out))
+    return times_ratio(x, g, np.where(out == 0, np.inf, out))
+
+
+def _jvp(t: Array, x: Array, out: Array, axes: Axes) -> Array:
+    return np.real(add_up(times(t, _unit_vectors(x, out, axes), True), axes))
 
 
 length = general(
@@ -33,8 +40,21 @@ length = general(
     _length,
     "x; axes",
     vjp=_vjp,
-    jvp=lambda t, x, out, axes: _per_length(np.real(sum_over(times(t, x, True), axes)), out),
+    jvp=_jvp,
+    kink=lambda out, axes, x: corner(out, x, axes=axes),
     result=reduced,
     batch=along_axis(0),
     samples=lambda draw: [call(draw(2, 3), (0, 1)), call(draw(2, 3, 2), (1,)), call(draw(), ())],
+)
+
+
+def _root_of_squares(x: Array) -> Array:
+    return np.sqrt(x)
+
+
+root_of_squares = elementwise(
+    _root_of_squares,
+    Reciprocal(lambda out: np.where(out == 0, np.inf, out + out)),
+    domain=POSITIVE,
+    kink=lambda out, x: root(out, steep=False),
 )

@@ -3,6 +3,8 @@
 Both modes do this once, after the rule, so no rule has to think about broadcasting or dtypes.
 """
 
+from collections.abc import Sequence
+
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.ops import arithmetic, reductions, shapes
@@ -32,3 +34,11 @@ def fit_dtype(derivative: Array, like: Key) -> Array:
     if derivative.dtype.kind == "c" and like.dtype.kind != "c":
         derivative = arithmetic.real(derivative)
     return derivative if derivative.dtype == like.dtype else shapes.cast(derivative, like.dtype)
+
+
+def fitted(tangents: Sequence[Array | None], likes: Sequence[Key]) -> list[Array | None]:
+    """`fit_tangent` for each output of an op. An integer one gets None."""
+    return [
+        None if t is None or like.dtype.kind not in "fc" else fit_tangent(t, like)
+        for t, like in zip(tangents, likes, strict=True)
+    ]

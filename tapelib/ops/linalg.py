@@ -16,6 +16,7 @@ from tapelib.ops.results.basic import by_values
 from tapelib.ops.results.matrices import gufunc
 from tapelib.ops.rules import Formula, conjugate
 from tapelib.ops.shapes import matrix_transpose, reshape
+from tapelib.ops.singularities import Pole
 from tapelib.ops.table import Call, Draw, Samples, call
 from tapelib.ops.zero_wins import has_nan, times
 
@@ -97,6 +98,7 @@ slogdet = general(
     "a",
     vjp=_slogdet_vjp,
     jvp=_slogdet_jvp,
+    singularity=lambda out, a: Pole(out[0] == 0, output=1),
     several_outputs=True,
     result=gufunc("(n,n)->(),()"),
     batch=stacking(2),

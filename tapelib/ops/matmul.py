@@ -55,25 +55,28 @@ def sum_of_outers(outers: list[Outer]) -> Array:
     return product(matrix_transpose(lefts), conjugate(rights))
 
 
-def _has_many_blocks(weights: Array) -> bool:
-    """With fewer, the several partial sums that BLAS keeps are accurate enough."""
-    longest = LONGEST_SUM.get(weights.dtype)
-    return longest is not None and weights.ndim == 1 and (weights.shape[0] or 0) > 16 * longest
+_BLOCK = 64
 
 
-def _weighted_sum_of_rows(weights: Array, rows: Array) -> Array:
-    """`weights @ rows`. BLAS adds row after row, so a long sum in float32 goes by blocks."""
-    if not _has_many_blocks(weights):
-        return product(weights, rows)
-    length = LONGEST_SUM[weights.dtype]
-    count = len(weights) // length
-    whole, rest = slice(count * length), slice(count * length, None)
-    blocks = product(
-        reshape(weights[whole], (count, 1, length)),
-        reshape(rows[whole], (count, length, math.prod(rows.shape[1:]))),
+def _summed_product(x: Array, y: Array) -> Array:
+    """`product` for a share, which may be a sum over very many rows of data.
+
+    For a thin result BLAS adds term after term, so in float32 a long sum goes by blocks.
+    """
+    if x.dtype not in LONGEST_SUM or None in x.shape + y.shape or x.shape[-1] <= _BLOCK**2:
+        return product(x, y)
+    left, right = x if x.ndim > 1 else x[None], y if y.ndim > 1 else _column(y)
+    if 4 * min(left.shape[-2], right.shape[-1]) > _BLOCK:
+        return product(x, y)
+    count = x.shape[-1] // _BLOCK
+    end = count * _BLOCK
+    left_blocks, right_blocks = (
+        reshape(rows[..., :end, :], (*rows.shape[:-2], count, _BLOCK, rows.shape[-1]))
+        for rows in (matrix_transpose(left), right)
     )
-    total = add_up(blocks, (0, 1))
-    return reshape(total, rows.shape[1:]) + product(weights[rest], rows[rest])
+    blocks = product(matrix_transpose(left_blocks), right_blocks)
+    total = add_up(blocks, (blocks.ndim - 3,)) + product(left[..., end:], right[..., end:, :])
+    return reshape(total, (*total.shape[:-2], *x.shape[-2:-1], *y.shape[1:][-1:]))
 
 
 def _left_share(g: Array, y: Array, like: Key) -> Array:
@@ -82,31 +85,25 @@ def _left_share(g: Array, y: Array, like: Key) -> Array:
             return Outer(g, y)
         return times(_column(g), conjugate(y))
     if len(like.shape) > 1:
-        return product(g, adjoint(y))
-    if y.ndim == 2 and _has_many_blocks(g):
-        return _weighted_sum_of_rows(g, adjoint(y))
-    return product(conjugate(y), g) if y.ndim == 2 else product(conjugate(y), _column(g))[..., 0]
+        return _summed_product(g, adjoint(y))
+    if y.ndim == 2:
+        return _summed_product(conjugate(y), g)
+    return _summed_product(conjugate(y), _column(g))[..., 0]
 
 
 def _right_share(g: Array, x: Array, like: Key) -> Array:
     if len(like.shape) == 1:
         if g.ndim != 1:
             g, x = reshape(g, (g.size,)), _rows(x)
-        return _weighted_sum_of_rows(g, conjugate(x))
+        return _summed_product(g, conjugate(x))
     if x.ndim == 1:
         if g.ndim == 1:
             return Outer(conjugate(x), conjugate(g))
         return times(_column(conjugate(x)), g[..., None, :])
-    if (
-        like.shape[1:] == (1,)
-        and None not in g.shape
-        and _has_many_blocks(weights := reshape(g, (g.size,)))
-    ):
-        return _column(_weighted_sum_of_rows(weights, conjugate(_rows(x))))
     if len(like.shape) == 2:
         # One product over all the rows, not a stack of products that is then added up.
-        return product(adjoint(_rows(x)), _rows(g))
-    return product(adjoint(x), g)
+        return _summed_product(adjoint(_rows(x)), _rows(g))
+    return _summed_product(adjoint(x), g)
 
 
 def _products(batch: Batch) -> Array:

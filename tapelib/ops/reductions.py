@@ -1,6 +1,8 @@
 """Sums, products and extremes. `axes` is always a tuple of non-negative numbers."""
 
 import math
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from tapelib.ops.results.basic import reduced, same_shape
 from tapelib.ops.results.params import AXIS
 from tapelib.ops.results.rearranging import spread_out
 from tapelib.ops.rules import Formula, conjugate
+from tapelib.ops.singularities import Kink
 from tapelib.ops.table import Call, Draw, call
 from tapelib.ops.zero_wins import times
 
@@ -127,7 +130,7 @@ spread: OpFunction = linear(
 )
 
 
-def _reduction(name: str, ufunc: np.ufunc, times_partials: Formula) -> OpFunction:
+def _reduction(name: str, ufunc: np.ufunc, times_partials: Formula, **traits: Any) -> OpFunction:
     """`times_partials(d, x, out, axes)` is `d` times the slope of the result in each element."""
 
     def vjp(g: Array, x: Array, out: Array, axes: Axes) -> Array:
@@ -148,6 +151,7 @@ def _reduction(name: str, ufunc: np.ufunc, times_partials: Formula) -> OpFunctio
         result=reduced,
         batch=along_axis(0),
         samples=_samples,
+        **traits,
     )
 
 
@@ -157,8 +161,26 @@ def _split_among_extremes(d: Array, x: Array, out: Array, axes: Axes) -> Array:
     return times(d, reached / shapes.reshape(add_up(reached, axes), out.shape))
 
 
-max_over = _reduction("max_over", np.maximum, _split_among_extremes)
-min_over = _reduction("min_over", np.minimum, _split_among_extremes)
+def _pair_at_extreme(side: int, out: Array, axes: Axes, x: Array) -> Kink | None:
+    """A tie of two is the kink of `maximum`. That of more has no smooth square."""
+    if x.dtype.kind == "c":
+        return None
+    kept = shapes.kept_shape(x.shape, axes)
+    reached = (x == shapes.reshape(out, kept)) & np.isfinite(x)
+
+    def halves(x: Array) -> list[Array]:
+        mean = shapes.reshape(sum_over(where(reached, x, 0), axes), kept) / 2
+        return [where(reached, x - mean, 0) / 2]
+
+    return Kink(np.sum(reached, axes) == 2, [x], halves, side, axes=axes)
+
+
+max_over, min_over = (
+    _reduction(
+        name, ufunc, _split_among_extremes, kink=partial(_pair_at_extreme, side), selects=True
+    )
+    for name, ufunc, side in [("max_over", np.maximum, 1), ("min_over", np.minimum, -1)]
+)
 
 
 def _times_others(d: Array, x: Array, out: Array, axes: Axes) -> Array:

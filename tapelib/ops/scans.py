@@ -20,6 +20,7 @@ from tapelib.ops.results.basic import same_shape
 from tapelib.ops.results.matrices import like_first
 from tapelib.ops.results.params import AXIS, BINARY_UFUNC
 from tapelib.ops.rules import conjugate
+from tapelib.ops.singularities import corner
 from tapelib.ops.table import NONZERO, call
 from tapelib.ops.zero_wins import over, times
 
@@ -153,6 +154,7 @@ _running_norm = general(
     batch=along_axis(0),
     reach="scan",
     samples=lambda draw: [call(draw(2, 3, domain=NONZERO), 1)],
+    kink=lambda out, axis, x: corner(out, x, total=lambda terms: cumsum(terms, axis)),
     real_only=True,
 )
 

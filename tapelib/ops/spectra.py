@@ -2,7 +2,7 @@
 
 Vectors are columns. A vector whose value is tied with another has no derivative, and gets NaN
 for one. The formulas go column by column and let zero win, so the NaN reaches only the results
-that use that vector.
+that use that vector. For those, `tapelib.ops.ties` takes over.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,6 @@ import numpy as np
 from tapelib.core.dispatch import apply
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array
-from tapelib.core.tensor import Tensor
 from tapelib.ops import shapes
 from tapelib.ops.batching import BatchRule, stacking, with_params
 from tapelib.ops.declare import OpFunction, constant_valued
@@ -24,8 +23,9 @@ from tapelib.ops.matmul import adjoint, product
 from tapelib.ops.reductions import sum_over
 from tapelib.ops.registry import register
 from tapelib.ops.results.matrices import flags_beside_spectrum, gufunc
-from tapelib.ops.rules import Elementwise, Formula, General, Signature, conjugate
-from tapelib.ops.zero_wins import has_nan, over, times
+from tapelib.ops.rules import Formula, General, Signature, conjugate
+from tapelib.ops.singularities import doubt, tolerance, unknown_slope
+from tapelib.ops.zero_wins import over, times
 
 
 def resolution(dtype: np.dtype[Any]) -> float:
@@ -45,18 +45,47 @@ negligible = constant_valued(
 )
 
 
-def _gaps(w: Array) -> Array:
+def differences(w: Array) -> Array:
+    """At `[i, j]`, `w[j] - w[i]`."""
     return w[..., None, :] - w[..., :, None]
 
 
-def ties(w: Array) -> Array:
+def rounding(like: Array) -> float:
+    return 8 * float(np.finfo(like.dtype).eps)
+
+
+def _scales(a: Array, w: Array, left: Array, right: Array) -> Array:
+    largest = np.max(abs(w), -1, keepdims=True, initial=0)
+    gaps = np.where(np.eye(w.shape[-1], dtype=bool), w[..., None], differences(w))
+    is_crowded = np.any(abs(gaps) <= rounding(w) ** 0.5 * largest[..., None], (-2, -1))[..., None]
+    if not np.any(is_crowded):
+        return largest + np.zeros(w.shape, largest.dtype)
+    residuals = abs(a @ right - left * w[..., None, :]) / rounding(w)
+    own = np.max(np.maximum(abs(a) @ abs(right), residuals), -2, initial=0)
+    return np.where(is_crowded, np.maximum(own, abs(w)), largest).astype(largest.dtype)
+
+
+# For each value, the size of the numbers whose rounding errors it carries. That is at most about
+# the largest value, but LAPACK does far better for the small values of a matrix that falls into
+# blocks or is graded. A residual bounds the error, and so shows how well it did.
+scales = constant_valued(
+    _scales,
+    4,
+    batch=stacking(2, 1, 2, 2),
+    result=gufunc("(m,n),(k),(m,k),(n,k)->(k)"),
+    name="scales_of_spectrum",
+)
+
+
+def ties(w: Array, scales: Array) -> Array:
     """At `[i, j]`, whether two different entries of the spectrum `w` are equal up to rounding."""
-    return negligible(_gaps(w), w) & ~np.eye(w.shape[-1], dtype=bool)
+    errors = rounding(w) * (scales[..., None, :] + scales[..., :, None])
+    return (abs(differences(w)) <= errors) & ~np.eye(w.shape[-1], dtype=bool)
 
 
 def divisors(w: Array, tied: Array) -> Array:
     """`w[j] - w[i]`, with NaN at ties and inf on the diagonal, which division then clears."""
-    return where(np.eye(w.shape[-1], dtype=bool), np.inf, where(tied, np.nan, _gaps(w)))
+    return where(np.eye(w.shape[-1], dtype=bool), np.inf, where(tied, doubt(w), differences(w)))
 
 
 def column_sums(x: Array) -> Array:
@@ -89,11 +118,21 @@ def phase_weights(vectors: Array, pivots: Array) -> Array:
     """The weights with which a tangent's imaginary part is the turn of each column's pivot.
 
     LAPACK fixes the phase of a complex vector by making one entry, the pivot, real. If that entry
-    is nearly zero, the phase jumps about and following it would drown the uses that do not depend
-    on the phase, so it gets no weight.
+    is zero the phase jumps, and like any jump gets the slope 0.
     """
-    usable = pivots & (abs(vectors) > np.finfo(vectors.dtype).eps ** (1 / 3))
+    usable = pivots & (abs(vectors) >= np.finfo(vectors.dtype).smallest_normal)
     return where(usable, 1 / where(usable, vectors, 1), 0)
+
+
+def has_small_pivot(weights: Array) -> Array:
+    """The columns whose phase may turn so fast as to drown the uses that do not depend on it."""
+    return np.any(abs(weights) > np.finfo(weights.dtype).eps ** (-1 / 3), -2)
+
+
+def is_rounding_error(g_turn: Array, *gs: Array) -> Array:
+    """Where the cotangent of a column's turn shows that its phase is not used."""
+    sizes = [np.max(abs(g), (-2, -1), initial=0) for g in gs]
+    return abs(g_turn) <= tolerance(g_turn) * sum(sizes)[..., None]
 
 
 def row_mask(vectors: Array, row: int) -> Array:
@@ -105,13 +144,10 @@ def turn(tangent: Array, weights: Array) -> Array:
     return -np.imag(column_sums(times(tangent, weights)))
 
 
-def turn_transposed(g_turn: Array, weights: Array) -> Array:
-    return scaled(conjugate(weights), g_turn * -1j)
-
-
-_UNKNOWN_SLOPE = Elementwise(
-    "unknown_slope", lambda x: x * 0, [lambda: float("nan")], (times, over), promote=False
-)
+def turn_transposed(g_turn: Array, weights: Array, *gs: Array) -> Array:
+    """`gs` are the cotangents of the vectors, from which `g_turn` was computed."""
+    is_unused = has_small_pivot(weights) & is_rounding_error(g_turn, *gs)
+    return scaled(conjugate(weights), where(is_unused, 0, g_turn) * -1j)
 
 
 def unknown_dependence(x: Array, shape: Shape) -> Array:
@@ -120,20 +156,7 @@ def unknown_dependence(x: Array, shape: Shape) -> Array:
     A matrix with a NaN in it gives NaN in place of the zeros.
     """
     # Once before the sum and once after the broadcast, so that in neither mode can terms cancel.
-    sums = matrix_sums(apply(_UNKNOWN_SLOPE, x))
-    return apply(_UNKNOWN_SLOPE, shapes.broadcast_to(sums, shape))
-
-
-def with_unknown_curvature(share: Array, g_values: Array, degenerate: Array) -> Array:
-    """`share`, with NaN for its derivative if that of a degenerate value's cotangent is not zero.
-
-    The Hessian of `sum(f(w))` holds the quotients `(f'(w[i]) - f'(w[j])) / (w[i] - w[j])`, whose
-    limit at a tie no rule can see. The vectors' NaN says so, unless f' is zero there and wins:
-    `sum((w - 1) ** 2)` at the identity would get a finite Hessian that lacks those terms.
-    """
-    if not (isinstance(g_values, Tensor) or has_nan(g_values)):
-        return share
-    return share + unknown_dependence(where(degenerate, g_values, 0)[..., None], share.shape)
+    return unknown_slope(shapes.broadcast_to(matrix_sums(unknown_slope(x)), shape))
 
 
 def op_for_rules(

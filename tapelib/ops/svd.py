@@ -4,6 +4,8 @@ The right vectors are the eigenvectors of `a.T @ a`, and are differentiated as s
 written for a matrix that is tall or square; a wide one goes through them as its adjoint.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tapelib.core.op import Array
@@ -13,8 +15,10 @@ from tapelib.ops.declare import constant_valued, general
 from tapelib.ops.logic import where
 from tapelib.ops.matmul import adjoint, product
 from tapelib.ops.results.matrices import gufunc, svd_factors
+from tapelib.ops.singularities import Arrays, doubt
 from tapelib.ops.spectra import overlaps, scaled
 from tapelib.ops.table import Call, Draw, call
+from tapelib.ops.ties import TiedValues, Ties
 from tapelib.ops.zero_wins import over, times
 
 
@@ -35,8 +39,9 @@ class _Factors:
         self.scale = _scale_of(s)
         self.a, self.s, self.v = a / self.scale[..., None], s / self.scale, v
         self.u, self.complement = u[..., : self.count], u[..., self.count :]
-        self.tied = spectra.ties(s)
-        self.divisor = where(spectra.negligible(s, s), np.nan, self.s)
+        scales = spectra.scales(a, s, self.u, v)
+        self.tied = spectra.ties(s, scales)
+        self.divisor = where(s <= spectra.rounding(s) * scales, doubt(s), self.s)
 
     def resolve_right(self, x: Array) -> Array:
         gram = product(adjoint(self.a), self.a)
@@ -93,7 +98,7 @@ def _pull(g_u: Array, g_s: Array, g_v: Array, f: _Factors) -> Array:
         g_left_turn = np.imag(overlaps(f.u, g_u))
         g_turn = g_left_turn + np.imag(overlaps(f.v, g_v))
         g_diagonal = g_diagonal + over(g_left_turn, f.divisor) * 1j
-        g_v = g_v + spectra.turn_transposed(g_turn, f.phase_weights())
+        g_v = g_v + spectra.turn_transposed(g_turn, f.phase_weights(), g_u, g_v)
     if f.is_square:
         resolved = f.resolve_left(g_u)
         g_left, g_right = scaled(resolved, f.s), product(adjoint(f.a), resolved)
@@ -122,18 +127,65 @@ def _svd_jvp(t: Array, a: Array, out: Array) -> Array:
 def _svd_vjp(g: Array, a: Array, out: Array) -> Array:
     (g_u, g_s, g_vh), (u, s, vh) = g, out
     if a.shape[-2] >= a.shape[-1]:
-        share = _pull(g_u, g_s, adjoint(g_vh), _Factors(a, u, s, adjoint(vh)))
-    else:
-        share = adjoint(_pull(adjoint(g_vh), g_s, g_u, _Factors(adjoint(a), adjoint(vh), s, u)))
-    return spectra.with_unknown_curvature(share, g_s, _degenerate(a, s))
+        return _pull(g_u, g_s, adjoint(g_vh), _Factors(a, u, s, adjoint(vh)))
+    return adjoint(_pull(adjoint(g_vh), g_s, g_u, _Factors(adjoint(a), adjoint(vh), s, u)))
 
 
-def _degenerate(a: Array, s: Array) -> Array:
-    """The values whose pair of vectors has no derivative."""
-    tied = np.any(spectra.ties(s), -1)
-    if a.shape[-2] == a.shape[-1] and a.dtype.kind != "c":
-        return tied
-    return tied | spectra.negligible(s, s)
+class _Ties(Ties):
+    """The blocks are for the differences of the values, their sums, and the values themselves."""
+
+    values_at = 1
+
+    def __init__(self, out: Array, full: bool, a: Array) -> None:
+        self.given, self.count, self.is_wide = a, out[1].shape[-1], a.shape[-2] < a.shape[-1]
+        self.is_square, self.out = a.shape[-2] == a.shape[-1], out
+        super().__init__(out[1], self.vectors_in(out))
+
+    def matrix(self) -> Array:
+        return adjoint(self.given) if self.is_wide else self.given
+
+    def vectors_in(self, outputs: Arrays) -> list[Array]:
+        u, vh = outputs[0], outputs[2]
+        u = u if np.ndim(u) == 0 else u[..., : self.count]
+        v = vh if np.ndim(vh) == 0 else adjoint(vh[..., : self.count, :])
+        return [u, v] if self.is_wide else [v, u]
+
+    def with_vectors(self, vectors: Sequence[Array], outputs: Arrays) -> Arrays:
+        u, v = vectors if self.is_wide else vectors[::-1]
+        old_u, ds, old_vh = outputs
+        u = shapes.concatenate([u, old_u[..., self.count :]], u.ndim - 1)
+        return u, ds, shapes.concatenate([adjoint(v), old_vh[..., self.count :, :]], v.ndim - 2)
+
+    def zeros(self) -> Arrays:
+        return [np.zeros(part.shape, part.dtype) for part in self.out]
+
+    def phase_weights(self) -> Array:
+        return spectra.phase_weights(self.vectors[0], spectra.row_mask(self.vectors[0], 0))
+
+    def gaps(self, w: Array) -> list[Array]:
+        gaps = [spectra.differences(w), w[..., None, :] + w[..., :, None], w[..., None, :]]
+        return gaps[: 3 - self.is_square]
+
+    def divides(self) -> list[Array]:
+        # A real pair of vectors has no phase between them.
+        sums = ~self.eye | (self.vectors[0].dtype.kind == "c")
+        return [~self.eye, sums, np.True_][: 3 - self.is_square]
+
+    def numerators(self, t: Array) -> list[Array]:
+        v, u = self.vectors
+        moved = product(adjoint(t) if self.is_wide else t, v)
+        inside = product(adjoint(u), moved)
+        parts = [(inside + adjoint(inside)) / 2, (inside - adjoint(inside)) / 2]
+        return parts if self.is_square else [*parts, moved - product(u, inside)]
+
+    def rotations(self, quotients: Sequence[Array]) -> list[Array]:
+        v, u = self.vectors
+        together, apart = ((turn - adjoint(turn)) / 2 for turn in quotients[:2])
+        du = product(u, together + apart)
+        if not self.is_square:
+            outside = shapes.broadcast_to(quotients[2], u.shape)
+            du = du + outside - product(u, product(adjoint(u), outside))
+        return [product(v, together - apart), du]
 
 
 def samples(draw: Draw) -> list[Call]:
@@ -153,6 +205,7 @@ svd = general(
     result=svd_factors,
     batch=stacking(2),
     samples=samples,
+    singularity=_Ties,
 )
 
 
@@ -161,9 +214,10 @@ def _values_jvp(t: Array, a: Array) -> Array:
     return np.real(overlaps(u, product(t, adjoint(vh))))
 
 
-def _values_vjp(g: Array, a: Array) -> Array:
-    u, s, vh = svd(a, False)
-    return spectra.with_unknown_curvature(product(scaled(u, g), vh), g, _degenerate(a, s))
+def _values_vjp(g: Array, a: Array, out: Array) -> Array:
+    # `out` is named for the tape to keep, since it shows the ties.
+    u, _, vh = svd(a, False)
+    return product(scaled(u, g), vh)
 
 
 singular_values = general(
@@ -175,4 +229,5 @@ singular_values = general(
     result=gufunc("(m,n)->(min)"),
     batch=stacking(2),
     samples=lambda draw: [call(draw(3, 3)), call(draw(2, 2, 4))],
+    singularity=lambda out, a: TiedValues(out, a, lambda a: _Ties(svd(a, False), False, a)),
 )

@@ -7,6 +7,7 @@ one by one.
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 from numpy.lib.introspect import opt_func_info
@@ -15,6 +16,7 @@ from tapelib.core.op import Array
 from tapelib.ops.declare import OpFunction, elementwise
 from tapelib.ops.ratios import times_ratio
 from tapelib.ops.rules import Reciprocal, Stepwise
+from tapelib.ops.singularities import jump, pole, root
 from tapelib.ops.table import NONZERO, POSITIVE, UNIT, Domain
 from tapelib.ops.zero_wins import over
 
@@ -23,10 +25,16 @@ _LOG_2, _LOG_10 = math.log(2), math.log(10)
 elementwise(np.exp, lambda out: out)
 elementwise(np.exp2, lambda out: out * _LOG_2)
 elementwise(np.expm1, Reciprocal(lambda x: np.exp(-0.5 * x), squared=True))
-elementwise(np.log, Reciprocal(lambda x: x), domain=POSITIVE)
-elementwise(np.log2, Reciprocal(lambda x: x * _LOG_2), domain=POSITIVE)
-elementwise(np.log10, Stepwise(lambda d, x: over(d / _LOG_10, x)), domain=POSITIVE)
-elementwise(np.log1p, Reciprocal(lambda x: 1 + x), domain=Domain(-0.7, 3))
+_LOGARITHM: Any = {"domain": POSITIVE, "singularity": lambda out, x: pole(x)}
+elementwise(np.log, Reciprocal(lambda x: x), **_LOGARITHM)
+elementwise(np.log2, Reciprocal(lambda x: x * _LOG_2), **_LOGARITHM)
+elementwise(np.log10, Stepwise(lambda d, x: over(d / _LOG_10, x)), **_LOGARITHM)
+elementwise(
+    np.log1p,
+    Reciprocal(lambda x: 1 + x),
+    domain=Domain(-0.7, 3),
+    singularity=lambda out, x: pole(x + 1),
+)
 
 
 def _logistic(x: Array) -> Array:
@@ -89,8 +97,18 @@ def _root_of_one_minus_square(x: Array) -> Array:
     return np.sqrt((1 - x) * (1 + x))
 
 
-elementwise(np.arcsin, Reciprocal(_root_of_one_minus_square), domain=UNIT)
-elementwise(np.arccos, Reciprocal(lambda x: -_root_of_one_minus_square(x)), domain=UNIT)
+elementwise(
+    np.arcsin,
+    Reciprocal(_root_of_one_minus_square),
+    domain=UNIT,
+    singularity=lambda out, x: root(x * x - 1, kept=x, residue=-x, side=-x, blur=np.pi / 2),
+)
+elementwise(
+    np.arccos,
+    Reciprocal(lambda x: -_root_of_one_minus_square(x)),
+    domain=UNIT,
+    singularity=lambda out, x: root(x * x - 1, kept=x, residue=-x, side=x, blur=np.pi),
+)
 
 
 def _over_one_plus_square(d: Array, x: Array) -> Array:
@@ -106,13 +124,14 @@ elementwise(np.arctan, Stepwise(_over_one_plus_square), domain=NONZERO)
 def _times_slope_of_angle(d: Array, across: Array, along: Array) -> Array:
     radius = np.hypot(across, along)
     # Zero, not NaN, if the radius is infinite.
-    return times_ratio(d, over(across, radius), radius)
+    return times_ratio(d, across / radius, radius)
 
 
 elementwise(
     np.arctan2,
     Stepwise(lambda d, x, y: _times_slope_of_angle(d, y, x)),
     Stepwise(lambda d, x, y: _times_slope_of_angle(d, -x, y)),
+    singularity=lambda out, x, y: jump(abs(x) + abs(y)),
     domain=NONZERO,
     real_only=True,
 )
@@ -130,6 +149,14 @@ elementwise(np.cosh, lambda x: np.sinh(x))
 elementwise(np.tanh, Reciprocal(lambda x: np.cosh(x), squared=True))
 elementwise(np.arcsinh, Reciprocal(_root_of_one_plus_square))
 elementwise(
-    np.arccosh, Reciprocal(lambda x: np.sqrt(x - 1) * np.sqrt(x + 1)), domain=Domain(1.3, 4)
+    np.arccosh,
+    Reciprocal(lambda x: np.sqrt(x - 1) * np.sqrt(x + 1)),
+    domain=Domain(1.3, 4),
+    singularity=lambda out, x: root(x - 1, kept=x, residue=1.0),
 )
-elementwise(np.arctanh, Stepwise(lambda d, x: over(over(d, 1 - x), 1 + x)), domain=UNIT)
+elementwise(
+    np.arctanh,
+    Stepwise(lambda d, x: over(over(d, 1 - x), 1 + x)),
+    domain=UNIT,
+    singularity=lambda out, x: pole(x * x - 1),
+)

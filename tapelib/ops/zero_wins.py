@@ -2,7 +2,8 @@
 
 Every product of a partial derivative with a tangent or cotangent is one of these. The branch of a
 `where` that was not taken gets a cotangent of zero, and must give back zero even if its own slope
-is infinite. The price: `sqrt(x) ** 2` gets the slope 0 at 0, not 1.
+is infinite. A zero that is merely the value at this point, as in `sqrt(x) ** 2` at 0, must not
+win: `tapelib.autodiff.limits` sees to it that none gets here.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,8 @@ from tapelib.core.dispatch import entry_point
 from tapelib.core.op import Array
 from tapelib.core.operands import SCALARS
 from tapelib.core.tensor import Tensor
-from tapelib.ops.rules import Elementwise, Reciprocal, conjugate
+from tapelib.ops.registry import REGISTRY
+from tapelib.ops.rules import Elementwise, Reciprocal, Stepwise, conjugate
 from tapelib.ops.table import NONZERO, REALS, broadcasting, enter
 
 # While this is set the products are ordinary ones, and whoever set it looks for NaN at the end.
@@ -65,13 +67,22 @@ def over(a: Array, b: Array, conjugate_b: bool = False) -> Array:
     return quotient
 
 
+def _times_ratio(d: Array, a: Array, b: Array) -> Array:
+    # By name, since `tapelib.ops.ratios` is built on this module.
+    return REGISTRY["times_ratio"].kernel(d, a, b)
+
+
 _DOUBLE = np.float64
 
 # They are ops of their own, whose rules use them again. With `where(g == 0, 0, g * slope)` the
 # derivative by g would vanish wherever g happens to be zero, and second derivatives with it.
 _TIMES = Elementwise("times", times, [lambda y: y, lambda x: x], (times, over), promote=False)
 _OVER = Elementwise(
-    "over", over, [Reciprocal(lambda y: y), lambda y, out: over(-out, y)], (times, over), True
+    "over",
+    over,
+    [Reciprocal(lambda y: y), Stepwise(lambda d, y, out: _times_ratio(d, -out, y))],
+    (times, over),
+    True,
 )
 _recorded_times, _recorded_over = entry_point(_TIMES, 2), entry_point(_OVER, 2)
 enter("times", times, broadcasting(REALS, REALS), real_only=False)
@@ -85,13 +96,16 @@ def sum_of_products(contract: Callable[[Any, Any], Any], a: Array, b: Array) -> 
     """
     clean = contract(np.where(np.isfinite(a), a, 0), np.where(np.isfinite(b), b, 0))
 
+    # One of theirs, since its bits may say where it came from.
+    nan = next((x[np.isnan(x)][0] for x in (a, b) if has_nan(x)), np.nan)
+
     def meetings(a_flags: Array, b_flags: Array) -> Array:
         """Where a sum includes a product of a flagged entry with a flagged entry."""
         return contract(a_flags.astype(np.float32), b_flags.astype(np.float32)) > 0
 
     if clean.dtype.kind == "c":
         spoilt = meetings(~np.isfinite(a), b != 0) | meetings(a != 0, ~np.isfinite(b))
-        return np.where(spoilt, np.nan, clean)[()]
+        return np.where(spoilt, nan, clean)[()]
 
     def infinities(b: Array) -> Array:
         """Where a sum includes a product that is +inf."""
@@ -104,4 +118,4 @@ def sum_of_products(contract: Callable[[Any, Any], Any], a: Array, b: Array) -> 
 
     above, below = infinities(b), infinities(-1.0 * b)
     spoilt = (above & below) | meetings(np.isnan(a), b != 0) | meetings(a != 0, np.isnan(b))
-    return np.where(spoilt, np.nan, np.where(above, np.inf, np.where(below, -np.inf, clean)))[()]
+    return np.where(spoilt, nan, np.where(above, np.inf, np.where(below, -np.inf, clean)))[()]

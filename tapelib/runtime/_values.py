@@ -144,6 +144,11 @@ class DeviceValue(Placed):
         parts = [x.contents() if isinstance(x, Placed) else x for x in self.handle()]
         return np.stack(parts) if self.place.shapes is None else parts[0]
 
+    def is_true(self) -> bool:
+        if self.hidden:
+            return any(x.is_true() if isinstance(x, Placed) else x for x in self.handle())
+        return bool(self.device.copy_off(handle_of(self)))
+
     def escape_error(self) -> Exception:
         return PlacementError(f"A Tensor on {self.device.name} reached code for plain arrays.")
 

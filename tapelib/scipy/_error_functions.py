@@ -6,6 +6,7 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.ops.rules import Reciprocal
+from tapelib.ops.singularities import infinity
 from tapelib.ops.table import UNIT, Domain
 from tapelib.scipy._exponential import PROBABILITIES
 from tapelib.scipy._ufuncs import ufunc
@@ -16,8 +17,13 @@ _ROOT_2, _ROOT_2_PI = math.sqrt(2), math.sqrt(2 * math.pi)
 ufunc("erf", lambda x: _ERF_SLOPE * np.exp(-x * x))
 ufunc("erfc", lambda x: -_ERF_SLOPE * np.exp(-x * x))
 ufunc("erfi", lambda x: _ERF_SLOPE * np.exp(x * x))
-ufunc("erfinv", lambda out: np.exp(out * out) / _ERF_SLOPE, domain=UNIT)
-ufunc("erfcinv", lambda out: -np.exp(out * out) / _ERF_SLOPE, domain=PROBABILITIES)
+ufunc("erfinv", lambda out: np.exp(out * out) / _ERF_SLOPE, domain=UNIT, singularity=infinity)
+ufunc(
+    "erfcinv",
+    lambda out: -np.exp(out * out) / _ERF_SLOPE,
+    domain=PROBABILITIES,
+    singularity=infinity,
+)
 
 # From here on, twelve terms of the asymptotic series give every digit.
 _FAR, _TERMS = 10, 12
@@ -63,7 +69,12 @@ def _log_ndtr_slope(x: Array, log_ndtr: Array) -> Array:
 
 ndtr = ufunc("ndtr", lambda x: np.exp(-x * x / 2) / _ROOT_2_PI)
 log_ndtr = ufunc("log_ndtr", lambda x, out: _log_ndtr_slope(x, out))
-ndtri = ufunc("ndtri", lambda out: _ROOT_2_PI * np.exp(out * out / 2), domain=PROBABILITIES)
+ndtri = ufunc(
+    "ndtri",
+    lambda out: _ROOT_2_PI * np.exp(out * out / 2),
+    domain=PROBABILITIES,
+    singularity=infinity,
+)
 ufunc(
     "ndtri_exp",
     Reciprocal(lambda x, out: _log_ndtr_slope(out, x)),

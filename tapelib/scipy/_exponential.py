@@ -13,6 +13,7 @@ from tapelib.ops import shapes
 from tapelib.ops.casting import astype
 from tapelib.ops.declare import OpFunction
 from tapelib.ops.rules import Reciprocal
+from tapelib.ops.singularities import pole
 from tapelib.ops.table import NONZERO, POSITIVE, REALS, Call, Domain, Draw, call
 from tapelib.ops.zero_wins import over, times
 from tapelib.scipy._declare import unwrapped, version_of
@@ -22,19 +23,39 @@ PROBABILITIES = Domain(0.1, 0.9)
 
 expit: OpFunction = ufunc("expit", lambda x, out: out * expit(-x))
 ufunc("log_expit", lambda x: expit(-x))
-ufunc("logit", Reciprocal(lambda x: x * (1 - x)), domain=PROBABILITIES)
+ufunc(
+    "logit",
+    Reciprocal(lambda x: x * (1 - x)),
+    domain=PROBABILITIES,
+    singularity=lambda out, x: pole(x * (1 - x)),
+)
 
-ufunc("log1p", Reciprocal(lambda x: 1 + x), domain=POSITIVE)
+ufunc("log1p", Reciprocal(lambda x: 1 + x), domain=POSITIVE, singularity=lambda out, x: pole(x + 1))
 ufunc("expm1", lambda x: np.exp(x))
 ufunc("exp2", lambda out: out * math.log(2))
 ufunc("exp10", lambda out: out * math.log(10), domain=Domain(-1, 1))
 ufunc("cosm1", lambda x: -np.sin(x))
-ufunc("cbrt", Reciprocal(lambda out: 3 * out * out), domain=NONZERO)
+ufunc(
+    "cbrt",
+    Reciprocal(lambda out: 3 * out * out),
+    domain=NONZERO,
+    singularity=lambda out, x: pole(out),
+)
 
 # These are 0 at x = 0 whatever y is, so zero wins in their slope in y. That in x is no exception.
-xlogy = ufunc("xlogy", lambda y: np.log(y), lambda x, y: over(x, y), domain=(REALS, POSITIVE))
+xlogy = ufunc(
+    "xlogy",
+    lambda y: np.log(y),
+    lambda x, y: over(x, y),
+    domain=(REALS, POSITIVE),
+    singularity=lambda out, x, y: None if x is None else pole(y + (x == 0), 1),
+)
 xlog1py = ufunc(
-    "xlog1py", lambda y: np.log1p(y), lambda x, y: over(x, 1 + y), domain=(REALS, POSITIVE)
+    "xlog1py",
+    lambda y: np.log1p(y),
+    lambda x, y: over(x, 1 + y),
+    domain=(REALS, POSITIVE),
+    singularity=lambda out, x, y: None if x is None else pole(y + 1 + (x == 0), 1),
 )
 ufunc("entr", lambda x: -1 - np.log(x), domain=POSITIVE)
 ufunc("rel_entr", lambda x, y: np.log(x) - np.log(y) + 1, lambda x, y: -over(x, y), domain=POSITIVE)

@@ -14,6 +14,7 @@ from tapelib.numpy._declare import deliver, unsupported
 from tapelib.ops import shapes
 from tapelib.ops.casting import astype
 from tapelib.ops.declare import OpFunction
+from tapelib.ops.singularities import pole
 from tapelib.ops.table import POSITIVE, Domain, call
 from tapelib.scipy._declare import unwrapped, version_of
 from tapelib.scipy._ufuncs import DECLARED, ORDERS, Fixed, op, ufunc
@@ -58,9 +59,13 @@ def trigamma(x: Array) -> Array:
 
 
 digamma = ufunc("psi", trigamma, domain=POSITIVE)
-gamma = ufunc("gamma", lambda x, out: out * digamma(x), domain=POSITIVE)
-gammaln = ufunc("gammaln", lambda x: digamma(x), domain=POSITIVE)
-ufunc("loggamma", lambda x: digamma(x), domain=POSITIVE)
+gamma = ufunc(
+    "gamma", lambda x, out: out * digamma(x), domain=POSITIVE, singularity=lambda out, x: pole(x)
+)
+gammaln = ufunc(
+    "gammaln", lambda x: digamma(x), domain=POSITIVE, singularity=lambda out, x: pole(x)
+)
+ufunc("loggamma", lambda x: digamma(x), domain=POSITIVE, singularity=lambda out, x: pole(x))
 ufunc("gammasgn", 0, domain=POSITIVE)
 
 

@@ -41,6 +41,7 @@ def op(
     *partials: Partial,
     domain: Domain | Sequence[Domain] = REALS,
     real_only: bool = True,
+    singularity: Formula | None = None,
 ) -> OpFunction:
     """Like `elementwise`, with a name apart from NumPy's and with `Fixed` arguments."""
     name = f"scipy.special.{name}"
@@ -51,7 +52,9 @@ def op(
 
     named.__name__ = name
     rules = [_refusal(name, p.description) if isinstance(p, Fixed) else p for p in partials]
-    declared = elementwise(named, *rules, domain=domain, real_only=real_only, kernel=kernel)
+    declared = elementwise(
+        named, *rules, domain=domain, real_only=real_only, kernel=kernel, singularity=singularity
+    )
     if not fixed:
         return declared
 

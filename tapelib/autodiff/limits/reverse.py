@@ -1,0 +1,313 @@
+"""Limits in reverse mode, by forward mode over the backward walk.
+
+1. A random straight path of the sources is followed through the tape, to see how each singular op
+   leaves its point. That is its *offset*.
+2. The offsets are carried forward to the arrays that later rules read.
+3. The walk runs under an accumulator that has them as tangents. So each cotangent comes with the
+   rate at which it changes, which is what L'Hôpital's rule needs.
+
+All this is done for two paths. Where they disagree, the whole function is not smooth. The user's
+function is not run again, and the cost is a fixed multiple of the walk's.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tapelib.autodiff.accumulator import Accumulator
+from tapelib.autodiff.limits.doubts import Doubts, Points, shows_doubt
+from tapelib.autodiff.limits.enclosure import ENCLOSURE
+from tapelib.autodiff.limits.entries import (
+    Seeds,
+    Step,
+    added,
+    first_id,
+    linearised,
+    listed,
+    steps_of,
+    unfolded,
+    with_rules,
+    with_unknown_slopes,
+    without_recorders,
+)
+from tapelib.autodiff.tape import Entry
+from tapelib.core.chain import Chain, Recorder, current
+from tapelib.core.contexts import run_with
+from tapelib.core.keys import Key, Keys
+from tapelib.core.op import Array, Op, Params, Values
+from tapelib.core.operands import as_tensor
+from tapelib.core.storage import ensure_key
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.errors import ConversionError, NoRuleError
+from tapelib.ops import shapes
+from tapelib.ops.fitting import fitted
+from tapelib.ops.logic import where
+from tapelib.ops.rules import conjugate
+from tapelib.ops.singularities import (
+    Arrays,
+    Pole,
+    Removable,
+    detached,
+    doubt,
+    is_traced,
+    may_hold,
+)
+from tapelib.ops.zero_wins import over
+
+Gradients = list[Tensor | None]
+Walker = Callable[[list[Entry], Seeds], Gradients]
+
+
+def through_points(
+    entries: list[Entry],
+    seeds: Seeds,
+    sources: Sequence[Key | None],
+    points: Points,
+    is_differentiated: bool,
+    walk: Walker,
+) -> Gradients:
+    """What `walk` gives, with the limits at these points."""
+    gradients = _with_limits(entries, seeds, sources, points, is_differentiated, walk)
+    if not is_differentiated or current().tracer is not None:
+        return gradients
+    return [
+        g if g is None else with_unknown_slopes(g, np.isnan(detached(g)), sources)
+        for g in gradients
+    ]
+
+
+def _with_limits(
+    entries: list[Entry],
+    seeds: Seeds,
+    sources: Sequence[Key | None],
+    points: Points,
+    is_differentiated: bool,
+    walk: Walker,
+) -> Gradients:
+    doubts, enclosure = Doubts(entries, seeds, points, is_differentiated), ENCLOSURE.get()
+    # A higher derivative may be wrong even if this one shows no doubt.
+    reached = [
+        point.reached(doubts.lives(entry))
+        for entry in (entries if is_differentiated else ())
+        if isinstance(point := points.get(first_id(entry)), Removable)
+    ]
+    reached = list(filter(may_hold, reached))
+
+    def with_doubts() -> Gradients:
+        changed = list(map(doubts.cast_on, doubts.entries))
+        return run_with(ENCLOSURE, None, walk, changed, seeds)
+
+    if current().tracer is not None and any(map(is_traced, reached)):
+        gradients = with_doubts()
+        if enclosure is None or not enclosure.is_inspected:
+            return gradients
+        # Only this graph's own results will be looked at, so they have to show it.
+        flag = functools.reduce(np.logical_or, map(np.any, reached))
+        return [g if g is None else where(flag, doubt(g), g) for g in gradients]
+    if not reached:
+        gradients = with_doubts()
+        if not doubts.were_cast or not any(shows_doubt(g, or_nan=True) for g in gradients):
+            return gradients
+    try:
+        left = doubts
+        while True:
+            limits = Limits(left.entries, seeds, sources, is_differentiated, left.within)
+            gradients, left = limits.gradients(walk)
+            if not left.within:
+                return gradients
+    except (ConversionError, NoRuleError):
+        # A rule of the user's cannot be differentiated.
+        return with_doubts()
+
+
+class Path:
+    """How the singular ops leave their points when the sources move in one direction."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        # Its tangents are the offsets.
+        self.probe = Accumulator()
+        self.own: dict[Step, Arrays] = {}
+        self.openings: dict[Step, list[Array]] = {}
+
+    def find_offsets(
+        self, steps: list[Step], points: dict[Step, Removable], sources: Sequence[Key | None]
+    ) -> None:
+        """Call it with no recorders. One accumulator inside another gives the accelerations."""
+        outer, inner = Accumulator(), Accumulator()
+        random = np.random.default_rng(self.number)
+        for key in filter(None, sources):
+            direction = random.normal(size=(2, *key.shape))
+            direction = direction[0] + 1j * direction[1] if key.dtype.kind == "c" else direction[0]
+            outer.store(key, wrap(direction.astype(key.dtype)))
+            inner.store(key, wrap(direction.astype(key.dtype)))
+        last = max(
+            (n for n, step in enumerate(steps) if _follows_path(points.get(step))), default=-1
+        )
+        for number, step in enumerate(steps):
+            point, own = points.get(step), [None] * len(step.outs)
+            if point is not None:
+                velocities = step.inputs(inner.tangent)
+                accelerations = [v if v is None else outer.tangent(v._key) for v in velocities]
+                self.own[step] = point.follow(
+                    list(map(detached, velocities)), accelerations, self.number
+                )
+                own = self.own[step] if _follows_path(point) else own
+            if number < last:
+                _advance(outer, step, point, own)
+                outer.around(_advance, inner, step, point, own)
+
+    def carry_offsets(self, steps: list[Step], points: dict[Step, Removable]) -> None:
+        for step in steps:
+            point, own = points.get(step), self.own.get(step, [None] * len(step.outs))
+            whole = _advance(self.probe, step, point, own)
+            if point is not None and not point.is_passive:
+                self.openings[step] = point.openings(own, whole)
+
+    def rate(self, array: Array) -> Array:
+        rate = self.probe.tangent(array._key) if isinstance(array, Tensor) else None
+        return np.zeros(array.shape, array.dtype)[()] if rate is None else rate
+
+
+def _follows_path(point: Removable | None) -> bool:
+    return point is not None and point.follows_path
+
+
+def _advance(accumulator: Accumulator, step: Step, point: Removable | None, own: Arrays) -> Arrays:
+    tangents = step.inputs(accumulator.tangent)
+    if point is None or all(tangent is None for tangent in tangents):
+        results = step.push(tangents)
+    else:
+        results = point.split(tangents, step.push)[0]
+    # An output that is a source too has a tangent already.
+    results = added(added(results, own), list(map(accumulator.tangent, step.outs)))
+    for key, result in zip(step.outs, fitted(results, step.outs), strict=True):
+        if result is not None:
+            accumulator.store(key, as_tensor(result))
+    return results
+
+
+class _SideBySide(Recorder):
+    """Accumulators that do not see each other's work."""
+
+    def __init__(self, accumulators: Sequence[Accumulator]) -> None:
+        super().__init__()
+        self.accumulators = accumulators
+
+    def tracks(self, key: Key) -> bool:
+        return any(accumulator.tracks(key) for accumulator in self.accumulators)
+
+    def record(
+        self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
+    ) -> None:
+        for accumulator in self.accumulators:
+            accumulator.record(outer, op, keys, values, params, out)
+
+
+class Limits:
+    def __init__(
+        self,
+        entries: list[Entry],
+        seeds: Seeds,
+        sources: Sequence[Key | None],
+        is_differentiated: bool,
+        in_doubt: set[int],
+    ) -> None:
+        """The ops that stand for a function, and are `in_doubt`, give way to its own ops."""
+        self.seeds, self.sources, self.is_differentiated = seeds, sources, is_differentiated
+        self.chain, self.paths = current(), (Path(0), Path(1))
+        self.steps = steps_of(entries, seeds)
+        self._unfold(lambda step: step.op.is_short or first_id(step.entry) in in_doubt)
+        # Tied values that are hidden in such an op would not move in step with the others.
+        if any(isinstance(p, Removable) and not p.follows_path for p in self.points.values()):
+            while any(step.op.unfold and step.op.singularity for step in self.steps):
+                self._unfold(lambda step: bool(step.op.singularity))
+
+    def _unfold(self, is_wanted: Callable[[Step], bool]) -> None:
+        parts = [
+            unfolded(step) if step.op.unfold is not None and is_wanted(step) else [step.entry]
+            for step in self.steps
+        ]
+        self.steps = steps_of(list(itertools.chain(*parts)), self.seeds)
+        points = {s: s.op.singularity(*s.saved) for s in self.steps if s.op.singularity}
+        self.points: dict[Step, Pole] = {
+            step: point
+            for step, point in points.items()
+            if point and point.matters(step.tracked, False)
+        }
+
+    def gradients(self, walk: Walker) -> tuple[Gradients, Doubts]:
+        removable = {s: point for s, point in self.points.items() if isinstance(point, Removable)}
+        with np.errstate(all="ignore"):
+            for path in self.paths:
+                unseen = without_recorders(self.chain)
+                unseen.run(path.find_offsets, self.steps, removable, self.sources)
+                # As for the distance of a point from itself, which the ordinary rules get right.
+                for step, point in list(removable.items() if path is self.paths[0] else ()):
+                    if point.is_still(path.own[step]):
+                        del removable[step], self.points[step], path.own[step]
+            for path in self.paths if removable else ():
+                path.carry_offsets(self.steps, removable)
+            points = {first_id(step.entry): point for step, point in self.points.items()}
+            entries = [step.entry for step in self.steps]
+            doubts = Doubts(entries, self.seeds, points, self.is_differentiated, thorough=True)
+            entries = [self._entry(step, doubts) for step in self.steps]
+            seeds = list(map(self._seed, self.seeds))
+        if removable:
+            walk = functools.partial(_SideBySide([path.probe for path in self.paths]).around, walk)
+        return run_with(ENCLOSURE, None, walk, entries, seeds), doubts
+
+    def _seed(self, pair: tuple[Key, Tensor]) -> tuple[Key, Tensor]:
+        """How the seed changes with an offset that leaves the enclosure is unknown."""
+        (target, seed), enclosure = pair, ENCLOSURE.get()
+        if enclosure is None or not any(path.probe.tracks(target) for path in self.paths):
+            return pair
+        live = np.True_ if enclosure.zeros_may_count() else seed != 0
+        seed = shapes.identity(seed)
+        for path in self.paths:
+            escapes = live & (path.probe.tangent(target) != 0)
+            path.probe.store(ensure_key(seed), where(escapes, doubt(seed), 0))
+        return target, seed
+
+    def _entry(self, step: Step, doubts: Doubts) -> Entry:
+        point = self.points.get(step)
+        if not isinstance(point, Removable) or point.is_passive:
+            return doubts.cast_on(step.entry)
+        places = {position: place for place, (position, _) in enumerate(step.entry[1])}
+        return with_rules(
+            step.entry,
+            lambda g, _: self._shares(step, point, g, doubts.lives(step.entry)),
+            lambda position, _: lambda shares, saved, like: shares[places[position]],
+        )
+
+    def _shares(self, step: Step, point: Removable, g: Any, lives: Arrays) -> list[Tensor | None]:
+        gs, numerators = listed(step.op, g), []
+
+        def split(dummies: list[Tensor]) -> Arrays:
+            remaining = iter(dummies)
+            regular, found = point.split(step.inputs(lambda _: next(remaining)), step.push)
+            numerators.extend(found)
+            return [*regular, *found]
+
+        _, transposed = linearised(split, list(filter(None, step.inputs(lambda key: key))))
+        factors = linearised(point.turned, numerators)[1](gs)
+        # Only the recorders outside are to see this. How a limit itself changes is not known.
+        quotients = self.chain.run(self._quotients, step, point, factors, gs, lives)
+        if point.follows_path:
+            quotients = added(quotients, point.unknown(lives))
+        return transposed([*gs, *quotients])
+
+    def _quotients(
+        self, step: Step, point: Removable, factors: Arrays, gs: Arrays, lives: Arrays
+    ) -> Arrays:
+        limits = [
+            list(map(over, map(path.rate, factors), map(conjugate, path.openings[step])))
+            for path in self.paths
+        ]
+        quotients = point.quotients(factors, limits, gs)
+        if not point.follows_path and self.is_differentiated:
+            return added(quotients, point.unknown(lives))
+        return quotients
