@@ -14,9 +14,9 @@ import numpy as np
 from tapelib import forking
 from tapelib.autodiff.batcher import Batcher
 from tapelib.autodiff.fast_paths import QUIET
+from tapelib.autodiff.fingerprints import Fingerprinting
 from tapelib.autodiff.limits.enclosure import Enclosure, Hidden, is_differentiated
 from tapelib.autodiff.limits.forward import LimitAccumulator
-from tapelib.autodiff.fingerprints import Fingerprinting
 from tapelib.autodiff.recompute import FirstRun, Rerun
 from tapelib.autodiff.tape import Tape
 from tapelib.core.chain import Chain, Recorder, current
@@ -303,6 +303,9 @@ def _are_troubled(recorders: Sequence[Recorder], keys: Keys) -> bool:
         if isinstance(recorder, LimitAccumulator) and recorder.troubles is not None
         for key in keys
         for known in lineage(key)
+    )
+
+
 def _counts_as_tape(recorder: Recorder) -> bool:
     """A run that is compared with one on a tape must meet the same op, with the same residuals."""
     return isinstance(recorder, (Tape, FirstRun, Rerun)) or (

@@ -148,7 +148,9 @@ class LimitAccumulator(Accumulator):
         if current().tracer is None and (has_jets or _starts_jets(point, results)):
             self._ops_advanced += 1
             removable = point if isinstance(point, Removable) else None
-            jets = _Advance(removable, keys, tangents, troubles, outs, push, self._ops_advanced).all_paths()
+            jets = _Advance(
+                removable, keys, tangents, troubles, outs, push, self._ops_advanced
+            ).all_paths()
         if jets:
             given = [
                 t.jets[0].limit if t.jets else x for t, x in zip(troubles, tangents, strict=True)
