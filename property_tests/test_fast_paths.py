@@ -70,7 +70,7 @@ def test_tape(call):
         out, keys = run(tape, tape.watch, *call)
         if getattr(out, "_key", None) is None:
             return plain([out])
-        return plain([out, *walk(list(tape.op_tape.values()), [(out._key, ones(out))], keys)])
+        return plain([out, *walk(tape.entries(), [(out._key, ones(out))], keys)])
 
     def step_by_step(entries, seeds, sources):
         return Walk(sources, default_zeros=True).gradients(entries, seeds)

@@ -24,25 +24,28 @@ def remover(table: dict[Any, Any]) -> Callable[[Any], Any]:
     return table.pop
 
 
-def emptier(table: dict[Any, Any]) -> Callable[[], object]:
-    """A finalizer for the owner of such a table, which its keys' callbacks would keep alive.
+class Emptier:
+    """Empties such a table when its owner lets go of this. The keys' callbacks would keep it alive.
 
     It holds on to the values until the references are gone. Otherwise an object that only a value
     held would die first, and its callback would look for a key that is no longer there.
     """
-    values = map(list, [table.values()])
-    return functools.partial(list, itertools.chain(values, iter(table.clear, None)))
+
+    # Each has a finalizer of its own, made of built-in parts.
+    __slots__ = ("__del__",)
+    __del__: Callable[[], object]
+
+    def __init__(self, table: dict[Any, Any]) -> None:
+        values = map(list, [table.values()])
+        self.__del__ = functools.partial(list, itertools.chain(values, iter(table.clear, None)))
 
 
 class WeakKeys(Generic[Name, Item]):
     """A mapping, or with `add` a set, whose items last as long as their keys."""
 
-    __slots__ = ("__del__", "_remove", "_table")
-    __del__: Callable[[], object]
-
     def __init__(self) -> None:
         self._table: dict[weakref.ref[Name], Any] = {}
-        self._remove, self.__del__ = remover(self._table), emptier(self._table)
+        self._remove, self._emptier = remover(self._table), Emptier(self._table)
 
     def __setitem__(self, key: Name, item: Item | None) -> None:
         self._table[weakref.ref(key, self._remove)] = item

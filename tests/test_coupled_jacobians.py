@@ -144,7 +144,7 @@ def tape_jacobian(f):
 
 @pytest.mark.parametrize(
     "jacobian",
-    [tl.jacobian, lambda f: tl.jacobian(f, mode="reverse"), tape_jacobian],
+    [tl.jacobian, lambda f: tl.jacobian(f, mode="forward"), tape_jacobian],
 )
 @pytest.mark.parametrize("f", [scaled_by_total, tl.recompute_grad(scaled_by_total)])
 def test_each_components_jacobian_is_by_its_own_part(both, jacobian, f):

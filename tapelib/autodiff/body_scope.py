@@ -29,42 +29,40 @@ class BodyScope(Recorder):
         super().__init__()
         self.name = name
         self.outside = recorders
-        self.accounted_for: set[int] = set()
 
     def run(self, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self.enter()
         try:
-            return body(*args, **kwargs)
+            return self.around(lambda: body(*args, **kwargs))
         except ValueError as error:
             surface_refusal(error)
             raise
-        finally:
-            self.exit()
 
     def tracks(self, key: Key) -> bool:
-        return key.id in self.accounted_for or any(
+        return self.accounts_for(key) or any(
             other.tracks(known_as) for known_as in lineage(key) for other in self.outside
         )
 
-    def forget(self, tensor_id: int) -> None:
-        self.accounted_for.discard(tensor_id)
+    def accounts_for(self, key: Key | None) -> bool:
+        """Whether the value is an argument, or was computed in the body."""
+        return self.note_on(key) is not None
 
     def allow(self, key: Key | None) -> None:
         if key is not None and self.tracks(key):
-            self.accounted_for.add(key.id)
+            self.file(key, True)
 
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
     ) -> None:
         if sum(map(self.meet, values, keys)):
             outputs = self.adopt_all(out) if op.several_outputs else [self.adopt(out)]
-            self.accounted_for.update(key.id for key in outputs if is_inexact(key))
+            for key in filter(is_inexact, outputs):
+                self.file(key, True)
 
     def meet(self, value: Any, key: Key | None) -> bool:
         """Note that the body uses this value, and return whether it is tracked."""
         if key is None or not self.tracks(key):
             return False
-        if key.id not in self.accounted_for:
+        if not self.accounts_for(key):
             self.capture(wrap(value, key))
         return True
 

@@ -162,7 +162,7 @@ class VariableScope(BodyScope):
 
     def allow(self, key: Key | None) -> None:
         super().allow(key)
-        if key is not None and key.id in self.accounted_for:
+        if key is not None and self.accounts_for(key):
             self.enrol(key)
 
     def note_cut(self, key: Key, how: str, rule: str = "") -> None:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
@@ -76,7 +77,7 @@ class CustomOp(Op):
         unpacked = list(map(unpack, inputs))
         values, keys = tuple(pair[0] for pair in unpacked), [pair[1] for pair in unpacked]
         self.inputs = [key_for(x) for x in map(_with_shape, values)]
-        self.origins = [y._key.id if isinstance(y, Tensor) and y._key else -1 for y in outputs]
+        self.origins = [ref(y._key) if isinstance(y, Tensor) and y._key else None for y in outputs]
         # Only a tape runs a rule later.
         if self.written and any(keys) and any(map(_is_tape, current().active_recorders())):
             self.past = Past.for_rule(*self.written)
@@ -232,9 +233,10 @@ class CustomOp(Op):
     def _call(
         self, rule: Any, given: list[Any], saved: Saved, likes: Sequence[Key], role: str
     ) -> list[Tensor | None]:
-        token = DIFFERENTIATING_RULE.set(current().active_recorders())
+        before = DIFFERENTIATING_RULE.get()
         batcher = batcher_of((given, saved)) if current().interceptor else None
         try:
+            DIFFERENTIATING_RULE.set(current().active_recorders())
             # The rule may write to what it is given, and may have to be given it again.
             returned = rule(self, nest.map_leaves(as_tensor, given) if batcher else given, saved)
         except Exception:
@@ -243,7 +245,7 @@ class CustomOp(Op):
                 raise
             returned = None
         finally:
-            DIFFERENTIATING_RULE.reset(token)
+            DIFFERENTIATING_RULE.set(before)
         if returned is None:
             assert batcher is not None
             return self._call_per_example(rule, (given, saved), likes, role, batcher)
@@ -293,20 +295,17 @@ class CustomOp(Op):
         keys = [ensure_key(dummy) for dummy in dummies]
         for key in keys:
             tape.watch(key)
-        tape.enter()
         try:
-            results = audit.run(rule, dummies)
+            results = tape.around(audit.run, rule, dummies)
         except (ConversionError, NoRuleError) as error:
             raise self._underivable("cannot be differentiated") from error
-        finally:
-            tape.exit()
 
         pairs = [
             (result, fit_tangent(seed, ensure_key(result)))
             for result, seed in zip(results, seeds, strict=True)
             if result is not None and seed is not None and is_inexact(seed) and is_inexact(result)
         ]
-        entries = tape.take_entries((), tape.watched_ids)
+        entries = tape.take_entries()
         transposed = backward(entries, [(ensure_key(y), seed) for y, seed in pairs], keys)
         if not audit.is_linear:
             with self.rehearsal():

@@ -73,7 +73,7 @@ class TapeWithDiary(FastTape):
         # Only the first watch counts, also once the tape is consumed and tracks nothing.
         watches = self.diary.watches
         if len(watches) < MOST_WATCHES and key.id not in self.variables:
-            watches.setdefault(key.id, Watch(new_id(), len(self.op_tape), self.entered))
+            watches.setdefault(key.id, Watch(new_id(), len(self.entries()), self.entered))
 
     def note_cut(self, key: Key, how: str, rule: str = "") -> None:
         if rule:
@@ -82,17 +82,17 @@ class TapeWithDiary(FastTape):
         elif self.recording:
             cuts = self.diary.cuts.setdefault(how, [])
             if len(cuts) < MOST_CUTS and self.tracks(key):
-                cuts.append(Cut(user_line(), key.id, *self._ancestors(key.id)))
+                cuts.append(Cut(user_line(), key.id, *self._ancestors(key)))
 
-    def _ancestors(self, tensor_id: int) -> tuple[frozenset[int], bool]:
-        found, pending = {tensor_id}, [tensor_id]
+    def _ancestors(self, key: Key) -> tuple[frozenset[int], bool]:
+        found, pending = {key.id}, [key]
         while pending:
-            entry: Any = self.op_tape.get(self.tensor_tape.get(pending.pop(), -1))
+            entry: Any = self.entry_of(pending.pop())
             for position, _ in entry[1] if entry else ():
                 if len(found) == _MOST_ANCESTORS:
                     return frozenset(found), False
-                if (parent := entry[2][position].id) not in found:
-                    found.add(parent)
+                if (parent := entry[2][position]).id not in found:
+                    found.add(parent.id)
                     pending.append(parent)
         return frozenset(found), True
 

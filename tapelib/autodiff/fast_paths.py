@@ -64,8 +64,7 @@ class FastTape(Tape):
         key.id = op_id = new_id()
         key.shape = shape = value.shape
         key.dtype = dtype = value.dtype
-        self.tensor_tape[op_id] = op_id
-        self.op_tape[op_id] = (op, steps, (x_key,), saved, op_id, shape, dtype)
+        self.notes[ref(key, self.drop_note)] = (op, steps, (x_key,), saved, op_id, shape, dtype)
         return out
 
     def binary(self, op: Op, x: Any, y: Any) -> Tensor:
@@ -119,8 +118,15 @@ class FastTape(Tape):
             )
         else:
             saved = (None, None, None)
-        self.tensor_tape[op_id] = op_id
-        self.op_tape[op_id] = (op, steps, (x_key, y_key), saved, op_id, shape, dtype)
+        self.notes[ref(key, self.drop_note)] = (
+            op,
+            steps,
+            (x_key, y_key),
+            saved,
+            op_id,
+            shape,
+            dtype,
+        )
         return out
 
 

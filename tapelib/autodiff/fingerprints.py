@@ -10,6 +10,7 @@ import types
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
@@ -17,12 +18,13 @@ from tapelib.autodiff.batcher import Batched
 from tapelib.autodiff.fast_paths import FastTape
 from tapelib.core.chain import Chain, Recorder
 from tapelib.core.dispatch import pack, unpack
-from tapelib.core.keys import Key, Keys
+from tapelib.core.keys import Key, Keys, lasting
 from tapelib.core.op import Op, Params, Values
 from tapelib.core.opaque import Opaque, contents
 from tapelib.core.operands import is_inexact
 from tapelib.core.overrides import OPERATIONS
 from tapelib.core.tensor import Tensor
+from tapelib.weak import remover
 
 _SMALL_BYTES = 512
 _READY = frozenset({Tensor, float, int, np.ndarray})
@@ -31,7 +33,7 @@ _RESTATING = frozenset({"_identity", "transfer"})
 
 
 class Fingerprinting(Recorder):
-    """Mixed into a recorder. It follows the values that have been given `prints`, by their ids."""
+    """Mixed into a recorder. It follows the values that have been given `prints`."""
 
     # Numbers for the large constants that are the same objects in each run, by their `id`.
     lasting: Mapping[int, int] = types.MappingProxyType({})
@@ -40,7 +42,8 @@ class Fingerprinting(Recorder):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.prints: dict[int, int] = {}
+        self.prints: dict[ref[Key], int] = {}
+        self._drop_print = remover(self.prints)
         # A sum, since the backward pass of a loop takes the steps in another order.
         self.total = 0
 
@@ -50,13 +53,13 @@ class Fingerprinting(Recorder):
         super().record(outer, op, keys, values, params, out)
         prints = self.prints
         for key in keys:
-            if key is not None and key.id in prints:
+            if key is not None and ref(key) in prints:
                 break
         else:
             return
         if not op.several_outputs:
             key = out._key if self._watches(out) else self.adopt(out)
-            prints[key.id] = self.print_of_op(op, keys, values, params, key)
+            self.set_print(key, self.print_of_op(op, keys, values, params, key))
             return
         if not any(map(self._watches, out)):
             self.adopt_all(out)
@@ -65,14 +68,13 @@ class Fingerprinting(Recorder):
         for position, y in enumerate(out):
             if is_inexact(y):
                 origin = prints.get(op.origins[position]) if op.origins else None
-                prints[y._key.id] = hash((found, position, origin, *details))
+                self.set_print(y._key, hash((found, position, origin, *details)))
 
     def _watches(self, out: Tensor) -> bool:
         return out._key is not None and self.alone[0] in out._key.watchers
 
-    def forget(self, tensor_id: int) -> None:
-        self.prints.pop(tensor_id, None)
-        super().forget(tensor_id)
+    def set_print(self, key: Key, fingerprint: int) -> None:
+        self.prints[ref(lasting(key), self._drop_print)] = fingerprint
 
     def print_of_op(self, op: Op, keys: Keys, values: Values, params: Params, out: Key) -> int:
         if op.name in _RESTATING:
@@ -88,14 +90,14 @@ class Fingerprinting(Recorder):
         return hash((op.name, *operands, hashed(params)) if params else (op.name, *operands))
 
     def print_of(self, value: Any, key: Key | None) -> int:
-        if key is not None and (found := self.prints.get(key.id)) is not None:
+        if key is not None and (found := self.prints.get(ref(key))) is not None:
             return found
         return self.lasting.get(id(value)) or hashed(value)
 
     def add_results(self, results: Iterable[Any], step: int = 0) -> None:
         """Add the results of a function, or of one step of a loop, to the `total`."""
         keys = [y._read()._key if type(y) is Tensor else None for y in results]
-        self.total += hash((step, *[key and self.prints.get(key.id) for key in keys]))
+        self.total += hash((step, *[key and self.prints.get(ref(key)) for key in keys]))
 
 
 class FingerprintingTape(Fingerprinting, FastTape):
@@ -104,16 +106,16 @@ class FingerprintingTape(Fingerprinting, FastTape):
     def unary(self, op: Op, x: Any, params: Params) -> Tensor:
         x = x if type(x) is Tensor else _read_once(x)
         out = FastTape.unary(self, op, x, params)
-        if (key := out._key) and key.watchers is self.alone and key.id not in self.prints:
-            self.prints[key.id] = self.print_of_op(op, (x._key,), (x._value,), params, key)
+        if (key := out._key) and key.watchers is self.alone and ref(key) not in self.prints:
+            self.set_print(key, self.print_of_op(op, (x._key,), (x._value,), params, key))
         return out
 
     def binary(self, op: Op, x: Any, y: Any) -> Tensor:
         if not (type(x) in _READY and type(y) in _READY):
             x, y = _read_once(x), _read_once(y)
         out = FastTape.binary(self, op, x, y)
-        if (key := out._key) and key.watchers is self.alone and key.id not in self.prints:
-            self.prints[key.id] = hash((op.name, self._of_operand(x), self._of_operand(y)))
+        if (key := out._key) and key.watchers is self.alone and ref(key) not in self.prints:
+            self.set_print(key, hash((op.name, self._of_operand(x), self._of_operand(y))))
         return out
 
     def _of_operand(self, x: Any) -> int:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
-from types import MappingProxyType, TracebackType
+from functools import cached_property, partial
+from types import TracebackType
 from typing import Any, Self, overload
 
 import numpy as np
@@ -21,7 +21,7 @@ from tapelib.autodiff.backward import backward
 from tapelib.autodiff.diary import Diary, TapeWithDiary
 from tapelib.autodiff.jacobians import jacobians, refuse_to_mix_components
 from tapelib.autodiff.latecomers import Backdrop
-from tapelib.autodiff.op_tape import OpTape, OpTapeEntry
+from tapelib.autodiff.op_tape import OpTape, OpTapeEntry, TensorTape
 from tapelib.autodiff.row_jacobians import row_jacobians
 from tapelib.autodiff.tape import Entry, leading_from
 from tapelib.core.absent import gaps_in, refuse_gap
@@ -152,10 +152,10 @@ class GradientTape:
         >>> tape.gradient(y, w)
         Tensor(9., dtype=float64)
         """
-        self._pauses += 1
-        self._tape.diary.paused = True
-        self._update_recording()
         try:
+            self._pauses += 1
+            self._tape.diary.paused = True
+            self._update_recording()
             yield self
         finally:
             self._pauses -= 1
@@ -171,10 +171,14 @@ class GradientTape:
         self._consumed = False
         self._update_recording()
 
+    @cached_property
+    def _views(self) -> tuple[TensorTape, OpTape]:
+        return TensorTape(self._tape), OpTape(self._tape)
+
     @property
     def tensor_tape(self) -> Mapping[int, int]:
         """For each tracked tensor's id, the id of the op that made it, or -1 if it was watched."""
-        return MappingProxyType(self._tape.tensor_tape)
+        return self._views[0]
 
     @property
     def op_tape(self) -> Mapping[int, OpTapeEntry]:
@@ -185,7 +189,7 @@ class GradientTape:
         >>> [entry.op_type for entry in tape.op_tape.values()]
         ['multiply', 'sin']
         """
-        return OpTape(self._tape.op_tape)
+        return self._views[1]
 
     # The Any stands for None, which a caller who knows that the source is connected need not check.
     @overload
@@ -358,10 +362,8 @@ class GradientTape:
         tape, source_ids = self._tape, {key.id for key in sources if key is not None}
         refuse_if_lost(tape, targets)
         for gap in gaps_in(tape, targets):
-            origins = list(gap.origins)
-            if any(key.id in source_ids for key in origins) or tape.entries_between(
-                [key.id for key in origins], source_ids
-            ):
+            is_source = any(key.id in source_ids for key in gap.origins)
+            if is_source or tape.entries_between(gap.origins, source_ids):
                 refuse_gap(gap)
         tape.diary.silent_rules = {}
         if not self._persistent:
@@ -369,15 +371,15 @@ class GradientTape:
             self._update_recording()
         recorders = [recorder for recorder in current().active_recorders() if recorder.observes]
         if recorders and recorders != [tape]:
-            entries = tape.entries_behind([key.id for key in targets])
+            entries = tape.entries_behind(targets)
             # The rules read these variables again.
             used = {key.id for entry in entries for key in entry[2] if key is not None}
             for key_id in sorted(used.intersection(tape.variables)):
                 tape.variables[key_id]._read()
             entries = backdrop.catch_up(entries, targets, recorders)
             entries = leading_from({backdrop.key(key).id for key in sources if key}, entries)
-        elif self._persistent or not tape.watched_ids.issubset(source_ids):
-            entries = tape.entries_between([key.id for key in targets], source_ids)
+        elif self._persistent or not tape.watches_only(sources):
+            entries = tape.entries_between(targets, source_ids)
         else:
             # Every entry leads to a watched tensor, so the usual request needs no search.
             entries = tape.entries()

@@ -55,7 +55,7 @@ def constants_move(
         for number, key in enumerate(keys):
             outer.watch(key)
             inner.watch(key)
-            outer.prints[key.id] = number
+            outer.set_print(key, number)
         outer.enter()
         inner.enter()
         given = [x if isinstance(x, Variable) else moved.get(id(x), x) for x in inputs]

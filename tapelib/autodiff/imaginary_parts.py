@@ -13,7 +13,7 @@ import numpy as np
 
 from tapelib.autodiff.accumulator import Accumulator
 from tapelib.autodiff.backward import backward
-from tapelib.autodiff.tape import WATCHED, Entry, Tape
+from tapelib.autodiff.tape import Entry, Tape, output_ids
 from tapelib.core.chain import Chain, Recorder, current
 from tapelib.core.contexts import context_variable
 from tapelib.core.keys import Key
@@ -102,11 +102,11 @@ def _random_gradient(tape: Tape, through: str, x: Tensor) -> Tensor | None:
     pending = [x._key]
     while pending:
         key = pending.pop()
-        op_id = tape.tensor_tape.get(key.id, WATCHED)
-        if op_id == WATCHED or (key is not x._key and key.dtype.kind not in through):
+        entry = tape.entry_of(key)
+        if entry is None or (key is not x._key and key.dtype.kind not in through):
             sources[key.id] = key
-        elif op_id not in entries:
-            _, steps, keys, *_ = entries[op_id] = tape.op_tape[op_id]
+        elif (op_id := output_ids(entry)[0]) not in entries:
+            _, steps, keys, *_ = entries[op_id] = entry
             pending += filter(None, (keys[position] for position, _ in steps))
     mix = wrap(np.random.default_rng(0).uniform(1, 2, x.shape).astype(x.dtype))
     with np.errstate(all="ignore"):

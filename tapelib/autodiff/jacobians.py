@@ -123,7 +123,7 @@ def _by_components(
     for is_mine in RUNTIME[0].components_in_turn(entries, target, sources):
         seed = functools.partial(np.multiply, is_mine)
         (own,) = _blocks(entries, [target], sources, rows, seed)
-        pairs = zip(own, found or own, strict=True)
+        pairs: Any = zip(own, found or own, strict=True)
         found = [new if new is None else np.where(is_mine, new, old) for new, old in pairs]
     return found or _blocks(entries, [target], sources, rows, wrap)[0]
 

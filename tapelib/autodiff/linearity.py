@@ -36,26 +36,22 @@ class Audit(Recorder):
     def __init__(self) -> None:
         super().__init__()
         self.is_linear = True
-        self._followed: set[int] = set()
 
     def run(self, rule: Rule, given: list[Tensor]) -> Derivatives:
-        self._followed.update(ensure_key(x).id for x in given if is_inexact(x))
-        self.enter()
+        for x in filter(is_inexact, given):
+            self.file(ensure_key(x), True)
+        look = self._look
         try:
-            ONLOOKERS.append(self._look)
-            results = rule([wrap(x._value, x._key) for x in given])
+            ONLOOKERS.append(look)
+            results = self.around(rule, [wrap(x._value, x._key) for x in given])
         finally:
-            ONLOOKERS.remove(self._look)
-            self.exit()
+            ONLOOKERS.remove(look)
         for y in results:
             self.is_linear &= y is None or self.tracks(y._key) or _is_zero(y._value)
         return results
 
     def tracks(self, key: Key | None) -> bool:
-        return key is not None and key.id in self._followed
-
-    def forget(self, tensor_id: int) -> None:
-        self._followed.discard(tensor_id)
+        return self.note_on(key) is not None
 
     def _look(self, keys: Keys) -> None:
         self.is_linear &= not any(map(self.tracks, keys))
@@ -66,7 +62,8 @@ class Audit(Recorder):
         if places := [position for position, key in enumerate(keys) if self.tracks(key)]:
             self.is_linear = self.is_linear and _is_linear_in(op, places, values)
             outputs = self.adopt_all(out) if op.several_outputs else [self.adopt(out)]
-            self._followed.update(key.id for key in outputs if is_inexact(key))
+            for key in filter(is_inexact, outputs):
+                self.file(key, True)
 
 
 def _is_linear_in(op: Op, places: list[int], values: Values) -> bool:

@@ -4,6 +4,7 @@ import bisect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
@@ -17,8 +18,9 @@ from tapelib.autodiff.fingerprints import Fingerprinting, large_ones, numbered
 from tapelib.autodiff.past import Past, Unrepeated
 from tapelib.autodiff.repeatability import same_results
 from tapelib.core.chain import EMPTY, Chain, Handler, Recorder, current
+from tapelib.core.contexts import run_with
 from tapelib.core.conversions import DIFFERENTIATING_RULE
-from tapelib.core.keys import Key, Keys
+from tapelib.core.keys import Key, Keys, lasting
 from tapelib.core.op import Array, Op, Params, Saved, Values
 from tapelib.core.operands import is_numeric
 from tapelib.core.placement import RUNTIME
@@ -64,8 +66,8 @@ class FirstRun(Fingerprinting, BodyScope):
     def __init__(self, name: str, recorders: Sequence[Recorder]) -> None:
         super().__init__(name, recorders)
         self.inputs: dict[int, Tensor] = {}
-        # The fingerprints of the inputs, by their ids.
-        self.labels: dict[int, int] = {}
+        # The fingerprints of the inputs.
+        self.labels: dict[ref[Key], int] = {}
         self.largest = 0
         # False once a rule that clips, say, has met values that the examples of a batch share.
         self.is_linear = True
@@ -86,9 +88,9 @@ class FirstRun(Fingerprinting, BodyScope):
 
     def capture(self, tensor: Tensor) -> None:
         assert tensor._key is not None
-        tensor_id = tensor._key.id
-        self.inputs[tensor_id] = tensor
-        self.prints[tensor_id] = self.labels.setdefault(tensor_id, len(self.labels))
+        key = lasting(tensor._key)
+        self.inputs[key.id] = tensor
+        self.set_print(key, self.labels.setdefault(ref(key), len(self.labels)))
 
     def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
         for handler in self.outside:
@@ -103,9 +105,10 @@ class FirstRun(Fingerprinting, BodyScope):
     def assign_variable(self, variable: Variable, value: Any) -> bool:
         return any(handler.assign_variable(variable, value) for handler in self.outside)
 
-    def check_use(self) -> None:
+    def check_use(self) -> bool:
         if any(recorder.alone in self.hidden for recorder in current().active_recorders()):
             raise self.escape_error()
+        return False
 
     def escape_error(self) -> StateError:
         return StateError(
@@ -142,7 +145,7 @@ class Replaying(Recorder):
         return True
 
     def refuse_escaped(self, key: Key | None) -> None:
-        if key is not None and key.id in self.first.accounted_for:
+        if self.first.accounts_for(key):
             raise self.first.escape_error()
 
 
@@ -151,8 +154,11 @@ class Rerun(Replaying, Fingerprinting, BodyScope):
 
     def __init__(self, first: FirstRun) -> None:
         super().__init__(first, first.name, ())
-        self.lasting, self.prints = first.lasting, first.labels.copy()
-        self.accounted_for.update(first.labels)
+        self.lasting = first.lasting
+        self.prints.update(first.labels)
+
+    def accounts_for(self, key: Key | None) -> bool:
+        return key is not None and (ref(key) in self.first.labels or super().accounts_for(key))
 
     def meet(self, value: Any, key: Key | None) -> bool:
         self.refuse_escaped(key)
@@ -185,7 +191,7 @@ class Checkpoint:
     def record(self) -> Any:
         recorders = self.first.outside
         results = self._record()
-        if self.first.accounted_for:
+        if self.first.notes:
             # Some tensor of the body lives on, and its guard must last as long as these do.
             for recorder in recorders:
                 recorder.guards.append(self.first)
@@ -215,19 +221,11 @@ class Checkpoint:
     def _repeated(self, rule: Callable[[Past, list[Any]], Found], given: list[Any]) -> Found:
         """`rule`, which runs the body, with the user's state as the first run found it."""
         # The body is the user's function, not a rule, and may call .item() as it did before.
-        token = DIFFERENTIATING_RULE.set(())
-        try:
-            return self.past.repeat(lambda past: rule(past, given))
-        finally:
-            DIFFERENTIATING_RULE.reset(token)
+        return run_with(DIFFERENTIATING_RULE, (), self.past.repeat, lambda past: rule(past, given))
 
     def _rerun(self, recorder: Recorder) -> list[Tensor]:
         rerun = Rerun(self.first)
-        recorder.enter()
-        try:
-            outputs = _tensors(rerun.run(self._body, (rerun,), {}))
-        finally:
-            recorder.exit()
+        outputs = _tensors(recorder.around(rerun.run, self._body, (rerun,), {}))
         results = [tensor._value for tensor in outputs]
         if rerun.total != self.first.total or not same_results(results, self.results):
             raise self.unrepeatable()
@@ -250,7 +248,7 @@ class Checkpoint:
             for output, gradient in zip(self._rerun(tape), gradients, strict=True)
             if output._key is not None and gradient is not None
         ]
-        entries = tape.take_entries((), tape.watched_ids)
+        entries = tape.take_entries()
         return backward(entries, seeds, self.input_keys)
 
     def _forward(self, past: Past, tangents: list[Any]) -> Found:

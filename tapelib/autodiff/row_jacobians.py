@@ -58,7 +58,7 @@ def _leaks(entries: list[Entry], target: Key, source: Key) -> Any:
     seeded[np.transpose(halves), np.arange(rows)] = True
 
     random = np.random.default_rng(0)
-    weights = random.uniform(1, 2, target.shape)
+    weights: Any = random.uniform(1, 2, target.shape)
     if target.dtype.kind == "c":
         weights = weights + 1j * random.uniform(1, 2, target.shape)
     found, step = None, rows_at_once(entries, [target], [source])

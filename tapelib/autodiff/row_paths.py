@@ -70,17 +70,17 @@ def _axis_after(entry: Entry, position: int, shape: Shape, axis: int, out: Shape
         return _multiplied(entry, position, rank, axis, len(out))
     if isinstance(rule, along_axis):
         given = params[rule.place]
-        axes = given if type(given) is tuple else (given,)
+        axes = [place % rank for place in (given if type(given) is tuple else (given,))]
         if len(out) > rank:
             return axis + (axis >= given % len(out)) if op.name == "stack" else None
-        if axis in (axes := [place % rank for place in axes]):
+        if axis in axes:
             # Moving elements along the axis may leave some in their rows.
             return MIXED if op.reach in (None, "scan") else None
         if op.reach in ("gather", "scatter") and len(out) < rank:
             return None
         return axis - sum(place < axis for place in axes) * (len(out) < rank)
     if rule is solving or isinstance(rule, stacking):
-        cores = (2, 2) if rule is solving else rule.core_ranks
+        cores = rule.core_ranks if isinstance(rule, stacking) else (2, 2)
         spare = rank - cores[position]
         if axis >= spare or len(cores) == 1:
             return axis if axis < spare else None

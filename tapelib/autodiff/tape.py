@@ -1,18 +1,19 @@
 """The tape: what reverse mode writes down while ops run.
 
-It is two dictionaries. The TensorTape says which op made each tracked tensor, and the OpTape
-holds an entry for each of those ops. `tapelib.autodiff.walk` walks the entries.
+It is one dictionary, from the key of each tracked tensor to the entry of the op that made it.
+`tapelib.autodiff.walk` walks the entries.
 
 An entry holds the keys of its inputs and only the ids of its outputs. So it lasts until no tensor
-and no later entry needs any of its outputs, and then lets go of its inputs in turn.
+and no later entry needs any of its outputs, and then lets go of its inputs in turn. Python
+frees such a chain in pieces, as it does nested tuples, so no length can overflow the stack.
 """
 
-import threading
 from collections.abc import Collection, Iterable
 from typing import Any
+from weakref import ref
 
 from tapelib.core.chain import Chain, Recorder
-from tapelib.core.keys import BORROWED, Key, Keys
+from tapelib.core.keys import BORROWED, Key, Keys, lasting
 from tapelib.core.op import Op, Params, Pull, Saved, Values
 from tapelib.core.operands import is_inexact
 from tapelib.core.snapshots import snapshot
@@ -23,8 +24,9 @@ from tapelib.core.variable import Variable
 # tuples if the op has several outputs. A class would take ten times as long to instantiate.
 Entry = tuple[Op, tuple[tuple[int, Pull | None], ...], Keys, Saved, Any, Any, Any]
 
-# The TensorTape's mark for a tensor that was watched, not computed.
-WATCHED = -1
+# The note on a tensor that was watched, not computed. That on a later output of an op is a weak
+# reference to the first one's key.
+WATCHED = object()
 
 
 def output_ids(entry: Entry) -> tuple[int, ...]:
@@ -34,23 +36,13 @@ def output_ids(entry: Entry) -> tuple[int, ...]:
 class Tape(Recorder):
     def __init__(self, watch_accessed_variables: bool = False) -> None:
         super().__init__()
-        self.tensor_tape: dict[int, int] = {}
-        # An op's id is that of its first output, so ids sort in the order that the ops ran.
-        self.op_tape: dict[int, Entry] = {}
-        self.watched_ids: set[int] = set()
         self.watch_accessed_variables = watch_accessed_variables
         self.variables: dict[int, Variable] = {}
-        self._unwanted: list[Entry | None] = []
-        self._freeing = threading.Lock()
-
-    def tracks(self, key: Key) -> bool:
-        return key.id in self.tensor_tape
 
     def watch(self, key: Key) -> None:
-        if key.id not in self.tensor_tape and is_inexact(key):
+        if not self.tracks(key) and is_inexact(key):
             self.enrol(key)
-            self.tensor_tape[key.id] = WATCHED
-            self.watched_ids.add(key.id)
+            self.file(key, WATCHED)
 
     def watch_variable(self, variable: Variable) -> None:
         if is_inexact(variable):
@@ -70,8 +62,8 @@ class Tape(Recorder):
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
     ) -> None:
-        known = self.tensor_tape
-        tracked = tuple([key is not None and key.id in known for key in keys])
+        notes = self.notes
+        tracked = tuple([key is not None and ref(key) in notes for key in keys])
         if True not in tracked:
             return
         steps, keeps_out, keeps_operand = op.plan(tracked)
@@ -84,69 +76,61 @@ class Tape(Recorder):
         if not op.several_outputs:
             saved = (out._value if keeps_out else None, *params, *operands)
             key = self.adopt(out)
-            self.tensor_tape[key.id] = key.id
-            self.op_tape[key.id] = (op, steps, keys, saved, key.id, key.shape, key.dtype)
+            notes[ref(key, self.drop_note)] = (op, steps, keys, saved, key.id, key.shape, key.dtype)
             return
 
         saved = (tuple(part._value for part in out) if keeps_out else None, *params, *operands)
         outputs = self.adopt_all(out)
         ids, shapes, dtypes = zip(*((key.id, key.shape, key.dtype) for key in outputs), strict=True)
+        note: Any = (op, steps, keys, saved, ids, shapes, dtypes)
         for key in filter(is_inexact, outputs):
-            self.tensor_tape[key.id] = ids[0]
-            self.op_tape[ids[0]] = (op, steps, keys, saved, ids, shapes, dtypes)
+            self.file(key, note)
+            note = ref(lasting(key)) if type(note) is tuple else note
 
-    def forget(self, tensor_id: int) -> None:
-        op_id = self.tensor_tape.pop(tensor_id, None)
-        if op_id is None:
-            return
-        self.watched_ids.discard(tensor_id)
-        # Dropping an entry drops the keys of its inputs, which calls this method again. Only the
-        # outermost call drops anything, or a long chain would overflow the stack.
-        unwanted = self._unwanted
-        unwanted.append(self.op_tape.pop(op_id, None))
-        while unwanted and self._freeing.acquire(blocking=False):
-            try:
-                while unwanted:
-                    unwanted.pop()
-            finally:
-                self._freeing.release()
+    def entry_of(self, key: Key | None) -> Entry | None:
+        """The entry of the op that made a value."""
+        note = self.note_on(key)
+        note = self.notes.get(note) if type(note) is ref else note
+        return note if type(note) is tuple else None
 
     def clear(self) -> None:
         # An equal tuple but a new one, so that no old key passes for tracked on the fast path.
         self.alone = (*self.alone,)
         super().clear()
-        self.tensor_tape.clear()
-        self.op_tape.clear()
-        self.watched_ids.clear()
 
     def entries(self) -> list[Entry]:
         """All the entries, oldest first."""
-        return list(self.op_tape.values())
+        # From a copy, since another thread may drop a tensor at any time.
+        return [note for note in list(self.notes.values()) if type(note) is tuple]
 
-    def take_entries(self, targets: Iterable[int], sources: Collection[int]) -> list[Entry]:
-        """Empty the tape, and return the entries that a walk from `targets` to `sources` needs."""
-        # Every entry leads to a watched tensor, so the usual request needs no search.
-        if self.watched_ids.issubset(sources):
-            entries = self.entries()
-        else:
-            entries = self.entries_between(targets, sources)
+    def take_entries(self) -> list[Entry]:
+        """Empty the tape, and return its entries."""
+        entries = self.entries()
         self.clear()
         return entries
 
-    def entries_between(self, targets: Iterable[int], sources: Collection[int]) -> list[Entry]:
+    def tracked_keys(self) -> list[Key]:
+        return [key for reference in list(self.notes) if (key := reference()) is not None]
+
+    def watches_only(self, keys: Iterable[Key | None]) -> bool:
+        """Whether these are all the watched values, so that every entry depends on one of them."""
+        watched = {key for key in keys if self.note_on(key) is WATCHED}
+        return list(self.notes.values()).count(WATCHED) == len(watched)
+
+    def entries_between(self, targets: Iterable[Key], sources: Collection[int]) -> list[Entry]:
         """The entries on some path from a source to a target, oldest first."""
         return leading_from(sources, self.entries_behind(targets))
 
-    def entries_behind(self, targets: Iterable[int]) -> list[Entry]:
+    def entries_behind(self, targets: Iterable[Key]) -> list[Entry]:
         """The entries that the targets were computed by, oldest first."""
+        # An op's id is that of its first output, so ids sort in the order that the ops ran.
         upstream: dict[int, Entry] = {}
-        pending = list(targets)
+        pending: list[Any] = list(targets)
         while pending:
-            op_id = self.tensor_tape.get(pending.pop(), WATCHED)
-            if op_id != WATCHED and op_id not in upstream:
-                entry = upstream[op_id] = self.op_tape[op_id]
-                keys: Any = entry[2]
-                pending += [keys[position].id for position, _ in entry[1]]
+            entry = self.entry_of(pending.pop())
+            if entry is not None and (op_id := output_ids(entry)[0]) not in upstream:
+                upstream[op_id] = entry
+                pending += [entry[2][position] for position, _ in entry[1]]
         return [upstream[op_id] for op_id in sorted(upstream)]
 
 

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from tapelib.core.chain import EMPTY, OPEN, RUNNING, Chain, Recorder
+from tapelib.core.chain import EMPTY, OPEN, RUNNING, Chain, Recorder, current
 from tapelib.core.contexts import run_with
 from tapelib.core.keys import Key, Keys, lineage
 from tapelib.core.op import Op, Params, Values
@@ -121,6 +121,13 @@ def joined(chain: Chain, keys: Keys) -> Chain | None:
     # A follower sees values as its owner does: whole batches, unless that is inside a vmap too.
     outside = [gaps for gaps in followers if not gaps.within]
     return start.extended([*outside, *guests, *chain.handlers, *followers.difference(outside)])
+
+
+def with_guests(keys: Iterable[Key | None]) -> Chain | None:
+    """The current chain with the guests, if one of them tracks one of these values."""
+    chain, names = current(), _all_names(keys)
+    is_tracked = any(guest.tracks(key) for guest in guests_for(chain) for key in names)
+    return joined(chain, names) if is_tracked else None
 
 
 def run_joined(wider: Chain, function: Callable[..., Result], *args: Any) -> Result:

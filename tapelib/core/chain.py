@@ -28,7 +28,7 @@ from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import OPERATIONS
 from tapelib.core.placement import SCOPE
 from tapelib.errors import InvalidValueError, StateError
-from tapelib.weak import emptier, remover
+from tapelib.weak import Emptier, remover
 
 if TYPE_CHECKING:
     from tapelib.core.op import Op, Params, Values
@@ -102,9 +102,6 @@ class Monitor(Handler):
 
 
 class Recorder(Handler):
-    # Each recorder has a finalizer of its own; see `tapelib.weak`.
-    __slots__ = ("__del__",)
-    __del__: Callable[[], object]
     # Several threads may start to watch one value at the same moment.
     watching = forking.new_lock()
     # False for one that only raises errors, and so need not see the ops of derivative rules.
@@ -132,21 +129,25 @@ class Recorder(Handler):
         # The interceptors that were outside it, whose values it may hold.
         self.within: tuple[Interceptor, ...] = ()
         self.alone: Watchers = (weakref.ref(self),)
-        # A note on each value that it knows, under a weak reference to the value's key.
+        # A note on each value that it knows, under a weak reference to the value's key. The
+        # reference's callback drops the note, and runs no Python code that could swallow Ctrl-C.
         self.notes: dict[weakref.ref[Key], Any] = {}
         self.drop_note = remover(self.notes)
-        self.__del__ = emptier(self.notes)
+        self._emptier = Emptier(self.notes)
 
     def file(self, key: Key, note: Any) -> None:
         """Keep a note for as long as anybody can use the value."""
-        lasting = key.member if type(key) is SiblingKey else key
-        self.notes[weakref.ref(lasting, self.drop_note)] = note
+        key = key.member if type(key) is SiblingKey else key
+        self.notes[weakref.ref(key, self.drop_note)] = note
 
     def note_on(self, key: Key | None) -> Any:
         return None if key is None else self.notes.get(weakref.ref(key))
 
     def clear(self) -> None:
-        emptier(self.notes)()
+        # In this order for the reason that `Emptier` gives.
+        notes = list(self.notes.values())
+        self.notes.clear()
+        del notes
 
     def enter(self) -> None:
         if self.entered:
@@ -180,8 +181,11 @@ class Recorder(Handler):
         self.entered = self.recording = False
         CURRENT.set(current().without(self))
         if self.confined:
-            RUNNING.set(tuple([other for other in RUNNING.get() if other is not self]))
-            OPEN.pop(self.alone[0], None)
+            running = RUNNING.get()
+            others = () if running == (self,) else [r for r in running if r is not self]
+            RUNNING.set(tuple(others))
+            if self.thread is not None:
+                OPEN.pop(self.alone[0], None)
 
     def around(self, function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
         """Call `function` while this recorder is entered."""
@@ -198,13 +202,13 @@ class Recorder(Handler):
 
     def is_away(self) -> bool:
         """For one that the user holds: whether it belongs to another thread or task."""
-        if (chain := current()).forced and self in chain.handlers:
-            return False
         if self.entered:
-            return self not in RUNNING.get()
-        # The thread of a device works for whoever started it.
-        is_device = getattr(SCOPE.get(), "member", None) is not None
-        return self.thread not in (None, threading.get_ident()) and not is_device
+            is_here = self in RUNNING.get()
+        else:
+            is_here = self.thread in (None, threading.get_ident())
+            # The thread of a device works for whoever started it.
+            is_here = is_here or getattr(SCOPE.get(), "member", None) is not None
+        return not (is_here or (current().forced and self in current().handlers))
 
     def check_use(self) -> bool:
         """Whether it would miss an op on one of its values. A transform's recorder raises then."""
@@ -227,9 +231,6 @@ class Recorder(Handler):
 
     def tracks(self, key: Key) -> bool:
         return weakref.ref(key) in self.notes
-
-    def forget(self, tensor_id: int) -> None:
-        """Drop what is known of a value that nobody can use again. May run on any thread."""
 
     def read_elsewhere(self, variable: Variable) -> None:
         """Hear that a thread with no recorder of its own is reading a variable."""

@@ -2,7 +2,7 @@
 
 A tensor that somebody tracks holds a key, and so does every tape entry that consumed the tensor.
 A value's usage count is therefore the reference count of its key, and Python maintains it. When
-it reaches zero, the key tells its watchers to forget the value.
+it reaches zero, the recorders forget the value, since they know its key by weak references.
 
 A key is not the tensor and does not hold its data. So an entry can keep an input *known* without
 keeping it in memory, and can save its own output without keeping itself alive.
@@ -39,12 +39,6 @@ class Key:
         self.shape = shape
         self.dtype = dtype
         self.watchers = watchers
-
-    def __del__(self) -> None:
-        for watcher in self.watchers:
-            recorder = watcher()
-            if recorder is not None:
-                recorder.forget(self.id)
 
 
 class LinkedKey(Key):
@@ -95,8 +89,10 @@ class SiblingKey(Key):
     def __hash__(self) -> int:
         return hash(self.member)
 
-    def __del__(self) -> None:
-        """The family's own keys tell the watchers, once the last sibling has let go of them."""
+
+def lasting(key: Key) -> Key:
+    """The key, equal to this one, that lives for as long as anybody can use the value."""
+    return key.member if type(key) is SiblingKey else key
 
 
 # Stands in the place of a key for an array that the user still owns and may change.

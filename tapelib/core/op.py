@@ -58,9 +58,9 @@ class Op:
     stays_on_host = False
     # For a rule that runs a whole function: the size of the largest array in that.
     working_size = 0
-    # For fingerprints of an op that stands for the user's code: the id under which that code made
-    # each output, and the constants that its derivative depends on besides the operands.
-    origins: Sequence[int] = ()
+    # For fingerprints of an op that stands for the user's code: a weak reference to the key with
+    # which it made each output, and the constants that its derivative depends on as well.
+    origins: Sequence[Any] = ()
     details: Sequence[Any] = ()
     # Set, along with `custom`, on the stand-ins that a monitor leaves on a tape.
     monitor: Monitor | None = None
@@ -84,7 +84,7 @@ class Op:
     unfold: Callable[..., Any] | None = None
     # True if that takes no more memory than the function's own text or graph does.
     is_short = False
-    # True if it only chooses among its operands' entries, so that a slope of zero stays zero nearby.
+    # True if it only chooses among its operands' entries, so that a zero slope stays zero nearby.
     selects = False
     # Takes the place of `Batcher.process` for an op that needs to know the batcher itself.
     meets_batcher: Callable[..., Any] | None = None

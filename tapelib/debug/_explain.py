@@ -100,26 +100,25 @@ class _Inquiry:
 
     def _upstream(self, through_custom: bool) -> tuple[set[int], dict[str, None]]:
         """The ids that the targets were computed from, and the custom ops that ended the search."""
-        found, pending = set(self.ids), list(self.ids)
+        found, pending = set(self.ids), list(self.keys)
         stops: dict[str, None] = {}
         visited = set()
         while pending:
-            op_id = self.tape.tensor_tape.get(tensor_id := pending.pop(), -1)
-            entry: Any = self.tape.op_tape.get(op_id)
-            if entry is None or op_id in visited:
+            entry: Any = self.tape.entry_of(key := pending.pop())
+            if entry is None or id(entry) in visited:
                 continue
             op, positions = real_op(entry[0]), [position for position, _ in entry[1]]
             if op.selective:
-                behind = op.operands_behind([output == tensor_id for output in entry[4]])
+                behind = op.operands_behind([output == key.id for output in entry[4]])
                 positions = [position for position in positions if behind[position]]
             else:
-                visited.add(op_id)
+                visited.add(id(entry))
             if op.custom and positions and not through_custom:
                 stops[op_name(entry[0])] = None
                 continue
-            parents = {entry[2][position].id for position in positions} - found
-            found |= parents
-            pending += parents
+            parents = [entry[2][position] for position in positions]
+            pending += [parent for parent in parents if parent.id not in found]
+            found.update(parent.id for parent in parents)
         return found, stops
 
     def _ever_tracked(self, key: Key | None) -> bool:

@@ -151,7 +151,8 @@ def to_dot(tape: GradientTape) -> Dot:
     inputs: dict[int, Any] = {e[2][i].id: e[2][i] for e in entries for i, _ in e[1]}  # type: ignore[union-attr]
     # By tensor id: its node, numbered so that equal tapes give equal text, and its edges' options.
     nodes: dict[int, tuple[int, dict[str, str]]] = {}
-    for tensor_id in sorted(recorder.watched_ids):
+    watched = [key.id for key in recorder.tracked_keys() if recorder.entry_of(key) is None]
+    for tensor_id in sorted(watched):
         variable = recorder.variables.get(tensor_id)
         like = inputs.get(tensor_id, variable)
         title = "watched" if variable is None else str(variable.name or "Variable")

@@ -139,12 +139,12 @@ class Checker(Monitor):
         outputs = nest.leaves(result)
         if not running and (op.custom or op.name not in _MOVES):
             stretch.computed |= any(out.dtype.kind in "fc" for out in outputs)
-        key = outputs[0]._key
+        key = next((out._key for out in outputs if out.dtype.kind in "fc"), None)
         if key is not None and stretch.call is not None:
             for tape, _ in chain.recorders:
-                if isinstance(tape, Tape) and (entry := tape.op_tape.get(key.id)):
+                if isinstance(tape, Tape) and (entry := tape.entry_of(key)):
                     noted: Any = Noted(op, stretch.call, order, self)
-                    tape.op_tape[key.id] = (noted, *entry[1:])
+                    tape.file(key, (noted, *entry[1:]))
                     stretch.recorded = True
         return result
 

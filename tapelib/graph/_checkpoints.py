@@ -8,6 +8,7 @@ import functools
 import operator
 from array import array
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
@@ -67,7 +68,7 @@ class CheckpointedScan(Checkpoint):
     def _visit(self, scope: FirstRun | Rerun, index: int, state: Leaves, y: Leaves) -> None:
         results = state + y
         for leaf in results:
-            if type(leaf) is Tensor and (key := leaf._read()._key) and key.id not in scope.prints:
+            if type(leaf) is Tensor and (key := leaf._read()._key) and ref(key) not in scope.prints:
                 scope.meet(leaf._value, key)
         if index:
             scope.add_results(results, index - 1)
@@ -76,11 +77,11 @@ class CheckpointedScan(Checkpoint):
         # As in the backward pass, a step starts from tensors that have no history and no views.
         tracked = []
         for position, leaf in enumerate(state):
-            if type(leaf) is Tensor and leaf._key and leaf._key.id in scope.prints:
+            if type(leaf) is Tensor and leaf._key and ref(leaf._key) in scope.prints:
                 tracked.append(position)
+                state[position] = leaf = shapes.identity(leaf)
                 if index:
-                    state[position] = leaf = shapes.identity(leaf)
-                    scope.prints[leaf._key.id] = _label(position)
+                    scope.set_print(leaf._key, _label(position))
             elif type(leaf) is Tensor:
                 state[position] = own(leaf, False)
         if scope is self.first:
@@ -127,7 +128,8 @@ class _Reversal:
         self.tape, self.advancer = StepTape(loop.first), Advance(loop.first)
         self.advancer.short_cuts = loop.first.short_cuts
         self.tape.recording, self.tape.within = True, outside.interceptors()
-        self.tape.lasting, self.tape.prints = loop.first.lasting, loop.first.labels.copy()
+        self.tape.lasting = loop.first.lasting
+        self.tape.prints.update(loop.first.labels)
         for key in loop.input_keys:
             self.tape.watch(key)
         self.taping = outside.extended([self.tape])
@@ -182,15 +184,13 @@ class _Reversal:
         # The leaves of the first state are inputs, and keep their keys and their cotangents.
         keys = [(position, self._watch(given, position)) for position in tracked if index]
         for position, key in keys:
-            tape.prints[key.id] = _label(position)
+            tape.set_print(key, _label(position))
         tape.reads = self.loop.clock[index]
         after, y = self.taping.run(self._step, given, index)
         self._seed(after, self.later, self.cotangents)
         if y:
             self._seed(y, _rows(self.ys, index), _rows(self.y_cotangents, index))
-        entries = tape.entries()
-        tape.op_tape.clear()
-        walk.run(entries)
+        walk.run(tape.take_step(self.loop.input_keys))
         self.later, self.cotangents = state, [None] * len(state)
         for position, key in keys:
             self.cotangents[position] = walk._take(key.id)
@@ -213,7 +213,7 @@ class _Reversal:
         value = leaf._value
         watchers = self.tape.alone if value.size < LARGE else (*self.tape.alone,)
         key = leaf._key = Key(value.shape, value.dtype, watchers)
-        self.tape.tensor_tape[key.id] = WATCHED
+        self.tape.file(key, WATCHED)
         return key
 
     def _step(self, state: Leaves, index: int) -> tuple[Leaves, Leaves]:
@@ -230,7 +230,7 @@ class _Reversal:
                 raise self.loop.unrepeatable()
             key = result._key if type(result) is Tensor else None
             if cotangent is not None and key is not None:
-                if key.id in self.tape.tensor_tape:
+                if self.tape.tracks(key):
                     self.walk.add(cotangent, key)
                     self.walk.met[key.id] = key
                 else:

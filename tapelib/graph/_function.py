@@ -14,7 +14,8 @@ import numpy as np
 
 from tapelib import forking, monitoring, nest
 from tapelib.autodiff.fast_paths import QUIET
-from tapelib.core.chain import current
+from tapelib.core.absent import run_joined, with_guests
+from tapelib.core.chain import OPEN, current
 from tapelib.core.op import Array
 from tapelib.core.operands import as_tensor, is_numeric
 from tapelib.core.placement import RUNTIME
@@ -97,7 +98,8 @@ class Function(Remade, Generic[Arguments, Result]):
         chain = current()
         if not (kwargs or chain.handlers) and (shortcut := self._shortcuts.get(layouts(args))):
             program, fill, guards, generation = shortcut
-            if generation == _optimizer.generation() and (guards is None or guards.hold(False)):
+            holds = guards is None or (not OPEN and guards.hold(False))
+            if holds and generation == _optimizer.generation():
                 self._calls += 1
                 try:
                     return fill(QUIET.copy().run(program, *args))
@@ -119,6 +121,11 @@ class Function(Remade, Generic[Arguments, Result]):
         ):
             return self._in_python(args, kwargs)
         graph = trace.graph
+        if OPEN and not observed and graph._guards:
+            # Another thread may be differentiating by what the graph took for a constant.
+            around = [x for seen in graph._guards.tensors if (x := seen.tensor()) is not None]
+            if wider := with_guests([tensor._read()._key for tensor in around]):
+                return run_joined(wider, lambda: self(*args, **kwargs))
         try:
             results = graph._run(arrays, observed, may_doubt=trace.may_doubt)
         except InDoubt:

@@ -8,7 +8,8 @@ from typing import Any
 
 from tapelib.autodiff.fingerprints import FingerprintingTape
 from tapelib.autodiff.recompute import FirstRun, Replaying
-from tapelib.core.chain import Chain, current
+from tapelib.autodiff.tape import WATCHED, Entry
+from tapelib.core.chain import Chain, Recorder, current
 from tapelib.core.dispatch import dispatch, unpack
 from tapelib.core.keys import BORROWED, Key, Keys
 from tapelib.core.op import Op, Params, Values
@@ -27,7 +28,7 @@ class FirstPass(FirstRun):
         a, key = (x._value, x._key) if type(x) is Tensor and x._view is None else unpack(x)
         if self.short_cuts and key and (key.watchers is self.alone or key.id in self.inputs):
             out = self._tracked(op.small_kernel(a, *params))
-            self.prints[out._key.id] = self.print_of_op(op, (key,), (a,), params, out._key)
+            self.set_print(out._key, self.print_of_op(op, (key,), (a,), params, out._key))
             return out
         return dispatch(current(), op, (key,), (a,), params)
 
@@ -45,14 +46,14 @@ class FirstPass(FirstRun):
         if not tracked:
             return wrap(op.small_kernel(a, b))
         out = self._tracked(op.small_kernel(a, b))
-        self.prints[out._key.id] = hash((op.name, self.print_of(a, x_key), self.print_of(b, y_key)))
+        self.set_print(out._key, hash((op.name, self.print_of(a, x_key), self.print_of(b, y_key))))
         return out
 
     def _tracked(self, value: Any) -> Any:
         out = _new(Tensor)
         out._value, out._view = value, None
         key = out._key = Key(value.shape, value.dtype, self.alone)
-        self.accounted_for.add(key.id)
+        self.file(key, True)
         return out
 
 
@@ -93,6 +94,10 @@ class StepTape(Replaying, FingerprintingTape):
             self.refuse_escaped(key)
         super().record(outer, op, keys, values, params, out)
 
-    def forget(self, tensor_id: int) -> None:
-        self.tensor_tape.pop(tensor_id, None)
-        self.prints.pop(tensor_id, None)
+    def take_step(self, inputs: list[Key]) -> list[Entry]:
+        """The entries so far. Only the loop's inputs stay tracked, and keep their short cuts."""
+        entries = self.entries()
+        Recorder.clear(self)
+        for key in inputs:
+            self.file(key, WATCHED)
+        return entries

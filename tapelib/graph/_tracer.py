@@ -121,15 +121,15 @@ class Tracer(Interceptor):
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         chain = EMPTY.extended([self.outside, self] if self.outside else [self])
-        TRACES.append(self)
         try:
+            TRACES.append(self)
             result = chain.run(function, *args)
         except ValueError as error:
             surface_refusal(error)
             raise
         finally:
-            TRACES.remove(self)
             self.finished = True
+            TRACES.remove(self)
             outlived = self._writes.undo()
         if outlived:
             raise StateError(

@@ -57,7 +57,13 @@ def components_in_turn(
         return []
     if not any(entry[0].custom or entry[0] is UNPACK for entry in entries):
         return []
-    return [device.device_ids == number for number in range(len(device._components))]
+    return each_component([target])
+
+
+def each_component(keys: Sequence[Key]) -> list[Tensor]:
+    """The same flags for the first parallel value among these, or none if all are ordinary."""
+    device: Any = next(filter(is_parallel, [place_of(key).device for key in keys]), None)
+    return [device.device_ids == n for n in range(len(device._components))] if device else []
 
 
 class _Lane(Executor):

@@ -21,6 +21,7 @@ from tapelib.runtime._backward import (
     backward_on,
     components_in_turn,
     devices_in,
+    each_component,
     filled,
     following,
 )
@@ -39,6 +40,7 @@ __all__ = [
     "backward_on",
     "components_in_turn",
     "devices_in",
+    "each_component",
     "filled",
     "following",
     "is_concerned",

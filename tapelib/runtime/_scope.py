@@ -70,10 +70,16 @@ class Scoped:
     def __enter__(self) -> Self:
         runtime()
         inside, handler = self._inside(current_scope()), NoShortCuts()
-        _OPEN.set((*_OPEN.get(), (self, SCOPE.get(), handler)))
-        SCOPE.set(inside)
-        if not inside.is_plain:
-            CURRENT.set(current().extended([handler]))
+        blocks, outside = _OPEN.get(), SCOPE.get()
+        try:
+            _OPEN.set((*blocks, (self, outside, handler)))
+            SCOPE.set(inside)
+            if not inside.is_plain:
+                CURRENT.set(current().extended([handler]))
+        except BaseException:
+            # After Ctrl-C at this point, `__exit__` would not be called.
+            _restore(blocks, outside, handler)
+            raise
         return self
 
     def __exit__(
@@ -86,9 +92,17 @@ class Scoped:
                 "them, innermost first."
             )
         _, outside, handler = blocks[-1]
-        _OPEN.set(blocks[:-1])
-        SCOPE.set(outside)
-        CURRENT.set(current().without(handler))
+        try:
+            _restore(blocks[:-1], outside, handler)
+        except BaseException:
+            _restore(blocks[:-1], outside, handler)
+            raise
+
+
+def _restore(blocks: Any, outside: Scope | None, handler: Handler) -> None:
+    _OPEN.set(blocks)
+    SCOPE.set(outside)
+    CURRENT.set(current().without(handler))
 
 
 class Changed(Scoped):

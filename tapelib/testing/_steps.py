@@ -37,14 +37,7 @@ class _Follower(Recorder):
 
     def __init__(self) -> None:
         super().__init__()
-        self.followed: set[int] = set()
         self.steps: list[Step] = []
-
-    def tracks(self, key: Key) -> bool:
-        return key.id in self.followed
-
-    def forget(self, tensor_id: int) -> None:
-        self.followed.discard(tensor_id)
 
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
@@ -55,7 +48,8 @@ class _Follower(Recorder):
         outs = out if op.several_outputs else (out,)
         out_keys = self.adopt_all(out) if op.several_outputs else [self.adopt(out)]
         out_keys = list(filter(is_inexact, out_keys))
-        self.followed.update(key.id for key in out_keys)
+        for key in out_keys:
+            self.file(key, True)
         # The body of a function with a rule of its own does not make its derivative.
         if not any(isinstance(handler, BodyScope) for handler in current().handlers):
             copies = [outer.run(shapes.copy, part, "C") for part in filter(is_inexact, outs)]
@@ -68,12 +62,8 @@ def follow(f: FlatFunction, tensors: list[Tensor]) -> tuple[list[Array], list[St
     follower = _Follower()
     for key in map(ensure_key, tensors):
         follower.enrol(key)
-        follower.followed.add(key.id)
-    follower.enter()
-    try:
-        return f(tensors), follower.steps
-    finally:
-        follower.exit()
+        follower.file(key, True)
+    return follower.around(f, tensors), follower.steps
 
 
 def steps_at(subject: Subject, point: Vector) -> list[Step]:
@@ -107,11 +97,7 @@ def rounding_error(subject: Subject, output: int) -> float:
         tape.watch(ensure_key(tensor))
     # A rule that cannot be differentiated leaves only the evidence of the samples.
     with contextlib.suppress(TapelibError):
-        tape.enter()
-        try:
-            outputs, steps = follow(subject.f, tensors)
-        finally:
-            tape.exit()
+        outputs, steps = tape.around(follow, subject.f, tensors)
         weights = subject.outputs.arrays(unit(output, len(subject.centre)))
         seeds = [(ensure_key(y), wrap(w)) for y, w in zip(outputs, weights, strict=True)]
         influences = iter(backward(tape.entries(), seeds, [k for s in steps for k in s.keys]))

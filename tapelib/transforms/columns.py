@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from typing import Any
+from weakref import ref
 
 from tapelib.autodiff.batched_accumulator import BatchedAccumulator
 from tapelib.autodiff.batcher import Batcher
@@ -27,20 +28,16 @@ class _Narrowing(Fingerprinting, BatchedAccumulator):
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
+        # The elements that have a tangent, and those that have died since they were last counted.
         self.live = 0
 
     def store(self, key: Key, tangent: Array) -> None:
         super().store(key, tangent)
         self.live += math.prod(key.shape)
 
-    def forget(self, tensor_id: int) -> None:
-        if (tangent := self.tangents.pop(tensor_id, None)) is not None:
-            self.live -= math.prod(tangent.shape)
-        self.prints.pop(tensor_id, None)
-
     def tracks(self, key: Key) -> bool:
         # Also what has no tangent in this chunk, so that each call goes the same way.
-        return key.id in self.prints or key.id in self.tangents
+        return ref(key) in self.prints or super().tracks(key)
 
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
@@ -48,18 +45,22 @@ class _Narrowing(Fingerprinting, BatchedAccumulator):
         size = self.batcher.size
         # A rule's temporaries are about as large as the tangent that it gives.
         made = sum(y.size for y in out) + op.working_size if op.several_outputs else out.size
-        needed = self.live + 3 * made
-        if size > 1 and size * needed > CHUNK_ELEMENTS and any(k and self.tracks(k) for k in keys):
-            outer.run(self._narrow, max(1, min(size // 2, CHUNK_ELEMENTS // needed)))
+        may_be_full = size > 1 and size * (self.live + 3 * made) > CHUNK_ELEMENTS
+        if may_be_full and any(key and self.tracks(key) for key in keys):
+            self.live = sum(math.prod(tangent.shape) for tangent in list(self.tangents.values()))
+            # With room to spare, so that the next count is some way off.
+            needed = self.live + self.live // 8 + 3 * made
+            if size * needed > CHUNK_ELEMENTS:
+                outer.run(self._narrow, max(1, min(size // 2, CHUNK_ELEMENTS // needed)))
         super().record(outer, op, keys, values, params, out)
 
     def _narrow(self, size: int) -> None:
         self.use(Batcher(size))
-        for tensor_id, tangent in self.tangents.copy().items():
+        for reference, tangent in self.tangents.copy().items():
             value = tangent._value if isinstance(tangent, Tensor) else tangent
             first = read_part(wrap(value.data, value.key), None, slice(size), True)
-            if tensor_id in self.tangents:
-                self.tangents[tensor_id] = self.batcher.example(first, value.scalar)
+            if (key := reference()) is not None:
+                self.file(key, self.batcher.example(first, value.scalar))
 
 
 def push_many(calls: Calls, count: int, directions: Directions) -> list[Tensor | None]:

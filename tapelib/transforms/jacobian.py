@@ -22,6 +22,7 @@ from tapelib.autodiff.tape import Entry, Tape
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.operands import is_inexact
+from tapelib.core.placement import RUNTIME
 from tapelib.core.signatures import Arguments, ByFirst
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
@@ -39,7 +40,7 @@ from tapelib.transforms.calling import (
     outputs_from,
     settled,
 )
-from tapelib.transforms.columns import push_many
+from tapelib.transforms.columns import Directions, push_many
 from tapelib.transforms.repeating import Calls
 from tapelib.transforms.reverse import record
 
@@ -162,7 +163,10 @@ def _columns(calls: Calls, inputs: Inputs) -> Blocks:
     if not sum(sizes):
         return _reverse(calls.f, inputs)
     directions = functools.partial(unit_vectors, inputs.keys)
-    tables = push_many(calls, sum(sizes), directions)
+    if RUNTIME and (components := RUNTIME[0].each_component(inputs.keys)):
+        tables = _by_components(calls, sum(sizes), directions, components)
+    else:
+        tables = push_many(calls, sum(sizes), directions)
     returned, outputs = calls.returned, calls.outputs
     reached = [y for y, table in zip(outputs, tables, strict=True) if table is not None]
     refuse_to_mix_components(map(wrap, inputs.values), reached, "forward")
@@ -180,6 +184,25 @@ def _columns(calls: Calls, inputs: Inputs) -> Blocks:
         [block(table, *pair) for pair in zip(inputs.keys, firsts, strict=False)] for table in tables
     ]
     return returned, outputs, blocks
+
+
+def _by_components(
+    calls: Calls, count: int, directions: Directions, components: list[Tensor]
+) -> list[Tensor | None]:
+    """A collective may join the components of a parallel input, so each has its own tangents."""
+
+    def on(is_mine: Tensor, start: int, stop: int) -> list[tuple[Key, Array]]:
+        return [
+            (key, (is_mine * part)._value if RUNTIME[0].each_component([key]) else part)
+            for key, part in directions(start, stop)
+        ]
+
+    tables: list[Any] = []
+    for is_mine in components:
+        own = push_many(calls, count, functools.partial(on, is_mine))
+        pairs: Any = zip(own, tables or own, strict=True)
+        tables = [new if new is None else np.where(is_mine, new, old) for new, old in pairs]
+    return tables
 
 
 def _auto(call: Selection, inputs: Inputs) -> Blocks:

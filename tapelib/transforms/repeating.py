@@ -48,7 +48,8 @@ class Calls:
 
     def _call(self, recorder: Fingerprinting) -> tuple[Any, list[Tensor]]:
         recorder.lasting = self._lasting
-        recorder.prints.update((key.id, number) for number, key in enumerate(self.inputs.keys))
+        for number, key in enumerate(self.inputs.keys):
+            recorder.set_print(key, number)
         returned = self.inputs.call(self.f, recorder)
         outputs = outputs_from(returned)
         recorder.add_results(outputs)

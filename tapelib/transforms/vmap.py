@@ -8,7 +8,8 @@ import numpy as np
 
 from tapelib import nest
 from tapelib.autodiff.batcher import Batcher
-from tapelib.core.chain import current
+from tapelib.core.absent import with_guests
+from tapelib.core.chain import OPEN, current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.opaque import Opaque
 from tapelib.core.operands import SCALARS, as_array, as_tensor, describe, is_numeric
@@ -60,6 +61,8 @@ def vmap(f: Callable[..., Any], in_axes: Nest = 0, out_axes: Nest = 0) -> Callab
         returned, outputs = batcher.run(_call, f, nest.rebuild(args, examples), kwargs)
         placed = _axis_of_each_leaf(returned, out_axes, "out_axes", "the result")
         results = [_stacked(y, axis, batcher) for y, axis in zip(outputs, placed, strict=True)]
+        # The function may close over a tensor that another thread is differentiating by.
+        plain = plain and not (OPEN and with_guests(y._key for y in results))
         return like(returned, _exported(results, placed) if plain else results)
 
     return batched

@@ -13,6 +13,7 @@ import numpy as np
 from tapelib import nest
 from tapelib.autodiff.body_scope import frozen
 from tapelib.autodiff.fingerprints import FingerprintingTape
+from tapelib.core.contexts import run_with
 from tapelib.core.conversions import DIFFERENTIATING_RULE, is_tracked
 from tapelib.core.op import Array
 from tapelib.core.operands import SCALARS, as_array, as_tensor, describe, is_inexact, is_numeric
@@ -58,7 +59,7 @@ class Equations:
         tape = FingerprintingTape()
         for number, key in enumerate(map(ensure_key, point)):
             tape.watch(key)
-            tape.prints[key.id] = number
+            tape.set_print(key, number)
         try:
             with np.errstate(all="ignore"):
                 tape.add_results([tape.around(self, *point)])
@@ -75,11 +76,8 @@ class Equations:
         """The residual, given all the leaves of the parameters."""
         x = nest.rebuild(self.x, map(_argument, from_vector(z, nest.leaves(self.x))))
         # The residual is the user's function, not a rule, and may call .item().
-        token = DIFFERENTIATING_RULE.set(())
-        try:
-            returned = self.residual(x, *nest.rebuild(self.params, map(_argument, values)))
-        finally:
-            DIFFERENTIATING_RULE.reset(token)
+        params = nest.rebuild(self.params, map(_argument, values))
+        returned = run_with(DIFFERENTIATING_RULE, (), self.residual, x, *params)
         parts = [as_tensor(_numbers(leaf, "residual")) for leaf in nest.leaves(returned)]
         vector = as_tensor(as_vector(parts))
         if vector.size != self.z.size:

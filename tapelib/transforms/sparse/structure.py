@@ -66,7 +66,7 @@ def _comparable(param: Any) -> Any:
 
 
 def entries_for(tape: Tape, inputs: Sequence[Key], outputs: Sequence[Tensor]) -> list[Entry]:
-    targets = [y._key.id for y in outputs if y._key is not None]
+    targets = [y._key for y in outputs if y._key is not None]
     return tape.entries_between(targets, {key.id for key in inputs})
 
 
@@ -113,15 +113,12 @@ def _rule_of(op: Op, saved: Saved, shapes: Any, dtypes: Any) -> Structure | None
     tape = DetailedTape()
     for key in keys:
         tape.watch(key)
-    tape.enter()
     try:
         with np.errstate(all="ignore"):
-            gradients = op.common(dummies, saved)
+            gradients = tape.around(op.common, dummies, saved)
     except Exception:
         # Code for plain arrays fails on a tracked tensor in any number of ways.
         return None
-    finally:
-        tape.exit()
     outputs = [wrap(np.zeros(0)) if g is None else g for g in gradients]
     # The rule of a linear op may well call that op, so rules within it are not read.
     return structure_of(entries_for(tape, keys, outputs), keys, outputs, read_rules=False)
