@@ -149,6 +149,15 @@ def test_variables_and_xs_count_as_they_were():
     assert count.item() == 4
 
 
+def test_a_step_may_write_to_a_state_in_fortran_order():
+    def step(x, _):
+        x[0] *= 2
+        return x, None
+
+    slope = tl.grad(lambda x: np.sum(tl.scan(step, x, length=3, checkpoints=2)[0]))
+    assert slope(np.ones((2, 2), order="F")).tolist() == [[8, 8], [1, 1]]
+
+
 def test_under_check_numerics():
     with tl.debug.check_numerics():
         slope = tl.grad(lambda w: tl.scan(lambda x, _: (x * w, None), w, None, 3, 2)[0])(2.0)
