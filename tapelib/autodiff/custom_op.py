@@ -224,7 +224,7 @@ class CustomOp(Op):
                 )
 
         def checking(count: int) -> CustomRule:
-            return lambda op, derivatives, saved: refuse_if_hidden() or [None] * count  # type: ignore[func-returns-value]
+            return lambda op, derivatives, saved: refuse_if_hidden() or [None] * count
 
         guard = CustomOp(self.name, checking(len(places)), checking(1))
         [zero] = guard.record([np.float16(0)], [inputs[n] for n in places])
