@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tapelib as tl
+from tapelib import runtime
 
 norm = np.linalg.norm
 WEIGHTS = np.array([1.0, -2.0, 0.5])
@@ -108,8 +109,28 @@ def among_others(f):
     return lambda x: tl.vmap(f)(np.stack([x + 0.01, x]))[1]
 
 
-def in_a_scan(f):
-    return lambda x: tl.scan(lambda total, _: (total + f(x) / 2, None), 0.0, length=2)[0]
+def in_a_scan(f, checkpoints=None):
+    def total(x):
+        return tl.scan(lambda total, _: (total + f(x) / 2, None), 0.0, None, 2, checkpoints)[0]
+
+    return total
+
+
+def on_a_device(f):
+    def run(x):
+        with runtime.Context(cpu_devices=2), tl.device("CPU:1"):
+            return f(tl.constant(x)).numpy()
+
+    return run
+
+
+def on_two_devices(f):
+    def run(x):
+        with runtime.Context(cpu_devices=2):
+            both = runtime.ParallelDevice(["CPU:0", "CPU:1"])
+            return both.unpack(f(both.pack([x + 0.01, x])))[1].numpy()
+
+    return run
 
 
 SECOND = {
@@ -128,6 +149,10 @@ SECOND = {
     "hvp of a graph": lambda f: by_products(tl.function(f)),
     "traced scan": lambda f: tl.function(tl.hessian(in_a_scan(f))),
     "checkpoint": lambda f: tl.hessian(tl.recompute_grad(f)),
+    "hvp of a checkpoint": lambda f: by_products(tl.recompute_grad(f)),
+    "checkpointed scan": lambda f: tl.hessian(in_a_scan(f, 1)),
+    "on a device": lambda f: on_a_device(tl.hessian(f)),
+    "under check_numerics": lambda f: tl.debug.check_numerics()(tl.hessian(f)),
 }
 
 
@@ -154,6 +179,10 @@ FIRST = {
     "traced scan, forward": lambda f: tl.function(nested(in_a_scan(f), "forward")),
     "checkpoint": lambda f: nested(tl.recompute_grad(f), "reverse"),
     "checkpoint, forward": lambda f: nested(tl.recompute_grad(f), "forward"),
+    "checkpointed scan": lambda f: nested(in_a_scan(f, 1), "reverse"),
+    "on a device": lambda f: on_a_device(nested(f, "reverse")),
+    "on a device, forward": lambda f: on_a_device(nested(f, "forward")),
+    "on two devices": lambda f: on_two_devices(nested(f, "reverse")),
 }
 
 # From x = 0 towards positive x, the two functions agree to first order.

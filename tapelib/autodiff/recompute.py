@@ -9,12 +9,14 @@ from weakref import ref
 import numpy as np
 
 from tapelib import nest
+from tapelib.autodiff.accumulator import Accumulator
 from tapelib.autodiff.backward import backward
 from tapelib.autodiff.batcher import Batched
 from tapelib.autodiff.body_scope import BodyScope, frozen, name_of
 from tapelib.autodiff.custom_op import CustomOp
 from tapelib.autodiff.fast_paths import FastAccumulator, FastTape
 from tapelib.autodiff.fingerprints import Fingerprinting, large_ones, numbered
+from tapelib.autodiff.limits.enclosure import ENCLOSURE, Enclosure, Hidden
 from tapelib.autodiff.past import Past, Unrepeated
 from tapelib.autodiff.repeatability import same_results
 from tapelib.core.chain import EMPTY, Chain, Handler, Recorder, current
@@ -52,9 +54,21 @@ def recompute_grad(f: Callable[Arguments, Result]) -> Callable[Arguments, Result
         # A graph would merge the second run with the first.
         if not current().active_recorders() or current().tracer:
             return f(*args, **kwargs)
-        return Checkpoint(f, nest.map_leaves(frozen, (args, kwargs))).record()
+        arguments = nest.map_leaves(frozen, (args, kwargs))
+        if not wants_checkpoints():
+            return nest.map_leaves(shapes.identity, f(*arguments[0], **arguments[1]))
+        return Checkpoint(f, arguments).record()
 
     return recomputed
+
+
+def wants_checkpoints() -> bool:
+    """An accumulator keeps nothing, unless its run is to be compared with one on a tape."""
+    return any(
+        not isinstance(recorder, Accumulator)
+        or (isinstance(recorder, Fingerprinting) and recorder.mirrors_tape)
+        for recorder in current().active_recorders()
+    )
 
 
 class FirstRun(Fingerprinting, BodyScope):
@@ -211,6 +225,7 @@ class Checkpoint:
             lambda op, tangents, saved: self._repeated(self._forward, tangents),
         )
         op.working_size, op.is_linear = self.first.largest, self.first.is_linear
+        op.unfold = lambda tape, _: self._repeated(lambda past, _: self._rerun(tape), [])
         tracked = {id(tensor._value) for tensor in inputs}
         op.details = (self.first.total, *[x for x in self.constants if id(x) not in tracked])
         recorded = iter(op.record(list(map(wrap, self.results)), inputs))
@@ -225,7 +240,9 @@ class Checkpoint:
 
     def _rerun(self, recorder: Recorder) -> list[Tensor]:
         rerun = Rerun(self.first)
-        outputs = _tensors(recorder.around(rerun.run, self._body, (rerun,), {}))
+        # A transform in the body has to do what it did the first time.
+        returned = run_with(ENCLOSURE, None, recorder.around, rerun.run, self._body, (rerun,), {})
+        outputs = _tensors(returned)
         results = [tensor._value for tensor in outputs]
         if rerun.total != self.first.total or not same_results(results, self.results):
             raise self.unrepeatable()
@@ -255,14 +272,15 @@ class Checkpoint:
         accumulator = FastAccumulator()
         for key, tangent in zip(self.input_keys, tangents, strict=True):
             if tangent is not None:
-                accumulator.watch(key, tangent)
-        return [accumulator.tangent(output._key) for output in self._rerun(accumulator)]
+                Enclosure().run(accumulator.watch, key, tangent)
+        return [accumulator.tangent_at_end(output._key) for output in self._rerun(accumulator)]
 
 
 class _Repeat(CustomOp):
     """Its rules only run the user's function again, so what that leaves unconnected stays so."""
 
-    selective = replays = True
+    selective = replays = is_steep = True
+    singularity = Hidden
     is_linear = True
 
     def has_linear_rule(self, values: Values, params: Params, results: Values) -> bool:

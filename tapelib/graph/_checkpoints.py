@@ -13,12 +13,15 @@ from weakref import ref
 import numpy as np
 
 from tapelib.autodiff.fast_walk import FastWalk
+from tapelib.autodiff.limits.doubts import Doubts, points_in
+from tapelib.autodiff.limits.enclosure import ENCLOSURE, Enclosure, is_differentiated
 from tapelib.autodiff.past import Past, Unrepeated
 from tapelib.autodiff.recompute import Checkpoint, FirstRun, Rerun
 from tapelib.autodiff.repeatability import same_results
 from tapelib.autodiff.tape import WATCHED
 from tapelib.autodiff.walk import Walk
 from tapelib.core.chain import current
+from tapelib.core.contexts import run_with
 from tapelib.core.keys import LARGE, Key
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque, contents
@@ -32,6 +35,7 @@ from tapelib.graph._stepping import Leaves, Scan, own, row_of
 from tapelib.nest import Nest
 from tapelib.ops import shapes
 from tapelib.ops.logic import where
+from tapelib.ops.singularities import doubt
 
 # All that a step depends on: the loop's state, and the surroundings that earlier steps change.
 Moment = tuple[Leaves, Past]
@@ -111,17 +115,20 @@ class CheckpointedScan(Checkpoint):
         # A monitor checks this rule's results, and has seen the steps already.
         chain = current()
         chain = chain.without(chain.monitor) if chain.monitor else chain
+        again = is_differentiated()
         moving = self.moving if past is self.past else Past([])
         with np.errstate(all="ignore"):
             run = RUNTIME[0].following if RUNTIME else operator.call
-            return chain.run(run, lambda: _Reversal(self, gradients).run(moving))
+            reverse = functools.partial(run, lambda: _Reversal(self, gradients, again).run(moving))
+            return run_with(ENCLOSURE, None, chain.run, reverse)
 
 
 class _Reversal:
     """One backward pass."""
 
-    def __init__(self, loop: CheckpointedScan, gradients: list[Any]) -> None:
+    def __init__(self, loop: CheckpointedScan, gradients: list[Any], again: bool) -> None:
         self.loop, self.scan = loop, loop.scan
+        self.is_differentiated, self.needs_limit = again, False
         outside = current()
         self.observed = outside.observed()
         self.walk = (Walk if self.observed else FastWalk)(loop.input_keys, True, self.observed)
@@ -162,7 +169,9 @@ class _Reversal:
             self._reverse(index, state, tracked[-1][1])
         if self.tape.total != loop.first.total:
             raise loop.unrepeatable()
-        return self.walk.gradients([], [])
+        gradients = self.walk.gradients([], [])
+        # The walk outside then takes the limit, with all the steps on its own tape.
+        return [g if g is None or not self.needs_limit else g + doubt(g) for g in gradients]
 
     def _advance(self, moment: Moment, start: int, stop: int) -> Moment:
         state, past = moment
@@ -187,10 +196,15 @@ class _Reversal:
             tape.set_print(key, _label(position))
         tape.reads = self.loop.clock[index]
         after, y = self.taping.run(self._step, given, index)
-        self._seed(after, self.later, self.cotangents)
+        seeds = self._seed(after, self.later, self.cotangents)
         if y:
-            self._seed(y, _rows(self.ys, index), _rows(self.y_cotangents, index))
-        walk.run(tape.take_step(self.loop.input_keys))
+            seeds += self._seed(y, _rows(self.ys, index), _rows(self.y_cotangents, index))
+        entries = tape.take_step(self.loop.input_keys)
+        if points := points_in(entries, self.is_differentiated):
+            doubts = Enclosure().run(Doubts, entries, seeds, points, self.is_differentiated)
+            self.needs_limit |= bool(doubts.reached())
+            entries = list(map(doubts.cast_on, entries))
+        walk.run(entries)
         self.later, self.cotangents = state, [None] * len(state)
         for position, key in keys:
             self.cotangents[position] = walk._take(key.id)
@@ -222,8 +236,9 @@ class _Reversal:
         self.tape.add_results(after + y, index)
         return after, y
 
-    def _seed(self, results: Leaves, expected: Leaves, cotangents: Leaves) -> None:
+    def _seed(self, results: Leaves, expected: Leaves, cotangents: Leaves) -> list[Any]:
         """Each step must lead to the state that the next began with, and the last to the result."""
+        seeds = []
         for position, result in enumerate(results):
             original, cotangent = expected[position], cotangents[position]
             if original is not None and not _same(result, original):
@@ -233,8 +248,10 @@ class _Reversal:
                 if self.tape.tracks(key):
                     self.walk.add(cotangent, key)
                     self.walk.met[key.id] = key
+                    seeds.append((key, cotangent))
                 else:
                     self.tape.refuse_escaped(key)
+        return seeds
 
 
 def _label(position: int) -> int:

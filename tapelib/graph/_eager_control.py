@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.autodiff.accumulator import Accumulator
-from tapelib.autodiff.fingerprints import Fingerprinting
-from tapelib.core.chain import Handler, Recorder, current
+from tapelib.autodiff.recompute import wants_checkpoints
+from tapelib.core.chain import Handler, current
 from tapelib.core.op import Array
 from tapelib.core.opaque import contents
 from tapelib.core.operands import PYTHON_SCALARS, as_array, is_opaque
@@ -85,14 +84,9 @@ def scan(
     loop = Scan(step, init, *sequences(xs, length))
     if not loop.length:
         return loop.layout.build(loop.init), _no_ys(loop)
-    if slots and any(map(_wants_checkpoints, current().active_recorders())):
+    if slots and wants_checkpoints():
         return checkpointed(loop, slots)
     return loop.results(*loop.run())
-
-
-def _wants_checkpoints(recorder: Recorder) -> bool:
-    mirrors_tape = isinstance(recorder, Fingerprinting) and recorder.mirrors_tape
-    return mirrors_tape or not isinstance(recorder, Accumulator)
 
 
 def _no_ys(loop: Scan) -> Nest:

@@ -311,7 +311,7 @@ class Root(Removable):
         g, first, second = (arrays[0] for arrays in (factors, *limits))
         infinite = over(g, self.side * g.dtype.type(0))
         slack = 4 * np.finfo(g.dtype).eps * self.blur * abs(detached(first)) if self.blur else 0
-        vanishes = (g == 0) | (abs(g) <= slack)
+        vanishes = ~(abs(g) > slack) & ~np.isnan(g)
         return [where(vanishes, where(differ(first, second), np.nan, first), infinite)]
 
     def unknown(self, lives: Arrays) -> list[Array]:

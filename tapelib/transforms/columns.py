@@ -55,12 +55,20 @@ class _Narrowing(Fingerprinting, BatchedAccumulator):
         super().record(outer, op, keys, values, params, out)
 
     def _narrow(self, size: int) -> None:
+        wide = self.batcher
         self.use(Batcher(size))
-        for reference, tangent in self.tangents.copy().items():
+
+        def narrowed(tangent: Array) -> Array:
             value = tangent._value if isinstance(tangent, Tensor) else tangent
+            if not wide.owns(value):
+                return tangent
             first = read_part(wrap(value.data, value.key), None, slice(size), True)
+            return self.batcher.example(first, value.scalar)
+
+        for reference, tangent in self.tangents.copy().items():
             if (key := reference()) is not None:
-                self.file(key, self.batcher.example(first, value.scalar))
+                self.file(key, narrowed(tangent))
+        self.change_jets(narrowed)
 
 
 def push_many(calls: Calls, count: int, directions: Directions) -> list[Tensor | None]:

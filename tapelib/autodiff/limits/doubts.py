@@ -32,7 +32,15 @@ from tapelib.core.placement import RUNTIME, placed_in
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops import shapes
 from tapelib.ops.logic import where
-from tapelib.ops.singularities import Arrays, Pole, both, is_in_doubt, is_traced, may_hold
+from tapelib.ops.singularities import (
+    Arrays,
+    Pole,
+    Removable,
+    both,
+    is_in_doubt,
+    is_traced,
+    may_hold,
+)
 from tapelib.ops.zero_wins import has_nan
 
 # By the id of an entry's first output.
@@ -105,6 +113,15 @@ class Doubts:
         if first_id(entry) not in self._lives:
             self._lives.update(zip(output_ids(entry), self._liveness.of(entry), strict=True))
         return [self._lives[tensor_id] for tensor_id in output_ids(entry)]
+
+    def reached(self) -> list[Array]:
+        """The points at which a higher derivative may be wrong, though this one shows no doubt."""
+        flags = [
+            point.reached(self.lives(entry))
+            for entry in (self.entries if self.is_differentiated else ())
+            if isinstance(point := self.points.get(first_id(entry)), Removable)
+        ]
+        return list(filter(may_hold, flags))
 
     def cast_on(self, entry: Entry) -> Entry:
         """The entry, which gives NaN where it meets a point with a zero that is not structural."""

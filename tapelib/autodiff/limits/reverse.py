@@ -53,7 +53,6 @@ from tapelib.ops.singularities import (
     detached,
     doubt,
     is_traced,
-    may_hold,
 )
 from tapelib.ops.zero_wins import over
 
@@ -88,13 +87,7 @@ def _with_limits(
     walk: Walker,
 ) -> Gradients:
     doubts, enclosure = Doubts(entries, seeds, points, is_differentiated), ENCLOSURE.get()
-    # A higher derivative may be wrong even if this one shows no doubt.
-    reached = [
-        point.reached(doubts.lives(entry))
-        for entry in (entries if is_differentiated else ())
-        if isinstance(point := points.get(first_id(entry)), Removable)
-    ]
-    reached = list(filter(may_hold, reached))
+    reached = doubts.reached()
 
     def with_doubts() -> Gradients:
         changed = list(map(doubts.cast_on, doubts.entries))
