@@ -11,7 +11,7 @@ import tapelib
 project, release = "tapelib", tapelib.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
 root_doc = "README"
-include_patterns = ["README.md", "docs/*.md"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md"]
 html_theme = "furo"
 html_title = f"tapelib {release}"
 html_show_copyright = False

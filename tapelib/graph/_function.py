@@ -308,8 +308,9 @@ def function(
 
     The signature is the nest of the arguments, the shapes and dtypes of its arrays, and the values
     of everything else but Python floats. Variables are read and assigned in every call. The Python
-    code itself runs only while it is traced, so its side effects happen then, and a name that is
-    rebound later is not seen. `fn.trace(*args)` gives the `Graph`. Without `f`, it returns a
+    code itself runs while it is traced, so its side effects happen then, and a name that is
+    rebound later is not seen. It also runs in a call whose derivative needs a limit, as that of
+    `sqrt(x) ** 2` does at 0. `fn.trace(*args)` gives the `Graph`. Without `f`, it returns a
     decorator.
 
     `passes` maps the names of passes to "default", "on" or "off". `back_end` is "numpy", the
