@@ -71,7 +71,7 @@ class BatchedAccumulator(LimitAccumulator):
         return (
             type(op) is Elementwise
             and not (self.troubles is not None and any(map(self.trouble, keys)))
-            and not (op.is_steep and op.singularity(out._value, *values) is not None)
+            and not (op.is_steep and op.singularity and op.singularity(out._value, *values))
         )
 
     def _on_raw(self, op: Op, keys: Keys, values: Values, out: Tensor) -> None:

@@ -46,6 +46,8 @@ class Fingerprinting(Recorder):
         self._drop_print = remover(self.prints)
         # A sum, since the backward pass of a loop takes the steps in another order.
         self.total = 0
+        # False if a graph went op by op to take a limit, which another run may not have needed.
+        self.is_comparable = True
 
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
@@ -98,6 +100,9 @@ class Fingerprinting(Recorder):
         """Add the results of a function, or of one step of a loop, to the `total`."""
         keys = [y._read()._key if type(y) is Tensor else None for y in results]
         self.total += hash((step, *[key and self.prints.get(ref(key)) for key in keys]))
+
+    def differs_from(self, total: int | None) -> bool:
+        return self.is_comparable and total is not None and total != self.total
 
 
 class FingerprintingTape(Fingerprinting, FastTape):

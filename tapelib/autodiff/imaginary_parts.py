@@ -5,7 +5,6 @@ a derivative, and for `vdot(z, z)` it drops nothing. The values look alike, so a
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from tapelib.autodiff.accumulator import Accumulator
 from tapelib.autodiff.backward import backward
 from tapelib.autodiff.tape import Entry, Tape, output_ids
 from tapelib.core.chain import Chain, Recorder, current
-from tapelib.core.contexts import context_variable
+from tapelib.core.contexts import context_variable, run_with
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.opaque import contents
@@ -31,13 +30,8 @@ Derivative = Callable[[Tensor], Tensor | None]
 _IN_ISOLATION = context_variable("tapelib.in_isolation", False)
 
 
-@contextmanager
-def in_isolation() -> Iterator[None]:
-    token = _IN_ISOLATION.set(True)
-    try:
-        yield
-    finally:
-        _IN_ISOLATION.reset(token)
+def in_isolation(function: Callable[..., Any], *args: Any) -> Any:
+    return run_with(_IN_ISOLATION, True, function, *args)
 
 
 def is_real(z: Array, looks_real: Callable[[], Any]) -> bool:

@@ -225,7 +225,7 @@ class Checkpoint:
             lambda op, tangents, saved: self._repeated(self._forward, tangents),
         )
         op.working_size, op.is_linear = self.first.largest, self.first.is_linear
-        op.unfold = lambda tape, _: self._repeated(lambda past, _: self._rerun(tape), [])
+        op.unfold = lambda tape, _: self._repeated(lambda past, _: [*self._rerun(tape)], [])
         tracked = {id(tensor._value) for tensor in inputs}
         op.details = (self.first.total, *[x for x in self.constants if id(x) not in tracked])
         recorded = iter(op.record(list(map(wrap, self.results)), inputs))
@@ -244,7 +244,7 @@ class Checkpoint:
         returned = run_with(ENCLOSURE, None, recorder.around, rerun.run, self._body, (rerun,), {})
         outputs = _tensors(returned)
         results = [tensor._value for tensor in outputs]
-        if rerun.total != self.first.total or not same_results(results, self.results):
+        if rerun.differs_from(self.first.total) or not same_results(results, self.results):
             raise self.unrepeatable()
         return outputs
 

@@ -167,7 +167,7 @@ class _Reversal:
             if past.places:
                 past.put_back()
             self._reverse(index, state, tracked[-1][1])
-        if self.tape.total != loop.first.total:
+        if self.tape.differs_from(loop.first.total):
             raise loop.unrepeatable()
         gradients = self.walk.gradients([], [])
         # The walk outside then takes the limit, with all the steps on its own tape.

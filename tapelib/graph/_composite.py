@@ -224,8 +224,7 @@ class _Derived(Composite):
         xs, rest = tensors[: len(mask)], tensors[len(mask) :]
 
         def f(*operands: Tensor) -> Sequence[Array]:
-            with in_isolation():
-                return list(op.expand(list(operands), *its_params))
+            return list(in_isolation(op.expand, list(operands), *its_params))
 
         if transform == "vjp":
             return Enclosure().run(pulled, f, xs, rest, mask)

@@ -52,7 +52,7 @@ def reverse(body: Body, wanted: Mask, seeded: Mask, examples: Sequence[Array]) -
         keys = [ensure_key(x) if flag else None for x, flag in zip(xs, wanted, strict=True)]
         for key in filter(None, keys):
             tape.watch(key)
-        values = _under(tape, f, xs)
+        values = tape.around(f, xs)
         targets = map(ensure_key, chosen(values[: len(seeded)], seeded))
         return values, backward(tape.entries(), list(zip(targets, gs, strict=True)), keys)
 
@@ -66,19 +66,11 @@ def forward(body: Body, seeded: Mask, wanted: Mask, examples: Sequence[Array]) -
         accumulator = LimitAccumulator()
         for x, tangent in zip(chosen(xs, seeded), ts, strict=True):
             accumulator.watch(ensure_key(x), tangent)
-        values = _under(accumulator, f, xs)
+        values = accumulator.around(f, xs)
         pairs = zip(values, wanted, strict=False)
         return values, [accumulator.tangent(y._key) if flag else None for y, flag in pairs]
 
     return _traced(body, mode, chosen(body.parameter_types, seeded), examples)
-
-
-def _under(recorder: Tape | LimitAccumulator, f: Any, xs: Sequence[Tensor]) -> list[Tensor]:
-    recorder.enter()
-    try:
-        return f(xs)
-    finally:
-        recorder.exit()
 
 
 def _traced(body: Body, mode: _Mode, seeds: list[ArrayType], examples: Any) -> Derivative:

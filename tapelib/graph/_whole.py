@@ -127,7 +127,7 @@ class Call(Op):
             return self._replayed(operands)
         values, keys = zip(*map(unpack, operands), strict=True) if operands else ((), ())
         if _are_troubled(recorders, keys):
-            return self._replayed(operands)
+            return self._replayed_for_limit(operands, recorders)
         tracked = _tracked(recorders, keys)
         op: Call | None = self
         # A tape outside an interceptor meets another op, which gets residuals of its own.
@@ -141,7 +141,7 @@ class Call(Op):
             keys = (None,) * len(keys)
         results = dispatch(chain, op, keys, values, ())
         if _are_troubled(recorders, [y._key for y in results]):
-            return self._replayed(operands)
+            return self._replayed_for_limit(operands, recorders)
         # Recorders track all the results of an op, but some of these may be constants to them.
         pairs = zip(results, self._known(self._connected, tracked), strict=False)
         return [y if connected else wrap(y._value) for y, connected in pairs]
@@ -150,7 +150,15 @@ class Call(Op):
         with np.errstate(all="ignore"):
             return replay(self.body, operands)
 
-    def unfold(self, recorder: Recorder, operands: Sequence[Array]) -> list[Tensor]:  # type: ignore[override]
+    def _replayed_for_limit(
+        self, operands: Sequence[Array], recorders: Sequence[Recorder]
+    ) -> list[Tensor]:
+        for recorder in recorders:
+            if isinstance(recorder, Fingerprinting):
+                recorder.is_comparable = False
+        return self._replayed(operands)
+
+    def unfold(self, recorder: Recorder, operands: Sequence[Array]) -> list[Tensor]:
         return recorder.around(self._replayed, operands)
 
     def _known(self, make: Callable[..., Any], *masks: Any, examples: Any = None) -> Any:

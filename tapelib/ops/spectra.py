@@ -132,7 +132,7 @@ def has_small_pivot(weights: Array) -> Array:
 def is_rounding_error(g_turn: Array, *gs: Array) -> Array:
     """Where the cotangent of a column's turn shows that its phase is not used."""
     sizes = [np.max(abs(g), (-2, -1), initial=0) for g in gs]
-    return abs(g_turn) <= tolerance(g_turn) * sum(sizes)[..., None]
+    return abs(g_turn) <= tolerance(g_turn) * np.expand_dims(sum(sizes), -1)
 
 
 def row_mask(vectors: Array, row: int) -> Array:

@@ -25,7 +25,7 @@ class Calls:
         others = [argument for argument in f.args if argument is not f.primals]
         self._past = Past.for_rerun(f.f, *others, *f.kwargs.values())
         self._lasting = numbered(large_ones(self._past.tensor_values()))
-        self._first: tuple[int, bool, bool] | None = None
+        self._first: tuple[int | None, bool, bool] | None = None
         self.returned: Nest = None
         self.outputs: list[Tensor] = []
 
@@ -43,7 +43,8 @@ class Calls:
         returned, self.outputs = self._call(recorder)
         # Later calls of the function may write to what this one returned.
         self.returned = like(returned, self.outputs)
-        self._first = recorder.total, isinstance(recorder, Tape), recorder.needs_each_op
+        total = recorder.total if recorder.is_comparable else None
+        self._first = total, isinstance(recorder, Tape), recorder.needs_each_op
         return recorder, self.outputs
 
     def _call(self, recorder: Fingerprinting) -> tuple[Any, list[Tensor]]:
@@ -60,7 +61,7 @@ class Calls:
         total, recorder.mirrors_tape, recorder.needs_each_op = self._first
         outputs = self._call(recorder)[1]
         values = [[y._value for y in found] for found in (outputs, self.outputs)]
-        if recorder.total != total or not same_results(*values):
+        if recorder.differs_from(total) or not same_results(*values):
             raise Unrepeated(
                 "The function did not repeat itself for the same input, so the columns of its "
                 "Jacobian would belong to different functions. Use mode='reverse', which calls "

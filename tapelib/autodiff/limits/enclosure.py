@@ -4,6 +4,7 @@ What follows that part is hidden from them, so they cannot take a limit that dep
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 from tapelib.core.chain import current
@@ -29,12 +30,12 @@ class Enclosure(NamedTuple):
         return run_with(ENCLOSURE, self, function, *args)
 
 
-ENCLOSURE = context_variable("tapelib.enclosure", None)
+ENCLOSURE: ContextVar[Enclosure | None] = context_variable("tapelib.enclosure", None)
 
 
 def is_differentiated() -> bool:
     """Whether anybody may take a derivative of the derivative that is computed here."""
-    enclosure: Enclosure | None = ENCLOSURE.get()
+    enclosure = ENCLOSURE.get()
     return (enclosure is not None and enclosure.is_differentiated) or any(
         recorder.observes for recorder in current().active_recorders()
     )

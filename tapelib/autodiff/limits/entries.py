@@ -60,7 +60,8 @@ def changing(
     def common(g: Any, arrays: Saved, *more: Any) -> tuple[Any, Saved]:
         gs, arrays = cotangents(listed(op, g)), saved(arrays)
         g = tuple(gs) if op.several_outputs else gs[0]
-        return g if op.common is None else op.common(g, arrays, *more), arrays
+        inner: Any = op.common
+        return g if inner is None else inner(g, arrays, *more), arrays
 
     def rule(position: int, pull: Pull | None) -> Pull:
         return lambda given, _, like: given[0] if pull is None else pull(*given, like)
@@ -191,6 +192,7 @@ def unfolded(step: Step) -> list[Entry]:
     tape = Tape()
     for key in filter(None, step.inputs(lambda key: key)):
         tape.watch(key)
+    assert step.op.unfold is not None
     results = step.op.unfold(tape, step.saved[1 + step.op.param_count :])
     same, entries = OPS[np.positive], tape.entries()
     for result, out in zip(results, step.outs, strict=True):

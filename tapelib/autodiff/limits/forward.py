@@ -99,7 +99,7 @@ class LimitAccumulator(Accumulator):
         """The tangent that leaves an enclosure. The limit that is pending cannot go with it."""
         tangent, trouble = self.tangent(key), self.trouble(key)
         offset, pole, _ = trouble.jets[0] if trouble and trouble.jets else Jet()
-        if offset is not None and trouble.pole_size:
+        if trouble and offset is not None and trouble.pole_size:
             tangent = where(offset != 0, doubt(tangent), tangent)
         return tangent if pole is None else tangent + unknown_slope(pole)
 
@@ -223,7 +223,7 @@ def _largest(array: Array) -> float:
 
 
 def _is_inspected(point: Removable) -> bool:
-    """Whether to have the caller of this graph run it op by op, though its tangents may be right."""
+    """Whether this graph's caller is to run it op by op, though its tangents may be right."""
     enclosure = ENCLOSURE.get()
     return bool(enclosure and enclosure.is_inspected) and (point.is_passive or is_differentiated())
 
@@ -288,9 +288,9 @@ class _Advance(NamedTuple):
                 probe.store(key, offset)
         poles, numerators = probe.around(self.split, [_times_epsilon(probe, jet) for jet in given])
         rate = functools.partial(_rate, probe)
-        limits = list(map(rate, poles))
+        limits: Arrays = list(map(rate, poles))
         if point is not None and numerators:
-            pairs = zip(map(rate, numerators), point.openings(own, whole), strict=True)
+            pairs: Any = zip(map(rate, numerators), point.openings(own, whole), strict=True)
             poles = added(poles, point.turned([over(n + stand_in, gap) for n, gap in pairs]))
             if is_differentiated():
                 limits = added(limits, point.turned(point.unknown([np.True_] * len(self.outs))))

@@ -141,7 +141,8 @@ class Path:
             (n for n, step in enumerate(steps) if _follows_path(points.get(step))), default=-1
         )
         for number, step in enumerate(steps):
-            point, own = points.get(step), [None] * len(step.outs)
+            point = points.get(step)
+            own: Arrays = [None] * len(step.outs)
             if point is not None:
                 velocities = step.inputs(inner.tangent)
                 accelerations = [v if v is None else outer.tangent(v._key) for v in velocities]
@@ -212,6 +213,7 @@ class Limits:
         """The ops that stand for a function, and are `in_doubt`, give way to its own ops."""
         self.seeds, self.sources, self.is_differentiated = seeds, sources, is_differentiated
         self.chain, self.paths = current(), (Path(0), Path(1))
+        self.escapes: list[Array] = []
         self.steps = steps_of(entries, seeds)
         self._unfold(lambda step: step.op.is_short or first_id(step.entry) in in_doubt)
         # Tied values that are hidden in such an op would not move in step with the others.
@@ -251,7 +253,12 @@ class Limits:
             seeds = list(map(self._seed, self.seeds))
         if removable:
             walk = functools.partial(_SideBySide([path.probe for path in self.paths]).around, walk)
-        return run_with(ENCLOSURE, None, walk, entries, seeds), doubts
+        gradients = run_with(ENCLOSURE, None, walk, entries, seeds)
+        if self.is_differentiated and self.escapes:
+            # The doubt of the seeds may show only in the next derivative, when it is too late.
+            flag = functools.reduce(np.logical_or, self.escapes)
+            gradients = [g if g is None else where(flag, doubt(g), g) for g in gradients]
+        return gradients, doubts
 
     def _seed(self, pair: tuple[Key, Tensor]) -> tuple[Key, Tensor]:
         """How the seed changes with an offset that leaves the enclosure is unknown."""
@@ -263,6 +270,7 @@ class Limits:
         for path in self.paths:
             escapes = live & (path.probe.tangent(target) != 0)
             path.probe.store(ensure_key(seed), where(escapes, doubt(seed), 0))
+            self.escapes.append(np.any(escapes))
         return target, seed
 
     def _entry(self, step: Step, doubts: Doubts) -> Entry:

@@ -79,7 +79,7 @@ class Liveness(Walk):
         self.whole: set[int] = set()
 
     def of(self, entry: Entry) -> Arrays:
-        """For each output: flags, or True for all, or None for none. Ask for newer entries first."""
+        """For each output: flags, True for all or None for none. Ask for newer entries first."""
         with np.errstate(all="ignore"):
             return self.chain.run(self._of, entry)
 
