@@ -102,6 +102,8 @@ class MissingExtraError(TapelibError, ImportError):
 class NumericsError(TapelibError, FloatingPointError):
     """`tapelib.debug.check_numerics` found a NaN or an infinity in a value or a derivative.
 
+    A graph raises it too, for a derivative that is a limit.
+
     >>> with tl.debug.check_numerics():
     ...     np.log(tl.constant(-1.0))
     Traceback (most recent call last):

@@ -481,3 +481,37 @@ def test_a_guard_stays_in_compiled_code(name):
         for _ in range(3):
             np.testing.assert_allclose(compiled(x), tl.grad(lambda x: np.sum(twin(x)))(x))
     assert len(runs) == 1
+
+
+def descend(slope, x):
+    return tl.while_loop(lambda x: slope(x) > 0.75, lambda x: x + 0.5, x)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("way", ["reverse", "forward"])
+@pytest.mark.parametrize(
+    ("use", "expected"),
+    [
+        (lambda slope, x: np.nan_to_num(slope(x)), 1),
+        (lambda slope, x: slope(x) > 0, True),
+        (lambda slope, x: np.fmax(tl.function(slope)(x), 0.5), 1),
+        (descend, 0.5),
+    ],
+)
+def test_a_graph_that_tests_a_limit_gets_its_value(use, expected, way, jit_compile):
+    slope = FIRST[way](lambda x: np.log1p(np.sqrt(x) ** 2))
+    traced = tl.function(lambda x: use(slope, x), jit_compile=jit_compile)
+    assert traced(0.0) == pytest.approx(expected)
+    with pytest.raises(tl.errors.NumericsError, match="a limit that a graph cannot take"):
+        traced.trace(0.0)(0.0)
+
+
+@pytest.mark.parametrize("outer", ["reverse", "forward"])
+@pytest.mark.parametrize("inner", ["reverse", "forward"])
+@pytest.mark.parametrize(
+    ("f", "curvature"),
+    [(lambda x: np.sqrt(x) ** 4, 2), (lambda x: np.cos(np.sqrt(x)), 1 / 12)],
+)
+def test_curvature_at_the_edge_of_a_domain_is_right_or_nan(f, curvature, inner, outer):
+    found = nested(f, inner, outer)(0.0)
+    assert np.isnan(found) or np.isclose(found, curvature)

@@ -115,7 +115,7 @@ class ForwardAccumulator:
         refuse_if_lost(self._accumulator, keys)
         for gap in gaps_in(self._accumulator, keys):
             refuse_gap(gap)
-        tangents = list(map(self._accumulator.tangent, keys))
+        tangents = list(map(self._accumulator.final_tangent, keys))
         return nest.rebuild(outputs, map(fill, tangents, map(self._like_tangent, leaves)))
 
     def should_record(self, inputs: Nest) -> bool:

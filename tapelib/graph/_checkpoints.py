@@ -34,8 +34,8 @@ from tapelib.graph._revolve import backward_states, stops
 from tapelib.graph._stepping import Leaves, Scan, own, row_of
 from tapelib.nest import Nest
 from tapelib.ops import shapes
+from tapelib.ops.doubt import doubt
 from tapelib.ops.logic import where
-from tapelib.ops.singularities import doubt
 
 # All that a step depends on: the loop's state, and the surroundings that earlier steps change.
 Moment = tuple[Leaves, Past]

@@ -15,11 +15,8 @@ from tapelib.core.tensor import Tensor
 from tapelib.graph._numpy_backend import Program
 from tapelib.graph._sweep import held
 from tapelib.graph.ir import CONSTANT, Body, Node
-from tapelib.ops.singularities import is_in_doubt, is_traced
-
-
-class InDoubt(Exception):
-    """A graph's result needs a limit, so the Python function has to run."""
+from tapelib.ops.doubt import InDoubt, is_in_doubt
+from tapelib.ops.singularities import is_traced
 
 
 def singular_nodes(*params: Any) -> list[Node]:

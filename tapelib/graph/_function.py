@@ -26,7 +26,7 @@ from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.graph import _optimizer
 from tapelib.graph._calls import Hole
 from tapelib.graph._custom_rules import orders_of_rules
-from tapelib.graph._doubts import InDoubt, may_doubt, refusing_doubts
+from tapelib.graph._doubts import may_doubt, refusing_doubts
 from tapelib.graph._flags import Passes
 from tapelib.graph._graph import Graph, Interface
 from tapelib.graph._lowering import check_back_end
@@ -35,6 +35,7 @@ from tapelib.graph._signature import is_traced, layouts, signature_of
 from tapelib.graph._tracer import Tracer
 from tapelib.nest import Nest
 from tapelib.numpy._relabelling import opened, traits_of
+from tapelib.ops.doubt import InDoubt
 from tapelib.transforms.calling import arrange, export, holds_no_tensor, like
 
 _MOST_GRAPHS = _MOST_SHORTCUTS = 64

@@ -19,6 +19,7 @@ from tapelib.graph._sweep import has_trait
 from tapelib.graph.ir import Body, Node
 from tapelib.monitoring import COMPILATIONS
 from tapelib.ops import blocks
+from tapelib.ops.doubt import BEYOND_DOUBT
 from tapelib.ops.inference import ArrayType
 from tapelib.ops.rules import Elementwise
 
@@ -70,18 +71,27 @@ def _without_rules(body: Body) -> Body:
     # A body that several nodes share stays shared, so that they can still be merged.
     def stripped(part: Body) -> Body:
         if part not in made:
-            made[part] = _stripped(part, stripped)
+            made[part] = _stripped(part, stripped, _needless_checks(part) if part is body else ())
         return made[part]
 
     return stripped(body)
 
 
-def _stripped(body: Body, inside: Callable[[Body], Body]) -> Body:
+def _needless_checks(body: Body) -> list[Node]:
+    """Those of a doubt that would show in the results anyway."""
+    checks = [node for node in body.nodes if node.op is BEYOND_DOUBT]
+    hidden = _numpy_backend.hidden_nans(body) if checks else set()
+    return [node for node in checks if node.outputs[0] not in hidden]
+
+
+def _stripped(body: Body, inside: Callable[[Body], Body], needless: Sequence[Node]) -> Body:
     same: dict[int, int] = {}
+    unchecked = {node.outputs for node in needless}
     nodes, body_types = [], functools.cache(body.types)
     for node in body.nodes:
         inputs = tuple([same.get(value, value) for value in node.inputs]) if same else node.inputs
         is_alias = node.op.name in ("_stop_gradient", "_reread", "upper_bound")
+        is_alias = is_alias or (node.op is BEYOND_DOUBT and node.outputs in unchecked)
         if node.op is CUSTOM or (is_alias and body_types()[node.inputs[0]] == node.types[0]):
             same.update(zip(node.outputs, inputs, strict=False))
             continue

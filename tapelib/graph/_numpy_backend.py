@@ -74,13 +74,22 @@ def _program(body: Body, owned_results: bool, repeatable: bool) -> Program:
     return program
 
 
-def _hasty_products(body: Body) -> tuple[set[int], list[int]]:
-    """The products whose NaN would show in a result or not matter, and the results to look at."""
-    hidden: set[int] = set()
+def hidden_nans(body: Body) -> set[int]:
+    """The values in which a NaN could change a result without showing in it."""
+    hidden, used = set[int](), set(body.outputs)
     for node in reversed(body.nodes):
+        if used.isdisjoint(node.outputs) and not has_trait(node, "has_effects"):
+            continue
+        used.update(node.inputs)
         passes_on = node.op.name in _PASS_NAN_ON or isinstance(node.op, Linear)
         if not passes_on or not hidden.isdisjoint(node.outputs):
             hidden.update(node.inputs)
+    return hidden
+
+
+def _hasty_products(body: Body) -> tuple[set[int], list[int]]:
+    """The products whose NaN would show in a result or not matter, and the results to look at."""
+    hidden = hidden_nans(body)
     hasty, affected = set[int](), set[int]()
     for node in body.nodes:
         if node.op.name in _ZERO_WINS and node.outputs[0] not in hidden:

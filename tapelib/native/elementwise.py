@@ -102,8 +102,8 @@ def _power(lowering: Lowering, node: Node, x: View, y: View) -> View | Sequence[
     return lowering.write(lowering.new(shape, dtype), element, "power")
 
 
-@rule("scipy.linalg.require_finite")
-def _require_finite(lowering: Lowering, node: Node, x: View) -> View | None:
+@rule("scipy.linalg.require_finite", "beyond_doubt")
+def _unchanged_if_finite(lowering: Lowering, node: Node, x: View) -> View | None:
     if not is_lowered("isfinite", x.dtype):
         return None
 

@@ -26,32 +26,15 @@ from tapelib.core.opaque import Opaque, contents
 from tapelib.core.operands import as_tensor
 from tapelib.core.placement import Placed, placed_in
 from tapelib.core.tensor import Tensor, wrap
+from tapelib.ops.doubt import DOUBT, doubt
 from tapelib.ops.logic import where
 from tapelib.ops.rules import Elementwise
-from tapelib.ops.zero_wins import has_nan, over, times
+from tapelib.ops.zero_wins import over, times
 
 # An item for each operand, or for each output. None stands for zero.
 Arrays = Sequence[Array]
 # The op's ordinary forward rule.
 Push = Callable[[Arrays], Arrays]
-
-# The NaN that stands for a limit that has not been taken. Arithmetic hands on the bits of a NaN, so
-# whoever finds these in a result knows that it is worth taking. They fit into a float16.
-_DOUBT_BITS = 0x7FFD_4000_0000_0000
-_DOUBT = np.uint64(_DOUBT_BITS).view(np.float64)
-
-
-def doubt(like: Array) -> Array:
-    return _DOUBT.astype(like.dtype)
-
-
-def is_in_doubt(value: Array) -> bool:
-    """For a raw array. Where a processor drops the bits, the result just stays NaN."""
-    if not has_nan(value):
-        return False
-    nans = np.asarray(value)[np.isnan(value)]
-    bits = abs(np.array([nans.real, nans.imag], np.float64)).view(np.uint64)
-    return bool(np.any(bits == _DOUBT_BITS))
 
 
 def is_traced(array: Array) -> bool:
@@ -92,7 +75,7 @@ def differ(a: Array, b: Array) -> Array:
 
 
 _UNKNOWN_SLOPE = Elementwise(
-    "unknown_slope", lambda x: x * 0, [lambda: _DOUBT], (times, over), promote=False
+    "unknown_slope", lambda x: x * 0, [lambda: DOUBT], (times, over), promote=False
 )
 _UNKNOWN_SLOPE.singularity, _UNKNOWN_SLOPE.is_steep = lambda out, x: _Jump(np.True_, None), True
 

@@ -17,6 +17,7 @@ from tapelib.core.op import Array
 from tapelib.ops import shapes
 from tapelib.ops.batching import BatchRule, stacking, with_params
 from tapelib.ops.declare import OpFunction, constant_valued
+from tapelib.ops.doubt import doubt
 from tapelib.ops.inference import ResultRule
 from tapelib.ops.logic import where
 from tapelib.ops.matmul import adjoint, product
@@ -24,7 +25,7 @@ from tapelib.ops.reductions import sum_over
 from tapelib.ops.registry import register
 from tapelib.ops.results.matrices import flags_beside_spectrum, gufunc
 from tapelib.ops.rules import Formula, General, Signature, conjugate
-from tapelib.ops.singularities import doubt, tolerance, unknown_slope
+from tapelib.ops.singularities import tolerance, unknown_slope
 from tapelib.ops.zero_wins import over, times
 
 

@@ -12,10 +12,11 @@ from tapelib.core.op import Array
 from tapelib.ops import shapes, spectra
 from tapelib.ops.batching import stacking
 from tapelib.ops.declare import constant_valued, general
+from tapelib.ops.doubt import doubt
 from tapelib.ops.logic import where
 from tapelib.ops.matmul import adjoint, product
 from tapelib.ops.results.matrices import gufunc, svd_factors
-from tapelib.ops.singularities import Arrays, doubt
+from tapelib.ops.singularities import Arrays
 from tapelib.ops.spectra import overlaps, scaled
 from tapelib.ops.table import Call, Draw, call
 from tapelib.ops.ties import TiedValues, Ties

@@ -14,6 +14,7 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.ops import spectra
+from tapelib.ops.doubt import doubt
 from tapelib.ops.logic import where
 from tapelib.ops.rules import conjugate
 from tapelib.ops.singularities import (
@@ -21,7 +22,6 @@ from tapelib.ops.singularities import (
     Push,
     Removable,
     detached,
-    doubt,
     is_traced,
     may_hold,
     tolerance,

@@ -86,7 +86,7 @@ def push_many(calls: Calls, count: int, directions: Directions) -> list[Tensor |
     while done < count:
         accumulator, outputs = calls.under(watching)
         size = accumulator.batcher.size
-        chunks.append([accumulator.tangent(output._key) for output in outputs])
+        chunks.append([accumulator.final_tangent(output._key) for output in outputs])
         lengths.append(size)
         done += size
     return [joined_chunks(parts, lengths) for parts in zip(*chunks, strict=True)]

@@ -27,7 +27,7 @@ def push_forward(
             accumulator.watch(key, tangent)
     returned = inputs.call(f, accumulator)
     outputs = outputs_from(returned)
-    found = [accumulator.tangent(output._key) for output in outputs]
+    found = [accumulator.final_tangent(output._key) for output in outputs]
     filled = [zeros_like(y) if t is None else t for y, t in zip(outputs, found, strict=True)]
     return returned, outputs, filled
 

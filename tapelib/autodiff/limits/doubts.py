@@ -31,16 +31,9 @@ from tapelib.core.opaque import contents
 from tapelib.core.placement import RUNTIME, placed_in
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops import shapes
+from tapelib.ops.doubt import is_in_doubt
 from tapelib.ops.logic import where
-from tapelib.ops.singularities import (
-    Arrays,
-    Pole,
-    Removable,
-    both,
-    is_in_doubt,
-    is_traced,
-    may_hold,
-)
+from tapelib.ops.singularities import Arrays, Pole, Removable, both, is_traced, may_hold
 from tapelib.ops.zero_wins import has_nan
 
 # By the id of an entry's first output.

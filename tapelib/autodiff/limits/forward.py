@@ -13,7 +13,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from tapelib.core.operands import as_tensor
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops import shapes
+from tapelib.ops.doubt import beyond_doubt, doubt
 from tapelib.ops.logic import where
 from tapelib.ops.singularities import (
     Arrays,
@@ -36,7 +37,6 @@ from tapelib.ops.singularities import (
     Removable,
     detached,
     differ,
-    doubt,
     is_traced,
     may_hold,
     tolerance,
@@ -94,6 +94,12 @@ class LimitAccumulator(Accumulator):
             and may_hold(_is_lost(tangent))
         ):
             self._note(key, Trouble(is_lost=True))
+
+    def final_tangent(self, key: Key | None) -> Tensor | None:
+        """The tangent as the user gets it."""
+        tangent = self.tangent(key)
+        is_marked = self.trouble(key) and is_traced(tangent) and not ENCLOSURE.get()
+        return beyond_doubt(tangent) if is_marked else tangent
 
     def tangent_at_end(self, key: Key | None) -> Tensor | None:
         """The tangent that leaves an enclosure. The limit that is pending cannot go with it."""
@@ -158,6 +164,7 @@ class LimitAccumulator(Accumulator):
             limits = surviving(given, [jet.limit for jet in jets[0]])
             if point is not None and not isinstance(point, (Removable, Hidden)):
                 limits = self._without_limit(point, limits, given, values)
+            limits = list(map(_lost_with_pole, limits, jets[0]))
             jets[0] = [jet._replace(limit=x) for jet, x in zip(jets[0], limits, strict=True)]
         if isinstance(point, Removable) and _is_inspected(point):
             results = point.shown(results)
@@ -215,6 +222,13 @@ class LimitAccumulator(Accumulator):
 def _is_lost(tangent: Array) -> Array:
     # A graph cannot tell an overflow, over which zero wins, from an infinite slope.
     return np.isnan(tangent) if is_traced(tangent) else ~np.isfinite(tangent)
+
+
+def _lost_with_pole(limit: Array | None, jet: Jet) -> Array | None:
+    """A pole that is infinite is of a higher order, and no zero can be trusted to cancel it."""
+    if limit is None or jet.pole is None or not may_hold(is_lost := _is_lost(detached(jet.pole))):
+        return limit
+    return where(is_lost, doubt(limit), limit)
 
 
 def _largest(array: Array) -> float:

@@ -43,17 +43,11 @@ from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import ConversionError, NoRuleError
 from tapelib.ops import shapes
+from tapelib.ops.doubt import beyond_doubt, doubt
 from tapelib.ops.fitting import fitted
 from tapelib.ops.logic import where
 from tapelib.ops.rules import conjugate
-from tapelib.ops.singularities import (
-    Arrays,
-    Pole,
-    Removable,
-    detached,
-    doubt,
-    is_traced,
-)
+from tapelib.ops.singularities import Arrays, Pole, Removable, detached, is_traced
 from tapelib.ops.zero_wins import over
 
 Gradients = list[Tensor | None]
@@ -70,7 +64,10 @@ def through_points(
 ) -> Gradients:
     """What `walk` gives, with the limits at these points."""
     gradients = _with_limits(entries, seeds, sources, points, is_differentiated, walk)
-    if not is_differentiated or current().tracer is not None:
+    if current().tracer is not None:
+        is_final = ENCLOSURE.get() is None
+        return [beyond_doubt(g) if is_final and is_traced(g) else g for g in gradients]
+    if not is_differentiated:
         return gradients
     return [
         g if g is None else with_unknown_slopes(g, np.isnan(detached(g)), sources)
