@@ -135,7 +135,13 @@ def custom_gradient(
         rule = _flat_rule(name, grad, nest.map_leaves(is_numeric, args), variables)
         if not any(isinstance(leaf, Tensor) for leaf in (*inputs, *variables, *leaves)):
             return nest.map_leaves(_writable, outputs)
-        op = CustomOp(name, lambda op, gradients, saved: rule(gradients), None, written=[grad])
+        op = CustomOp(
+            name,
+            lambda op, gradients, saved: rule(gradients),
+            None,
+            written=[grad],
+            function=(body, args, kwargs),
+        )
         if scope.has_detached:
 
             def again(moved: list[Any]) -> list[Any]:

@@ -15,10 +15,10 @@ from tapelib import nest
 from tapelib.autodiff.backward import backward
 from tapelib.autodiff.batcher import Batcher
 from tapelib.autodiff.linearity import Audit, Trial, filled, is_linear
-from tapelib.autodiff.past import Past
+from tapelib.autodiff.past import NoAssignments, Past
 from tapelib.autodiff.per_example import batcher_of, joined, results_per_example
 from tapelib.autodiff.tape import Tape
-from tapelib.core.chain import Chain, Handler, Recorder, current
+from tapelib.core.chain import Chain, Recorder, current
 from tapelib.core.conversions import DIFFERENTIATING_RULE, is_tracked
 from tapelib.core.dispatch import dispatch, pack, unpack
 from tapelib.core.keys import Key, Keys, lineage
@@ -39,6 +39,7 @@ class CustomOp(Op):
     """Either rule may be None, and is then derived from the other.
 
     `written` holds the user's own functions behind the rules, whose state is kept as at the call.
+    `function` holds the one that computed the results, and its arguments.
     """
 
     differentiable = several_outputs = custom = True
@@ -50,6 +51,7 @@ class CustomOp(Op):
         forward: CustomRule | None,
         reads_values: bool = False,
         written: Sequence[Any] = (),
+        function: Sequence[Any] = (),
     ) -> None:
         super().__init__(name, _no_kernel)
         if RUNTIME and backward:
@@ -57,7 +59,7 @@ class CustomOp(Op):
         self.backward, self.forward = backward, forward
         self.reads_values = reads_values
         self.inputs: list[Key] = []
-        self.written, self.past = written, Past([])
+        self.written, self._function, self.past = written, function, Past([])
         # Those of the outputs and of the inputs.
         self._ids: tuple[list[int], list[int]] = ([], [])
         # If a slope may have been computed out of the recorders' sight: the inputs, and the test
@@ -80,7 +82,8 @@ class CustomOp(Op):
         self.origins = [ref(y._key) if isinstance(y, Tensor) and y._key else None for y in outputs]
         # Only a tape runs a rule later.
         if self.written and any(keys) and any(map(_is_tape, current().active_recorders())):
-            self.past = Past.for_rule(*self.written)
+            self.past = Past.for_rule(*self.written, function=self._function)
+        self._function = ()
         self.kernel = lambda *_: results
         try:
             recorded: tuple[Tensor, ...] = dispatch(current(), self, keys, values, ())
@@ -133,7 +136,7 @@ class CustomOp(Op):
         chain = functools.reduce(Chain.without, current().active_recorders(), current())
         try:
             with self.rehearsal():
-                return chain.extended([_NoAssignments()]).run(
+                return chain.extended([NoAssignments()]).run(
                     is_linear,
                     lambda gradients: self.vjp(gradients, saved),
                     list(map(key_for, results)),
@@ -325,11 +328,6 @@ class CustomOp(Op):
             f"which {reason}. Write that rule with NumPy functions on the tensors themselves, or "
             "give both rules: tl.primitive(fn, vjp=..., jvp=...)."
         )
-
-
-class _NoAssignments(Handler):
-    def assign_variable(self, variable: Any, value: Any) -> bool:
-        return True
 
 
 def is_differentiated_outside(batcher: Batcher, outer: Chain, keys: Keys) -> bool:

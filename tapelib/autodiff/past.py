@@ -7,13 +7,26 @@ call, and whatever has changed since is put back for as long as the code runs.
 
 import contextlib
 import copy
-from collections.abc import Callable, Collection, Iterator
+import functools
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from tapelib.autodiff.places import UNBOUND, Cell, Entry, Place, Version
-from tapelib.autodiff.reach import Reach, Scope
+from tapelib.autodiff.places import (
+    UNBOUND,
+    Cell,
+    Draws,
+    Entries,
+    Entry,
+    Items,
+    Place,
+    Slot,
+    Version,
+)
+from tapelib.autodiff.reach import Reach, Scope, has_company
+from tapelib.autodiff.visits import Visit, visited
 from tapelib.core.chain import Handler, current
 from tapelib.core.keys import Key
 from tapelib.core.tensor import Tensor, wrap
@@ -22,11 +35,21 @@ from tapelib.errors import StateError
 
 Result = TypeVar("Result")
 
-FOR_RULE = Scope()
+_FOR_RULE = Scope(tallies=False)
 # A function often closes over a whole data set or model and uses a small part, which must not cost
 # a pass over all of it. A rerun can do without the rest, since it is checked.
-_FOR_RERUN = Scope(own_state=True, most_bytes=1 << 20, most_objects=500)
+_FOR_RERUN = Scope(own_state=True, most_bytes=1 << 20, most_objects=500, most_items=500)
 _FOR_REHEARSAL = Scope(own_state=True, logs=True)
+_SETTINGS = (int, float, str, np.number, np.bool_, type(None))
+
+
+class _Underway(threading.local):
+    # The visits of the reruns that this thread is in, from the outside in.
+    reruns: tuple[Visit, ...] = ()
+    is_rehearsal = False
+
+
+_underway = _Underway()
 
 
 class Unrepeated(StateError):
@@ -34,42 +57,72 @@ class Unrepeated(StateError):
 
 
 class Past:
-    def __init__(self, places: list[Place], stored: Collection[str] | None = None) -> None:
+    def __init__(self, places: list[Place], reach: Reach | None = None) -> None:
         self.places = places
         # The names that the code binds. If another changes while it runs, some other thread did it.
-        self.stored = stored
+        self._stored = reach.stored if reach else set()
+        self._files = reach.files if reach else set()
         # For a rule. A rerun may assign between its reads, and has a history of its own.
         self.variables: dict[Variable, Any] = {}
+        self._own_names: set[str] = set()
+        self._rules: Sequence[Any] = ()
+        # True for a call that a checkpoint has made again.
+        self._is_replayed = False
+        # What the rule's function reads, by address, and None if that function is not known.
+        self._of_function: set[Any] | None = None
 
     @classmethod
     def for_rerun(cls, *roots: Any) -> "Past":
         """Take it before the first run."""
         reach = Reach(roots, _FOR_RERUN)
-        return cls(reach.places, reach.stored)
+        return cls(reach.places, reach)
 
     @classmethod
-    def for_rule(cls, *roots: Any) -> "Past":
-        """Take it once the rule's function has run. A name that is bound only later is left so."""
-        reach = Reach(roots, FOR_RULE)
-        past = cls([place for place in reach.places if place.value is not UNBOUND], reach.stored)
+    def for_rule(cls, *rules: Any, function: Sequence[Any] = ()) -> "Past":
+        """Take it once the rules' `function` has run, which is given with its arguments.
+
+        A name that is bound only later is left so.
+        """
+        reach = Reach(rules, _FOR_RULE)
+        past = cls([place for place in reach.places if place.value is not UNBOUND], reach)
+        past._rules, past._own_names, past._is_replayed = rules, reach.own_names(), _is_replaying()
         # One that the rule may assign to itself is its own state.
         assigns = not reach.attributes.isdisjoint({"assign", "assign_add", "assign_sub"})
-        past.variables = {w: _value_of(w) for w in reach.variables if w.trainable or not assigns}
+        variables = [w for w in reach.variables if w.trainable or not assigns]
+        if function and (variables or any(map(_may_hold_setting, past.places))):
+            rule = getattr(rules[0], "__code__", None)
+            read = Reach(function, Scope(rule=rule, most_bytes=0))
+            past._of_function, known = read.addresses(), set(map(id, read.variables))
+            variables = [w for w in variables if w.trainable or w.shape or id(w) in known]
+        past.variables = {w: _value_of(w) for w in variables}
         return past
 
     @classmethod
-    def rehearsal(cls, *roots: Any) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def rehearsal(cls, *roots: Any, sparing: Sequence[Place] = ()) -> Iterator[None]:
         """A block for calls that the user did not ask for. What they change is undone."""
         reach = Reach(roots, _FOR_REHEARSAL)
-        return cls(reach.places, reach.stored)._revisited()
+        places = [p for p in reach.places if not any(map(p.overlaps, sparing))]
+        visit, before = cls(places, reach)._visit(), _underway.is_rehearsal
+        try:
+            _underway.is_rehearsal = True
+            visit.enter()
+            yield
+        finally:
+            _underway.is_rehearsal = before
+            visit.leave()
 
     def changed(self) -> list[Place]:
         return [place for place in self.places if not place.is_unchanged()]
 
     def now(self) -> "Past":
         """The same places as they are at present."""
-        places = [p if p.is_unchanged() else _read_again(copy.copy(p)) for p in self.places]
-        return Past(places, self.stored)
+        present = copy.copy(self)
+        present.places = [place if place.is_unchanged() else place.now() for place in self.places]
+        return present
+
+    def keep_only_changed(self) -> None:
+        self.places = self.changed()
 
     def only(self, other: "Past") -> "Past":
         """Those of its places that the other one has too."""
@@ -104,63 +157,124 @@ class Past:
         return any(np.asarray(x).dtype.kind in "fc" for x in arrays)
 
     def put_back(self) -> None:
+        """Within a rerun, which will bring back the present."""
         for place in self.changed():
-            place.restore()
+            if visited(place.address):
+                place.put_back()
 
     def repeat(self, run: Callable[["Past"], Result]) -> Result:
         """A rerun in the past. It is told which, and raises `Unrepeated` if it goes another way."""
         try:
-            with self._revisited():
-                return run(self)
+            return self._rerun(run)
         except Unrepeated:
             if not self.changed():
                 raise
         # The first run may have made something that it must find, such as a layer's weights.
-        with (present := self.now())._revisited():
-            return run(present)
+        return self.now()._rerun(run)
 
-    @contextlib.contextmanager
-    def _revisited(self) -> Iterator[None]:
-        """A block that finds the places as they were, and whose own changes to them are undone."""
-        changed = self.changed()
-        with self._restored(changed):
-            try:
-                yield
-            finally:
-                Past(list(set(filter(self._may_write, self.places)).difference(changed))).put_back()
+    def _rerun(self, run: Callable[["Past"], Result]) -> Result:
+        visit, outer = self._visit(), _underway.reruns
+        try:
+            _underway.reruns = (*outer, visit)
+            return visit.run(lambda: run(self))
+        finally:
+            _underway.reruns = outer
+
+    def _visit(self) -> Visit:
+        places = self.places
+        if places and has_company(self._files):
+            # The code's changes cannot be told from another thread's, which must not be lost. So
+            # effects repeat, and only generators and the variables of enclosing functions go back.
+            places = [
+                p
+                for p in places
+                if type(p) is Draws or (type(p) is Cell and not self._may_write(p))
+            ]
+        return Visit(places, self._may_write)
 
     def run_rule(self, rule: Callable[[], Result]) -> Result:
         """The result of `rule` in the past. Its effects, such as a running total, are real."""
+        run, reruns = functools.partial(self._run_rule, rule), _underway.reruns
+        if not (self._is_replayed and reruns) or _underway.is_rehearsal or _is_replaying():
+            return run()
+        # A checkpoint repeats the call, but the rule runs for the first time.
+        addresses = {place.address for place in Reach(self._rules, _FOR_REHEARSAL).places}
+        for visit in reruns:
+            run = functools.partial(visit.in_present, addresses, run)
+        try:
+            _underway.reruns = ()
+            return run()
+        finally:
+            _underway.reruns = reruns
+
+    def _run_rule(self, rule: Callable[[], Result]) -> Result:
         if not (self.places or self.variables):
             return rule()
+        chain = current().extended([_Earlier(self.variables)] if self.variables else [])
         changed = self.changed()
-        with self._restored(changed):
-            earlier = [_Earlier(self.variables)] if self.variables else []
-            result = current().extended(earlier).run(rule)
-            written = list(filter(self._may_write, self.changed()))
-            if is_misplaced := not set(written).isdisjoint(changed):
-                Past(written).put_back()
-        if is_misplaced:
-            # It wrote to something that has moved on, so its effects need a run of their own.
-            with contextlib.suppress(Exception):
-                rule()
-        # The other calls share these records, and must not take a rule's own state for a change.
-        for place in set(written).difference(changed):
-            _read_again(place)
-        return result
+        steady = Past(list(set(filter(self._may_write, self.places)).difference(changed)))
+        visit = Visit(self._outdated(changed), self._may_write)
+
+        def run() -> tuple[Result, list[Place]]:
+            return chain.run(rule), Past(list(filter(self._may_write, visit.places))).changed()
+
+        try:
+            result, written = visit.run(run)
+            if written:
+                # It wrote to something that has moved on, so that write needs a run of its own.
+                with Past.rehearsal(*self._rules, sparing=written), contextlib.suppress(Exception):
+                    current().extended([NoAssignments()]).run(rule)
+            return result
+        finally:
+            # Other calls share these records, and must not take a rule's own state for a change.
+            for place in () if _underway.is_rehearsal else steady.changed():
+                place.value = place.read()
+
+    def _outdated(self, changed: list[Place]) -> list[Place]:
+        """Those that a rule must not see as they are now. A dict's keys are taken one by one."""
+        found = []
+        for place in changed:
+            for part in place.replaced() if type(place) is Entries else [place]:
+                name = part.name.__name__ if type(part) is Slot else part.name
+                if name not in self._own_names and not self._is_setting(part):
+                    found.append(part)
+        if found and has_company(self._files):
+            return list(filter(self._is_only_read, found))
+        return found
+
+    def _is_only_read(self, place: Place) -> bool:
+        """Otherwise other threads may be adding to it, and what they add would be lost."""
+        if type(place) in (Cell, Entry):
+            return place.name not in self._stored
+        has_grown = type(place) is Items and len(place.owner) != len(place.value)
+        return not (self._stored or has_grown)
+
+    def _is_setting(self, place: Place) -> bool:
+        """Whether it is a flag or a number for the backward pass: the function does not read it,
+        and no later call has found another value there, as it would in a loop.
+        """
+        return (
+            self._of_function is not None
+            and isinstance(place.value, _SETTINGS)
+            and not place.is_superseded()
+            and place.address not in self._of_function
+        )
 
     def _may_write(self, place: Place) -> bool:
-        return self.stored is None or type(place) not in (Cell, Entry) or place.name in self.stored
+        return type(place) not in (Cell, Entry) or place.name in self._stored
 
-    def _restored(self, places: list[Place]) -> contextlib.ExitStack:
-        def undo(place: Place, bring_present: Callable[[], None]) -> None:
-            if self._may_write(place) or place.is_unchanged():
-                bring_present()
 
-        with contextlib.ExitStack() as undoing:
-            for place in places:
-                undoing.callback(undo, place, place.restore())
-            return undoing.pop_all()
+def _is_replaying() -> bool:
+    return any(getattr(handler, "repeats", False) for handler in current().handlers)
+
+
+def _may_hold_setting(place: Place) -> bool:
+    return type(place) is Entries or isinstance(place.value, _SETTINGS)
+
+
+class NoAssignments(Handler):
+    def assign_variable(self, variable: Variable, value: Any) -> bool:
+        return True
 
 
 class _Earlier(Handler):
@@ -177,8 +291,3 @@ def _value_of(variable: Variable) -> Any:
     """Its present value, in a trace too, without a read that a tape would notice."""
     tracer = current().tracer
     return variable._value if tracer is None else tracer.read_variable(variable, wrap(None))._value
-
-
-def _read_again(place: Place) -> Place:
-    place.value = place.read()
-    return place

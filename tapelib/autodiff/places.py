@@ -1,5 +1,6 @@
 """The places where Python code keeps state, each with what it held at one moment."""
 
+import copy
 import operator
 import pickle
 import random
@@ -23,6 +24,25 @@ class Place:
         self.owner, self.name = owner, name
         self.address = (type(self), id(owner), name)
         self.value = self.read()
+        # Successive records of a place are numbered. They share the number of the last to find a
+        # change, under the name of what had changed.
+        self.number = 0
+        self.changes: dict[Any, int] = {}
+
+    def succeed(self, earlier: "Place") -> None:
+        self.number, self.changes = earlier.number + 1, earlier.changes
+        parts = earlier.replaced() if isinstance(earlier, Entries) else [earlier]
+        for part in parts:
+            self.changes[part.name] = max(self.number, self.changes.get(part.name, 0))
+
+    def is_superseded(self) -> bool:
+        """Whether a later call has found another value here."""
+        return self.changes.get(self.name, 0) > self.number
+
+    def overlaps(self, other: "Place") -> bool:
+        if type(self) is type(other) is Elements:
+            return bool(np.may_share_memory(self.owner, other.owner))
+        return self.owner is other.owner and self.name in (None, other.name)
 
     def read(self) -> Any:
         """What it holds now, in a form that later changes do not reach."""
@@ -34,11 +54,18 @@ class Place:
     def is_unchanged(self) -> bool:
         return self.read() is self.value
 
-    def restore(self) -> Callable[[], None]:
-        """Put the old value back, and return the function that undoes that."""
-        present = self.read()
+    def put_back(self) -> None:
         self.write(self.value)
+
+    def keep_present(self) -> Callable[[], None]:
+        """The function that makes it as it is now."""
+        present = self.read()
         return lambda: self.write(present)
+
+    def now(self) -> "Place":
+        place = copy.copy(self)
+        place.value = self.read()
+        return place
 
 
 class Cell(Place):
@@ -111,6 +138,10 @@ class Items(Place):
         return len(self.owner) == len(self.value) and all(map(operator.is_, self.owner, self.value))
 
 
+class Item(Entry):
+    """One key of a dict, which code can write to without naming it."""
+
+
 class Entries(Place):
     """All that is in a dict."""
 
@@ -121,6 +152,15 @@ class Entries(Place):
         self.owner.clear()
         for key, item in value.items():
             self.owner[key] = item
+
+    def replaced(self) -> list[Place]:
+        """A place for each key that has lost its value."""
+        found: list[Place] = []
+        for key, value in self.value.items():
+            if self.owner.get(key, UNBOUND) is not value:
+                found.append(item := Item(self.owner, key))
+                item.value, item.number, item.changes = value, self.number, self.changes
+        return found
 
     def is_unchanged(self) -> bool:
         now, then = self.owner, self.value
@@ -150,6 +190,7 @@ class Version(Place):
 
     def read(self) -> Any:
         present = self.owner._read()
+        # While it is put back it aliases nothing, so that its views keep their values.
         return present._value, present._key, None
 
     def write(self, value: Any) -> None:
@@ -158,10 +199,8 @@ class Version(Place):
     def is_unchanged(self) -> bool:
         return self.owner._read()._value is self.value[0]
 
-    def restore(self) -> Callable[[], None]:
-        # Meanwhile it aliases nothing, so that its views keep their values.
+    def keep_present(self) -> Callable[[], None]:
         present = self.owner._value, self.owner._key, self.owner._view
-        self.write(self.value)
         return lambda: self.write(present)
 
 
@@ -174,9 +213,11 @@ class Frame(Place):
     def is_unchanged(self) -> bool:
         return bool(self.owner.equals(self.value))
 
-    def restore(self) -> Callable[[], None]:
+    def write(self, value: Any) -> None:
+        vars(self.owner).update(vars(value.copy()))
+
+    def keep_present(self) -> Callable[[], None]:
         present = vars(self.owner).copy()
-        vars(self.owner).update(vars(self.value.copy()))
         return lambda: vars(self.owner).update(present)
 
 

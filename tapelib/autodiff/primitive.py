@@ -12,8 +12,7 @@ from tapelib.autodiff.body_scope import BodyScope, StandIn, frozen, name_of, ref
 from tapelib.autodiff.custom_gradient import as_sequence
 from tapelib.autodiff.custom_op import CustomOp
 from tapelib.autodiff.hidden_slopes import constants_move
-from tapelib.autodiff.past import FOR_RULE
-from tapelib.autodiff.reach import Reach
+from tapelib.autodiff.reach import Reach, Scope
 from tapelib.core.chain import Chain, current, hushed
 from tapelib.core.conversions import is_tracked
 from tapelib.core.dispatch import unpack
@@ -56,7 +55,7 @@ def primitive(
     name = name_of(fn)
     # `fn` can leave a slope for its rules only in something that they share.
     may_leave_slope = functools.cache(
-        lambda: Reach([fn], FOR_RULE).shares_data_with(Reach([vjp, jvp], FOR_RULE))
+        lambda: Reach([fn], Scope()).shares_data_with(Reach([vjp, jvp], Scope()))
     )
     # The positions of the arguments by which it has been found to leave none.
     cleared: set[int] = set()
@@ -95,6 +94,7 @@ def primitive(
             jvp and functools.partial(call.forward, jvp),
             reads_values=True,
             written=(vjp, jvp, call.objects()),
+            function=(fn, args, kwargs),
         )
         keyed = [n for n, x in enumerate(inputs) if isinstance(x, Tensor) and x._key]
         if not cleared.issuperset(keyed) and may_leave_slope():

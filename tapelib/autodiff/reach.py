@@ -1,12 +1,12 @@
 """Finding the state that a function can reach by the names in its code."""
 
 import collections
-import dis
 import functools
-import itertools
 import math
 import random
 import sys
+import threading
+import traceback
 import types
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapelib.autodiff import places
+from tapelib.autodiff.names import names_in
 from tapelib.autodiff.places import Place
+from tapelib.autodiff.visits import visited
 from tapelib.core.operands import NUMERIC, SCALARS
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
@@ -26,44 +28,11 @@ _CALLED_UNNAMED = frozenset(
     f"__{name}__"
     for name in ("array", "call", "getattr", "getitem", "iter", "matmul", "mul", "next", "rmatmul")
 )
-# A constant that is text may be for getattr.
-_NAMING = frozenset({*dis.hasname, *dis.hasconst})
+_LONG = 500
 _METHODS = (types.MethodType, types.BuiltinMethodType, staticmethod, classmethod)
 
 # Calls that find the same value in a place share one record of it.
 _latest: WeakValues[Any, Place] = WeakValues()
-
-
-class _Names(NamedTuple):
-    variables: frozenset[str]
-    attributes: frozenset[str]
-    # Those of both kinds that it binds.
-    stored: frozenset[str]
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType, with_logs: bool) -> _Names:
-    """The names that code uses. A log is a list that it only appends to."""
-    variables: set[str] = set()
-    attributes: set[str] = set()
-    stored: set[str] = set()
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    for this, following in itertools.pairwise(instructions):
-        if following.opcode in dis.hasname and following.argval == "append" and not with_logs:
-            continue
-        if this.opname.startswith(("STORE_", "DELETE_")) and "FAST" not in this.opname:
-            stored.add(this.argval)
-        if this.opname.endswith(("_GLOBAL", "DEREF")):
-            variables.add(this.argval)
-        elif this.opcode in _NAMING and type(this.argval) is str:
-            attributes.add(this.argval)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            found = _names_in(inner, with_logs)
-            variables |= found.variables
-            attributes |= found.attributes
-            stored |= found.stored
-    return _Names(frozenset(variables), frozenset(attributes), frozenset(stored))
 
 
 class Scope(NamedTuple):
@@ -73,9 +42,15 @@ class Scope(NamedTuple):
     own_state: bool = False
     # Lists that the code only appends to.
     logs: bool = False
+    # Containers and arrays that it only assigns to, and lists that it adds to at all.
+    tallies: bool = True
+    # The code of a rule to leave out, if the function does no more than return it.
+    rule: types.CodeType | None = None
     # The size of the largest array, and the number of objects, of which the nearest come first.
     most_bytes: float = math.inf
-    most_objects: int = 20_000
+    most_objects: int = 1000
+    # The length of the longest container.
+    most_items: int = 20_000
 
 
 class Reach:
@@ -89,11 +64,15 @@ class Reach:
         self.variables: list[Variable] = []
         self.attributes = set(_CALLED_UNNAMED)
         self.stored: set[str] = set()
+        self.files: set[str] = set()
         self._scope, self._own_package = scope, ""
+        self._used: set[str] = set()
+        self._paths: set[tuple[Any, str]] = set()
         self._seen: dict[Any, Any] = {}
         self._pending = collections.deque(roots)
         # The objects with attributes, each with the names that have been looked for in it.
         self._owners: list[tuple[Any, set[str]]] = []
+        known = up_to_date = 0
         while self._pending:
             while self._pending:
                 item = self._pending.popleft()
@@ -102,7 +81,10 @@ class Reach:
                         return
                     self._seen[id(item)] = item
                     self._visit(item)
-            for owner, done in self._owners:
+            # The earlier owners need another look only if there are new names.
+            owners = self._owners[up_to_date if known == len(self.attributes) else 0 :]
+            known, up_to_date = len(self.attributes), len(self._owners)
+            for owner, done in owners:
                 if names := self.attributes - done:
                     done |= names
                     self._follow_attributes(owner, names)
@@ -114,6 +96,20 @@ class Reach:
         self._own_package = self._own_package or package
         return package != self._own_package and _is_installed(package)
 
+    def own_names(self) -> set[str]:
+        """Those that the code binds, if it uses them for one thing: not `a.mask = b.mask`."""
+        counts = collections.Counter(name for _, name in self._paths)
+        return {name for name in self.stored if counts[name] == 1}
+
+    def addresses(self) -> set[Any]:
+        """Those of its places, and of the keys that the code names, or else all, in each dict."""
+        found = {place.address for place in self.places}
+        for place in self.places:
+            if type(place) is places.Entries:
+                keys = place.value.keys() & self.attributes or place.value
+                found.update((places.Item, id(place.owner), key) for key in keys)
+        return found
+
     def shares_data_with(self, other: "Reach") -> bool:
         """Whether the two have something in common besides code, through which numbers can pass."""
         common = [item for address, item in self._seen.items() if address in other._seen]
@@ -124,15 +120,17 @@ class Reach:
         """Add a place, and return what it holds."""
         key = (kind, id(owner), name)
         if key not in self._seen:
-            place = _latest.get(key)
-            if place is None or not place.is_unchanged():
-                place = _latest[key] = kind(owner, name)
+            # A search that takes in logs is for calls that the user did not make.
+            place = kind(owner, name) if self._scope.logs else _record(kind, owner, name)
             self._seen[key] = place
             self.places.append(place)
         return self._seen[key].value
 
     def _follow(self, kind: type[Place], owner: Any, name: Any = None) -> None:
-        self._pending.append(self._note(kind, owner, name))
+        value = self._note(kind, owner, name)
+        is_rule = type(value) is types.FunctionType and value.__code__ is self._scope.rule
+        if not is_rule or name in self._used:
+            self._pending.append(value)
 
     def _follow_all(self, items: Collection[Any]) -> None:
         # Looking at the set of types first keeps a long list of numbers at C speed.
@@ -150,12 +148,8 @@ class Reach:
             self._note(places.Version, item)
         elif isinstance(item, np.ndarray):
             self._follow_array(item)
-        elif isinstance(item, (tuple, list, collections.deque)):
-            if not isinstance(item, tuple):
-                self._note(places.Items, item)
-            self._follow_all(item)
-        elif isinstance(item, dict):
-            self._follow_all(self._note(places.Entries, item).values())
+        elif isinstance(item, (tuple, list, collections.deque, dict)):
+            self._follow_container(item)
         elif isinstance(item, _METHODS):
             self._pending += [getattr(item, "__func__", None), getattr(item, "__self__", None)]
         elif isinstance(item, functools.partial):
@@ -167,6 +161,20 @@ class Reach:
                 self._note(places.Draws, item)
         else:
             self._follow_instance(item, _package_of(type(item).__module__))
+
+    def _follow_container(self, items: Collection[Any]) -> None:
+        kind = places.Entries if isinstance(items, dict) else places.Items
+        earlier = _latest.get((kind, id(items), None))
+        # One that grows with each call, as a cache does, must not be copied for each.
+        grows = earlier is not None and _LONG < len(earlier.value) < len(items)
+        if not self._scope.logs and (grows or len(items) > self._scope.most_items):
+            if isinstance(items, dict):
+                self._owners.append((items, set()))
+        elif isinstance(items, tuple):
+            self._follow_all(items)
+        else:
+            held = self._note(kind, items)
+            self._follow_all(held.values() if isinstance(items, dict) else held)
 
     def _follow_instance(self, item: Any, package: str) -> None:
         if package == "pandas" and hasattr(item, "to_numpy") and hasattr(item, "iloc"):
@@ -182,6 +190,8 @@ class Reach:
     def _follow_array(self, array: Any) -> None:
         if not array.flags.writeable:
             self._pending.append(array.base)
+        elif isinstance(array, np.memmap):
+            return  # Its file may be of any size, and must never hold anything but the present.
         elif array.dtype == object:
             self._pending += array.ravel().tolist()
         elif array.dtype.kind in NUMERIC and array.nbytes <= self._scope.most_bytes:
@@ -195,7 +205,13 @@ class Reach:
             # Its own state is its own business, but it may hold a function of the user's.
             self._pending += filter(callable, [places.Cell(cell).value for _, cell in cells])
             return
-        variables, attributes, stored = _names_in(function.__code__, self._scope.logs)
+        code, scope = function.__code__, self._scope
+        variables, attributes, stored, used, paths = names_in(
+            code, scope.logs, scope.tallies, scope.rule
+        )
+        self._used |= used
+        self._paths |= paths
+        self.files.add(code.co_filename)
         self.attributes |= attributes
         self.stored |= stored | attributes if "setattr" in variables else stored
         self._pending += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
@@ -215,8 +231,12 @@ class Reach:
             elif "random" in names and owner.__name__.endswith("numpy"):
                 self._pending.append(owner.random)
             return
+        if isinstance(owner, dict):
+            for name in filter(owner.__contains__, names):
+                self._follow(places.Item, owner, name)
+            return
         if not isinstance(owner, type) and type(own := getattr(owner, "__dict__", None)) is dict:
-            for name in names.intersection(own) | (names & self.stored):
+            for name in (own.keys() & names) | (names & self.stored):
                 self._follow(places.Entry, own, name)
         for kind in (owner if isinstance(owner, type) else type(owner)).__mro__:
             for name in () if self._is_foreign(kind.__module__) else names.intersection(vars(kind)):
@@ -225,6 +245,23 @@ class Reach:
                     self._follow(places.Slot, owner, member)
                 else:
                     self._follow(places.ClassAttribute, kind, name)
+
+
+def _record(kind: type[Place], owner: Any, name: Any) -> Place:
+    address = (kind, id(owner), name)
+    revisited = visited(address)
+    earlier = revisited or _latest.get(address)
+    if earlier is not None and earlier.is_unchanged():
+        return earlier
+    place = kind(owner, name)
+    if earlier is not None:
+        place.succeed(earlier)
+    if revisited:
+        # A call that is made again comes no later than the first time.
+        place.number = revisited.number
+    else:
+        _latest[address] = place
+    return place
 
 
 def _references(function: Any, number: int) -> tuple[int, int]:
@@ -251,6 +288,22 @@ def _private_arrays(function: Any) -> list[Any]:
     count = len(function.__closure__ or ())
     numbers = [n for n in range(count) if _references(function, n) == _UNSHARED]
     return [function.__closure__[number].cell_contents for number in numbers]
+
+
+def has_company(files: Collection[str]) -> bool:
+    """Whether another thread is in the user's code, of which `files` are known to hold some."""
+    stacks = sys._current_frames()
+    stacks.pop(threading.get_ident(), None)
+    return any(
+        frame.f_code.co_filename in files or _is_users(frame.f_globals)
+        for top in stacks.values()
+        for frame, _ in traceback.walk_stack(top)
+    )
+
+
+def _is_users(module: dict[str, Any]) -> bool:
+    is_installed = "-packages" in str(module.get("__file__", "-packages"))
+    return not is_installed and _package_of(module.get("__name__")) not in _LIBRARIES
 
 
 def _package_of(module: Any) -> str:

@@ -78,13 +78,14 @@ class _AsCalled:
 
     def __init__(self, function: Any) -> None:
         self.function, self.__name__ = function, name_of(function)
-        self._past = Past(Past.for_rule(function).places)
+        self._past = Past.for_rule(function)
+        self._past.variables.clear()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._past.run_rule(functools.partial(self.function, *args, **kwargs))
 
     def settle(self) -> None:
-        self._past = Past(self._past.changed())
+        self._past.keep_only_changed()
 
 
 def _make_call(function: Any, template: Nest, tensors: Sequence[Tensor]) -> Any:

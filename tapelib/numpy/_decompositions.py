@@ -75,7 +75,7 @@ def svd(
 ) -> Any:
     a = as_array(a)
     if hermitian:
-        arguments = (a, full_matrices, compute_uv, True), {}
+        arguments: Any = (a, full_matrices, compute_uv, True), {}
         return with_layout_of(np.linalg.svd, arguments, _hermitian_svd(a, compute_uv), True)
     if compute_uv:
         return _SVDResult(*svd_ops.svd(a, bool(full_matrices)))
