@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,8 @@ from tapelib.errors import NumericsError
 from tapelib.ops.singularities import detached, is_traced, may_hold
 from tapelib.ops.zero_wins import IN_HASTE, has_nan
 
+_OP = itemgetter(0)
+
 
 def backward(
     entries: list[Entry],
@@ -38,7 +42,9 @@ def backward(
     if chain.handlers:
         for _, seed in seeds:
             refuse_captured(seed)
-    notable = [entry for entry in entries if entry[0].custom or entry[0].singularity]
+    # A long tape has few distinct ops.
+    ops = {op for op in set(map(_OP, entries)) if op.custom or op.singularity}
+    notable = list(compress(entries, map(ops.__contains__, map(_OP, entries)))) if ops else []
     # None stands for the user's rules, and a monitor for the ops that were recorded under it.
     unusual = notable and {entry[0].monitor for entry in notable if entry[0].custom}
     monitor = chain.monitor or (unusual and next(filter(None, unusual), None))

@@ -19,7 +19,7 @@ from tapelib.autodiff.tape import Tape
 from tapelib.core.chain import current
 from tapelib.core.dispatch import dispatch, unpack
 from tapelib.core.keys import BORROWED, Key, Keys, new_id
-from tapelib.core.op import Op, Params, Values
+from tapelib.core.op import Op, Params, Saved, Values
 from tapelib.core.opaque import OpenIndex
 from tapelib.core.placement import RUNTIME
 from tapelib.core.snapshots import snapshot
@@ -118,15 +118,8 @@ class FastTape(Tape):
             )
         else:
             saved = (None, None, None)
-        self.notes[ref(key, self.drop_note)] = (
-            op,
-            steps,
-            (x_key, y_key),
-            saved,
-            op_id,
-            shape,
-            dtype,
-        )
+        keys = (x_key, y_key)
+        self.notes[ref(key, self.drop_note)] = (op, steps, keys, saved, op_id, shape, dtype)
         return out
 
 
@@ -140,76 +133,72 @@ class FastAccumulator(LimitAccumulator):
     """With no recorder outside it, nobody sees the tangent arithmetic, and raw arrays will do."""
 
     def unary(self, op: Any, x: Any, params: Params) -> Tensor:
-        a, x_key = unpack(x)
-        tangent = self._raw_tangent(x_key)
+        a, x_key = (x._value, x._key) if type(x) is Tensor and x._view is None else unpack(x)
+        tangent = x_key and self._raw_tangent(x_key)
         if tangent is None or tangent is _GENERAL or (RUNTIME and _is_placed(a, tangent, *params)):
             return dispatch(current(), op, (x_key,), (a,), params)
         value = op.small_kernel(a, *params)
         if op.is_steep and op.singularity(value, *params, a) is not None:
             return self._slowly(op, (x_key,), (a,), params, value)
-        out = self._output(value)
         if type(op) is Linear:
             tangent = QUIET.copy().run(op.small_kernel, tangent, *params)
-        elif op.pushes[0] is not None:
-            tangent = QUIET.copy().run(op.pushes[0], tangent, (out._value, *params, a), out._key)
-        return self._with_tangent(out, tangent)
+            return self._output(_AS_THEY_ARE, tangent, None, (value,))
+        pushes = op.pushes[0], None
+        return QUIET.copy().run(self._output, pushes, tangent, None, (value, *params, a))
 
     def binary(self, op: Any, x: Any, y: Any) -> Tensor:
+        a: Any
+        b: Any
         if type(x) is complex or type(op) is Linear:
             return super().binary(op, x, y)
-        a, x_key = (x._value, x._key) if type(x) is Tensor and x._view is None else unpack(x)
-        b, y_key = (y._value, y._key) if type(y) is Tensor and y._view is None else unpack(y)
-        x_term = x_key and self._raw_tangent(x_key)
-        y_term = y_key and self._raw_tangent(y_key)
+        if type(x) is float:
+            a, x_key, x_term = x, None, None
+        else:
+            a, x_key = (x._value, x._key) if type(x) is Tensor and x._view is None else unpack(x)
+            x_term = x_key and self._raw_tangent(x_key)
+        if type(y) is float:
+            b, y_key, y_term = y, None, None
+        else:
+            b, y_key = (y._value, y._key) if type(y) is Tensor and y._view is None else unpack(y)
+            y_term = y_key and self._raw_tangent(y_key)
         is_general = x_term is _GENERAL or y_term is _GENERAL or (x_term is None and y_term is None)
         if is_general or (RUNTIME and _is_placed(a, b, x_term, y_term)):
             return dispatch(current(), op, (x_key, y_key), (a, b), ())
         value = op.small_kernel(a, b)
         if op.is_steep and op.singularity(value, a, b) is not None:
             return self._slowly(op, (x_key, y_key), (a, b), (), value)
-        out = self._output(value)
-        tangent = QUIET.copy().run(_push_both, op, x_term, y_term, (out._value, a, b), out._key)
-        return self._with_tangent(out, tangent)
+        return QUIET.copy().run(self._output, op.pushes, x_term, y_term, (value, a, b))
 
     def _slowly(self, op: Op, keys: Keys, values: Values, params: Params, result: Any) -> Tensor:
         return dispatch(current(), op, keys, values, params, kernel=lambda *_: result)
 
-    def _raw_tangent(self, key: Key | None) -> Any:
-        if key is None or key is BORROWED:
-            return None
+    def _raw_tangent(self, key: Key) -> Any:
         if key.watchers is not self.alone or not self.recording:
-            return _GENERAL
+            return None if key is BORROWED else _GENERAL
         tangent = self.tangents.get(ref(key))
         return _GENERAL if type(tangent) is Tensor else tangent
 
-    def _output(self, value: Any) -> Tensor:
+    def _output(self, pushes: Any, x_term: Any, y_term: Any, saved: Saved) -> Tensor:
+        """The op's result, with the sum of the pushed terms for its tangent."""
         out = _new(Tensor)
-        out._value = value
+        value = out._value = saved[0]
         out._view = None
         key = out._key = _new(Key)
         key.watchers = self.alone
         key.id = new_id()
-        key.shape = value.shape
-        key.dtype = value.dtype
-        return out
-
-    def _with_tangent(self, out: Any, tangent: Any) -> Tensor:
-        key = out._key
-        if tangent.shape != key.shape or tangent.dtype is not key.dtype:
+        key.shape = shape = value.shape
+        key.dtype = dtype = value.dtype
+        push_x, push_y = pushes
+        tangent = x_term if x_term is None or push_x is None else push_x(x_term, saved, key)
+        if y_term is not None:
+            if push_y is not None:
+                y_term = push_y(y_term, saved, key)
+            tangent = y_term if tangent is None else tangent + y_term
+        if tangent.shape != shape or tangent.dtype is not dtype:
             tangent = fit_tangent(tangent, key)
         self.tangents[ref(key, self.drop_note)] = tangent
         return out
 
 
 _GENERAL = object()
-
-
-def _push_both(op: Any, x_term: Any, y_term: Any, saved: Any, key: Any) -> Any:
-    push_x, push_y = op.pushes
-    if x_term is not None and push_x is not None:
-        x_term = push_x(x_term, saved, key)
-    if y_term is None:
-        return x_term
-    if push_y is not None:
-        y_term = push_y(y_term, saved, key)
-    return y_term if x_term is None else x_term + y_term
+_AS_THEY_ARE = (None, None)

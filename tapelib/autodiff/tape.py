@@ -101,7 +101,7 @@ class Tape(Recorder):
     def entries(self) -> list[Entry]:
         """All the entries, oldest first."""
         # From a copy, since another thread may drop a tensor at any time.
-        return [note for note in list(self.notes.values()) if type(note) is tuple]
+        return list(filter(tuple.__instancecheck__, list(self.notes.values())))
 
     def take_entries(self) -> list[Entry]:
         """Empty the tape, and return its entries."""

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from tapelib.core.operands import NUMERIC
 from tapelib.core.tensor import Tensor
+from tapelib.core.wrappers import Wrapper
 
 # A search of everything that a function can reach might never end. The nearest things come first.
 _MOST_OBJECTS = 20_000
@@ -117,6 +118,8 @@ class Named:
             self._pending += ".".join(item.__reduce__()[1]).split(".")
         elif isinstance(item, (types.MethodType, staticmethod, classmethod)):
             self._pending += [item.__func__, getattr(item, "__self__", None)]
+        elif isinstance(item, Wrapper):
+            self._pending.append(item.func)
         elif isinstance(item, (property, functools.cached_property, functools.partial)):
             self._pending += [
                 getattr(item, part, None) for part in ("fget", "func", "args", "keywords")
