@@ -515,3 +515,9 @@ def test_a_graph_that_tests_a_limit_gets_its_value(use, expected, way, jit_compi
 def test_curvature_at_the_edge_of_a_domain_is_right_or_nan(f, curvature, inner, outer):
     found = nested(f, inner, outer)(0.0)
     assert np.isnan(found) or np.isclose(found, curvature)
+
+
+@pytest.mark.parametrize("way", ["reverse", "forward", "compiled"])
+def test_equal_bounds_of_clip_pin_the_value(way):
+    slopes = FIRST[way](lambda x: np.clip(x, [0, 0, -1], [0, 1, 1]))(np.zeros(3))
+    np.testing.assert_array_equal(slopes, np.diag([0, 0.5, 1]))

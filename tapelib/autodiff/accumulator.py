@@ -5,7 +5,6 @@ Nothing is written down. There is one dictionary, from the key of each live valu
 
 from collections.abc import Sequence
 from typing import Any
-from weakref import ref
 
 import numpy as np
 
@@ -57,7 +56,7 @@ class Accumulator(Recorder):
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
     ) -> None:
-        tangents = [key and self.tangents.get(ref(key)) for key in keys]
+        tangents = list(map(self.note_on, keys))
         if all(tangent is None for tangent in tangents):
             return
         # Only the outer recorders see the tangent arithmetic. This one would recurse for ever,

@@ -18,7 +18,7 @@ from tapelib.autodiff.limits.forward import LimitAccumulator
 from tapelib.autodiff.tape import Tape
 from tapelib.core.chain import current
 from tapelib.core.dispatch import dispatch, unpack
-from tapelib.core.keys import BORROWED, Key, Keys, new_id
+from tapelib.core.keys import BORROWED, Key, Keys, Watchers, new_id
 from tapelib.core.op import Op, Params, Saved, Values
 from tapelib.core.opaque import OpenIndex
 from tapelib.core.placement import RUNTIME
@@ -129,8 +129,35 @@ QUIET = contextvars.Context()
 QUIET.run(np.seterr, all="ignore")
 
 
+class _Dual(Key):
+    """A key that holds its own tangent, which is quicker than a note under a weak reference.
+
+    That tangent may outlive its accumulator, so it must be no larger than the objects around it.
+    """
+
+    __slots__ = ("owner", "tangent")
+    owner: Watchers
+    tangent: Any
+
+
+_MOST_BYTES_OF_A_DUAL = 512
+
+
 class FastAccumulator(LimitAccumulator):
     """With no recorder outside it, nobody sees the tangent arithmetic, and raw arrays will do."""
+
+    def note_on(self, key: Key | None) -> Any:
+        if type(key) is _Dual and key.owner is self.alone:
+            return key.tangent
+        return None if key is None else self.tangents.get(ref(key))
+
+    def tracks(self, key: Key) -> bool:
+        return self.note_on(key) is not None
+
+    def file(self, key: Key, note: Any) -> None:
+        if type(key) is _Dual and key.owner is self.alone:
+            key.owner, key.tangent = (), None
+        super().file(key, note)
 
     def unary(self, op: Any, x: Any, params: Params) -> Tensor:
         a, x_key = (x._value, x._key) if type(x) is Tensor and x._view is None else unpack(x)
@@ -175,6 +202,8 @@ class FastAccumulator(LimitAccumulator):
     def _raw_tangent(self, key: Key) -> Any:
         if key.watchers is not self.alone or not self.recording:
             return None if key is BORROWED else _GENERAL
+        if type(key) is _Dual and key.owner is self.alone:
+            return key.tangent
         tangent = self.tangents.get(ref(key))
         return _GENERAL if type(tangent) is Tensor else tangent
 
@@ -183,7 +212,9 @@ class FastAccumulator(LimitAccumulator):
         out = _new(Tensor)
         value = out._value = saved[0]
         out._view = None
-        key = out._key = _new(Key)
+        is_small = value.nbytes <= _MOST_BYTES_OF_A_DUAL
+        key: Any = _new(_Dual if is_small else Key)
+        out._key = key
         key.watchers = self.alone
         key.id = new_id()
         key.shape = shape = value.shape
@@ -196,7 +227,10 @@ class FastAccumulator(LimitAccumulator):
             tangent = y_term if tangent is None else tangent + y_term
         if tangent.shape != shape or tangent.dtype is not dtype:
             tangent = fit_tangent(tangent, key)
-        self.tangents[ref(key, self.drop_note)] = tangent
+        if is_small:
+            key.owner, key.tangent = self.alone, tangent
+        else:
+            self.tangents[ref(key, self.drop_note)] = tangent
         return out
 
 

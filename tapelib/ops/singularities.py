@@ -115,10 +115,10 @@ class Pole:
         """The cotangents, with NaN where the ordinary rule could give a wrong number."""
         gs = list(gs)
         g: Array = gs[self.output]
-        if may_hold(vanishes := np.True_ if self.is_inexact else g == 0) and may_hold(
-            both(self.flags, vanishes)
-        ):
-            gs[self.output] = where(both(self.reached(lives()), vanishes), doubt(g), g)
+        suspects = self.flags if self.is_inexact else both(self.flags, g == 0)
+        live = lives()[self.output] if may_hold(suspects) else None
+        if live is not None and may_hold(suspects := both(suspects, live)):
+            gs[self.output] = where(suspects, doubt(g), g)
         return gs
 
     def doubted_share(self, share: Array, position: int, lives: Arrays) -> Array:

@@ -53,7 +53,8 @@ def pattern_of(flags: Array, like: Key) -> Array:
 
 
 def _all_nan(like: Key) -> Array:
-    return np.broadcast_to(like.dtype.type(np.nan), like.shape)[()]
+    nan = like.dtype.type(np.nan)
+    return np.ndarray(like.shape, like.dtype, nan, 0, (0,) * len(like.shape))[()]
 
 
 class Liveness(Walk):
@@ -106,8 +107,8 @@ class Liveness(Walk):
         if tensor_id in self.outers:
             self._add_outers(tensor_id)
         pattern = None if tensor_id in self.whole else self.cotangents.get(tensor_id)
-        if pattern is not None and may_hold(pattern == 0):
-            return pattern != 0
+        if pattern is not None and may_hold(~(flags := pattern != 0)):
+            return flags
         return None if pattern is None and tensor_id not in self.whole else np.True_
 
     def add(self, share: Any, key: Key) -> None:
