@@ -84,4 +84,5 @@ def test_accumulator(call):
         out, _ = run(accumulator, lambda key: accumulator.watch(key, ones(key)), *call)
         return plain([out, accumulator.tangent(getattr(out, "_key", None))])
 
-    np.testing.assert_equal(outcome(FastAccumulator()), outcome(Accumulator()))
+    for has_duals in (False, True):
+        np.testing.assert_equal(outcome(FastAccumulator(has_duals)), outcome(Accumulator()))

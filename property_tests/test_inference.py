@@ -17,9 +17,11 @@ from tapelib.core.dispatch import dispatch
 from tapelib.core.op import Op
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.errors import NoRuleError
+from tapelib.ops.doubt import beyond_doubt
 from tapelib.ops.indexing import normalise_index
 from tapelib.ops.inference import ArrayType, DependsOnValues, infer
 from tapelib.ops.registry import REGISTRY, op_named
+from tapelib.ops.singularities import unknown_slope
 from tapelib.ops.table import TABLE
 from tapelib.testing.strategies import indices
 
@@ -112,6 +114,8 @@ def uses():
     for query in (np.all, np.any, np.count_nonzero, np.argmax, np.nanargmin):
         chain.run(tl.vmap(lambda x, query=query: query(x, axis=-1, keepdims=True)), x)
     chain.run(tl.vmap(lambda x: (np.argsort(x), np.isclose(x, 1), np.searchsorted([1], x))), x)
+    for mark in (beyond_doubt, unknown_slope):
+        chain.run(mark, tl.constant(x))
     return list(spy.uses.values())
 
 

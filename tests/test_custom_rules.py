@@ -322,20 +322,20 @@ class TestRecomputeGrad:
         with pytest.raises(ValueError, match="Write to a copy"):
             reverse(tl.recompute_grad(lambda x: x.__imul__(2)))(X)
 
-    @both_modes
-    def test_a_result_inside_an_object_that_is_no_nest_is_refused(self, derive):
+    def test_a_result_inside_an_object_that_is_no_nest_is_refused_by_a_tape(self):
         block = tl.recompute_grad(lambda x: types.SimpleNamespace(y=x * x))
         with pytest.raises(StateError, match="return it as well"):
-            derive(lambda x: block(x).y)(X)
+            reverse(lambda x: block(x).y)(X)
+        assert_close(tl.jvp(lambda x: block(x).y, (X,), (np.ones(2),))[1], 2 * X)
 
-    @both_modes
-    def test_a_cache_that_the_first_run_filled_is_refused(self, derive):
+    def test_a_cache_that_the_first_run_filled_is_refused_by_a_tape(self):
         def f(x):
             cached = functools.cache(lambda: np.exp(x))
             return tl.recompute_grad(lambda z: z * cached())(x)
 
         with pytest.raises(StateError, match="return it as well"):
-            derive(f)(X)
+            reverse(f)(X)
+        assert_close(tl.jvp(f, (X,), (np.ones(2),))[1], (1 + X) * np.exp(X))
 
     def test_a_loop_variable_counts_as_it_was(self):
         def f(x):

@@ -69,9 +69,10 @@ def backward(
         if monitor:
             attempt = partial(_unmonitored, partial(with_limits, again=again), entries)
         if (results := RUNTIME[0].following(attempt) if devices else attempt()) is not None:
-            if monitor and not all(map(_is_finite, results)):
+            if monitor and _may_have(results, lambda g: ~np.isfinite(g)):
                 # The ordinary walk may be able to name the op.
                 walk(entries, seeds, monitor)
+            if monitor and _may_have(results, np.isnan):
                 raise NumericsError(
                     "The gradient is NaN: an infinite slope, such as that of cbrt or log at 0, has "
                     "met a slope of zero, and their limit is out of reach. Cancel them by hand."
@@ -98,8 +99,8 @@ def _unmonitored(with_limits: Callable[..., Any], entries: list[Entry]) -> Gradi
     return (chain.without(chain.monitor) if chain.monitor else chain).run(with_limits, plain, plain)
 
 
-def _is_finite(gradient: Tensor | None) -> bool:
-    return gradient is None or is_traced(gradient) or not may_hold(~np.isfinite(detached(gradient)))
+def _may_have(gradients: Gradients, flaw: Callable[[Any], Any]) -> bool:
+    return any(may_hold(flaw(detached(g))) for g in gradients if not (g is None or is_traced(g)))
 
 
 def _lone_batcher(chain: Chain) -> bool:

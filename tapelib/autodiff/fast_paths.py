@@ -146,6 +146,10 @@ _MOST_BYTES_OF_A_DUAL = 512
 class FastAccumulator(LimitAccumulator):
     """With no recorder outside it, nobody sees the tangent arithmetic, and raw arrays will do."""
 
+    def __init__(self, has_duals: bool = False) -> None:
+        super().__init__()
+        self._most_bytes_of_a_dual = _MOST_BYTES_OF_A_DUAL if has_duals else -1
+
     def note_on(self, key: Key | None) -> Any:
         if type(key) is _Dual and key.owner is self.alone:
             return key.tangent
@@ -212,7 +216,7 @@ class FastAccumulator(LimitAccumulator):
         out = _new(Tensor)
         value = out._value = saved[0]
         out._view = None
-        is_small = value.nbytes <= _MOST_BYTES_OF_A_DUAL
+        is_small = value.nbytes <= self._most_bytes_of_a_dual
         key: Any = _new(_Dual if is_small else Key)
         out._key = key
         key.watchers = self.alone

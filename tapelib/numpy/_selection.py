@@ -11,7 +11,7 @@ from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.numpy._arguments import common_dtype, converted
 from tapelib.numpy._declare import UNSET, composite, unsupported
 from tapelib.numpy._labelled import dressed
-from tapelib.ops import logic, shapes
+from tapelib.ops import logic
 from tapelib.ops.batching import broadcasting_rule
 from tapelib.ops.casting import astype
 from tapelib.ops.declare import elementwise, general
@@ -128,10 +128,10 @@ def clip(
         return _clip(a, lowest if low is None else low, highest if high is None else high)
     # Converting first keeps a narrow `a` from rounding a bound that is a Python number.
     a = converted(a, dtype)
-    if low is not None and high is not None and may_hold(is_pinned := np.equal(low, high)):
-        # The two kinks would each let half of the slope through.
-        a = logic.where(is_pinned, shapes.stop_gradient(a), a)
     a = a if low is None else np.maximum(a, low)
+    if low is not None and high is not None and may_hold(is_pinned := np.equal(low, high)):
+        # Between equal bounds there is no kink: the result is the bound.
+        a = logic.where(is_pinned & (a == high), high, a)
     return a if high is None else np.minimum(a, high)
 
 

@@ -22,7 +22,7 @@ def _users_limit(earlier: str) -> str:
     """
     limit = os.environ.get("OMP_NUM_THREADS", "")
     may_be_dasks = limit == "1" and os.environ.get("MALLOC_TRIM_THRESHOLD_") == "65536"
-    if not (may_be_dasks and "distributed" in sys.modules):
+    if not (may_be_dasks and sys.modules.get("distributed")):
         return limit
     if sys.modules["multiprocessing"].parent_process() is not None:
         return limit

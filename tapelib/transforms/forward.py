@@ -21,7 +21,7 @@ def push_forward(
     f: Callable[[Nest], Any], inputs: Inputs, tangents: Sequence[Tensor | None]
 ) -> tuple[Nest, list[Tensor], list[Tensor]]:
     """What `f` returns under an accumulator of its own, the leaves of that, and their tangents."""
-    accumulator = FastAccumulator()
+    accumulator = FastAccumulator(has_duals=True)
     for key, tangent in zip(inputs.keys, tangents, strict=True):
         if tangent is not None:
             accumulator.watch(key, tangent)

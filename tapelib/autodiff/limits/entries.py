@@ -60,11 +60,10 @@ def changing(
     def common(g: Any, arrays: Saved, *more: Any) -> tuple[Any, Saved]:
         gs, arrays = cotangents(listed(op, g)), saved(arrays)
         g = tuple(gs) if op.several_outputs else gs[0]
-        inner: Any = op.common
-        return g if inner is None else inner(g, arrays, *more), arrays
+        return g if op.common is None else op.common(g, arrays, *more), arrays
 
     def rule(position: int, pull: Pull | None) -> Pull:
-        return lambda given, _, like: given[0] if pull is None else pull(*given, like)
+        return lambda given, _, like: given[0] if pull is None else pull(given[0], given[1], like)
 
     return with_rules(entry, common, rule)
 
