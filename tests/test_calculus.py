@@ -210,3 +210,10 @@ def test_the_polynomial_drop_in_evaluates_each_series_at_each_point():
 def test_emath_follows_numpys_side_of_the_branch_cut():
     assert_jacobian(lambda x: np.emath.arccos(x).imag, 2, -1 / math.sqrt(3))
     assert_jacobian(lambda x: np.emath.sqrt(x).imag, -4, -0.25)
+
+
+def test_poly1d_does_not_drop_a_tracked_leading_zero():
+    slopes = tl.grad(lambda c: np.poly1d(c)(2.0))
+    np.testing.assert_array_equal(slopes(np.array([3.0, 0.0])), [2, 1])
+    with pytest.raises(NoRuleError, match=r"Write np\.polyval"):
+        slopes(np.array([0.0, 1.0]))

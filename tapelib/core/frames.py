@@ -3,9 +3,10 @@
 import linecache
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,6 +41,11 @@ def user_line() -> Line:
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
     return Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
+
+
+def is_called_by(function: Any) -> bool:
+    stack = traceback.walk_stack(sys._getframe(1))
+    return any(frame.f_code is function.__code__ for frame, _ in stack)
 
 
 def user_stack_level() -> int:

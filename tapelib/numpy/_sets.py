@@ -4,9 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.core.conversions import is_tracked
+from tapelib.core.frames import is_called_by
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
-from tapelib.errors import InvalidValueError
+from tapelib.core.tensor import Tensor
+from tapelib.errors import InvalidValueError, NoRuleError
 from tapelib.numpy._declare import axes_of, composite, on_values
 from tapelib.numpy._reductions import flattened, in_dtype
 from tapelib.ops import shapes
@@ -101,6 +104,14 @@ def setxor1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Array:
     return np.sort(np.concatenate([setdiff1d(ar1, ar2, True), setdiff1d(ar2, ar1, True)]))
 
 
+def _refuse_if_tracked(coefficients: Array) -> None:
+    if isinstance(coefficients, Tensor) and is_tracked(coefficients._read()._key):
+        raise NoRuleError(
+            "np.poly1d drops a leading coefficient of zero, and the derivative of this tracked one "
+            "would be lost with it. Write np.polyval(coefficients, x)."
+        )
+
+
 @composite(np.trim_zeros, samples=lambda draw: [call([0.0, draw(), 0.0, draw(), 0.0], "b")])
 def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Any:
     array, trim = as_array(filt), trim.lower()
@@ -117,5 +128,7 @@ def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Any:
             index[along] = slice(
                 places.min() if "f" in trim else None, places.max() + 1 if "b" in trim else None
             )
+    if array[tuple(index)].size < array.size and is_called_by(np.poly1d.__init__):
+        _refuse_if_tracked(array)
     # A list stays a list, as in NumPy.
     return filt[index[0]] if array.ndim == 1 else array[tuple(index)]
