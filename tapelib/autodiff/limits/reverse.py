@@ -33,12 +33,14 @@ from tapelib.autodiff.limits.entries import (
     with_unknown_slopes,
     without_recorders,
 )
+from tapelib.autodiff.limits.structure import are_guarded
 from tapelib.autodiff.tape import Entry
 from tapelib.core.chain import Chain, Recorder, current
 from tapelib.core.contexts import run_with
 from tapelib.core.keys import Key, Keys
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.operands import as_tensor
+from tapelib.core.placement import RUNTIME
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import ConversionError, NoRuleError
@@ -63,6 +65,9 @@ def through_points(
     walk: Walker,
 ) -> Gradients:
     """What `walk` gives, with the limits at these points."""
+    are_raw = current().interceptor is None and not RUNTIME
+    if are_raw and not is_differentiated and are_guarded(points, entries, seeds):
+        return walk(entries, seeds)
     gradients = _with_limits(entries, seeds, sources, points, is_differentiated, walk)
     if current().tracer is not None:
         is_final = ENCLOSURE.get() is None

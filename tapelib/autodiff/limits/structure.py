@@ -7,13 +7,13 @@ do not depend on the inputs apply their own rules to it, and zero wins there. Th
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tapelib.autodiff.limits.enclosure import Enclosure
-from tapelib.autodiff.limits.entries import Seeds, listed, tracked_in, without_recorders
+from tapelib.autodiff.limits.entries import Seeds, first_id, listed, tracked_in, without_recorders
 from tapelib.autodiff.tape import Entry, output_ids
 from tapelib.autodiff.walk import Walk, unkeyed
 from tapelib.core.chain import current
@@ -23,7 +23,7 @@ from tapelib.core.operands import is_inexact
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.logic import where
 from tapelib.ops.rules import Elementwise, General, Linear
-from tapelib.ops.singularities import Arrays, is_traced, may_hold
+from tapelib.ops.singularities import Arrays, Pole, is_traced, may_hold
 
 
 def has_fixed_slope(op: Op, position: int, tracked: Sequence[bool]) -> bool:
@@ -170,6 +170,30 @@ def _may_stop(op: Op, position: int, tracked: Sequence[bool], saved: Saved) -> b
         return False
     constants = [saved[place] for place in op.reads(position)]
     return op.selects or not constants or any(type(x) is not float or not x for x in constants)
+
+
+def are_guarded(points: Mapping[int, Pole], entries: list[Entry], seeds: Seeds) -> bool:
+    """Whether a `where` drops every singular entry, with only elementwise ops in between.
+
+    That is the usual guard, and this test of raw arrays is much quicker than `Liveness`.
+    """
+    keys: Any
+    singular: dict[int, Array] = {}
+    for entry in entries:
+        op, steps, keys, saved = entry[:4]
+        met = [(p, singular[keys[p].id]) for p, _ in steps if keys[p].id in singular]
+        point = points.get(first_id(entry))
+        if met and op.name == "select":
+            condition = np.asarray(saved[1], bool)
+            met = [(p, flags & (condition if p == 1 else ~condition)) for p, flags in met]
+            met = [(p, flags) for p, flags in met if may_hold(flags)]
+        elif (met or point) and not isinstance(op, Elementwise):
+            return False
+        if point:
+            met.append((0, point.flags))
+        if met:
+            singular[entry[4]] = functools.reduce(np.logical_or, [flags for _, flags in met])
+    return not any(key.id in singular for key, _ in seeds)
 
 
 def is_placed(entries: list[Entry]) -> bool:
