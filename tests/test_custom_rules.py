@@ -419,3 +419,15 @@ def test_a_transform_inside_a_primitive_hides_no_capture(inner, mode):
 
     with pytest.raises(CaptureError):
         mode(f)(1.0)
+
+
+def test_a_recomputed_function_may_fill_an_empty_array():
+    litter = iter(range(1, 10))
+
+    def step(x):
+        np.full(2, float(next(litter)))
+        y = np.empty_like(x)
+        y[0], y[1] = x[0] * x[1], x[0]
+        return y
+
+    assert_close(tl.grad(lambda x: np.sum(tl.recompute_grad(step)(x)))(X), [X[1] + 1, X[0]])

@@ -521,3 +521,90 @@ def test_curvature_at_the_edge_of_a_domain_is_right_or_nan(f, curvature, inner, 
 def test_equal_bounds_of_clip_pin_the_value(way):
     slopes = FIRST[way](lambda x: np.clip(x, [0, 0, -1], [0, 1, 1]))(np.zeros(3))
     np.testing.assert_array_equal(slopes, np.diag([0, 0.5, 1]))
+
+
+SWAP = np.array([[0.0, 1.0], [1.0, 0.0]])
+
+
+def factors(x):
+    return tuple(np.linalg.eigh(np.eye(2) + x * SWAP))
+
+
+def corner_of_exponential(w, v):
+    return (v * np.exp(w) @ v.T)[0, 1]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: corner_of_exponential(*tl.recompute_grad(factors)(x)),
+        tl.recompute_grad(lambda x: corner_of_exponential(*factors(x))),
+    ],
+)
+def test_a_tie_in_a_checkpoint(f):
+    """The function is e * sinh(x)."""
+    assert tl.grad(f)(0.0) == pytest.approx(np.e)
+
+
+def test_the_curvature_of_a_tangent_that_leaves_a_checkpoint_at_a_tie():
+    block = tl.recompute_grad(lambda x: corner_of_exponential(*factors(x * x)))
+    found = tl.grad(lambda x: tl.jvp(block, (x,), (1.0,))[1])(0.0)
+    assert np.isnan(found) or found == pytest.approx(2 * np.e)
+
+
+def test_a_chain_rule_by_hand_through_a_tie_is_nan():
+    found, pull = tl.vjp(factors, 0.0)
+    assert np.isnan(pull(tl.grad(corner_of_exponential, (0, 1))(*found)))
+
+
+def test_the_untied_pair_of_a_decomposition_keeps_its_jacobian():
+    coupling = np.array([[0.0, 0.0, 1.0], [0.0, 0.0, 0.0], [1.0, 0.0, 1.0]])
+    w, v = tl.jacobian(lambda x: tuple(np.linalg.eigh(np.diag([1, 1, 3]) + x * coupling)))(0.0)
+    np.testing.assert_allclose(w, [0, 0, 1])
+    np.testing.assert_allclose(v[:, 2], [0.5, 0, 0])
+
+
+TIMES = np.array([0.0, 0.5, 1.0, 2.0])
+CURVES = {
+    "diffusion": lambda p, t: np.exp(-p[1] / (p[0] * t)),
+    "saturation": lambda p, t: 1 / (1 + p[1] / (p[0] * t)),
+    "Weibull": lambda p, t: np.exp(-((t / p[1]) ** p[0])),
+}
+
+
+@pytest.mark.parametrize("way", ["reverse", "forward", "compiled", "hessian", "hvp"])
+@pytest.mark.parametrize("name", CURVES)
+def test_a_zero_in_the_data_keeps_an_operand_on_its_pole(name, way):
+    derive, p = (SECOND | FIRST)[way], np.array([0.7, 1.1])
+    with np.errstate(all="ignore"):
+        found = derive(lambda p: np.sum(CURVES[name](p, TIMES)))(p)
+    np.testing.assert_allclose(found, derive(lambda p: np.sum(CURVES[name](p, TIMES[1:])))(p))
+
+
+def test_rounding_errors_do_not_move_a_point_away_from_itself():
+    points = np.random.default_rng(1).normal(size=(3, 2))
+
+    def by_inner_products(scales):
+        x = points / scales
+        lengths = np.sum(x**2, 1)
+        return squares(matern(np.sqrt(relu(lengths[:, None] + lengths - 2 * x @ x.T))))
+
+    def by_differences(scales):
+        differences = (points[:, None] - points)[OFF_DIAGONAL] / scales
+        return squares(matern(norm(differences, axis=1)))
+
+    for scales in np.random.default_rng(2).uniform(1, 2, (8, 2)):
+        found = tl.hessian(by_inner_products)(scales)
+        np.testing.assert_allclose(found, tl.hessian(by_differences)(scales), atol=1e-6)
+
+
+def test_the_kinks_of_a_lasso_stay_in_compiled_code():
+    runs = []
+
+    def loss(x):
+        runs.append(None)
+        return squares(x - 1) + 0.5 * np.sum(abs(x)) + np.sum(abs(np.diff(x))) + norm(x[:2])
+
+    product = tl.function(tl.hvp(loss), jit_compile=True)
+    np.testing.assert_allclose(product(np.array([0.0, 0.0, 1.0]), WEIGHTS), 2 * WEIGHTS)
+    assert len(runs) == 1

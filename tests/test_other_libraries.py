@@ -31,7 +31,7 @@ DATA = {
     "km": UNITS.kilometer,
     "lazy": dask.array.arange(3.0, chunks=2),
 }
-NAMES = {"np": np, "tnp": tnp, "special": scipy.special, **DATA}
+NAMES = {"np": np, "tnp": tnp, "xr": xr, "special": scipy.special, **DATA}
 
 
 def accumulated(a, s):
@@ -85,6 +85,7 @@ OTHER_PROGRAMS = [
     "np.sum((a * length + a**2 * km).m_as('km'))",
     "np.sum(np.where(np.array([True, False]), a * length, length).m_as('km'))",
     "np.sum(a * lazy) ** 2",
+    "(xr.DataArray(np.arange(4.0), dims='t') * a).rolling(t=2).mean().sum()",
 ]
 
 

@@ -217,4 +217,7 @@ def __getattr__(name: str) -> Any:
         return _NAMES[name]
     if name == "special" and sys.modules.get("scipy.special") is not None:
         return _special()
+    if name == "lib":
+        # xarray looks for `sliding_window_view` there.
+        return np.lib
     raise AttributeError(f"The Array API standard has no name {name!r}; see tapelib.numpy.")

@@ -38,7 +38,11 @@ def _declare_constant(function: Any) -> None:
             name: _prototype(value) if name in ("a", "prototype") else plain(value)
             for name, value in kwargs.items()
         }
-        return created(function(*map(first_argument, args[:1]), *map(plain, args[1:]), **options))
+        array = function(*map(first_argument, args[:1]), *map(plain, args[1:]), **options)
+        if function in (np.empty, np.empty_like) and array.dtype.kind in NUMERIC:
+            # A function that is run again has to find the same numbers in it.
+            array.fill(0)
+        return created(array)
 
     DERIVATIVE_FREE.add(function)
     FUNCTIONS[function] = create

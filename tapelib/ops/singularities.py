@@ -106,6 +106,14 @@ class Pole:
     def matters(self, tracked: Sequence[bool], forward: bool) -> bool:
         return (self.operand is None or tracked[self.operand]) and may_hold(self.flags)
 
+    def is_left(self, tangents: Arrays) -> bool:
+        """False if the operand stays on the pole, as `rate * t` does at t = 0."""
+        if type(self) is not Pole or self.operand is None:
+            return True
+        moves = tangents[self.operand] != 0
+        # The flag of a determinant stands for a whole matrix.
+        return may_hold(self.flags & (moves if self.output == 0 else np.any(moves, (-2, -1))))
+
     def reached(self, lives: Arrays) -> Array:
         """The singular entries on which a result can depend."""
         live = lives[self.output]

@@ -123,6 +123,8 @@ class Doubts:
             changed = self._enclosing(entry)
         elif point is None or point.is_passive:
             changed = entry
+        elif type(point) is Pole and len(entry[1]) > 1:
+            changed = with_rules(entry, None, functools.partial(self._doubting_one, entry, point))
         elif point.is_steep:
             changed = changing(entry, functools.partial(self._doubted, entry, point))
         else:
@@ -133,6 +135,12 @@ class Doubts:
         changed = point.doubted(gs, lambda: self.lives(entry))
         self.were_cast |= any(new is not old for new, old in zip(changed, gs, strict=True))
         return changed
+
+    def _doubting_one(self, entry: Entry, point: Pole, position: int, pull: Any) -> Pull:
+        """The numerator of a quotient, say, has no share in the pole."""
+        if point.operand not in (position, None):
+            return pull
+        return lambda g, *more: pull(self._doubted(entry, point, [g])[0], *more)
 
     def _doubting(self, entry: Any, position: int, pull: Pull) -> Pull:
         def share(g: Array, saved: Saved, like: Key) -> Array:

@@ -107,6 +107,9 @@ class LimitAccumulator(Accumulator):
         offset, pole, _ = trouble.jets[0] if trouble and trouble.jets else Jet()
         if trouble and offset is not None and trouble.pole_size:
             tangent = where(offset != 0, doubt(tangent), tangent)
+            if is_differentiated():
+                sources = [source() for source in self.sources]
+                tangent = with_unknown_slopes(tangent, offset != 0, sources)
         return tangent if pole is None else tangent + unknown_slope(pole)
 
     def change_jets(self, change: Callable[[Array], Array]) -> None:
@@ -125,6 +128,8 @@ class LimitAccumulator(Accumulator):
         if op.singularity is not None and (op.is_steep or has_jets or is_differentiated()):
             point = op.singularity(*saved)
             point = point if point is not None and point.matters(tracked, True) else None
+        if point is not None and not (has_jets or is_differentiated() or point.is_left(tangents)):
+            point = None
         if point is None and not (has_jets or any(trouble.is_lost for trouble in troubles)):
             return super().tangents_of(op, keys, tangents, saved, outs)
 

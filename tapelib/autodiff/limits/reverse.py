@@ -19,7 +19,7 @@ import numpy as np
 
 from tapelib.autodiff.accumulator import Accumulator
 from tapelib.autodiff.limits.doubts import Doubts, Points, shows_doubt
-from tapelib.autodiff.limits.enclosure import ENCLOSURE
+from tapelib.autodiff.limits.enclosure import ENCLOSURE, Enclosure
 from tapelib.autodiff.limits.entries import (
     Seeds,
     Step,
@@ -33,7 +33,7 @@ from tapelib.autodiff.limits.entries import (
     with_unknown_slopes,
     without_recorders,
 )
-from tapelib.autodiff.limits.structure import are_guarded
+from tapelib.autodiff.limits.structure import additive_kinks, are_guarded
 from tapelib.autodiff.tape import Entry
 from tapelib.core.chain import Chain, Recorder, current
 from tapelib.core.contexts import run_with
@@ -49,7 +49,8 @@ from tapelib.ops.doubt import beyond_doubt, doubt
 from tapelib.ops.fitting import fitted
 from tapelib.ops.logic import where
 from tapelib.ops.rules import conjugate
-from tapelib.ops.singularities import Arrays, Pole, Removable, detached, is_traced
+from tapelib.ops.singularities import Arrays, Pole, Removable, both, detached, is_traced, may_hold
+from tapelib.ops.ties import Ties
 from tapelib.ops.zero_wins import over
 
 Gradients = list[Tensor | None]
@@ -68,6 +69,10 @@ def through_points(
     are_raw = current().interceptor is None and not RUNTIME
     if are_raw and not is_differentiated and are_guarded(points, entries, seeds):
         return walk(entries, seeds)
+    if is_differentiated and ENCLOSURE.get() is None:
+        plain = additive_kinks(points, entries, seeds)
+        if not (points := {first: point for first, point in points.items() if first not in plain}):
+            return walk(entries, seeds)
     gradients = _with_limits(entries, seeds, sources, points, is_differentiated, walk)
     if current().tracer is not None:
         is_final = ENCLOSURE.get() is None
@@ -148,9 +153,8 @@ class Path:
             if point is not None:
                 velocities = step.inputs(inner.tangent)
                 accelerations = [v if v is None else outer.tangent(v._key) for v in velocities]
-                self.own[step] = point.follow(
-                    list(map(detached, velocities)), accelerations, self.number
-                )
+                rates = [list(map(_denoised, found)) for found in (velocities, accelerations)]
+                self.own[step] = point.follow(rates[0], rates[1], self.number)
                 own = self.own[step] if _follows_path(point) else own
             if number < last:
                 _advance(outer, step, point, own)
@@ -166,6 +170,19 @@ class Path:
     def rate(self, array: Array) -> Array:
         rate = self.probe.tangent(array._key) if isinstance(array, Tensor) else None
         return np.zeros(array.shape, array.dtype)[()] if rate is None else rate
+
+
+def _denoised(rates: Array | None) -> Array | None:
+    """Without rounding errors, such as those on the diagonal of `|a|² + |b|² - 2 a·b`."""
+    if rates is None:
+        return None
+    sizes = abs(rates := detached(rates))
+    largest = np.max(where(np.isfinite(sizes), sizes, 0), initial=0)
+    return where(sizes <= 64 * np.finfo(sizes.dtype).eps * largest, 0, rates)
+
+
+def _is_live(seed: Tensor, enclosure: Enclosure | None) -> Array:
+    return np.True_ if enclosure is not None and enclosure.zeros_may_count() else seed != 0
 
 
 def _follows_path(point: Removable | None) -> bool:
@@ -215,7 +232,6 @@ class Limits:
         """The ops that stand for a function, and are `in_doubt`, give way to its own ops."""
         self.seeds, self.sources, self.is_differentiated = seeds, sources, is_differentiated
         self.chain, self.paths = current(), (Path(0), Path(1))
-        self.escapes: list[Array] = []
         self.steps = steps_of(entries, seeds)
         self._unfold(lambda step: step.op.is_short or first_id(step.entry) in in_doubt)
         # Tied values that are hidden in such an op would not move in step with the others.
@@ -252,28 +268,50 @@ class Limits:
             entries = [step.entry for step in self.steps]
             doubts = Doubts(entries, self.seeds, points, self.is_differentiated, thorough=True)
             entries = [self._entry(step, doubts) for step in self.steps]
-            seeds = list(map(self._seed, self.seeds))
+            seeds, enclosure = self.seeds, ENCLOSURE.get()
+            escapes = self._is_cut_at_tie() if enclosure is None else self._escapes(enclosure)
+            if may_hold(escapes):
+                seeds = [
+                    (target, self._changing(seed, escapes & _is_live(seed, enclosure)))
+                    for target, seed in seeds
+                ]
         if removable:
             walk = functools.partial(_SideBySide([path.probe for path in self.paths]).around, walk)
         gradients = run_with(ENCLOSURE, None, walk, entries, seeds)
-        if self.is_differentiated and self.escapes:
-            # The doubt of the seeds may show only in the next derivative, when it is too late.
-            flag = functools.reduce(np.logical_or, self.escapes)
-            gradients = [g if g is None else where(flag, doubt(g), g) for g in gradients]
+        if may_hold(escapes):
+            gradients = [g if g is None else self._marked(g, escapes) for g in gradients]
         return gradients, doubts
 
-    def _seed(self, pair: tuple[Key, Tensor]) -> tuple[Key, Tensor]:
-        """How the seed changes with an offset that leaves the enclosure is unknown."""
-        (target, seed), enclosure = pair, ENCLOSURE.get()
-        if enclosure is None or not any(path.probe.tracks(target) for path in self.paths):
-            return pair
-        live = np.True_ if enclosure.zeros_may_count() else seed != 0
+    def _marked(self, gradient: Tensor, escapes: Array) -> Tensor:
+        """The seeds' doubt may have lost its bits, or may show only in the next derivative."""
+        flags = escapes if self.is_differentiated else escapes & np.isnan(gradient)
+        return where(flags, doubt(gradient), gradient)
+
+    def _is_cut_at_tie(self) -> Array:
+        """If tied values are themselves targets, the seeds may stand for more of the function."""
+        ids = {
+            step.outs[point.values_at].id
+            for step, point in self.points.items()
+            if isinstance(point, Ties)
+        }
+        return np.bool_(any(target.id in ids for target, _ in self.seeds))
+
+    def _escapes(self, enclosure: Enclosure) -> Array:
+        """Whether an offset leaves the enclosure. How any seed changes with it is unknown."""
+        flags = [
+            np.any(both(_is_live(seed, enclosure), offset != 0))
+            for target, seed in self.seeds
+            for path in self.paths
+            if (offset := path.probe.tangent(target)) is not None
+        ]
+        return functools.reduce(np.logical_or, flags, np.False_)
+
+    def _changing(self, seed: Tensor, flags: Array) -> Tensor:
         seed = shapes.identity(seed)
         for path in self.paths:
-            escapes = live & (path.probe.tangent(target) != 0)
-            path.probe.store(ensure_key(seed), where(escapes, doubt(seed), 0))
-            self.escapes.append(np.any(escapes))
-        return target, seed
+            rates = where(flags, doubt(seed), np.zeros(seed.shape, seed.dtype))
+            path.probe.store(ensure_key(seed), as_tensor(rates))
+        return seed
 
     def _entry(self, step: Step, doubts: Doubts) -> Entry:
         point = self.points.get(step)

@@ -23,7 +23,7 @@ from tapelib.core.operands import is_inexact
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.logic import where
 from tapelib.ops.rules import Elementwise, General, Linear
-from tapelib.ops.singularities import Arrays, Pole, is_traced, may_hold
+from tapelib.ops.singularities import Arrays, Kink, Pole, is_traced, may_hold
 
 
 def has_fixed_slope(op: Op, position: int, tracked: Sequence[bool]) -> bool:
@@ -194,6 +194,32 @@ def are_guarded(points: Mapping[int, Pole], entries: list[Entry], seeds: Seeds) 
         if met:
             singular[entry[4]] = functools.reduce(np.logical_or, [flags for _, flags in met])
     return not any(key.id in singular for key, _ in seeds)
+
+
+def additive_kinks(points: Mapping[int, Pole], entries: list[Entry], seeds: Seeds) -> set[int]:
+    """The kinks with only linear ops before and after them, as in a lasso's `sum(abs(x))`.
+
+    No other op can make such a one smooth, so its convention is all there is to it.
+    """
+    keys: Any
+    # The ids of the values that are not affine in the sources, or in which the result is not.
+    curved, bent = set[int](), {key.id for key, seed in seeds if seed._key is not None}
+    found = {first for first, point in points.items() if isinstance(point, Kink)}
+    edges = []
+    for entry in entries if found else ():
+        op, steps, keys = entry[:3]
+        ids, tracked = [keys[position].id for position, _ in steps], tracked_in(entry)
+        is_linear = not op.selects or isinstance(op, Linear)
+        is_linear = is_linear and all(has_fixed_slope(op, p, tracked) for p, _ in steps)
+        if not curved.isdisjoint(ids):
+            found.discard(first_id(entry))
+        if not (is_linear and curved.isdisjoint(ids)):
+            curved.update(output_ids(entry))
+        edges.append((ids, output_ids(entry), is_linear))
+    for ids, outputs, is_linear in reversed(edges):
+        if not (is_linear and bent.isdisjoint(outputs)):
+            bent.update(ids)
+    return found - bent
 
 
 def is_placed(entries: list[Entry]) -> bool:
