@@ -1,4 +1,4 @@
-"""Derives the table in tapelib/native/coefficients.py, by Remez's exchange. It needs mpmath.
+"""Derives the table in tapelib/native/math/coefficients.py, by Remez's exchange. It needs mpmath.
 
     python audits/fit_polynomials.py
 

@@ -14,8 +14,8 @@ from unittest import mock
 import mpmath
 import numpy as np
 
-from tapelib.native import machine
-from tapelib.native.value import F32, F64
+from tapelib.native.llvm import machine
+from tapelib.native.llvm.value import F32, F64
 from tests import native_elements as elements
 
 

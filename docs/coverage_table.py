@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tapelib.core.overrides import FUNCTIONS, OPS, UFUNCS
-from tapelib.numpy._declare import DERIVATIVE_FREE
+from tapelib.numpy._dispatch.declare import DERIVATIVE_FREE
 from tapelib.scipy import linalg, special, stats
 
 PAGE = Path(__file__).with_name("coverage.md")

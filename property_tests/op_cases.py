@@ -10,9 +10,9 @@ from hypothesis import settings
 import tapelib as tl
 from tapelib import nest
 from tapelib.core.overrides import FUNCTIONS
-from tapelib.ops.registry import REGISTRY
-from tapelib.ops.rules import General
-from tapelib.ops.table import TABLE, Draw
+from tapelib.ops.declaring.registry import REGISTRY
+from tapelib.ops.declaring.rules import General
+from tapelib.ops.declaring.table import TABLE, Draw
 from tapelib.scipy import linalg, special, stats  # noqa: F401
 
 IS_DEEP = settings().max_examples > 1000

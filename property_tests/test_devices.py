@@ -13,7 +13,7 @@ from property_tests.budget import share
 from property_tests.op_cases import IS_DEEP, some_cases
 from property_tests.test_tracing import assert_same, elsewhere, with_derivatives
 from tapelib import runtime
-from tapelib.ops.table import TABLE
+from tapelib.ops.declaring.table import TABLE
 from tapelib.testing import strategies as ts
 from tests.devices import Boxes, on_host
 

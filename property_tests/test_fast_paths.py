@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from tapelib.autodiff.accumulator import Accumulator
-from tapelib.autodiff.backward import backward
-from tapelib.autodiff.fast_paths import FastAccumulator, FastTape
+from tapelib.autodiff.reverse.backward import backward
+from tapelib.autodiff.reverse.fast_paths import FastAccumulator, FastTape
 from tapelib.autodiff.tape import Tape
 from tapelib.autodiff.walk import Walk
 from tapelib.core.operands import as_tensor

@@ -15,8 +15,8 @@ from property_tests.test_devices import as_tensor, derivatives
 from property_tests.test_tracing import assert_same, with_derivatives
 from tapelib import runtime
 from tapelib.core.overrides import OPS
-from tapelib.ops.registry import REGISTRY
-from tapelib.ops.table import TABLE
+from tapelib.ops.declaring.registry import REGISTRY
+from tapelib.ops.declaring.table import TABLE
 from tapelib.testing import strategies as ts
 from tests.devices import on_host
 from tests.gpus import cards, copies_to_host, on_gpu, staying_on_the_card  # noqa: F401

@@ -20,7 +20,7 @@ import pytest
 import tapelib as tl
 from tapelib import nest
 from tapelib.errors import InvalidValueError
-from tapelib.graph._calls import Hole, filled
+from tapelib.graph.composites.callbacks import Hole, filled
 from tests.graph_fixture import VERSION_1, put_together, taken_apart
 
 ODD = [None, True, -1, 0, 1, 2, 2**31, 2**63, -(10**30), 1.5, "", "os.getcwd", [], {}, [[]]]

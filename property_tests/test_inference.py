@@ -17,12 +17,12 @@ from tapelib.core.dispatch import dispatch
 from tapelib.core.op import Op
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.errors import NoRuleError
-from tapelib.ops.doubt import beyond_doubt
-from tapelib.ops.indexing import normalise_index
-from tapelib.ops.inference import ArrayType, DependsOnValues, infer
-from tapelib.ops.registry import REGISTRY, op_named
-from tapelib.ops.singularities import unknown_slope
-from tapelib.ops.table import TABLE
+from tapelib.ops.arrays.indexing import normalise_index
+from tapelib.ops.declaring.registry import REGISTRY, op_named
+from tapelib.ops.declaring.table import TABLE
+from tapelib.ops.elementwise.doubt import beyond_doubt
+from tapelib.ops.elementwise.singularities import unknown_slope
+from tapelib.ops.results.inference import ArrayType, DependsOnValues, infer
 from tapelib.testing.strategies import indices
 
 DTYPES = ["bool", "uint8", "int8", "int64", "float16", "float32", "float64", "complex64"]

@@ -10,7 +10,7 @@ from property_tests.op_cases import IS_DEEP, cases, is_inexact
 from tapelib import nest
 from tapelib.core.storage import layout_of, memory_order
 from tapelib.errors import ConversionError
-from tapelib.ops.table import TABLE
+from tapelib.ops.declaring.table import TABLE
 
 
 def orders(result):

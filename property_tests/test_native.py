@@ -14,9 +14,9 @@ from property_tests.op_cases import IS_DEEP, some_cases
 from property_tests.test_tracing import DEPENDS_ON_DATA, assert_same, elsewhere, with_derivatives
 from tapelib import nest
 from tapelib.errors import ConversionError
-from tapelib.native import fusion, nests
-from tapelib.ops.registry import REGISTRY
-from tapelib.ops.table import TABLE
+from tapelib.native.loop_ir import fusion, loop_order
+from tapelib.ops.declaring.registry import REGISTRY
+from tapelib.ops.declaring.table import TABLE
 from tapelib.testing import strategies as ts
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan]
@@ -89,8 +89,8 @@ def test_every_op_and_its_rules(name, dtype):
 def limits(request, monkeypatch):
     """With low limits, small arrays meet the threads and the cuts that are meant for large ones."""
     if request.param == "in small pieces":
-        monkeypatch.setattr(nests, "_LEAST_WORK_TO_SHARE", 16)
-        monkeypatch.setattr(nests, "_WORK_OF_A_CHUNK", 8)
+        monkeypatch.setattr(loop_order, "_LEAST_WORK_TO_SHARE", 16)
+        monkeypatch.setattr(loop_order, "_WORK_OF_A_CHUNK", 8)
         monkeypatch.setattr(fusion, "_MOST_COST", 12)
 
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import settings
 
 from property_tests.op_cases import IS_DEEP, cases, table
-from tapelib.ops.registry import REGISTRY
-from tapelib.ops.rules import General
-from tapelib.ops.table import Draw
+from tapelib.ops.declaring.registry import REGISTRY
+from tapelib.ops.declaring.rules import General
+from tapelib.ops.declaring.table import Draw
 from tapelib.testing import InconclusiveWarning, check_grads
 
 # The quick profile has time for the declared samples alone. The deep one draws new ones too.

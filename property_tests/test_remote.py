@@ -11,8 +11,8 @@ from property_tests.op_cases import IS_DEEP, some_cases
 from property_tests.test_devices import as_tensor, derivatives
 from property_tests.test_tracing import assert_same, with_derivatives
 from tapelib import runtime
-from tapelib.ops.registry import REGISTRY
-from tapelib.ops.table import TABLE
+from tapelib.ops.declaring.registry import REGISTRY
+from tapelib.ops.declaring.table import TABLE
 from tapelib.testing import strategies as ts
 from tests.cluster import local_cluster
 from tests.devices import on_host

@@ -3,18 +3,18 @@
 import typing as _typing
 
 from tapelib import errors as errors
-from tapelib import extras as _extras
 from tapelib import numpy as numpy  # Importing it is also what hooks NumPy up to tensors.
 from tapelib.autodiff import imaginary_parts as _imaginary_parts  # noqa: F401
-from tapelib.autodiff.custom_gradient import custom_gradient, record_operation, stop_gradient
-from tapelib.autodiff.forward_accumulator import ForwardAccumulator
-from tapelib.autodiff.gradient_tape import GradientTape
-from tapelib.autodiff.primitive import primitive
-from tapelib.autodiff.recompute import recompute_grad
+from tapelib.autodiff.custom.custom_gradient import custom_gradient, record_operation, stop_gradient
+from tapelib.autodiff.custom.primitive import primitive
+from tapelib.autodiff.custom.recompute import recompute_grad
+from tapelib.autodiff.forward.forward_accumulator import ForwardAccumulator
+from tapelib.autodiff.reverse.gradient_tape import GradientTape
 from tapelib.core.overrides import load as _load
 from tapelib.core.tensor import Tensor, constant, device
 from tapelib.core.variable import Variable
-from tapelib.forking import import_module as _import_module
+from tapelib.plumbing import extras as _extras
+from tapelib.plumbing.forking import import_module as _import_module
 from tapelib.transforms.forward import hvp, jvp
 from tapelib.transforms.jacobian import hessian, jacobian
 from tapelib.transforms.reverse import grad, value_and_grad, vjp
@@ -54,13 +54,13 @@ __all__ = [
 # These are slow to import or need an extra, and are loaded on first use.
 _LAZY_MODULES = ("debug", "graph", "runtime", "scipy", "testing")
 _LAZY_FUNCTIONS = {
-    "cond": ("tapelib.graph", "._control"),
-    "function": ("tapelib.graph", "._function"),
+    "cond": ("tapelib.graph", ".control.control_flow"),
+    "function": ("tapelib.graph", ".calling.function"),
     "implicit_root": ("tapelib.transforms.implicit", ".rules"),
-    "scan": ("tapelib.graph", "._control"),
+    "scan": ("tapelib.graph", ".control.control_flow"),
     "sparse_hessian": ("tapelib.transforms.sparse", ".derivatives"),
     "sparse_jacobian": ("tapelib.transforms.sparse", ".derivatives"),
-    "while_loop": ("tapelib.graph", "._control"),
+    "while_loop": ("tapelib.graph", ".control.control_flow"),
 }
 
 if _typing.TYPE_CHECKING:
@@ -69,8 +69,8 @@ if _typing.TYPE_CHECKING:
     from tapelib import runtime as runtime
     from tapelib import scipy as scipy
     from tapelib import testing as testing
-    from tapelib.graph._control import cond, scan, while_loop
-    from tapelib.graph._function import function
+    from tapelib.graph.calling.function import function
+    from tapelib.graph.control.control_flow import cond, scan, while_loop
     from tapelib.transforms.implicit.rules import implicit_root
     from tapelib.transforms.sparse.derivatives import sparse_hessian, sparse_jacobian
 else:

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, SupportsFloat
 
-from tapelib import forking
 from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.plumbing import forking
 
 Labels = tuple[str, ...]
 

@@ -14,7 +14,7 @@ CPU, GPU = (f"/job:localhost/replica:0/task:0/device:{kind}:0" for kind in ("CPU
 
 
 def _uses_cupy(name):
-    return name.startswith("tapelib.runtime._gpu.") or name in cupy_stand_in.MODULES
+    return name.startswith("tapelib.runtime.gpu.") or name in cupy_stand_in.MODULES
 
 
 @contextlib.contextmanager

@@ -4,10 +4,10 @@ import ctypes
 
 import numpy as np
 
-from tapelib.native import machine
-from tapelib.native.code import Code
-from tapelib.native.elements import ELEMENTS
-from tapelib.native.value import I64, POINTER
+from tapelib.native.llvm import machine
+from tapelib.native.llvm.code import Code
+from tapelib.native.llvm.value import I64, POINTER
+from tapelib.native.math.elements import ELEMENTS
 
 
 def processor_without(*prefixes):

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import tapelib as tl
 from tapelib.core.placement import RUNTIME
 from tapelib.errors import StateError
-from tapelib.graph._revolve import backward_states
+from tapelib.graph.control.revolve import backward_states
 
 
 def fewest_advances(steps, slots):

@@ -7,7 +7,7 @@ import pytest
 
 import tapelib as tl
 from tapelib.core.dispatch import apply
-from tapelib.ops.registry import op_named
+from tapelib.ops.declaring.registry import op_named
 from tests.like_numpy import assert_jacobian, assert_like_numpy
 from tests.numerical import assert_close
 

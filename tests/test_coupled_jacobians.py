@@ -5,7 +5,7 @@ import pytest
 
 import tapelib as tl
 from tapelib import runtime
-from tapelib.autodiff import jacobians
+from tapelib.autodiff.reverse import jacobians
 from tests.numerical import assert_close, directional_derivative
 
 ROWS = np.random.default_rng(0).uniform(0.5, 1.5, (4, 4))

@@ -12,9 +12,9 @@ from property_tests.op_cases import cases
 from tapelib import nest
 from tapelib.core.chain import EMPTY, current
 from tapelib.debug import check_numerics
-from tapelib.debug._calls import Call
+from tapelib.debug.calls import Call
 from tapelib.errors import ConversionError, TapelibError
-from tapelib.ops.table import TABLE
+from tapelib.ops.declaring.table import TABLE
 from tapelib.scipy import special, stats
 
 X = np.array([4.0, 0.0])
@@ -287,7 +287,7 @@ def test_lines_go_with_the_values(no_cycle_collector, monkeypatch):
             super().__init__(*args)
             alive.add(self)
 
-    monkeypatch.setattr("tapelib.debug._monitor.Call", Counted)
+    monkeypatch.setattr("tapelib.debug.monitor.Call", Counted)
     w = tl.Variable(np.ones(2000))
     with check_numerics(), tl.GradientTape():
         y = w + 1

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tapelib as tl
-from tapelib.numpy._einsum_plan import plan
-from tapelib.numpy._gufuncs import WITH_CORE_AXES
+from tapelib.numpy._linalg.einsum_plan import plan
+from tapelib.numpy._ufuncs.gufuncs import WITH_CORE_AXES
 from tests.numerical import assert_close, inner
 
 

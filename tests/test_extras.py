@@ -3,7 +3,7 @@
 import tomllib
 from pathlib import Path
 
-from tapelib import extras
+from tapelib.plumbing import extras
 from tests.scipy_checks import run_python
 
 PYPROJECT = Path(__file__).parent.parent / "pyproject.toml"

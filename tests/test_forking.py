@@ -129,7 +129,7 @@ def test_a_child_compiles_though_a_thread_was_importing_or_running_the_compiler(
             thread.join()
 
         def on_import(event, arguments):
-            if event == "import" and arguments[0] == "tapelib.native.pool":
+            if event == "import" and arguments[0] == "tapelib.native.llvm.pool":
                 linger()
 
         sys.addaudithook(on_import)
@@ -141,7 +141,7 @@ def test_a_child_compiles_though_a_thread_was_importing_or_running_the_compiler(
 
 def test_a_child_computes_a_cached_property_that_another_thread_was_computing():
     run("""
-        from tapelib.graph._graph import Graph
+        from tapelib.graph.calling.graph import Graph
 
         name, cached = next(
             pair for pair in vars(Graph).items() if type(pair[1]).__name__ == "cached_property"

@@ -184,7 +184,7 @@ def test_writes_reuse_one_buffer(f, copies):
 
 
 def test_a_long_body_runs_in_pieces(monkeypatch):
-    monkeypatch.setattr("tapelib.graph._numpy_backend._NODES_PER_PIECE", 3)
+    monkeypatch.setattr("tapelib.graph.backends.numpy_backend._NODES_PER_PIECE", 3)
 
     def f(x, unused):
         y = x.copy()

@@ -11,8 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tapelib as tl
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.graph import _file_limits, _file_names, import_graph, load
-from tapelib.ops.registry import REGISTRY
+from tapelib.graph import import_graph, load
+from tapelib.graph.files import limits, names
+from tapelib.ops.declaring.registry import REGISTRY
 from tests import graph_fixture
 from tests.graph_fixture import VERSION_1, Pair, Report, put_together, taken_apart
 
@@ -92,16 +93,16 @@ def test_the_names_in_files_do_not_change():
         getattr(tl.scipy, module)
     lines = [
         *(" ".join(["op", name, *op.infer.params]) for name, op in REGISTRY.items()),
-        *(f"op {name} ({op.param_count})" for name, op in _file_names.GRAPH_OPS.items()),
-        *(f"dtype {name}" for name in _file_names.DTYPES),
-        *(f"class {name}" for name in _file_names.CLASSES),
+        *(f"op {name} ({op.param_count})" for name, op in names.GRAPH_OPS.items()),
+        *(f"dtype {name}" for name in names.DTYPES),
+        *(f"class {name}" for name in names.CLASSES),
     ]
     assert sorted(lines) == VERSION_1.with_name("names.txt").read_text().splitlines()
 
 
 def test_no_function_that_takes_a_path_or_a_callable_can_be_named():
     suspicious = {"file", "fname", "fid", "func", "func1d", "function", "funclist", "formatter"}
-    for name, function in _file_names.pure_functions().items():
+    for name, function in names.pure_functions().items():
         code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
         taken = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
         assert suspicious.isdisjoint(taken), name
@@ -216,7 +217,7 @@ def test_a_refusal_leaves_the_file_alone(path, f, argument, message):
 @pytest.mark.parametrize("limit", ["FILE_BYTES", "DESCRIPTION_BYTES", "NODES", "DEPTH"])
 def test_the_writer_has_the_limits_of_the_reader(path, monkeypatch, limit):
     graph = load(VERSION_1)
-    monkeypatch.setattr(_file_limits, limit, 3)
+    monkeypatch.setattr(limits, limit, 3)
     for attempt in (lambda: graph.save(path), lambda: load(VERSION_1)):
         with pytest.raises(InvalidValueError, match="exceeds the limit of 3 "):
             attempt()

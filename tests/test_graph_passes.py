@@ -12,12 +12,12 @@ import tapelib as tl
 from tapelib.core.dispatch import apply
 from tapelib.core.op import Op
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.graph._optimizer import Flag, checked_flags, generation, optimise, register_pass
-from tapelib.graph._printing import as_dot, as_text
-from tapelib.graph._tracer import trace_body
-from tapelib.graph.ir import CONSTANT, PARAMETER, Body, Node, constant, new_value, type_of
-from tapelib.ops import shapes
-from tapelib.ops.zero_wins import over, times
+from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, constant, new_value, type_of
+from tapelib.graph.ir.printing import as_dot, as_text
+from tapelib.graph.passes.optimizer import Flag, checked_flags, generation, optimise, register_pass
+from tapelib.graph.tracing.tracer import trace_body
+from tapelib.ops.arrays import shapes
+from tapelib.ops.declaring.zero_wins import over, times
 
 X = np.array([[0.0, -0.0, 1.5], [np.inf, -np.inf, np.nan]])
 X32, Z = X.astype(np.float32), np.array([complex(np.inf, 0), complex(-0.0, -0.0)])

@@ -11,10 +11,10 @@ import scipy.special
 
 from tapelib.core.op import Op
 from tapelib.core.storage import Window
-from tapelib.graph._query import infer_shapes
-from tapelib.ops.inference import ArrayType, DependsOnValues, infer
-from tapelib.ops.registry import op_named, register
+from tapelib.graph.shape_queries import infer_shapes
+from tapelib.ops.declaring.registry import op_named, register
 from tapelib.ops.results.basic import same_type
+from tapelib.ops.results.inference import ArrayType, DependsOnValues, infer
 
 F8 = np.dtype(float)
 X = np.ones((2, 3, 3), "float32") + np.eye(3, dtype="float32")
@@ -168,7 +168,7 @@ def test_the_names_in_saved_graphs_stay_known_and_load_scipy_only_when_needed():
     code = """if True:
         import sys
         import tapelib.graph
-        from tapelib.ops.registry import op_named
+        from tapelib.ops.declaring.registry import op_named
         for name in sys.stdin.read().split():
             assert op_named(name).name == name
             assert ("scipy" in sys.modules) == name.startswith("scipy."), name

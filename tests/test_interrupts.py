@@ -9,7 +9,7 @@ import pytest
 
 import tapelib as tl
 from tapelib.core.chain import OPEN, RUNNING, TRACES, current
-from tapelib.ops.zero_wins import IN_HASTE
+from tapelib.ops.declaring.zero_wins import IN_HASTE
 from tests.numerical import assert_close
 
 X, LARGE = np.array([0.5, 1.0, 1.5]), np.ones((40, 40))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tapelib as tl
-from tapelib.autodiff import jacobians
+from tapelib.autodiff.reverse import jacobians
 from tapelib.transforms import columns
 from tests.numerical import assert_close
 

@@ -5,7 +5,7 @@ import pytest
 
 import tapelib as tl
 from tapelib.core.keys import LARGE
-from tapelib.ops.matmul import OUTERS_AT_ONCE
+from tapelib.ops.linalg.matmul import OUTERS_AT_ONCE
 from tests.numerical import assert_close
 
 random = np.random.default_rng(0)

@@ -10,11 +10,11 @@ import scipy.special
 
 import tapelib.scipy.special  # noqa: F401
 from tapelib.core.overrides import OPS
-from tapelib.native import machine
-from tapelib.native.code import Code
-from tapelib.native.elements import ELEMENTS, Element
-from tapelib.native.value import BOOL, F32, F64, I64
-from tapelib.ops.registry import op_named
+from tapelib.native.llvm import machine
+from tapelib.native.llvm.code import Code
+from tapelib.native.llvm.value import BOOL, F32, F64, I64
+from tapelib.native.math.elements import ELEMENTS, Element
+from tapelib.ops.declaring.registry import op_named
 from tests import native_elements as elements
 from tests.depth import DEEP
 

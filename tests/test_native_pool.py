@@ -13,10 +13,10 @@ import pytest
 
 pytest.importorskip("llvmlite")
 
-from tapelib.native import pool
-from tapelib.native.code import Code
-from tapelib.native.machine import MachineCode, new_module
-from tapelib.native.value import I64, POINTER
+from tapelib.native.llvm import pool
+from tapelib.native.llvm.code import Code
+from tapelib.native.llvm.machine import MachineCode, new_module
+from tapelib.native.llvm.value import I64, POINTER
 
 CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 

@@ -7,13 +7,13 @@ import pytest
 
 pytest.importorskip("llvmlite")
 
-from tapelib.native import decompositions, factorisations, fortran, products  # noqa: F401
-from tapelib.native.code import Code
-from tapelib.native.machine import MachineCode, new_module
-from tapelib.native.module import Module
-from tapelib.native.routine import ROUTINES, Layout
-from tapelib.native.value import I32, POINTER
-from tapelib.ops.inference import ArrayType
+from tapelib.native.linalg import decompositions, factorisations, fortran, products  # noqa: F401
+from tapelib.native.linalg.routine import ROUTINES, Layout
+from tapelib.native.llvm.code import Code
+from tapelib.native.llvm.machine import MachineCode, new_module
+from tapelib.native.llvm.module import Module
+from tapelib.native.llvm.value import I32, POINTER
+from tapelib.ops.results.inference import ArrayType
 from tests.depth import some_of
 
 GUARD, MARGIN = 0xFF, 256

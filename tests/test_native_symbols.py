@@ -11,7 +11,10 @@ from scipy.linalg import cython_lapack
 from scipy.special import cython_special
 
 import tapelib as tl
-from tapelib.native import fortran, machine, program, special
+from tapelib.native import program
+from tapelib.native.linalg import fortran
+from tapelib.native.llvm import machine
+from tapelib.native.math import special
 from tests.numerical import assert_close
 
 SYMMETRIC = np.array([[2.0, 1, 0], [1, 3, 1], [0, 1, 5]])

@@ -15,7 +15,7 @@ import tapelib as tl
 import tapelib.numpy
 from tapelib import nest
 from tapelib.core.overrides import FUNCTIONS
-from tapelib.numpy._declare import DERIVATIVE_FREE, qualified_name
+from tapelib.numpy._dispatch.declare import DERIVATIVE_FREE, qualified_name
 from tests.numerical import directional_derivative
 
 # These act on files or on NumPy's settings, or return uninitialised memory. `bmat` returns None

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import tapelib as tl
 from tapelib.errors import NoRuleError
-from tapelib.ops.table import TABLE, Draw
+from tapelib.ops.declaring.table import TABLE, Draw
 from tapelib.scipy import special
 from tests.numerical import assert_close, directional_derivative
 from tests.scipy_checks import assert_gradient, slopes

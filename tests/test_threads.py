@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tapelib.ops import threads
+from tapelib.ops.kernels import threads
 from tests.scipy_checks import run_python
 
 
@@ -43,7 +43,7 @@ def test_the_limit_that_dask_sets_for_its_workers_is_not_the_users(
         from distributed.nanny import _get_env_variables
         os.environ.update(_get_env_variables("distributed.nanny.pre-spawn-environ"))
         assert os.environ["OMP_NUM_THREADS"] == "1"
-        from tapelib.ops.threads import thread_count
+        from tapelib.ops.kernels.threads import thread_count
         assert thread_count() == {expected}
     """
     run_python(source, **at_start)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tapelib as tl
-from tapelib.graph._whole import Call
+from tapelib.graph.calling.graph_op import Call
 from tests.numerical import assert_close, numerical_gradient
 
 X, V = np.array([0.3, 0.7, 0.5]), np.array([1.0, -2.0, 0.5])

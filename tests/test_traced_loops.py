@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tapelib as tl
-from tapelib.graph import _lowering
+from tapelib.graph.calling import preparation
 from tests.numerical import assert_close, numerical_gradient
 
 X = np.array([0.3, 0.7, 0.5])
@@ -19,8 +19,8 @@ def loops(body):
 @pytest.fixture
 def lowered(monkeypatch):
     """The bodies that reach the back end."""
-    bodies, back_end = [], _lowering._BACK_ENDS["numpy"]
-    monkeypatch.setitem(_lowering._BACK_ENDS, "numpy", lambda b: bodies.append(b) or back_end(b))
+    bodies, back_end = [], preparation._BACK_ENDS["numpy"]
+    monkeypatch.setitem(preparation._BACK_ENDS, "numpy", lambda b: bodies.append(b) or back_end(b))
     return bodies
 
 

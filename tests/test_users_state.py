@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tapelib as tl
-from tapelib.autodiff import past, places, visits
+from tapelib.autodiff.user_state import past, places, visits
 
 
 def as_primitive(rule):

@@ -15,8 +15,8 @@ from tapelib.core.keys import Key, Keys
 from tapelib.core.op import Array, Op, Params, Saved, Values
 from tapelib.core.operands import is_inexact
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.ops import shapes
-from tapelib.ops.fitting import fitted
+from tapelib.ops.arrays import shapes
+from tapelib.ops.arrays.fitting import fitted
 
 IDLE, BUSY = "idle", "busy"
 

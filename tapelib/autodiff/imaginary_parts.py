@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 
 from tapelib.autodiff.accumulator import Accumulator
-from tapelib.autodiff.backward import backward
+from tapelib.autodiff.reverse.backward import backward
 from tapelib.autodiff.tape import Entry, Tape, output_ids
 from tapelib.core.chain import Chain, Recorder, current
-from tapelib.core.contexts import context_variable, run_with
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.opaque import contents
 from tapelib.core.overrides import OPERATIONS
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.ops import arithmetic, shapes
+from tapelib.ops.arrays import shapes
+from tapelib.ops.elementwise import arithmetic
+from tapelib.plumbing.contexts import context_variable, run_with
 
 Derivative = Callable[[Tensor], Tensor | None]
 

@@ -15,11 +15,11 @@ from tapelib.core.keys import BORROWED, Key, Keys, SiblingKey
 from tapelib.core.op import OUT, Array, Op, Saved
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.ops import shapes
-from tapelib.ops.fitting import fit_cotangent
-from tapelib.ops.indexing import Patch, add_patch
-from tapelib.ops.matmul import OUTERS_AT_ONCE, Outer, sum_of_outers
-from tapelib.ops.precision import LONGEST_SUM, is_long, widened
+from tapelib.ops.arrays import shapes
+from tapelib.ops.arrays.fitting import fit_cotangent
+from tapelib.ops.arrays.indexing import Patch, add_patch
+from tapelib.ops.arrays.precision import LONGEST_SUM, is_long, widened
+from tapelib.ops.linalg.matmul import OUTERS_AT_ONCE, Outer, sum_of_outers
 
 
 class Walk:

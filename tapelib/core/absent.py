@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from tapelib.core.chain import EMPTY, OPEN, RUNNING, Chain, Recorder, current
-from tapelib.core.contexts import run_with
 from tapelib.core.keys import Key, Keys, lineage
 from tapelib.core.op import Op, Params, Values
 from tapelib.errors import StateError
+from tapelib.plumbing.contexts import run_with
 
 Result = TypeVar("Result")
 

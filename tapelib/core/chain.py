@@ -21,14 +21,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from tapelib import forking
-from tapelib.core.contexts import context_variable
 from tapelib.core.keys import LARGE, Key, Keys, Shape, SiblingKey, Watchers, lineage, new_id
 from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import OPERATIONS
 from tapelib.core.placement import SCOPE
 from tapelib.errors import InvalidValueError, StateError
-from tapelib.weak import Emptier, remover
+from tapelib.plumbing import forking
+from tapelib.plumbing.contexts import context_variable
+from tapelib.plumbing.weak import Emptier, remover
 
 if TYPE_CHECKING:
     from tapelib.core.op import Op, Params, Values
@@ -97,7 +97,7 @@ class Monitor(Handler):
         raise NotImplementedError
 
     def backward(self, entries: Any, seeds: Any, sources: Any, default_zeros: bool) -> Any:
-        """Walk a tape's entries, as `tapelib.autodiff.backward` would."""
+        """Walk a tape's entries, as `tapelib.autodiff.reverse.backward` would."""
         raise NotImplementedError
 
 

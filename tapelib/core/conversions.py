@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 
 from tapelib.core.chain import Recorder, check_confinement, current
-from tapelib.core.contexts import context_variable
 from tapelib.core.keys import Key, lineage
 from tapelib.errors import ConversionError, TapelibError
+from tapelib.plumbing.contexts import context_variable
 
 _WRITABLE = (
     "To write tensors into an array, create it with np.zeros(shape, like=t) or np.zeros_like(t), "

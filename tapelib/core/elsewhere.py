@@ -6,11 +6,11 @@ import numpy as np
 
 from tapelib import nest
 from tapelib.core.chain import Interceptor, current
-from tapelib.core.frames import user_line
 from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import FUNCTIONS, OPERATIONS
 from tapelib.core.placement import RUNTIME
 from tapelib.errors import ConversionError
+from tapelib.plumbing.frames import user_line
 
 _WRITE_TO_FIRST = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
 

@@ -2,7 +2,7 @@
 
 They are known by their protocols, since tapelib imports none of those libraries. A type with NumPy
 hooks of its own decides what a call means (NEP 13 and NEP 18). xarray and pint then keep the Tensor
-inside their object. pandas cannot, so `tapelib.numpy._labelled` stands in for it.
+inside their object. pandas cannot, so `tapelib.numpy._labelled.labelled` stands in for it.
 """
 
 import functools
@@ -13,7 +13,7 @@ import numpy as np
 
 from tapelib.core.overrides import OPERATIONS, NotAnOperand
 
-_OURS = ("tapelib.core.tensor", "tapelib.numpy._tracked_numbers")
+_OURS = ("tapelib.core.tensor", "tapelib.numpy._dispatch.tracked_numbers")
 
 
 class ForeignOperand(NotAnOperand):

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from tapelib.core.chain import Recorder, current
 from tapelib.core.conversions import refuse_inside_rule
-from tapelib.core.frames import Line, user_line
 from tapelib.core.keys import Key, lineage, new_id
 from tapelib.core.tensor import Tensor
 from tapelib.errors import ConversionError
+from tapelib.plumbing.frames import Line, user_line
 
 
 @dataclass

@@ -6,7 +6,7 @@ An op is called with its *operands*, the arrays that it may be differentiated by
     saved = (out, *params, *operands)
 
 in which the tape has put None for every array that the rules it needs do not read.
-`tapelib.ops.declare` builds ops from plain formulas.
+`tapelib.ops.declaring.declare` builds ops from plain formulas.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -31,7 +31,7 @@ Pull = Callable[[Any, Saved, Key], Any]
 # - "gather": each output element is a copy of an element of the one operand;
 # - "scatter": each operand element goes into one output element, so the transposes gather;
 # - "scan": each output element reads those up to its own place, along the batching rule's axis;
-# - the others are the ops of those names, and the three of `tapelib.ops.indexing`.
+# - the others are the ops of those names, and the three of `tapelib.ops.arrays.indexing`.
 Reach = Literal["gather", "scatter", "scan", "matmul", "convolution", "read", "write", "add"]
 
 
@@ -71,13 +71,13 @@ class Op:
     selective = False
     # The operand whose pull returns the cotangent's own buffer, possibly after writing to it.
     hands_down: int | None = None
-    # How to run it on many examples at once; see `tapelib.ops.batching`. None means in a loop.
+    # How to run it on many examples at once, or None for a loop; see `ops.declaring.batching`.
     batch: Callable[[Any], Any] | None = None
     reach: Reach | None = None
-    # infer(operands, params) gives the types of its results; see `tapelib.ops.inference`.
+    # infer(operands, params) gives the types of its results; see `tapelib.ops.results.inference`.
     infer: Callable[[Sequence[Any], Params], tuple[Any, ...]] | None = None
     # singularity(*saved) gives the entries at which it has no derivative, or None; see
-    # `tapelib.ops.singularities`. Unless it `is_steep` there, first derivatives are safe.
+    # `ops.elementwise.singularities`. Unless it `is_steep` there, first derivatives are safe.
     singularity: Callable[..., Any] | None = None
     is_steep = False
     # For an op that stands for a function: unfold(recorder, operands) runs that op by op.

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from tapelib import forking
 from tapelib.errors import InvalidTypeError
+from tapelib.plumbing import forking
 
 # By ufunc: what to call for `ufunc(*inputs)`, without keywords.
 UFUNCS: dict[Any, Callable[..., Any]] = {}
@@ -37,7 +37,7 @@ LAZY = {
     "debug": "tapelib.debug",
     "graph": "tapelib.graph",
     "runtime": "tapelib.runtime",
-    "runtime hooks": "tapelib.runtime._hooks",
+    "runtime hooks": "tapelib.runtime.hooks",
     "scipy": "tapelib.scipy",
     "scipy.special": "tapelib.scipy.special",
     "testing": "tapelib.testing",

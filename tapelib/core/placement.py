@@ -4,14 +4,14 @@ import threading
 from contextvars import ContextVar
 from typing import Any
 
-from tapelib.core.contexts import context_variable
 from tapelib.core.keys import Key
 from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import load
+from tapelib.plumbing.contexts import context_variable
 
 CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 
-# Holds the module `tapelib.runtime._hooks` once a device, a context or an executor has been used.
+# Holds the module `tapelib.runtime.hooks` once a device, a context or an executor has been used.
 # Until then, each place that would call it pays for one look at an empty list.
 RUNTIME: list[Any] = []
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib.weak import WeakValues
+from tapelib.plumbing.weak import WeakValues
 
 # Up to this size a new copy is quicker than a comparison, and costs little memory.
 _SMALL_BYTES = 8192

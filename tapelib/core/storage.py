@@ -2,7 +2,7 @@
 
 A tensor's value is never written to, so aliasing is kept beside it. Each alias has a `View` of
 one `Storage`. A write changes the storage and raises its version, and an alias that finds itself
-behind reads its part again. `tapelib.ops.views` does the reading and writing, with ordinary ops.
+behind reads its part again. `tapelib.ops.aliasing` reads and writes, with ordinary ops.
 """
 
 from __future__ import annotations
@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib import forking
 from tapelib.core.keys import Key, Shape
 from tapelib.core.opaque import Opaque, is_array
 from tapelib.core.placement import key_for
 from tapelib.core.snapshots import compact_copy
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.weak import WeakKeys
+from tapelib.plumbing import forking
+from tapelib.plumbing.weak import WeakKeys
 
 # Two threads that start to watch one tensor together must not each give it a key, or a storage.
 _keying = forking.new_lock()
@@ -83,12 +83,12 @@ class Storage:
         self.version = self.writes = 0
         self.in_memory_order = self.origin.flags.c_contiguous
         # The watches since the latest write, and the version up to which the buffer has them.
-        # See `tapelib.ops.watching`.
+        # See `tapelib.ops.aliasing.watching`.
         self.watches: Sequence[Any] = ()
         self.settled = 0
         # The latest run of versions that watches alone have raised.
         self.unwritten = _NO_VERSIONS
-        # See `tapelib.ops.open_indices.follow`: what this is a part of, and the parts of this.
+        # See `tapelib.ops.aliasing.views.follow`: what this is a part of, and the parts of this.
         self.source: tuple[Tensor, Any] | None = None
         self.followers: WeakKeys[Storage, None] | None = None
 

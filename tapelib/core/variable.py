@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from tapelib import forking
 from tapelib.core import conversions
 from tapelib.core.absent import guests_for
 from tapelib.core.chain import OPEN, current, hushed, notice
@@ -16,6 +15,7 @@ from tapelib.core.operands import as_operand, describe
 from tapelib.core.placement import RUNTIME, Placed, key_for
 from tapelib.core.tensor import Tensor, shown, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.plumbing import forking
 
 
 class Variable(Tensor):

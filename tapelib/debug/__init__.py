@@ -1,7 +1,7 @@
 """Tools that explain a bad derivative. They cost nothing while they are not in use."""
 
-from tapelib.debug._explain import explain
-from tapelib.debug._inspection import summary, to_dot
-from tapelib.debug._monitor import check_numerics
+from tapelib.debug.explanation import explain
+from tapelib.debug.inspection import summary, to_dot
+from tapelib.debug.monitor import check_numerics
 
 __all__ = ["check_numerics", "explain", "summary", "to_dot"]

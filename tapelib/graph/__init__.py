@@ -1,13 +1,13 @@
 """Traced graphs: their passes, back ends and files."""
 
-from tapelib.graph import _control  # noqa: F401
-from tapelib.graph._files import load
-from tapelib.graph._flags import Flag
-from tapelib.graph._function import RetracingWarning
-from tapelib.graph._graph import Graph, import_graph
-from tapelib.graph._optimizer import register_pass
-from tapelib.graph._query import infer_shapes
-from tapelib.ops.inference import ArrayType
+from tapelib.graph.calling.function import RetracingWarning
+from tapelib.graph.calling.graph import Graph, import_graph
+from tapelib.graph.control import control_flow  # noqa: F401
+from tapelib.graph.files.container import load
+from tapelib.graph.passes.flags import Flag
+from tapelib.graph.passes.optimizer import register_pass
+from tapelib.graph.shape_queries import infer_shapes
+from tapelib.ops.results.inference import ArrayType
 
 __all__ = [
     "ArrayType",

@@ -1,6 +1,6 @@
 """The native back end: graphs as loops, and loops as machine code for this CPU. It is internal."""
 
-from tapelib import extras
+from tapelib.plumbing import extras
 
 with extras.needed("jit", by="jit_compile=True"):
     import llvmlite.binding  # noqa: F401

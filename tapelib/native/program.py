@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapelib.core.op import Array
-from tapelib.graph._numpy_backend import Program
-from tapelib.graph.ir import Body
-from tapelib.native import control, indexing, reductions  # noqa: F401 (they enter their rules)
-from tapelib.native.driver import ENTRY, write_driver
-from tapelib.native.lowering import lower_program
-from tapelib.native.machine import MachineCode, new_module
-from tapelib.native.memory import CACHE_LINE
+from tapelib.graph.backends.numpy_backend import Program
+from tapelib.graph.ir.body import Body
+from tapelib.native.codegen.driver import ENTRY, write_driver
+from tapelib.native.codegen.workspace import CACHE_LINE
+from tapelib.native.llvm.machine import MachineCode, new_module
+from tapelib.native.llvm.symbols import MissingFunction
+from tapelib.native.lowering import control, indexing, reductions  # noqa: F401
+from tapelib.native.lowering.body import lower_program
 from tapelib.native.report import report_on
-from tapelib.native.symbols import MissingFunction
 
 # A workspace is kept for the next call, which then meets no page faults, unless it is huge.
 _MOST_BYTES_KEPT = 1 << 28

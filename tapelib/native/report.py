@@ -3,8 +3,17 @@
 import collections
 from collections.abc import Iterable, Iterator, Sequence
 
-from tapelib.native.nests import Kernel
-from tapelib.native.steps import Branch, Call, InPython, Loop, Repeat, Step, While, all_steps
+from tapelib.native.loop_ir.loop_order import Kernel
+from tapelib.native.loop_ir.steps import (
+    Branch,
+    Call,
+    InPython,
+    Loop,
+    Repeat,
+    Step,
+    While,
+    all_steps,
+)
 
 
 def report_on(steps: Sequence[Step]) -> str:

@@ -11,44 +11,45 @@ import typing as _typing
 
 import numpy as _numpy
 
-from tapelib.numpy import (  # noqa: F401
-    _applying,
-    _attributes,
-    _calculus,
-    _creation,
-    _decompositions,
-    _diagonals,
-    _einsum,
-    _elementary,
-    _fft,
-    _gufuncs,
-    _histograms,
-    _inspection,
-    _joining,
-    _labelled,
-    _linalg,
-    _namespace,
-    _nan_functions,
-    _norms,
-    _padding,
-    _polynomials,
-    _products,
-    _quantiles,
-    _queries,
-    _ranges,
-    _reductions,
-    _selection,
-    _sets,
-    _shapes,
-    _sorting,
-    _stand_ins,
-    _statistics,
-    _taking,
-    _tiling,
-    _tracked_numbers,
-    _ufuncs,
-    _writing,
-)
+import tapelib.numpy._arrays.applying
+import tapelib.numpy._arrays.attributes
+import tapelib.numpy._arrays.creation
+import tapelib.numpy._arrays.inspection
+import tapelib.numpy._arrays.joining
+import tapelib.numpy._arrays.padding
+import tapelib.numpy._arrays.queries
+import tapelib.numpy._arrays.ranges
+import tapelib.numpy._arrays.selection
+import tapelib.numpy._arrays.shapes
+import tapelib.numpy._arrays.stand_ins
+import tapelib.numpy._arrays.taking
+import tapelib.numpy._arrays.tiling
+import tapelib.numpy._arrays.writing
+import tapelib.numpy._dispatch.tracked_numbers
+import tapelib.numpy._labelled.labelled
+import tapelib.numpy._linalg.decompositions
+import tapelib.numpy._linalg.diagonals
+import tapelib.numpy._linalg.einsum
+import tapelib.numpy._linalg.norms
+import tapelib.numpy._linalg.products
+import tapelib.numpy._linalg.systems
+import tapelib.numpy._math.calculus
+import tapelib.numpy._math.elementary
+import tapelib.numpy._math.fourier
+import tapelib.numpy._math.polynomials
+import tapelib.numpy._statistics.averages
+import tapelib.numpy._statistics.histograms
+import tapelib.numpy._statistics.nan_functions
+import tapelib.numpy._statistics.quantiles
+import tapelib.numpy._statistics.reductions
+import tapelib.numpy._statistics.sets
+import tapelib.numpy._statistics.sorting
+import tapelib.numpy._ufuncs.calls
+import tapelib.numpy._ufuncs.gufuncs
+from tapelib.numpy._dispatch import namespace as _namespace
+
+# Those modules were imported for what they declare. Every public name here is NumPy's.
+del tapelib
 
 if _typing.TYPE_CHECKING:
     # A script keeps its types when only its import changes.

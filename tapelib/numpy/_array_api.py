@@ -23,8 +23,8 @@ from tapelib.core.overrides import load
 from tapelib.core.placement import CPU, RUNTIME, runtime
 from tapelib.core.tensor import Tensor, is_default_device, new_tensor
 from tapelib.errors import InvalidValueError
-from tapelib.numpy._arguments import copy_mode
-from tapelib.ops import shapes
+from tapelib.numpy._dispatch.arguments import copy_mode
+from tapelib.ops.arrays import shapes
 
 __array_api_version__ = np.__array_api_version__
 

@@ -4,7 +4,7 @@ import typing as _typing
 
 import numpy.fft as _original
 
-from tapelib.numpy import _namespace
+from tapelib.numpy._dispatch import namespace as _namespace
 
 if _typing.TYPE_CHECKING:
     from numpy.fft import *  # noqa: F403

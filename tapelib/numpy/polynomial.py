@@ -5,7 +5,8 @@ from types import ModuleType as _ModuleType
 
 import numpy.polynomial as _original
 
-from tapelib.numpy import _namespace, _polynomial_series
+from tapelib.numpy._dispatch import namespace as _namespace
+from tapelib.numpy._math import polynomial_series as _polynomial_series
 
 __all__ = list(_original.__all__)
 __getattr__ = _namespace.lookup(_original, globals())

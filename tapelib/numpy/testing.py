@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy.testing as _original
 
-from tapelib.numpy._declare import on_values as _on_values
+from tapelib.numpy._dispatch.declare import on_values as _on_values
 
 __all__ = list(_original.__all__)
 

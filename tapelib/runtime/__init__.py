@@ -3,16 +3,16 @@
 # The package before any module of it, or a thread that imports it meanwhile could find half of one.
 from tapelib import graph as _graph  # noqa: F401
 from tapelib.monitoring import Counter, Gauge, Reader, Sampler
-from tapelib.runtime._cancellation import CancellationManager
-from tapelib.runtime._collectives import all_gather, all_reduce
-from tapelib.runtime._connect import connect
-from tapelib.runtime._context import Context, placement_policy, register_device
-from tapelib.runtime._data_parallel import data_parallel
-from tapelib.runtime._devices import CustomDevice, Operation
-from tapelib.runtime._executor import Executor
-from tapelib.runtime._packing import pack, unpack
-from tapelib.runtime._parallel import ParallelDevice
-from tapelib.runtime._placement import PlacementWarning
+from tapelib.runtime.cluster.connect import connect
+from tapelib.runtime.context import Context, placement_policy, register_device
+from tapelib.runtime.devices.device import CustomDevice, Operation
+from tapelib.runtime.devices.placement import PlacementWarning
+from tapelib.runtime.execution.cancellation import CancellationManager
+from tapelib.runtime.execution.executor import Executor
+from tapelib.runtime.parallel.collectives import all_gather, all_reduce
+from tapelib.runtime.parallel.data_parallel import data_parallel
+from tapelib.runtime.parallel.device import ParallelDevice
+from tapelib.runtime.parallel.packing import pack, unpack
 
 __all__ = [
     "CancellationManager",

@@ -6,8 +6,8 @@ tracked tensor then raises.
 
 import typing as _typing
 
-from tapelib import extras as _extras
-from tapelib import forking as _forking
+from tapelib.plumbing import extras as _extras
+from tapelib.plumbing import forking as _forking
 
 with _extras.needed("scipy", by="tapelib.scipy"):
     import scipy as _scipy

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tapelib import forking
+from tapelib.plumbing import forking
 
 _OWN = {module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])}
 

@@ -15,10 +15,10 @@ from tapelib.core.opaque import HiddenValueError
 from tapelib.core.operands import holds_tensor
 from tapelib.core.overrides import UnsupportedOption, load
 from tapelib.core.tensor import Tensor
-from tapelib.core.wrappers import wraps
 from tapelib.errors import NoRuleError
-from tapelib.numpy._declare import without_rule
-from tapelib.ops.table import Samples, enter
+from tapelib.numpy._dispatch.declare import without_rule
+from tapelib.ops.declaring.table import Samples, enter
+from tapelib.plumbing.wrappers import wraps
 
 Function = Callable[..., Any]
 

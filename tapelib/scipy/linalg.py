@@ -3,7 +3,7 @@
 import scipy.linalg as _original
 
 from tapelib.scipy import _declare
-from tapelib.scipy._matrices import (
+from tapelib.scipy._linalg.matrices import (
     block_diag,
     circulant,
     det,
@@ -16,7 +16,7 @@ from tapelib.scipy._matrices import (
     svdvals,
     toeplitz,
 )
-from tapelib.scipy._solvers import (
+from tapelib.scipy._linalg.solvers import (
     cho_factor,
     cho_solve,
     cholesky,

@@ -7,10 +7,14 @@ import scipy.special as _original
 
 from tapelib.core.foreign import handing_over as _handing_over
 from tapelib.core.overrides import UFUNCS as _UFUNCS
-from tapelib.scipy import _declare, _error_functions, _incomplete, _integrals, _ufuncs  # noqa: F401
-from tapelib.scipy._bessel import spherical_in, spherical_jn, spherical_kn, spherical_yn
-from tapelib.scipy._exponential import log_softmax, logsumexp, softmax, softplus
-from tapelib.scipy._gamma import comb, factorial, multigammaln, polygamma, zeta
+from tapelib.scipy import _declare
+from tapelib.scipy._special import error_functions as _error_functions  # noqa: F401
+from tapelib.scipy._special import incomplete as _incomplete  # noqa: F401
+from tapelib.scipy._special import integrals as _integrals  # noqa: F401
+from tapelib.scipy._special import ufuncs as _ufuncs
+from tapelib.scipy._special.bessel import spherical_in, spherical_jn, spherical_kn, spherical_yn
+from tapelib.scipy._special.exponential import log_softmax, logsumexp, softmax, softplus
+from tapelib.scipy._special.gamma import comb, factorial, multigammaln, polygamma, zeta
 
 _UFUNCS.update({f: _handing_over(op) if f.nin > 1 else op for f, op in _ufuncs.DECLARED.items()})
 

@@ -3,7 +3,7 @@
 import scipy.stats as _original
 
 from tapelib.scipy import _declare
-from tapelib.scipy._families import (
+from tapelib.scipy._stats.families import (
     beta,
     binom,
     cauchy,

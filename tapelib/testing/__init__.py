@@ -6,10 +6,10 @@ extra `testing`.
 
 import typing as _typing
 
-from tapelib import extras as _extras
-from tapelib import forking as _forking
-from tapelib.testing._check import InconclusiveWarning, check_grads
-from tapelib.testing._property import check_function
+from tapelib.plumbing import extras as _extras
+from tapelib.plumbing import forking as _forking
+from tapelib.testing.check import InconclusiveWarning, check_grads
+from tapelib.testing.generated_points import check_function
 
 __all__ = ["InconclusiveWarning", "check_function", "check_grads"]
 

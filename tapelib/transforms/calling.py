@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.autodiff.body_scope import refuse_captured
+from tapelib.autodiff.user_state.body_scope import refuse_captured
 from tapelib.core.chain import Recorder, check_confinement, current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.keys import Key
@@ -26,8 +26,8 @@ from tapelib.core.snapshots import compact_copy
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.nest import Nest
-from tapelib.numpy._relabelling import rebuilt
-from tapelib.ops import shapes
+from tapelib.numpy._labelled.relabelling import rebuilt
+from tapelib.ops.arrays import shapes
 
 ArgNums = int | Sequence[int]
 

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from typing import Any
 from weakref import ref
 
-from tapelib.autodiff.batched_accumulator import BatchedAccumulator
-from tapelib.autodiff.batcher import Batcher
-from tapelib.autodiff.fingerprints import Fingerprinting
-from tapelib.autodiff.jacobians import CHUNK_ELEMENTS, joined_chunks
+from tapelib.autodiff.batching.batcher import Batcher
+from tapelib.autodiff.custom.fingerprints import Fingerprinting
+from tapelib.autodiff.forward.batched_accumulator import BatchedAccumulator
+from tapelib.autodiff.reverse.jacobians import CHUNK_ELEMENTS, joined_chunks
 from tapelib.core.chain import Chain
 from tapelib.core.keys import Key, Keys
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.ops.indexing import read_part
+from tapelib.ops.arrays.indexing import read_part
 from tapelib.transforms.repeating import Calls
 
 # directions(start, stop) gives those tangents, stacked, for each input that has any.

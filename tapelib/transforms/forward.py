@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, Concatenate
 
 from tapelib import nest
-from tapelib.autodiff.arguments import tangents_for
-from tapelib.autodiff.fast_paths import FastAccumulator
-from tapelib.autodiff.jacobians import zeros_like
+from tapelib.autodiff.reverse.arguments import tangents_for
+from tapelib.autodiff.reverse.fast_paths import FastAccumulator
+from tapelib.autodiff.reverse.jacobians import zeros_like
 from tapelib.core.operands import describe
-from tapelib.core.signatures import Arguments, ByFirst
 from tapelib.core.tensor import Tensor
-from tapelib.core.wrappers import wraps
 from tapelib.errors import InvalidTypeError
 from tapelib.nest import Nest
+from tapelib.plumbing.signatures import Arguments, ByFirst
+from tapelib.plumbing.wrappers import wraps
 from tapelib.transforms.calling import Inputs, export, holds_no_tensor, like, outputs_from
 from tapelib.transforms.reverse import grad
 

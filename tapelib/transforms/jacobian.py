@@ -9,9 +9,9 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from tapelib.autodiff.fast_paths import FastTape
-from tapelib.autodiff.fingerprints import FingerprintingTape
-from tapelib.autodiff.jacobians import (
+from tapelib.autodiff.custom.fingerprints import FingerprintingTape
+from tapelib.autodiff.reverse.fast_paths import FastTape
+from tapelib.autodiff.reverse.jacobians import (
     jacobians,
     refuse_to_mix_components,
     rows_of,
@@ -23,14 +23,14 @@ from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.operands import is_inexact
 from tapelib.core.placement import RUNTIME
-from tapelib.core.signatures import Arguments, ByFirst
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.core.wrappers import wraps
 from tapelib.errors import InvalidValueError, NoRuleError, StateError
 from tapelib.nest import Nest
-from tapelib.ops import shapes
-from tapelib.ops.fitting import fit_dtype
+from tapelib.ops.arrays import shapes
+from tapelib.ops.arrays.fitting import fit_dtype
+from tapelib.plumbing.signatures import Arguments, ByFirst
+from tapelib.plumbing.wrappers import wraps
 from tapelib.transforms.calling import (
     ArgNums,
     Inputs,

@@ -3,10 +3,15 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tapelib.autodiff.fingerprints import Fingerprinting, FingerprintingTape, large_ones, numbered
-from tapelib.autodiff.past import Past, Unrepeated
-from tapelib.autodiff.repeatability import same_results
+from tapelib.autodiff.custom.fingerprints import (
+    Fingerprinting,
+    FingerprintingTape,
+    large_ones,
+    numbered,
+)
 from tapelib.autodiff.tape import Tape
+from tapelib.autodiff.user_state.past import Past, Unrepeated
+from tapelib.autodiff.user_state.repeatability import same_results
 from tapelib.core.tensor import Tensor
 from tapelib.nest import Nest
 from tapelib.transforms.calling import Inputs, Selection, like, outputs_from

@@ -6,21 +6,21 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from tapelib import nest
-from tapelib.autodiff.arguments import seeds_for
-from tapelib.autodiff.backward import backward
-from tapelib.autodiff.fast_paths import FastTape
-from tapelib.autodiff.jacobians import zeros_like
-from tapelib.autodiff.latecomers import Backdrop, copy_entry
+from tapelib.autodiff.reverse.arguments import seeds_for
+from tapelib.autodiff.reverse.backward import backward
+from tapelib.autodiff.reverse.fast_paths import FastTape
+from tapelib.autodiff.reverse.jacobians import zeros_like
+from tapelib.autodiff.reverse.latecomers import Backdrop, copy_entry
 from tapelib.autodiff.tape import Entry, leading_from
 from tapelib.core.chain import current
 from tapelib.core.keys import Key
 from tapelib.core.operands import describe, is_inexact
-from tapelib.core.signatures import Arguments, ByFirst
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.core.wrappers import wraps
 from tapelib.errors import InvalidTypeError
 from tapelib.nest import Nest
+from tapelib.plumbing.signatures import Arguments, ByFirst
+from tapelib.plumbing.wrappers import wraps
 from tapelib.transforms.calling import (
     ArgNums,
     Inputs,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.autodiff.batcher import Batcher
+from tapelib.autodiff.batching.batcher import Batcher
 from tapelib.core.absent import with_guests
 from tapelib.core.chain import OPEN, current
 from tapelib.core.conversions import surface_refusal
@@ -15,11 +15,11 @@ from tapelib.core.opaque import Opaque
 from tapelib.core.operands import SCALARS, as_array, as_tensor, describe, is_numeric
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
-from tapelib.core.wrappers import wraps
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.nest import Nest
-from tapelib.numpy._labelled import dressed
-from tapelib.ops import shapes
+from tapelib.numpy._labelled.labelled import dressed
+from tapelib.ops.arrays import shapes
+from tapelib.plumbing.wrappers import wraps
 from tapelib.transforms.calling import export, holds_no_tensor, like, outputs_from
 
 

@@ -30,11 +30,11 @@ from tapelib.core.op import OUT, Array, Pull, Saved
 from tapelib.core.opaque import contents
 from tapelib.core.placement import RUNTIME, placed_in
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.ops import shapes
-from tapelib.ops.doubt import is_in_doubt
-from tapelib.ops.logic import where
-from tapelib.ops.singularities import Arrays, Pole, Removable, both, is_traced, may_hold
-from tapelib.ops.zero_wins import has_nan
+from tapelib.ops.arrays import shapes
+from tapelib.ops.declaring.zero_wins import has_nan
+from tapelib.ops.elementwise.doubt import is_in_doubt
+from tapelib.ops.elementwise.logic import where
+from tapelib.ops.elementwise.singularities import Arrays, Pole, Removable, both, is_traced, may_hold
 
 # By the id of an entry's first output.
 Points = dict[int, Pole]

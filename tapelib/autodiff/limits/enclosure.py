@@ -8,8 +8,8 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 from tapelib.core.chain import current
-from tapelib.core.contexts import context_variable, run_with
-from tapelib.ops.singularities import Pole
+from tapelib.ops.elementwise.singularities import Pole
+from tapelib.plumbing.contexts import context_variable, run_with
 
 Result = TypeVar("Result")
 

@@ -15,9 +15,9 @@ from tapelib.core.overrides import OPS
 from tapelib.core.placement import RUNTIME, key_for
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.ops.fitting import fit_tangent, fitted
-from tapelib.ops.rules import Elementwise, Linear
-from tapelib.ops.singularities import Arrays, may_hold, unknown_slope
+from tapelib.ops.arrays.fitting import fit_tangent, fitted
+from tapelib.ops.declaring.rules import Elementwise, Linear
+from tapelib.ops.elementwise.singularities import Arrays, may_hold, unknown_slope
 
 Seeds = Sequence[tuple[Key, Tensor]]
 

@@ -28,10 +28,11 @@ from tapelib.core.opaque import contents
 from tapelib.core.operands import as_tensor
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.ops import shapes
-from tapelib.ops.doubt import beyond_doubt, doubt
-from tapelib.ops.logic import where
-from tapelib.ops.singularities import (
+from tapelib.ops.arrays import shapes
+from tapelib.ops.declaring.zero_wins import over
+from tapelib.ops.elementwise.doubt import beyond_doubt, doubt
+from tapelib.ops.elementwise.logic import where
+from tapelib.ops.elementwise.singularities import (
     Arrays,
     Pole,
     Removable,
@@ -42,9 +43,8 @@ from tapelib.ops.singularities import (
     tolerance,
     unknown_slope,
 )
-from tapelib.ops.spectra import rounding
-from tapelib.ops.zero_wins import over
-from tapelib.weak import WeakKeys
+from tapelib.ops.linalg.spectra import rounding
+from tapelib.plumbing.weak import WeakKeys
 
 Push = Callable[..., Arrays]
 _TINY = sys.float_info.min

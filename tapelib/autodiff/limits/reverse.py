@@ -36,7 +36,6 @@ from tapelib.autodiff.limits.entries import (
 from tapelib.autodiff.limits.structure import additive_kinks, are_guarded
 from tapelib.autodiff.tape import Entry
 from tapelib.core.chain import Chain, Recorder, current
-from tapelib.core.contexts import run_with
 from tapelib.core.keys import Key, Keys
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.operands import as_tensor
@@ -44,14 +43,23 @@ from tapelib.core.placement import RUNTIME
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import ConversionError, NoRuleError
-from tapelib.ops import shapes
-from tapelib.ops.doubt import beyond_doubt, doubt
-from tapelib.ops.fitting import fitted
-from tapelib.ops.logic import where
-from tapelib.ops.rules import conjugate
-from tapelib.ops.singularities import Arrays, Pole, Removable, both, detached, is_traced, may_hold
-from tapelib.ops.ties import Ties
-from tapelib.ops.zero_wins import over
+from tapelib.ops.arrays import shapes
+from tapelib.ops.arrays.fitting import fitted
+from tapelib.ops.declaring.rules import conjugate
+from tapelib.ops.declaring.zero_wins import over
+from tapelib.ops.elementwise.doubt import beyond_doubt, doubt
+from tapelib.ops.elementwise.logic import where
+from tapelib.ops.elementwise.singularities import (
+    Arrays,
+    Pole,
+    Removable,
+    both,
+    detached,
+    is_traced,
+    may_hold,
+)
+from tapelib.ops.linalg.ties import Ties
+from tapelib.plumbing.contexts import run_with
 
 Gradients = list[Tensor | None]
 Walker = Callable[[list[Entry], Seeds], Gradients]

@@ -21,9 +21,9 @@ from tapelib.core.keys import Key
 from tapelib.core.op import OUT, Array, Op, Saved
 from tapelib.core.operands import is_inexact
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.ops.logic import where
-from tapelib.ops.rules import Elementwise, General, Linear
-from tapelib.ops.singularities import Arrays, Kink, Pole, is_traced, may_hold
+from tapelib.ops.declaring.rules import Elementwise, General, Linear
+from tapelib.ops.elementwise.logic import where
+from tapelib.ops.elementwise.singularities import Arrays, Kink, Pole, is_traced, may_hold
 
 
 def has_fixed_slope(op: Op, position: int, tracked: Sequence[bool]) -> bool:

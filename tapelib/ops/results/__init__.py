@@ -1,1 +1,1 @@
-"""The rules to choose from for an op's `result`. `tapelib.ops.inference` applies them."""
+"""The rules to choose from for an op's `result`. `tapelib.ops.results.inference` applies them."""

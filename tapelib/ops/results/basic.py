@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from tapelib.errors import InvalidValueError
-from tapelib.ops.inference import (
+from tapelib.ops.results import lengths
+from tapelib.ops.results.inference import (
     Allowed,
     ArrayType,
     DependsOnValues,
@@ -14,7 +15,6 @@ from tapelib.ops.inference import (
     Use,
     taking,
 )
-from tapelib.ops.results import lengths
 from tapelib.ops.results.params import AXES, AXIS, DTYPE, LENGTH, between, keywords, one_of
 
 

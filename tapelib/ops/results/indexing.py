@@ -7,7 +7,8 @@ import numpy as np
 
 from tapelib.core.storage import Window
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.ops.inference import (
+from tapelib.ops.results import lengths
+from tapelib.ops.results.inference import (
     Allowed,
     ArrayType,
     DependsOnValues,
@@ -18,7 +19,6 @@ from tapelib.ops.inference import (
     check_type,
     taking,
 )
-from tapelib.ops.results import lengths
 from tapelib.ops.results.params import DTYPE, FLAG, INTEGER, LENGTH, SHAPE, optional, tuple_of
 
 _STRIDES = tuple_of(INTEGER)

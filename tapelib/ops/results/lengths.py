@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.errors import InvalidValueError
-from tapelib.ops.inference import Lengths
+from tapelib.ops.results.inference import Lengths
 
 
 def agree(first: int | None, second: int | None) -> bool:

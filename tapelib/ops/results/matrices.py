@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from tapelib.errors import InvalidValueError
-from tapelib.ops.inference import (
+from tapelib.ops.results import lengths
+from tapelib.ops.results.inference import (
     Allowed,
     ArrayType,
     Lengths,
@@ -17,7 +18,6 @@ from tapelib.ops.inference import (
     shrunk,
     taking,
 )
-from tapelib.ops.results import lengths
 from tapelib.ops.results.params import FLAG, LENGTH, keywords, one_of
 
 # The work of `cofactors` grows with the factorial of this.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.operands import NUMERIC
-from tapelib.ops.inference import MAX_RANK, Allowed
+from tapelib.ops.results.inference import MAX_RANK, Allowed
 
 
 def is_integer(value: Any) -> bool:

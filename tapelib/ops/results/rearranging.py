@@ -8,8 +8,16 @@ from itertools import accumulate
 import numpy as np
 
 from tapelib.errors import InvalidValueError
-from tapelib.ops.inference import Allowed, ArrayType, DependsOnValues, Lengths, Types, Use, taking
 from tapelib.ops.results import lengths
+from tapelib.ops.results.inference import (
+    Allowed,
+    ArrayType,
+    DependsOnValues,
+    Lengths,
+    Types,
+    Use,
+    taking,
+)
 from tapelib.ops.results.params import (
     AXES,
     AXIS,

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.autodiff.body_scope import frozen
-from tapelib.autodiff.fingerprints import FingerprintingTape
-from tapelib.core.contexts import run_with
+from tapelib.autodiff.custom.fingerprints import FingerprintingTape
+from tapelib.autodiff.user_state.body_scope import frozen
 from tapelib.core.conversions import DIFFERENTIATING_RULE, is_tracked
 from tapelib.core.op import Array
 from tapelib.core.operands import SCALARS, as_array, as_tensor, describe, is_inexact, is_numeric
@@ -21,6 +20,7 @@ from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, NoRuleError
 from tapelib.nest import Nest
+from tapelib.plumbing.contexts import run_with
 
 
 class Equations:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import extras
 from tapelib.core.op import Array
 from tapelib.errors import InvalidValueError, NoRuleError
+from tapelib.plumbing import extras
 from tapelib.transforms.forward import jvp
 from tapelib.transforms.reverse import vjp
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.autodiff.body_scope import StandIn, name_of
-from tapelib.autodiff.custom_op import CustomOp
+from tapelib.autodiff.custom.custom_op import CustomOp
+from tapelib.autodiff.user_state.body_scope import StandIn, name_of
 from tapelib.core.chain import EMPTY, current
 from tapelib.core.dispatch import apply, unpack
 from tapelib.core.elsewhere import interceptor_for
@@ -22,9 +22,9 @@ from tapelib.core.op import OUT, Array, Op, Pull, Saved
 from tapelib.core.opaque import is_hidden
 from tapelib.core.operands import as_tensor, describe
 from tapelib.core.tensor import Tensor
-from tapelib.core.wrappers import wraps
 from tapelib.errors import CaptureError, ConversionError, InvalidTypeError, StateError
 from tapelib.nest import Nest
+from tapelib.plumbing.wrappers import wraps
 from tapelib.transforms.calling import holds_no_tensor, like
 from tapelib.transforms.forward import jvp
 from tapelib.transforms.implicit.equations import (

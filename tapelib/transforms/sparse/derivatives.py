@@ -5,16 +5,16 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from tapelib import extras, forking
-from tapelib.autodiff.fingerprints import FingerprintingTape
+from tapelib.autodiff.custom.fingerprints import FingerprintingTape
 from tapelib.core.chain import EMPTY, current
 from tapelib.core.keys import lineage
 from tapelib.core.opaque import is_hidden
 from tapelib.core.operands import NUMERIC, describe
-from tapelib.core.signatures import Arguments, ByFirst
 from tapelib.core.tensor import Tensor
-from tapelib.core.wrappers import wraps
 from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, StateError
+from tapelib.plumbing import extras, forking
+from tapelib.plumbing.signatures import Arguments, ByFirst
+from tapelib.plumbing.wrappers import wraps
 from tapelib.transforms.calling import ArgNums, Inputs, Selection
 from tapelib.transforms.repeating import Calls
 from tapelib.transforms.reverse import grad

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib import forking
 from tapelib.core.keys import Shape
 from tapelib.errors import InvalidValueError
+from tapelib.plumbing import forking
 
 Numbers = NDArray[Any]
 

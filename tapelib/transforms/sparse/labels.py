@@ -14,8 +14,8 @@ import numpy as np
 from tapelib.core.keys import Key, Shape
 from tapelib.core.op import Op
 from tapelib.core.storage import Window
-from tapelib.ops.batching import along_axis, broadcasting_rule, solving, stacking
-from tapelib.ops.shapes import along, kept_shape
+from tapelib.ops.arrays.shapes import along, kept_shape
+from tapelib.ops.declaring.batching import along_axis, broadcasting_rule, solving, stacking
 from tapelib.transforms.sparse.graph import Graph, Numbers, Pattern, check_size
 from tapelib.transforms.sparse.structure import Step, Structure
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.autodiff.jacobians import CHUNK_ELEMENTS, batched_backward, rows_at_once
+from tapelib.autodiff.reverse.jacobians import CHUNK_ELEMENTS, batched_backward, rows_at_once
 from tapelib.autodiff.tape import Entry
 from tapelib.core.keys import Key
 from tapelib.core.storage import ensure_key

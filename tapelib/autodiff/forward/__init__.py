@@ -1,0 +1,1 @@
+"""Forward mode, built on `autodiff.accumulator`: quicker, batched, and as users hold it."""

@@ -1,0 +1,109 @@
+"""The backward pass: choosing how to walk a tape's entries."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from tapelib.autodiff.batching.batcher import Batcher
+from tapelib.autodiff.limits.doubts import points_in
+from tapelib.autodiff.limits.enclosure import is_differentiated
+from tapelib.autodiff.limits.entries import Seeds
+from tapelib.autodiff.limits.reverse import Gradients, through_points
+from tapelib.autodiff.reverse.batched_walk import BatchedWalk
+from tapelib.autodiff.reverse.fast_walk import FastWalk
+from tapelib.autodiff.tape import Entry
+from tapelib.autodiff.user_state.body_scope import refuse_captured
+from tapelib.autodiff.walk import Walk
+from tapelib.core.chain import Chain, current
+from tapelib.core.keys import Key
+from tapelib.core.opaque import contents
+from tapelib.core.placement import RUNTIME
+from tapelib.core.tensor import Tensor
+from tapelib.errors import NumericsError
+from tapelib.ops.declaring.zero_wins import IN_HASTE, has_nan
+from tapelib.ops.elementwise.singularities import detached, is_traced, may_hold
+from tapelib.plumbing.contexts import run_with
+
+_OP = itemgetter(0)
+
+
+def backward(
+    entries: list[Entry],
+    seeds: Sequence[tuple[Key, Tensor]],
+    sources: Sequence[Key | None],
+    default_zeros: bool = True,
+) -> list[Tensor | None]:
+    """Each source's cotangent, or None if nothing reaches it. `entries` may be used up."""
+    chain = current()
+    if chain.handlers:
+        for _, seed in seeds:
+            refuse_captured(seed)
+    # A long tape has few distinct ops.
+    ops = {op for op in set(map(_OP, entries)) if op.custom or op.singularity}
+    notable = list(compress(entries, map(ops.__contains__, map(_OP, entries)))) if ops else []
+    # None stands for the user's rules, and a monitor for the ops that were recorded under it.
+    unusual = notable and {entry[0].monitor for entry in notable if entry[0].custom}
+    monitor = chain.monitor or (unusual and next(filter(None, unusual), None))
+    devices = RUNTIME and RUNTIME[0].devices_in(entries, seeds, sources)
+
+    def walk(entries: list[Entry], seeds: Seeds, monitor: Any = None) -> Gradients:
+        if devices:
+            return RUNTIME[0].backward_on(devices, entries, seeds, sources, default_zeros, monitor)
+        if monitor:
+            return monitor.backward(entries, seeds, sources, default_zeros)
+        chain = current()
+        observed = chain.observed()
+        kind = FastWalk if not observed else BatchedWalk if _lone_batcher(chain) else Walk
+        return kind(sources, default_zeros, observed).gradients(entries, seeds)
+
+    def with_limits(entries: list[Entry], notable: list[Entry], again: bool) -> Gradients | None:
+        points = points_in(notable, again)
+        return through_points(entries, seeds, sources, points, again, walk) if points else None
+
+    if notable:
+        attempt = partial(with_limits, entries, notable, again := is_differentiated())
+        if monitor:
+            attempt = partial(_unmonitored, partial(with_limits, again=again), entries)
+        if (results := RUNTIME[0].following(attempt) if devices else attempt()) is not None:
+            if monitor and _may_have(results, lambda g: ~np.isfinite(g)):
+                # The ordinary walk may be able to name the op.
+                walk(entries, seeds, monitor)
+            if monitor and _may_have(results, np.isnan):
+                raise NumericsError(
+                    "The gradient is NaN: an infinite slope, such as that of cbrt or log at 0, has "
+                    "met a slope of zero, and their limit is out of reach. Cancel them by hand."
+                )
+            return results
+    if devices or monitor:
+        return walk(entries, seeds, monitor)
+    # "Zero wins" changes only products that would be NaN, and a NaN that matters reaches a result.
+    # So try without it first, unless that could run a user's rule twice or be recorded.
+    if not unusual and (not chain.observed() or _lone_batcher(chain)):
+        results = run_with(IN_HASTE, True, walk, entries.copy(), seeds)
+        for result in results:
+            if result is not None and has_nan(contents(result._value)):
+                break
+        else:
+            return results
+    return walk(entries, seeds)
+
+
+def _unmonitored(with_limits: Callable[..., Any], entries: list[Entry]) -> Gradients | None:
+    """A monitor would take the NaNs that are on their way to a limit for flaws."""
+    plain: Any = [(getattr(entry[0], "original", entry[0]), *entry[1:]) for entry in entries]
+    chain = current()
+    return (chain.without(chain.monitor) if chain.monitor else chain).run(with_limits, plain, plain)
+
+
+def _may_have(gradients: Gradients, flaw: Callable[[Any], Any]) -> bool:
+    return any(may_hold(flaw(detached(g))) for g in gradients if not (g is None or is_traced(g)))
+
+
+def _lone_batcher(chain: Chain) -> bool:
+    outside = chain.beyond
+    is_alone = outside is not None and not (outside.interceptor or chain.active_recorders())
+    return is_alone and type(chain.interceptor) is Batcher

@@ -1,0 +1,263 @@
+"""Ops that stand for a whole function: a loop, a branch, or a call back into Python.
+
+Each can be *expanded*, into that function on tensors. So its derivatives and its batched form need
+no rules of their own: they are the ordinary transforms of the expansion, as one more such op.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from tapelib.autodiff.batching.batcher import Batcher
+from tapelib.autodiff.custom.linearity import is_linear
+from tapelib.autodiff.imaginary_parts import in_isolation
+from tapelib.autodiff.limits.enclosure import ENCLOSURE, Enclosure, Hidden, is_differentiated
+from tapelib.autodiff.reverse.jacobians import zeros_like
+from tapelib.core.chain import EMPTY, Chain, current
+from tapelib.core.dispatch import dispatch, pack, unpack
+from tapelib.core.keys import Key, Keys
+from tapelib.core.op import Array, Op, Params, Plan, Saved, Values
+from tapelib.core.operands import as_tensor, is_inexact
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.graph.backends.doubts import singular_nodes
+from tapelib.graph.ir.body import Body, type_of
+from tapelib.graph.ir.rewriter import held
+from tapelib.ops.arrays.indexing import read_part
+from tapelib.ops.declaring.batching import Batch
+from tapelib.ops.results.inference import ArrayType
+from tapelib.transforms.forward import jvp
+from tapelib.transforms.reverse import vjp
+from tapelib.transforms.vmap import vmap
+
+Mask = tuple[bool, ...]
+FlatFunction = Callable[..., Sequence[Array]]
+
+
+class Composite(Op):
+    differentiable = several_outputs = True
+    # False for an op that is expanded even while tracing.
+    stays_whole = True
+
+    def __init__(self, name: str, param_count: int) -> None:
+        super().__init__(name, self._kernel, param_count)
+        self.batch, self.infer = self.batched, self.result_types
+        self.singularity, self.is_steep = self._hidden, True
+
+    def _hidden(self, *saved: Any) -> Hidden | None:
+        return Hidden() if singular_nodes(*self._parts(saved)[0]) else None
+
+    def __call__(self, operands: Sequence[Array], *params: Any) -> Sequence[Tensor]:
+        chain = current()
+        tensors = list(map(as_tensor, operands))
+        if not (self.stays_whole and chain.tracer):
+            return list(map(as_tensor, self.expand(tensors, *params)))
+        values, keys = zip(*map(unpack, tensors), strict=True) if tensors else ((), ())
+        return dispatch(chain, self, keys, values, params)
+
+    def expand(self, tensors: list[Tensor], *params: Any) -> Sequence[Array]:
+        raise NotImplementedError
+
+    def result_types(self, operands: Sequence[Any], params: Params) -> tuple[ArrayType, ...]:
+        raise NotImplementedError
+
+    def run(self, values: Sequence[Array], *params: Any) -> Sequence[Array]:
+        """The kernel. It must not write to `values`."""
+        tensors = [as_tensor(x) if type(x) is not np.ndarray else wrap(x) for x in values]
+        return EMPTY.run(lambda: [as_tensor(y)._value for y in self.expand(tensors, *params)])
+
+    def _kernel(self, *args: Any) -> Sequence[Array]:
+        count = len(args) - self.param_count
+        return self.run(args[:count], *args[count:])
+
+    # What a subclass may replace with something quicker
+
+    def gradients(self, xs: list[Array], gs: list[Array], wanted: Mask, params: Params) -> Any:
+        """The cotangents of the `wanted` operands."""
+        return DERIVED([*xs, *gs], "vjp", self, params, wanted)
+
+    def tangents(self, xs: list[Array], ts: list[Array], given: Mask, params: Params) -> Any:
+        return DERIVED([*xs, *ts], "jvp", self, params, given)
+
+    def batched(self, batch: Batch) -> Any:
+        return tuple(DERIVED(batch.operands, "vmap", self, batch.params, tuple(batch.mapped)))
+
+    def meets_batcher(
+        self, batcher: Batcher, outer: Chain, keys: Keys, values: Values, params: Params
+    ) -> Any:
+        """A rule that clips must get each example's cotangent, also of what they all share."""
+        shared = [not batcher.owns(x) and is_inexact(type_of(x)) for x in values]
+        if any(shared) and not batcher.in_loop and not self.has_linear_rule(values, params, ()):
+            operands = chosen(list(map(pack, values, keys)), shared)
+            repeated = [outer.run(batcher.whole, x) for x in operands]
+            values = tuple(merged(values, shared, [batcher.example(x)._value for x in repeated]))
+        return batcher.by_rule(outer, self, keys, values, params)
+
+    def has_linear_rule(self, values: Values, params: Params, results: Values) -> bool:
+        return all(has_linear_rules(part) for part in held(params) if isinstance(part, Body))
+
+    def sources(self, given: list[int], params: Params, by_derivative: bool) -> list[int] | None:
+        """What each result depends on, as in `_dependence.py`. None is all that the operands do."""
+        return None
+
+    # As the recorders see it
+
+    def reads(self, position: int) -> Collection[int]:
+        return ()
+
+    def common(self, cotangents: Sequence[Array], saved: Saved) -> Any:
+        return list(cotangents), {}
+
+    def plan(self, tracked: Mask) -> Plan:
+        def pull(position: int) -> Any:
+            def share(shared: Any, saved: Saved, like: Any) -> Array:
+                cotangents, found = shared
+                if not found:
+                    params, xs = self._parts(saved)
+                    gradients = _enclosed(self.gradients, xs, cotangents, tracked, params)
+                    found.update(zip(np.flatnonzero(tracked).tolist(), gradients, strict=True))
+                return found[position]
+
+            return share
+
+        steps = tuple((position, pull(position)) for position, flag in enumerate(tracked) if flag)
+        return Plan(steps, False, (True,) * len(tracked))
+
+    def jvp(self, tangents: Sequence[Array | None], saved: Saved, out: Any) -> Any:
+        params, xs = self._parts(saved)
+        given = tuple(tangent is not None for tangent in tangents)
+        return _enclosed(self.tangents, xs, chosen(tangents, given), given, params)
+
+    def _parts(self, saved: Saved) -> tuple[Params, list[Array]]:
+        return saved[1 : 1 + self.param_count], list(saved[1 + self.param_count :])
+
+
+def _enclosed(rule: Callable[..., Any], xs: Any, seeds: Any, mask: Mask, params: Params) -> Any:
+    if not singular_nodes(*params):
+        return rule(xs, seeds, mask, params)
+    is_inspected = (outer := ENCLOSURE.get()) is not None and outer.is_inspected
+    return Enclosure(is_differentiated(), is_inspected).run(rule, xs, seeds, mask, params)
+
+
+def chosen(items: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
+    return [item for item, flag in zip(items, mask, strict=True) if flag]
+
+
+def merged(items: Sequence[Any], mask: Sequence[bool], replacements: Sequence[Any]) -> list[Any]:
+    remaining = iter(replacements)
+    return [next(remaining) if flag else item for item, flag in zip(items, mask, strict=True)]
+
+
+def pulled(f: FlatFunction, xs: Sequence[Array], gs: Sequence[Array], wanted: Mask) -> list[Array]:
+    """The cotangents of the wanted arguments of `f`, given one for each of its results."""
+    _, pullback = vjp(lambda *parts: list(f(*merged(xs, wanted, parts))), *chosen(xs, wanted))
+    return list(pullback(list(gs)))
+
+
+def pushed(f: FlatFunction, xs: Sequence[Array], ts: Sequence[Array], given: Mask) -> Any:
+    """The results of `f` and their tangents, from those of some of its arguments."""
+    return jvp(lambda *parts: list(f(*merged(xs, given, parts))), chosen(xs, given), list(ts))
+
+
+def mapped(
+    f: FlatFunction, xs: Sequence[Array], given: Mask, made: Mask, size: int
+) -> list[Tensor]:
+    """`vmap` over the `given` arguments. Only the results that are `made` get an axis for it."""
+    batcher = Batcher(size)
+    examples = merged(xs, given, [batcher.example(as_tensor(x)) for x in chosen(xs, given)])
+    results = batcher.run(lambda: list(map(as_tensor, f(*examples))))
+
+    def shared(y: Tensor) -> Tensor:
+        # An op batches all its results or none. Those that were not `made` have equal rows.
+        if not batcher.owns(y._value):
+            return y
+        return read_part(batcher.whole(y), None, 0, False) if size else zeros_like(y)
+
+    return [batcher.whole(y) if flag else shared(y) for y, flag in zip(results, made, strict=True)]
+
+
+def has_linear_rules(body: Body) -> bool:
+    if "linear rules" not in body.cache:
+        nodes = [node for node in body.nodes if isinstance(node.op, Composite)]
+        body.cache["linear rules"] = all(n.op.has_linear_rule((), n.params, ()) for n in nodes)
+    return bool(body.cache["linear rules"])
+
+
+def is_linear_at(f: FlatFunction, xs: Sequence[Array]) -> bool:
+    """Whether the pullback of `f` at these plain arrays is linear, or else cannot be had."""
+    wanted = inexact(xs)
+
+    def test() -> bool:
+        ys, pullback = vjp(lambda *parts: list(f(*merged(xs, wanted, parts))), *chosen(xs, wanted))
+        likes = [Key(y.shape, y.dtype) for y in ys]
+        return is_linear(lambda gs: list(map(as_tensor, pullback(gs))), likes, sum(wanted))
+
+    try:
+        return EMPTY.run(test)
+    except Exception:  # Then there is no derivative to get wrong.
+        return True
+
+
+def calls_back(*params: Any) -> bool:
+    """Whether these hold a call of the user's code, which need not do the same thing twice."""
+    return any(
+        any(calls_back(node.op, *node.params) for node in part.nodes if node.op.several_outputs)
+        if isinstance(part, Body)
+        else isinstance(part, Composite) and part.has_effects
+        for part in held(params)
+    )
+
+
+def or_zeros(xs: Sequence[Array], given: Sequence[bool], ts: Sequence[Array]) -> list[Array]:
+    return merged(list(map(zeros_like, xs)), given, ts)
+
+
+def inexact(xs: Sequence[Any]) -> Mask:
+    return tuple(map(is_inexact, xs))
+
+
+class _Derived(Composite):
+    """The "vjp", "jvp" or "vmap" of another composite, in the operands that a mask marks."""
+
+    def expand(self, tensors: list[Tensor], *params: Any) -> Sequence[Array]:
+        transform, op, its_params, mask = params
+        xs, rest = tensors[: len(mask)], tensors[len(mask) :]
+
+        def f(*operands: Tensor) -> Sequence[Array]:
+            return list(in_isolation(op.expand, list(operands), *its_params))
+
+        if transform == "vjp":
+            return Enclosure().run(pulled, f, xs, rest, mask)
+        if transform == "jvp":
+            return Enclosure().run(pushed, f, xs, rest, mask)[1]
+        return vmap(f, [0 if flag else None for flag in mask])(*xs)
+
+    def result_types(self, operands: Sequence[Any], params: Params) -> tuple[ArrayType, ...]:
+        transform, op, its_params, mask = params
+        xs, rest = types_of(operands[: len(mask)]), types_of(operands[len(mask) :])
+        if transform == "vmap":
+            [size] = {x.shape[0] for x in chosen(xs, mask)}
+            examples = [
+                ArrayType(x.shape[flag:], x.dtype) for x, flag in zip(xs, mask, strict=True)
+            ]
+            results = op.result_types(examples, its_params)
+            check_types(rest, (), self.name)
+            return tuple(ArrayType((size, *y.shape), y.dtype) for y in results)
+        results = op.result_types(xs, its_params)
+        seeds, results = {"vjp": (results, chosen(xs, mask)), "jvp": (chosen(xs, mask), results)}[
+            transform
+        ]
+        check_types(rest, seeds, self.name)
+        return tuple(results)
+
+
+DERIVED = _Derived("derived", 4)
+
+
+def types_of(operands: Sequence[Any]) -> list[ArrayType]:
+    return [x if type(x) is ArrayType else type_of(x) for x in operands]
+
+
+def check_types(given: Sequence[Any], wanted: Sequence[Any], name: str) -> None:
+    if list(given) != list(wanted):
+        raise ValueError(f"The operands of {name} do not fit its body.")

@@ -1,0 +1,49 @@
+"""Running a body on tensors, op by op, so that whoever is recording or batching sees each."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tapelib.core.chain import current
+from tapelib.core.dispatch import dispatch, unpack
+from tapelib.core.op import Array
+from tapelib.core.operands import PYTHON_SCALARS, as_tensor
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.graph.composites.composite import Composite
+from tapelib.graph.ir.body import CONSTANT, Body, Node
+from tapelib.graph.ir.liveness import last_uses, with_writes_in_place
+from tapelib.ops.arrays import shapes
+from tapelib.ops.arrays.indexing import normalise_index
+
+
+def replay(
+    body: Body, arguments: Sequence[Array], announce: Callable[[Node], None] | None = None
+) -> list[Tensor]:
+    if "replay" not in body.cache:
+        nodes = with_writes_in_place(body)[0].nodes
+        body.cache["replay"] = list(zip(nodes, last_uses(nodes, body.outputs), strict=True))
+    steps, chain = body.cache["replay"], current()
+    known: dict[int, Any] = {
+        node.outputs[0]: as_tensor(x) for (node, _), x in zip(steps, arguments, strict=False)
+    }
+    for node, dead in steps[len(arguments) :]:
+        op = node.op
+        if announce is not None:
+            announce(node)
+        if op is CONSTANT:
+            [value] = node.params
+            known[node.outputs[0]] = value if type(value) in PYTHON_SCALARS else wrap(value)
+            continue
+        operands, params = node.arguments([known[value] for value in node.inputs])
+        if params is not node.params:
+            params = (params[0], normalise_index(params[1])[0], params[2])
+        if isinstance(op, Composite):
+            results = op(operands, *params)
+        else:
+            values, keys = zip(*map(unpack, operands), strict=True)
+            results = dispatch(chain, op, keys, values, params)
+        known.update(zip(node.outputs, results if op.several_outputs else [results], strict=True))
+        for value in dead:
+            del known[value]
+    # Under keys of their own, as the results of any function that computes them would be.
+    results = [as_tensor(known[value]) for value in body.outputs]
+    return results if chain.tracer else list(map(shapes.identity, results))

@@ -1,0 +1,163 @@
+"""`cond`, `while_loop` and `scan` outside a trace: plain Python, unless a predicate is batched."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tapelib import nest
+from tapelib.autodiff.custom.recompute import wants_checkpoints
+from tapelib.core.chain import Handler, current
+from tapelib.core.op import Array
+from tapelib.core.opaque import contents
+from tapelib.core.operands import PYTHON_SCALARS, as_array, is_opaque
+from tapelib.core.tensor import Tensor
+from tapelib.core.variable import Variable
+from tapelib.errors import StateError
+from tapelib.graph.control.checkpoints import checkpointed
+from tapelib.graph.control.loop_arguments import (
+    branch_results,
+    common_dtype,
+    count,
+    predicate,
+    sequences,
+)
+from tapelib.graph.control.side_effects import run_for_all_examples
+from tapelib.graph.control.stepping import Leaves, Loop, Scan, own, wants_tensors
+from tapelib.nest import Nest
+from tapelib.ops.arrays import shapes
+from tapelib.ops.arrays.casting import astype
+from tapelib.ops.elementwise.logic import where
+
+
+def cond(
+    pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Nest
+) -> Any:
+    taken = predicate(pred, "The predicate of cond")
+    if isinstance(taken, bool):
+        # A copy, as it must be in a batch or a trace, even of an array that the branch closes over.
+        return _copies((true_fn if taken else false_fn)(*_copies(operands)), False)
+
+    def branch(function: Callable[..., Any], chosen: Tensor) -> Nest:
+        given = nest.map_leaves(lambda x: _only_for(chosen, x, x), _copies(operands))
+        # The other branch may write to an array that this one returns.
+        return _copies(_Masked(chosen).run(function, *given))
+
+    with run_for_all_examples(true_fn, false_fn):
+        results = branch(true_fn, taken), branch(false_fn, ~taken)
+    layout, pairs = branch_results(*results)
+    return layout.build([_select(taken, a, b, common_dtype((a, b))) for a, b in pairs])
+
+
+def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], init: Nest) -> Any:
+    loop = Loop(init, wants_tensors(init))
+
+    def goes_on(state: Leaves) -> bool | Tensor:
+        return predicate(cond_fn(loop.layout.build(state)), "The result of cond_fn")
+
+    def advance(state: Leaves) -> Leaves:
+        return loop.carry(state, body_fn(loop.layout.build(state)))
+
+    state = loop.init
+    while (running := goes_on(state)) is True:
+        state = advance(state)
+    if isinstance(running, bool):
+        return loop.layout.build(state)
+
+    # In a branch that an example does not take, its loop might never end.
+    for chosen in chosen_examples():
+        running = running & chosen
+    result = given = state
+    with run_for_all_examples(cond_fn, body_fn):
+        while np.any(contents(running._value)):
+            # One that has finished repeats its last step: one more might index out of bounds.
+            given = [_only_for(running, new, old) for new, old in zip(state, given, strict=True)]
+            masked = _Masked(running)
+            state = masked.run(advance, loop.copy(given))
+            result = [_select(running, new, old) for new, old in zip(state, result, strict=True)]
+            running = running & masked.run(goes_on, state)
+    return loop.layout.build(result)
+
+
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    init: Nest,
+    xs: Nest = None,
+    length: int | None = None,
+    checkpoints: int | None = None,
+) -> tuple[Any, Any]:
+    slots = None if checkpoints is None else count(checkpoints, "checkpoints", 1)
+    loop = Scan(step, init, *sequences(xs, length))
+    if not loop.length:
+        return loop.layout.build(loop.init), _no_ys(loop)
+    if slots and wants_checkpoints():
+        return checkpointed(loop, slots)
+    return loop.results(*loop.run())
+
+
+def _no_ys(loop: Scan) -> Nest:
+    """The ys of no steps, whose shapes a trial step on zeros shows. None if that step fails."""
+    loop.xs = [np.zeros((1, *x.shape[1:]), x.dtype) for x in loop.xs]
+    try:
+        with np.errstate(all="ignore"):
+            _, y = current().extended([_Trial()]).run(loop.step, loop.copy(loop.init), 0)
+    except Exception:
+        return None
+    rows = map(as_array, loop.y_leaves(y))
+    return nest.rebuild(y, [shapes.stack(row, 0)[:0] for row in rows])
+
+
+class _Trial(Handler):
+    def assign_variable(self, variable: Variable, value: Any) -> bool:
+        return True
+
+
+class _Masked(Handler):
+    """Runs code for all the examples of a batch, though only the `chosen` ones want its results."""
+
+    def __init__(self, chosen: Tensor) -> None:
+        self.chosen = chosen
+
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        with np.errstate(all="ignore"):
+            return current().extended([self]).run(function, *args)
+
+    def assign_variable(self, variable: Variable, value: Any) -> bool:
+        raise StateError(
+            "Cannot assign to a Variable in a cond or while_loop whose predicate vmap has batched: "
+            "the code runs once for all the examples, whether they take that path or not. Return "
+            "the value, and assign after vmap."
+        )
+
+
+def chosen_examples() -> list[Tensor]:
+    """For each batched branch or loop that is running, the examples that take it."""
+    return [handler.chosen for handler in current().handlers if isinstance(handler, _Masked)]
+
+
+def with_present_masks(function: Callable[[], Any]) -> Callable[[], Any]:
+    """`function`, for which the same examples are chosen when it runs in a trace of its own."""
+    masks = chosen_examples()
+    return lambda: current().extended(list(map(_Masked, masks))).run(function)
+
+
+def _copies(operands: Nest, for_a_body: bool = True) -> Nest:
+    as_tensors = for_a_body and wants_tensors(operands)
+    return nest.map_leaves(lambda x: x if isinstance(x, Variable) else own(x, as_tensors), operands)
+
+
+def _only_for(chosen: Tensor, value: Any, stand_in: Any) -> Any:
+    """`value`, but for the other examples a `stand_in` through which no derivative passes.
+
+    A value that the examples share stays as it is, and can still serve as a shape or in a slice.
+    """
+    return _select(chosen, value, shapes.stop_gradient(stand_in)) if is_opaque(value) else value
+
+
+def _select(chosen: Tensor, a: Array, b: Array, dtype: np.dtype[Any] | None = None) -> Array:
+    """`a` for the chosen examples and `b` for the others, by default in the dtype of `a`."""
+    if dtype is None:
+        dtype = common_dtype((a, b)) if type(a) in PYTHON_SCALARS else a.dtype
+    a, b = (np.asarray(x, dtype) if type(x) in PYTHON_SCALARS else x for x in (a, b))
+    result = where(chosen, a, b if b.dtype == dtype else astype(b, dtype))
+    return result if result.shape else result[()]

@@ -1,0 +1,167 @@
+"""One walk over a body, which offers each node to local rewrites and collects what is left.
+
+A rewrite sees a node whose inputs have been rewritten already, so a chain of any length is
+simplified by looking one step back.
+"""
+
+import functools
+import graphlib
+import operator
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from tapelib.core.op import Array, Op, Params
+from tapelib.core.operands import PYTHON_SCALARS
+from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, constant
+from tapelib.graph.ir.constants import Constants
+from tapelib.ops.results.inference import ArrayType
+
+# None keeps the node. A node takes its place, with the same outputs, and is offered to the
+# rewrites in turn: it must be simpler. A list has the values to use in place of its outputs.
+Outcome = Node | list[int] | None
+Rewrite = Callable[[Node, "Sweep"], Outcome]
+
+# Constants and arrays of zeros are what has to move. The limit keeps the time linear.
+_MOST_MOVED = 32
+
+
+class Sweep:
+    def __init__(self, body: Body, rewrites: Sequence[Rewrite]) -> None:
+        self.constants = Constants()
+        self.producers: dict[int, Node] = {}
+        self.types: dict[int, ArrayType] = {}
+        # Where each value is made. The nodes that were moved to just before a place have it too.
+        self.places: dict[int, int] = {}
+        self._body, self._rewrites = body, rewrites
+        self._nodes: list[Node] = []
+        self._moved: dict[int, list[Node]] = {}
+        self._replaced: dict[int, int] = {}
+        self._suffixes: dict[str, int] = {}
+
+    def run(self) -> Body:
+        """The new body, or the old one if no rewrite applied."""
+        replaced = self._replaced
+        for node in self._body.nodes:
+            if not replaced.keys().isdisjoint(node.inputs):
+                node = Node(node.op, tuple([replaced.get(v, v) for v in node.inputs]), *node[2:])
+            self.add(node)
+        outputs = tuple(replaced.get(v, v) for v in self._body.outputs)
+        nodes = self._nodes
+        if self._moved:
+            every = (n for place, at in enumerate(nodes) for n in (*self._moved.get(place, ()), at))
+            nodes = list({id(node): node for node in every}.values())
+        return changed_to(self._body, nodes, outputs)
+
+    def add(self, node: Node) -> None:
+        """Rewrite the node, and keep what comes of it."""
+        pending = () if is_fixed(node) else self._rewrites
+        while pending:
+            for rewrite in pending:
+                if (outcome := rewrite(node, self)) is not None:
+                    break
+            else:
+                break
+            if isinstance(outcome, list):
+                values = [self._replaced.get(value, value) for value in outcome]
+                self._replaced.update(zip(node.outputs, values, strict=True))
+                return
+            node = outcome
+        self.keep(node)
+
+    def keep(self, node: Node) -> None:
+        self._note(node, len(self._nodes))
+        self._nodes.append(node)
+
+    def _note(self, node: Node, place: int) -> None:
+        for value, like in zip(node.outputs, node.types, strict=True):
+            self.producers[value], self.types[value], self.places[value] = node, like, place
+
+    def needed_ahead(self, earlier: Node, values: Sequence[int]) -> list[Node] | None:
+        """The nodes to move before a kept one so that it can use these values, or None."""
+        place, pending = self.places[earlier.outputs[0]], list(values)
+        late: dict[int, Node] = {}
+        while pending:
+            node = self.producers[value := pending.pop()]
+            if node is earlier or (self.places[value] > place and id(node) not in late):
+                if held(node.params) or is_fixed(node) or len(late) == _MOST_MOVED:
+                    return None
+                late[id(node)] = node
+                pending += node.inputs
+        inputs = {key: [id(self.producers[v]) for v in node.inputs] for key, node in late.items()}
+        return [
+            late[key] for key in graphlib.TopologicalSorter(inputs).static_order() if key in late
+        ]
+
+    def widen(self, old: Node, new: Node, ahead: Sequence[Node]) -> None:
+        """Let a node that has all the results of a kept one take its place, after those `ahead`."""
+        place = self.places[old.outputs[0]]
+        self._nodes[place] = new
+        self._moved.setdefault(place, []).extend(ahead)
+        for node in (*ahead, new):
+            self._note(node, place)
+
+    def add_constant(self, array: Array, user: Node) -> int:
+        node = constant(array, self.fresh_name(user.name))._replace(device=user.device)
+        self.add(node)
+        return self._replaced.get(node.outputs[0], node.outputs[0])
+
+    @functools.cached_property
+    def _names(self) -> set[str]:
+        return {node.name for node in self._body.nodes}
+
+    def fresh_name(self, stem: str) -> str:
+        name = stem
+        while name in self._names:
+            self._suffixes[stem] = suffix = self._suffixes.get(stem, 0) + 1
+            name = f"{stem}_{suffix}"
+        self._names.add(name)
+        return name
+
+    def constant(self, value: int) -> Array | None:
+        node = self.producers[value]
+        return node.params[0] if node.op is CONSTANT else None
+
+    def is_weak(self, value: int) -> bool:
+        """Whether it is a Python number, which takes on the dtype of the other operand."""
+        return type(self.constant(value)) in PYTHON_SCALARS
+
+    def fill(self, value: int) -> Array | None:
+        """The number that every element is known to be, if there is one."""
+        node = self.producers[value]
+        if node.op.name in ("spread", "broadcast_to") and not node.op.custom:
+            node = self.producers[node.inputs[0]]
+        return self.constants.fill(node.params[0]) if node.op is CONSTANT else None
+
+
+def changed_to(body: Body, nodes: Sequence[Node], outputs: tuple[int, ...]) -> Body:
+    """A body of these nodes. If nothing differs it is `body`, which keeps its cache."""
+    same = len(nodes) == len(body.nodes) and all(map(operator.is_, nodes, body.nodes))
+    return body if same and outputs == body.outputs else Body(tuple(nodes), outputs)
+
+
+def held(params: Params) -> list[Body | Op]:
+    """The bodies among the params, and the ops, which a node may be the derivative of."""
+    found: list[Body | Op] = []
+    for param in params:
+        if type(param) is tuple:
+            found += held(param)
+        elif isinstance(param, (Body, Op)):
+            found.append(param)
+    return found
+
+
+def is_fixed(node: Node) -> bool:
+    """Whether every pass must leave the node where it is."""
+    return node.op is PARAMETER or has_trait(node, "has_effects")
+
+
+def has_trait(node: Node, trait: Literal["has_effects", "custom"]) -> bool:
+    """Whether its op has the trait, or any that it holds, at any depth."""
+    if getattr(node.op, trait):
+        return True
+    for part in held(node.params) if node.params else ():
+        if isinstance(part, Body) and ("holds", trait) not in part.cache:
+            part.cache["holds", trait] = any(has_trait(inner, trait) for inner in part.nodes)
+        if part.cache["holds", trait] if isinstance(part, Body) else getattr(part, trait):
+            return True
+    return False

@@ -1,0 +1,1 @@
+"""Rewrites of a body that keep its values and derivatives. `optimizer` runs them in order."""

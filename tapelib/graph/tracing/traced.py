@@ -1,0 +1,162 @@
+"""`Traced`: the value of a tensor while its function is traced, and what it knows besides its type.
+
+NumPy decides by an array's layout whether `reshape` gives a view, and by whether a number is a
+Python float which dtype a product has. The traced function has to be told the same.
+"""
+
+import contextlib
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tapelib.core.op import Array, Op, Params, Values
+from tapelib.core.opaque import HiddenValueError, Opaque, is_array, is_python_number
+from tapelib.core.operands import PYTHON_SCALARS
+from tapelib.core.placement import Placed
+from tapelib.core.snapshots import compact_like
+from tapelib.core.storage import memory_order
+from tapelib.errors import StateError
+from tapelib.ops.arrays.shapes import inverse_permutation
+from tapelib.ops.declaring.batching import broadcasting_rule
+from tapelib.ops.declaring.rules import Linear
+from tapelib.ops.results.inference import ArrayType
+from tapelib.plumbing.frames import user_line
+
+if TYPE_CHECKING:
+    from tapelib.graph.tracing.tracer import Tracer
+
+# The axes from the slowest in memory to the fastest, or None for C order.
+Order = tuple[int, ...] | None
+
+_ADVICE = {
+    "branch on": (
+        "An `if`, `while`, `and`, `or`, or Python's max() would be decided once and for all. Use "
+        "tl.cond or np.where for a branch, and tl.while_loop for a loop. Python ints and bools "
+        "among the arguments are not traced, and can be branched on."
+    ),
+    "select with": (
+        "The shape of the result would depend on the data. Keep the shape: np.where(mask, x, 0) "
+        "for x[mask], and x = np.where(mask, new, x) for a write of more than one value."
+    ),
+    "take an integer from": (
+        "To index with it, the array must be a Tensor: tl.constant(table)[i]. The shape of a slice "
+        "cannot depend on the data: for x[i : i + n] write x[i + np.arange(n)]. For a loop count, "
+        "pass a Python int or use tl.while_loop."
+    ),
+    "assign": "Create the Variable before the function is traced.",
+}
+_GENERAL_ADVICE = (
+    "Keep it a Tensor: write np.sin(t) for math.sin(t), np.stack([t, u]) for np.array([t, u]), "
+    "tl.constant(a)[t] for a[t], and np.zeros(shape, like=t) for an array to write into, or import "
+    "tapelib.numpy as np. Wrap code that needs plain arrays in tl.primitive."
+)
+
+
+class Traced(Opaque):
+    __slots__ = ("id", "order", "repeated", "weak")
+    owner: "Tracer"
+
+    def __init__(
+        self,
+        owner: "Tracer",
+        value_id: int,
+        like: ArrayType,
+        scalar: bool = True,
+        order: Order = None,
+        weak: bool = False,
+    ) -> None:
+        self.owner, self.id, self.order, self.weak = owner, value_id, order, weak
+        self.shape, self.dtype = like
+        self.scalar = scalar and not self.shape
+        self.data = self.key = None
+        # For a broadcast, an array with its strides of zero, which an order cannot express.
+        self.repeated: NDArray[Any] | None = None
+
+    @staticmethod
+    def traits_of(value: Array) -> dict[str, Any]:
+        return {"scalar": not is_array(value), "order": order_of(value), "weak": is_weak(value)}
+
+    def layout(self) -> NDArray[Any]:
+        if self.order is None:
+            return np.empty(self.shape, self.dtype)
+        array = np.empty([self.shape[axis] for axis in self.order], self.dtype)
+        return np.empty_like(array.transpose(inverse_permutation(self.order)))
+
+    def contents(self) -> Any:
+        return self.owner.example(self.id)
+
+    def refuse(self, use: str) -> NoReturn:
+        if self.owner.finished:
+            raise self.escape_error()
+        raise HiddenValueError(
+            f"Cannot {use} a traced Tensor: its value is not known while the function is traced, "
+            f"and may be another in each call. {_ADVICE.get(use, _GENERAL_ADVICE)}\n  {user_line()}"
+        )
+
+    def escape_error(self) -> StateError:
+        return StateError(
+            "A traced Tensor was used after its trace had ended, or from another thread. It has no "
+            "value. Return it from the function instead of storing it, or assign it to a Variable."
+        )
+
+    def __str__(self) -> str:
+        return f"<traced, shape {self.shape}>"
+
+
+def order_of(value: Any) -> Order:
+    if type(value) is Traced or isinstance(value, Placed):
+        return value.order
+    if len(getattr(value, "shape", ())) < 2:
+        return None
+    array = value.layout() if isinstance(value, Opaque) else value
+    if array.flags.c_contiguous:
+        return None
+    order = memory_order(compact_like(array) if 0 in array.strides else array)
+    return None if order == tuple(range(array.ndim)) else order
+
+
+_REORDERING = frozenset({"copy", "diagonal", "einsum_diagonal", "sliding_windows", "transpose"})
+# These work element by element, but are no ufuncs.
+_COPYING = frozenset({"cast", "copy", "round_to", "truncate"})
+
+
+def is_repeated(value: Any) -> bool:
+    return type(value) is Traced and value.repeated is not None
+
+
+def with_strides(value: Any) -> Any:
+    """An array that lies in memory as the value does, and has no contents to speak of."""
+    if is_repeated(value):
+        return value.repeated
+    return value.layout() if isinstance(value, Opaque) else value
+
+
+def order_of_result(op: Op, values: Values, params: Params, result: ArrayType) -> Order:
+    if len(result.shape) < 2 or op.name in ("setitem", "additem"):
+        return None
+    reorders = op.name in _REORDERING
+    if op.name == "getitem":
+        window, index, copy = params
+        if type(index) is tuple:
+            parts = [np.zeros(*part) if type(part) is ArrayType else part for part in index]
+            params, reorders = (window, tuple(parts), copy), np.ndarray in map(type, parts)
+        reorders |= window is not None
+    elif op.name in _COPYING:
+        reorders |= is_repeated(values[0])
+    if not (reorders or any(map(order_of, values))):
+        return None
+    # NumPy itself is asked.
+    arrays = list(map(with_strides, values))
+    if op.batch is broadcasting_rule and op.name not in _COPYING:
+        return order_of(np.nditer([*arrays, None], ["zerosize_ok"]).operands[-1])
+    with contextlib.suppress(Exception), np.errstate(all="ignore"):
+        if not isinstance(op, Linear):
+            # A corner has the same order, and takes no time.
+            arrays = [np.ones_like(x[(slice(2),) * x.ndim]) if np.ndim(x) else x for x in arrays]
+        return order_of(op.kernel(*arrays, *params))
+    return None
+
+
+def is_weak(value: Any) -> bool:
+    return type(value) in PYTHON_SCALARS or is_python_number(value)

@@ -1,0 +1,1 @@
+"""From the loop IR to LLVM: a kernel for each loop, and a driver that calls them in turn."""

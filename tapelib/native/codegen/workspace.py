@@ -1,0 +1,51 @@
+"""Giving each buffer a place in one workspace, which later buffers take over when it is dead."""
+
+import collections
+from collections.abc import Sequence
+
+from tapelib.native.loop_ir.expressions import Buffer
+from tapelib.native.loop_ir.steps import Step
+
+CACHE_LINE = 64
+
+
+class Plan:
+    def __init__(self, steps: Sequence[Step], reserved: int) -> None:
+        self.offsets: dict[Buffer, int] = {}
+        self.size = reserved
+        # By size. The last to be freed is taken first, being the likeliest to be in the cache.
+        self._free: dict[int, list[int]] = collections.defaultdict(list)
+        self._place(steps)
+
+    def _place(self, steps: Sequence[Step]) -> None:
+        """What a loop or a branch shares with the steps around it lives for the whole of it."""
+        seen: set[Buffer] = set()
+        dying = []
+        for step in reversed(steps):
+            dying.append([b for b in step.reads | step.writes if b not in seen and self._is_new(b)])
+            seen.update(dying[-1])
+        for step, dead in zip(steps, reversed(dying), strict=True):
+            for buffer in filter(self._is_new, step.reads | step.writes):
+                self.offsets[buffer] = self._allocate(_rounded(buffer.size))
+            for block in step.blocks:
+                self._place(block)
+            for buffer in dead:
+                self._free[_rounded(buffer.size)].append(self.offsets[buffer])
+
+    def _is_new(self, buffer: Buffer) -> bool:
+        return buffer.constant is None and buffer.given is None and buffer not in self.offsets
+
+    def _allocate(self, size: int) -> int:
+        if self._free[size]:
+            return self._free[size].pop()
+        start = self.size + -self.size % min(size, CACHE_LINE)
+        # Arrays that lie whole pages apart would compete for the same few lines of the cache.
+        self.size = start + size + 5 * CACHE_LINE * (size >= 4096)
+        return start
+
+
+def _rounded(size: int) -> int:
+    """Up to one of four sizes in each octave, so that arrays which grow can still reuse memory."""
+    if size <= CACHE_LINE:
+        return 1 << (max(size, 8) - 1).bit_length()
+    return size + -size % max(CACHE_LINE, 1 << size.bit_length() - 3)

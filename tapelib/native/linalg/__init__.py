@@ -1,0 +1,1 @@
+"""Routines: matrix products and factorisations, which are functions and not fused loops."""

@@ -1,0 +1,257 @@
+"""Writing LLVM's assembly language: one function, an instruction at a time.
+
+The text holds only numbers and names that are made here, never anything of the user's. It is
+written directly because `llvmlite.ir` takes several times as long to build the same.
+"""
+
+import contextlib
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tapelib.native.llvm.module import Module
+from tapelib.native.llvm.value import BOOL, F32, F64, I32, I64, POINTER, DType, Value, type_name
+
+_T = TypeVar("_T")
+_double_bits = struct.Struct(">d").pack
+# For its other functions of floats, LLVM calls the C library's if the CPU has no instruction.
+_ALWAYS_INSTRUCTIONS = ("copysign", "fabs", "fmuladd", "sqrt")
+
+
+class Cell:
+    """A variable. LLVM keeps it in a register, unless its address is passed on."""
+
+    def __init__(self, first: Value) -> None:
+        self.like, self.address = first, first.code.stack(first.type)
+        self.set(first)
+
+    def get(self) -> Value:
+        like = self.like
+        return like.code.value(f"load {like.type}, {self.address}", like.dtype, like.lanes)
+
+    def set(self, value: Value | float) -> None:
+        code = self.like.code
+        code.line(f"store {code.alike(self.like, value)[1]}, {self.address}")
+
+
+class Code:
+    """One function, while it is written."""
+
+    def __init__(self, module: "Module", result: DType | None = None) -> None:
+        self.module, self.result = module, result
+        self._parameters: list[str] = []
+        self._prologue: list[str] = []
+        self._lines: list[str] = []
+        self._count = 0
+        # What `once` has written on every path to the current line.
+        self._written: dict[tuple[Any, ...], Any] = {}
+
+    def _name(self) -> str:
+        self._count += 1
+        return f"%v{self._count}"
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def parameter(self, dtype: DType, lanes: int = 1, alone: bool = False) -> Value:
+        """`alone` promises that no other pointer reaches memory that this one writes or reads."""
+        value = Value(self, self._name(), dtype, lanes)
+        self._parameters.append(f"{value.type} {'noalias ' * alone}{value.name}")
+        return value
+
+    def line(self, text: str) -> None:
+        self._lines.append(text)
+
+    def value(self, text: str, dtype: DType, lanes: int = 1) -> Value:
+        name = self._name()
+        self._lines.append(f"{name} = {text}")
+        return Value(self, name, dtype, lanes)
+
+    @contextlib.contextmanager
+    def at_start(self) -> Iterator[None]:
+        """Write at the top of the function, from where a value can be used anywhere."""
+        before = self._lines, self._written
+        self._lines, self._written = self._prologue, {}
+        yield
+        self._lines, self._written = before
+
+    def once(self, write: Callable[[Value], _T], x: Value) -> _T:
+        """`write(x)`, or what it gave before, if those lines are sure to have run."""
+        key = (write, str(x))
+        if key not in self._written:
+            result = write(x)
+            self._written[key] = result
+        return self._written[key]
+
+    def stack(self, llvm_type: str) -> Value:
+        with self.at_start():
+            return self.value(f"alloca {llvm_type}", POINTER)
+
+    # Numbers
+
+    def constant(self, number: Any, dtype: DType, lanes: int = 1) -> Value:
+        if dtype.kind == "f":
+            text = "0x" + _double_bits(number if dtype == F64 else np.float32(number)).hex()
+        elif dtype == POINTER:
+            text = f"inttoptr (i64 {number} to ptr)" if number else "null"
+        else:
+            half = 1 << 8 * dtype.itemsize - 1
+            text = str(
+                int(bool(number)) if dtype == BOOL else (int(number) + half) % (2 * half) - half
+            )
+        return Value(
+            self, text if lanes == 1 else f"splat ({type_name(dtype)} {text})", dtype, lanes
+        )
+
+    def vector(self, numbers: Sequence[Any], dtype: DType) -> Value:
+        items = ", ".join(str(self.constant(number, dtype)) for number in numbers)
+        return Value(self, f"<{items}>", dtype, len(numbers))
+
+    def repeated(self, x: Value, lanes: int) -> Value:
+        if x.lanes == lanes:
+            return x
+        if not x.name.startswith("%"):
+            return Value(self, f"splat ({x})", x.dtype, lanes)
+        text = f"insertelement {type_name(x.dtype, lanes)} poison, {x}, i64 0"
+        return self.shuffled([0] * lanes, self.value(text, x.dtype, lanes))
+
+    def shuffled(self, order: Sequence[int], x: Value, y: Value | None = None) -> Value:
+        """The lanes of `x` and then `y`, in another order."""
+        text = f"shufflevector {x}, {x if y is None else y}, {self.vector(order, I32)}"
+        return self.value(text, x.dtype, len(order))
+
+    def alike(self, *operands: Any) -> list[Value]:
+        """With the dtype of the first that is a `Value`, and all with the same lanes."""
+        values = [x for x in operands if type(x) is Value]
+        dtype, lanes = values[0].dtype, max([x.lanes for x in values])
+        return [
+            self.repeated(x, lanes) if type(x) is Value else self.constant(x, dtype, lanes)
+            for x in operands
+        ]
+
+    def select(self, condition: Value, x: Any, y: Any) -> Value:
+        x, y = self.alike(x, y)
+        lanes = max(x.lanes, condition.lanes)
+        text = f"select {condition}, {self.repeated(x, lanes)}, {self.repeated(y, lanes)}"
+        return self.value(text, x.dtype, lanes)
+
+    def intrinsic(self, name: str, *operands: Any) -> Value:
+        """One of LLVM's elementwise functions, such as "sqrt" or "fmuladd"."""
+        first, *others = self.alike(*operands)
+        if first.dtype.kind == "f" and name not in _ALWAYS_INSTRUCTIONS:
+            self.module.imports.add(name + "f" * (first.dtype == F32))
+        return self.call(f"@llvm.{name}", [first, *others], first.dtype, first.lanes)
+
+    # Memory
+
+    def load(self, place: Value, dtype: DType, lanes: int = 1, mask: Value | None = None) -> Value:
+        """From consecutive elements, or a vector of pointers. Where `mask` is false it gives 0."""
+        if dtype == BOOL:
+            return self.load(place, np.dtype(np.uint8), lanes, mask).differs_from(0)
+        aligned = min(dtype.itemsize, 8)
+        if mask is None and place.lanes == 1:
+            return self.value(
+                f"load {type_name(dtype, lanes)}, {place}, align {aligned}", dtype, lanes
+            )
+        name = "@llvm.masked.load" if place.lanes == 1 else "@llvm.masked.gather"
+        zeros = Value(self, "zeroinitializer", dtype, lanes)
+        return self.call(name, [place, self._mask(mask, lanes), zeros], dtype, lanes)
+
+    def store(self, place: Value, x: Value, mask: Value | None = None) -> None:
+        x = x.to(np.dtype(np.uint8)) if x.dtype == BOOL else x
+        if mask is None and place.lanes == 1:
+            self.line(f"store {x}, {place}, align {min(x.dtype.itemsize, 8)}")
+        else:
+            name = "@llvm.masked.store" if place.lanes == 1 else "@llvm.masked.scatter"
+            self.call(name, [x, place, self._mask(mask, x.lanes)])
+
+    def _mask(self, mask: Value | None, lanes: int) -> Value:
+        return self.constant(True, BOOL, lanes) if mask is None else self.repeated(mask, lanes)
+
+    # Control
+
+    def call(
+        self,
+        function: Value | str | int,
+        arguments: Sequence[Value],
+        result: DType | None = None,
+        lanes: int = 1,
+    ) -> Value:
+        """Call by address or by name. A name that the module does not define is the C library's."""
+        returned = type_name(result, lanes)
+        if isinstance(function, str):
+            name = self.module.declared(function, returned, [x.type for x in arguments])
+        else:
+            name = (
+                self.constant(function, POINTER) if isinstance(function, int) else function
+            ).name
+        text = f"call {returned} {name}({', '.join(map(str, arguments))})"
+        if result is not None:
+            return self.value(text, result, lanes)
+        self.line(text)
+        return Value(self, "poison", BOOL)
+
+    def label(self) -> str:
+        return self._name()
+
+    def begin(self, label: str) -> None:
+        self.line(f"{label[1:]}:")
+        self._written = {}
+
+    def jump(self, label: str) -> None:
+        self.line(f"br label {label}")
+
+    def branch(self, condition: Value, if_true: str, if_false: str, rare: bool = False) -> None:
+        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' * rare
+        self.line(f"br {condition}, label {if_true}, label {if_false}{weights}")
+
+    @contextlib.contextmanager
+    def when(self, condition: Value, rare: bool = False) -> Iterator[None]:
+        inside, after, written = self.label(), self.label(), self._written
+        self.branch(condition, inside, after, rare)
+        self.begin(inside)
+        yield
+        self.jump(after)
+        self.begin(after)
+        self._written = written
+
+    @contextlib.contextmanager
+    def forever(self) -> Iterator[Callable[[Value], None]]:
+        """A loop. It gives a function that leaves the loop unless a condition holds."""
+        top, after = self.label(), self.label()
+
+        def go_on_if(condition: Value) -> None:
+            self.branch(condition, rest := self.label(), after)
+            self.begin(rest)
+
+        self.jump(top)
+        self.begin(top)
+        yield go_on_if
+        self.jump(top)
+        self.begin(after)
+
+    @contextlib.contextmanager
+    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+        """`for i in range(start, stop, step)`, for a positive step."""
+        counter = Cell(self.constant(start, I64) if isinstance(start, int) else start)
+        with self.forever() as go_on_if:
+            number = counter.get()
+            go_on_if(number < stop)
+            yield number
+            counter.set(self.value(f"add nsw {number}, {step}", I64))
+
+    def give(self, result: Value | int | None = None) -> None:
+        """Return from the function. More code may follow, as after a `return` in Python."""
+        if isinstance(result, int) and self.result is not None:
+            result = self.constant(result, self.result)
+        self.line(f"ret {'void' if result is None else result}")
+        self.begin(self.label())
+
+    def finish(self, result: Value | int | None = None, exported: str = "") -> str:
+        """Return, and add the function to its module. Functions that are alike share one name."""
+        self.give(result)
+        returned = result.type if isinstance(result, Value) else type_name(self.result)
+        body = "\n".join([*self._prologue, *self._lines, "unreachable"])
+        return self.module.defined(returned, ", ".join(self._parameters), body, exported)

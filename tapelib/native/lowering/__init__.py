@@ -1,0 +1,1 @@
+"""From a graph's body to the loop IR, by one rule for each op."""

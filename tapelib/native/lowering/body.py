@@ -1,0 +1,210 @@
+"""From a body to steps. Each node's rule is given views of its operands, and gives views back.
+
+A rule that only rearranges elements adds no step. One that computes adds stores to the schedule,
+which fuses them. A node without a rule, or whose rule declines, becomes a call of its NumPy kernel.
+"""
+
+import collections
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from tapelib.core.keys import Shape
+from tapelib.core.op import Array
+from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node
+from tapelib.graph.ir.liveness import last_uses
+from tapelib.graph.ir.rewriter import has_trait
+from tapelib.native.llvm.module import Module
+from tapelib.native.llvm.value import DType
+from tapelib.native.loop_ir.domains import Domains
+from tapelib.native.loop_ir.expressions import Buffer, Expression, Index, combined, from_identity
+from tapelib.native.loop_ir.fusion import Schedule
+from tapelib.native.loop_ir.steps import Block, InPython, Step, Store
+from tapelib.native.loop_ir.views import Filled, Strided, View, of_constant, whole
+
+Element = Callable[[Index], Expression]
+# rule(lowering, node, *operands) gives None if it cannot do this node, having changed nothing.
+Rule = Callable[..., View | Sequence[View] | None]
+RULES: dict[str, Rule] = {}
+# Those whose rules can deal with an operand that has no elements.
+TAKE_EMPTY_OPERANDS = frozenset({"concatenate", "cond", "scan", "while_loop"})
+
+# A view that takes more than this to read is written out, so that views of views stay cheap.
+_MOST_COST_OF_A_VIEW = 12
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def enter(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return enter
+
+
+def lower_program(module: Module, body: Body) -> list[Step]:
+    """The arrays of a call are the workspace, then the arguments, then the results."""
+    places = itertools.count(1)
+    arguments = [whole(*node.types[0], given=next(places)) for node in body.parameters]
+    lowering = Lowering(module, body, arguments)
+    for result, place in zip(lowering.results, places, strict=False):
+        if not (type(result) is Strided and result.is_whole and result.buffer in lowering.own):
+            result = lowering.copied(result)
+        result.buffer.given = place
+        lowering.own.remove(result.buffer)
+    return lowering.finished().steps
+
+
+class Lowering:
+    """One body, lowered. It may overwrite the buffers that it is `lent`, once they are dead."""
+
+    def __init__(
+        self, module: Module, body: Body, arguments: Sequence[View], lent: Collection[Buffer] = ()
+    ) -> None:
+        self.module, self.schedule, self.domains = module, Schedule(), Domains(body)
+        self.own: set[Buffer] = set()
+        self.views: dict[int, View] = {}
+        # The values that nothing needs after the node in hand.
+        self.dying: Collection[int] = ()
+        self._lent = lent
+        self._viewers: dict[Buffer, set[int]] = collections.defaultdict(set)
+        given = iter(arguments)
+        for node, dead in zip(body.nodes, last_uses(body.nodes, body.outputs), strict=True):
+            self.dying = dead
+            if node.op is PARAMETER or node.op is CONSTANT:
+                results = [next(given) if node.op is PARAMETER else of_constant(node.params[0])]
+            else:
+                results = self._lowered(node)
+            for value, view in zip(node.outputs, results, strict=True):
+                self._bind(value, view if view.cost <= _MOST_COST_OF_A_VIEW else self.copied(view))
+            for value in dead:
+                self._forget(value)
+        self.results = [self.views[value] for value in body.outputs]
+
+    def finished(self) -> Block:
+        return self.schedule.finished(self.own)
+
+    def _bind(self, value: int, view: View) -> None:
+        self.views[value] = view
+        for buffer in view.buffers:
+            self._viewers[buffer].add(value)
+
+    def _forget(self, value: int) -> None:
+        for buffer in self.views.pop(value).buffers:
+            self._viewers[buffer].discard(value)
+            if not self._viewers[buffer]:
+                del self._viewers[buffer]
+
+    def operands(self, node: Node) -> list[View]:
+        return [self.views[value] for value in node.inputs]
+
+    def _lowered(self, node: Node) -> list[View]:
+        operands, name = self.operands(node), node.op.name
+        shapes = [view.shape for view in operands] + [like.shape for like in node.types]
+        is_empty = name not in TAKE_EMPTY_OPERANDS and any(0 in shape for shape in shapes)
+        if name in RULES and not (node.op.custom or is_empty):
+            results = RULES[name](self, node, *operands)
+            if results is not None:
+                return [results] if isinstance(results, View) else list(results)
+        step = self.in_python(node, self.operands(node))
+        self.schedule.add(step)
+        return list(step.results)
+
+    # Steps
+
+    def new(self, shape: Shape, dtype: DType) -> Strided:
+        view = whole(shape, dtype)
+        self.own.add(view.buffer)
+        return view
+
+    def write(self, target: Strided, element: Element, op: str = "") -> Strided:
+        if 0 not in target.shape:
+            lengths, indices = self.domains.of(target.shape)
+            stores = [Store(target.buffer, target.offset_of(i), element(i)) for i in indices]
+            self.schedule.add_stores(lengths, stores, op)
+        return target
+
+    def copied(self, x: View) -> Strided:
+        return self.write(self.new(x.shape, x.dtype), x.element)
+
+    def in_memory(self, x: View) -> Strided:
+        return x if type(x) is Strided else self.copied(x)
+
+    def contiguous(self, x: View) -> Strided:
+        return x if type(x) is Strided and x.is_contiguous else self.copied(x)
+
+    def reduced(
+        self, shape: Shape, axes: Collection[int], element: Element, combine: str, op: str
+    ) -> Strided:
+        """The elements of an array of this shape, combined along the axes."""
+        kept = [axis for axis in range(len(shape)) if axis not in axes]
+        lengths, indices = self.domains.of(shape)
+        groups = collections.defaultdict(list)
+        for index in indices:
+            groups[tuple([index[axis] for axis in kept])].append(element(index))
+        values = {index: combined(combine, items) for index, items in groups.items()}
+        target = self.new(tuple([shape[axis] for axis in kept]), next(iter(values.values())).dtype)
+        in_loop = any(indices[0][axis].terms for axis in axes)
+        stores = [
+            Store(target.buffer, target.offset_of(index), value, combine)
+            if in_loop
+            else Store(target.buffer, target.offset_of(index), from_identity(combine, value))
+            for index, value in values.items()
+        ]
+        self.schedule.add_stores(lengths, stores, op)
+        return target
+
+    def in_python(self, node: Node, operands: Sequence[View]) -> InPython:
+        """The step that calls the node's kernel, for the caller to add."""
+        # The user's own code may keep what it is given, and the workspace is used again.
+        lends = not (has_trait(node, "has_effects") or node.op.custom)
+
+        def function(*inputs: Array) -> Sequence[Array]:
+            if not lends:
+                inputs = tuple([x.copy() if type(x) is np.ndarray else x for x in inputs])
+            arguments, params = node.arguments(inputs)
+            results = node.op.kernel(*arguments, *params)
+            return results if node.op.several_outputs else [results]
+
+        results = [self.new(*like) for like in node.types]
+        return InPython(node.op.name, function, list(map(self.for_python, operands)), results)
+
+    def for_python(self, x: View) -> Any:
+        if type(x) is Filled:
+            return np.broadcast_to(x.number, x.shape) if x.shape else x.number
+        return self.in_memory(x) if x.size else np.empty(x.shape, x.dtype)
+
+    # Writing in place
+
+    def taken(self, node: Node, position: int) -> Strided | None:
+        """The node's operand, if it may be overwritten. Its other views are then copied out."""
+        value = node.inputs[position]
+        x = self.views[value]
+        if not (
+            type(x) is Strided and x.is_whole and (x.buffer in self.own or x.buffer in self._lent)
+        ):
+            return None
+        if value not in self.dying or node.inputs.count(value) > 1:
+            return None
+        others = sorted(self._viewers[x.buffer] - {value})
+        if sum(self.views[other].size for other in others) >= x.size:
+            return None
+        for other in others:
+            copy = self.copied(self.views[other])
+            self._forget(other)
+            self._bind(other, copy)
+        return x
+
+    def to_overwrite(self, node: Node, position: int) -> Strided:
+        return self.taken(node, position) or self.copied(self.views[node.inputs[position]])
+
+    def deliver(self, targets: Sequence[Strided], results: Sequence[View]) -> None:
+        """Copy results to their targets, all at once: a result may be a view of any target."""
+        moves = [
+            pair for pair in zip(targets, results, strict=True) if not pair[0].is_same(pair[1])
+        ]
+        overwritten = {target.buffer for target, _ in moves}
+        moves = [(t, x if overwritten.isdisjoint(x.buffers) else self.copied(x)) for t, x in moves]
+        for target, source in moves:
+            self.write(target, source.element)

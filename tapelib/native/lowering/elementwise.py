@@ -1,0 +1,137 @@
+"""The rules for elementwise ops, with NumPy's choice of dtypes."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tapelib.core.op import Op
+from tapelib.core.overrides import OPS
+from tapelib.graph.ir.body import Node
+from tapelib.native.llvm.value import BOOL, DType, is_computable
+from tapelib.native.loop_ir.expressions import Expression, Index, apply, constant
+from tapelib.native.loop_ir.steps import Check, InPython
+from tapelib.native.loop_ir.views import Filled, View, converted
+from tapelib.native.lowering.body import Lowering, rule
+from tapelib.native.math.elements import ELEMENTS
+
+# Each factor adds up to half an ulp.
+_HIGHEST_UNROLLED_POWER = 12
+
+
+def is_lowered(op: str, dtype: DType) -> bool:
+    return is_computable(dtype) and dtype.kind in ELEMENTS[op].kinds
+
+
+def cast(x: View, dtype: DType) -> View | None:
+    """None if the cast is NumPy's to make, or to refuse."""
+    if type(x) is Filled and x.is_weak:
+        try:
+            with np.errstate(all="ignore"):
+                return Filled((), dtype, np.array(x.number, dtype)[()])
+        except (OverflowError, TypeError, ValueError):
+            return None
+    if x.dtype == dtype:
+        return x
+    # What a negative float becomes as an unsigned integer differs between instructions.
+    is_sure = is_computable(x.dtype) and is_computable(dtype) and x.dtype.kind + dtype.kind != "fu"
+    return converted(x, dtype) if is_sure else None
+
+
+def cast_all(operands: Sequence[View], dtypes: Sequence[DType]) -> list[View] | None:
+    found = [y for y in map(cast, operands, dtypes) if y is not None]
+    return found if len(found) == len(operands) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _loop_dtypes(op: Op, given: tuple[Any, ...], result: DType) -> Sequence[DType] | None:
+    """`given` has the names of Python's types for weak numbers, since `float` equals its dtype."""
+    dtypes = [BOOL, result, result] if op.name == "select" else [result] * len(given)
+    for ufunc, declared in list(OPS.items()):
+        if declared is op and isinstance(ufunc, np.ufunc):
+            weak = {"int": int, "float": float, "complex": complex, "bool": BOOL}
+            types: Any = [weak[kind] if isinstance(kind, str) else kind for kind in given]
+            *dtypes, found = ufunc.resolve_dtypes((*types, None))
+            if found != result or {dtype.kind for dtype in dtypes} == {"i", "u"}:
+                return None
+    fits = all(map(is_computable, (*dtypes, result))) and is_lowered(op.name, dtypes[-1])
+    return dtypes if fits else None
+
+
+@rule(*ELEMENTS)
+def elementwise(lowering: Lowering, node: Node, *operands: View) -> View | None:
+    name, (shape, dtype) = node.op.name, node.types[0]
+    given = tuple(
+        [type(x.number).__name__ if type(x) is Filled and x.is_weak else x.dtype for x in operands]
+    )
+    dtypes = _loop_dtypes(node.op, given, dtype)
+    views = dtypes and cast_all(operands, dtypes)
+    if not views:
+        return None
+
+    def element(index: Index) -> Expression:
+        return Expression(name, dtype, tuple([x.broadcast_element(index) for x in views]))
+
+    return lowering.write(lowering.new(shape, dtype), element, name)
+
+
+@rule("power")
+def _power(lowering: Lowering, node: Node, x: View, y: View) -> View | Sequence[View] | None:
+    shape, dtype = node.types[0]
+    base = cast(x, dtype)
+    if type(y) is not Filled or base is None or not is_lowered("multiply", dtype):
+        return elementwise(lowering, node, x, y)
+    exponent = np.asarray(y.number).item()
+    # NumPy too takes a root, unless for a scalar. The two differ at -0.0 and -inf.
+    is_root = exponent == 0.5 and bool(x.shape) and not y.shape
+    lowest = -_HIGHEST_UNROLLED_POWER if dtype.kind == "f" else 0
+    if not is_root and exponent not in range(lowest, _HIGHEST_UNROLLED_POWER + 1):
+        return elementwise(lowering, node, x, y)
+
+    def element(index: Index) -> Expression:
+        factor, one = base.broadcast_element(index), constant(1, dtype)
+        if is_root or not exponent:
+            return apply("sqrt", factor) if is_root else one
+        product = factor = apply("divide", one, factor) if exponent < 0 else factor
+        for digit in f"{abs(int(exponent)):b}"[1:]:
+            product = apply("multiply", product, product)
+            product = apply("multiply", product, factor) if digit == "1" else product
+        return product
+
+    return lowering.write(lowering.new(shape, dtype), element, "power")
+
+
+@rule("scipy.linalg.require_finite", "beyond_doubt")
+def _unchanged_if_finite(lowering: Lowering, node: Node, x: View) -> View | None:
+    if not is_lowered("isfinite", x.dtype):
+        return None
+
+    def is_bad(index: Index) -> Expression:
+        return apply("logical_not", apply("isfinite", x.element(index), dtype=BOOL))
+
+    flag = lowering.reduced(x.shape, range(len(x.shape)), is_bad, "logical_or", "")
+    complaint = InPython(node.op.name, lambda x: [node.op.kernel(x)], [lowering.for_python(x)])
+    lowering.schedule.add(Check(flag, complaint))
+    return x
+
+
+@rule("complain_if")
+def _complain_if(lowering: Lowering, node: Node, flags: View) -> View | None:
+    if issubclass(node.params[0], Warning) or flags.dtype != BOOL:
+        return None
+    flag = lowering.reduced(flags.shape, range(len(flags.shape)), flags.element, "logical_or", "")
+    complaint = InPython(node.op.name, lambda: [node.op.kernel(True, *node.params)], [])
+    lowering.schedule.add(Check(flag, complaint))
+    return flags
+
+
+@rule("cast", "truncate")
+def _cast(lowering: Lowering, node: Node, x: View) -> View | None:
+    return cast(x, node.types[0].dtype)
+
+
+@rule("_identity", "_stop_gradient", "conjugate", "copy", "positive", "real")
+def _unchanged(lowering: Lowering, node: Node, x: View) -> View | None:
+    is_complex = x.dtype.kind == "c" and node.op.name in ("conjugate", "real")
+    return None if is_complex or x.dtype != node.types[0].dtype else cast(x, x.dtype)

@@ -1,0 +1,1 @@
+"""Elementwise functions of numbers and vectors. `elements` says which op is which."""

@@ -1,0 +1,1 @@
+"""NumPy's functions that make, rearrange, index and write to arrays."""

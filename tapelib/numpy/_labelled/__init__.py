@@ -1,0 +1,1 @@
+"""pandas and xarray objects that meet a tensor, and keep their labels and their meaning."""

@@ -1,0 +1,1 @@
+"""NumPy's products, norms, linear systems and decompositions."""

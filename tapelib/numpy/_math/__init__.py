@@ -1,0 +1,1 @@
+"""NumPy's calculus, polynomials and Fourier transforms, and elementwise functions."""

@@ -1,0 +1,1 @@
+"""NumPy's sums, averages, quantiles and histograms, and the sorting behind them."""

@@ -1,0 +1,327 @@
+"""Sums, means, products, extremes and spreads, and running sums and products."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tapelib.core.op import Array
+from tapelib.core.operands import as_array, is_inexact
+from tapelib.errors import InvalidValueError
+from tapelib.numpy._dispatch.declare import UNSET, axes_of, composite, unsupported
+from tapelib.ops.arrays import cumulative, reductions, shapes
+from tapelib.ops.arrays.casting import astype
+from tapelib.ops.arrays.euclidean import root_of_squares
+from tapelib.ops.declaring.declare import OpFunction
+from tapelib.ops.declaring.table import Call, Draw, call
+
+
+def reduction_samples(draw: Draw) -> list[Call]:
+    return [
+        call(draw(2, 3)),
+        call(draw(2, 3, 2), axis=(0, -1)),
+        call(draw(3, 4), 1, keepdims=True),
+        call(draw()),
+    ]
+
+
+def in_dtype(a: Array, dtype: Any) -> Array:
+    return a if dtype is None or a.dtype == dtype else astype(a, dtype)
+
+
+def as_floats(a: Array) -> Array:
+    """`a`, in float64 if it holds integers or booleans."""
+    return a if is_inexact(a) else astype(a, np.float64)
+
+
+def flattened(a: Array) -> Array:
+    """The elements of `a` as a vector. It may be `a` itself, so it is only for reading."""
+    return a if a.ndim == 1 else shapes.reshape(a, (a.size,))
+
+
+def reduce(op: OpFunction, a: Array, axis: Any, keepdims: Any) -> Array:
+    # NumPy lets a scalar be reduced along the axis that it would have as a vector.
+    ndim = a.ndim
+    axes = axes_of(axis, ndim) if ndim or axis not in (0, -1) else ()
+    result = op(a, axes)
+    return shapes.reshape(result, shapes.kept_shape(a.shape, axes)) if keepdims and axes else result
+
+
+def _selected(a: Array, where: Any, neutral: Any) -> Array:
+    return a if where is True else np.where(np.broadcast_to(where, a.shape), a, neutral)
+
+
+@composite(
+    np.sum,
+    samples=lambda draw: [
+        *reduction_samples(draw),
+        call(draw(0, 2), axis=0),
+        call(draw(2, 3), 1, initial=2.0, where=draw.mask(3)),
+    ],
+)
+def sum(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Array:
+    if dtype is initial is None and where is True:
+        return reduce(reductions.sum_over, as_array(a), axis, keepdims)
+    a = in_dtype(as_array(a), dtype)
+    total = reduce(reductions.sum_over, _selected(a, where, False), axis, keepdims)
+    if initial is not None:
+        total = total + in_dtype(as_array(initial), total.dtype)
+    return in_dtype(total, dtype)
+
+
+@composite(
+    np.prod,
+    samples=lambda draw: [
+        *reduction_samples(draw),
+        call(draw(7)),
+        call(draw(2, 3), 1, initial=2.0, where=draw.mask(3)),
+    ],
+)
+def prod(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Array:
+    a = in_dtype(as_array(a), dtype)
+    total = reduce(reductions.prod_over, _selected(a, where, True), axis, keepdims)
+    if initial is not None:
+        total = total * in_dtype(as_array(initial), total.dtype)
+    return in_dtype(total, dtype)
+
+
+def _extreme(op: OpFunction, a: Array, axis: Any, keepdims: Any, initial: Any, where: Any) -> Array:
+    if initial is None:
+        if where is not True:
+            raise InvalidValueError("To use a `where` mask with max or min, give `initial` too.")
+        return reduce(op, a, axis, keepdims)
+    # As one more element of each reduction, `initial` shares in a tie like any other.
+    axes = axes_of(axis, a.ndim)
+    initial = in_dtype(as_array(initial), a.dtype)
+    rows = as_rows(_selected(a, where, initial), axes)
+    extra = np.broadcast_to(initial, (*rows.shape[:-1], 1))
+    result = op(np.concatenate([rows, extra], -1), (rows.ndim - 1,))
+    return shapes.reshape(result, shapes.kept_shape(a.shape, axes)) if keepdims else result
+
+
+def as_rows(a: Array, axes: tuple[int, ...]) -> Array:
+    """`a` with `axes` moved to the end and merged into one."""
+    kept = [axis for axis in range(a.ndim) if axis not in axes]
+    length = math.prod(a.shape[axis] for axis in axes)
+    moved = shapes.transpose(a, (*kept, *axes))
+    return shapes.reshape(moved, (*moved.shape[: len(kept)], length))
+
+
+def extreme_samples(draw: Draw) -> list[Call]:
+    return [*reduction_samples(draw), call(draw(2, 3), 1, initial=0.1, where=draw.mask(3))]
+
+
+@composite(np.max, np.amax, samples=extreme_samples)
+def max(
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Array:
+    return _extreme(reductions.max_over, as_array(a), axis, keepdims, initial, where)
+
+
+@composite(np.min, np.amin, samples=extreme_samples)
+def min(
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Array:
+    return _extreme(reductions.min_over, as_array(a), axis, keepdims, initial, where)
+
+
+if hasattr(np, "minmax"):
+
+    @composite(np.minmax, samples=extreme_samples)
+    def minmax(
+        a: Any,
+        axis: Any = None,
+        out: Any = None,
+        keepdims: Any = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> tuple[Array, Array]:
+        a = as_array(a)
+        for_min, for_max = initial if type(initial) is tuple else (initial, initial)
+        return min(a, axis, None, keepdims, for_min, where), max(
+            a, axis, None, keepdims, for_max, where
+        )
+
+
+@composite(np.ptp, samples=reduction_samples)
+def ptp(a: Any, axis: Any = None, out: Any = None, keepdims: Any = False) -> Array:
+    a = as_array(a)
+    return max(a, axis, keepdims=keepdims) - min(a, axis, keepdims=keepdims)
+
+
+def _count(a: Array, axis: Any, keepdims: Any, where: Any) -> Array:
+    """How many elements each reduction takes in, in a form that leaves float32 as it is."""
+    if where is True:
+        return math.prod([a.shape[axis] for axis in axes_of(axis, a.ndim)])
+    count = np.sum(np.broadcast_to(where, a.shape), axis, keepdims=keepdims)
+    return astype(count, np.finfo(a.dtype).dtype)
+
+
+def _for_averaging(a: Array, dtype: Any) -> tuple[Array, Any]:
+    """`a` in the dtype to add it up in, and the dtype of the result."""
+    if dtype is None:
+        dtype = a.dtype if is_inexact(a) else np.float64
+    return in_dtype(a, np.promote_types(dtype, np.float32)), dtype
+
+
+@composite(
+    np.mean,
+    samples=lambda draw: [
+        *reduction_samples(draw),
+        call(draw(2, 3), 1, where=np.array([True, False, True])),
+    ],
+)
+def mean(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    *,
+    where: Any = True,
+) -> Array:
+    a, dtype = _for_averaging(as_array(a), dtype)
+    total = sum(a, axis, keepdims=keepdims, where=where)
+    return in_dtype(total / _count(a, axis, keepdims, where), dtype)
+
+
+def squared_modulus(x: Array) -> Array:
+    """`abs(x) ** 2`, without the corner that `abs` has at zero."""
+    return x.real**2 + x.imag**2 if x.dtype.kind == "c" else x**2
+
+
+def spread_samples(draw: Draw) -> list[Call]:
+    return [
+        *reduction_samples(draw)[:3],
+        call(draw(2, 4), 1, ddof=1, where=np.array([True, False, True, True])),
+        call(draw(2, 4), 1, mean=draw(2, 1), correction=1),
+    ]
+
+
+def lost_freedom(ddof: Any, correction: Any) -> Any:
+    """The one of these two synonyms that was given."""
+    if correction is UNSET:
+        return ddof
+    if ddof != 0:
+        raise InvalidValueError("ddof and correction can't be provided simultaneously.")
+    return correction
+
+
+@composite(np.var, samples=spread_samples)
+def var(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: Any = False,
+    *,
+    where: Any = True,
+    mean: Any = None,
+    correction: Any = UNSET,
+) -> Array:
+    if dtype is not None and np.dtype(dtype).kind not in "fc":
+        unsupported(f"dtype={np.dtype(dtype)}")
+    ddof = lost_freedom(ddof, correction)
+    a, dtype = _for_averaging(as_array(a), dtype)
+    centre = np.mean(a, axis, keepdims=True, where=where) if mean is None else as_array(mean)
+    total = sum(squared_modulus(a - centre), axis, keepdims=keepdims, where=where)
+    freedom = np.maximum(_count(a, axis, keepdims, where) - ddof, 0)
+    return in_dtype(total / in_dtype(freedom, total.dtype), np.finfo(dtype).dtype)
+
+
+@composite(np.std, samples=spread_samples)
+def std(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: Any = False,
+    *,
+    where: Any = True,
+    mean: Any = None,
+    correction: Any = UNSET,
+) -> Array:
+    return root_of_squares(
+        var(a, axis, dtype, None, ddof, keepdims, where=where, mean=mean, correction=correction)
+    )
+
+
+def running_samples(draw: Draw) -> list[Call]:
+    return [call(draw(2, 3)), call(draw(2, 3), -1), call(draw(3, 2), 0), call(draw(0, 2), 0)]
+
+
+def _running(ufunc: np.ufunc, a: Any, axis: Any, dtype: Any) -> Array:
+    a = in_dtype(as_array(a), dtype)
+    if axis is None or not a.ndim:
+        a, axis = flattened(a), axis or 0
+    if not is_inexact(a):
+        # Small integers are widened, unless a dtype was asked for.
+        a = in_dtype(a, ufunc.reduce(np.ones(1, a.dtype)).dtype)
+    return in_dtype(cumulative.accumulate(ufunc, a, *axes_of(axis, a.ndim)), dtype)
+
+
+@composite(np.cumsum, samples=running_samples)
+def cumsum(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Array:
+    return _running(np.add, a, axis, dtype)
+
+
+@composite(np.cumprod, samples=running_samples)
+def cumprod(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Array:
+    return _running(np.multiply, a, axis, dtype)
+
+
+def _declare_cumulative(function: Any, ufunc: np.ufunc) -> None:
+    @composite(
+        function,
+        samples=lambda draw: [call(draw(3)), call(draw(2, 3), axis=-1, include_initial=True)],
+    )
+    def cumulative(
+        x: Any,
+        /,
+        *,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        include_initial: bool = False,
+    ) -> Array:
+        x = as_array(x)
+        if axis is None and x.ndim > 1:
+            raise InvalidValueError("For an array of more than one dimension, give `axis`.")
+        result = _running(ufunc, x, axis, dtype)
+        if not include_initial:
+            return result
+        axes = axes_of(axis or 0, result.ndim)
+        first = np.full(shapes.kept_shape(result.shape, axes), ufunc.identity, result.dtype)
+        return shapes.concatenate([first, result], *axes)
+
+
+_declare_cumulative(np.cumulative_sum, np.add)
+_declare_cumulative(np.cumulative_prod, np.multiply)

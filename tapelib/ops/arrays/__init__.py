@@ -1,0 +1,1 @@
+"""Ops that move, index, cast or sum elements, and the fitting of a derivative to its array."""

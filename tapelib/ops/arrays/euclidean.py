@@ -1,0 +1,60 @@
+"""The Euclidean norm and the standard deviation, which have the slope 0 at 0."""
+
+import numpy as np
+
+from tapelib.core.op import Array
+from tapelib.ops.arrays import shapes
+from tapelib.ops.arrays.reductions import Axes, add_up, sum_over
+from tapelib.ops.declaring.batching import along_axis
+from tapelib.ops.declaring.declare import elementwise, general
+from tapelib.ops.declaring.rules import Reciprocal
+from tapelib.ops.declaring.table import POSITIVE, call
+from tapelib.ops.declaring.zero_wins import times
+from tapelib.ops.elementwise.arithmetic import per_length
+from tapelib.ops.elementwise.ratios import times_ratio
+from tapelib.ops.elementwise.singularities import corner, root
+from tapelib.ops.results.basic import reduced
+
+
+def _length(x: Array, axes: Axes) -> Array:
+    if len(axes) == x.ndim:
+        return np.linalg.norm(x)
+    return np.sqrt(sum_over((x * x.conj()).real, axes))
+
+
+def _unit_vectors(x: Array, length: Array, axes: Axes) -> Array:
+    return per_length(x, shapes.reshape(length, shapes.kept_shape(x.shape, axes)))
+
+
+def _vjp(g: Array, x: Array, out: Array, axes: Axes) -> Array:
+    g, out = (shapes.reshape(part, shapes.kept_shape(x.shape, axes)) for part in (g, out))
+    return times_ratio(x, g, np.where(out == 0, np.inf, out))
+
+
+def _jvp(t: Array, x: Array, out: Array, axes: Axes) -> Array:
+    return np.real(add_up(times(t, _unit_vectors(x, out, axes), True), axes))
+
+
+length = general(
+    "euclidean_length",
+    _length,
+    "x; axes",
+    vjp=_vjp,
+    jvp=_jvp,
+    kink=lambda out, axes, x: corner(out, x, axes=axes),
+    result=reduced,
+    batch=along_axis(0),
+    samples=lambda draw: [call(draw(2, 3), (0, 1)), call(draw(2, 3, 2), (1,)), call(draw(), ())],
+)
+
+
+def _root_of_squares(x: Array) -> Array:
+    return np.sqrt(x)
+
+
+root_of_squares = elementwise(
+    _root_of_squares,
+    Reciprocal(lambda out: np.where(out == 0, np.inf, out + out)),
+    domain=POSITIVE,
+    kink=lambda out, x: root(out, steep=False),
+)

@@ -1,0 +1,1 @@
+"""Dask workers as devices. Only `connect` is imported without Dask."""

@@ -1,0 +1,1 @@
+"""What a device is, the values that it holds, and the choice of one for each op."""

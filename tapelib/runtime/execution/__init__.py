@@ -1,0 +1,1 @@
+"""When and in which thread an op runs: scopes, executors and cancellation."""

@@ -1,0 +1,1 @@
+"""The functions of `scipy.linalg`, and the ops behind them."""

@@ -1,0 +1,98 @@
+"""The multivariate normal density. Like SciPy, it reads the lower triangle of the covariance."""
+
+import math
+from typing import Any
+
+import numpy as np
+import scipy.stats
+
+from tapelib.core.op import Array
+from tapelib.errors import InvalidValueError
+from tapelib.numpy._dispatch.declare import unsupported
+from tapelib.ops.arrays import shapes
+from tapelib.ops.declaring.declare import constant_valued
+from tapelib.ops.declaring.table import Call, Draw, call
+from tapelib.ops.linalg import systems
+from tapelib.ops.results.matrices import gufunc
+from tapelib.scipy._linalg.matrix_ops import solve_triangle
+from tapelib.scipy._linalg.solvers import checked
+from tapelib.scipy._stats.distribution import Distribution, Frozen, double
+
+
+def _has_full_rank(cov: Array) -> Array:
+    """By SciPy's measure, below which it confines the distribution to a subspace."""
+    values = np.linalg.eigvalsh(cov)
+    return values[0] > 1e6 * np.finfo(float).eps * values[-1]
+
+
+_full_rank = constant_valued(
+    _has_full_rank,
+    1,
+    batch=None,
+    result=gufunc("(n,n)->()", stacks=False),
+    name="scipy.stats.has_full_rank",
+)
+
+
+def _parameters(mean: Any, cov: Any) -> tuple[Array, Array]:
+    """The mean as a vector and the covariance as a matrix, from any form that SciPy takes."""
+    if isinstance(cov, scipy.stats.Covariance):
+        cov = cov.covariance
+    cov = checked(double(1 if cov is None else cov), True)
+    mean = np.zeros(len(cov) if cov.ndim == 2 else 1) if mean is None else double(mean)
+    size = mean.size
+    if size == 1:
+        mean = shapes.reshape(mean, (1,))
+    if cov.ndim < 2:
+        cov = np.diag(cov) if cov.ndim else cov * np.eye(size)
+    if mean.ndim != 1 or cov.shape != (size, size):
+        raise InvalidValueError(
+            f"A mean of shape {mean.shape} does not go with a covariance of shape {cov.shape}: "
+            "they must be a vector and a square matrix of the same length."
+        )
+    return mean, cov
+
+
+def _logpdf(x: Any, mean: Any = None, cov: Any = 1, allow_singular: bool = False) -> Array:
+    mean, cov = _parameters(mean, cov)
+    if allow_singular and not _full_rank(cov):
+        unsupported("a singular covariance")
+    x, size = double(x), mean.size
+    if x.ndim == 1 and size == 1:
+        x = shapes.reshape(x, (x.size, 1))
+    deviations = x - mean
+    factor = systems.cholesky(cov)
+    columns = shapes.matrix_transpose(shapes.reshape(deviations, (-1, size)))
+    whitened = solve_triangle(factor, columns, True, False, False)
+    constant = np.sum(np.log(np.diagonal(factor))) + size * math.log(2 * math.pi) / 2
+    result = -np.sum(whitened**2, 0) / 2 - constant
+    return shapes.reshape(result, tuple(n for n in deviations.shape[:-1] if n != 1))[()]
+
+
+def _pdf(x: Any, mean: Any = None, cov: Any = 1, allow_singular: bool = False) -> Array:
+    return np.exp(_logpdf(x, mean, cov, allow_singular))
+
+
+def _samples(draw: Draw) -> list[Call]:
+    return [
+        call(draw(2, 1, 3), draw(3), draw.positive_definite(3, 3)),
+        call(draw(2), draw(2), draw(2) + 3),
+        call(draw(4), cov=draw() + 3, allow_singular=True),
+    ]
+
+
+class MultivariateNormal(Distribution):
+    def __init__(self) -> None:
+        super().__init__("multivariate_normal")
+        self.declare("logpdf", _logpdf, _samples)
+        self.declare("pdf", _pdf, _samples)
+
+    def __call__(
+        self,
+        mean: Any = None,
+        cov: Any = 1,
+        allow_singular: bool = False,
+        seed: Any = None,
+        **options: Any,
+    ) -> Frozen:
+        return Frozen(self, (mean, cov, allow_singular), {}, seed=seed, **options)
