@@ -17,7 +17,7 @@ from tapelib.core.dispatch import dispatch
 from tapelib.core.op import Op
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.errors import NoRuleError
-from tapelib.ops.arrays.indexing import normalise_index
+from tapelib.ops.arrays.indices import normalise_index
 from tapelib.ops.declaring.registry import REGISTRY, op_named
 from tapelib.ops.declaring.table import TABLE
 from tapelib.ops.elementwise.doubt import beyond_doubt

@@ -12,7 +12,7 @@ from tapelib.core.op import Op
 from tapelib.core.operands import PYTHON_SCALARS, as_operand
 from tapelib.errors import InvalidTypeError
 from tapelib.numpy._dispatch.declare import axes_of
-from tapelib.ops.arrays.indexing import normalise_index
+from tapelib.ops.arrays.indices import normalise_index
 from tapelib.ops.declaring.registry import REGISTRY, op_named
 from tapelib.ops.results.inference import ArrayType, Inference, Types, check_type, infer
 from tapelib.ops.results.lengths import plus, size_of, with_length

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Concatenate
 
 from tapelib import nest
-from tapelib.autodiff.reverse.arguments import tangents_for
+from tapelib.autodiff.arguments import tangents_for, zeros_like
 from tapelib.autodiff.reverse.fast_paths import FastAccumulator
-from tapelib.autodiff.reverse.jacobians import zeros_like
 from tapelib.core.operands import describe
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError

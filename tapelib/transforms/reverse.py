@@ -6,10 +6,9 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from tapelib import nest
-from tapelib.autodiff.reverse.arguments import seeds_for
+from tapelib.autodiff.arguments import seeds_for, zeros_like
 from tapelib.autodiff.reverse.backward import backward
 from tapelib.autodiff.reverse.fast_paths import FastTape
-from tapelib.autodiff.reverse.jacobians import zeros_like
 from tapelib.autodiff.reverse.latecomers import Backdrop, copy_entry
 from tapelib.autodiff.tape import Entry, leading_from
 from tapelib.core.chain import current

@@ -6,8 +6,7 @@ from typing import Any, Self
 
 from tapelib import nest
 from tapelib.autodiff.accumulator import BUSY, IDLE
-from tapelib.autodiff.forward.batched_accumulator import BatchedAccumulator
-from tapelib.autodiff.reverse.arguments import (
+from tapelib.autodiff.arguments import (
     Unconnected,
     present_key,
     refuse_if_batched_inside,
@@ -15,6 +14,7 @@ from tapelib.autodiff.reverse.arguments import (
     tensors_in,
     unconnected_filler,
 )
+from tapelib.autodiff.forward.batched_accumulator import BatchedAccumulator
 from tapelib.autodiff.reverse.fast_paths import FastAccumulator
 from tapelib.core.absent import gaps_in, refuse_gap
 from tapelib.core.chain import CURRENT, current

@@ -9,7 +9,7 @@ from typing import Any, Self, overload
 import numpy as np
 
 from tapelib import nest
-from tapelib.autodiff.reverse.arguments import (
+from tapelib.autodiff.arguments import (
     Unconnected,
     present_key,
     refuse_if_batched_inside,

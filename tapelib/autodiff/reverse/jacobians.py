@@ -16,7 +16,7 @@ from tapelib.autodiff.tape import Entry
 from tapelib.core.chain import current
 from tapelib.core.keys import Key, Shape
 from tapelib.core.op import Array
-from tapelib.core.placement import RUNTIME, key_for, placed_in
+from tapelib.core.placement import RUNTIME, placed_in
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import NoRuleError, PlacementError
 from tapelib.ops.arrays import shapes
@@ -225,15 +225,3 @@ def _block(table: Tensor, first: int, target: Shape, batch_axes: int) -> Tensor:
     if not shape:
         return read_part(block, None, 0, False)
     return block if block.shape == shape else shapes.reshape(block, shape)
-
-
-def zeros_like(like: Tensor | Key) -> Tensor:
-    return filled_like(like, 0)
-
-
-def filled_like(like: Tensor | Key, number: int) -> Tensor:
-    if RUNTIME and current().tracer is None:
-        key = like if isinstance(like, Key) else key_for(like._value)
-        if hasattr(key, "place"):
-            return RUNTIME[0].filled(number, key)
-    return wrap((np.ones if number else np.zeros)(like.shape, like.dtype)[()])

@@ -6,7 +6,7 @@ from weakref import ref
 
 import numpy as np
 
-from tapelib.autodiff.reverse.arguments import derivative_like
+from tapelib.autodiff.arguments import derivative_like
 from tapelib.autodiff.reverse.backward import backward
 from tapelib.autodiff.tape import Tape, output_ids
 from tapelib.core.chain import EMPTY

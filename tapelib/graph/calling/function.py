@@ -22,11 +22,12 @@ from tapelib.core.placement import RUNTIME
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.graph.backends.doubts import may_doubt, refusing_doubts
-from tapelib.graph.calling.graph import Graph, Interface
+from tapelib.graph.calling.graph import Graph
 from tapelib.graph.calling.preparation import check_back_end
 from tapelib.graph.calling.signature import is_traced, layouts, signature_of
 from tapelib.graph.composites.callbacks import Hole
 from tapelib.graph.composites.custom_rules import orders_of_rules
+from tapelib.graph.ir.interface import Interface
 from tapelib.graph.passes import optimizer
 from tapelib.graph.passes.flags import Passes
 from tapelib.graph.tracing.named_state import Named

@@ -5,7 +5,7 @@ import functools
 import operator
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -25,29 +25,18 @@ from tapelib.graph.calling.preparation import check_back_end, lowered
 from tapelib.graph.composites.callbacks import Hole, filled
 from tapelib.graph.composites.composite import has_linear_rules
 from tapelib.graph.composites.replay import replay
+from tapelib.graph.files import container
 from tapelib.graph.ir.body import Body, Node, type_of
+from tapelib.graph.ir.interface import Interface
 from tapelib.graph.ir.printing import as_dot, as_text
 from tapelib.graph.passes import optimizer
-from tapelib.graph.passes.flags import Passes
+from tapelib.graph.passes.flags import Passes, checked_flags
 from tapelib.graph.tracing.guards import Guards
 from tapelib.nest import Nest
 from tapelib.numpy._labelled.relabelling import traits_of
 from tapelib.ops.results.inference import ArrayType
 from tapelib.plumbing.dot import Dot
 from tapelib.transforms.calling import export
-
-
-class Interface(NamedTuple):
-    """How the parameters and results of a body correspond to a call."""
-
-    # `(args, kwargs)` and what is returned, with a `Hole` for each array. These come first.
-    arguments: Nest
-    results: Nest
-    # The further parameters: variables, and tensors that were being differentiated.
-    captured: tuple[Tensor, ...]
-    # The variables that take the further results, and those of them that are never read.
-    assigned: tuple[Variable, ...]
-    unread: frozenset[Variable] = frozenset()
 
 
 class Graph:
@@ -255,14 +244,10 @@ class Graph:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph to a file for `load`, with the present values of its variables."""
-        from tapelib.graph.files.container import save  # That module imports this one.
-
-        save(self._body, self._interface, path)
+        container.save(self._body, self._interface, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from tapelib.graph.files.container import pickled
-
-        return pickled(self._body, self._interface, self._back_end)
+        return _unpickled, (*container.packed(self._body, self._interface), self._back_end)
 
     def to_dot(self) -> Dot:
         """The graph in Graphviz's DOT language. A notebook shows it as a picture."""
@@ -308,3 +293,29 @@ def import_graph(
     if not isinstance(prefix, str) or not isinstance(device, (str, type(None))):
         raise InvalidTypeError("The prefix and the device of import_graph must be text.")
     return graph._call(args, kwargs, prefix, device)
+
+
+def load(path: str | os.PathLike[str]) -> Graph:
+    """The graph that `Graph.save` wrote to this file, with new variables in `graph.variables`.
+
+    The file is checked in full and nothing in it is run. One that is damaged, too large, no graph
+    or from a newer tapelib raises a ValueError.
+
+    >>> import os, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = os.path.join(folder, "square.tlg")
+    ...     tl.function(lambda x: x * x).trace(0.0).save(path)
+    ...     graph = tl.graph.load(path)
+    >>> print(graph(3.0), tl.grad(graph)(3.0))
+    9.0 6.0
+    """
+    return _restored(*container.load(path), "numpy")
+
+
+def _unpickled(text: bytes, data: bytes, back_end: str) -> Graph:
+    return _restored(*container.unpacked(text, data), back_end)
+
+
+def _restored(body: Body, interface: Interface, back_end: str) -> Graph:
+    # Folding runs kernels, and printing a graph must not. It was folded before it was saved.
+    return Graph(body, interface, checked_flags({"constant_folding": "off"}), back_end)

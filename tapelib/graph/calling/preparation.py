@@ -13,7 +13,7 @@ from tapelib.graph.backends import numpy_backend
 from tapelib.graph.backends.numpy_backend import Program
 from tapelib.graph.composites.composite import DERIVED
 from tapelib.graph.composites.custom_rules import CUSTOM
-from tapelib.graph.ir.body import CONSTANT, Body, Node, with_bodies
+from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, with_bodies
 from tapelib.graph.ir.rewriter import has_trait
 from tapelib.graph.passes.optimizer import optimise
 from tapelib.monitoring import COMPILATIONS
@@ -178,7 +178,7 @@ def _gathered(
         # Any length will do that is not large: the kernels take blocks of all sizes.
         return (ArrayType((2,) if types[value].shape else (), types[value].dtype),)
 
-    parameters = [Node(body.PARAMETER, (), (), (v,), of_block(v), "block") for v in inputs]
+    parameters = [Node(PARAMETER, (), (), (v,), of_block(v), "block") for v in inputs]
     inner = [node._replace(types=of_block(node.outputs[0])) for node in run]
     params = (Body((*parameters, *numbers, *inner), outputs), run[0].types[0].shape)
     return Node(BLOCKWISE, tuple(inputs), params, outputs, tuple(types[v] for v in outputs), "run")

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.autodiff.arguments import zeros_like
 from tapelib.autodiff.batching.batcher import Batcher
 from tapelib.autodiff.custom.linearity import is_linear
 from tapelib.autodiff.imaginary_parts import in_isolation
 from tapelib.autodiff.limits.enclosure import ENCLOSURE, Enclosure, Hidden, is_differentiated
-from tapelib.autodiff.reverse.jacobians import zeros_like
 from tapelib.core.chain import EMPTY, Chain, current
 from tapelib.core.dispatch import dispatch, pack, unpack
 from tapelib.core.keys import Key, Keys

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.autodiff.arguments import zeros_like
 from tapelib.autodiff.custom.custom_op import CustomOp
 from tapelib.autodiff.custom.linearity import is_linear
-from tapelib.autodiff.reverse.jacobians import zeros_like
 from tapelib.core.chain import EMPTY
 from tapelib.core.dispatch import pack
 from tapelib.core.keys import Key, Keys

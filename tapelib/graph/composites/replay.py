@@ -12,7 +12,7 @@ from tapelib.graph.composites.composite import Composite
 from tapelib.graph.ir.body import CONSTANT, Body, Node
 from tapelib.graph.ir.liveness import last_uses, with_writes_in_place
 from tapelib.ops.arrays import shapes
-from tapelib.ops.arrays.indexing import normalise_index
+from tapelib.ops.arrays.indices import normalise_index
 
 
 def replay(

@@ -19,7 +19,8 @@ from tapelib.core.operands import as_tensor
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.graph.composites.composite import Composite, check_types, types_of
 from tapelib.ops.arrays import shapes
-from tapelib.ops.arrays.indexing import normalise_index, read_part, write_part
+from tapelib.ops.arrays.indexing import read_part, write_part
+from tapelib.ops.arrays.indices import normalise_index
 from tapelib.ops.results.inference import ArrayType
 
 ZERO = np.int64(0)

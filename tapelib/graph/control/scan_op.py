@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.autodiff.reverse.jacobians import zeros_like
+from tapelib.autodiff.arguments import zeros_like
 from tapelib.core.op import Array, Params
 from tapelib.core.placement import THIS_THREAD
 from tapelib.core.tensor import Tensor

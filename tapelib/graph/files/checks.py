@@ -12,13 +12,13 @@ import numpy as np
 from tapelib import nest
 from tapelib.core.op import Op, Params
 from tapelib.core.operands import PYTHON_SCALARS
-from tapelib.graph.calling.graph import Interface
 from tapelib.graph.composites.callbacks import LIBRARY_CALL, Hole
 from tapelib.graph.composites.composite import DERIVED, Composite, types_of
 from tapelib.graph.composites.custom_rules import CUSTOM
 from tapelib.graph.control.scan_op import SCAN
 from tapelib.graph.files.limits import require
 from tapelib.graph.ir.body import CONSTANT, INDEXING, PARAMETER, Body, Node, type_of
+from tapelib.graph.ir.interface import Interface
 from tapelib.nest import Nest
 from tapelib.ops.results.inference import ArrayType, infer
 

@@ -13,13 +13,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.graph.calling.graph import Graph, Interface
 from tapelib.graph.files import limits
 from tapelib.graph.files.limits import require, within
 from tapelib.graph.files.reader import Reader, parsed
 from tapelib.graph.files.writer import Writer, little_endian
 from tapelib.graph.ir.body import Body
-from tapelib.graph.passes.flags import checked_flags
+from tapelib.graph.ir.interface import Interface
 
 # A transfer that drops the high bit or changes line endings spoils it at once.
 _MAGIC = b"\x89TLG\r\n\x1a\n"
@@ -45,11 +44,22 @@ def save(body: Body, interface: Interface, path: str | os.PathLike[str]) -> None
         raise OSError(error.errno, error.strerror, name) from None
 
 
-def pickled(body: Body, interface: Interface, back_end: str) -> tuple[Any, ...]:
-    """A graph's `__reduce__`, which sends what a file would hold."""
+def load(path: str | os.PathLike[str]) -> tuple[Body, Interface]:
+    name = _name_of(path)
+    with open(name, "rb") as file, _refusing(f"Cannot load {name!r}"):
+        return unpacked(*_contents(file))
+
+
+def packed(body: Body, interface: Interface) -> tuple[bytes, bytes]:
+    """The description and the data that a file would hold, for a pickle."""
     with _refusing("This graph cannot be pickled, though its tl.function can"):
         text, elements = _described(body, interface)
-    return _from_parts, (text, b"".join(map(_as_bytes, elements)), back_end)
+    return text, b"".join(map(_as_bytes, elements))
+
+
+def unpacked(text: bytes, data: bytes | memoryview) -> tuple[Body, Interface]:
+    reader = Reader(parsed(text))
+    return reader.graph(reader.arrays(memoryview(data)))
 
 
 def _described(body: Body, interface: Interface) -> tuple[bytes, list[Any]]:
@@ -64,32 +74,6 @@ def _described(body: Body, interface: Interface) -> tuple[bytes, list[Any]]:
 
 def _as_bytes(array: Any) -> memoryview:
     return little_endian(array).reshape(-1).view("u1").data
-
-
-def _from_parts(text: bytes, data: bytes | memoryview, back_end: str) -> Graph:
-    reader = Reader(parsed(text))
-    body, interface = reader.graph(reader.arrays(memoryview(data)))
-    # Folding runs kernels, and printing a graph must not. It was folded before it was saved.
-    return Graph(body, interface, checked_flags({"constant_folding": "off"}), back_end)
-
-
-def load(path: str | os.PathLike[str]) -> Graph:
-    """The graph that `Graph.save` wrote to this file, with new variables in `graph.variables`.
-
-    The file is checked in full and nothing in it is run. One that is damaged, too large, no graph
-    or from a newer tapelib raises a ValueError.
-
-    >>> import os, tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = os.path.join(folder, "square.tlg")
-    ...     tl.function(lambda x: x * x).trace(0.0).save(path)
-    ...     graph = tl.graph.load(path)
-    >>> print(graph(3.0), tl.grad(graph)(3.0))
-    9.0 6.0
-    """
-    name = _name_of(path)
-    with open(name, "rb") as file, _refusing(f"Cannot load {name!r}"):
-        return _from_parts(*_contents(file), "numpy")
 
 
 def _name_of(path: Any) -> str:

@@ -19,7 +19,6 @@ from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.core.storage import Window
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidValueError
-from tapelib.graph.calling.graph import Interface
 from tapelib.graph.composites.callbacks import Hole
 from tapelib.graph.files import limits
 from tapelib.graph.files.checks import check_interface, check_node
@@ -27,6 +26,7 @@ from tapelib.graph.files.limits import checked_type, require, within
 from tapelib.graph.files.names import CLASSES, DTYPES, Functions, look_up, stored_op
 from tapelib.graph.files.records import data_class, named_tuple
 from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, new_value
+from tapelib.graph.ir.interface import Interface
 from tapelib.ops.results.inference import ArrayType
 
 _LISTS = ("types", "arrays", "bodies", "variables", "captured", "assigned", "unread")

@@ -17,13 +17,13 @@ from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.core.storage import Window
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidValueError
-from tapelib.graph.calling.graph import Interface
 from tapelib.graph.composites.callbacks import CALLBACK, Hole
 from tapelib.graph.files import limits
 from tapelib.graph.files.limits import checked_type, require, within
 from tapelib.graph.files.names import CLASSES, DTYPES, pure_functions
 from tapelib.graph.ir.body import CONSTANT, Body, type_of
 from tapelib.graph.ir.constants import stored
+from tapelib.graph.ir.interface import Interface
 from tapelib.ops.results.inference import ArrayType
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}

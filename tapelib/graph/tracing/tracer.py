@@ -28,7 +28,7 @@ from tapelib.core.storage import Storage
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
-from tapelib.graph.ir.body import CONSTANT, INDEXING, Body, Node, new_value, type_of
+from tapelib.graph.ir.body import CONSTANT, INDEXING, Body, Node, new_value, parameter, type_of
 from tapelib.graph.tracing.guards import Surroundings, Writes
 from tapelib.graph.tracing.python_numbers import add_checks, stays_weak, weak_dtype
 from tapelib.graph.tracing.traced import (
@@ -116,7 +116,7 @@ class Tracer(Interceptor):
     def parameter(
         self, like: ArrayType, name: str, argument: Array = None, **traits: Any
     ) -> Traced:
-        node = body.parameter(like, self.unique(name))
+        node = parameter(like, self.unique(name))
         self.parameters.append(node)
         self._arguments[node.outputs[0]] = argument
         return Traced(self, node.outputs[0], like, **traits)

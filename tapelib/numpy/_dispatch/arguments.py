@@ -12,7 +12,7 @@ from tapelib.core.operands import INEXACT, PYTHON_SCALARS, holds_tensor
 from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor, new_tensor
 from tapelib.errors import InvalidValueError
-from tapelib.ops.aliasing import views
+from tapelib.ops.aliasing import writes
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.casting import astype
 
@@ -71,7 +71,7 @@ def stored_as(value: Array, dtype: np.dtype[Any]) -> Array:
     if value.dtype == dtype:
         return value
     holder = new_tensor(np.empty(value.shape, dtype))
-    views.setitem(holder, ..., value)
+    writes.setitem(holder, ..., value)
     return holder
 
 

@@ -19,7 +19,7 @@ from tapelib.core.overrides import FUNCTIONS, OPERATIONS, UnsupportedOption
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError, NoRuleError
 from tapelib.numpy._dispatch.layouts import like_numpys
-from tapelib.ops.aliasing import views
+from tapelib.ops.aliasing import writes
 from tapelib.ops.declaring.table import Samples, enter
 
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
@@ -96,7 +96,7 @@ def deliver(result: Array, out: Array) -> Array:
 def write(target: Array, index: Any, value: Array) -> None:
     """`target[index] = value`, refused clearly if the target is plain and the value tracked."""
     if isinstance(target, Tensor):
-        views.setitem(target, index, value)
+        writes.setitem(target, index, value)
     else:
         target[index] = plain_for_writing(value)
 
@@ -139,7 +139,7 @@ def on_values(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         plain_kwargs["out"] = nest.map_leaves(lambda out: scratch.get(id(out), out), kwargs["out"])
     result = function(*plain_args, **plain_kwargs)
     for out in outs:
-        views.setitem(out, ..., scratch[id(out)])
+        writes.setitem(out, ..., scratch[id(out)])
     given = dict(
         zip(
             map(id, nest.leaves(plain_kwargs.get("out"))),

@@ -15,7 +15,8 @@ from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.numpy._dispatch.declare import composite, on_values
 from tapelib.numpy._statistics.reductions import flattened, in_dtype
 from tapelib.ops.arrays import shapes
-from tapelib.ops.arrays.indexing import add_part, normalise_index
+from tapelib.ops.arrays.indexing import add_part
+from tapelib.ops.arrays.indices import normalise_index
 from tapelib.ops.declaring.table import POSITIVE, Domain, call
 
 

@@ -20,10 +20,10 @@ from tapelib.numpy._dispatch.declare import deliver, plain_for_writing, qualifie
 from tapelib.numpy._statistics.reductions import flattened, in_dtype
 from tapelib.numpy._ufuncs import reductions
 from tapelib.numpy._ufuncs.gufuncs import WITH_CORE_AXES
-from tapelib.ops.aliasing import views
+from tapelib.ops.aliasing import writes
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.casting import astype
-from tapelib.ops.arrays.indexing import normalise_index
+from tapelib.ops.arrays.indices import normalise_index
 from tapelib.ops.declaring.declare import constant_valued, elementwise
 from tapelib.ops.declaring.table import Domain, broadcasting, call, enter
 
@@ -117,7 +117,7 @@ def _at(ufunc: np.ufunc, target: Any, index: Any, *others: Any) -> None:
     operands = list(map(as_array, others)) if isinstance(target, Tensor) else []
     if ufunc in (np.add, np.subtract) and isinstance(target, Tensor) and is_inexact(target):
         change = in_dtype(operands[0], target.dtype)
-        views.add_at(target, index, change if ufunc is np.add else -change)
+        writes.add_at(target, index, change if ufunc is np.add else -change)
         return
     if type(index) is OpenIndex:
         parts = tuple(wrap(part) if isinstance(part, Opaque) else part for part in index)

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapelib import ops
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque
 from tapelib.core.storage import Window
 from tapelib.ops.arrays import shapes
+from tapelib.ops.arrays.indices import as_index, normalise_index
 from tapelib.ops.declaring.batching import Batch, padded
 
 
@@ -70,7 +70,7 @@ def _place(batch: Batch, position: int, batched: bool) -> _Place:
     if not any(type(part) is Mapped for part in parts):
         first = 0 if adjacent else block
         axes = (first, *range(first), *range(first + 1, total))
-        return _Place(window, ops.indexing.as_index((slice(None), *parts)), axes)
+        return _Place(window, as_index((slice(None), *parts)), axes)
 
     parts = tuple(padded(p.data, block) if type(p) is Mapped else p for p in parts)
     if batched:
@@ -80,7 +80,7 @@ def _place(batch: Batch, position: int, batched: bool) -> _Place:
         axes = (0, *moved, *range(1, 1 + block), *range(moved.stop, total))
     else:
         axes = (before, *range(before), *range(before + 1, total))
-    return _Place(window, ops.indexing.normalise_index(parts)[0], axes)
+    return _Place(window, normalise_index(parts)[0], axes)
 
 
 def _in_order(axes: tuple[int, ...]) -> bool:

@@ -6,22 +6,20 @@ The part is `x[index]`, or `window.onto(x)[index]` if there is a window. `index`
 """
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib.core.chain import TRACES, current, notice
+from tapelib.core.chain import current
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
-from tapelib.core.opaque import Opaque, OpenIndex
-from tapelib.core.operands import as_operand, holds_tensor
+from tapelib.core.opaque import OpenIndex
 from tapelib.core.placement import RUNTIME
-from tapelib.core.snapshots import snapshot
 from tapelib.core.storage import Window
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.arrays.index_batching import reading, writing
+from tapelib.ops.arrays.indices import BASIC
 from tapelib.ops.arrays.precision import LONGEST_SUM, is_long, widened, wider
 from tapelib.ops.arrays.shapes import cast
 from tapelib.ops.declaring.declare import OpFunction, linear
@@ -29,54 +27,10 @@ from tapelib.ops.declaring.table import Call, Draw, call
 from tapelib.ops.elementwise.logic import where
 from tapelib.ops.results.indexing import selected_part, written_to
 
-_BASIC = frozenset({int, slice, type(None), type(Ellipsis)})
-
-
-def normalise_index(index: Any) -> tuple[Any, bool]:
-    """`index` in a form that cannot change later, and whether it is basic, giving a view."""
-    if type(index) in _BASIC:
-        return index, True
-    parts = tuple(map(_normalise_part, index if isinstance(index, tuple) else (index,)))
-    return (parts, True) if _BASIC.issuperset(map(type, parts)) else (as_index(parts), False)
-
-
-def as_index(parts: tuple[Any, ...]) -> tuple[Any, ...]:
-    return OpenIndex(parts) if any(isinstance(part, Opaque) for part in parts) else parts
-
-
-def refuse_open_mask(index: Any) -> None:
-    for part in index if type(index) is OpenIndex else ():
-        if isinstance(part, Opaque) and part.owner is not None and part.dtype.kind == "b":
-            part.refuse("select with")
-
-
-def _normalise_part(part: Any) -> Any:
-    if type(part) in _BASIC:
-        return part
-    if isinstance(part, Opaque):
-        return part
-    if holds_tensor(part):
-        part = as_operand(part)._read()._value
-        if isinstance(part, Opaque):
-            return part
-    elif isinstance(part, np.ndarray):
-        if TRACES:
-            notice(part)
-        part = snapshot(np.asarray(part))
-    if isinstance(part, np.ndarray):
-        return np.asarray(part, order="C")
-    if hasattr(part, "__index__") and not isinstance(part, (bool, np.bool)):
-        return operator.index(part)
-    if isinstance(part, str):
-        raise IndexError(f"A Tensor has no column {part!r}. To keep a frame's, pass dict(frame).")
-    array = np.array(part)
-    # An empty list becomes a float array, which NumPy would not take as an index.
-    return array if array.size else array.astype(np.intp)
-
 
 def _may_repeat(index: Any) -> bool:
     return isinstance(index, tuple) and any(
-        type(part) not in _BASIC and part.dtype.kind != "b" and math.prod(part.shape) > 1
+        type(part) not in BASIC and part.dtype.kind != "b" and math.prod(part.shape) > 1
         for part in index
     )
 
@@ -245,7 +199,7 @@ def _has_long_sums(patch: Patch, like: Key) -> bool:
         return True
     if not _may_repeat(patch.index):
         return False
-    arrays = [part for part in patch.index if type(part) not in _BASIC and part.dtype.kind != "b"]
+    arrays = [part for part in patch.index if type(part) not in BASIC and part.dtype.kind != "b"]
     return is_long(math.prod(np.broadcast_shapes(*[part.shape for part in arrays])), like.dtype)
 
 

@@ -10,10 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import ops
 from tapelib.core.dispatch import apply
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array, Op, Params
+from tapelib.ops.declaring.registry import REGISTRY
+
+
+def _run(name: str, *args: Any) -> Any:
+    """An op of `arrays.shapes`. Those are declared with these rules, so they go by name."""
+    return apply(REGISTRY[name], *args)
 
 
 class Batch:
@@ -48,7 +53,7 @@ class Batch:
             return self.aligned(position, rank)
         shape = self.shape(position)
         padding = [1] * (rank - len(shape))
-        return ops.shapes.broadcast_to(self.operands[position], (self.size, *padding, *shape))
+        return _run("broadcast_to", self.operands[position], (self.size, *padding, *shape))
 
 
 def padded(whole: Array, rank: int) -> Array:
@@ -56,7 +61,7 @@ def padded(whole: Array, rank: int) -> Array:
     shape = whole.shape
     if len(shape) > rank:
         return whole
-    return ops.shapes.reshape(whole, (shape[0], *[1] * (rank + 1 - len(shape)), *shape[1:]))
+    return _run("reshape", whole, (shape[0], *[1] * (rank + 1 - len(shape)), *shape[1:]))
 
 
 BatchRule = Callable[[Batch], Any]
@@ -115,22 +120,22 @@ def solving(batch: Batch) -> Any:
     if batch.mapped[0] or len(batch.shape(0)) != 2 or len(batch.shape(1)) != 2:
         return stacking(2, 2)(batch)
     size, rows, columns = b.shape
-    sides = ops.shapes.reshape(ops.shapes.transpose(b, (1, 0, 2)), (rows, size * columns))
-    solutions = ops.shapes.reshape(batch.run(a, sides, *batch.params), (rows, size, columns))
-    return ops.shapes.transpose(solutions, (1, 0, 2))
+    sides = _run("reshape", _run("transpose", b, (1, 0, 2)), (rows, size * columns))
+    solutions = _run("reshape", batch.run(a, sides, *batch.params), (rows, size, columns))
+    return _run("transpose", solutions, (1, 0, 2))
 
 
 def in_a_loop(batch: Batch) -> Any:
     if not batch.size:
         return _without_examples(batch)
     columns = [
-        ops.shapes.unstack(x) if mapped else [x] * batch.size
+        _run("unstack", x) if mapped else [x] * batch.size
         for x, mapped in zip(batch.operands, batch.mapped, strict=True)
     ]
     results = [batch.run(*example, *batch.params) for example in zip(*columns, strict=True)]
     if batch.op.several_outputs:
-        return tuple(ops.shapes.stack(*parts, 0) for parts in zip(*results, strict=True))
-    return ops.shapes.stack(*results, 0)
+        return tuple(_run("stack", *parts, 0) for parts in zip(*results, strict=True))
+    return _run("stack", *results, 0)
 
 
 def _without_examples(batch: Batch) -> Any:

@@ -18,7 +18,7 @@ from tapelib.core.snapshots import snapshot
 from tapelib.core.tensor import wrap
 from tapelib.errors import PlacementError
 from tapelib.graph.ir.body import INDEXING
-from tapelib.ops.arrays.indexing import as_index, normalise_index
+from tapelib.ops.arrays.indices import as_index, normalise_index
 from tapelib.plumbing.frames import user_line, user_stack_level
 from tapelib.runtime.devices.device import HOST, Cpu, CustomDevice, Operation
 from tapelib.runtime.devices.moves import MOVES, home_of, is_parallel, moved

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import numpy as np
+
 from tapelib import nest
-from tapelib.autodiff.reverse.jacobians import filled_like, zeros_like
-from tapelib.core.chain import Recorder
+from tapelib.core.chain import Recorder, current
 from tapelib.core.keys import Key, lineage
 from tapelib.core.operands import as_tensor, describe, is_opaque
-from tapelib.core.tensor import Tensor
+from tapelib.core.placement import RUNTIME, key_for
+from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.nest import Nest
 from tapelib.ops.arrays.casting import astype
@@ -109,3 +111,15 @@ def tangents_for(primals: Nest, tangents: Nest, cast: bool = False) -> list[Tens
             )
         checked.append(derivative_like(tangent, primal, path, "its primal"))
     return checked
+
+
+def zeros_like(like: Tensor | Key) -> Tensor:
+    return filled_like(like, 0)
+
+
+def filled_like(like: Tensor | Key, number: int) -> Tensor:
+    if RUNTIME and current().tracer is None:
+        key = like if isinstance(like, Key) else key_for(like._value)
+        if hasattr(key, "place"):
+            return RUNTIME[0].filled(number, key)
+    return wrap((np.ones if number else np.zeros)(like.shape, like.dtype)[()])

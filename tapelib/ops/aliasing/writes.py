@@ -1,0 +1,184 @@
+"""In-place writes, built from ordinary ops so that every recorder follows them.
+
+A write is `write_part` on the storage's buffer. It costs the size of its part, since the buffer is
+written in place whenever nothing else holds its memory.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from tapelib.core import conversions
+from tapelib.core.chain import TRACES, current
+from tapelib.core.op import Array
+from tapelib.core.opaque import OpenIndex, is_array, is_python_number
+from tapelib.core.operands import PYTHON_SCALARS, as_operand, describe
+from tapelib.core.overrides import OPERATIONS, UFUNCS
+from tapelib.core.placement import RUNTIME
+from tapelib.core.storage import WRITING, Storage, View, view_of
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.variable import Variable
+from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.ops.aliasing.pauses import with_idle_recorders
+from tapelib.ops.aliasing.views import read_at, unread
+from tapelib.ops.aliasing.watching import settled_buffer
+from tapelib.ops.arrays.casting import astype
+from tapelib.ops.arrays.indexing import add_part, write_part
+from tapelib.ops.arrays.indices import normalise_index, refuse_open_mask
+from tapelib.ops.arrays.shapes import identity, reshape
+from tapelib.ops.elementwise.logic import where
+
+
+def setitem(x: Tensor, index: Any, value: Any) -> None:
+    write_with(write_part, x, index, value)
+
+
+def add_at(x: Tensor, index: Any, value: Any) -> None:
+    write_with(add_part, x, index, value)
+
+
+def write_with(op: Any, x: Tensor, index: Any, value: Any, cause: Storage | None = None) -> None:
+    place = _writable_view(x)
+    index, _ = normalise_index(index)
+    value = _in_dtype(as_operand(value), x.dtype)
+    if type(index) is OpenIndex and op is write_part and _write_where(x, index, value):
+        return
+    refuse_open_mask(index)
+    storage, is_sum = place.storage, op is add_part
+    if TRACES and (tracer := current().tracer) is not None:
+        tracer.before_write(storage)
+    with WRITING:
+        if isinstance(value, Tensor):
+            # This read may share the buffer's memory, so it has to precede the look at `exclusive`.
+            value = value._read()
+        buffer = settled_buffer(storage)
+        if buffer._key is not None and (chain := with_idle_recorders(buffer._key, place, index)):
+            # Under a new key, the value is a constant to them.
+            value = identity(value) if isinstance(value, Tensor) else value
+            op = functools.partial(chain.run, op)
+        if RUNTIME:
+            RUNTIME[0].note_write(storage, place.window, index, is_sum)
+        is_lent = RUNTIME and id(buffer._value) in RUNTIME[0].LENT
+        arguments = (value, buffer, place.window, index, storage.exclusive and not is_lent)
+        storage.buffer = RUNTIME[0].for_write(buffer, op, *arguments) if RUNTIME else op(*arguments)
+        storage.exclusive = True
+        storage.version += 1
+        storage.writes += 1
+        storage.watches = ()
+        if storage.source or storage.followers:
+            _repeat_write(storage, cause)
+
+
+def _repeat_write(storage: Storage, cause: Storage | None) -> None:
+    if storage.source is not None:
+        whole, index = storage.source
+        if view_of(whole).storage is not cause and not index.has_escaped():
+            write_with(write_part, whole, index, unread(storage, storage.origin), storage)
+    for follower in list(storage.followers or ()):
+        assert follower.source is not None
+        if follower is not cause and not follower.source[1].has_escaped():
+            target = unread(follower, follower.origin)
+            write_with(write_part, target, ..., read_at(*follower.source), storage)
+
+
+def _write_where(x: Tensor, index: OpenIndex, value: Array) -> bool:
+    """`x[mask] = value` for an opaque mask, if all that it selects get the same value."""
+    [(place, mask), *others] = [pair for pair in enumerate(index) if hasattr(pair[1], "dtype")]
+    if others or mask.dtype.kind != "b":
+        return False
+    before, after = index[:place], index[place + 1 :]
+    target = x[(*before, *[slice(None)] * mask.ndim, *after, *[...] * (... not in before + after))]
+    # The number of the target's axes that come after those of the mask.
+    if ... in before:
+        later = sum(type(part) is not int for part in after)
+    else:
+        later = target.ndim - mask.ndim - sum(type(part) is not int for part in before)
+    if target.shape[: target.ndim - later][target.ndim - later - mask.ndim :] != mask.shape:
+        raise IndexError(f"A mask of shape {mask.shape} does not fit an array of shape {x.shape}.")
+    if np.size(value) != 1 and (np.ndim(value) > later or len(index) > 1):
+        return False
+    flags = reshape(wrap(mask), (*mask.shape, *[1] * later))
+    write_with(write_part, target, ..., where(flags, value, target))
+    return True
+
+
+def _writable_view(x: Tensor) -> View:
+    _refuse_variable(x)
+    if not is_array(x._value):
+        raise InvalidTypeError(
+            "A scalar Tensor, like a NumPy scalar, does not support item assignment."
+        )
+    place = view_of(x)
+    if not place.template.flags.writeable:
+        raise InvalidValueError(
+            "assignment destination is read-only: it is a broadcast, a diagonal, a sliding "
+            "window, part of a Variable, or an argument of a function with a custom gradient or "
+            "recompute_grad. Write to a copy of it. For a parallel Tensor, write x[mask] = value "
+            "in place of np.putmask and its kin."
+        )
+    return place
+
+
+def _refuse_variable(x: Tensor) -> None:
+    if isinstance(x, Variable):
+        raise InvalidTypeError(
+            "A Variable cannot be written to in place. Use assign, assign_add or assign_sub, "
+            "which carry no derivative, or write to w.copy(), which does."
+        )
+
+
+def _in_dtype(value: Array, dtype: np.dtype[Any]) -> Array:
+    if type(value) in PYTHON_SCALARS or value.dtype == dtype:
+        return value
+    if isinstance(value, Tensor) and dtype.kind not in "fc":
+        conversions.refuse_if_tracked(value._read()._key, conversions.INTO_INTEGERS)
+        if is_python_number(value._value) and value.dtype.kind == "i" and dtype.kind != "b":
+            # Unlike a cast, this raises for a number that is out of bounds, as the write would.
+            return value + dtype.type(0)
+    return astype(value, dtype)
+
+
+def in_place(ufunc: np.ufunc, x: Tensor, y: Any) -> Tensor:
+    """`x += y` and the like."""
+    _refuse_variable(x)
+    compute = UFUNCS[ufunc]
+    result: Tensor = RUNTIME[0].for_write(x, compute, x, y) if RUNTIME else compute(x, y)
+    if not is_array(x._value):
+        # As with NumPy's scalars, `b = a; b += 1` leaves `a` alone.
+        return result
+    if result.shape != x.shape:
+        raise InvalidValueError(
+            f"The result of np.{ufunc.__name__}, of shape {result.shape}, does not fit into "
+            f"{describe(x)}."
+        )
+    overwrite(x, result, ufunc.__name__)
+    return x
+
+
+def overwrite(x: Tensor, result: Array, name: str, casting: Any = "same_kind") -> None:
+    """`x[...] = result`, for a `result` that nobody else holds, under NumPy's casting rules."""
+    if result.dtype != x.dtype and not np.can_cast(result.dtype, x.dtype, casting):
+        raise InvalidTypeError(
+            f"Cannot cast the result of np.{name} from {result.dtype} to {x.dtype} with casting "
+            f"rule {casting!r}. Create the array with the wider dtype."
+        )
+    if type(x) is Tensor and x._view is None and _same_layout(x, result) and not TRACES:
+        # Nothing aliases x, so it can simply become the result.
+        x._value, x._key = result._value, result._key
+    else:
+        setitem(x, ..., result)
+
+
+def _same_layout(x: Tensor, result: Array) -> bool:
+    if type(result) is not Tensor or result._view is not None:
+        return False
+    old, new = x._value, result._value
+    return type(old) is type(new) is np.ndarray and (old.shape, old.dtype, old.strides) == (
+        new.shape,
+        new.dtype,
+        new.strides,
+    )
+
+
+OPERATIONS.update(setitem=setitem, in_place=in_place)
