@@ -14,7 +14,7 @@ import warnings
 import numpy as np
 
 import tapelib as tl
-from property_tests.op_cases import TABLE, cases
+from property_tests.support.op_cases import TABLE, cases
 from tapelib.testing import check_grads
 
 UNARY = """

@@ -54,7 +54,7 @@ def first_failure(copy, *selection):
 
 
 def tests_of(*ops):
-    return "property_tests/test_op_table.py", "-k", " or ".join(f"[{op}-" for op in ops)
+    return "property_tests/ops/test_op_table.py", "-k", " or ".join(f"[{op}-" for op in ops)
 
 
 def main(wanted=""):

@@ -16,7 +16,7 @@ import numpy as np
 
 from tapelib.native.llvm import machine
 from tapelib.native.llvm.value import F32, F64
-from tests import native_elements as elements
+from tests.support import native_elements as elements
 
 
 def by_mpmath(function):

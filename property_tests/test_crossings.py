@@ -9,12 +9,12 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import tapelib as tl
-from property_tests.budget import share
-from property_tests.crossing_layers import LAYERS, K, World, meaning_of, stacked
+from property_tests.support.budget import share
+from property_tests.support.crossing_layers import LAYERS, K, World, meaning_of, stacked
 from tapelib import runtime
 from tapelib.errors import TapelibError
 from tapelib.testing import strategies as ts
-from tests.devices import Boxes, on_host
+from tests.support.devices import Boxes, on_host
 
 PARALLEL, SHARDED = {"parallel", "asynchronous_parallel"}, {"data_parallel", "all_reduce"}
 PLACES = {"another_cpu", "custom_device", *PARALLEL, *SHARDED}

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import tapelib as tl
-from tests.numerical import assert_close, numerical_gradient
+from tests.support.numerical import assert_close, numerical_gradient
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 

@@ -5,8 +5,8 @@ import scipy
 import tapelib as tl
 import tapelib.numpy
 import tapelib.scipy
-from tests.numerical import assert_close, directional_derivative, numerical_gradient
-from tests.science_programs import PROGRAMS
+from tests.support.numerical import assert_close, directional_derivative, numerical_gradient
+from tests.support.science_programs import PROGRAMS
 
 
 @pytest.mark.parametrize(("program", "x"), PROGRAMS, ids=[f.__name__ for f, _ in PROGRAMS])

@@ -1,6 +1,6 @@
 """The program that CI type-checks is also right."""
 
-from tests import typed_program
+from tests.support import typed_program
 
 
 def test_it_runs():

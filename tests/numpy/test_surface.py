@@ -1,0 +1,129 @@
+"""No public name of NumPy, and no keyword of a supported one, drops a derivative silently."""
+
+import ast
+import contextlib
+import inspect
+import io
+import itertools
+import textwrap
+import warnings
+
+import numpy as np
+import pytest
+
+import tapelib as tl
+import tapelib.numpy
+from tapelib import nest
+from tapelib.core.overrides import FUNCTIONS
+from tapelib.numpy._dispatch.declare import DERIVATIVE_FREE, qualified_name
+from tests.support.numerical import directional_derivative
+
+# These act on files or on NumPy's settings, or return uninitialised memory. `bmat` returns None
+# for whatever it does not know.
+NOT_CALLED = {
+    *("save", "savez", "savez_compressed", "savetxt", "load", "loadtxt", "genfromtxt", "fromfile"),
+    *("fromregex", "memmap", "test", "info", "show_config", "show_runtime", "set_printoptions"),
+    *("seterr", "seterrcall", "setbufsize", "empty", "empty_like", "ndarray", "recarray", "bmat"),
+}
+
+MODULES = [
+    (np, tapelib.numpy),
+    (np.linalg, tapelib.numpy.linalg),
+    (np.fft, tapelib.numpy.fft),
+]
+NAMES = [
+    pytest.param(original, drop_in, name, id=f"{original.__name__}.{name}")
+    for original, drop_in in MODULES
+    for name in sorted(set(original.__all__) - NOT_CALLED)
+    if callable(getattr(original, name))
+]
+
+SCALAR, VECTOR = np.array(0.37), np.array([0.21, 0.43, 0.74])
+MATRIX = np.array([[2.3, 0.4, -0.6], [0.2, 1.7, 0.3], [-0.1, 0.8, 3.4]])
+KINDS = [SCALAR, VECTOR, MATRIX, 2, [0, 2, 1]]
+PATTERNS = [
+    *itertools.product(KINDS[:3]),
+    *itertools.product(KINDS, repeat=2),
+    *itertools.product(KINDS[:2] + KINDS[3:], repeat=3),
+]
+
+
+def floats_in(result):
+    return [
+        leaf
+        for leaf in nest.leaves(result)
+        if isinstance(leaf, (float, complex))
+        or (isinstance(leaf, (tl.Tensor, np.ndarray, np.generic)) and leaf.dtype.kind in "fc")
+    ]
+
+
+def calling(function, pattern):
+    """`function` of the pattern's float arrays. Its arguments count as results, for writes."""
+
+    def call(*arrays):
+        remaining = (array.copy() for array in arrays)
+        args = [next(remaining) if isinstance(kind, np.ndarray) else kind for kind in pattern]
+        args = [arg[()] if getattr(arg, "ndim", 1) == 0 else arg for arg in args]
+        return floats_in([function(*args), args])
+
+    return call
+
+
+@pytest.mark.parametrize(("original", "drop_in", "name"), NAMES)
+def test_a_call_that_succeeds_has_the_right_derivative(original, drop_in, name):
+    random = np.random.default_rng(0)
+    for pattern in PATTERNS:
+        xs = [
+            np.asarray(kind * random.uniform(0.9, 1.1))
+            for kind in pattern
+            if isinstance(kind, np.ndarray)
+        ]
+        vs = [np.asarray(random.normal(size=x.shape)) for x in xs]
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            try:
+                plain = calling(getattr(original, name), pattern)
+                values, slopes = plain(*xs), directional_derivative(plain, xs, vs, 1e-6)
+            except Exception:
+                continue
+            if name == "polydiv" and pattern[-1] is KINDS[-1]:
+                continue  # A divisor that starts with zero, for which NumPy's result is noise.
+            for module in (original, drop_in):
+                try:
+                    outputs, tangents = tl.jvp(calling(getattr(module, name), pattern), xs, vs)
+                except (TypeError, ValueError):
+                    continue
+                assert len(outputs) == len(values), pattern
+                for output, value, tangent, slope in zip(
+                    outputs, values, tangents, slopes, strict=True
+                ):
+                    np.testing.assert_allclose(output, value, 1e-9, 1e-12, err_msg=str(pattern))
+                    finite = np.isfinite(slope)
+                    np.testing.assert_allclose(
+                        np.where(finite, tangent, 0),
+                        np.where(finite, slope, 0),
+                        1e-5,
+                        1e-6,
+                        err_msg=str(pattern),
+                    )
+
+
+# These cannot change a result: `out` is handled by the declaration, tensors have no subclasses
+# and one device, and permission to overwrite or to leave unsorted need not be used.
+MAY_GO_UNUSED = {"out", "subok", "device", "like", "overwrite_input", "sorted"}
+
+
+@pytest.mark.parametrize(
+    "function", sorted(FUNCTIONS.keys() - DERIVATIVE_FREE, key=qualified_name), ids=qualified_name
+)
+def test_no_keyword_is_accepted_and_then_ignored(function):
+    implementation = inspect.unwrap(FUNCTIONS[function])
+    if not inspect.isfunction(implementation) or implementation.__name__ == "<lambda>":
+        return
+    [definition] = ast.parse(textwrap.dedent(inspect.getsource(implementation))).body
+    used = {
+        node.id
+        for statement in definition.body
+        for node in ast.walk(statement)
+        if isinstance(node, ast.Name)
+    }
+    assert inspect.signature(implementation).parameters.keys() - used <= MAY_GO_UNUSED
