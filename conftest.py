@@ -5,11 +5,15 @@
 
 import importlib.util
 import os
+import signal
 
 import pytest
 
 # Test processes that run side by side inherit this, and then do not fight over the cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+# A shell starts a background job with Ctrl-C ignored, and the tests that send one would never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 OPTIONAL = """
     dask distributed hypothesis joblib llvmlite matplotlib mpmath pandas pint scipy sklearn xarray
