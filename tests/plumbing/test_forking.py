@@ -48,12 +48,13 @@ def test_every_lock_that_blocks_is_one_that_a_child_frees():
         if re.search(r"threading\.(R?Lock\(\)|Condition\(\))", path.read_text(encoding="utf-8"))
     }
     # Nobody waits for a tape's lock, and a worker makes itself a new condition in the child.
-    assert makers <= {"forking.py", "tape.py", "_worker.py"}
+    assert makers <= {"forking.py", "worker.py"}
 
 
 def test_a_child_works_though_a_thread_that_it_lacks_held_every_lock():
     run("""
-        from tapelib import forking, runtime
+        from tapelib import runtime
+        from tapelib.plumbing import forking
         from tapelib.ops import threads
 
         w, is_parent = tl.Variable(np.ones(3)), os.getpid().__eq__
