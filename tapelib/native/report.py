@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable, Iterator, Sequence
 
 from tapelib.native.loop_ir.loop_order import Kernel
-from tapelib.native.loop_ir.steps import (
+from tapelib.native.loop_ir.statements import (
     Branch,
     Call,
     InPython,

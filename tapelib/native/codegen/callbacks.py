@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tapelib.core.placement import THIS_THREAD
 from tapelib.native.loop_ir.expressions import Buffer
-from tapelib.native.loop_ir.steps import InPython
+from tapelib.native.loop_ir.statements import InPython
 from tapelib.native.loop_ir.views import Strided
 
 Arrays = Sequence[NDArray[Any]]

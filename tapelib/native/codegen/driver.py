@@ -16,7 +16,7 @@ from tapelib.native.llvm.symbols import in_python
 from tapelib.native.llvm.value import I32, I64, POINTER, DType, Value
 from tapelib.native.loop_ir.expressions import Affine, Buffer
 from tapelib.native.loop_ir.loop_order import Kernel
-from tapelib.native.loop_ir.steps import (
+from tapelib.native.loop_ir.statements import (
     Branch,
     Call,
     Check,

@@ -7,15 +7,15 @@ each array starts. The kernels for the steps of an unrolled loop are then one an
 import itertools
 import math
 
-from tapelib.native.codegen.accumulators import Accumulator, identity
 from tapelib.native.codegen.evaluation import Evaluation, Lanes
+from tapelib.native.codegen.running_totals import Accumulator, identity
 from tapelib.native.llvm import pool
 from tapelib.native.llvm.code import Code
 from tapelib.native.llvm.machine import processor
 from tapelib.native.llvm.value import I64, POINTER, DType, Value
 from tapelib.native.loop_ir.expressions import CHUNK, Affine, Buffer, Expression, Terms
 from tapelib.native.loop_ir.loop_order import Kernel, axes_within
-from tapelib.native.loop_ir.steps import Store
+from tapelib.native.loop_ir.statements import Store
 from tapelib.native.math.elements import ELEMENTS
 
 # The body is written once for each stretch in which no mask changes, if all cost less than this.

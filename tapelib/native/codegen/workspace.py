@@ -4,7 +4,7 @@ import collections
 from collections.abc import Sequence
 
 from tapelib.native.loop_ir.expressions import Buffer
-from tapelib.native.loop_ir.steps import Step
+from tapelib.native.loop_ir.statements import Step
 
 CACHE_LINE = 64
 

@@ -22,7 +22,7 @@ from tapelib.native.loop_ir.expressions import (
     collected,
 )
 from tapelib.native.loop_ir.loop_order import arranged
-from tapelib.native.loop_ir.steps import Block, Loop, Step, Store, cost_of
+from tapelib.native.loop_ir.statements import Block, Loop, Step, Store, cost_of
 
 # LLVM takes more than linear time for one loop, so a long chain of ops becomes several. If the
 # chain repeats itself then so do they, and share their code.

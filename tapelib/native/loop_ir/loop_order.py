@@ -17,7 +17,7 @@ from tapelib.native.loop_ir.expressions import (
     collected,
     combined,
 )
-from tapelib.native.loop_ir.steps import Loop, Store
+from tapelib.native.loop_ir.statements import Loop, Store
 from tapelib.native.loop_ir.views import c_strides
 
 # Chunks depend on the loop alone, not on the number of threads, so a sum is the same everywhere.

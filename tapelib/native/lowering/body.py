@@ -18,10 +18,10 @@ from tapelib.graph.ir.liveness import last_uses
 from tapelib.graph.ir.rewriter import has_trait
 from tapelib.native.llvm.module import Module
 from tapelib.native.llvm.value import DType
-from tapelib.native.loop_ir.domains import Domains
 from tapelib.native.loop_ir.expressions import Buffer, Expression, Index, combined, from_identity
 from tapelib.native.loop_ir.fusion import Schedule
-from tapelib.native.loop_ir.steps import Block, InPython, Step, Store
+from tapelib.native.loop_ir.statements import Block, InPython, Step, Store
+from tapelib.native.loop_ir.unrolling import Domains
 from tapelib.native.loop_ir.views import Filled, Strided, View, of_constant, whole
 
 Element = Callable[[Index], Expression]

@@ -3,7 +3,7 @@
 from tapelib.graph.ir.body import PARAMETER, Body, Node
 from tapelib.native.llvm.value import BOOL, I64
 from tapelib.native.loop_ir.expressions import as_index
-from tapelib.native.loop_ir.steps import Branch, Repeat, While
+from tapelib.native.loop_ir.statements import Branch, Repeat, While
 from tapelib.native.loop_ir.views import Strided, View, mapped
 from tapelib.native.lowering.body import Lowering, rule
 

@@ -11,7 +11,7 @@ from tapelib.core.overrides import OPS
 from tapelib.graph.ir.body import Node
 from tapelib.native.llvm.value import BOOL, DType, is_computable
 from tapelib.native.loop_ir.expressions import Expression, Index, apply, constant
-from tapelib.native.loop_ir.steps import Check, InPython
+from tapelib.native.loop_ir.statements import Check, InPython
 from tapelib.native.loop_ir.views import Filled, View, converted
 from tapelib.native.lowering.body import Lowering, rule
 from tapelib.native.math.elements import ELEMENTS

@@ -11,7 +11,6 @@ from tapelib.core.op import Array
 from tapelib.core.storage import Window
 from tapelib.graph.ir.body import Node
 from tapelib.native.llvm.value import BOOL, I64
-from tapelib.native.loop_ir.domains import every_index
 from tapelib.native.loop_ir.expressions import (
     Affine,
     Expression,
@@ -21,7 +20,8 @@ from tapelib.native.loop_ir.expressions import (
     as_index,
     constant,
 )
-from tapelib.native.loop_ir.steps import Check, InPython, Loop, Store
+from tapelib.native.loop_ir.statements import Check, InPython, Loop, Store
+from tapelib.native.loop_ir.unrolling import every_index
 from tapelib.native.loop_ir.views import (
     Formula,
     Strided,

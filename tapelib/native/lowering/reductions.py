@@ -7,7 +7,6 @@ from tapelib.graph.ir.body import Node
 from tapelib.native.linalg import decompositions, factorisations, products  # noqa: F401
 from tapelib.native.linalg.routine import ROUTINES, Layout
 from tapelib.native.llvm.value import BOOL, I64
-from tapelib.native.loop_ir.domains import every_index
 from tapelib.native.loop_ir.expressions import (
     Affine,
     Expression,
@@ -18,7 +17,8 @@ from tapelib.native.loop_ir.expressions import (
     convert,
     from_identity,
 )
-from tapelib.native.loop_ir.steps import Call, Loop, Store
+from tapelib.native.loop_ir.statements import Call, Loop, Store
+from tapelib.native.loop_ir.unrolling import every_index
 from tapelib.native.loop_ir.views import View, replaced, within
 from tapelib.native.lowering.body import Lowering, rule
 from tapelib.native.lowering.elementwise import cast, cast_all, is_lowered
