@@ -39,14 +39,14 @@ class NativeProgram:
 
     def __init__(self, body: Body) -> None:
         module = new_module()
-        steps = lower_program(module, body)
+        statements = lower_program(module, body)
         self._dtypes = [node.types[0].dtype for node in body.parameters]
         self._orders: list[Any] = ["C"] * len(self._dtypes)
         self._result_shapes = [like.shape for like in body.output_types]
         self._result_dtypes = [like.dtype for like in body.output_types]
         self._scalars = [place for place, shape in enumerate(self._result_shapes) if not shape]
-        self.report = report_on(steps)
-        self._bytes = write_driver(module, steps, 1 + len(self._dtypes) + len(body.outputs))
+        self.report = report_on(statements)
+        self._bytes = write_driver(module, statements, 1 + len(self._dtypes) + len(body.outputs))
         self._code = MachineCode(module)
         self._entry = _Entry(self._code.address(ENTRY))
         self._spare: list[NDArray[Any]] = []

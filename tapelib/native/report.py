@@ -3,30 +3,30 @@
 import collections
 from collections.abc import Iterable, Iterator, Sequence
 
-from tapelib.native.loop_ir.loop_order import Kernel
+from tapelib.native.loop_ir.loop_order import VectorLoop
 from tapelib.native.loop_ir.statements import (
     Branch,
-    Call,
-    InPython,
-    Loop,
-    Repeat,
-    Step,
+    For,
+    LoopNest,
+    PythonCall,
+    RoutineCall,
+    Statement,
     While,
-    all_steps,
+    all_statements,
 )
 
 
-def report_on(steps: Sequence[Step]) -> str:
-    every = list(all_steps(steps))
-    loops = [step for step in every if isinstance(step, Loop) and step.ops]
+def report_on(statements: Sequence[Statement]) -> str:
+    every = list(all_statements(statements))
+    loops = [statement for statement in every if isinstance(statement, LoopNest) and statement.ops]
     fused = sum(len(loop.ops) for loop in loops)
-    routines = sum(type(step) is Call for step in every)
-    in_numpy = [step.name for step in every if type(step) is InPython]
+    routines = sum(type(statement) is RoutineCall for statement in every)
+    in_numpy = [statement.name for statement in every if type(statement) is PythonCall]
     summary = (
         f"Fused: {fused} ops in {len(loops)} loops. Routines: {routines}. "
         f"Through NumPy: {_counted(in_numpy) or 'none'}."
     )
-    return "\n".join([summary, *_lines(steps, "  ")])
+    return "\n".join([summary, *_lines(statements, "  ")])
 
 
 def _counted(names: Iterable[str]) -> str:
@@ -34,31 +34,33 @@ def _counted(names: Iterable[str]) -> str:
     return ", ".join(name + f" ×{count}" * (count > 1) for name, count in counts.items())
 
 
-def _lines(steps: Sequence[Step], indent: str) -> Iterator[str]:
-    """Steps that are alike share a line, so an unrolled loop takes no more than its body."""
+def _lines(statements: Sequence[Statement], indent: str) -> Iterator[str]:
+    """Statements that are alike share a line, so an unrolled loop takes no more than its body."""
     texts: collections.Counter[tuple[str, ...]] = collections.Counter()
-    for step in steps:
-        if title := _title(step):
-            inner = [line for block in step.blocks for line in _lines(block, indent + "  ")]
+    for statement in statements:
+        if title := _title(statement):
+            inner = [line for block in statement.blocks for line in _lines(block, indent + "  ")]
             texts[title, *inner] += 1
     for (title, *inner), count in texts.items():
         yield indent + f"{count} × " * (count > 1) + title
         yield from inner
 
 
-def _title(step: Step) -> str:
-    match step:
-        case Kernel():
-            threads = ", on threads" * (step.chunks > 1)
-            return f"loop over {list(step.shape)}{threads}: {_counted(step.ops) or 'copy'}"
-        case Loop() if step.ops:
-            return f"scalars: {_counted(step.ops)}"
-        case Call():
-            return f"{step.routine.description}: {step.instead.name}"
-        case InPython():
-            return f"NumPy: {_counted([step.name])}"
-        case Repeat():
-            return f"scan of {step.count} steps"
+def _title(statement: Statement) -> str:
+    match statement:
+        case VectorLoop():
+            threads = ", on threads" * (statement.chunks > 1)
+            return (
+                f"loop over {list(statement.shape)}{threads}: {_counted(statement.ops) or 'copy'}"
+            )
+        case LoopNest() if statement.ops:
+            return f"scalars: {_counted(statement.ops)}"
+        case RoutineCall():
+            return f"{statement.routine.description}: {statement.instead.name}"
+        case PythonCall():
+            return f"NumPy: {_counted([statement.name])}"
+        case For():
+            return f"scan of {statement.count} steps"
         case While():
             return "while_loop"
         case Branch():

@@ -8,7 +8,7 @@ import pytest
 pytest.importorskip("llvmlite")
 
 from tapelib.native.linalg import decompositions, factorisations, fortran, products  # noqa: F401
-from tapelib.native.linalg.routine import ROUTINES, Layout
+from tapelib.native.linalg.routine import ROUTINES, StridedType
 from tapelib.native.llvm.code import Code
 from tapelib.native.llvm.machine import MachineCode, new_module
 from tapelib.native.llvm.module import Module
@@ -25,7 +25,7 @@ class Compiled:
     def __init__(self, name, operands, results, params=(), vector_bytes=None):
         module = Module(vector_bytes) if vector_bytes else new_module()
         layouts = [
-            Layout(x.shape, tuple(step // x.itemsize for step in x.strides), x.dtype)
+            StridedType(x.shape, tuple(step // x.itemsize for step in x.strides), x.dtype)
             for x in operands
         ]
         self.types = [ArrayType(np.shape(x), x.dtype) for x in results]

@@ -1,4 +1,4 @@
-"""The Python side of a step that native code cannot do."""
+"""The Python side of a statement that native code cannot do."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,17 +8,17 @@ from numpy.typing import NDArray
 
 from tapelib.core.placement import THIS_THREAD
 from tapelib.native.loop_ir.expressions import Buffer
-from tapelib.native.loop_ir.statements import InPython
+from tapelib.native.loop_ir.statements import PythonCall
 from tapelib.native.loop_ir.views import Strided
 
 Arrays = Sequence[NDArray[Any]]
 
 
-def callback(step: InPython, offsets: dict[Buffer, int]) -> Callable[..., None]:
+def callback(statement: PythonCall, offsets: dict[Buffer, int]) -> Callable[..., None]:
     """A function of the workspace and the other arrays of a call."""
-    function = step.function
-    operands = [_operand(x, offsets) for x in step.operands]
-    results = [_finder(view, offsets) for view in step.results]
+    function = statement.function
+    operands = [_operand(x, offsets) for x in statement.operands]
+    results = [_finder(view, offsets) for view in statement.results]
 
     def run(*arrays: NDArray[Any]) -> None:
         if cancellation := THIS_THREAD.cancellation:

@@ -1,6 +1,6 @@
-"""The function that runs a program's steps. Scalar code is written into it, and the rest is calls.
+"""The function that runs a program. Scalar code is written into it, and the rest is calls.
 
-It takes a tuple of arrays: the workspace, the arguments and the results. If a step in Python
+It takes a tuple of arrays: the workspace, the arguments and the results. If a statement in Python
 raises, it returns at once, and ctypes finds the exception.
 """
 
@@ -9,60 +9,60 @@ from collections.abc import Iterator, Sequence
 from tapelib.native.codegen.callbacks import callback
 from tapelib.native.codegen.evaluation import Evaluation
 from tapelib.native.codegen.kernels import call_kernel
-from tapelib.native.codegen.workspace import Plan
+from tapelib.native.codegen.workspace import Workspace
 from tapelib.native.llvm.code import Code
 from tapelib.native.llvm.module import Module
-from tapelib.native.llvm.symbols import in_python
+from tapelib.native.llvm.symbols import python_api
 from tapelib.native.llvm.value import I32, I64, POINTER, DType, Value
 from tapelib.native.loop_ir.expressions import Affine, Buffer
-from tapelib.native.loop_ir.loop_order import Kernel
+from tapelib.native.loop_ir.loop_order import VectorLoop
 from tapelib.native.loop_ir.statements import (
     Branch,
-    Call,
     Check,
-    InPython,
-    Loop,
-    Nesting,
-    Repeat,
-    Step,
+    Compound,
+    For,
+    LoopNest,
+    PythonCall,
+    RoutineCall,
+    Statement,
     While,
-    all_steps,
+    all_statements,
 )
 from tapelib.native.loop_ir.views import Strided
 
 ENTRY = "run"
 
-# LLVM takes more than linear time for one function, so long lists of steps are cut into pieces.
+# LLVM takes more than linear time for one function, so long blocks are cut into pieces.
 _MOST_INSTRUCTIONS = 1000
 _LARGEST_ON_STACK = 32
 # Less takes a few microseconds, and to get the GIL back from another thread may take thousands.
 _LEAST_WORK_WITHOUT_GIL = 1 << 15
 # About a tenth of a second of scalar code.
 _WORK_BETWEEN_SIGNALS = 1 << 27
-# A step that does less is not counted by itself, but only with the rounds of a loop around it.
+# A statement that does less is not counted by itself, but only with the rounds of a loop around it.
 _LEAST_WORK_TO_COUNT = _WORK_BETWEEN_SIGNALS >> 7
 
 # Python handles signals, such as Ctrl-C, in any callback, and each looks for a cancellation.
-_LOOK_FOR_SIGNALS = InPython("signals", tuple, ())
+_LOOK_FOR_SIGNALS = PythonCall("signals", tuple, ())
 
 
-def write_driver(module: Module, steps: list[Step], array_count: int) -> int:
+def write_driver(module: Module, statements: list[Statement], array_count: int) -> int:
     """Returns the size of the workspace, which begins with a word for each array.
 
     Its own word counts the work since the last look for signals. The others point to the data.
     """
-    plan = Plan(steps, 8 * array_count)
-    is_long = sum(step.work for step in steps) >= _LEAST_WORK_WITHOUT_GIL or any(
-        type(step) is While for step in all_steps(steps)
+    plan = Workspace(statements, 8 * array_count)
+    is_long = sum(statement.work for statement in statements) >= _LEAST_WORK_WITHOUT_GIL or any(
+        type(statement) is While for statement in all_statements(statements)
     )
-    steps = _in_pieces(steps)
-    main = _Function(module, plan, _on_stack(steps)).written(steps)
+    statements = _in_pieces(statements)
+    main = _DriverFunction(module, plan, _on_stack(statements)).written(statements)
 
     code = Code(module, I32)
     arrays = code.parameter(POINTER)
 
     def data(position: Value) -> Value:
-        array = code.call(in_python("PyTuple_GetItem"), [arrays, position], POINTER)
+        array = code.call(python_api("PyTuple_GetItem"), [arrays, position], POINTER)
         # In NumPy's ABI this pointer comes straight after the header that all objects have.
         return code.load(array.at(object.__basicsize__), POINTER)
 
@@ -70,72 +70,83 @@ def write_driver(module: Module, steps: list[Step], array_count: int) -> int:
     code.store(workspace, code.constant(0, I64))
     with code.loop(1, array_count) as position:
         code.store(workspace.at(position, POINTER), data(position))
-    state = code.call(in_python("PyEval_SaveThread"), [], POINTER) if is_long else None
+    state = code.call(python_api("PyEval_SaveThread"), [], POINTER) if is_long else None
     code.call(main, [workspace, arrays], I32)
     if state is not None:
-        code.call(in_python("PyEval_RestoreThread"), [state])
+        code.call(python_api("PyEval_RestoreThread"), [state])
     code.finish(0, ENTRY)
     return plan.size
 
 
-class _Piece(Step):
-    def __init__(self, steps: list[Step]) -> None:
-        self.blocks = [steps]
+class _Piece(Statement):
+    def __init__(self, statements: list[Statement]) -> None:
+        self.blocks = [statements]
 
 
-def _length(step: Step) -> int:
-    if type(step) is Loop:
-        return len(step.expressions) + len(step.stores)
-    inner = step.blocks if isinstance(step, Nesting) else ()
+def _length(statement: Statement) -> int:
+    if type(statement) is LoopNest:
+        return len(statement.expressions) + len(statement.stores)
+    inner = statement.blocks if isinstance(statement, Compound) else ()
     return (
-        8 + len(step.reads) + len(step.writes) + sum(_length(s) for steps in inner for s in steps)
+        8
+        + len(statement.reads)
+        + len(statement.writes)
+        + sum(_length(s) for statements in inner for s in statements)
     )
 
 
-def _in_pieces(steps: list[Step]) -> list[Step]:
-    pieces: list[list[Step]] = [[]]
+def _in_pieces(statements: list[Statement]) -> list[Statement]:
+    pieces: list[list[Statement]] = [[]]
     length = 0
-    for step in steps:
-        if isinstance(step, Nesting):
-            step.blocks = [_in_pieces(block) for block in step.blocks]
+    for statement in statements:
+        if isinstance(statement, Compound):
+            statement.blocks = [_in_pieces(block) for block in statement.blocks]
         if length > _MOST_INSTRUCTIONS:
             pieces.append([])
             length = 0
-        pieces[-1].append(step)
-        length += _length(step)
-    return steps if len(pieces) == 1 else _in_pieces(list(map(_Piece, pieces)))
+        pieces[-1].append(statement)
+        length += _length(statement)
+    return statements if len(pieces) == 1 else _in_pieces(list(map(_Piece, pieces)))
 
 
-def _on_stack(steps: list[Step]) -> set[Buffer]:
+def _on_stack(statements: list[Statement]) -> set[Buffer]:
     """The small buffers that only one function uses. LLVM keeps them in registers if it can."""
 
-    def uses(steps: Sequence[Step], function: Step | None) -> Iterator[tuple[Buffer, Step | None]]:
-        for step in steps:
-            buffers = step.scalars if isinstance(step, Nesting) else step.reads | step.writes
+    def uses(
+        statements: Sequence[Statement], function: Statement | None
+    ) -> Iterator[tuple[Buffer, Statement | None]]:
+        for statement in statements:
+            buffers = (
+                statement.scalars
+                if isinstance(statement, Compound)
+                else statement.reads | statement.writes
+            )
             yield from ((buffer, function) for buffer in buffers)
-            for block in step.blocks:
-                yield from uses(block, step if type(step) is _Piece else function)
+            for block in statement.blocks:
+                yield from uses(block, statement if type(statement) is _Piece else function)
 
-    users: dict[Buffer, Step | None] = {}
+    users: dict[Buffer, Statement | None] = {}
     shared = {
-        buffer for buffer, user in uses(steps, None) if users.setdefault(buffer, user) is not user
+        buffer
+        for buffer, user in uses(statements, None)
+        if users.setdefault(buffer, user) is not user
     }
-    for step in all_steps(steps):
-        if type(step) in (InPython, Check, Call):
-            shared |= step.reads | step.writes
+    for statement in all_statements(statements):
+        if type(statement) in (PythonCall, Check, RoutineCall):
+            shared |= statement.reads | statement.writes
     return {buffer for buffer in users if buffer.size <= _LARGEST_ON_STACK} - shared
 
 
-class _Function:
+class _DriverFunction:
     """It takes the workspace and the tuple of arrays, and returns 1 if there is an exception."""
 
-    def __init__(self, module: Module, plan: Plan, on_stack: set[Buffer]) -> None:
+    def __init__(self, module: Module, plan: Workspace, on_stack: set[Buffer]) -> None:
         self.code, self.plan, self.on_stack = Code(module, I32), plan, on_stack
         self.workspace, self.arrays = self.code.parameter(POINTER), self.code.parameter(POINTER)
         self._pointers: dict[Buffer, Value] = {}
 
-    def written(self, steps: Sequence[Step]) -> str:
-        self._run(steps)
+    def written(self, statements: Sequence[Statement]) -> str:
+        self._run(statements)
         return self.code.finish(0)
 
     def _base(self, buffer: Buffer, offset: Affine, dtype: DType) -> tuple[Value, Affine]:
@@ -162,79 +173,83 @@ class _Function:
     def _read(self, scalar: Strided) -> Value:
         return self.code.load(self._address(scalar), scalar.dtype)
 
-    def _run(self, steps: Sequence[Step]) -> None:
-        for step in steps:
-            self._step(step)
-            if step.work >= _LEAST_WORK_TO_COUNT:
-                self._count(self.code.constant(min(step.work, _WORK_BETWEEN_SIGNALS), I64))
+    def _run(self, statements: Sequence[Statement]) -> None:
+        for statement in statements:
+            self._step(statement)
+            if statement.work >= _LEAST_WORK_TO_COUNT:
+                self._count(self.code.constant(min(statement.work, _WORK_BETWEEN_SIGNALS), I64))
 
-    def _step(self, step: Step) -> None:
+    def _step(self, statement: Statement) -> None:
         code = self.code
-        match step:
-            case Kernel():
-                call_kernel(self._here(), step)
-            case Loop():
+        match statement:
+            case VectorLoop():
+                call_kernel(self._here(), statement)
+            case LoopNest():
                 here = self._here()
-                here.run(step, step.expressions, here.store)
-            case InPython():
-                self._call_python(step)
+                here.run(statement, statement.expressions, here.store)
+            case PythonCall():
+                self._call_python(statement)
             case Check():
-                with code.when(self._read(step.flag), rare=True):
-                    self._call_python(step.complaint)
-            case Call():
-                views = [*step.instead.operands, *step.instead.results]
-                scratch, _ = self._base(step.scratch, Affine(0), I64)
+                with code.when(self._read(statement.flag), rare=True):
+                    self._call_python(statement.raising)
+            case RoutineCall():
+                views = [*statement.instead.operands, *statement.instead.results]
+                scratch, _ = self._base(statement.scratch, Affine(0), I64)
                 status = code.call(
-                    step.routine.function, [*map(self._address, views), scratch], I32
+                    statement.routine.function, [*map(self._address, views), scratch], I32
                 )
                 with code.when(status.differs_from(0), rare=True):
-                    self._call_python(step.instead)
+                    self._call_python(statement.instead)
             case Branch():
-                flag = self._read(step.flag)
-                for condition, block in zip((flag, ~flag), step.blocks, strict=True):
+                flag = self._read(statement.flag)
+                for condition, block in zip((flag, ~flag), statement.blocks, strict=True):
                     with code.when(condition):
                         self._run(block)
-            case Repeat():
-                with code.loop(0, step.count) as number:
-                    code.store(self._address(step.counter), number)
-                    self._run(step.blocks[0])
-                    self._look_for_signals(step, number, step.count)
+            case For():
+                with code.loop(0, statement.count) as number:
+                    code.store(self._address(statement.counter), number)
+                    self._run(statement.blocks[0])
+                    self._look_for_signals(statement, number, statement.count)
             case While():
                 with code.loop(0, 1 << 62) as number:
-                    self._run(step.blocks[0])
-                    code.branch(self._read(step.flag), body := code.label(), after := code.label())
+                    self._run(statement.blocks[0])
+                    code.branch(
+                        self._read(statement.flag), body := code.label(), after := code.label()
+                    )
                     code.begin(body)
-                    self._run(step.blocks[1])
-                    self._look_for_signals(step, number, 1 << 62)
+                    self._run(statement.blocks[1])
+                    self._look_for_signals(statement, number, 1 << 62)
                 code.jump(after)
                 code.begin(after)
-                self._count(number * step.work_of_round)
+                self._count(number * statement.work_of_round)
             case _Piece():
-                piece = _Function(code.module, self.plan, self.on_stack).written(step.blocks[0])
+                piece = _DriverFunction(code.module, self.plan, self.on_stack).written(
+                    statement.blocks[0]
+                )
                 self._return_if(
                     code.call(piece, [self.workspace, self.arrays], I32).differs_from(0)
                 )
 
     def _count(self, work: Value) -> None:
-        """Many steps, each too short to look for signals, may be long together."""
+        """Many statements, each too short to look for signals, may be long together."""
         total = self.code.load(self.workspace, I64) + work
         self.code.store(self.workspace, total)
         with self.code.when(total >= _WORK_BETWEEN_SIGNALS, rare=True):
             self.code.store(self.workspace, self.code.constant(0, I64))
             self._call_python(_LOOK_FOR_SIGNALS)
 
-    def _look_for_signals(self, step: Repeat | While, number: Value, count: int) -> None:
+    def _look_for_signals(self, statement: For | While, number: Value, count: int) -> None:
         """Within a loop, the number of the round stands in for the count, and costs no store."""
-        rounds = 1 << (_WORK_BETWEEN_SIGNALS // step.work_of_round).bit_length()
+        rounds = 1 << (_WORK_BETWEEN_SIGNALS // statement.work_of_round).bit_length()
         if count >= rounds:
             with self.code.when(((number + 1) & (rounds - 1)).equals(0), rare=True):
                 self._call_python(_LOOK_FOR_SIGNALS)
 
-    def _call_python(self, step: InPython) -> None:
+    def _call_python(self, statement: PythonCall) -> None:
         module = self.code.module
         if "call_python" not in module.cache:
             module.cache["call_python"] = _python_caller(module)
-        module.kept.append(function := callback(step, self.plan.offsets))
+        module.kept.append(function := callback(statement, self.plan.offsets))
         arguments = [self.code.constant(id(function), POINTER), self.arrays]
         self._return_if(self.code.call(module.cache["call_python"], arguments, POINTER).equals(0))
 
@@ -247,8 +262,8 @@ def _python_caller(module: Module) -> str:
     """A function that calls a Python function with a tuple, and gives null if that raised."""
     code = Code(module, POINTER)
     function, arguments = code.parameter(POINTER), code.parameter(POINTER)
-    state = code.call(in_python("PyGILState_Ensure"), [], I32)
-    result = code.call(in_python("PyObject_CallObject"), [function, arguments], POINTER)
-    code.call(in_python("Py_DecRef"), [result])
-    code.call(in_python("PyGILState_Release"), [state])
+    state = code.call(python_api("PyGILState_Ensure"), [], I32)
+    result = code.call(python_api("PyObject_CallObject"), [function, arguments], POINTER)
+    code.call(python_api("Py_DecRef"), [result])
+    code.call(python_api("PyGILState_Release"), [state])
     return code.finish(result)

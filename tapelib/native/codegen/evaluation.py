@@ -8,7 +8,7 @@ import numpy as np
 from tapelib.native.llvm.code import Code
 from tapelib.native.llvm.value import BOOL, I64, POINTER, DType, Value
 from tapelib.native.loop_ir.expressions import Affine, Buffer, Expression, Guards, Terms, reachable
-from tapelib.native.loop_ir.statements import Loop, Store
+from tapelib.native.loop_ir.statements import LoopNest, Store
 from tapelib.native.math.elements import ELEMENTS
 
 # Gives a pointer for an offset into a buffer, and what is left of the offset.
@@ -50,7 +50,7 @@ class Evaluation:
                 self.values[x] = self._value(x)
 
     def run(
-        self, loop: Loop, expressions: list[Expression], store: Callable[[Store], None]
+        self, loop: LoopNest, expressions: list[Expression], store: Callable[[Store], None]
     ) -> None:
         """Evaluate and store, as early as can be: few registers are then in use at a time."""
         waiting: dict[Expression | None, list[Store]] = {}

@@ -8,13 +8,13 @@ import itertools
 import math
 
 from tapelib.native.codegen.evaluation import Evaluation, Lanes
-from tapelib.native.codegen.running_totals import Accumulator, identity
+from tapelib.native.codegen.running_totals import RunningTotal, identity
 from tapelib.native.llvm import pool
 from tapelib.native.llvm.code import Code
 from tapelib.native.llvm.machine import processor
 from tapelib.native.llvm.value import I64, POINTER, DType, Value
 from tapelib.native.loop_ir.expressions import CHUNK, Affine, Buffer, Expression, Terms
-from tapelib.native.loop_ir.loop_order import Kernel, axes_within
+from tapelib.native.loop_ir.loop_order import VectorLoop, axes_within
 from tapelib.native.loop_ir.statements import Store
 from tapelib.native.math.elements import ELEMENTS
 
@@ -22,8 +22,8 @@ from tapelib.native.math.elements import ELEMENTS
 _MOST_COST_OF_COPIES = 300
 
 
-def call_kernel(caller: Evaluation, kernel: Kernel) -> None:
-    writer = _Writer(caller, kernel)
+def call_kernel(caller: Evaluation, kernel: VectorLoop) -> None:
+    writer = _KernelWriter(caller, kernel)
     function, code = writer.function(), caller.code
     if kernel.chunks == 1:
         code.call(function, writer.arguments)
@@ -34,12 +34,12 @@ def call_kernel(caller: Evaluation, kernel: Kernel) -> None:
     pool.share_out(code, function, slots, kernel.chunks)
 
 
-class _Writer:
-    def __init__(self, caller: Evaluation, kernel: Kernel) -> None:
+class _KernelWriter:
+    def __init__(self, caller: Evaluation, kernel: VectorLoop) -> None:
         self.caller, self.kernel, self.code = caller, kernel, Code(caller.code.module)
         self.arguments: list[Value] = []
         self._starts: dict[tuple[Buffer, Terms], tuple[Value, int]] = {}
-        self._accumulators: dict[Store, Accumulator] = {}
+        self._totals: dict[Store, RunningTotal] = {}
         # For each loop that is open, its index and its first.
         self._open: list[tuple[Value, Value]] = []
         if kernel.chunks > 1:
@@ -104,13 +104,11 @@ class _Writer:
         begun = [
             store
             for store in kernel.stores
-            if store.combine
-            and store not in self._accumulators
-            and all(kernel.is_reduced(store)[depth:])
+            if store.combine and store not in self._totals and all(kernel.is_reduced(store)[depth:])
         ]
         for store in begun:
             op, dtype = str(store.combine), store.value.dtype
-            self._accumulators[store] = Accumulator(code, op, dtype, kernel.lanes, count)
+            self._totals[store] = RunningTotal(code, op, dtype, kernel.lanes, count)
 
         if depth == len(lengths) - 1:
             self._innermost(outer, chunk)
@@ -125,7 +123,7 @@ class _Writer:
                 self._open.pop()
 
         for store in begun:
-            self._combine_in_memory(outer, store, self._accumulators.pop(store).result())
+            self._combine_in_memory(outer, store, self._totals.pop(store).result())
 
     def _innermost(self, outer: Evaluation, chunk: tuple[Value, Value] | None) -> None:
         code, width = self.code, self.kernel.lanes
@@ -173,8 +171,8 @@ class _Writer:
         return [(0, cuts[-1])]
 
     def _store(self, inner: Evaluation, store: Store) -> None:
-        if store in self._accumulators:
-            self._accumulators[store].add(inner.values[store.value], inner.lanes.mask)
+        if store in self._totals:
+            self._totals[store].add(inner.values[store.value], inner.lanes.mask)
         elif store.combine:
             self._combine_in_memory(inner, store, inner.values[store.value])
         else:

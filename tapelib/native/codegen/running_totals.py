@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.native.llvm.code import Cell, Code
+from tapelib.native.llvm.code import Code, Local
 from tapelib.native.llvm.value import F32, F64, DType, Value
 from tapelib.native.math.elements import ELEMENTS
 
@@ -21,15 +21,15 @@ def identity(op: str, dtype: DType) -> Any:
     return int(op in ("multiply", "logical_and"))
 
 
-class Accumulator:
+class RunningTotal:
     """Combines `count` vectors. A long sum is made in twice the precision of its terms."""
 
     def __init__(self, code: Code, op: str, dtype: DType, lanes: int, count: int) -> None:
         is_long_sum = op == "add" and count > _SHORT_SUM
         self._code, self._op, self._dtype = code, op, dtype
         self._working = F64 if is_long_sum and dtype == F32 else dtype
-        self._total = Cell(code.constant(identity(op, dtype), self._working, lanes))
-        self._lost = Cell(code.constant(0, F64, lanes)) if is_long_sum and dtype == F64 else None
+        self._total = Local(code.constant(identity(op, dtype), self._working, lanes))
+        self._lost = Local(code.constant(0, F64, lanes)) if is_long_sum and dtype == F64 else None
 
     def add(self, x: Value, mask: Value | None) -> None:
         code, before = self._code, self._total.get()

@@ -4,30 +4,32 @@ import collections
 from collections.abc import Sequence
 
 from tapelib.native.loop_ir.expressions import Buffer
-from tapelib.native.loop_ir.statements import Step
+from tapelib.native.loop_ir.statements import Statement
 
 CACHE_LINE = 64
 
 
-class Plan:
-    def __init__(self, steps: Sequence[Step], reserved: int) -> None:
+class Workspace:
+    def __init__(self, statements: Sequence[Statement], reserved: int) -> None:
         self.offsets: dict[Buffer, int] = {}
         self.size = reserved
         # By size. The last to be freed is taken first, being the likeliest to be in the cache.
         self._free: dict[int, list[int]] = collections.defaultdict(list)
-        self._place(steps)
+        self._place(statements)
 
-    def _place(self, steps: Sequence[Step]) -> None:
-        """What a loop or a branch shares with the steps around it lives for the whole of it."""
+    def _place(self, statements: Sequence[Statement]) -> None:
+        """What a loop or a branch shares with the code around it lives for the whole of it."""
         seen: set[Buffer] = set()
         dying = []
-        for step in reversed(steps):
-            dying.append([b for b in step.reads | step.writes if b not in seen and self._is_new(b)])
+        for statement in reversed(statements):
+            dying.append(
+                [b for b in statement.reads | statement.writes if b not in seen and self._is_new(b)]
+            )
             seen.update(dying[-1])
-        for step, dead in zip(steps, reversed(dying), strict=True):
-            for buffer in filter(self._is_new, step.reads | step.writes):
+        for statement, dead in zip(statements, reversed(dying), strict=True):
+            for buffer in filter(self._is_new, statement.reads | statement.writes):
                 self.offsets[buffer] = self._allocate(_rounded(buffer.size))
-            for block in step.blocks:
+            for block in statement.blocks:
                 self._place(block)
             for buffer in dead:
                 self._free[_rounded(buffer.size)].append(self.offsets[buffer])

@@ -9,8 +9,8 @@ import contextlib
 from collections.abc import Iterator
 
 from tapelib.native.linalg.large_products import multiply
-from tapelib.native.linalg.matrices import Matrix, Number, Scratch, as_value, pieces, smaller
-from tapelib.native.llvm.code import Cell, Code
+from tapelib.native.linalg.matrices import Matrix, Number, Scratch, as_value, ceil_div, smaller
+from tapelib.native.llvm.code import Code, Local
 from tapelib.native.llvm.value import BOOL, F64, I32, I64, POINTER, Value
 
 # Up to this size a matrix is one block. A larger one has blocks of `_BLOCK` rows, and nearly all
@@ -30,7 +30,7 @@ def _lanes(code: Code, columns: int) -> int:
 def zeros(code: Code, scratch: Scratch, rows: int, columns: int) -> Matrix:
     """Its rows are padded to whole vectors, so that no loop along them has a remainder."""
     lanes = _lanes(code, columns)
-    stride = pieces(columns, lanes) * lanes
+    stride = ceil_div(columns, lanes) * lanes
     # Rows that are a power of two apart would compete for the same few places in the cache.
     stride += 8 * (columns > ONE_BLOCK and stride % 16 == 0)
     matrix = scratch.matrix(rows, stride, F64)
@@ -82,7 +82,7 @@ def _eliminate(
     lanes = _lanes(code, x.columns)
     start = row & -lanes if shape == "upper" else 0
     with code.loop(start, row + 1 if shape == "lower" else x.columns, lanes) as column:
-        rest = Cell(x.get(row, column, lanes))
+        rest = Local(x.get(row, column, lanes))
         with code.loop(first, row) as k:
             rest.set(
                 code.intrinsic("fmuladd", -lower.get(row, k), x.get(k, column, lanes), rest.get())
@@ -118,7 +118,7 @@ def substitute(
 def cholesky(code: Code, a: Matrix, upper: Matrix) -> None:
     """`upper` starts as a copy of `a.T`. Its upper triangle ends as the transposed factor."""
     with _rows_by_blocks(code, upper.transposed, upper, "upper") as (row, first):
-        square = Cell(upper.get(row, row))
+        square = Local(upper.get(row, row))
         with code.loop(first, row) as k:
             above = upper.get(k, row)
             square.set(code.intrinsic("fmuladd", -above, above, square.get()))
@@ -145,7 +145,7 @@ def lu(code: Code, a: Matrix, pivots: Matrix) -> None:
                 corner = a.part(end, end, rest, rest)
                 multiply(code, top.transposed, left.transposed, corner.transposed, subtract=True)
     with code.loop(0, size) as row:
-        terms = Cell(code.constant(0, F64))
+        terms = Local(code.constant(0, F64))
         with code.loop(0, row) as k:
             terms.set(terms.get() + code.intrinsic("fabs", a.get(row, k) * a.get(k, row)))
         fail_unless(code, code.intrinsic("fabs", a.get(row, row)) > terms.get() * _NOISE)
@@ -153,7 +153,7 @@ def lu(code: Code, a: Matrix, pivots: Matrix) -> None:
 
 def _factorise_columns(code: Code, a: Matrix, pivots: Matrix, first: Number, end: Number) -> None:
     with code.loop(first, end) as k:
-        best, largest = Cell(k), Cell(code.constant(0, F64))
+        best, largest = Local(k), Local(code.constant(0, F64))
         with code.loop(k, a.rows) as row:
             magnitude = code.intrinsic("fabs", a.get(row, k))
             larger = magnitude > largest.get()

@@ -19,8 +19,8 @@ from tapelib.native.linalg.matrices import (
     for_each_matrix,
     stacks_of,
 )
-from tapelib.native.linalg.routine import ROUTINES, Layout, Routine
-from tapelib.native.llvm.code import Cell, Code
+from tapelib.native.linalg.routine import ROUTINES, Routine, StridedType
+from tapelib.native.llvm.code import Code, Local
 from tapelib.native.llvm.module import Module
 from tapelib.native.llvm.value import BOOL, F32, F64, I64, Value
 from tapelib.ops.results.inference import ArrayType
@@ -34,7 +34,10 @@ def routine(description: str, *names: str) -> Callable[[Writer], Writer]:
 
     def register(writer: Writer) -> Writer:
         def write_routine(
-            module: Module, operands: Sequence[Layout], results: Sequence[ArrayType], params: Params
+            module: Module,
+            operands: Sequence[StridedType],
+            results: Sequence[ArrayType],
+            params: Params,
         ) -> Routine | None:
             floats = (F32, F64)
             if any(x.dtype not in floats and x.dtype.kind not in "iu" for x in operands):
@@ -85,7 +88,7 @@ def _identity(code: Code, scratch: Scratch, size: int) -> Matrix:
 def _is_lower(code: Code, a: Matrix) -> Value:
     # The inner loop goes the way that the memory does.
     by_rows = abs(a.across) <= abs(a.down)
-    line, zero = Cell(code.constant(0, I64)), Cell(code.constant(True, BOOL))
+    line, zero = Local(code.constant(0, I64)), Local(code.constant(True, BOOL))
     with code.forever() as go_on_if:
         n = line.get()
         go_on_if(zero.get() & (n < a.rows))
@@ -158,7 +161,7 @@ def _sign_and_logarithm(code: Code, scratch: Scratch, a: Matrix) -> tuple[Value,
     factors = _working_copy(code, scratch, a.transposed).transposed
     pivots = scratch.matrix(1, a.rows, I64)
     elimination.lu(code, factors, pivots)
-    sign, total = Cell(code.constant(1, F64)), Cell(code.constant(0, F64))
+    sign, total = Local(code.constant(1, F64)), Local(code.constant(0, F64))
     with code.loop(0, a.rows) as row:
         pivot = factors.get(row, row)
         flips = (pivot < 0) ^ pivots.get(0, row).differs_from(row)

@@ -15,7 +15,7 @@ import re
 import numpy as np
 
 from tapelib.native.llvm.code import Code
-from tapelib.native.llvm.symbols import MissingFunction, address_in, opened
+from tapelib.native.llvm.symbols import MissingFunction, address_in, cython_function
 from tapelib.native.llvm.value import F32, F64, I32, I64, POINTER, DType, Value
 from tapelib.plumbing import forking
 
@@ -43,7 +43,7 @@ def _in_scipy(name: str) -> tuple[int, DType]:
         from scipy.linalg import cython_blas, cython_lapack
 
     if capsule := cython_blas.__pyx_capi__.get(name) or cython_lapack.__pyx_capi__.get(name):
-        signature, address = opened(capsule)
+        signature, address = cython_function(capsule)
         for parameter in re.split(r"[(),] ?", signature):
             if parameter in _INTEGERS:
                 return address, _INTEGERS[parameter]

@@ -13,16 +13,16 @@ from tapelib.native.linalg.matrices import (
     Matrix,
     any_lane,
     as_value,
+    ceil_div,
     copy_by_squares,
     nan_lanes,
-    pieces,
     smaller,
 )
 from tapelib.native.linalg.small_products import add_outer_product, tile_shape
-from tapelib.native.llvm.code import Cell, Code
+from tapelib.native.llvm.code import Code, Local
 from tapelib.native.llvm.machine import MachineCode
 from tapelib.native.llvm.module import Module
-from tapelib.native.llvm.pool import any_chunk
+from tapelib.native.llvm.pool import share_out_and_test
 from tapelib.native.llvm.value import BOOL, I32, I64, POINTER, DType, Value
 from tapelib.ops.kernels.threads import thread_count
 
@@ -57,18 +57,18 @@ def _compiled(dtype: DType, vector_bytes: int) -> MachineCode:
     a, b, _, _ = _operands(values, dtype)
     height, vectors = tile_shape(vector_bytes)
     width = vectors * vector_bytes // dtype.itemsize
-    panels = pieces(b.columns, width)
+    panels = ceil_div(b.columns, width)
     # Each band copies the panels again, so there are no more bands than the threads need.
-    wanted = smaller(code, pieces(code.constant(2 * thread_count(), I64), panels), a.rows // 24)
+    wanted = smaller(code, ceil_div(code.constant(2 * thread_count(), I64), panels), a.rows // 24)
     shared = a.rows * a.columns * b.columns * dtype.itemsize >= 8 * WORTH_SHARING
-    bands = code.intrinsic("smax", pieces(a.rows, _BAND), code.select(shared, wanted, 1))
-    band = pieces(pieces(a.rows, bands), height) * height
-    tasks = pieces(a.rows, band) * panels
+    bands = code.intrinsic("smax", ceil_div(a.rows, _BAND), code.select(shared, wanted, 1))
+    band = ceil_div(ceil_div(a.rows, bands), height) * height
+    tasks = ceil_div(a.rows, band) * panels
 
     def write_chunk(code: Code, values: Sequence[Value], chunk: Value) -> Value:
         *given, band, panels, each = values
         a, b, out, subtract = _operands(given, dtype)
-        found = Cell(code.constant(False, BOOL))
+        found = Local(code.constant(False, BOOL))
         with code.loop(chunk * each, (chunk + 1) * each) as task:
             row, column = task // panels * band, task % panels * width
             rows = smaller(code, band, a.rows - row)
@@ -78,13 +78,13 @@ def _compiled(dtype: DType, vector_bytes: int) -> MachineCode:
         return found.get()
 
     extra = [band, panels, code.select(shared, code.constant(1, I64), tasks)]
-    found = any_chunk(code, values + extra, code.select(shared, tasks, 1), write_chunk)
+    found = share_out_and_test(code, values + extra, code.select(shared, tasks, 1), write_chunk)
     code.finish(found.to(I32), "multiply")
     return MachineCode(code.module)
 
 
 def _write_band(
-    code: Code, a: Matrix, b: Matrix, out: Matrix, subtract: Value, found: Cell
+    code: Code, a: Matrix, b: Matrix, out: Matrix, subtract: Value, found: Local
 ) -> None:
     dtype, vector_bytes = out.dtype, code.module.vector_bytes
     lanes, (_, vectors) = vector_bytes // dtype.itemsize, tile_shape(vector_bytes)
@@ -145,12 +145,12 @@ def _write_tiles(
     lanes = code.module.vector_bytes // dtype.itemsize
     offsets = range(0, count * lanes, lanes)
     mask = _inside(code, out.columns, 0, lanes) if count == 1 else None
-    found, sign = Cell(code.constant(False, BOOL)), code.repeated(sign, lanes)
+    found, sign = Local(code.constant(False, BOOL)), code.repeated(sign, lanes)
     with code.loop(0, a.rows, height) as first:
         # A tile that would reach beyond the matrix does the last row several times.
         rows = [smaller(code, first + n, a.rows - 1) for n in range(height)]
         starts = [a.at(row, 0) for row in rows]
-        sums = [[Cell(code.constant(0, dtype, lanes)) for _ in offsets] for _ in rows]
+        sums = [[Local(code.constant(0, dtype, lanes)) for _ in offsets] for _ in rows]
         with code.loop(0, a.columns) as k:
             step, line = k * a.across, panel.part(k, 0, 1, out.columns)
             places = [start.at(step, dtype) for start in starts]

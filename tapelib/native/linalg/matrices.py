@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapelib.native.linalg.routine import Layout, Routine
-from tapelib.native.llvm.code import Cell, Code
+from tapelib.native.linalg.routine import Routine, StridedType
+from tapelib.native.llvm.code import Code, Local
 from tapelib.native.llvm.module import Module
-from tapelib.native.llvm.pool import any_chunk
+from tapelib.native.llvm.pool import share_out_and_test
 from tapelib.native.llvm.value import BOOL, I32, I64, POINTER, DType, Value
 from tapelib.ops.results.inference import ArrayType
 
@@ -64,7 +64,7 @@ def smaller(code: Code, x: Number, y: Number) -> Value:
     return code.intrinsic("smin", as_value(code, x), y)
 
 
-def pieces(length: Number, piece: Number) -> Number:
+def ceil_div(length: Number, piece: Number) -> Number:
     """How many it takes to cover `length`."""
     return (length + (piece - 1)) // piece
 
@@ -75,7 +75,7 @@ def lanes_within(code: Code, dtype: DType, length: Number) -> int:
     return min(widest, 1 << length.bit_length() - 1) if isinstance(length, int) else widest
 
 
-def along(code: Code, start: Number, stop: Number, lanes: int) -> Iterator[tuple[Number, int]]:
+def by_vectors(code: Code, start: Number, stop: Number, lanes: int) -> Iterator[tuple[Number, int]]:
     """The body of a `for` over this is written for whole vectors, and for the elements left."""
     middle = stop - (stop - start) % lanes if lanes > 1 else stop
     for first, end, step in [(start, middle, lanes), (middle, stop, 1)][: 1 + (lanes > 1)]:
@@ -93,8 +93,8 @@ def copy(code: Code, source: Matrix, target: Matrix) -> None:
         copy_by_squares(code, source, target)
         return
     lanes = lanes_within(code, source.dtype, source.columns) if real else 1
-    for row, _ in along(code, 0, source.rows, 1):
-        for column, width in along(code, 0, source.columns, lanes):
+    for row, _ in by_vectors(code, 0, source.rows, 1):
+        for column, width in by_vectors(code, 0, source.columns, lanes):
             target.set(row, column, source.get(row, column, width))
 
 
@@ -143,8 +143,8 @@ def any_lane(flags: Value) -> Value:
 
 def any_element(code: Code, matrix: Matrix, test: Callable[[Value], Value]) -> Value:
     """For a matrix in C order."""
-    size, found = matrix.rows * matrix.columns, Cell(code.constant(False, BOOL))
-    for index, lanes in along(code, 0, size, lanes_within(code, matrix.dtype, size)):
+    size, found = matrix.rows * matrix.columns, Local(code.constant(False, BOOL))
+    for index, lanes in by_vectors(code, 0, size, lanes_within(code, matrix.dtype, size)):
         found.set(found.get() | any_lane(test(matrix.get(0, index, lanes))))
     return found.get()
 
@@ -157,7 +157,7 @@ class Scratch:
 
     def matrix(self, rows: int, columns: int, dtype: DType) -> Matrix:
         start = self._start.at(self.used)
-        self.used += pieces(rows * columns * dtype.itemsize, 64) * 64
+        self.used += ceil_div(rows * columns * dtype.itemsize, 64) * 64
         return Matrix(start, rows, columns, columns, 1, dtype)
 
     def copy_of(self, source: Matrix) -> Matrix:
@@ -172,15 +172,17 @@ class Scratch:
             return code.constant(False, BOOL)
 
         starts = [source.start, target.start]
-        any_chunk(self._start.code, starts, pieces(source.rows, band), write_band)
+        share_out_and_test(self._start.code, starts, ceil_div(source.rows, band), write_band)
         return target
 
 
-def in_c_order(shape: Sequence[Any], dtype: DType) -> Layout:
-    return Layout(tuple(shape), tuple(math.prod(shape[n + 1 :]) for n in range(len(shape))), dtype)
+def in_c_order(shape: Sequence[Any], dtype: DType) -> StridedType:
+    return StridedType(
+        tuple(shape), tuple(math.prod(shape[n + 1 :]) for n in range(len(shape))), dtype
+    )
 
 
-def stacks_of(results: Sequence[ArrayType], depth: int) -> list[Layout]:
+def stacks_of(results: Sequence[ArrayType], depth: int) -> list[StridedType]:
     """Results whose first `depth` axes count the matrices. A number or a vector becomes a row."""
     shapes = [(*r.shape[:depth], *(1, 1, *r.shape[depth:])[-2:]) for r in results]
     return [in_c_order(shape, r.dtype) for shape, r in zip(shapes, results, strict=True)]
@@ -188,7 +190,7 @@ def stacks_of(results: Sequence[ArrayType], depth: int) -> list[Layout]:
 
 def for_each_matrix(
     module: Module,
-    stacks: Sequence[Layout],
+    stacks: Sequence[StridedType],
     write: Callable[..., Value | None],
     work: int,
     description: str,
@@ -217,7 +219,7 @@ def for_each_matrix(
     chunks = min(count, 16) if shared and (count >= 8 or work < WORTH_SHARING) else 1
 
     def write_chunk(code: Code, starts: Sequence[Value], chunk: Value) -> Value:
-        status, own_scratch = Cell(code.constant(0, I32)), starts[-1].at(chunk * scratch.used)
+        status, own_scratch = Local(code.constant(0, I32)), starts[-1].at(chunk * scratch.used)
         with code.loop(chunk * count // chunks, (chunk + 1) * count // chunks) as number:
             places = _places(number, batch, stacks, starts[:-1])
             status.set(status.get() | code.call(single, [*places, own_scratch], I32))
@@ -225,12 +227,12 @@ def for_each_matrix(
 
     code = Code(module, I32)
     starts = [code.parameter(POINTER) for _ in range(len(stacks) + 1)]
-    function = code.finish(any_chunk(code, starts, chunks, write_chunk).to(I32))
+    function = code.finish(share_out_and_test(code, starts, chunks, write_chunk).to(I32))
     return Routine(function, chunks * scratch.used, count * work, description)
 
 
 def _places(
-    number: Value, batch: Sequence[int], stacks: Sequence[Layout], starts: Sequence[Value]
+    number: Value, batch: Sequence[int], stacks: Sequence[StridedType], starts: Sequence[Value]
 ) -> list[Value]:
     places = list(starts)
     for axis in range(-1, -len(batch) - 1, -1):

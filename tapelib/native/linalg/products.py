@@ -10,7 +10,7 @@ from tapelib.core.op import Params
 from tapelib.native.linalg import fortran
 from tapelib.native.linalg.large_products import multiply
 from tapelib.native.linalg.matrices import Matrix, Scratch, any_element, for_each_matrix, in_c_order
-from tapelib.native.linalg.routine import ROUTINES, Layout, Routine
+from tapelib.native.linalg.routine import ROUTINES, Routine, StridedType
 from tapelib.native.linalg.small_products import by_tiles, row_times_matrix
 from tapelib.native.llvm.code import Code
 from tapelib.native.llvm.module import Module
@@ -25,7 +25,7 @@ _SMALL, _HUGE = 1 << 17, 1 << 31
 def _product(
     zero_wins: bool,
     module: Module,
-    operands: Sequence[Layout],
+    operands: Sequence[StridedType],
     results: Sequence[ArrayType],
     params: Params,
 ) -> Routine | None:
@@ -54,18 +54,18 @@ def _product(
     return for_each_matrix(module, [a, b, out], write, work, description, shareable=not by_blas)
 
 
-def _as_matrices(a: Layout, b: Layout) -> tuple[Layout, Layout]:
+def _as_matrices(a: StridedType, b: StridedType) -> tuple[StridedType, StridedType]:
     if len(a.shape) == 1:
-        a = Layout((1, *a.shape), (0, *a.strides), a.dtype)
+        a = StridedType((1, *a.shape), (0, *a.strides), a.dtype)
     if len(b.shape) == 1:
-        b = Layout((*b.shape, 1), (*b.strides, 0), b.dtype)
+        b = StridedType((*b.shape, 1), (*b.strides, 0), b.dtype)
     # A stack by a single matrix is one tall product, if its rows are evenly spaced.
     while len(a.shape) > 2 and math.prod(b.shape[:-2]) == 1:
         (count, rows, depth), (step, down, across) = a.shape[-3:], a.strides[-3:]
         if rows > 1 and count > 1 and step != rows * down:
             break
         strides = (*a.strides[:-3], down if rows > 1 else step, across)
-        a = Layout((*a.shape[:-3], count * rows, depth), strides, a.dtype)
+        a = StridedType((*a.shape[:-3], count * rows, depth), strides, a.dtype)
     return a, b
 
 

@@ -10,7 +10,7 @@ from tapelib.native.llvm.value import DType
 from tapelib.ops.results.inference import ArrayType
 
 
-class Layout(NamedTuple):
+class StridedType(NamedTuple):
     """How an operand lies in memory. Its strides count elements, and may be zero or negative."""
 
     shape: Shape
@@ -34,7 +34,9 @@ class Routine(NamedTuple):
 
 
 # Gives None for what it cannot do. No operand or result is empty.
-RoutineWriter = Callable[[Module, Sequence[Layout], Sequence[ArrayType], Params], Routine | None]
+RoutineWriter = Callable[
+    [Module, Sequence[StridedType], Sequence[ArrayType], Params], Routine | None
+]
 
 # By the name of the op.
 ROUTINES: dict[str, RoutineWriter] = {}

@@ -14,13 +14,13 @@ from tapelib.native.linalg.matrices import (
     Number,
     Scratch,
     any_lane,
+    ceil_div,
     lanes_within,
     nan_lanes,
-    pieces,
     smaller,
 )
-from tapelib.native.llvm.code import Cell, Code
-from tapelib.native.llvm.pool import any_chunk
+from tapelib.native.llvm.code import Code, Local
+from tapelib.native.llvm.pool import share_out_and_test
 from tapelib.native.llvm.value import BOOL, Value
 
 # So many independent sums keep the processor busy, though each addition takes several cycles.
@@ -34,7 +34,7 @@ def tile_shape(vector_bytes: int) -> tuple[int, int]:
     return 6, 4 if vector_bytes == 64 else 2
 
 
-def add_outer_product(code: Code, sums: list[list[Cell]], a: list[Value], b: list[Value]) -> None:
+def add_outer_product(code: Code, sums: list[list[Local]], a: list[Value], b: list[Value]) -> None:
     """`a` has the places of numbers, and `b` has vectors."""
     for row, place in zip(sums, a, strict=True):
         factor = code.repeated(code.load(place, b[0].dtype), b[0].lanes)
@@ -54,17 +54,17 @@ def by_tiles(code: Code, a: Matrix, b: Matrix, out: Matrix) -> Value:
     """Each row of the result is a sum of multiples of the rows of `b`."""
     lanes = lanes_within(code, b.dtype, b.columns) if b.across == 1 else 1
     most_rows, most_vectors = tile_shape(code.module.vector_bytes)
-    height = pieces(a.rows, pieces(a.rows, most_rows))
+    height = ceil_div(a.rows, ceil_div(a.rows, most_rows))
     most_vectors *= 4 if height == 1 else 1
-    vectors = pieces(b.columns, lanes)
-    vectors = pieces(vectors, pieces(vectors, most_vectors))
+    vectors = ceil_div(b.columns, lanes)
+    vectors = ceil_div(vectors, ceil_div(vectors, most_vectors))
     width = min(vectors * lanes, b.columns)
     offsets = [min(n * lanes, width - lanes) for n in range(vectors)]
     ways = max(1, min(_CHAINS // (height * vectors), a.columns // 8))
-    zero, found = code.constant(0, b.dtype, lanes), Cell(code.constant(False, BOOL))
+    zero, found = code.constant(0, b.dtype, lanes), Local(code.constant(False, BOOL))
 
     def write_tile(a: Matrix, b: Matrix, out: Matrix) -> None:
-        sums = [[[Cell(zero) for _ in offsets] for _ in range(height)] for _ in range(ways)]
+        sums = [[[Local(zero) for _ in offsets] for _ in range(height)] for _ in range(ways)]
 
         def add_terms(first: Number, count: int) -> None:
             left, right = a.part(0, first, height, count), b.part(first, 0, count, width)
@@ -100,9 +100,9 @@ def _by_dots(code: Code, x: Matrix, b: Matrix, out: Matrix) -> Value:
     count = min(lanes_within(code, b.dtype, b.columns), lanes, _CHAINS)
     while count * lanes < _CHAINS // 2 * lanes_within(code, b.dtype, depth) and depth >= 8 * lanes:
         lanes *= 2
-    whole, found = depth - depth % lanes, Cell(code.constant(False, BOOL))
+    whole, found = depth - depth % lanes, Local(code.constant(False, BOOL))
     for first in _blocks(code, b.columns, count):
-        sums = [Cell(code.constant(0, b.dtype, lanes)) for _ in range(count)]
+        sums = [Local(code.constant(0, b.dtype, lanes)) for _ in range(count)]
         with code.loop(0, whole, lanes) as k:
             for cell, total in zip(sums, _with_terms(sums, x, b, k, first), strict=True):
                 cell.set(total)
@@ -117,7 +117,7 @@ def _by_dots(code: Code, x: Matrix, b: Matrix, out: Matrix) -> Value:
     return found.get()
 
 
-def _with_terms(sums: list[Cell], x: Matrix, b: Matrix, k: Number, first: Number) -> list[Value]:
+def _with_terms(sums: list[Local], x: Matrix, b: Matrix, k: Number, first: Number) -> list[Value]:
     code, lanes = x.start.code, sums[0].like.lanes
     factors, block = x.get(0, k, lanes), b.part(k, first, lanes, len(sums))
     return [
@@ -153,7 +153,7 @@ def row_times_matrix(code: Code, scratch: Scratch, x: Matrix, b: Matrix, out: Ma
     if b.columns >= 256 if dots else b.rows < 256:
         return _in_pieces(code, write, x, b, out, b.columns, chunks)
     chunks = min(chunks, b.rows // 64)
-    partial = scratch.matrix(pieces(b.rows, _piece(b.rows, chunks)), b.columns, b.dtype)
+    partial = scratch.matrix(ceil_div(b.rows, _piece(b.rows, chunks)), b.columns, b.dtype)
     _in_pieces(code, write, x, b, partial, b.rows, chunks)
     ones = Matrix(code.stack("double"), 1, partial.rows, 0, 0, b.dtype)
     ones.set(0, 0, 1)
@@ -163,7 +163,7 @@ def row_times_matrix(code: Code, scratch: Scratch, x: Matrix, b: Matrix, out: Ma
 def _piece(length: int, chunks: int) -> int:
     """A length that leaves no remainder is best, since a shorter piece needs code of its own."""
     even = [count for count in range(chunks, chunks // 2, -1) if not length % count]
-    return pieces(length, next((count for count in even if not count % 2), chunks))
+    return ceil_div(length, next((count for count in even if not count % 2), chunks))
 
 
 def _in_pieces(
@@ -189,7 +189,7 @@ def _in_pieces(
         return [left.part(0, first, 1, size), right, result.part(chunk, 0, 1, b.columns)]
 
     def write_chunk(code: Code, starts: Sequence[Value], chunk: Value) -> Value:
-        found = Cell(code.constant(False, BOOL))
+        found = Local(code.constant(False, BOOL))
         with code.when(chunk < length // piece):
             found.set(write(code, *parts(starts, chunk, piece)))
         if length % piece:
@@ -197,4 +197,6 @@ def _in_pieces(
                 found.set(write(code, *parts(starts, chunk, length % piece)))
         return found.get()
 
-    return any_chunk(code, [x.start, b.start, out.start], pieces(length, piece), write_chunk)
+    return share_out_and_test(
+        code, [x.start, b.start, out.start], ceil_div(length, piece), write_chunk
+    )

@@ -20,7 +20,7 @@ _double_bits = struct.Struct(">d").pack
 _ALWAYS_INSTRUCTIONS = ("copysign", "fabs", "fmuladd", "sqrt")
 
 
-class Cell:
+class Local:
     """A variable. LLVM keeps it in a register, unless its address is passed on."""
 
     def __init__(self, first: Value) -> None:
@@ -235,7 +235,7 @@ class Code:
     @contextlib.contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
         """`for i in range(start, stop, step)`, for a positive step."""
-        counter = Cell(self.constant(start, I64) if isinstance(start, int) else start)
+        counter = Local(self.constant(start, I64) if isinstance(start, int) else start)
         with self.forever() as go_on_if:
             number = counter.get()
             go_on_if(number < stop)

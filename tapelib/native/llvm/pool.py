@@ -15,10 +15,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tapelib.native.llvm.code import Cell, Code
+from tapelib.native.llvm.code import Code, Local
 from tapelib.native.llvm.machine import MachineCode, new_module
 from tapelib.native.llvm.module import Module
-from tapelib.native.llvm.symbols import in_python, in_system
+from tapelib.native.llvm.symbols import python_api, system_function
 from tapelib.native.llvm.value import BOOL, I32, I64, POINTER, Value
 from tapelib.ops.kernels.threads import thread_count
 from tapelib.plumbing import forking
@@ -47,7 +47,7 @@ def share_out(code: Code, function: str, arguments: Value, count: Value | int) -
         code.call(_pool(thread_count()).entry, [Value(code, function, POINTER), arguments, count])
 
 
-def any_chunk(
+def share_out_and_test(
     code: Code,
     values: Sequence[Value],
     count: Value | int,
@@ -85,12 +85,12 @@ class _Pool:
 
     def _clear(self) -> None:
         """No workers and no caller, as in a child process whatever its parent was doing."""
-        allocate = ctypes.CFUNCTYPE(ctypes.c_ssize_t)(in_python("PyThread_allocate_lock"))
+        allocate = ctypes.CFUNCTYPE(ctypes.c_ssize_t)(python_api("PyThread_allocate_lock"))
         acquire = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_ssize_t, ctypes.c_int)
         self._desks[...] = 0
         for desk in self._desks[1:]:
             desk[_ALARM] = alarm = allocate()
-            acquire(in_python("PyThread_acquire_lock"))(alarm, 0)
+            acquire(python_api("PyThread_acquire_lock"))(alarm, 0)
 
 
 _pool = functools.cache(_Pool)
@@ -105,7 +105,7 @@ def _write_entry(module: Module, address: int, threads: int) -> None:
     taken, done = first.at(_TAKEN, I64), first.at(_DONE, I64)
 
     # With the pool taken by another thread or an enclosing loop, the cores are busy as it is.
-    alone = Cell(count < 2)
+    alone = Local(count < 2)
     with code.when(~alone.get()):
         alone.set(_atomic("xchg", taken, 1).to(BOOL))
     with code.when(alone.get()):
@@ -124,7 +124,7 @@ def _write_entry(module: Module, address: int, threads: int) -> None:
             before = _atomic("xchg", state, _AWAKE)
             with code.when(before.equals(_ASLEEP)):
                 alarm = code.load(desk.at(_ALARM, I64), POINTER)
-                code.call(in_python("PyThread_release_lock"), [alarm])
+                code.call(python_api("PyThread_release_lock"), [alarm])
             with code.when(before.equals(_ABSENT)), code.when(~_start(worker, number)):
                 _atomic("xchg", state, _ABSENT)
 
@@ -138,7 +138,7 @@ def _write_entry(module: Module, address: int, threads: int) -> None:
 def _write_work(module: Module, address: int, threads: int) -> str:
     """A function that runs chunks until it finds no more, and returns their number."""
     code = Code(module, I64)
-    own, finished = code.parameter(I64), Cell(code.constant(0, I64))
+    own, finished = code.parameter(I64), Local(code.constant(0, I64))
     with code.loop(0, threads) as distance:
         desk = code.constant(address, POINTER).at((own + distance) % threads * _DESK_WORDS, I64)
         with code.forever() as go_on_if:
@@ -173,7 +173,7 @@ def _write_worker(module: Module, address: int, work: str) -> str:
                 go_on_if(~_replace(state, _ASLEEP, _AWAKE))
             alarm = code.load(desk.at(_ALARM, I64), POINTER)
             wait = [alarm, code.constant(_SLEEP_MICROSECONDS, I64), code.constant(0, I32)]
-            go_on_if(code.call(in_python("PyThread_acquire_lock_timed"), wait, I32).equals(0))
+            go_on_if(code.call(python_api("PyThread_acquire_lock_timed"), wait, I32).equals(0))
             with code.when(_replace(state, _ASLEEP, _ABSENT)):
                 code.give(0)
     return code.finish(0)
@@ -189,7 +189,7 @@ def _has_chunks(share: Value) -> Value:
 
 def _spin(code: Code, waiting: Callable[[], Value], limit: int) -> Value:
     """Gives whether the wait ended within `limit` turns."""
-    turns = Cell(code.constant(0, I64))
+    turns = Local(code.constant(0, I64))
     with code.forever() as go_on_if:
         go_on_if((turns.get() < limit) & waiting())
         turns.set(turns.get() + 1)
@@ -197,7 +197,9 @@ def _spin(code: Code, waiting: Callable[[], Value], limit: int) -> Value:
             code.call("@llvm.x86.sse2.pause", [])
         # The thread that we wait for, or one of BLAS's, may be waiting for this core.
         with code.when((turns.get() % _SPINS_PER_YIELD).equals(0)):
-            code.call(in_system("SwitchToThread" if os.name == "nt" else "sched_yield"), [], I32)
+            code.call(
+                system_function("SwitchToThread" if os.name == "nt" else "sched_yield"), [], I32
+            )
     return turns.get() < limit
 
 
@@ -206,12 +208,14 @@ def _start(worker: str, number: Value) -> Value:
     code = number.code
     arguments = [Value(code, worker, POINTER), number]
     if os.name == "nt":
-        return code.call(in_python("PyThread_start_new_thread"), arguments, I32).differs_from(-1)
+        return code.call(python_api("PyThread_start_new_thread"), arguments, I32).differs_from(-1)
     # Here Python 3.11's own function would read the state of whichever thread holds the GIL.
     thread, defaults = code.stack("ptr"), code.constant(0, POINTER)
-    started = code.call(in_system("pthread_create"), [thread, defaults, *arguments], I32).equals(0)
+    started = code.call(
+        system_function("pthread_create"), [thread, defaults, *arguments], I32
+    ).equals(0)
     with code.when(started):
-        code.call(in_system("pthread_detach"), [code.load(thread, POINTER)], I32)
+        code.call(system_function("pthread_detach"), [code.load(thread, POINTER)], I32)
     return started
 
 

@@ -28,15 +28,15 @@ def address_in(library: ctypes.CDLL, name: str) -> int:
         raise MissingFunction(name) from None
 
 
-def in_python(name: str) -> int:
+def python_api(name: str) -> int:
     return address_in(ctypes.pythonapi, name)
 
 
-def in_system(name: str) -> int:
+def system_function(name: str) -> int:
     return address_in(ctypes.CDLL("kernel32" if sys.platform == "win32" else None), name)
 
 
-def opened(capsule: Any) -> tuple[str, int]:
+def cython_function(capsule: Any) -> tuple[str, int]:
     """The C signature and the address of a function that Cython exports."""
     signature = _of_capsule("GetName", ctypes.c_char_p)(capsule)
     address = _of_capsule("GetPointer", ctypes.c_void_p, ctypes.c_char_p)(capsule, signature)

@@ -1,1 +1,1 @@
-"""The loop IR: expressions of indices, the steps that store them, and their fusion into loops."""
+"""The loop IR: expressions of indices, statements that store them, and their fusion into loops."""

@@ -34,7 +34,7 @@ class Expression:
 
     - "axis": a loop's index;
     - "constant": a number;
-    - "load": the element at a `Place`;
+    - "load": the element at a `Access`;
     - "index": the value of an `Affine`;
     - "holds": whether an `Affine` is at least zero.
     """
@@ -106,7 +106,7 @@ def as_index(term: Expression) -> Affine:
     return Affine(term.detail) if term.op == "constant" else Affine(0, ((term, 1),))
 
 
-class Place(NamedTuple):
+class Access(NamedTuple):
     buffer: Buffer
     # In elements.
     offset: Affine
@@ -132,7 +132,7 @@ def choose(conditions: Guards, inside: Expression, outside: Expression) -> Expre
     return inside
 
 
-def combined(op: str, items: list[Expression]) -> Expression:
+def pairwise(op: str, items: list[Expression]) -> Expression:
     """`op` over the items, in pairs, so that a sum's rounding errors do not pile up."""
     while len(items) > 1:
         pairs = [apply(op, x, y) for x, y in zip(items[::2], items[1::2], strict=False)]

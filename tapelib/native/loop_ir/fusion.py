@@ -1,4 +1,4 @@
-"""Putting steps in order, and fusing those that loop over one shape.
+"""Putting statements in order, and fusing those that loop over one shape.
 
 Every op begins as a loop of its own, which loads its operands and stores its result. It joins an
 earlier loop if, at each index, it needs only what that loop has stored at the same index. It then
@@ -14,15 +14,15 @@ from typing import Any
 
 from tapelib.core.keys import Shape
 from tapelib.native.loop_ir.expressions import (
+    Access,
     Affine,
     Buffer,
     Expression,
-    Place,
     Terms,
     collected,
 )
-from tapelib.native.loop_ir.loop_order import arranged
-from tapelib.native.loop_ir.statements import Block, Loop, Step, Store, cost_of
+from tapelib.native.loop_ir.loop_order import vectorised
+from tapelib.native.loop_ir.statements import Block, LoopNest, Statement, Store, cost_of
 
 # LLVM takes more than linear time for one loop, so a long chain of ops becomes several. If the
 # chain repeats itself then so do they, and share their code.
@@ -30,18 +30,18 @@ _MOST_COST = 300
 
 _bits = struct.Struct("d").pack
 # For one buffer: by the terms and then the constant of an offset, the store there, if any.
-_Accesses = dict[Terms, dict[int, Store | None]]
+_ByOffset = dict[Terms, dict[int, Store | None]]
 
 
-class _Growing(Step):
+class _OpenNest(Statement):
     """A loop that may still take more stores."""
 
     def __init__(self, shape: Shape) -> None:
         self.shape, self.cost = shape, 0
         self.ops: list[str] = []
         self._known: dict[Any, Expression] = {}
-        self._loads: dict[Buffer, _Accesses] = {}
-        self._stores: dict[Buffer, _Accesses] = {}
+        self._loads: dict[Buffer, _ByOffset] = {}
+        self._stores: dict[Buffer, _ByOffset] = {}
 
     def stores(self) -> list[Store]:
         groups = (group for accesses in self._stores.values() for group in accesses.values())
@@ -49,7 +49,7 @@ class _Growing(Step):
 
     def take(self, stores: Sequence[Store]) -> bool:
         """Add the stores, if that changes no result."""
-        loads: list[Place] = []
+        loads: list[Access] = []
         stores = [
             Store(buffer, self._affine(offset, loads), self._own(value, loads), combine)
             for buffer, offset, value, combine in stores
@@ -70,23 +70,23 @@ class _Growing(Step):
             group[store.offset.constant] = store
         return True
 
-    def _clashes(self, offset: Affine, accesses: _Accesses) -> bool:
+    def _clashes(self, offset: Affine, accesses: _ByOffset) -> bool:
         """Whether one of the accesses may reach, at one index, what `offset` does at another."""
         group = accesses.get(offset.terms)
         if group is None or len(accesses) > 1:
             return True
         if not self.shape:
             return False
-        steps = [(times, self.shape[x.detail]) for x, times in offset.terms if x.op == "axis"]
-        spacing = math.gcd(*[times for times, _ in steps]) or 1
-        reach = sum(abs(times) * (length - 1) for times, length in steps)
+        strides = [(times, self.shape[x.detail]) for x, times in offset.terms if x.op == "axis"]
+        spacing = math.gcd(*[times for times, _ in strides]) or 1
+        reach = sum(abs(times) * (length - 1) for times, length in strides)
         for constant, store in group.items():
             distance = abs(constant - offset.constant)
             if (store and store.combine) or (0 < distance <= reach and not distance % spacing):
                 return True
         return False
 
-    def _own(self, x: Expression, loads: list[Place]) -> Expression:
+    def _own(self, x: Expression, loads: list[Access]) -> Expression:
         """This loop's one expression for `x`. The places that `x` reads are added to `loads`."""
         op, detail = x.op, x.detail
         key: Any
@@ -97,7 +97,7 @@ class _Growing(Step):
             buffer, offset, guards = detail
             offset = self._affine(offset, loads)
             guards = guards and tuple([self._affine(guard, loads) for guard in guards])
-            loads.append(key := (detail := Place(buffer, offset, guards)))
+            loads.append(key := (detail := Access(buffer, offset, guards)))
             if buffer in self._stores:
                 store = self._stores[buffer].get(offset.terms, {}).get(offset.constant)
                 if store is not None:
@@ -114,7 +114,7 @@ class _Growing(Step):
             self.cost += cost_of(known) if self.shape else 1
         return known
 
-    def _affine(self, affine: Affine, loads: list[Place]) -> Affine:
+    def _affine(self, affine: Affine, loads: list[Access]) -> Affine:
         if not affine.terms or affine.terms[-1][0].op == "axis":
             return affine
         terms = [(self._own(term, loads), times) for term, times in affine.terms]
@@ -122,20 +122,25 @@ class _Growing(Step):
 
 
 class Schedule:
-    """The steps of one block, while they are added."""
+    """The statements of one block, while they are added."""
 
     def __init__(self) -> None:
         self._next_position = itertools.count().__next__
-        self._positions: dict[Step, int] = {}
-        # Those that a later step depends on. Any other can still move to the end.
-        self._pinned: set[Step] = set()
-        self._writer: dict[Buffer, Step] = {}
-        self._readers: dict[Buffer, set[Step]] = collections.defaultdict(set)
-        self._latest: dict[Shape, _Growing] = {}
+        self._positions: dict[Statement, int] = {}
+        # Those that a later statement depends on. Any other can still move to the end.
+        self._pinned: set[Statement] = set()
+        self._writer: dict[Buffer, Statement] = {}
+        self._readers: dict[Buffer, set[Statement]] = collections.defaultdict(set)
+        self._latest: dict[Shape, _OpenNest] = {}
 
-    def add(self, step: Step) -> None:
-        self._positions[step] = self._next_position()
-        self._note(step, self._needed_for(step.reads, step.writes), step.reads, step.writes)
+    def add(self, statement: Statement) -> None:
+        self._positions[statement] = self._next_position()
+        self._note(
+            statement,
+            self._needed_for(statement.reads, statement.writes),
+            statement.reads,
+            statement.writes,
+        )
 
     def add_stores(self, shape: Shape, stores: Sequence[Store], op: str = "") -> None:
         """`op` is for the report. A copy has none, and joins the loop that made its source."""
@@ -149,18 +154,18 @@ class Schedule:
         needed = self._needed_for(reads, writes)
         makers = [] if op else sorted(needed, key=self._positions.__getitem__)[-1:]
         for loop in (*makers, self._latest.get(shape)):
-            if type(loop) is _Growing and loop.shape == shape and self._join(loop, stores, needed):
+            if type(loop) is _OpenNest and loop.shape == shape and self._join(loop, stores, needed):
                 break
         else:
-            loop = self._latest[shape] = _Growing(shape)
+            loop = self._latest[shape] = _OpenNest(shape)
             self._positions[loop] = self._next_position()
             loop.take(stores)
         loop.ops += [op] * bool(op)
         self._note(loop, needed, reads, writes)
 
-    def _join(self, loop: _Growing, stores: Sequence[Store], needed: set[Step]) -> bool:
+    def _join(self, loop: _OpenNest, stores: Sequence[Store], needed: set[Statement]) -> bool:
         position = self._positions[loop]
-        too_early = any(self._positions[step] > position for step in needed)
+        too_early = any(self._positions[statement] > position for statement in needed)
         if loop.cost > _MOST_COST or (too_early and loop in self._pinned) or not loop.take(stores):
             return False
         loop.cost += len(stores) * bool(loop.shape)
@@ -168,31 +173,37 @@ class Schedule:
             self._positions[loop] = self._next_position()
         return True
 
-    def _needed_for(self, reads: Collection[Buffer], writes: Collection[Buffer]) -> set[Step]:
+    def _needed_for(self, reads: Collection[Buffer], writes: Collection[Buffer]) -> set[Statement]:
         needed = {self._writer[buffer] for buffer in (*reads, *writes) if buffer in self._writer}
         return needed.union(*[self._readers[b] for b in writes if b in self._readers])
 
     def _note(
-        self, step: Step, needed: set[Step], reads: Collection[Buffer], writes: Collection[Buffer]
+        self,
+        statement: Statement,
+        needed: set[Statement],
+        reads: Collection[Buffer],
+        writes: Collection[Buffer],
     ) -> None:
-        self._pinned |= needed - {step}
+        self._pinned |= needed - {statement}
         for buffer in reads:
-            self._readers[buffer].add(step)
+            self._readers[buffer].add(statement)
         for buffer in writes:
-            self._writer[buffer] = step
+            self._writer[buffer] = statement
             self._readers.pop(buffer, None)
 
     def finished(self, own: set[Buffer]) -> Block:
         """Without the stores to its `own` buffers that nothing reads."""
-        unread, steps = set(own), []
-        for step in sorted(self._positions, key=self._positions.__getitem__, reverse=True):
-            if type(step) is _Growing:
-                stores = [store for store in step.stores() if store.buffer not in unread]
+        unread, statements = set(own), []
+        for statement in sorted(self._positions, key=self._positions.__getitem__, reverse=True):
+            if type(statement) is _OpenNest:
+                stores = [store for store in statement.stores() if store.buffer not in unread]
                 if not stores:
                     continue
-                step = Loop(step.shape, stores, step.ops)
-            for part in reversed(arranged(step)) if type(step) is Loop else [step]:
-                own |= part.writes - step.writes
-                steps.append(part)
-            unread -= step.reads
-        return Block(steps[::-1], own)
+                statement = LoopNest(statement.shape, stores, statement.ops)
+            for part in (
+                reversed(vectorised(statement)) if type(statement) is LoopNest else [statement]
+            ):
+                own |= part.writes - statement.writes
+                statements.append(part)
+            unread -= statement.reads
+        return Block(statements[::-1], own)

@@ -10,14 +10,14 @@ from tapelib.native.llvm.machine import processor
 from tapelib.native.loop_ir.expressions import (
     AXES,
     CHUNK,
+    Access,
     Affine,
     Buffer,
     Expression,
-    Place,
     collected,
-    combined,
+    pairwise,
 )
-from tapelib.native.loop_ir.statements import Loop, Store
+from tapelib.native.loop_ir.statements import LoopNest, Store
 from tapelib.native.loop_ir.views import c_strides
 
 # Chunks depend on the loop alone, not on the number of threads, so a sum is the same everywhere.
@@ -33,7 +33,7 @@ class Dimension(NamedTuple):
     length: int
 
 
-class Kernel(Loop):
+class VectorLoop(LoopNest):
     """A loop with its `dimensions`, outermost first. The last goes `lanes` indices at a time.
 
     The first is cut into `chunks` of `span` indices. An axis without a dimension has been merged
@@ -49,7 +49,7 @@ class Kernel(Loop):
         return [not store.offset.step(axis) for axis, _ in self.dimensions]
 
 
-def axes_within(loop: Loop) -> dict[Expression, frozenset[Expression]]:
+def axes_within(loop: LoopNest) -> dict[Expression, frozenset[Expression]]:
     """For each expression, the axes on which it depends."""
     found: dict[Expression, frozenset[Expression]] = {axis: frozenset([axis]) for axis in AXES}
     found[CHUNK] = frozenset([CHUNK])
@@ -61,7 +61,7 @@ def axes_within(loop: Loop) -> dict[Expression, frozenset[Expression]]:
     return found
 
 
-def arranged(loop: Loop) -> list[Loop]:
+def vectorised(loop: LoopNest) -> list[LoopNest]:
     """The loop as a kernel, followed by any that finish its reductions."""
     if not loop.shape:
         return [loop]
@@ -83,12 +83,12 @@ def arranged(loop: Loop) -> list[Loop]:
             store, shape, last = _through_partials(store, dimensions, 1 if steps[0] else chunks)
             last_stores[shape].append(last)
         stores.append(store)
-    kernel = Kernel(loop.shape, stores, loop.ops, loop.serial)
+    kernel = VectorLoop(loop.shape, stores, loop.ops, loop.serial)
     kernel.dimensions, kernel.lanes, kernel.chunks, kernel.span = dimensions, lanes, chunks, span
-    return [kernel, *[k for pair in last_stores.items() for k in arranged(Loop(*pair))]]
+    return [kernel, *[k for pair in last_stores.items() for k in vectorised(LoopNest(*pair))]]
 
 
-def _merged(loop: Loop) -> list[Dimension]:
+def _merged(loop: LoopNest) -> list[Dimension]:
     """Axes that follow each other in every array make one long dimension."""
     affines, dimensions = loop.affines(), list[Dimension]()
     for axis, length in zip(AXES, loop.shape, strict=False):
@@ -103,7 +103,7 @@ def _merged(loop: Loop) -> list[Dimension]:
 def _cost_along(
     dimension: Dimension,
     lanes: int,
-    loop: Loop,
+    loop: LoopNest,
     dependence: dict[Expression, frozenset[Expression]],
 ) -> float:
     """Instructions for each element, if the vectors run along this dimension."""
@@ -120,7 +120,7 @@ def _cost_along(
     return (each_vector * math.ceil(length / lanes) + sums * _COST_OF_FINISHING_A_SUM) / length
 
 
-def _chunks(loop: Loop, dimensions: list[Dimension], lanes: int) -> tuple[int, int]:
+def _chunks(loop: LoopNest, dimensions: list[Dimension], lanes: int) -> tuple[int, int]:
     axis, length = dimensions[0]
     if loop.serial or loop.work < _LEAST_WORK_TO_SHARE:
         return 1, length
@@ -148,7 +148,9 @@ def _through_partials(
     partials = Buffer(copies * size * dtype.itemsize)
     terms = [*zip([axis for axis, _ in kept], strides, strict=True), (CHUNK, size * (copies > 1))]
     each = Affine(0, tuple(zip(AXES, strides, strict=False)))
-    loads = [Expression("load", dtype, (), Place(partials, each + n * size)) for n in range(copies)]
+    loads = [
+        Expression("load", dtype, (), Access(partials, each + n * size)) for n in range(copies)
+    ]
     final = itertools.chain(
         [(new, store.offset.step(old)) for new, (old, _) in zip(AXES, kept, strict=False)],
         [pair for pair in store.offset.terms if pair[0].op != "axis"],
@@ -159,6 +161,6 @@ def _through_partials(
         Store(
             store.buffer,
             Affine(store.offset.constant, collected(final)),
-            combined(store.combine, loads),
+            pairwise(store.combine, loads),
         ),
     )

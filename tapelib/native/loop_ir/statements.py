@@ -1,4 +1,4 @@
-"""The loop IR's upper half: a program is a list of steps, which pass arrays on in buffers."""
+"""The loop IR's upper half: a program is a list of statements, which pass arrays on in buffers."""
 
 import dataclasses
 import math
@@ -24,13 +24,13 @@ class Store(NamedTuple):
         return [self.value, *[term for term, _ in self.offset.terms]]
 
 
-class Step:
+class Statement:
     reads: frozenset[Buffer] = frozenset()
     writes: frozenset[Buffer] = frozenset()
     # Roughly how many numbers it adds or multiplies.
     work: int = 0
-    # The lists of steps within it.
-    blocks: Sequence[list["Step"]] = ()
+    # The lists of statements within it.
+    blocks: Sequence[list["Statement"]] = ()
 
 
 def cost_of(expression: Expression) -> int:
@@ -38,7 +38,7 @@ def cost_of(expression: Expression) -> int:
     return element.cost if element else int(expression.op not in ("axis", "constant"))
 
 
-class Loop(Step):
+class LoopNest(Statement):
     """Stores, for every index of a shape. With the shape (), that is plain scalar code.
 
     No index reads or writes what another writes, except along the first `serial` axes, which must
@@ -64,7 +64,7 @@ def buffers_of(views: Sequence[Any]) -> frozenset[Buffer]:
     return frozenset().union(*[view.buffers for view in views if type(view) is Strided])
 
 
-class InPython(Step):
+class PythonCall(Statement):
     """A call of a Python function on arrays. An operand that is no view is passed as it is."""
 
     work = 1000
@@ -80,18 +80,18 @@ class InPython(Step):
         self.reads, self.writes = buffers_of(operands), buffers_of(results)
 
 
-class Check(Step):
+class Check(Statement):
     """If the flag is set, a call of a Python function that raises."""
 
-    def __init__(self, flag: Strided, complaint: InPython) -> None:
-        self.flag, self.complaint = flag, complaint
-        self.reads = flag.buffers | complaint.reads
+    def __init__(self, flag: Strided, raising: PythonCall) -> None:
+        self.flag, self.raising = flag, raising
+        self.reads = flag.buffers | raising.reads
 
 
-class Call(Step):
+class RoutineCall(Statement):
     """A routine, with the same in Python for the cases that it declines."""
 
-    def __init__(self, routine: Routine, instead: InPython) -> None:
+    def __init__(self, routine: Routine, instead: PythonCall) -> None:
         self.routine, self.instead, self.work = routine, instead, routine.work
         self.scratch = Buffer(routine.scratch_bytes)
         self.reads, self.writes = instead.reads, instead.writes | {self.scratch}
@@ -99,29 +99,29 @@ class Call(Step):
 
 @dataclasses.dataclass(eq=False)
 class Block:
-    steps: list[Step]
+    statements: list[Statement]
     # The buffers that it makes for itself. Nothing is in them when it starts.
     own: set[Buffer]
 
 
-class Nesting(Step):
+class Compound(Statement):
     def __init__(self, blocks: Sequence[Block], *scalars: Strided) -> None:
-        self.blocks = [block.steps for block in blocks]
+        self.blocks = [block.statements for block in blocks]
         own = set().union(*[block.own for block in blocks])
-        steps = [step for block in blocks for step in block.steps]
+        statements = [statement for block in blocks for statement in block.statements]
         self.scalars = buffers_of(scalars)
-        self.reads = self.scalars.union(*[step.reads for step in steps]) - own
-        self.writes = frozenset().union(*[step.writes for step in steps]) - own
-        self.work = 1 + sum(step.work for step in steps)
+        self.reads = self.scalars.union(*[statement.reads for statement in statements]) - own
+        self.writes = frozenset().union(*[statement.writes for statement in statements]) - own
+        self.work = 1 + sum(statement.work for statement in statements)
 
 
-class Branch(Nesting):
+class Branch(Compound):
     def __init__(self, flag: Strided, if_true: Block, if_false: Block) -> None:
         super().__init__([if_true, if_false], flag)
         self.flag = flag
 
 
-class Repeat(Nesting):
+class For(Compound):
     """The body, `count` times. It finds the number of each round in the counter."""
 
     def __init__(self, counter: Strided, count: int, body: Block) -> None:
@@ -131,7 +131,7 @@ class Repeat(Nesting):
         self.work *= count
 
 
-class While(Nesting):
+class While(Compound):
     """The body, for as long as the test sets the flag. Its `work` is that of one round."""
 
     def __init__(self, flag: Strided, test: Block, body: Block) -> None:
@@ -139,8 +139,8 @@ class While(Nesting):
         self.flag, self.work_of_round = flag, self.work
 
 
-def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
-    for step in steps:
-        yield step
-        for block in step.blocks:
-            yield from all_steps(block)
+def all_statements(statements: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in statements:
+        yield statement
+        for block in statement.blocks:
+            yield from all_statements(block)

@@ -18,7 +18,7 @@ def every_index(shape: Shape) -> tuple[Shape, Index]:
     return tuple([length for length in shape if length > 1]), index
 
 
-class Domains:
+class Unrolling:
     """A tiny array is treated as so many scalars, and a short last axis as so many arrays.
 
     So the coordinates of points, their squares and the sum of those all fit into one loop over the

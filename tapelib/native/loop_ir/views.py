@@ -16,12 +16,12 @@ from tapelib.native.llvm.value import DType, is_computable
 from tapelib.native.loop_ir.expressions import (
     AXES,
     ZERO,
+    Access,
     Affine,
     Buffer,
     Expression,
     Guards,
     Index,
-    Place,
     as_index,
     choose,
     constant,
@@ -30,7 +30,7 @@ from tapelib.native.loop_ir.expressions import (
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class View:
+class LazyView:
     shape: Shape
     dtype: DType
 
@@ -70,7 +70,7 @@ class View:
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Filled(View):
+class Filled(LazyView):
     """The same number everywhere. A Python number takes on the dtype of what it meets."""
 
     number: Array
@@ -83,11 +83,11 @@ class Filled(View):
         if is_computable(self.dtype):
             return constant(self.number, self.dtype)
         buffer = Buffer(self.dtype.itemsize, np.array([self.number], self.dtype))
-        return Expression("load", self.dtype, (), Place(buffer, ZERO))
+        return Expression("load", self.dtype, (), Access(buffer, ZERO))
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Strided(View):
+class Strided(LazyView):
     """Part of a buffer. The offset may depend on integers in memory, such as a loop's counter."""
 
     buffer: Buffer
@@ -108,7 +108,7 @@ class Strided(View):
         fills = self.size * self.dtype.itemsize == self.buffer.size
         return fills and self.offset == ZERO and self.is_contiguous
 
-    def is_same(self, other: View) -> bool:
+    def is_same(self, other: LazyView) -> bool:
         if type(other) is not Strided or (other.buffer, other.offset) != (self.buffer, self.offset):
             return False
         return all(
@@ -123,10 +123,12 @@ class Strided(View):
         return offset
 
     def element(self, index: Index, guards: Guards = ()) -> Expression:
-        return Expression("load", self.dtype, (), Place(self.buffer, self.offset_of(index), guards))
+        return Expression(
+            "load", self.dtype, (), Access(self.buffer, self.offset_of(index), guards)
+        )
 
 
-class Formula(View):
+class Computed(LazyView):
     """Other views, put together wherever an element is wanted: a roll, a padding or a gather."""
 
     __slots__ = ("_buffers", "_cost", "_element")
@@ -136,7 +138,7 @@ class Formula(View):
         shape: Shape,
         dtype: DType,
         element: Callable[[Index, Guards], Expression],
-        sources: Sequence[View],
+        sources: Sequence[LazyView],
     ) -> None:
         super().__init__(shape, dtype)
         self._element = element
@@ -159,15 +161,18 @@ def c_strides(shape: Shape) -> tuple[int, ...]:
     return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
-def whole(shape: Shape, dtype: DType, **home: Any) -> Strided:
+def in_new_buffer(shape: Shape, dtype: DType, **home: Any) -> Strided:
     """All of a new buffer."""
     buffer = Buffer(math.prod(shape) * dtype.itemsize, **home)
     return Strided(shape, dtype, buffer, ZERO, c_strides(shape) if shape else ())
 
 
 def mapped(
-    x: View, shape: Shape, source_index: Callable[[Index], Index], scalars: Sequence[View] = ()
-) -> View:
+    x: LazyView,
+    shape: Shape,
+    source_index: Callable[[Index], Index],
+    scalars: Sequence[LazyView] = (),
+) -> LazyView:
     """The view whose element at an index is that of `x` at an affine function of the index.
 
     That function may also use the values of the `scalars`.
@@ -175,14 +180,14 @@ def mapped(
     if type(x) is Filled:
         return Filled(shape, x.dtype, x.dtype.type(x.number))
     if type(x) is not Strided:
-        return Formula(shape, x.dtype, lambda i, g: x.element(source_index(i), g), [x, *scalars])
+        return Computed(shape, x.dtype, lambda i, g: x.element(source_index(i), g), [x, *scalars])
     axes = AXES[: len(shape)]
     offset = x.offset_of(source_index(tuple(map(as_index, axes))))
     start = Affine(offset.constant, tuple([pair for pair in offset.terms if pair[0].op != "axis"]))
     return Strided(shape, x.dtype, x.buffer, start, tuple(map(offset.step, axes)))
 
 
-def of_constant(array: Array) -> View:
+def of_constant(array: Array) -> LazyView:
     shape, dtype = type_of(array)
     number = Constants().fill(array) if 0 not in shape else dtype.type(0)
     if number is not None:
@@ -197,16 +202,16 @@ def replaced(index: Index, axis: int, part: Affine) -> Index:
     return (*index[:axis], part, *index[axis + 1 :])
 
 
-def converted(x: View, dtype: DType) -> View:
+def converted(x: LazyView, dtype: DType) -> LazyView:
     if type(x) is Filled:
         with np.errstate(all="ignore"):
             return Filled(x.shape, dtype, np.asarray(x.number).astype(dtype)[()])
     if x.dtype == dtype:
         return x
-    return Formula(x.shape, dtype, lambda i, g: convert(x.element(i, g), dtype), [x])
+    return Computed(x.shape, dtype, lambda i, g: convert(x.element(i, g), dtype), [x])
 
 
-def within(
+def guarded(
     conditions: Guards,
     guards: Guards,
     inside: Callable[[Guards], Expression],
@@ -221,13 +226,13 @@ def within(
     )
 
 
-def joined(first: View, second: View, axis: int) -> View:
+def concatenated(first: LazyView, second: LazyView, axis: int) -> LazyView:
     length = first.shape[axis]
 
     def element(index: Index, guards: Guards) -> Expression:
         beyond = index[axis] + -length
         before = beyond * -1 + -1
-        return within(
+        return guarded(
             (before,),
             guards,
             lambda known: first.element(index, known),
@@ -235,9 +240,9 @@ def joined(first: View, second: View, axis: int) -> View:
         )
 
     shape = (*first.shape[:axis], length + second.shape[axis], *first.shape[axis + 1 :])
-    return Formula(shape, first.dtype, element, [first, second])
+    return Computed(shape, first.dtype, element, [first, second])
 
 
-def along(x: View, axis: int, start: int, stop: int) -> View:
+def along(x: LazyView, axis: int, start: int, stop: int) -> LazyView:
     shape = (*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
     return mapped(x, shape, lambda index: replaced(index, axis, index[axis] + start))

@@ -1,7 +1,7 @@
-"""From a body to steps. Each node's rule is given views of its operands, and gives views back.
+"""From a body to statements. Each node's rule is given views of its operands, and gives views back.
 
-A rule that only rearranges elements adds no step. One that computes adds stores to the schedule,
-which fuses them. A node without a rule, or whose rule declines, becomes a call of its NumPy kernel.
+A rule that only rearranges elements adds nothing to the schedule. One that computes adds stores,
+which are fused. A node without a rule, or whose rule declines, becomes a call of its NumPy kernel.
 """
 
 import collections
@@ -18,15 +18,15 @@ from tapelib.graph.ir.liveness import last_uses
 from tapelib.graph.ir.rewriter import has_trait
 from tapelib.native.llvm.module import Module
 from tapelib.native.llvm.value import DType
-from tapelib.native.loop_ir.expressions import Buffer, Expression, Index, combined, from_identity
+from tapelib.native.loop_ir.expressions import Buffer, Expression, Index, from_identity, pairwise
 from tapelib.native.loop_ir.fusion import Schedule
-from tapelib.native.loop_ir.statements import Block, InPython, Step, Store
-from tapelib.native.loop_ir.unrolling import Domains
-from tapelib.native.loop_ir.views import Filled, Strided, View, of_constant, whole
+from tapelib.native.loop_ir.statements import Block, PythonCall, Statement, Store
+from tapelib.native.loop_ir.unrolling import Unrolling
+from tapelib.native.loop_ir.views import Filled, LazyView, Strided, in_new_buffer, of_constant
 
 Element = Callable[[Index], Expression]
 # rule(lowering, node, *operands) gives None if it cannot do this node, having changed nothing.
-Rule = Callable[..., View | Sequence[View] | None]
+Rule = Callable[..., LazyView | Sequence[LazyView] | None]
 RULES: dict[str, Rule] = {}
 # Those whose rules can deal with an operand that has no elements.
 TAKE_EMPTY_OPERANDS = frozenset({"concatenate", "cond", "scan", "while_loop"})
@@ -43,28 +43,32 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return enter
 
 
-def lower_program(module: Module, body: Body) -> list[Step]:
+def lower_program(module: Module, body: Body) -> list[Statement]:
     """The arrays of a call are the workspace, then the arguments, then the results."""
     places = itertools.count(1)
-    arguments = [whole(*node.types[0], given=next(places)) for node in body.parameters]
+    arguments = [in_new_buffer(*node.types[0], given=next(places)) for node in body.parameters]
     lowering = Lowering(module, body, arguments)
     for result, place in zip(lowering.results, places, strict=False):
         if not (type(result) is Strided and result.is_whole and result.buffer in lowering.own):
             result = lowering.copied(result)
         result.buffer.given = place
         lowering.own.remove(result.buffer)
-    return lowering.finished().steps
+    return lowering.finished().statements
 
 
 class Lowering:
     """One body, lowered. It may overwrite the buffers that it is `lent`, once they are dead."""
 
     def __init__(
-        self, module: Module, body: Body, arguments: Sequence[View], lent: Collection[Buffer] = ()
+        self,
+        module: Module,
+        body: Body,
+        arguments: Sequence[LazyView],
+        lent: Collection[Buffer] = (),
     ) -> None:
-        self.module, self.schedule, self.domains = module, Schedule(), Domains(body)
+        self.module, self.schedule, self.unrolling = module, Schedule(), Unrolling(body)
         self.own: set[Buffer] = set()
-        self.views: dict[int, View] = {}
+        self.views: dict[int, LazyView] = {}
         # The values that nothing needs after the node in hand.
         self.dying: Collection[int] = ()
         self._lent = lent
@@ -85,7 +89,7 @@ class Lowering:
     def finished(self) -> Block:
         return self.schedule.finished(self.own)
 
-    def _bind(self, value: int, view: View) -> None:
+    def _bind(self, value: int, view: LazyView) -> None:
         self.views[value] = view
         for buffer in view.buffers:
             self._viewers[buffer].add(value)
@@ -96,42 +100,42 @@ class Lowering:
             if not self._viewers[buffer]:
                 del self._viewers[buffer]
 
-    def operands(self, node: Node) -> list[View]:
+    def operands(self, node: Node) -> list[LazyView]:
         return [self.views[value] for value in node.inputs]
 
-    def _lowered(self, node: Node) -> list[View]:
+    def _lowered(self, node: Node) -> list[LazyView]:
         operands, name = self.operands(node), node.op.name
         shapes = [view.shape for view in operands] + [like.shape for like in node.types]
         is_empty = name not in TAKE_EMPTY_OPERANDS and any(0 in shape for shape in shapes)
         if name in RULES and not (node.op.custom or is_empty):
             results = RULES[name](self, node, *operands)
             if results is not None:
-                return [results] if isinstance(results, View) else list(results)
-        step = self.in_python(node, self.operands(node))
-        self.schedule.add(step)
-        return list(step.results)
+                return [results] if isinstance(results, LazyView) else list(results)
+        statement = self.python_call(node, self.operands(node))
+        self.schedule.add(statement)
+        return list(statement.results)
 
-    # Steps
+    # Statements
 
-    def new(self, shape: Shape, dtype: DType) -> Strided:
-        view = whole(shape, dtype)
+    def new_array(self, shape: Shape, dtype: DType) -> Strided:
+        view = in_new_buffer(shape, dtype)
         self.own.add(view.buffer)
         return view
 
     def write(self, target: Strided, element: Element, op: str = "") -> Strided:
         if 0 not in target.shape:
-            lengths, indices = self.domains.of(target.shape)
+            lengths, indices = self.unrolling.of(target.shape)
             stores = [Store(target.buffer, target.offset_of(i), element(i)) for i in indices]
             self.schedule.add_stores(lengths, stores, op)
         return target
 
-    def copied(self, x: View) -> Strided:
-        return self.write(self.new(x.shape, x.dtype), x.element)
+    def copied(self, x: LazyView) -> Strided:
+        return self.write(self.new_array(x.shape, x.dtype), x.element)
 
-    def in_memory(self, x: View) -> Strided:
+    def in_memory(self, x: LazyView) -> Strided:
         return x if type(x) is Strided else self.copied(x)
 
-    def contiguous(self, x: View) -> Strided:
+    def contiguous(self, x: LazyView) -> Strided:
         return x if type(x) is Strided and x.is_contiguous else self.copied(x)
 
     def reduced(
@@ -139,12 +143,14 @@ class Lowering:
     ) -> Strided:
         """The elements of an array of this shape, combined along the axes."""
         kept = [axis for axis in range(len(shape)) if axis not in axes]
-        lengths, indices = self.domains.of(shape)
+        lengths, indices = self.unrolling.of(shape)
         groups = collections.defaultdict(list)
         for index in indices:
             groups[tuple([index[axis] for axis in kept])].append(element(index))
-        values = {index: combined(combine, items) for index, items in groups.items()}
-        target = self.new(tuple([shape[axis] for axis in kept]), next(iter(values.values())).dtype)
+        values = {index: pairwise(combine, items) for index, items in groups.items()}
+        target = self.new_array(
+            tuple([shape[axis] for axis in kept]), next(iter(values.values())).dtype
+        )
         in_loop = any(indices[0][axis].terms for axis in axes)
         stores = [
             Store(target.buffer, target.offset_of(index), value, combine)
@@ -155,8 +161,8 @@ class Lowering:
         self.schedule.add_stores(lengths, stores, op)
         return target
 
-    def in_python(self, node: Node, operands: Sequence[View]) -> InPython:
-        """The step that calls the node's kernel, for the caller to add."""
+    def python_call(self, node: Node, operands: Sequence[LazyView]) -> PythonCall:
+        """The statement that calls the node's kernel, for the caller to add."""
         # The user's own code may keep what it is given, and the workspace is used again.
         lends = not (has_trait(node, "has_effects") or node.op.custom)
 
@@ -167,17 +173,17 @@ class Lowering:
             results = node.op.kernel(*arguments, *params)
             return results if node.op.several_outputs else [results]
 
-        results = [self.new(*like) for like in node.types]
-        return InPython(node.op.name, function, list(map(self.for_python, operands)), results)
+        results = [self.new_array(*like) for like in node.types]
+        return PythonCall(node.op.name, function, list(map(self.for_python, operands)), results)
 
-    def for_python(self, x: View) -> Any:
+    def for_python(self, x: LazyView) -> Any:
         if type(x) is Filled:
             return np.broadcast_to(x.number, x.shape) if x.shape else x.number
         return self.in_memory(x) if x.size else np.empty(x.shape, x.dtype)
 
     # Writing in place
 
-    def taken(self, node: Node, position: int) -> Strided | None:
+    def overwritable(self, node: Node, position: int) -> Strided | None:
         """The node's operand, if it may be overwritten. Its other views are then copied out."""
         value = node.inputs[position]
         x = self.views[value]
@@ -197,9 +203,9 @@ class Lowering:
         return x
 
     def to_overwrite(self, node: Node, position: int) -> Strided:
-        return self.taken(node, position) or self.copied(self.views[node.inputs[position]])
+        return self.overwritable(node, position) or self.copied(self.views[node.inputs[position]])
 
-    def deliver(self, targets: Sequence[Strided], results: Sequence[View]) -> None:
+    def deliver(self, targets: Sequence[Strided], results: Sequence[LazyView]) -> None:
         """Copy results to their targets, all at once: a result may be a view of any target."""
         moves = [
             pair for pair in zip(targets, results, strict=True) if not pair[0].is_same(pair[1])

@@ -3,39 +3,42 @@
 from tapelib.graph.ir.body import PARAMETER, Body, Node
 from tapelib.native.llvm.value import BOOL, I64
 from tapelib.native.loop_ir.expressions import as_index
-from tapelib.native.loop_ir.statements import Branch, Repeat, While
-from tapelib.native.loop_ir.views import Strided, View, mapped
+from tapelib.native.loop_ir.statements import Branch, For, While
+from tapelib.native.loop_ir.views import LazyView, Strided, mapped
 from tapelib.native.lowering.body import Lowering, rule
 
 
-def _row(x: View, counter: Strided) -> Strided:
+def _row(x: LazyView, counter: Strided) -> Strided:
     number = as_index(counter.element(()))
     return mapped(x, x.shape[1:], lambda index: (number, *index), [counter])  # type: ignore[return-value]
 
 
 @rule("scan")
-def _scan(outer: Lowering, node: Node, *operands: View) -> list[View] | None:
+def _scan(outer: Lowering, node: Node, *operands: LazyView) -> list[LazyView] | None:
     body, carried, scanned, length, _ = node.params
     if not length:
         return None
     state = [outer.to_overwrite(node, position) for position in range(carried)]
     rest = outer.operands(node)[carried:]
-    counter, ys = outer.new((), I64), [outer.new(*like) for like in node.types[carried:]]
+    counter, ys = (
+        outer.new_array((), I64),
+        [outer.new_array(*like) for like in node.types[carried:]],
+    )
     arguments = [*state, *[_row(x, counter) for x in rest[:scanned]], *rest[scanned:]]
     inner = Lowering(outer.module, body, arguments, {x.buffer for x in state})
     for value, y, result in zip(node.outputs[carried:], ys, inner.results[carried:], strict=True):
         if value not in outer.dying:
             inner.write(_row(y, counter), result.element)
     inner.deliver(state, inner.results[:carried])
-    outer.schedule.add(Repeat(counter, length, inner.finished()))
+    outer.schedule.add(For(counter, length, inner.finished()))
     return [*state, *ys]
 
 
 @rule("while_loop")
-def _while_loop(outer: Lowering, node: Node, *operands: View) -> list[Strided]:
+def _while_loop(outer: Lowering, node: Node, *operands: LazyView) -> list[Strided]:
     condition, body = node.params
     state = [outer.to_overwrite(node, position) for position in range(len(body.outputs))]
-    arguments, flag = [*state, *outer.operands(node)[len(state) :]], outer.new((), BOOL)
+    arguments, flag = [*state, *outer.operands(node)[len(state) :]], outer.new_array((), BOOL)
     test = Lowering(outer.module, condition, arguments)
     test.deliver([flag], test.results)
     inner = Lowering(outer.module, body, arguments, {x.buffer for x in state})
@@ -45,12 +48,12 @@ def _while_loop(outer: Lowering, node: Node, *operands: View) -> list[Strided]:
 
 
 @rule("cond")
-def _cond(outer: Lowering, node: Node, flag: View, *operands: View) -> list[Strided]:
+def _cond(outer: Lowering, node: Node, flag: LazyView, *operands: LazyView) -> list[Strided]:
     flag, targets, lent = outer.copied(flag), [], set()
     for like, position in zip(node.types, _origins(node), strict=True):
-        target = None if position is None else outer.taken(node, position)
+        target = None if position is None else outer.overwritable(node, position)
         if target is None or target.buffer in lent:
-            target = outer.new(*like)
+            target = outer.new_array(*like)
         else:
             lent.add(target.buffer)
         targets.append(target)

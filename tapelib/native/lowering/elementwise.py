@@ -11,8 +11,8 @@ from tapelib.core.overrides import OPS
 from tapelib.graph.ir.body import Node
 from tapelib.native.llvm.value import BOOL, DType, is_computable
 from tapelib.native.loop_ir.expressions import Expression, Index, apply, constant
-from tapelib.native.loop_ir.statements import Check, InPython
-from tapelib.native.loop_ir.views import Filled, View, converted
+from tapelib.native.loop_ir.statements import Check, PythonCall
+from tapelib.native.loop_ir.views import Filled, LazyView, converted
 from tapelib.native.lowering.body import Lowering, rule
 from tapelib.native.math.elements import ELEMENTS
 
@@ -24,7 +24,7 @@ def is_lowered(op: str, dtype: DType) -> bool:
     return is_computable(dtype) and dtype.kind in ELEMENTS[op].kinds
 
 
-def cast(x: View, dtype: DType) -> View | None:
+def cast(x: LazyView, dtype: DType) -> LazyView | None:
     """None if the cast is NumPy's to make, or to refuse."""
     if type(x) is Filled and x.is_weak:
         try:
@@ -39,7 +39,7 @@ def cast(x: View, dtype: DType) -> View | None:
     return converted(x, dtype) if is_sure else None
 
 
-def cast_all(operands: Sequence[View], dtypes: Sequence[DType]) -> list[View] | None:
+def cast_all(operands: Sequence[LazyView], dtypes: Sequence[DType]) -> list[LazyView] | None:
     found = [y for y in map(cast, operands, dtypes) if y is not None]
     return found if len(found) == len(operands) else None
 
@@ -60,7 +60,7 @@ def _loop_dtypes(op: Op, given: tuple[Any, ...], result: DType) -> Sequence[DTyp
 
 
 @rule(*ELEMENTS)
-def elementwise(lowering: Lowering, node: Node, *operands: View) -> View | None:
+def elementwise(lowering: Lowering, node: Node, *operands: LazyView) -> LazyView | None:
     name, (shape, dtype) = node.op.name, node.types[0]
     given = tuple(
         [type(x.number).__name__ if type(x) is Filled and x.is_weak else x.dtype for x in operands]
@@ -73,11 +73,13 @@ def elementwise(lowering: Lowering, node: Node, *operands: View) -> View | None:
     def element(index: Index) -> Expression:
         return Expression(name, dtype, tuple([x.broadcast_element(index) for x in views]))
 
-    return lowering.write(lowering.new(shape, dtype), element, name)
+    return lowering.write(lowering.new_array(shape, dtype), element, name)
 
 
 @rule("power")
-def _power(lowering: Lowering, node: Node, x: View, y: View) -> View | Sequence[View] | None:
+def _power(
+    lowering: Lowering, node: Node, x: LazyView, y: LazyView
+) -> LazyView | Sequence[LazyView] | None:
     shape, dtype = node.types[0]
     base = cast(x, dtype)
     if type(y) is not Filled or base is None or not is_lowered("multiply", dtype):
@@ -99,11 +101,11 @@ def _power(lowering: Lowering, node: Node, x: View, y: View) -> View | Sequence[
             product = apply("multiply", product, factor) if digit == "1" else product
         return product
 
-    return lowering.write(lowering.new(shape, dtype), element, "power")
+    return lowering.write(lowering.new_array(shape, dtype), element, "power")
 
 
 @rule("scipy.linalg.require_finite", "beyond_doubt")
-def _unchanged_if_finite(lowering: Lowering, node: Node, x: View) -> View | None:
+def _unchanged_if_finite(lowering: Lowering, node: Node, x: LazyView) -> LazyView | None:
     if not is_lowered("isfinite", x.dtype):
         return None
 
@@ -111,27 +113,27 @@ def _unchanged_if_finite(lowering: Lowering, node: Node, x: View) -> View | None
         return apply("logical_not", apply("isfinite", x.element(index), dtype=BOOL))
 
     flag = lowering.reduced(x.shape, range(len(x.shape)), is_bad, "logical_or", "")
-    complaint = InPython(node.op.name, lambda x: [node.op.kernel(x)], [lowering.for_python(x)])
-    lowering.schedule.add(Check(flag, complaint))
+    raising = PythonCall(node.op.name, lambda x: [node.op.kernel(x)], [lowering.for_python(x)])
+    lowering.schedule.add(Check(flag, raising))
     return x
 
 
 @rule("complain_if")
-def _complain_if(lowering: Lowering, node: Node, flags: View) -> View | None:
+def _complain_if(lowering: Lowering, node: Node, flags: LazyView) -> LazyView | None:
     if issubclass(node.params[0], Warning) or flags.dtype != BOOL:
         return None
     flag = lowering.reduced(flags.shape, range(len(flags.shape)), flags.element, "logical_or", "")
-    complaint = InPython(node.op.name, lambda: [node.op.kernel(True, *node.params)], [])
-    lowering.schedule.add(Check(flag, complaint))
+    raising = PythonCall(node.op.name, lambda: [node.op.kernel(True, *node.params)], [])
+    lowering.schedule.add(Check(flag, raising))
     return flags
 
 
 @rule("cast", "truncate")
-def _cast(lowering: Lowering, node: Node, x: View) -> View | None:
+def _cast(lowering: Lowering, node: Node, x: LazyView) -> LazyView | None:
     return cast(x, node.types[0].dtype)
 
 
 @rule("_identity", "_stop_gradient", "conjugate", "copy", "positive", "real")
-def _unchanged(lowering: Lowering, node: Node, x: View) -> View | None:
+def _unchanged(lowering: Lowering, node: Node, x: LazyView) -> LazyView | None:
     is_complex = x.dtype.kind == "c" and node.op.name in ("conjugate", "real")
     return None if is_complex or x.dtype != node.types[0].dtype else cast(x, x.dtype)

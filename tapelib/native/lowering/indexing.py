@@ -20,16 +20,16 @@ from tapelib.native.loop_ir.expressions import (
     as_index,
     constant,
 )
-from tapelib.native.loop_ir.statements import Check, InPython, Loop, Store
+from tapelib.native.loop_ir.statements import Check, LoopNest, PythonCall, Store
 from tapelib.native.loop_ir.unrolling import every_index
 from tapelib.native.loop_ir.views import (
-    Formula,
+    Computed,
+    LazyView,
     Strided,
-    View,
     converted,
+    guarded,
     mapped,
     of_constant,
-    within,
 )
 from tapelib.native.lowering.body import Lowering, rule
 from tapelib.native.lowering.elementwise import cast, is_lowered
@@ -44,20 +44,20 @@ class _Selection:
 
     def __init__(self, lowering: Lowering, shape: Shape, parts: list[Any]) -> None:
         named = sum(part is not None and part is not ... for part in parts)
-        advanced = [n for n, part in enumerate(parts) if isinstance(part, (int, View))]
+        advanced = [n for n, part in enumerate(parts) if isinstance(part, (int, LazyView))]
         # An ellipsis parts the arrays around it, even if it stands for no axis.
         is_adjacent = not advanced or advanced[-1] - advanced[0] < len(advanced)
-        block = np.broadcast_shapes(*[part.shape for part in parts if isinstance(part, View)])
+        block = np.broadcast_shapes(*[part.shape for part in parts if isinstance(part, LazyView)])
         lengths = [] if is_adjacent else list(block)
         self.block = slice(len(lengths))
-        self.axes: list[tuple[range, int | None] | View] = []
+        self.axes: list[tuple[range, int | None] | LazyView] = []
         for number, part in enumerate([*parts, ...]):
             if is_adjacent and [number] == advanced[:1]:
                 self.block = slice(len(lengths), len(lengths) + len(block))
                 lengths += block
             if part is None:
                 lengths.append(1)
-            elif isinstance(part, View):
+            elif isinstance(part, LazyView):
                 self.axes.append(_checked(lowering, part, len(self.axes), shape[len(self.axes)]))
             elif isinstance(part, int):
                 place = range(shape[len(self.axes)])[part]
@@ -68,13 +68,13 @@ class _Selection:
                     self.axes.append((steps := range(shape[len(self.axes)])[each], len(lengths)))
                     lengths.append(len(steps))
         self.shape = tuple(lengths)
-        self.arrays = [axis for axis in self.axes if isinstance(axis, View)]
+        self.arrays = [axis for axis in self.axes if isinstance(axis, LazyView)]
         self.is_strided = math.prod(block) == 1
 
     def source_index(self, index: Index, guards: Guards = ()) -> Index:
         found = []
         for axis in self.axes:
-            if isinstance(axis, View):
+            if isinstance(axis, LazyView):
                 found.append(as_index(axis.broadcast_element(index[self.block], guards)))
             else:
                 steps, own = axis
@@ -83,10 +83,10 @@ class _Selection:
                 )
         return tuple(found)
 
-    def of(self, x: View) -> View:
+    def of(self, x: LazyView) -> LazyView:
         if self.is_strided:
             return mapped(x, self.shape, self.source_index, self.arrays)
-        return Formula(
+        return Computed(
             self.shape,
             x.dtype,
             lambda i, g: x.element(self.source_index(i, g), g),
@@ -94,7 +94,7 @@ class _Selection:
         )
 
 
-def _checked(lowering: Lowering, places: View, axis: int, length: int) -> View:
+def _checked(lowering: Lowering, places: LazyView, axis: int, length: int) -> LazyView:
     """The places, counted from the start. One that is out of bounds raises, and is 0 until then."""
     known = type(places) is Strided and places.buffer.constant
     if known is not False and known is not None and 0 <= known.min() <= known.max() < length:
@@ -120,14 +120,14 @@ def _checked(lowering: Lowering, places: View, axis: int, length: int) -> View:
         place = given[(given < -length) | (given >= length)][0]
         raise IndexError(f"index {place} is out of bounds for axis {axis} with size {length}")
 
-    safe = lowering.new(places.shape, I64)
+    safe = lowering.new_array(places.shape, I64)
     lowering.write(safe, lambda index: apply("select", is_outside(index), zero, wrapped(index)))
     flag = lowering.reduced(places.shape, range(len(places.shape)), is_outside, "logical_or", "")
-    lowering.schedule.add(Check(flag, InPython("index", complain, [places])))
+    lowering.schedule.add(Check(flag, PythonCall("index", complain, [places])))
     return safe
 
 
-def _parts(node: Node, operands: Sequence[View]) -> list[Any] | None:
+def _parts(node: Node, operands: Sequence[LazyView]) -> list[Any] | None:
     """The index, with views for its arrays, and arrays of places for its masks."""
     _, (_, index, _) = node.arguments(operands)
     parts: list[Any] = []
@@ -140,11 +140,11 @@ def _parts(node: Node, operands: Sequence[View]) -> list[Any] | None:
             parts.append(of_constant(part.astype(np.int64)))
         else:
             parts.append(int(part) if isinstance(part, np.integer) else part)
-    arrays = [part for part in parts if isinstance(part, View)]
+    arrays = [part for part in parts if isinstance(part, LazyView)]
     return parts if all(x.size and x.dtype.isnative for x in arrays) else None
 
 
-def _fits(window: Window | None, x: View) -> bool:
+def _fits(window: Window | None, x: LazyView) -> bool:
     if window is None:
         return True
     in_elements = not any(n % x.dtype.itemsize for n in (window.offset, *window.strides))
@@ -160,7 +160,7 @@ def _through(window: Window | None, x: Strided) -> Strided:
 
 
 @rule("getitem")
-def _getitem(lowering: Lowering, node: Node, *operands: View) -> View | None:
+def _getitem(lowering: Lowering, node: Node, *operands: LazyView) -> LazyView | None:
     x, window, parts = operands[0], node.params[0], _parts(node, operands)
     if parts is None or not _fits(window, x):
         return None
@@ -169,7 +169,9 @@ def _getitem(lowering: Lowering, node: Node, *operands: View) -> View | None:
 
 
 @rule("setitem", "additem")
-def _write(lowering: Lowering, node: Node, value: View, x: View, *places: View) -> View | None:
+def _write(
+    lowering: Lowering, node: Node, value: LazyView, x: LazyView, *places: LazyView
+) -> LazyView | None:
     window, adds = node.params[0], node.op.name == "additem"
     is_possible = _fits(window, x) and _parts(node, [value, x, *places]) is not None
     if adds and not (is_lowered("add", x.dtype) and (value.is_weak or value.dtype == x.dtype)):
@@ -177,7 +179,7 @@ def _write(lowering: Lowering, node: Node, value: View, x: View, *places: View) 
     if not is_possible or cast(value, x.dtype) is None:
         return _written_by_numpy(lowering, node)
 
-    target = lowering.taken(node, 1)
+    target = lowering.overwritable(node, 1)
     operands = lowering.operands(node)
     given = cast(operands[0], x.dtype)
     selection = _Selection(lowering, (window or x).shape, _parts(node, operands) or [])
@@ -189,7 +191,9 @@ def _write(lowering: Lowering, node: Node, value: View, x: View, *places: View) 
         new = given.broadcast_element(index, guards)
         return apply("add", old, new) if adds else new
 
-    boxes = [axis for axis in selection.axes if not isinstance(axis, View) and axis[0].step == 1]
+    boxes = [
+        axis for axis in selection.axes if not isinstance(axis, LazyView) and axis[0].step == 1
+    ]
     is_box = window is None and len(boxes) == len(x.shape)
     if target is None and is_box and 2 * math.prod(selection.shape) >= x.size:
         # Rather than a copy and a write, a formula that can be fused with whatever reads it.
@@ -201,11 +205,11 @@ def _write(lowering: Lowering, node: Node, value: View, x: View, *places: View) 
                 if axis is not None:
                     own[axis] = part + -steps[0]
             old = x.element(index, guards)
-            return within(
+            return guarded(
                 tuple(conditions), guards, lambda g: updated(old, tuple(own), g), lambda: old
             )
 
-        return Formula(x.shape, x.dtype, element, [x, given])
+        return Computed(x.shape, x.dtype, element, [x, given])
 
     target = target or lowering.copied(x)
     seen = _through(window, target)
@@ -221,7 +225,7 @@ def _write(lowering: Lowering, node: Node, value: View, x: View, *places: View) 
     serial = (
         len(lengths) if overlaps else sum(n > 1 for n in selection.shape[: selection.block.stop])
     )
-    lowering.schedule.add(Loop(lengths, [store], [node.op.name], serial))
+    lowering.schedule.add(LoopNest(lengths, [store], [node.op.name], serial))
     return target
 
 
@@ -235,5 +239,5 @@ def _written_by_numpy(lowering: Lowering, node: Node) -> Strided:
         return [node.op.kernel(*operands, window, index, True)]
 
     operands = list(map(lowering.for_python, (value, target, *places)))
-    lowering.schedule.add(InPython(node.op.name, write, operands, [target]))
+    lowering.schedule.add(PythonCall(node.op.name, write, operands, [target]))
     return target

@@ -1,4 +1,4 @@
-"""The rules for ops that only move elements about. Most give a view, and add no step."""
+"""The rules for ops that only move elements about. Most give a view, and add no statement."""
 
 import itertools
 
@@ -6,11 +6,11 @@ from tapelib.graph.ir.body import Node
 from tapelib.native.loop_ir.expressions import ZERO, Affine, Index
 from tapelib.native.loop_ir.views import (
     Filled,
+    LazyView,
     Strided,
-    View,
     along,
     c_strides,
-    joined,
+    concatenated,
     mapped,
     replaced,
 )
@@ -23,18 +23,18 @@ _MOST_PIECES_IN_A_VIEW = 3
 
 
 @rule("transpose")
-def _transpose(lowering: Lowering, node: Node, x: View) -> View:
+def _transpose(lowering: Lowering, node: Node, x: LazyView) -> LazyView:
     places = inverse_permutation(tuple(axis % len(x.shape) for axis in node.params[0]))
     return mapped(x, node.types[0].shape, lambda index: tuple([index[axis] for axis in places]))
 
 
 @rule("broadcast_to")
-def _broadcast_to(lowering: Lowering, node: Node, x: View) -> View:
+def _broadcast_to(lowering: Lowering, node: Node, x: LazyView) -> LazyView:
     return mapped(x, node.types[0].shape, x.own_index)
 
 
 @rule("spread")
-def _spread(lowering: Lowering, node: Node, x: View) -> View:
+def _spread(lowering: Lowering, node: Node, x: LazyView) -> LazyView:
     axes, shape = node.params[0], node.types[0].shape
     kept = [axis for axis in range(len(shape)) if axis not in axes]
     x = reshaped(lowering, x, tuple(shape[axis] for axis in kept)) if x.shape else x
@@ -42,11 +42,11 @@ def _spread(lowering: Lowering, node: Node, x: View) -> View:
 
 
 @rule("reshape")
-def _reshape(lowering: Lowering, node: Node, x: View) -> View:
+def _reshape(lowering: Lowering, node: Node, x: LazyView) -> LazyView:
     return reshaped(lowering, x, node.types[0].shape)
 
 
-def reshaped(lowering: Lowering, x: View, shape: tuple[int, ...]) -> View:
+def reshaped(lowering: Lowering, x: LazyView, shape: tuple[int, ...]) -> LazyView:
     def source_index(index: Index) -> Index:
         parts = (part for part, length in zip(index, shape, strict=True) if length > 1)
         return tuple([next(parts) if length > 1 else ZERO for length in x.shape])
@@ -58,42 +58,44 @@ def reshaped(lowering: Lowering, x: View, shape: tuple[int, ...]) -> View:
 
 
 @rule("roll")
-def _roll(lowering: Lowering, node: Node, x: View) -> View:
+def _roll(lowering: Lowering, node: Node, x: LazyView) -> LazyView:
     shift, axis = node.params[0], node.params[1] % len(x.shape)
     split = -int(shift) % (length := x.shape[axis])
-    return joined(along(x, axis, split, length), along(x, axis, 0, split), axis) if split else x
+    return (
+        concatenated(along(x, axis, split, length), along(x, axis, 0, split), axis) if split else x
+    )
 
 
 @rule("diagonal")
-def _diagonal(lowering: Lowering, node: Node, x: View) -> View:
+def _diagonal(lowering: Lowering, node: Node, x: LazyView) -> LazyView:
     row, column = max(-int(node.params[0]), 0), max(int(node.params[0]), 0)
     return mapped(x, node.types[0].shape, lambda i: (*i[:-1], i[-1] + row, i[-1] + column))
 
 
 @rule("sliding_windows")
-def _sliding_windows(lowering: Lowering, node: Node, x: View) -> View:
+def _sliding_windows(lowering: Lowering, node: Node, x: LazyView) -> LazyView:
     axis = node.params[1] % len(x.shape)
     return mapped(x, node.types[0].shape, lambda i: replaced(i[:-1], axis, i[axis] + i[-1]))
 
 
 @rule("unstack")
-def _unstack(lowering: Lowering, node: Node, x: View) -> list[View]:
-    def row(number: int) -> View:
+def _unstack(lowering: Lowering, node: Node, x: LazyView) -> list[LazyView]:
+    def row(number: int) -> LazyView:
         return mapped(x, x.shape[1:], lambda index: (Affine(number), *index))
 
     return list(map(row, range(x.shape[0])))
 
 
 @rule("concatenate", "stack")
-def _join(lowering: Lowering, node: Node, *operands: View) -> View | None:
+def _join(lowering: Lowering, node: Node, *operands: LazyView) -> LazyView | None:
     shape, dtype = node.types[0]
     axis, stacks = node.params[0] % len(shape), node.op.name == "stack"
     pieces = cast_all([x for x in operands if x.size], [dtype] * len(operands))
     if not pieces:
         return None
     if not stacks and len(pieces) <= _MOST_PIECES_IN_A_VIEW:
-        return list(itertools.accumulate(pieces, lambda x, y: joined(x, y, axis)))[-1]
-    target, start = lowering.new(shape, dtype), 0
+        return list(itertools.accumulate(pieces, lambda x, y: concatenated(x, y, axis)))[-1]
+    target, start = lowering.new_array(shape, dtype), 0
     for piece in pieces:
         strides = target.strides[:axis] + target.strides[axis + stacks :]
         offset = Affine(start * target.strides[axis])

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 
 from tapelib.graph.ir.body import Node
 from tapelib.native.linalg import decompositions, factorisations, products  # noqa: F401
-from tapelib.native.linalg.routine import ROUTINES, Layout
+from tapelib.native.linalg.routine import ROUTINES, StridedType
 from tapelib.native.llvm.value import BOOL, I64
 from tapelib.native.loop_ir.expressions import (
     Affine,
     Expression,
     Index,
     apply,
-    combined,
     constant,
     convert,
     from_identity,
+    pairwise,
 )
-from tapelib.native.loop_ir.statements import Call, Loop, Store
+from tapelib.native.loop_ir.statements import LoopNest, RoutineCall, Store
 from tapelib.native.loop_ir.unrolling import every_index
-from tapelib.native.loop_ir.views import View, replaced, within
+from tapelib.native.loop_ir.views import LazyView, guarded, replaced
 from tapelib.native.lowering.body import Lowering, rule
 from tapelib.native.lowering.elementwise import cast, cast_all, is_lowered
 from tapelib.native.lowering.rearranging import reshaped
@@ -31,7 +31,7 @@ _SHORT_PRODUCT = 4
 
 
 @rule(*_COMBINED_BY)
-def _reduce(lowering: Lowering, node: Node, x: View) -> View | None:
+def _reduce(lowering: Lowering, node: Node, x: LazyView) -> LazyView | None:
     name, (shape, dtype) = node.op.name, node.types[0]
     combine = _COMBINED_BY[name]
     if dtype == BOOL:
@@ -49,7 +49,9 @@ def _reduce(lowering: Lowering, node: Node, x: View) -> View | None:
     return reshaped(lowering, total, shape)
 
 
-def _product_in_order(lowering: Lowering, x: View, axes: list[int], node: Node) -> View | None:
+def _product_in_order(
+    lowering: Lowering, x: LazyView, axes: list[int], node: Node
+) -> LazyView | None:
     """In the lanes of a vector, 10 * 0.1 * 10 * 0.1 * ... would be infinity times zero."""
     first, stop = axes[0], axes[-1] + 1
     if stop - first != len(axes):
@@ -61,21 +63,21 @@ def _product_in_order(lowering: Lowering, x: View, axes: list[int], node: Node) 
     def last(index: Index) -> Expression:
         return running.element((*index[:first], Affine(length - 1), *index[first:]))
 
-    return lowering.write(lowering.new(*node.types[0]), last, node.op.name)
+    return lowering.write(lowering.new_array(*node.types[0]), last, node.op.name)
 
 
 @rule("euclidean_length")
-def _euclidean_length(lowering: Lowering, node: Node, x: View) -> View | None:
+def _euclidean_length(lowering: Lowering, node: Node, x: LazyView) -> LazyView | None:
     if not is_lowered("sqrt", x.dtype):
         return None
     axes = [axis % len(x.shape) for axis in node.params[0]]
     squares = lowering.reduced(x.shape, axes, lambda i: apply("_squared", x.element(i)), "add", "")
-    length = lowering.new(squares.shape, x.dtype)
+    length = lowering.new_array(squares.shape, x.dtype)
     return lowering.write(length, lambda i: apply("sqrt", squares.element(i)), node.op.name)
 
 
 @rule("argmax", "argmin")
-def _place_of_extreme(lowering: Lowering, node: Node, x: View) -> View | None:
+def _place_of_extreme(lowering: Lowering, node: Node, x: LazyView) -> LazyView | None:
     """The first place that holds the extreme, which is NaN if any element is."""
     combine = "maximum" if node.op.name == "argmax" else "minimum"
     if x.dtype == BOOL or not is_lowered(combine, x.dtype):
@@ -95,7 +97,7 @@ def _place_of_extreme(lowering: Lowering, node: Node, x: View) -> View | None:
 
 
 @rule("cumsum_along")
-def _cumsum(lowering: Lowering, node: Node, x: View) -> View | None:
+def _cumsum(lowering: Lowering, node: Node, x: LazyView) -> LazyView | None:
     shape, dtype = node.types[0]
     terms = cast(x, dtype)
     if terms is None or shape != x.shape or not is_lowered("add", dtype):
@@ -103,12 +105,12 @@ def _cumsum(lowering: Lowering, node: Node, x: View) -> View | None:
     return _running(lowering, terms, node.params[0] % len(shape), "add", node.op.name)
 
 
-def _running(lowering: Lowering, terms: View, axis: int, combine: str, op: str) -> View:
+def _running(lowering: Lowering, terms: LazyView, axis: int, combine: str, op: str) -> LazyView:
     shape = terms.shape
-    target = lowering.new(shape, terms.dtype)
+    target = lowering.new_array(shape, terms.dtype)
     lengths, index = every_index(shape)
     term, before = terms.element(index), index[axis] + -1
-    total = within(
+    total = guarded(
         (before,),
         (),
         lambda guards: apply(combine, target.element(replaced(index, axis, before), guards), term),
@@ -116,27 +118,27 @@ def _running(lowering: Lowering, terms: View, axis: int, combine: str, op: str) 
     )
     serial = sum(length > 1 for length in shape[: axis + 1])
     store = Store(target.buffer, target.offset_of(index), total)
-    lowering.schedule.add(Loop(lengths, [store], [op], serial))
+    lowering.schedule.add(LoopNest(lengths, [store], [op], serial))
     return target
 
 
 @rule(*ROUTINES)
-def _routine(lowering: Lowering, node: Node, *operands: View) -> Sequence[View] | None:
+def _routine(lowering: Lowering, node: Node, *operands: LazyView) -> Sequence[LazyView] | None:
     views = list(map(lowering.in_memory, operands))
-    layouts = [Layout(x.shape, x.strides, x.dtype) for x in views]
+    layouts = [StridedType(x.shape, x.strides, x.dtype) for x in views]
     routine = ROUTINES[node.op.name](lowering.module, layouts, node.types, node.params)
     if routine is None:
         return None
-    step = Call(routine, lowering.in_python(node, views))
-    lowering.own.add(step.scratch)
-    lowering.schedule.add(step)
-    return step.instead.results
+    statement = RoutineCall(routine, lowering.python_call(node, views))
+    lowering.own.add(statement.scratch)
+    lowering.schedule.add(statement)
+    return statement.instead.results
 
 
 @rule("matmul", "times_matrix")
 def _matrix_product(
-    lowering: Lowering, node: Node, *operands: View
-) -> View | Sequence[View] | None:
+    lowering: Lowering, node: Node, *operands: LazyView
+) -> LazyView | Sequence[LazyView] | None:
     name, (shape, dtype) = node.op.name, node.types[0]
     views = cast_all(operands, [dtype, dtype])
     if views is None:
@@ -158,6 +160,6 @@ def _matrix_product(
         )
 
     def element(index: Index) -> Expression:
-        return from_identity("add", combined("add", [term(index, Affine(k)) for k in range(inner)]))
+        return from_identity("add", pairwise("add", [term(index, Affine(k)) for k in range(inner)]))
 
-    return lowering.write(lowering.new(shape, dtype), element, name)
+    return lowering.write(lowering.new_array(shape, dtype), element, name)

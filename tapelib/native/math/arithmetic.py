@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.native.llvm.code import Cell, Code
+from tapelib.native.llvm.code import Code, Local
 from tapelib.native.llvm.value import BOOL, Value
 from tapelib.native.math import libm
 
@@ -114,7 +114,7 @@ def _zero_wins(op: Binary, has_zero_factor: Binary, x: Value, y: Value) -> Value
         if plain.lanes > 1:
             return where(is_nan(plain) & has_zero_factor(x, y), 0, plain)
         # The processor guesses a branch and goes on, but would have to wait for a selection.
-        result = Cell(plain)
+        result = Local(plain)
         with plain.code.when(is_nan(plain), rare=True):
             result.set(where(has_zero_factor(x, y), 0, plain))
         return result.get()
@@ -145,7 +145,7 @@ def times_ratio(d: Value, a: Value, b: Value) -> Value:
     code, ratio = d.code, a / b
     size = absolute(ratio)
     fits = (size >= np.finfo(ratio.dtype).smallest_normal) & (size < np.inf)
-    result = Cell(d * ratio)
+    result = Local(d * ratio)
     unusual = ~fits & a.differs_from(0) | is_nan(result.get())
     if unusual.lanes > 1:
         unusual = code.call("@llvm.vector.reduce.or", [unusual], BOOL)

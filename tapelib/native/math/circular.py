@@ -10,11 +10,11 @@ from fractions import Fraction
 import numpy as np
 
 from tapelib.native.llvm import machine
-from tapelib.native.llvm.code import Cell
+from tapelib.native.llvm.code import Local
 from tapelib.native.llvm.value import BOOL, F64, DType, Value
 from tapelib.native.math import libm
 from tapelib.native.math.arithmetic import absolute, bits, copysign, like, sqrt, where
-from tapelib.native.math.floats import fma, pieces, polynomial, rounder
+from tapelib.native.math.floats import fma, in_parts, polynomial, rounder
 from tapelib.native.math.libm import for_vectors
 
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472296")
@@ -27,7 +27,7 @@ def _quarter_turn(dtype: DType, fused: bool) -> tuple[list[float], float]:
         widths, limit = ((53, 53, 53), 2.0**40) if fused else ((33, 33, 33, 53), 2.0**20)
     else:
         widths, limit = ((24, 24, 24), 2.0**17) if fused else ((12, 12, 12, 24), 2.0**12)
-    return pieces(_HALF_PI, widths), limit
+    return in_parts(_HALF_PI, widths), limit
 
 
 def _flipped(x: Value, signs: Value) -> Value:
@@ -46,8 +46,8 @@ def _sine_and_cosine(x: Value) -> tuple[Value, Value]:
     odd, even = fma(r * z, polynomial("sin", z), r), fma(z, polynomial("cos", z), 1)
     # The lowest bit of n says which series is which, and the next one gives the sign.
     straight, to_sign = (quadrant & 1).equals(0), 8 * x.dtype.itemsize - 2
-    sine = Cell(_flipped(where(straight, odd, even), (quadrant << to_sign) ^ bits(x)))
-    cosine = Cell(_flipped(where(straight, even, odd), (quadrant + 1) << to_sign))
+    sine = Local(_flipped(where(straight, odd, even), (quadrant << to_sign) ^ bits(x)))
+    cosine = Local(_flipped(where(straight, even, odd), (quadrant + 1) << to_sign))
     huge = size > limit
     # One branch serves both, since each takes as long to compile as all the rest.
     with code.when(code.call("@llvm.vector.reduce.or", [huge], BOOL), rare=True):

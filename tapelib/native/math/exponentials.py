@@ -14,7 +14,7 @@ from tapelib.native.math.floats import (
     bias,
     exact_sum,
     fma,
-    pieces,
+    in_parts,
     polynomial,
     power_of_two,
     rounder,
@@ -27,7 +27,7 @@ from tapelib.native.math.libm import for_vectors
 def log_of_two(dtype: DType) -> list[float]:
     """In two pieces. The first is so short that its product with any exponent is exact."""
     exact = Fraction("0.6931471805599453094172321214581765680755")
-    return pieces(exact, (42, 53) if dtype == F64 else (16, 24))
+    return in_parts(exact, (42, 53) if dtype == F64 else (16, 24))
 
 
 def reach(x: Value) -> float:

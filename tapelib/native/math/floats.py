@@ -49,7 +49,7 @@ def rounder(x: Value) -> float:
     return 1.5 * 2 ** digits(x)
 
 
-def pieces(number: Fraction, widths: Sequence[int]) -> list[float]:
+def in_parts(number: Fraction, widths: Sequence[int]) -> list[float]:
     """Floats with so many bits each that add up to nearly `number`. All have its sign."""
     found = []
     for width in widths:
@@ -86,7 +86,7 @@ def scaled(x: Value, n: Value) -> Value:
     return x * first.bits_as(x.dtype) * second.bits_as(x.dtype)
 
 
-def split(x: Value) -> tuple[Value, Value]:
+def exponent_and_mantissa(x: Value) -> tuple[Value, Value]:
     """`n` and `m`, with `x == 2**n * m` and `m` between √½ and √2.
 
     Where the logarithm of `x` is not finite, `n + log(m)` is that logarithm.

@@ -10,7 +10,7 @@ import numpy as np
 from tapelib.native.llvm.value import Value
 from tapelib.native.math.arithmetic import absolute, copysign, larger, like, smaller, sqrt, where
 from tapelib.native.math.exponentials import exp, exp2, log_of_two
-from tapelib.native.math.floats import digits, fma, polynomial, power_of_two, split
+from tapelib.native.math.floats import digits, exponent_and_mantissa, fma, polynomial, power_of_two
 from tapelib.native.math.libm import for_vectors
 
 
@@ -28,20 +28,20 @@ def _joined(n: Value, f: Value) -> Value:
 
 @for_vectors("log")
 def log(x: Value) -> Value:
-    n, m = split(x)
+    n, m = exponent_and_mantissa(x)
     return _joined(n, m - 1)
 
 
 @for_vectors("log2")
 def log2(x: Value) -> Value:
-    n, m = split(x)
+    n, m = exponent_and_mantissa(x)
     return fma(_near_one(m - 1), 1 / math.log(2), n)
 
 
 @for_vectors("log1p")
 def log1p(x: Value) -> Value:
     total = 1 + x
-    n, m = split(total)
+    n, m = exponent_and_mantissa(total)
     lost, f = x - (total - 1), m - 1
     return copysign(_joined(n, where(absolute(n) < 60, fma(lost, power_of_two(n, -1), f), f)), x)
 

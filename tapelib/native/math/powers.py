@@ -25,10 +25,10 @@ from tapelib.native.math.floats import (
     digits,
     exact_product,
     exact_sum,
+    exponent_and_mantissa,
     fma,
-    pieces,
+    in_parts,
     polynomial,
-    split,
 )
 from tapelib.native.math.libm import for_vectors
 
@@ -37,7 +37,7 @@ _LOG10_OF_E = Fraction("0.4342944819032518276511289189166050822944")
 
 def _long_log(x: Value) -> tuple[Value, Value]:
     """log x as a sum of two floats: `n log 2 + 2s + s³ (2/3 + s² p(s²))`."""
-    n, m = split(x)
+    n, m = exponent_and_mantissa(x)
     f = m - 1
     divisor, divisor_low = exact_sum(2, f)
     inverse = 1 / divisor
@@ -45,7 +45,7 @@ def _long_log(x: Value) -> tuple[Value, Value]:
     s_low = fma(-s, divisor_low, fma(-s, divisor, f)) * inverse
     z, z_low = exact_product(s, s)
     cube, cube_low = exact_product(z, s)
-    thirds, thirds_low = pieces(Fraction(2, 3), [digits(x) + 1] * 2)
+    thirds, thirds_low = in_parts(Fraction(2, 3), [digits(x) + 1] * 2)
     factor, factor_low = exact_sum(thirds, fma(z, polynomial("long_log", z), thirds_low))
     tail, low = exact_product(cube, factor)
     low = fma(fma(z_low, s, cube_low), factor, fma(cube, factor_low, low))
@@ -61,7 +61,7 @@ def _long_log(x: Value) -> tuple[Value, Value]:
 @for_vectors("log10", needs_fma=True)
 def log10(x: Value) -> Value:
     high, low = _long_log(x)
-    factor, factor_low = pieces(_LOG10_OF_E, [digits(x) + 1] * 2)
+    factor, factor_low = in_parts(_LOG10_OF_E, [digits(x) + 1] * 2)
     return where(is_finite(high), fma(high, factor, fma(high, factor_low, low * factor)), high)
 
 

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from tapelib.native.llvm.symbols import MissingFunction, opened
+from tapelib.native.llvm.symbols import MissingFunction, cython_function
 from tapelib.native.llvm.value import F64, I32, Value
 from tapelib.native.math.arithmetic import absolute, copysign, is_nan, smaller, where
 from tapelib.native.math.exponentials import exp_of_sum
@@ -72,7 +72,7 @@ def _address(name: str, count: int) -> int:
     # A function of several types has a capsule for each, such as __pyx_fuse_1psi.
     for key, capsule in capsules.items():
         if key.removeprefix("__pyx_fuse").lstrip("_0123456789") == name:
-            signature, address = opened(capsule)
+            signature, address = cython_function(capsule)
             if signature == wanted:
                 return address
     raise MissingFunction(f"scipy.special.{name}")
