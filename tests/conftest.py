@@ -5,6 +5,15 @@ import pytest
 from tapelib.core.chain import current
 
 
+def pytest_collection_finish():
+    """Keep the cycle collector off the modules and the test items, which last as long as the run.
+
+    With them, each full collection takes a third of a second.
+    """
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def no_recorder_is_left_active():
     yield

@@ -222,11 +222,21 @@ def test_indexing_follows_numpy(data, shape, other_shape, value_shape):
         assert found.shape == np.shape(x[index])
 
 
+def ops_in_memory():
+    # get_objects passes over what is frozen, and tests/conftest.py freezes the modules.
+    gc.unfreeze()
+    ops = [x for x in gc.get_objects() if issubclass(type(x), Op) and not x.custom]
+    gc.freeze()
+    return ops
+
+
 def test_every_op_of_numpy_and_scipy_is_registered_with_a_rule():
     elsewhere = tuple(
         f"tapelib.{p}" for p in ("autodiff", "transforms", "graph", "debug", "runtime")
     )
-    for op in [x for x in gc.get_objects() if issubclass(type(x), Op) and not x.custom]:
+    ops = ops_in_memory()
+    assert op_named("sin") in ops
+    for op in ops:
         if not (getattr(op.kernel, "__module__", None) or "").startswith(elsewhere):
             assert op_named(op.name) is op
             assert op.infer is not None

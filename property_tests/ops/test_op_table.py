@@ -18,9 +18,9 @@ NEW_SEEDS = settings().max_examples // 1000
 
 def check(name, dtype, seed):
     # A linear or general op gets the second order on all its samples. In the quick
-    # profile an elementwise op gets it on two, and so does a composite, which has no rules.
+    # profile an elementwise op gets it on two, and a composite, which has no rules, on one.
     has_own_rules = isinstance(REGISTRY.get(name), General)
-    some = 0 if dtype == "complex128" and name.startswith("numpy.") else 2
+    some = 2 if name in REGISTRY else 1
     for number, case in enumerate(cases(name, dtype, seed)):
         if case.inputs and case(*case.inputs):
             check_grads(case, case.inputs, 2 if IS_DEEP or has_own_rules or number < some else 1)

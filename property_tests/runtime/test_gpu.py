@@ -12,7 +12,7 @@ import tapelib as tl
 from property_tests.graph.test_tracing import assert_same, with_derivatives
 from property_tests.runtime.test_devices import as_tensor, derivatives
 from property_tests.support.budget import share
-from property_tests.support.op_cases import IS_DEEP, cases, some_cases
+from property_tests.support.op_cases import IS_DEEP, cases, is_swept, some_cases
 from tapelib import runtime
 from tapelib.core.overrides import OPS
 from tapelib.ops.declaring.registry import REGISTRY
@@ -53,8 +53,8 @@ UP_TO_SIGNS = named("", "eigh qr svd") | named("numpy.linalg.", "eigh qr svd")
 
 
 def turns(name):
-    """In the quick profile, only the primitives run in every turn, and only on real numbers."""
-    dtypes = ["float64", "float32", *["complex128"] * (not TABLE[name].real_only)]
+    """The quick profile takes every primitive in float64, and a twelfth of the other cases."""
+    dtypes = [dtype for dtype in ("float64", "float32", "complex128") if is_swept(name, dtype)]
     turn = zlib.crc32(name.encode()) % 12
     return dtypes if IS_DEEP else {*dtypes[turn:][:1], *dtypes[: name in REGISTRY]}
 

@@ -45,10 +45,13 @@ class Case(NamedTuple):
 
 def reaching_tensors(function):
     """NumPy's own function for plain arrays, and tapelib's wherever in the call a tensor is."""
+    # Looked up here, or else each trace of `call` would search the whole of FUNCTIONS for state.
+    if function not in FUNCTIONS:
+        return function
 
     def call(*args, **kwargs):
         tensors = [leaf for leaf in nest.leaves((args, kwargs)) if isinstance(leaf, tl.Tensor)]
-        if tensors and function in FUNCTIONS:
+        if tensors:
             return tensors[0].__array_function__(function, (), args, kwargs)
         return function(*args, **kwargs)
 
@@ -82,13 +85,15 @@ def some_cases(name, dtype, seed=0):
     return [found[zlib.crc32(f"{name} {dtype}".encode()) % len(found)]]
 
 
+def is_swept(name, dtype):
+    """A composite gets its dtypes from its ops, so the quick profile tries it in float64 alone."""
+    if TABLE[name].real_only and dtype.startswith("complex"):
+        return False
+    return IS_DEEP or name in REGISTRY or dtype == "float64"
+
+
 def table(*dtypes):
     return pytest.mark.parametrize(
         ("name", "dtype"),
-        [
-            (name, dtype)
-            for name, declared in TABLE.items()
-            for dtype in dtypes
-            if not (declared.real_only and dtype.startswith("complex"))
-        ],
+        [(name, dtype) for name in TABLE for dtype in dtypes if is_swept(name, dtype)],
     )

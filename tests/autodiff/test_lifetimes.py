@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import tapelib as tl
+from tests.support.depth import DEEP
 
 pytestmark = pytest.mark.usefixtures("no_cycle_collector")
 
 # Far deeper than the interpreter's stack; benchmarks/memory.py goes to a million.
-LONG = 50_000
+LONG = 50_000 if DEEP else 10_000
 
 
 def data_of(tensor):

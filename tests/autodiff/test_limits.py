@@ -1,13 +1,13 @@
 """Smooth functions through a singular step. Each is held to a twin that has no such step."""
 
 import itertools
-import os
 
 import numpy as np
 import pytest
 
 import tapelib as tl
 from tapelib import runtime
+from tests.support.depth import DEEP
 
 norm = np.linalg.norm
 WEIGHTS = np.array([1.0, -2.0, 0.5])
@@ -19,7 +19,7 @@ def combinations(**tables):
 
     With HYPOTHESIS_PROFILE=deep, for every one.
     """
-    stride = 1 if os.environ.get("HYPOTHESIS_PROFILE") == "deep" else 5
+    stride = 1 if DEEP else 5
     numbered = itertools.product(*map(enumerate, tables.values()))
     rows = [[item for _, item in row] for row in numbered if sum(n for n, _ in row) % stride == 0]
     return pytest.mark.parametrize(list(tables), rows)

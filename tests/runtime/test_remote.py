@@ -30,6 +30,7 @@ from tests.support.cluster import (
     on_workers,
     tasks_run,
 )
+from tests.support.depth import DEEP
 from tests.support.devices import InThread
 from tests.support.numerical import assert_close, numerical_gradient
 
@@ -297,7 +298,7 @@ def as_chunks(client):
 
 
 @pytest.mark.parametrize("data", [lambda client: (X, Y), as_chunks], ids=["arrays", "chunks"])
-def test_a_hundred_steps_move_only_parameters_and_gradients(client, devices, data):
+def test_steps_move_only_parameters_and_gradients(client, devices, data):
     step = tl.value_and_grad(runtime.data_parallel(tl.function(squares), devices))
     given, w, expected = data(client), W, W
     copied = runtime.Reader("/tapelib/device_copy_bytes")
@@ -307,7 +308,7 @@ def test_a_hundred_steps_move_only_parameters_and_gradients(client, devices, dat
     copied.delta(devices[0], CPU)
     runtime.Context.current().wait()
     values, fetched, tasks = held(client), bytes_fetched(client), tasks_run(client)
-    steps = 50 if data is as_chunks else 100
+    steps = 100 if DEEP else 10
     for _ in range(steps):
         w = w - 1e-6 * step(w, *given)[1]
         expected = expected - 1e-6 * slope_of_squares(expected)

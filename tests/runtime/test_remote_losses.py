@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import tapelib as tl
-from property_tests.support.op_cases import IS_DEEP
 from tapelib import runtime
 from tapelib.errors import DeviceLostError, StateError
 from tests.support.cluster import eventually, local_cluster, on_workers
+from tests.support.depth import DEEP
 from tests.support.devices import LONG, InThread
 from tests.support.numerical import assert_close
 
@@ -55,7 +55,7 @@ def test_a_worker_killed_in_mid_gradient_gives_the_right_result_or_names_the_dev
     patient = dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"})
     with patient, local_cluster() as client, runtime.Context():
         devices = runtime.connect(client)
-        for trial in range(20 if IS_DEEP else 2):
+        for trial in range(20 if DEEP else 2):
             is_recomputable, victim = trial % 2, int(random.integers(2))
             data = da.from_array(X, 7000) if is_recomputable else X
             step = tl.value_and_grad(runtime.data_parallel(tl.function(settle), devices))
