@@ -90,7 +90,7 @@ stacks = st.lists(st.sampled_from(list(LAYERS)), min_size=2, max_size=6).filter(
 programs = ts.programs(st.sampled_from([(3,), (2, 2), (1,)]), branches=False, max_statements=4)
 
 
-@share(1)
+@share(1, quick=0.6)
 @given(stacks, programs, st.booleans())
 def test_stacks_of_features(names, program, on_tensors):
     check(names, program, on_tensors)

@@ -59,7 +59,7 @@ def check_order(order, program, modes):
         assert abs(actual - expected) <= tolerance, [mode.__name__ for mode in nesting]
 
 
-@share(0.3)
+@share(0.3, quick=0.15)
 @given(programs(), st.sampled_from([TRANSFORMS, RECORDERS]))
 def test_second_derivatives_of_programs(program, modes):
     check_order(2, program, [modes] * 2)
@@ -70,7 +70,7 @@ def test_second_derivatives_of_programs(program, modes):
     [[[TRANSFORMS]] * 3, [[RECORDERS]] * 3, [[TRANSFORMS, RECORDERS]] * 3],
     ids=["transforms", "recorders", "both"],
 )
-@share(0.07)
+@share(0.07, quick=0.04)
 @given(programs(max_statements=8), st.data())
 def test_third_derivatives_of_programs(levels, program, data):
     check_order(3, program, [data.draw(st.sampled_from(level)) for level in levels])

@@ -135,7 +135,7 @@ AROUND = {
 INSIDE = {"plain": lambda f: f, "a graph": tl.function, "a checkpoint": tl.recompute_grad}
 
 
-@share(0.6)
+@share(0.6, quick=0.3)
 @given(
     programs,
     st.lists(st.sampled_from(["reverse", "forward"]), min_size=1, max_size=2),

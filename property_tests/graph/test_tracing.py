@@ -100,7 +100,7 @@ def test_programs_have_numpys_values_and_aliases(reloaded, program, passes):
     assert (x == kept).all()
 
 
-@share(0.12)
+@share(0.12, quick=0.06)
 @given(ts.programs(branches=False), st.sampled_from([{}, ALL_OFF, *SETTINGS]))
 def test_tracing_commutes_with_the_transforms(reloaded, program, passes):
     start, x = program.input, elsewhere(program.input)

@@ -79,7 +79,7 @@ def test_programs_on_a_tensor_from_outside_the_block(program, way):
         assert_same(on_host(program.variables(outside)), expected, 1e-8)
 
 
-@share(0.04)
+@share(0.04, quick=0.03)
 @given(ts.programs(branches=False), st.booleans())
 def test_programs_on_a_parallel_device(program, asynchronous):
     xs = [program.input, np.asarray(elsewhere(program.input))]

@@ -9,10 +9,11 @@ import numpy as np
 import tapelib as tl
 from tapelib import runtime
 from tapelib.errors import CancelledError
+from tests.support.depth import DEEP
 from tests.support.devices import InThread, registered
 from tests.support.numerical import assert_close
 
-ROUNDS = 1000
+ROUNDS = 1000 if DEEP else 300
 
 
 class Planted(Exception):
@@ -40,7 +41,7 @@ def fail():
     raise Planted
 
 
-def test_a_thousand_rounds():
+def test_many_rounds():
     before = set(threading.enumerate())
     outcomes = InThread(play).result(5 * 60)
     assert set(threading.enumerate()) <= before

@@ -22,7 +22,7 @@ def some_programs():
     """Drawn beforehand: Dask uses `random`, and Hypothesis would blame a strategy for that."""
     found = []
 
-    @share(0.03)
+    @share(0.03, quick=0.02)
     @given(ts.programs(branches=False, max_statements=6))
     def collect(program):
         found.append(program)
@@ -34,7 +34,7 @@ def some_programs():
 def test_ops_programs_and_their_derivatives():
     programs, random = some_programs(), np.random.default_rng(0)
     # A task takes milliseconds, so the quick profile takes a few primitives.
-    few = [name for name in TABLE if name in REGISTRY and zlib.crc32(name.encode()) % 16 == 0]
+    few = [name for name in TABLE if name in REGISTRY and zlib.crc32(name.encode()) % 32 == 0]
     with local_cluster() as client, runtime.Context():
         first, second = runtime.connect(client)
         for name in TABLE if IS_DEEP else few:

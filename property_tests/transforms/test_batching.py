@@ -113,7 +113,7 @@ def test_programs_have_the_values_and_aliases_of_a_loop(program):
     assert_same(actual, [np.stack(column) for column in zip(*rows, strict=True)])
 
 
-@share(0.3)
+@share(0.3, quick=0.2)
 @given(ts.programs(branches=False))
 def test_vmap_commutes_with_both_modes(program):
     batch, axis = examples_for(program)
@@ -126,7 +126,7 @@ def test_vmap_commutes_with_both_modes(program):
     assert_close(tl.vmap(lambda x: tl.jvp(program, (x,), (x,))[1], axis)(batch).sum(), slope, 1e-9)
 
 
-@share(0.15)
+@share(0.15, quick=0.08)
 @given(ts.programs(branches=False))
 def test_vmap_nests_around_and_between_derivatives(program):
     x = program.input
@@ -141,7 +141,7 @@ def test_vmap_nests_around_and_between_derivatives(program):
     assert_close(tl.jvp(of_rows, (grid,), (grid,))[1], expected, 1e-8)
 
 
-@share(0.3)
+@share(0.3, quick=0.15)
 @given(ts.programs())
 def test_jacobians_are_stacks_of_single_derivatives(program):
     """Here the program may branch on its input, since only the derivatives are batched."""

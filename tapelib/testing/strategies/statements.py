@@ -44,7 +44,7 @@ def programs(
 
     >>> from hypothesis import find
     >>> from tapelib.testing.strategies import programs
-    >>> print(find(programs(shape=2), lambda program: "for i" in str(program)))
+    >>> print(find(programs(2, max_statements=1), lambda program: "for i" in str(program)))
     import numpy as np
     <BLANKLINE>
     <BLANKLINE>
