@@ -166,12 +166,12 @@ class Recorders(RuleBasedStateMachine):
     def enter_or_exit(self, number):
         recorder = self.recorders[number]
         if recorder.model in self.chain:
-            with pytest.raises((ValueError, RuntimeError)):
+            with pytest.raises((ValueError, RuntimeError), match="already entered|consumed"):
                 recorder.real.__enter__()
             recorder.real.__exit__(None, None, None)
             self.chain.remove(recorder.model)
         elif number < 2 and recorder.model.consumed:
-            with pytest.raises(RuntimeError):
+            with pytest.raises(RuntimeError, match="consumed"):
                 recorder.real.__enter__()
         else:
             recorder.real.__enter__()
@@ -215,7 +215,7 @@ class Recorders(RuleBasedStateMachine):
         seeds = [ones if place is None else self.tensor(place) for _, place in seeded]
         arguments = [[pair.real for pair in pairs] for pairs in (targets, sources, seeds)]
         if tape.model.consumed:
-            with pytest.raises(RuntimeError):
+            with pytest.raises(RuntimeError, match="consumed"):
                 tape.real.gradient(*arguments)
             return
         # What a recorder that came late makes of the pass is for tests/autodiff/test_latecomers.py.
@@ -252,7 +252,7 @@ class Recorders(RuleBasedStateMachine):
     def push_or_pop(self, number, popping):
         acc = self.accumulators[number]
         if popping and not acc.model.pushes:
-            with pytest.raises(RuntimeError):
+            with pytest.raises(RuntimeError, match="without a push_state"):
                 acc.real.pop_state()
         else:
             (acc.real.pop_state if popping else acc.real.push_state)()

@@ -191,7 +191,7 @@ def test_nonsense_is_refused_with_an_ordinary_error(one_use_each):
     for op, values, params in one_use_each:
         operands = list(map(type_of, values))
         for miscounted in ([[], params], [operands, (*params, 0)]):
-            with pytest.raises(TypeError):
+            with pytest.raises(TypeError, match=r"takes .*, but got"):
                 infer(op, *miscounted)
         for place, value in itertools.product(range(len(params)), junk):
             with contextlib.suppress(*ERRORS):

@@ -417,7 +417,7 @@ def test_a_transform_inside_a_primitive_hides_no_capture(inner, mode):
     def f(a):
         return tl.primitive(lambda x: inner(x, a), vjp=lambda g, out, x: [g])(a)
 
-    with pytest.raises(CaptureError):
+    with pytest.raises(CaptureError, match="not among its arguments"):
         mode(f)(1.0)
 
 

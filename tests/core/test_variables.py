@@ -76,7 +76,7 @@ def test_refused_changes_leave_the_value(change, error, message):
 
 def test_converting_a_variable_that_would_be_watched_is_refused():
     w = tl.Variable(1.0)
-    with tl.GradientTape(), pytest.raises(tl.errors.ConversionError):
+    with tl.GradientTape(), pytest.raises(tl.errors.ConversionError, match="to a Python number"):
         float(w)
     assert float(w) == 1
 

@@ -254,7 +254,7 @@ def test_no_declared_function_trips_it():
 def test_conversions_are_as_before():
     with check_numerics():
         assert float(tl.constant(2.0) * 2) == 4
-        with pytest.raises(ConversionError):
+        with pytest.raises(ConversionError, match="to a Python number"):
             tl.grad(float)(2.0)
 
 
@@ -262,7 +262,7 @@ def test_the_scope_nests_leaves_nothing_and_belongs_to_its_context():
     bad, results, settings = tl.constant(np.nan), [], np.geterr()
     with check_numerics():
         report(np.sin, bad)
-        with pytest.raises(FloatingPointError):
+        with pytest.raises(FloatingPointError, match="nan was already in input 0 of sin"):
             np.sin(bad)
         inherited = contextvars.copy_context()
         thread = threading.Thread(

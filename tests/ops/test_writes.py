@@ -149,21 +149,21 @@ def test_an_array_updated_between_blocks_can_be_watched_again():
 
 
 @pytest.mark.parametrize(
-    ("write", "error"),
+    ("write", "error", "words"),
     [
-        (lambda y: y.__setitem__(9, 1.0), IndexError),
-        (lambda y: y.__setitem__([0, 9], 1.0), IndexError),
-        (lambda y: y.__setitem__(slice(2), np.ones(3)), ValueError),
-        (lambda y: y.__iadd__(np.ones((2, 4))), ValueError),
-        (lambda y: y.__imul__(1j), TypeError),
-        (lambda y: np.broadcast_to(y, (2, 4)).__setitem__(0, 1.0), ValueError),
-        (lambda y: y[0].__setitem__((), 1.0), TypeError),
+        (lambda y: y.__setitem__(9, 1.0), IndexError, "out of bounds"),
+        (lambda y: y.__setitem__([0, 9], 1.0), IndexError, "out of bounds"),
+        (lambda y: y.__setitem__(slice(2), np.ones(3)), ValueError, "could not broadcast"),
+        (lambda y: y.__iadd__(np.ones((2, 4))), ValueError, "does not fit"),
+        (lambda y: y.__imul__(1j), TypeError, "Cannot cast"),
+        (lambda y: np.broadcast_to(y, (2, 4)).__setitem__(0, 1.0), ValueError, "read-only"),
+        (lambda y: y[0].__setitem__((), 1.0), TypeError, "item assignment"),
     ],
 )
-def test_a_failed_write_changes_nothing(write, error):
+def test_a_failed_write_changes_nothing(write, error, words):
     def f(x):
         x[0] = x[1]
-        with pytest.raises(error):
+        with pytest.raises(error, match=words):
             write(x)
         return np.sum(x**2)
 

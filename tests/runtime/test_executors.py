@@ -35,7 +35,7 @@ def notes(caught):
 
 def test_errors_of_a_synchronous_executor_raise_at_once_and_do_not_stick(x):
     with runtime.Executor(in_flight_limit=1) as executor:
-        with pytest.raises(ZeroDivisionError):
+        with pytest.raises(ZeroDivisionError, match="planted"):
             np.tan(x)
         assert_close(x + 1 + 1, [2, 3])
         executor.wait()
@@ -135,7 +135,7 @@ def test_the_context_waits_for_all_executors(device, x):
         with runtime.Executor(True):
             np.tan(x)
             device.gate.set()
-            with pytest.raises(ZeroDivisionError):
+            with pytest.raises(ZeroDivisionError, match="planted"):
                 runtime.Context.current().wait()
             assert device.names == ["sin"]
             runtime.Context.current().clear_error()
@@ -151,12 +151,12 @@ def test_a_failure_discards_what_is_queued_and_sticks_until_cleared(device, x):
         w.assign_add([5.0, 5.0])
         device.gate.set()
         for report in (executor.wait, failed.numpy, discarded.numpy, lambda: x + 2, executor.wait):
-            with pytest.raises(ZeroDivisionError) as caught:
+            with pytest.raises(ZeroDivisionError, match="planted") as caught:
                 report()
             assert "failed = np.tan(x)" in notes(caught)
         executor.clear_error()
         assert_close(earlier + w, [1, 1 + np.sin(1)])
-        with pytest.raises(ZeroDivisionError):
+        with pytest.raises(ZeroDivisionError, match="planted"):
             discarded.numpy()
     assert "add" not in device.names[:-1]
 
@@ -214,7 +214,7 @@ def test_ctrl_c_interrupts_a_wait_and_abandons_the_queue(device, x):
         y = np.sin(x) + 1
         keyboard.start()
     keyboard.join()
-    with pytest.raises(CancelledError):
+    with pytest.raises(CancelledError, match="was cancelled"):
         y.numpy()
 
 
@@ -318,11 +318,11 @@ def test_queued_ops_fail_as_cancelled_while_an_earlier_one_still_runs(device, x)
         with manager:
             queued = x + 1
         manager.start_cancel()
-        with pytest.raises(CancelledError) as caught:
+        with pytest.raises(CancelledError, match="was cancelled") as caught:
             queued.numpy()
         assert "queued = x + 1" in notes(caught)
         device.gate.set()
-        with pytest.raises(CancelledError):
+        with pytest.raises(CancelledError, match="was cancelled"):
             executor.wait()
         executor.clear_error()
         assert_close(running * 1, [0, np.sin(1)])
@@ -335,7 +335,7 @@ def test_a_blocked_thread_fails_as_cancelled(device, x, blocked_in):
     with runtime.Executor(True, in_flight_limit=1) as executor:
         y = np.sin(x)
         canceller = InThread(lambda: device.reached.wait(LONG) and manager.start_cancel())
-        with manager, pytest.raises(CancelledError):
+        with manager, pytest.raises(CancelledError, match="was cancelled"):
             {"a read": y.numpy, "the limit": lambda: x + 1, "wait": executor.wait}[blocked_in]()
         canceller.result()
         device.gate.set()
@@ -352,7 +352,7 @@ def test_an_endless_traced_loop_is_cancelled(jit_compile):
     started, manager = threading.Event(), runtime.CancellationManager()
     canceller = InThread(lambda: started.wait(LONG) and manager.start_cancel())
     with runtime.Context(), tl.device(registered(Announcing()).name):
-        with manager, pytest.raises(CancelledError):
+        with manager, pytest.raises(CancelledError, match="was cancelled"):
             f(2.0)
         assert f(0.0) == 0
     canceller.result()

@@ -407,6 +407,6 @@ def test_an_endless_loop_is_cancelled():
     f = tl.function(lambda x: tl.while_loop(lambda x: x > 0, np.sqrt, x))
     assert f(on_gpu(0.0)).item() == 0
     x, manager = on_gpu(2.0), runtime.CancellationManager()
-    with manager, pytest.raises(CancelledError):
+    with manager, pytest.raises(CancelledError, match="was cancelled"):
         threading.Timer(0.05, manager.start_cancel).start()
         f(x)

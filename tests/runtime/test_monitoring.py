@@ -26,7 +26,7 @@ def test_gauges(kind, first, then):
     gauge.cell().set(then)
     reader = Reader(gauge.name)
     assert reader.read() == then
-    with pytest.raises(TypeError):
+    with pytest.raises(TypeError, match="This gauge holds"):
         gauge.cell().set(1.5)
     if kind is int:
         gauge.cell().set(np.int64(4))
@@ -58,15 +58,15 @@ def test_a_reader_counts_from_its_creation_and_each_cell_has_its_delta():
 
 def test_refusals():
     counter = Counter(next(NAMES), ["kind"])
-    for bad in (
-        counter.cell,
-        lambda: counter.cell("a").increment(-1),
-        lambda: Gauge(counter.name),
-        lambda: Reader("/test/unknown"),
-        lambda: Reader(counter.name).read("a", "b"),
-        lambda: Sampler(next(NAMES), [2, 1]),
+    for bad, words in (
+        (counter.cell, "has the labels .* but got 0"),
+        (lambda: counter.cell("a").increment(-1), "only goes up"),
+        (lambda: Gauge(counter.name), "already a metric"),
+        (lambda: Reader("/test/unknown"), "no metric"),
+        (lambda: Reader(counter.name).read("a", "b"), "has the labels .* but got 2"),
+        (lambda: Sampler(next(NAMES), [2, 1]), "must rise"),
     ):
-        with pytest.raises(ValueError):
+        with pytest.raises(ValueError, match=words):
             bad()
 
 

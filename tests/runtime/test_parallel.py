@@ -51,8 +51,13 @@ def test_pack_and_unpack_take_nests(both):
 
 
 def test_what_pack_refuses(both):
-    for values in ([1.0], [1.0, 2], [both.device_ids, 1], [{"a": 1}, {"b": 1}]):
-        with pytest.raises(InvalidValueError):
+    for values, words in (
+        ([1.0], "one value for each of the 2"),
+        ([1.0, 2], "one dtype"),
+        ([both.device_ids, 1], "ordinary tensors"),
+        ([{"a": 1}, {"b": 1}], "mirror the first"),
+    ):
+        with pytest.raises(InvalidValueError, match=words):
             both.pack(values)
 
 
@@ -62,7 +67,7 @@ def test_copying_on_replicates_and_copying_off_fails(both):
     for copy_off in (x.numpy, x.tolist, lambda: bool(x[0]), lambda: x.to_device("CPU:0")):
         with pytest.raises(PlacementError, match="unpack"):
             copy_off()
-    with tl.device("CPU:1"), pytest.raises(PlacementError):
+    with tl.device("CPU:1"), pytest.raises(PlacementError, match="a parallel Tensor"):
         x + 1
     assert "components: [1. 2.], [1. 2.]" in repr(x)
 
@@ -77,7 +82,7 @@ def test_in_its_scope_ops_are_replicated_and_variables_are_per_component(both):
             y = w * w
         w.assign_sub(tape.gradient(y, w))
     assert_components(both, w, [-1, -2])
-    with pytest.raises(PlacementError):
+    with pytest.raises(PlacementError, match="a parallel Tensor"):
         ordinary.assign(y)
 
 
@@ -233,7 +238,7 @@ def test_one_failure_cancels_the_siblings_and_is_the_error_raised(both):
             raise
 
     both.start_execute(job, both.device_ids)
-    with pytest.raises(KeyError):
+    with pytest.raises(KeyError, match="planted"):
         both.join()
     assert ended == [KeyError, CancelledError]
     assert_components(both, both.device_ids + 1, [1, 2])
@@ -247,7 +252,7 @@ def test_an_asynchronous_parallel_device_does_not_wait_and_reports_failures():
     assert y.shape == () and devices[0].names == []
     for device in devices:
         device.gate.set()
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError, match="planted"):
         both.wait()
     both.wait()
     assert_components(both, y, 2 * np.sin([1, 2]))
@@ -327,8 +332,8 @@ def test_packed_data_and_few_rows(both):
 
 def test_what_data_parallel_refuses():
     x, g = np.arange(4.0), data_parallel(lambda w, *data: np.sum(data[0]), CPUS)
-    for data in ((), (x, x[1:]), (x, 2.0)):
-        with pytest.raises(InvalidValueError):
+    for data, words in (((), "needs data"), ((x, x[1:]), "number of rows"), ((x, 2.0), "a scalar")):
+        with pytest.raises(InvalidValueError, match=words):
             g(1.0, *data)
     with pytest.raises(InvalidValueError, match="different shapes"):
         data_parallel(lambda w, x: x, CPUS)(1.0, x[1:])

@@ -151,16 +151,16 @@ def test_an_error_names_its_line_and_spoils_only_what_depends_on_it(devices):
 
 def test_wait_raises_an_error_that_nobody_has_read_once(devices):
     np.linalg.inv(tl.constant([[0.0]]).to_device(devices[0]))
-    with pytest.raises(np.linalg.LinAlgError):
+    with pytest.raises(np.linalg.LinAlgError, match="Singular"):
         runtime.Context.current().wait()
     runtime.Context.current().wait()
 
 
 def test_errstate_and_checks_reach_the_worker(devices):
     x = tl.constant([0.0, 1.0]).to_device(devices[0])
-    with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
+    with np.errstate(divide="raise"), pytest.raises(FloatingPointError, match="divide by zero"):
         (1 / x).numpy()
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError, match="sum to zero"):
         np.average(x, weights=0 * x).item()
 
 
@@ -169,7 +169,7 @@ def test_a_failed_assignment_raises_once_and_keeps_the_old_value(devices):
         v = tl.Variable([[2.0]])
     v.assign_add(np.linalg.inv(0 * v))
     v.assign_add([[1.0]])
-    with pytest.raises(np.linalg.LinAlgError):
+    with pytest.raises(np.linalg.LinAlgError, match="Singular"):
         v.numpy()
     v.assign_add([[1.0]])
     assert (v.tolist(), v.device) == ([[3.0]], devices[0])
@@ -192,7 +192,7 @@ def test_cancellation_ends_queued_ops_and_waits(client, devices):
         after = results[0] * 2
         manager.start_cancel()
         for read in (thread.result, after.numpy, lambda: (after + 1).numpy()):
-            with pytest.raises(CancelledError):
+            with pytest.raises(CancelledError, match="was cancelled"):
                 read()
     assert (x + 1).tolist() == [2.0]
 

@@ -158,7 +158,7 @@ def test_a_transform_inside_solve_hides_no_capture():
     def f(a):
         return tl.implicit_root(np.subtract, lambda p: tl.vjp(lambda y: a, p)[0])(a)
 
-    with pytest.raises(CaptureError):
+    with pytest.raises(CaptureError, match="`solve` of implicit_root uses a tracked"):
         tl.grad(f)(1.0)
 
 

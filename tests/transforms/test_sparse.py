@@ -335,7 +335,7 @@ def test_a_rule_may_branch_on_its_values():
 
 
 def test_a_function_without_rules_raises():
-    with pytest.raises(NoRuleError):
+    with pytest.raises(NoRuleError, match="no derivative rule"):
         tl.sparse_jacobian(tl.primitive(np.sin))(X)
 
 

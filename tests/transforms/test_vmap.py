@@ -225,7 +225,7 @@ class TestCustomRules:
 
     def test_second_derivatives(self, f):
         if f is opaque_sine:
-            with pytest.raises(TypeError):
+            with pytest.raises(TypeError, match="to a Python number"):
                 tl.vmap(tl.hessian(f), (None, 0))(W, XS)
             return
         expected = np.einsum("n,ni,nj->nij", -3 * np.sin(XS @ W), XS, XS)
@@ -238,7 +238,7 @@ def test_a_primitive_without_rules_runs_in_a_loop():
     result = tl.vmap(f, (0, None))(XS, 2)
     assert_close(result["power"], XS.sum(1) ** 2)
     assert (result["rank"] == np.argsort(XS)).all()
-    with pytest.raises(NoRuleError):
+    with pytest.raises(NoRuleError, match="no derivative rule"):
         tl.grad(lambda xs: tl.vmap(f, (0, None))(xs, 2)["power"].sum())(XS)
 
 
@@ -247,7 +247,7 @@ def test_a_capture_is_noticed_through_the_batch():
         return tl.custom_gradient(lambda w: (w @ x, lambda g: g * x))(W)
 
     assert_close(tl.vmap(f)(XS), XS @ W)
-    with pytest.raises(CaptureError):
+    with pytest.raises(CaptureError, match="not among its arguments"):
         tl.grad(lambda xs: tl.vmap(f)(xs).sum())(XS)
 
 
@@ -282,7 +282,7 @@ def test_shapes_that_differ_between_examples():
 
 
 def test_nothing_is_written_to_a_file_for_each_example(tmp_path):
-    with pytest.raises(ConversionError):
+    with pytest.raises(ConversionError, match="vmap has batched"):
         tl.vmap(lambda x: np.save(tmp_path / "x.npy", x))(XS)
     assert not list(tmp_path.iterdir())
 
