@@ -56,7 +56,7 @@ def runtime_unused():
     tests, unless TAPELIB_TEST_RUNTIME is set.
     """
     # Not at the top, where it would load NumPy before the number of threads is set.
-    from tapelib.core.placement import RUNTIME, runtime
+    from tapelib.core.devices import RUNTIME, runtime
 
     RUNTIME.clear()
     if os.environ.get("TAPELIB_TEST_RUNTIME"):

@@ -7,9 +7,9 @@ import numpy as np
 
 from tapelib import nest
 from tapelib.core.chain import Recorder, current
+from tapelib.core.devices import RUNTIME, key_for
 from tapelib.core.keys import Key, lineage
 from tapelib.core.operands import as_tensor, describe, is_opaque
-from tapelib.core.placement import RUNTIME, key_for
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.nest import Nest

@@ -21,10 +21,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from tapelib.core.devices import SCOPE
 from tapelib.core.keys import LARGE, Key, Keys, Shape, SiblingKey, Watchers, lineage, new_id
 from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import OPERATIONS
-from tapelib.core.placement import SCOPE
 from tapelib.errors import InvalidValueError, StateError
 from tapelib.plumbing import forking
 from tapelib.plumbing.contexts import context_variable

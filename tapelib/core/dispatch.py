@@ -8,6 +8,7 @@ import numpy as np
 
 from tapelib.core.absent import joined, run_joined
 from tapelib.core.chain import TRACES, Chain, check_confinement, current, notice
+from tapelib.core.devices import RUNTIME
 from tapelib.core.foreign import ForeignOperand, is_foreign, refusal
 from tapelib.core.keys import BORROWED, Key, Keys
 from tapelib.core.looks import ONLOOKERS, note_look
@@ -15,7 +16,6 @@ from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.opaque import is_python_number
 from tapelib.core.operands import NUMERIC, PYTHON_SCALARS, SCALARS, as_operand
 from tapelib.core.overrides import OPERATIONS
-from tapelib.core.placement import RUNTIME
 from tapelib.core.tensor import Tensor, wrap
 
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from tapelib import nest
 from tapelib.core.chain import Interceptor, current
+from tapelib.core.devices import RUNTIME
 from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import FUNCTIONS, OPERATIONS
-from tapelib.core.placement import RUNTIME
 from tapelib.errors import ConversionError
 from tapelib.plumbing.frames import user_line
 

@@ -29,7 +29,7 @@ new_id = itertools.count().__next__
 
 class Key:
     __slots__ = ("__weakref__", "dtype", "id", "place", "shape", "watchers")
-    # Left unset unless the value is on a device; see `tapelib.core.placement`.
+    # Left unset unless the value is on a device; see `tapelib.core.devices`.
     place: Any
     behind: Key | None = None
 

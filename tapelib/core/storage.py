@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tapelib.core.devices import key_for
 from tapelib.core.keys import Key, Shape
 from tapelib.core.opaque import Opaque, is_array
-from tapelib.core.placement import key_for
 from tapelib.core.snapshots import compact_copy
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.plumbing import forking

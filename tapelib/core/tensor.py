@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from tapelib.core import conversions
 from tapelib.core.chain import TRACES, check_confinement, current, notice
+from tapelib.core.devices import CPU, RUNTIME, placed_in, runtime
 from tapelib.core.elsewhere import call_anyway
 from tapelib.core.foreign import ForeignOperand, has_own_hook, is_foreign, offer_ufunc, operate
 from tapelib.core.keys import Key, Shape
@@ -30,7 +31,6 @@ from tapelib.core.overrides import (
     UnsupportedOption,
     load,
 )
-from tapelib.core.placement import CPU, RUNTIME, placed_in, runtime
 from tapelib.errors import InvalidTypeError, InvalidValueError, NoRuleError
 
 if TYPE_CHECKING:

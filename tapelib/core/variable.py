@@ -9,10 +9,10 @@ import numpy as np
 from tapelib.core import conversions
 from tapelib.core.absent import guests_for
 from tapelib.core.chain import OPEN, current, hushed, notice
+from tapelib.core.devices import RUNTIME, Placed, key_for
 from tapelib.core.keys import Key
 from tapelib.core.opaque import Opaque
 from tapelib.core.operands import as_operand, describe
-from tapelib.core.placement import RUNTIME, Placed, key_for
 from tapelib.core.tensor import Tensor, shown, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.plumbing import forking

@@ -16,11 +16,11 @@ import numpy as np
 import tapelib.numpy as drop_in
 from tapelib import nest
 from tapelib.core.conversions import NoSharing
+from tapelib.core.devices import CPU, RUNTIME, runtime
 from tapelib.core.op import Array
 from tapelib.core.opaque import is_scalar
 from tapelib.core.operands import as_array
 from tapelib.core.overrides import load
-from tapelib.core.placement import CPU, RUNTIME, runtime
 from tapelib.core.tensor import Tensor, is_default_device, new_tensor
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._dispatch.arguments import copy_mode

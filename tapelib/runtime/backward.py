@@ -14,9 +14,9 @@ import numpy as np
 from tapelib.autodiff.tape import Entry
 from tapelib.autodiff.walk import Walk
 from tapelib.core.chain import Chain, Monitor, Recorder, current
+from tapelib.core.devices import THIS_THREAD, placed_in
 from tapelib.core.keys import Key, Keys
 from tapelib.core.op import Op, Params, Values
-from tapelib.core.placement import THIS_THREAD, placed_in
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.arrays import shapes
 from tapelib.runtime.devices.device import HOST, CustomDevice

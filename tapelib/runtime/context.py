@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Literal, Self, get_args
 
-from tapelib.core.placement import runtime
+from tapelib.core.devices import runtime
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.plumbing import forking
 from tapelib.plumbing.weak import WeakKeys, WeakValues

@@ -8,11 +8,11 @@ import numpy as np
 from tapelib import nest
 from tapelib.autodiff.reverse.fast_paths import PLACED_TYPES
 from tapelib.core.chain import EMPTY, current
+from tapelib.core.devices import Placed, placed_in
 from tapelib.core.elsewhere import call_on_tensors
 from tapelib.core.op import Array
 from tapelib.core.opaque import OpenIndex, is_array
 from tapelib.core.operands import as_tensor
-from tapelib.core.placement import Placed, placed_in
 from tapelib.core.storage import Storage, Window, view_of
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.arrays.casting import astype

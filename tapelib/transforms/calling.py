@@ -9,6 +9,7 @@ from tapelib import nest
 from tapelib.autodiff.user_state.body_scope import refuse_captured
 from tapelib.core.chain import Recorder, check_confinement, current
 from tapelib.core.conversions import surface_refusal
+from tapelib.core.devices import RUNTIME, key_for
 from tapelib.core.keys import Key
 from tapelib.core.losses import refuse_if_lost
 from tapelib.core.op import Array
@@ -21,7 +22,6 @@ from tapelib.core.operands import (
     is_inexact,
     is_numeric,
 )
-from tapelib.core.placement import RUNTIME, key_for
 from tapelib.core.snapshots import compact_copy
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError

@@ -19,10 +19,10 @@ from tapelib.autodiff.reverse.jacobians import (
     unit_vectors,
 )
 from tapelib.autodiff.tape import Entry, Tape
+from tapelib.core.devices import RUNTIME
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.operands import is_inexact
-from tapelib.core.placement import RUNTIME
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidValueError, NoRuleError, StateError

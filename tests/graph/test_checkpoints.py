@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tapelib as tl
-from tapelib.core.placement import RUNTIME
+from tapelib.core.devices import RUNTIME
 from tapelib.errors import StateError
 from tapelib.graph.control.revolve import backward_states
 

@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 
 import tapelib as tl
-from tapelib.core.placement import THIS_THREAD
+from tapelib.core.devices import THIS_THREAD
 from tapelib.errors import CancelledError, InvalidValueError
 from tests.ops.test_special_values import GRADIENTS, HESSIANS, quietly
 from tests.support.numerical import assert_close

@@ -13,7 +13,7 @@ import scipy.special
 
 import tapelib as tl
 from tapelib import runtime
-from tapelib.core.placement import CPU
+from tapelib.core.devices import CPU
 from tapelib.errors import (
     CancelledError,
     InvalidTypeError,

@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapelib.core.chain import Chain, Interceptor, current
+from tapelib.core.devices import SCOPE
 from tapelib.core.dispatch import dispatch, pack
 from tapelib.core.keys import Key, Keys, LinkedKey, SiblingKey, new_id
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.opaque import HiddenValueError, Opaque, OpenIndex, gives_scalar
 from tapelib.core.operands import as_tensor
 from tapelib.core.overrides import OPERATIONS
-from tapelib.core.placement import SCOPE
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import StateError
 from tapelib.ops.arrays import shapes

@@ -20,11 +20,11 @@ from tapelib.autodiff.tape import Tape
 from tapelib.autodiff.user_state.past import NoAssignments, Past
 from tapelib.core.chain import Chain, Recorder, current
 from tapelib.core.conversions import DIFFERENTIATING_RULE, is_tracked
+from tapelib.core.devices import RUNTIME, key_for
 from tapelib.core.dispatch import dispatch, pack, unpack
 from tapelib.core.keys import Key, Keys, lineage
 from tapelib.core.op import Array, Op, Params, Plan, Pull, Saved, Values
 from tapelib.core.operands import as_tensor, is_inexact
-from tapelib.core.placement import RUNTIME, key_for
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, NoRuleError

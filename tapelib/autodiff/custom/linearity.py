@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.chain import Chain, Recorder
+from tapelib.core.devices import RUNTIME
 from tapelib.core.keys import Key, Keys
 from tapelib.core.looks import ONLOOKERS
 from tapelib.core.op import OUT, Array, Op, Params, Values
 from tapelib.core.opaque import Opaque, contents
 from tapelib.core.operands import is_inexact
-from tapelib.core.placement import RUNTIME
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.declaring.rules import Linear

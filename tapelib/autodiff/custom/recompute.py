@@ -21,10 +21,10 @@ from tapelib.autodiff.user_state.past import Past, Unrepeated
 from tapelib.autodiff.user_state.repeatability import same_results
 from tapelib.core.chain import EMPTY, Chain, Handler, Recorder, current
 from tapelib.core.conversions import DIFFERENTIATING_RULE
+from tapelib.core.devices import RUNTIME
 from tapelib.core.keys import Key, Keys, lasting
 from tapelib.core.op import Array, Op, Params, Saved, Values
 from tapelib.core.operands import is_numeric
-from tapelib.core.placement import RUNTIME
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError

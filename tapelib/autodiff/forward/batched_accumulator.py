@@ -6,9 +6,9 @@ from tapelib.autodiff.batching.batcher import Batcher
 from tapelib.autodiff.limits.forward import LimitAccumulator
 from tapelib.autodiff.reverse.fast_paths import QUIET
 from tapelib.core.chain import EMPTY, Chain, current
+from tapelib.core.devices import RUNTIME
 from tapelib.core.keys import Key, Keys, new_id
 from tapelib.core.op import Array, Op, Params, Values
-from tapelib.core.placement import RUNTIME
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.arrays.fitting import fit_tangent
 from tapelib.ops.declaring.batching import padded

@@ -25,10 +25,10 @@ from tapelib.autodiff.limits.structure import Liveness
 from tapelib.autodiff.tape import Entry, output_ids
 from tapelib.autodiff.walk import unkeyed
 from tapelib.core.chain import current
+from tapelib.core.devices import RUNTIME, placed_in
 from tapelib.core.keys import Key
 from tapelib.core.op import OUT, Array, Pull, Saved
 from tapelib.core.opaque import contents
-from tapelib.core.placement import RUNTIME, placed_in
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.zero_wins import has_nan

@@ -8,11 +8,11 @@ import numpy as np
 from tapelib.autodiff.tape import Entry, Tape, output_ids
 from tapelib.autodiff.walk import Walk, keyed, siblings
 from tapelib.core.chain import EMPTY, Chain
+from tapelib.core.devices import RUNTIME, key_for
 from tapelib.core.keys import Key
 from tapelib.core.op import Array, Op, Pull, Saved
 from tapelib.core.operands import as_tensor, is_inexact
 from tapelib.core.overrides import OPS
-from tapelib.core.placement import RUNTIME, key_for
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.arrays.fitting import fit_tangent, fitted

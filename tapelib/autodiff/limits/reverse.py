@@ -36,10 +36,10 @@ from tapelib.autodiff.limits.entries import (
 from tapelib.autodiff.limits.structure import additive_kinks, are_guarded
 from tapelib.autodiff.tape import Entry
 from tapelib.core.chain import Chain, Recorder, current
+from tapelib.core.devices import RUNTIME
 from tapelib.core.keys import Key, Keys
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.operands import as_tensor
-from tapelib.core.placement import RUNTIME
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import ConversionError, NoRuleError

@@ -19,9 +19,9 @@ from tapelib.autodiff.tape import Entry
 from tapelib.autodiff.user_state.body_scope import refuse_captured
 from tapelib.autodiff.walk import Walk
 from tapelib.core.chain import Chain, current
+from tapelib.core.devices import RUNTIME
 from tapelib.core.keys import Key
 from tapelib.core.opaque import contents
-from tapelib.core.placement import RUNTIME
 from tapelib.core.tensor import Tensor
 from tapelib.errors import NumericsError
 from tapelib.ops.declaring.zero_wins import IN_HASTE, has_nan

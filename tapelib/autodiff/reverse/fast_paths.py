@@ -17,11 +17,11 @@ import numpy as np
 from tapelib.autodiff.limits.forward import LimitAccumulator
 from tapelib.autodiff.tape import Tape
 from tapelib.core.chain import current
+from tapelib.core.devices import RUNTIME
 from tapelib.core.dispatch import dispatch, unpack
 from tapelib.core.keys import BORROWED, Key, Keys, Watchers, new_id
 from tapelib.core.op import Op, Params, Saved, Values
 from tapelib.core.opaque import OpenIndex
-from tapelib.core.placement import RUNTIME
 from tapelib.core.snapshots import snapshot
 from tapelib.core.tensor import Tensor
 from tapelib.ops.arrays.fitting import fit_tangent

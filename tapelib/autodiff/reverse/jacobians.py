@@ -14,9 +14,9 @@ from tapelib.autodiff.reverse.diagonals import rows_of_diagonal, without_element
 from tapelib.autodiff.reverse.latecomers import Backdrop
 from tapelib.autodiff.tape import Entry
 from tapelib.core.chain import current
+from tapelib.core.devices import RUNTIME, placed_in
 from tapelib.core.keys import Key, Shape
 from tapelib.core.op import Array
-from tapelib.core.placement import RUNTIME, placed_in
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import NoRuleError, PlacementError
 from tapelib.ops.arrays import shapes

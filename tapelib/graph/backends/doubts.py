@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.core.devices import placed_in
 from tapelib.core.op import Array
 from tapelib.core.opaque import contents
-from tapelib.core.placement import placed_in
 from tapelib.core.tensor import Tensor
 from tapelib.graph.backends.numpy_backend import Program
 from tapelib.graph.ir.body import CONSTANT, Body, Node

@@ -16,9 +16,9 @@ from tapelib import monitoring, nest
 from tapelib.autodiff.reverse.fast_paths import QUIET
 from tapelib.core.absent import run_joined, with_guests
 from tapelib.core.chain import OPEN, current
+from tapelib.core.devices import RUNTIME
 from tapelib.core.op import Array
 from tapelib.core.operands import as_tensor, is_numeric
-from tapelib.core.placement import RUNTIME
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.graph.backends.doubts import may_doubt, refusing_doubts

@@ -13,9 +13,9 @@ from tapelib import nest
 from tapelib.autodiff.reverse.fast_paths import QUIET
 from tapelib.core.absent import guests_for, joined, run_joined
 from tapelib.core.chain import check_confinement, current
+from tapelib.core.devices import RUNTIME
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS, as_array, describe
-from tapelib.core.placement import RUNTIME
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError

@@ -17,12 +17,12 @@ from tapelib.autodiff.batching.per_example import guarded, was_written
 from tapelib.autodiff.user_state.body_scope import BodyScope, name_of
 from tapelib.autodiff.user_state.past import Past
 from tapelib.core.chain import EMPTY, current
+from tapelib.core.devices import RUNTIME
 from tapelib.core.elsewhere import call_on_tensors
 from tapelib.core.op import Array, Params, Values
 from tapelib.core.opaque import HiddenValueError, Opaque
 from tapelib.core.operands import as_tensor, is_numeric
 from tapelib.core.overrides import OPERATIONS
-from tapelib.core.placement import RUNTIME
 from tapelib.core.tensor import Tensor, device, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidValueError

@@ -21,11 +21,11 @@ from tapelib.autodiff.user_state.past import Past, Unrepeated
 from tapelib.autodiff.user_state.repeatability import same_results
 from tapelib.autodiff.walk import Walk
 from tapelib.core.chain import current
+from tapelib.core.devices import RUNTIME
 from tapelib.core.keys import LARGE, Key
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque, contents
 from tapelib.core.operands import as_tensor
-from tapelib.core.placement import RUNTIME
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.graph.control.revolve import backward_states, stops

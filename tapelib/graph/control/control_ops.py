@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from tapelib.autodiff.arguments import zeros_like
+from tapelib.core.devices import THIS_THREAD
 from tapelib.core.op import Array, Params
 from tapelib.core.operands import as_tensor
-from tapelib.core.placement import THIS_THREAD
 from tapelib.core.tensor import Tensor
 from tapelib.graph.backends.numpy_backend import compiled
 from tapelib.graph.composites.composite import (

@@ -10,10 +10,10 @@ from tapelib.autodiff.custom.fingerprints import FingerprintingTape
 from tapelib.autodiff.custom.recompute import FirstRun, Replaying
 from tapelib.autodiff.tape import WATCHED, Entry
 from tapelib.core.chain import Chain, Recorder, current
+from tapelib.core.devices import RUNTIME
 from tapelib.core.dispatch import dispatch, unpack
 from tapelib.core.keys import BORROWED, Key, Keys
 from tapelib.core.op import Op, Params, Values
-from tapelib.core.placement import RUNTIME
 from tapelib.core.tensor import Tensor, wrap
 
 _new = object.__new__

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from tapelib.core.devices import Placed
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.opaque import HiddenValueError, Opaque, is_array, is_python_number
 from tapelib.core.operands import PYTHON_SCALARS
-from tapelib.core.placement import Placed
 from tapelib.core.snapshots import compact_like
 from tapelib.core.storage import memory_order
 from tapelib.errors import StateError

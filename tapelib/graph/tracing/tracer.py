@@ -16,13 +16,13 @@ import numpy as np
 from tapelib import nest
 from tapelib.core.chain import EMPTY, TRACES, Chain, Interceptor, Recorder, current
 from tapelib.core.conversions import surface_refusal
+from tapelib.core.devices import SCOPE
 from tapelib.core.dispatch import apply, dispatch
 from tapelib.core.keys import BORROWED, Key, Keys, lineage
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.opaque import HiddenValueError, Opaque, OpenIndex, gives_scalar
 from tapelib.core.operands import PYTHON_SCALARS, as_tensor
 from tapelib.core.overrides import OPERATIONS
-from tapelib.core.placement import SCOPE
 from tapelib.core.snapshots import snapshot
 from tapelib.core.storage import Storage
 from tapelib.core.tensor import Tensor, wrap

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib.core.placement import THIS_THREAD
+from tapelib.core.devices import THIS_THREAD
 from tapelib.native.loop_ir.expressions import Buffer
 from tapelib.native.loop_ir.statements import PythonCall
 from tapelib.native.loop_ir.views import Strided

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapelib.core.chain import TRACES, chain_of_watchers, current, notice
+from tapelib.core.devices import RUNTIME
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque, OpenIndex, is_array
 from tapelib.core.overrides import OPERATIONS
-from tapelib.core.placement import RUNTIME
 from tapelib.core.storage import WRITING, Storage, View, view_of
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable

@@ -11,11 +11,11 @@ import numpy as np
 
 from tapelib.core import conversions
 from tapelib.core.chain import TRACES, current
+from tapelib.core.devices import RUNTIME
 from tapelib.core.op import Array
 from tapelib.core.opaque import OpenIndex, is_array, is_python_number
 from tapelib.core.operands import PYTHON_SCALARS, as_operand, describe
 from tapelib.core.overrides import OPERATIONS, UFUNCS
-from tapelib.core.placement import RUNTIME
 from tapelib.core.storage import WRITING, Storage, View, view_of
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapelib.core.chain import current
+from tapelib.core.devices import RUNTIME
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.opaque import OpenIndex
-from tapelib.core.placement import RUNTIME
 from tapelib.core.storage import Window
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.arrays.index_batching import reading, writing

@@ -20,11 +20,11 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.chain import EMPTY
+from tapelib.core.devices import Placed, placed_in
 from tapelib.core.dispatch import apply
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque, contents
 from tapelib.core.operands import as_tensor
-from tapelib.core.placement import Placed, placed_in
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.declaring.rules import Elementwise
 from tapelib.ops.declaring.zero_wins import over, times

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 
-from tapelib.core.placement import THIS_THREAD
+from tapelib.core.devices import THIS_THREAD
 from tapelib.plumbing import forking
 
 # Held by the thread that has the workers. Any other does its work by itself, so a program that

@@ -14,9 +14,9 @@ import cloudpickle
 import distributed
 import numpy as np
 
+from tapelib.core.devices import THIS_THREAD
 from tapelib.core.op import Array, Op
 from tapelib.core.operands import as_operand
-from tapelib.core.placement import THIS_THREAD
 from tapelib.errors import InvalidValueError
 from tapelib.graph.calling.graph_op import Call
 from tapelib.graph.files.names import GRAPH_OPS, stored_op

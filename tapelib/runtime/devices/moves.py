@@ -7,9 +7,9 @@ back the way its value came, and that of a replicated tensor is the sum over its
 from collections.abc import Sequence
 from typing import Any
 
+from tapelib.core.devices import placed_in
 from tapelib.core.dispatch import apply
 from tapelib.core.op import Array, Op
-from tapelib.core.placement import placed_in
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.declaring.batching import with_params
 from tapelib.ops.declaring.rules import Linear, Signature

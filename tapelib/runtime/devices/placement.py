@@ -8,12 +8,12 @@ import numpy as np
 
 from tapelib.autodiff.custom.custom_op import CustomOp
 from tapelib.core.chain import Chain
+from tapelib.core.devices import placed_in
 from tapelib.core.dispatch import apply, dispatch
 from tapelib.core.keys import BORROWED, Keys
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.opaque import Opaque, OpenIndex
 from tapelib.core.operands import PYTHON_SCALARS
-from tapelib.core.placement import placed_in
 from tapelib.core.snapshots import snapshot
 from tapelib.core.tensor import wrap
 from tapelib.errors import PlacementError

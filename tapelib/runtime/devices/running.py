@@ -6,10 +6,10 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from tapelib.core.chain import EMPTY
+from tapelib.core.devices import THIS_THREAD
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.opaque import Opaque, OpenIndex, gives_scalar
 from tapelib.core.operands import PYTHON_SCALARS
-from tapelib.core.placement import THIS_THREAD
 from tapelib.errors import InvalidValueError, StateError
 from tapelib.graph.ir.body import INDEXING, type_of
 from tapelib.graph.tracing.traced import Order, order_of_result

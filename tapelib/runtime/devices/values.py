@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from tapelib.core.devices import Placed
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array
 from tapelib.core.opaque import HiddenValueError, is_array
-from tapelib.core.placement import Placed
 from tapelib.errors import InvalidValueError, PlacementError, StateError
 from tapelib.graph.tracing.traced import Order, order_of
 from tapelib.monitoring import COPIED_BYTES, COPIES

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any
 
-from tapelib.core.placement import THIS_THREAD
+from tapelib.core.devices import THIS_THREAD
 from tapelib.errors import InvalidValueError, StateError
 from tapelib.plumbing.frames import note_lines, user_lines
 from tapelib.runtime.execution.cancellation import cancelled

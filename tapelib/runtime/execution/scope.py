@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from tapelib.core.chain import CURRENT, Handler, current
-from tapelib.core.placement import SCOPE, runtime
+from tapelib.core.devices import SCOPE, runtime
 from tapelib.errors import StateError
 from tapelib.plumbing.contexts import context_variable, run_with
 

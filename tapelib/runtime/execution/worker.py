@@ -9,7 +9,7 @@ from concurrent.futures import Future, InvalidStateError
 from types import TracebackType
 from typing import Any, NamedTuple, NoReturn
 
-from tapelib.core.placement import THIS_THREAD
+from tapelib.core.devices import THIS_THREAD
 from tapelib.monitoring import QUEUE_DEPTH
 from tapelib.plumbing import forking
 from tapelib.runtime.execution.cancellation import (

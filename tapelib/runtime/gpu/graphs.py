@@ -6,9 +6,9 @@ from typing import Any
 import cupy
 import numpy as np
 
+from tapelib.core.devices import THIS_THREAD
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS
-from tapelib.core.placement import THIS_THREAD
 from tapelib.graph.backends.numpy_backend import is_fresh
 from tapelib.graph.control.control_ops import COND, WHILE
 from tapelib.graph.control.scan_op import SCAN

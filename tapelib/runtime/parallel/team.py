@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tapelib.core.chain import current
-from tapelib.core.placement import THIS_THREAD
+from tapelib.core.devices import THIS_THREAD
 from tapelib.errors import CancelledError, StateError
 from tapelib.plumbing import forking
 from tapelib.plumbing.frames import note_lines, user_lines
