@@ -50,14 +50,10 @@ if "hypothesis" not in ABSENT:
     settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
-@pytest.fixture(autouse=True)
-def runtime_unused():
-    """Once used, the runtime takes part in every op. Most programs run without it, and so do most
-    tests, unless TAPELIB_TEST_RUNTIME is set.
-    """
+@pytest.fixture(autouse=True, scope="session")
+def runtime_in_use():
+    """With TAPELIB_TEST_RUNTIME, as if another thread were in the block of a device."""
     # Not at the top, where it would load NumPy before the number of threads is set.
-    from tapelib.core.devices import RUNTIME, runtime
+    from tapelib.core.devices import Lease
 
-    RUNTIME.clear()
-    if os.environ.get("TAPELIB_TEST_RUNTIME"):
-        runtime()
+    yield Lease() if os.environ.get("TAPELIB_TEST_RUNTIME") else None

@@ -3,11 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-import numpy as np
-
 from tapelib import nest
-from tapelib.core.chain import Recorder, current
-from tapelib.core.devices import RUNTIME, key_for
+from tapelib.core.chain import Recorder
+from tapelib.core.devices import devices, key_for
 from tapelib.core.keys import Key, lineage
 from tapelib.core.operands import as_tensor, describe, is_opaque
 from tapelib.core.tensor import Tensor, wrap
@@ -118,8 +116,5 @@ def zeros_like(like: Tensor | Key) -> Tensor:
 
 
 def filled_like(like: Tensor | Key, number: int) -> Tensor:
-    if RUNTIME and current().tracer is None:
-        key = like if isinstance(like, Key) else key_for(like._value)
-        if hasattr(key, "place"):
-            return RUNTIME[0].filled(number, key)
-    return wrap((np.ones if number else np.zeros)(like.shape, like.dtype)[()])
+    filled = devices().filled(number, like if isinstance(like, Key) else key_for(like._value))
+    return filled if isinstance(filled, Tensor) else wrap(filled)

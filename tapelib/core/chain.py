@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from tapelib.core.devices import SCOPE
+from tapelib.core.devices import devices
 from tapelib.core.keys import LARGE, Key, Keys, Shape, SiblingKey, Watchers, lineage, new_id
 from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import OPERATIONS
@@ -207,7 +207,7 @@ class Recorder(Handler):
         else:
             is_here = self.thread in (None, threading.get_ident())
             # The thread of a device works for whoever started it.
-            is_here = is_here or getattr(SCOPE.get(), "member", None) is not None
+            is_here = is_here or devices().is_in_component()
         return not (is_here or (current().forced and self in current().handlers))
 
     def check_use(self) -> bool:

@@ -1,28 +1,49 @@
-"""The little that the rest of tapelib knows of devices. `tapelib.runtime` has all the rest."""
+"""The seam between the devices, which are in `tapelib.runtime`, and everything else.
 
+The runtime matters only while a `Lease` lives. Each block that says where or how to run holds one,
+and so does each value or key that is on a device. At all other times `devices()` gives the answers
+for one host, and a hot path pays one look at the empty `IN_USE`.
+"""
+
+from __future__ import annotations
+
+import functools
 import threading
-from contextvars import ContextVar
-from typing import Any
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from tapelib.core.keys import Key
+import numpy as np
+
+from tapelib.core.keys import Key, Keys
 from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import load
-from tapelib.plumbing.contexts import context_variable
+from tapelib.plumbing.weak import remover
+
+if TYPE_CHECKING:
+    from tapelib.core.chain import Chain
+    from tapelib.core.op import Array, Op, Params, Values
+    from tapelib.core.storage import Storage, Window
+    from tapelib.core.tensor import Tensor
+
+    Seeds = Sequence[tuple[Key, Tensor]]
+    Gradients = list[Tensor | None]
+    Walker = Callable[[Seeds], Gradients]
+
+Result = TypeVar("Result")
 
 CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
 
-# Holds the module `tapelib.runtime.hooks` once a device, a context or an executor has been used.
-# Until then, each place that would call it pays for one look at an empty list.
-RUNTIME: list[Any] = []
-
-# Where and how this thread's ops are to run, or None if it has not said.
-SCOPE: ContextVar[Any] = context_variable("tapelib.scope", None)
+IN_USE: dict[weakref.ref[Lease], None] = {}
+_expire = remover(IN_USE)
 
 
-def runtime() -> Any:
-    if not RUNTIME:
-        RUNTIME[:] = [load("runtime hooks")]
-    return RUNTIME[0]
+class Lease:
+    __slots__ = ("__weakref__",)
+
+    def __init__(self) -> None:
+        IN_USE[weakref.ref(self, _expire)] = None
 
 
 class Placed(Opaque):
@@ -51,17 +72,144 @@ def placed_in(value: Any) -> Any:
 def key_for(value: Any) -> Key:
     """A new key, which remembers the value's device so that its derivative can be sent there."""
     key = Key(value.shape, value.dtype)
-    if RUNTIME and (placed := placed_in(value)) is not None:
+    if IN_USE and (placed := placed_in(value)) is not None:
         key.place = placed.place
     return key
 
 
+class Elsewhere(Protocol):
+    def call_elsewhere(self, function: Any, arguments: Any, error: Exception | None) -> Any: ...
+
+
+class Devices:
+    """All that tapelib asks of its devices, with the answers for when there is only the host."""
+
+    # What the user asks for, of `runtime()`
+
+    def block(self, name: Any) -> AbstractContextManager[Any]:
+        raise NotImplementedError
+
+    def to_device(self, x: Tensor, name: Any) -> Tensor:
+        raise NotImplementedError
+
+    # The blocks that this thread is in
+
+    def has_scope(self) -> bool:
+        return False
+
+    def device_asked_for(self) -> str | None:
+        return None
+
+    def is_in_component(self) -> bool:
+        """Whether this thread works for a parallel device, on behalf of whoever started it."""
+        return False
+
+    def on_present_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, which runs on this block's device also when a backward pass calls it."""
+        return function
+
+    def guarded_rule(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """A user's rule, which raises where it would wait for other components in vain."""
+        return rule
+
+    # Ops and calls
+
+    def dispatch(self, chain: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
+        """The op's result, or None if it can run as it would without devices."""
+        return None
+
+    def are_needed(self, arrays: Sequence[Any]) -> bool:
+        """Whether a call on these has to go through `dispatch`."""
+        return False
+
+    def components_for(self, values: Sequence[Any]) -> Elsewhere | None:
+        """Who makes a call on each component, if one of the values is parallel."""
+        return None
+
+    def if_ragged(self, arguments: Any) -> Elsewhere | None:
+        """The same, if the components of a tensor in this nest differ in length."""
+        return None
+
+    # New values, and writes
+
+    def created(self, value: Array) -> Array:
+        """A new value, on the device that is asked for."""
+        return value
+
+    def first_value(self, value: Array) -> Array:
+        """That of a variable, which stays on its first device for good."""
+        return np.array(value)[()]
+
+    def next_value(self, old: Array, combine: Callable[[Any, Any], Any], given: Array) -> Array:
+        return np.array(combine(old, given), old.dtype)[()]
+
+    def for_write(self, target: Tensor, function: Callable[..., Tensor], *args: Any) -> Tensor:
+        """Call `function` on the device of the tensor that it writes to, which does not move."""
+        return function(*args)
+
+    def note_write(self, storage: Storage, window: Window | None, index: Any, is_sum: bool) -> None:
+        """Raise if another component has written to the same elements."""
+
+    def is_lent(self, value: Array) -> bool:
+        """Whether a device holds this array or a copy, so that its memory must not be reused."""
+        return False
+
+    # Derivatives
+
+    def filled(self, number: int, like: Key) -> Array:
+        """Zeros or ones like the value with this key, on its device."""
+        return (np.ones if number else np.zeros)(like.shape, like.dtype)[()]
+
+    def arrived(self, derivative: Tensor, key: Key | None) -> Tensor:
+        """A cotangent on the device of its value. That of a replicated value is the sum."""
+        return derivative
+
+    def met_by(self, entries: list[Any], seeds: Seeds, sources: Keys) -> Collection[Any]:
+        """The devices of a backward pass. None at all, if it can do without the runtime."""
+        return ()
+
+    def following(self, walk: Callable[[], Result]) -> Result:
+        """Run a backward pass with each op where its operands are."""
+        return walk()
+
+    def walking(self, met: Collection[Any], seeds: Seeds, sources: Keys, walk: Walker) -> Gradients:
+        """The same, with a thread for each device, and with seeds and results where they belong."""
+        return walk(seeds)
+
+    def each_component(self, keys: Sequence[Key]) -> list[Tensor]:
+        """For each component of the first parallel value, a flag that is true on it alone."""
+        return []
+
+    def components_in_turn(self, entries: list[Any], target: Key, sources: Keys) -> list[Tensor]:
+        """Those of the target, if its components meet, so that one seed cannot serve them all."""
+        return []
+
+
+_HOST_ALONE = Devices()
+
+
+@functools.cache
+def runtime() -> Devices:
+    return load("runtime hooks").Runtime()
+
+
+def devices() -> Devices:
+    return runtime() if IN_USE else _HOST_ALONE
+
+
+class Cancellation(Protocol):
+    @property
+    def is_cancelled(self) -> bool: ...
+
+    def check(self) -> None:
+        """Raise if the op that this thread is running has been cancelled."""
+
+
 class _Thread(threading.local):
-    # Has a method `check`, which raises once the op that this thread is running is cancelled.
-    cancellation: Any = None
+    cancellation: Cancellation | None = None
     # True if it works for one device among several, and must leave the other cores to those.
     is_one_core = False
 
 
-# Not in the scope, because graphs run in a context of their own.
+# Not in a context variable, because graphs run in a context of their own.
 THIS_THREAD = _Thread()

@@ -8,7 +8,7 @@ import numpy as np
 
 from tapelib.core.absent import joined, run_joined
 from tapelib.core.chain import TRACES, Chain, check_confinement, current, notice
-from tapelib.core.devices import RUNTIME
+from tapelib.core.devices import IN_USE, devices
 from tapelib.core.foreign import ForeignOperand, is_foreign, refusal
 from tapelib.core.keys import BORROWED, Key, Keys
 from tapelib.core.looks import ONLOOKERS, note_look
@@ -39,7 +39,7 @@ def unpack(operand: Any) -> tuple[Array, Key | None]:
             return operand._value, operand._key
     elif kind in SCALARS:
         # Unlike a scalar tensor, a NumPy scalar is on no device, and no policy applies to it.
-        return operand, BORROWED if RUNTIME and kind not in PYTHON_SCALARS else None
+        return operand, BORROWED if IN_USE and kind not in PYTHON_SCALARS else None
     if isinstance(operand, Tensor):
         tensor = operand._read()
         return tensor._value, tensor._key
@@ -72,8 +72,8 @@ def dispatch(
     if chain.monitor is not None and not monitored:
         return chain.monitor.run_op(chain, op, keys, values, params)
     if kernel is None:
-        if RUNTIME and RUNTIME[0].is_concerned(chain, op, values, params):
-            return RUNTIME[0].place_and_dispatch(chain, op, keys, values, params)
+        if IN_USE and (placed := devices().dispatch(chain, op, keys, values, params)) is not None:
+            return placed
         kernel = op.kernel
     recorded = op.differentiable and any(keys)
     if recorded and check_confinement(keys) and (wider := joined(chain, keys)):

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.core.chain import Interceptor, current
-from tapelib.core.devices import RUNTIME
+from tapelib.core.chain import current
+from tapelib.core.devices import IN_USE, Elsewhere, devices
 from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import FUNCTIONS, OPERATIONS
 from tapelib.errors import ConversionError
@@ -15,15 +15,15 @@ from tapelib.plumbing.frames import user_line
 _WRITE_TO_FIRST = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
 
 
-def interceptor_for(arguments: Any) -> Interceptor | None:
+def interceptor_for(arguments: Any) -> Elsewhere | None:
     """The innermost interceptor that hides any of these values, or else a parallel device."""
-    if current().interceptor is None and not RUNTIME:
+    if current().interceptor is None and not IN_USE:
         return None
     tensors = [leaf for leaf in nest.leaves(arguments) if hasattr(leaf, "_read")]
     values = [tensor._read()._value for tensor in tensors]
     owners = {value.owner for value in values if isinstance(value, Opaque)}
     found = (h for h in reversed(current().interceptors()) if h in owners or (owners and h.traces))
-    return next(found, None) or (RUNTIME[0].components_for(values) if RUNTIME else None)
+    return next(found, None) or devices().components_for(values)
 
 
 def call_anyway(function: Any, args: Any, kwargs: Any, error: Exception) -> Any:

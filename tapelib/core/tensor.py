@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from tapelib.core import conversions
 from tapelib.core.chain import TRACES, check_confinement, current, notice
-from tapelib.core.devices import CPU, RUNTIME, placed_in, runtime
+from tapelib.core.devices import CPU, IN_USE, devices, placed_in, runtime
 from tapelib.core.elsewhere import call_anyway
 from tapelib.core.foreign import ForeignOperand, has_own_hook, is_foreign, offer_ufunc, operate
 from tapelib.core.keys import Key, Shape
@@ -141,7 +141,7 @@ class Tensor(ArrayMethods):
             if monitor.wants(function):
                 run = partial(OPERATIONS["ufunc"], ufunc, method, inputs, kwargs)
                 return monitor.run_function(function, run, inputs, kwargs)
-        if RUNTIME and (each := RUNTIME[0].if_ragged((inputs, kwargs))):
+        if IN_USE and (each := devices().if_ragged((inputs, kwargs))):
             return each.call_elsewhere(getattr(ufunc, method), (inputs, kwargs), None)
         try:
             return OPERATIONS["ufunc"](ufunc, method, inputs, kwargs)
@@ -155,7 +155,7 @@ class Tensor(ArrayMethods):
         if (monitor := current().monitor) is not None and monitor.wants(function):
             run = partial(self.__array_function__, function, types, args, kwargs)
             return monitor.run_function(function, run, args, kwargs)
-        if RUNTIME and (each := RUNTIME[0].if_ragged((args, kwargs))):
+        if IN_USE and (each := devices().if_ragged((args, kwargs))):
             return each.call_elsewhere(function, (args, kwargs), None)
         option = ""
         try:
@@ -372,8 +372,8 @@ def shown(kind: str, value: Any, more: str = "") -> str:
 
 
 def is_default_device(name: Any) -> bool:
-    """Without the runtime there is no other device, so nothing has to be moved to this one."""
-    return not RUNTIME and isinstance(name, str) and name in (CPU, "CPU:0", "cpu")
+    """With no other device in use, nothing has to be moved to this one."""
+    return not IN_USE and isinstance(name, str) and name in (CPU, "CPU:0", "cpu")
 
 
 def device(name: str | None) -> AbstractContextManager[Any]:
@@ -385,12 +385,12 @@ def device(name: str | None) -> AbstractContextManager[Any]:
     ...     np.sqrt(tl.constant([4.0]))
     Tensor([2.], dtype=float64, device='CPU:1')
     """
-    return runtime().scope_for(name)
+    return runtime().block(name)
 
 
 def new_tensor(array: Any) -> Tensor:
     """A tensor around a new array, on the device that is asked for at present."""
-    return wrap(RUNTIME[0].created(array) if RUNTIME else array)
+    return wrap(devices().created(array) if IN_USE else array)
 
 
 def wrap(value: Any, key: Key | None = None) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 from tapelib.core import conversions
 from tapelib.core.absent import guests_for
 from tapelib.core.chain import OPEN, current, hushed, notice
-from tapelib.core.devices import RUNTIME, Placed, key_for
+from tapelib.core.devices import Placed, devices, key_for
 from tapelib.core.keys import Key
 from tapelib.core.opaque import Opaque
 from tapelib.core.operands import as_operand, describe
@@ -39,7 +39,7 @@ class Variable(Tensor):
 
     def __init__(self, value: Any, trainable: bool = True, name: str | None = None) -> None:
         value = _plain(value, "tl.Variable(...)")
-        self._value = RUNTIME[0].first_value(value) if RUNTIME else np.array(value)[()]
+        self._value = devices().first_value(value)
         # All snapshots share this key, which is why their gradients add up.
         self._key = key_for(self._value)
         self._view = None
@@ -87,10 +87,7 @@ class Variable(Tensor):
                 tracer.update_variable(self, combine, given)
             return self
         with self._updating, hushed():
-            if RUNTIME and RUNTIME[0].is_needed([self, wrap(given)]):
-                updated = RUNTIME[0].next_value(self._value, combine, given)
-            else:
-                updated = np.array(combine(self._value, given), self.dtype)[()]
+            updated = devices().next_value(self._value, combine, given)
             if not any(handler.assign_variable(self, updated) for handler in current().handlers):
                 self._value = updated
         return self

@@ -16,7 +16,7 @@ import numpy as np
 import tapelib.numpy as drop_in
 from tapelib import nest
 from tapelib.core.conversions import NoSharing
-from tapelib.core.devices import CPU, RUNTIME, runtime
+from tapelib.core.devices import CPU, runtime
 from tapelib.core.op import Array
 from tapelib.core.opaque import is_scalar
 from tapelib.core.operands import as_array
@@ -67,7 +67,7 @@ def _tensor_if_array(value: Any) -> Any:
 
 def _check_device(name: Any) -> None:
     if name is not None and not is_default_device(name):
-        runtime().scope_for(name)
+        runtime().block(name)
 
 
 def _standard(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -170,7 +170,7 @@ class __array_namespace_info__:
         return CPU
 
     def devices(self) -> tuple[str, ...]:
-        return tuple(load("runtime").Context.current().devices()) if RUNTIME else (CPU,)
+        return tuple(load("runtime").Context.current().devices())
 
     def default_dtypes(self, *, device: Any = None) -> Any:
         _check_device(device)

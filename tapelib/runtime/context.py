@@ -7,7 +7,6 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Literal, Self, get_args
 
-from tapelib.core.devices import runtime
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.plumbing import forking
 from tapelib.plumbing.weak import WeakKeys, WeakValues
@@ -165,7 +164,6 @@ UNREGISTERED: WeakValues[str, CustomDevice] = WeakValues()
 
 def device_named(name: Any) -> CustomDevice:
     """A device stands for itself."""
-    runtime()
     if isinstance(name, CustomDevice):
         if not name.name:
             raise InvalidValueError("This device has no name yet. Call register_device first.")

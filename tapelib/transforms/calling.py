@@ -9,7 +9,7 @@ from tapelib import nest
 from tapelib.autodiff.user_state.body_scope import refuse_captured
 from tapelib.core.chain import Recorder, check_confinement, current
 from tapelib.core.conversions import surface_refusal
-from tapelib.core.devices import RUNTIME, key_for
+from tapelib.core.devices import IN_USE, Placed, devices, key_for
 from tapelib.core.keys import Key
 from tapelib.core.losses import refuse_if_lost
 from tapelib.core.op import Array
@@ -78,7 +78,7 @@ class Inputs:
         # Under a recorder even plain arguments give tensors: the function may close over some.
         self.plain = not current().observed()
         for leaf in nest.leaves(primals):
-            if type(leaf) is np.ndarray and leaf.dtype.kind in INEXACT and not RUNTIME:
+            if type(leaf) is np.ndarray and leaf.dtype.kind in INEXACT and not IN_USE:
                 value, key = compact_copy(leaf), None
             else:
                 self.plain &= not isinstance(leaf, Tensor)
@@ -224,11 +224,15 @@ def holds_no_tensor(given: Nest) -> bool:
 
 def export(leaf: Any, plain: bool) -> Any:
     """A result as the caller gets it: if `plain`, as a NumPy array or scalar of its own."""
-    if not (plain and isinstance(leaf, Tensor)) or (RUNTIME and RUNTIME[0].has_components(leaf)):
+    if not (plain and isinstance(leaf, Tensor)) or _is_parallel(leaf._value):
         return leaf
     refuse_captured(leaf)
     value = leaf._peek()
     return value.copy() if value.ndim else value[()]
+
+
+def _is_parallel(value: Array) -> bool:
+    return isinstance(value, Placed) and value.hidden
 
 
 def export_gradients(gradients: list[Tensor], plain: bool) -> list[Any]:
@@ -244,7 +248,7 @@ def export_gradients(gradients: list[Tensor], plain: bool) -> list[Any]:
             and value.base is None
             and value.flags.carray
             and id(value) not in taken
-            and not (RUNTIME and id(value) in RUNTIME[0].LENT)
+            and not devices().is_lent(value)
         ):
             taken.add(id(value))
             results.append(value)

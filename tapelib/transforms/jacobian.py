@@ -19,7 +19,7 @@ from tapelib.autodiff.reverse.jacobians import (
     unit_vectors,
 )
 from tapelib.autodiff.tape import Entry, Tape
-from tapelib.core.devices import RUNTIME
+from tapelib.core.devices import devices
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.operands import is_inexact
@@ -163,7 +163,7 @@ def _columns(calls: Calls, inputs: Inputs) -> Blocks:
     if not sum(sizes):
         return _reverse(calls.f, inputs)
     directions = functools.partial(unit_vectors, inputs.keys)
-    if RUNTIME and (components := RUNTIME[0].each_component(inputs.keys)):
+    if components := devices().each_component(inputs.keys):
         tables = _by_components(calls, sum(sizes), directions, components)
     else:
         tables = push_many(calls, sum(sizes), directions)
@@ -193,7 +193,7 @@ def _by_components(
 
     def on(is_mine: Tensor, start: int, stop: int) -> list[tuple[Key, Array]]:
         return [
-            (key, (is_mine * part)._value if RUNTIME[0].each_component([key]) else part)
+            (key, (is_mine * part)._value if devices().each_component([key]) else part)
             for key, part in directions(start, stop)
         ]
 

@@ -9,7 +9,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tapelib as tl
-from tapelib.core.devices import RUNTIME
 from tapelib.errors import StateError
 from tapelib.graph.control.revolve import backward_states
 
@@ -35,7 +34,6 @@ def test_the_schedule_is_optimal_within_its_slots(slots):
 
 
 def test_the_first_pass_is_part_of_the_schedule():
-    RUNTIME.clear()  # With devices in use, the first pass keeps nothing.
     calls = []
 
     def step(x, _):

@@ -55,7 +55,7 @@ def test_a_child_works_though_a_thread_that_it_lacks_held_every_lock():
     run("""
         from tapelib import runtime
         from tapelib.plumbing import forking
-        from tapelib.ops import threads
+        from tapelib.ops.kernels import threads
 
         w, is_parent = tl.Variable(np.ones(3)), os.getpid().__eq__
         stops = []

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapelib.core.chain import Chain, Interceptor, current
-from tapelib.core.devices import SCOPE
+from tapelib.core.devices import IN_USE, devices
 from tapelib.core.dispatch import dispatch, pack
 from tapelib.core.keys import Key, Keys, LinkedKey, SiblingKey, new_id
 from tapelib.core.op import Array, Op, Params, Values
@@ -135,7 +135,7 @@ class Batcher(Interceptor):
         if op.meets_batcher is not None:
             return op.meets_batcher(self, outer, keys, values, params)
         if op.batch is broadcasting_rule and not (
-            outer.handlers or op.several_outputs or SCOPE.get()
+            outer.handlers or op.several_outputs or (IN_USE and devices().has_scope())
         ):
             # The commonest case, written out for speed: no example has fewer axes than another.
             operands, rank, highest = [], -1, 0
@@ -160,7 +160,7 @@ class Batcher(Interceptor):
             return dispatch(outer, op, keys, values, params)
 
         # As with derivative rules, raw arrays will do if nobody is looking.
-        observed = (outer.handlers and outer.observed()) or SCOPE.get() is not None
+        observed = (outer.handlers and outer.observed()) or (IN_USE and devices().has_scope())
         if observed:
             operands = [
                 wrap(value.data, value.key) if flag else pack(value, key)

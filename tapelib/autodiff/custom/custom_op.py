@@ -20,7 +20,7 @@ from tapelib.autodiff.tape import Tape
 from tapelib.autodiff.user_state.past import NoAssignments, Past
 from tapelib.core.chain import Chain, Recorder, current
 from tapelib.core.conversions import DIFFERENTIATING_RULE, is_tracked
-from tapelib.core.devices import RUNTIME, key_for
+from tapelib.core.devices import IN_USE, devices, key_for
 from tapelib.core.dispatch import dispatch, pack, unpack
 from tapelib.core.keys import Key, Keys, lineage
 from tapelib.core.op import Array, Op, Params, Plan, Pull, Saved, Values
@@ -54,9 +54,7 @@ class CustomOp(Op):
         function: Sequence[Any] = (),
     ) -> None:
         super().__init__(name, _no_kernel)
-        if RUNTIME and backward:
-            backward = RUNTIME[0].refusing_collectives(backward)
-        self.backward, self.forward = backward, forward
+        self.backward, self.forward = backward and devices().guarded_rule(backward), forward
         self.reads_values = reads_values
         self.inputs: list[Key] = []
         self.written, self._function, self.past = written, function, Past([])
@@ -159,12 +157,8 @@ class CustomOp(Op):
         return lambda gradients, saved, like: gradients[position]
 
     def common(self, cotangents: Sequence[Array], saved: Saved) -> list[Array]:
-        results = self.vjp(cotangents, saved)
-        if RUNTIME:
-            results = [
-                g if g is None else RUNTIME[0].arrived(g, key)
-                for g, key in zip(results, self.inputs, strict=True)
-            ]
+        pairs = zip(self.vjp(cotangents, saved), self.inputs, strict=True)
+        results = [g if g is None else devices().arrived(g, key) for g, key in pairs]
         if current().observed():
             return results
         # As views, which nobody takes for arrays that the walk made and may give away.
@@ -184,7 +178,7 @@ class CustomOp(Op):
     def jvp_from_backward(
         self, tape: Tape, tangents: Sequence[Tensor | None], saved: Saved, outputs: list[Key]
     ) -> list[Tensor | None]:
-        if RUNTIME:
+        if IN_USE:
             # Their own keys learn where they are only when all the recorders are done.
             outputs = [key_for(as_tensor(y)._value) for y in saved[0]]
         return self._transposed(tape, lambda gs: self._pull(gs, saved), outputs, tangents)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.chain import Chain, Recorder
-from tapelib.core.devices import RUNTIME
+from tapelib.core.devices import devices
 from tapelib.core.keys import Key, Keys
 from tapelib.core.looks import ONLOOKERS
 from tapelib.core.op import OUT, Array, Op, Params, Values
@@ -90,7 +90,7 @@ def filled(like: Key, numbers: Array) -> Tensor:
     """A made-up derivative for the array with this key."""
     dummy = wrap(np.full(like.shape, numbers).astype(like.dtype)[()])
     # An ordinary dummy for a parallel tensor would get the sum of the components' derivatives.
-    return wrap(RUNTIME[0].arrived(dummy, like)._value) if hasattr(like, "place") else dummy
+    return wrap(devices().arrived(dummy, like)._value) if hasattr(like, "place") else dummy
 
 
 class Trial:
@@ -168,7 +168,7 @@ def _products(lefts: Derivatives, rights: Derivatives) -> list[Array]:
 def _total(terms: Array) -> Array:
     """The sum, also over the components of a parallel tensor."""
     total = np.sum(terms)
-    return RUNTIME[0].arrived(total, None) if RUNTIME and isinstance(total, Tensor) else total
+    return devices().arrived(total, None) if isinstance(total, Tensor) else total
 
 
 def _raw(tensor: Tensor) -> Array:

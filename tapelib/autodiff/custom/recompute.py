@@ -21,7 +21,7 @@ from tapelib.autodiff.user_state.past import Past, Unrepeated
 from tapelib.autodiff.user_state.repeatability import same_results
 from tapelib.core.chain import EMPTY, Chain, Handler, Recorder, current
 from tapelib.core.conversions import DIFFERENTIATING_RULE
-from tapelib.core.devices import RUNTIME
+from tapelib.core.devices import devices
 from tapelib.core.keys import Key, Keys, lasting
 from tapelib.core.op import Array, Op, Params, Saved, Values
 from tapelib.core.operands import is_numeric
@@ -183,7 +183,7 @@ class Checkpoint:
     def __init__(
         self, function: Callable[..., Any], arguments: Any, first_run: type[FirstRun] = FirstRun
     ) -> None:
-        self.function = RUNTIME[0].on_present_device(function) if RUNTIME else function
+        self.function = devices().on_present_device(function)
         self.arguments = arguments
         self.first = first_run(name_of(function), current().active_recorders())
         leaves = nest.leaves(arguments)

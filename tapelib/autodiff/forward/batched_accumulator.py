@@ -6,7 +6,7 @@ from tapelib.autodiff.batching.batcher import Batcher
 from tapelib.autodiff.limits.forward import LimitAccumulator
 from tapelib.autodiff.reverse.fast_paths import QUIET
 from tapelib.core.chain import EMPTY, Chain, current
-from tapelib.core.devices import RUNTIME
+from tapelib.core.devices import IN_USE
 from tapelib.core.keys import Key, Keys, new_id
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.tensor import Tensor, wrap
@@ -56,7 +56,7 @@ class BatchedAccumulator(LimitAccumulator):
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
     ) -> None:
-        if not (outer.handlers or RUNTIME) and self._is_plain(op, keys, values, out):
+        if not (outer.handlers or IN_USE) and self._is_plain(op, keys, values, out):
             self._on_raw(op, keys, values, out)
             return
         if outer is not self._outer:

@@ -25,7 +25,7 @@ from tapelib.autodiff.limits.structure import Liveness
 from tapelib.autodiff.tape import Entry, output_ids
 from tapelib.autodiff.walk import unkeyed
 from tapelib.core.chain import current
-from tapelib.core.devices import RUNTIME, placed_in
+from tapelib.core.devices import IN_USE, placed_in
 from tapelib.core.keys import Key
 from tapelib.core.op import OUT, Array, Pull, Saved
 from tapelib.core.opaque import contents
@@ -43,7 +43,7 @@ Points = dict[int, Pole]
 def points_in(entries: Sequence[Entry], is_differentiated: bool) -> Points:
     """The singular points that the ordinary rules may get wrong."""
     points: Points = {}
-    are_raw = current().interceptor is None and not RUNTIME
+    are_raw = current().interceptor is None and not IN_USE
     for entry in entries:
         op = entry[0]
         if op.singularity is not None and (op.is_steep or is_differentiated):

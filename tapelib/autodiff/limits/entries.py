@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.autodiff.arguments import filled_like
 from tapelib.autodiff.tape import Entry, Tape, output_ids
 from tapelib.autodiff.walk import Walk, keyed, siblings
 from tapelib.core.chain import EMPTY, Chain
-from tapelib.core.devices import RUNTIME, key_for
 from tapelib.core.keys import Key
 from tapelib.core.op import Array, Op, Pull, Saved
 from tapelib.core.operands import as_tensor, is_inexact
@@ -105,10 +105,7 @@ def linearised(
 
 def _ones(like: Any) -> Tensor:
     """On the array's device: an ordinary dummy would get the sum over a parallel one."""
-    key = like if isinstance(like, Key) else key_for(as_tensor(like)._value)
-    if hasattr(key, "place"):
-        return wrap(RUNTIME[0].filled(1, key)._value)
-    return wrap(np.ones(key.shape, key.dtype)[()])
+    return wrap(filled_like(like if isinstance(like, Key) else as_tensor(like), 1)._value)
 
 
 class Step:

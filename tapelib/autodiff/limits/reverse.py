@@ -36,7 +36,7 @@ from tapelib.autodiff.limits.entries import (
 from tapelib.autodiff.limits.structure import additive_kinks, are_guarded
 from tapelib.autodiff.tape import Entry
 from tapelib.core.chain import Chain, Recorder, current
-from tapelib.core.devices import RUNTIME
+from tapelib.core.devices import IN_USE
 from tapelib.core.keys import Key, Keys
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.operands import as_tensor
@@ -74,7 +74,7 @@ def through_points(
     walk: Walker,
 ) -> Gradients:
     """What `walk` gives, with the limits at these points."""
-    are_raw = current().interceptor is None and not RUNTIME
+    are_raw = current().interceptor is None and not IN_USE
     if are_raw and not is_differentiated and are_guarded(points, entries, seeds):
         return walk(entries, seeds)
     if is_differentiated and ENCLOSURE.get() is None:

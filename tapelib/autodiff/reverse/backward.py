@@ -19,7 +19,7 @@ from tapelib.autodiff.tape import Entry
 from tapelib.autodiff.user_state.body_scope import refuse_captured
 from tapelib.autodiff.walk import Walk
 from tapelib.core.chain import Chain, current
-from tapelib.core.devices import RUNTIME
+from tapelib.core.devices import IN_USE, devices
 from tapelib.core.keys import Key
 from tapelib.core.opaque import contents
 from tapelib.core.tensor import Tensor
@@ -48,11 +48,16 @@ def backward(
     # None stands for the user's rules, and a monitor for the ops that were recorded under it.
     unusual = notable and {entry[0].monitor for entry in notable if entry[0].custom}
     monitor = chain.monitor or (unusual and next(filter(None, unusual), None))
-    devices = RUNTIME and RUNTIME[0].devices_in(entries, seeds, sources)
+    placed = IN_USE and devices().met_by(entries, seeds, sources)
 
     def walk(entries: list[Entry], seeds: Seeds, monitor: Any = None) -> Gradients:
-        if devices:
-            return RUNTIME[0].backward_on(devices, entries, seeds, sources, default_zeros, monitor)
+        if placed:
+            return devices().walking(
+                placed, seeds, sources, partial(here, entries, monitor=monitor)
+            )
+        return here(entries, seeds, monitor)
+
+    def here(entries: list[Entry], seeds: Seeds, monitor: Any) -> Gradients:
         if monitor:
             return monitor.backward(entries, seeds, sources, default_zeros)
         chain = current()
@@ -68,7 +73,7 @@ def backward(
         attempt = partial(with_limits, entries, notable, again := is_differentiated())
         if monitor:
             attempt = partial(_unmonitored, partial(with_limits, again=again), entries)
-        if (results := RUNTIME[0].following(attempt) if devices else attempt()) is not None:
+        if (results := devices().following(attempt) if placed else attempt()) is not None:
             if monitor and _may_have(results, lambda g: ~np.isfinite(g)):
                 # The ordinary walk may be able to name the op.
                 walk(entries, seeds, monitor)
@@ -78,7 +83,7 @@ def backward(
                     "met a slope of zero, and their limit is out of reach. Cancel them by hand."
                 )
             return results
-    if devices or monitor:
+    if placed or monitor:
         return walk(entries, seeds, monitor)
     # "Zero wins" changes only products that would be NaN, and a NaN that matters reaches a result.
     # So try without it first, unless that could run a user's rule twice or be recorded.

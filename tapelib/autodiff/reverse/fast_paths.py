@@ -5,7 +5,8 @@ what `dispatch` and the recorder's `record` do, but without loops and helper cal
 longer than NumPy does for a small array. A property test holds them to the same results.
 
 A key whose watchers are `self.alone` is tracked by this recorder and by nobody else, and its
-value is not large. For any other key, the op goes the general way.
+value is not large. For any other key, the op goes the general way. So it does for an opaque value
+or index, which with no interceptor in the chain is one on a device.
 """
 
 import contextvars
@@ -17,23 +18,17 @@ import numpy as np
 from tapelib.autodiff.limits.forward import LimitAccumulator
 from tapelib.autodiff.tape import Tape
 from tapelib.core.chain import current
-from tapelib.core.devices import RUNTIME
+from tapelib.core.devices import IN_USE
 from tapelib.core.dispatch import dispatch, unpack
 from tapelib.core.keys import BORROWED, Key, Keys, Watchers, new_id
 from tapelib.core.op import Op, Params, Saved, Values
-from tapelib.core.opaque import OpenIndex
+from tapelib.core.opaque import Opaque, OpenIndex
 from tapelib.core.snapshots import snapshot
 from tapelib.core.tensor import Tensor
 from tapelib.ops.arrays.fitting import fit_tangent
 from tapelib.ops.declaring.rules import Linear
 
 _new = object.__new__
-# The runtime adds that of its values. With no interceptor, an open index can hold only those.
-PLACED_TYPES: set[type] = {OpenIndex}
-
-
-def _is_placed(*arguments: Any) -> bool:
-    return not PLACED_TYPES.isdisjoint(map(type, arguments))
 
 
 class FastTape(Tape):
@@ -46,7 +41,7 @@ class FastTape(Tape):
             x_key is None
             or x_key.watchers is not self.alone
             or not self.recording
-            or (RUNTIME and _is_placed(a, *params))
+            or (IN_USE and (isinstance(a, Opaque) or OpenIndex in map(type, params)))
         ):
             return dispatch(current(), op, (x_key,), (a,), params)
 
@@ -98,7 +93,11 @@ class FastTape(Tape):
             choice = 1
         else:
             choice = 2 if x_key.watchers is alone else None
-        if choice is None or not self.recording or (RUNTIME and _is_placed(a, b)):
+        if (
+            choice is None
+            or not self.recording
+            or (IN_USE and (isinstance(a, Opaque) or isinstance(b, Opaque)))
+        ):
             return dispatch(current(), op, (x_key, y_key), (a, b), ())
 
         out = _new(Tensor)
@@ -166,7 +165,7 @@ class FastAccumulator(LimitAccumulator):
     def unary(self, op: Any, x: Any, params: Params) -> Tensor:
         a, x_key = (x._value, x._key) if type(x) is Tensor and x._view is None else unpack(x)
         tangent = x_key and self._raw_tangent(x_key)
-        if tangent is None or tangent is _GENERAL or (RUNTIME and _is_placed(a, tangent, *params)):
+        if tangent is None or tangent is _GENERAL or (IN_USE and _is_placed(a, tangent, *params)):
             return dispatch(current(), op, (x_key,), (a,), params)
         value = op.small_kernel(a, *params)
         if op.is_steep and op.singularity(value, *params, a) is not None:
@@ -193,7 +192,7 @@ class FastAccumulator(LimitAccumulator):
             b, y_key = (y._value, y._key) if type(y) is Tensor and y._view is None else unpack(y)
             y_term = y_key and self._raw_tangent(y_key)
         is_general = x_term is _GENERAL or y_term is _GENERAL or (x_term is None and y_term is None)
-        if is_general or (RUNTIME and _is_placed(a, b, x_term, y_term)):
+        if is_general or (IN_USE and _is_placed(a, b, x_term, y_term)):
             return dispatch(current(), op, (x_key, y_key), (a, b), ())
         value = op.small_kernel(a, b)
         if op.is_steep and op.singularity(value, a, b) is not None:
@@ -236,6 +235,10 @@ class FastAccumulator(LimitAccumulator):
         else:
             self.tangents[ref(key, self.drop_note)] = tangent
         return out
+
+
+def _is_placed(*arguments: Any) -> bool:
+    return any(isinstance(x, (Opaque, OpenIndex)) for x in arguments)
 
 
 _GENERAL = object()

@@ -14,7 +14,7 @@ from tapelib.autodiff.reverse.diagonals import rows_of_diagonal, without_element
 from tapelib.autodiff.reverse.latecomers import Backdrop
 from tapelib.autodiff.tape import Entry
 from tapelib.core.chain import current
-from tapelib.core.devices import RUNTIME, placed_in
+from tapelib.core.devices import devices, placed_in
 from tapelib.core.keys import Key, Shape
 from tapelib.core.op import Array
 from tapelib.core.tensor import Tensor, wrap
@@ -91,7 +91,7 @@ def refuse_to_mix_components(seeded: Iterable[Tensor], found: Iterable[Tensor], 
     def is_parallel(x: Tensor) -> bool:
         return (placed := placed_in(x._value)) is not None and placed.hidden
 
-    if RUNTIME and any(map(is_parallel, seeded)) and not all(map(is_parallel, found)):
+    if any(map(is_parallel, seeded)) and not all(map(is_parallel, found)):
         raise NoRuleError(
             f"In {mode} mode, this Jacobian would add up the blocks of a parallel tensor's "
             "components. Use tl.jacobian in the other mode, or unpack the tensor."
@@ -107,7 +107,7 @@ def jacobians(
     entries: list[Entry], targets: Sequence[Key], sources: Sequence[Key | None], rows: Rows = None
 ) -> list[list[Tensor | None]]:
     """The derivative of each target by each source, or None if no target depends on that source."""
-    if RUNTIME and any(RUNTIME[0].components_in_turn(entries, y, sources) for y in targets):
+    if any(devices().components_in_turn(entries, y, sources) for y in targets):
         blocks = [_by_components(entries, target, sources, rows) for target in targets]
     else:
         blocks = _blocks(entries, targets, sources, rows, wrap)
@@ -120,7 +120,7 @@ def _by_components(
 ) -> list[Tensor | None]:
     """Where a collective joins the components of a parallel tensor, each needs its own seeds."""
     found: list[Any] = []
-    for is_mine in RUNTIME[0].components_in_turn(entries, target, sources):
+    for is_mine in devices().components_in_turn(entries, target, sources):
         seed = functools.partial(np.multiply, is_mine)
         (own,) = _blocks(entries, [target], sources, rows, seed)
         pairs: Any = zip(own, found or own, strict=True)
@@ -142,7 +142,7 @@ def _blocks(
     count = sum(sizes)
 
     diagonals: list[tuple[Key, Array]] = []
-    on_devices = RUNTIME and RUNTIME[0].devices_in(entries, [], [*targets, *sources])
+    on_devices = devices().met_by(entries, [], [*targets, *sources])
     is_one_real_array = len(targets) == 1 and count > 1 and targets[0].dtype.kind == "f"
     if is_one_real_array and not (batch_axes or current().handlers or on_devices):
         entries, diagonals = without_elementwise_end(entries, targets[0], sources)

@@ -16,7 +16,7 @@ from tapelib import monitoring, nest
 from tapelib.autodiff.reverse.fast_paths import QUIET
 from tapelib.core.absent import run_joined, with_guests
 from tapelib.core.chain import OPEN, current
-from tapelib.core.devices import RUNTIME
+from tapelib.core.devices import IN_USE, devices
 from tapelib.core.op import Array
 from tapelib.core.operands import as_tensor, is_numeric
 from tapelib.core.tensor import Tensor, wrap
@@ -111,7 +111,7 @@ class Function(Remade, Generic[Arguments, Result]):
         if chain.monitor is not None:
             return self._in_python(args, kwargs)
         observed = bool(chain.handlers) and chain.observed()
-        if RUNTIME and (each := RUNTIME[0].if_ragged((args, kwargs))):
+        if IN_USE and (each := devices().if_ragged((args, kwargs))):
             return each.call_elsewhere(self, (args, kwargs), None)
         try:
             trace, arrays = self._find(args, kwargs, observed)

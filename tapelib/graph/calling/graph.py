@@ -13,7 +13,7 @@ from tapelib import nest
 from tapelib.autodiff.reverse.fast_paths import QUIET
 from tapelib.core.absent import guests_for, joined, run_joined
 from tapelib.core.chain import check_confinement, current
-from tapelib.core.devices import RUNTIME
+from tapelib.core.devices import IN_USE, devices
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS, as_array, describe
 from tapelib.core.tensor import Tensor, wrap
@@ -168,7 +168,7 @@ class Graph:
         captured = self._interface.captured
         if observed:
             return self._observed(arrays, prefix, device)
-        if RUNTIME and RUNTIME[0].is_needed([*arrays, *captured]):
+        if IN_USE and devices().are_needed([*arrays, *captured]):
             plain, count = not any(isinstance(x, Tensor) for x in arrays), len(self.output_types)
             found = self._observed(arrays, prefix, device)
             return [export(y, plain and number < count) for number, y in enumerate(found)]

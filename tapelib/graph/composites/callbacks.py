@@ -17,7 +17,7 @@ from tapelib.autodiff.batching.per_example import guarded, was_written
 from tapelib.autodiff.user_state.body_scope import BodyScope, name_of
 from tapelib.autodiff.user_state.past import Past
 from tapelib.core.chain import EMPTY, current
-from tapelib.core.devices import RUNTIME
+from tapelib.core.devices import IN_USE
 from tapelib.core.elsewhere import call_on_tensors
 from tapelib.core.op import Array, Params, Values
 from tapelib.core.opaque import HiddenValueError, Opaque
@@ -173,7 +173,7 @@ def _trace_call(tracer: Tracer, function: Any, arguments: Nest, error: Exception
         given = [wrap(x) if isinstance(array, Tensor) else guarded(x) for x, array in pairs]
         try:
             # The examples are on the host, wherever the graph will run.
-            with device(None) if RUNTIME else contextlib.nullcontext():
+            with device(None) if IN_USE else contextlib.nullcontext():
                 returned = EMPTY.run(scope.run, _make_call, (function, template, given), {})
             return returned, before, given
         except ValueError as refusal:

@@ -5,7 +5,6 @@ time, and a single walk goes on through them all, so the shares of the inputs ad
 """
 
 import functools
-import operator
 from array import array
 from typing import Any
 from weakref import ref
@@ -21,7 +20,7 @@ from tapelib.autodiff.user_state.past import Past, Unrepeated
 from tapelib.autodiff.user_state.repeatability import same_results
 from tapelib.autodiff.walk import Walk
 from tapelib.core.chain import current
-from tapelib.core.devices import RUNTIME
+from tapelib.core.devices import IN_USE, devices
 from tapelib.core.keys import LARGE, Key
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque, contents
@@ -94,7 +93,7 @@ class CheckpointedScan(Checkpoint):
     def _note(self, index: int, state: Leaves, tracked: list[int]) -> None:
         if index == 1:
             # The short cuts do not share the work on a large array among threads.
-            self.first.short_cuts = not RUNTIME and all(
+            self.first.short_cuts = not IN_USE and all(
                 getattr(leaf, "size", 1) < LARGE for leaf in state
             )
         if not index or tracked != self.tracked[-1][1]:
@@ -117,10 +116,12 @@ class CheckpointedScan(Checkpoint):
         chain = chain.without(chain.monitor) if chain.monitor else chain
         again = is_differentiated()
         moving = self.moving if past is self.past else Past([])
+
+        def reverse() -> list[Tensor | None]:
+            return _Reversal(self, gradients, again).run(moving)
+
         with np.errstate(all="ignore"):
-            run = RUNTIME[0].following if RUNTIME else operator.call
-            reverse = functools.partial(run, lambda: _Reversal(self, gradients, again).run(moving))
-            return run_with(ENCLOSURE, None, chain.run, reverse)
+            return run_with(ENCLOSURE, None, chain.run, devices().following, reverse)
 
 
 class _Reversal:

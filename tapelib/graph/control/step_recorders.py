@@ -10,7 +10,7 @@ from tapelib.autodiff.custom.fingerprints import FingerprintingTape
 from tapelib.autodiff.custom.recompute import FirstRun, Replaying
 from tapelib.autodiff.tape import WATCHED, Entry
 from tapelib.core.chain import Chain, Recorder, current
-from tapelib.core.devices import RUNTIME
+from tapelib.core.devices import IN_USE
 from tapelib.core.dispatch import dispatch, unpack
 from tapelib.core.keys import BORROWED, Key, Keys
 from tapelib.core.op import Op, Params, Values
@@ -63,7 +63,7 @@ class Advance(Replaying):
     short_cuts = False
 
     def unary(self, op: Op, x: Any, params: Params) -> Tensor:
-        if RUNTIME:
+        if IN_USE:
             return super().unary(op, x, params)
         out = _new(Tensor)
         a = x._value if type(x) is Tensor and x._view is None else unpack(x)[0]

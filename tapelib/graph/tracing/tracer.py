@@ -16,7 +16,7 @@ import numpy as np
 from tapelib import nest
 from tapelib.core.chain import EMPTY, TRACES, Chain, Interceptor, Recorder, current
 from tapelib.core.conversions import surface_refusal
-from tapelib.core.devices import SCOPE
+from tapelib.core.devices import devices
 from tapelib.core.dispatch import apply, dispatch
 from tapelib.core.keys import BORROWED, Key, Keys, lineage
 from tapelib.core.op import Array, Op, Params, Values
@@ -109,7 +109,9 @@ class Tracer(Interceptor):
         self.examples: dict[int, Array] = {}
         self._evaluated = 0
         self._writes = Writes()
-        self._device_outside: str | None = parent._device_outside if parent else _device_asked_for()
+        self._device_outside: str | None = (
+            parent._device_outside if parent else devices().device_asked_for()
+        )
 
     # Running a function
 
@@ -242,7 +244,7 @@ class Tracer(Interceptor):
         self, op: Op, inputs: Sequence[int], params: Params, types: Sequence[ArrayType]
     ) -> tuple[int, ...]:
         prefix, original, device = self._importing
-        if (asked := _device_asked_for()) != self._device_outside:
+        if (asked := devices().device_asked_for()) != self._device_outside:
             device = asked
         name = op.name.lstrip("_")
         if original is not None:
@@ -369,11 +371,6 @@ class Tracer(Interceptor):
             if type(value) is Traced and result._view is None and value.id in self.examples:
                 value.order = order_of(self.examples[value.id])
         return results
-
-
-def _device_asked_for() -> str | None:
-    scope = SCOPE.get()
-    return scope and scope.device and scope.device.name
 
 
 def example_of(value: Any) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapelib.core.chain import TRACES, chain_of_watchers, current, notice
-from tapelib.core.devices import RUNTIME
+from tapelib.core.devices import IN_USE, devices
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque, OpenIndex, is_array
 from tapelib.core.overrides import OPERATIONS
@@ -103,7 +103,7 @@ def read_only(x: Array) -> Array:
 def getitem(x: Tensor, index: Any) -> Array:
     if TRACES:
         _tell_tracer(x)
-    if RUNTIME and (each := RUNTIME[0].if_ragged((x, index))):
+    if IN_USE and (each := devices().if_ragged((x, index))):
         return each.call_elsewhere(operator.getitem, ((x, index), {}), None)
     basic = type(index) is slice or type(index) is int
     if not basic:

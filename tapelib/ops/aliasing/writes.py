@@ -11,7 +11,7 @@ import numpy as np
 
 from tapelib.core import conversions
 from tapelib.core.chain import TRACES, current
-from tapelib.core.devices import RUNTIME
+from tapelib.core.devices import devices
 from tapelib.core.op import Array
 from tapelib.core.opaque import OpenIndex, is_array, is_python_number
 from tapelib.core.operands import PYTHON_SCALARS, as_operand, describe
@@ -57,11 +57,10 @@ def write_with(op: Any, x: Tensor, index: Any, value: Any, cause: Storage | None
             # Under a new key, the value is a constant to them.
             value = identity(value) if isinstance(value, Tensor) else value
             op = functools.partial(chain.run, op)
-        if RUNTIME:
-            RUNTIME[0].note_write(storage, place.window, index, is_sum)
-        is_lent = RUNTIME and id(buffer._value) in RUNTIME[0].LENT
-        arguments = (value, buffer, place.window, index, storage.exclusive and not is_lent)
-        storage.buffer = RUNTIME[0].for_write(buffer, op, *arguments) if RUNTIME else op(*arguments)
+        present = devices()
+        present.note_write(storage, place.window, index, is_sum)
+        donate = storage.exclusive and not present.is_lent(buffer._value)
+        storage.buffer = present.for_write(buffer, op, value, buffer, place.window, index, donate)
         storage.exclusive = True
         storage.version += 1
         storage.writes += 1
@@ -142,8 +141,7 @@ def _in_dtype(value: Array, dtype: np.dtype[Any]) -> Array:
 def in_place(ufunc: np.ufunc, x: Tensor, y: Any) -> Tensor:
     """`x += y` and the like."""
     _refuse_variable(x)
-    compute = UFUNCS[ufunc]
-    result: Tensor = RUNTIME[0].for_write(x, compute, x, y) if RUNTIME else compute(x, y)
+    result = devices().for_write(x, UFUNCS[ufunc], x, y)
     if not is_array(x._value):
         # As with NumPy's scalars, `b = a; b += 1` leaves `a` alone.
         return result

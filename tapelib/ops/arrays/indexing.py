@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib.core.chain import current
-from tapelib.core.devices import RUNTIME
+from tapelib.core.devices import IN_USE, devices
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.opaque import OpenIndex
@@ -177,8 +176,7 @@ def add_patch(patch: Patch, total: Array | None, owned: bool, like: Key) -> Arra
 
 def _zeros(like: Key, dtype: np.dtype[Any]) -> Array:
     # Zeros from the host would have to be copied to a device, at the cost of the whole array.
-    if RUNTIME and hasattr(like, "place") and current().tracer is None:
-        zeros = RUNTIME[0].filled(0, like)
+    if IN_USE and isinstance(zeros := devices().filled(0, like), Tensor):
         return zeros if dtype == like.dtype else cast(zeros, dtype)
     return np.zeros(like.shape, dtype)
 

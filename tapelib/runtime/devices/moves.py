@@ -7,7 +7,7 @@ back the way its value came, and that of a replicated tensor is the sum over its
 from collections.abc import Sequence
 from typing import Any
 
-from tapelib.core.devices import placed_in
+from tapelib.core.devices import Lease, placed_in
 from tapelib.core.dispatch import apply
 from tapelib.core.op import Array, Op
 from tapelib.core.tensor import Tensor, wrap
@@ -57,6 +57,12 @@ def _tensor(x: Array) -> Tensor:
     return x if isinstance(x, Tensor) else wrap(x)
 
 
+def _move(op: Op, *args: Any) -> Any:
+    """The runtime has to see this op, though nothing may be on a device yet."""
+    _lease = Lease()
+    return apply(op, *args)
+
+
 def moved(x: Tensor, device: Any) -> Tensor:
     """`x`, which must be up to date, on `device`. Onto a parallel one it is replicated."""
     source = home_of(x._value)
@@ -64,12 +70,12 @@ def moved(x: Tensor, device: Any) -> Tensor:
         return x
     if is_parallel(device) and not is_parallel(source):
         return packed([x] * len(device._components), device)
-    return apply(_TRANSFER, x, source, device)
+    return _move(_TRANSFER, x, source, device)
 
 
 def packed(parts: Sequence[Tensor], device: Any) -> Tensor:
-    return apply(_PACK, *map(moved, parts, device._components), device)
+    return _move(_PACK, *map(moved, parts, device._components), device)
 
 
 def unpacked(x: Tensor, device: Any) -> Sequence[Tensor]:
-    return apply(UNPACK, moved(x, device), device)
+    return _move(UNPACK, moved(x, device), device)

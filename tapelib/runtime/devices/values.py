@@ -5,12 +5,12 @@ import math
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib.core.devices import Placed
+from tapelib.core.devices import Lease, Placed
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array
 from tapelib.core.opaque import HiddenValueError, is_array
@@ -25,10 +25,14 @@ from tapelib.runtime.execution.scope import current_scope
 from tapelib.runtime.execution.worker import Failure, new_future, result_of
 
 
-class Place(NamedTuple):
-    device: CustomDevice
-    # Those of the components, if they differ.
-    shapes: tuple[Shape, ...] | None = None
+class Place(Lease):
+    """A value's device, and the shapes of its components if they differ."""
+
+    __slots__ = ("device", "shapes")
+
+    def __init__(self, device: CustomDevice, shapes: tuple[Shape, ...] | None = None) -> None:
+        super().__init__()
+        self.device, self.shapes = device, shapes
 
 
 class ComponentsError(PlacementError, HiddenValueError):

@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from tapelib.core.chain import CURRENT, Handler, current
-from tapelib.core.devices import SCOPE, runtime
+from tapelib.core.devices import Lease
 from tapelib.errors import StateError
 from tapelib.plumbing.contexts import context_variable, run_with
 
@@ -33,16 +33,23 @@ class Scope(NamedTuple):
     # On a component of a parallel device: the team, and this component's number in it.
     member: tuple[Any, int] | None = None
     step_id: Any = None
+    # Set while this is the scope of some thread or task.
+    lease: Lease | None = None
 
     @property
     def is_plain(self) -> bool:
         """Whether an op on ordinary tensors runs as it would without the runtime."""
         return not (self.executor or self.device or self.cancellation or self.lanes)
 
+    def leased(self) -> Scope:
+        return self if self.lease else self._replace(lease=Lease())
+
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
-        return run_with(SCOPE, self, function, *args)
+        return run_with(SCOPE, self.leased(), function, *args)
 
 
+# None if this thread has not said where and how its ops are to run.
+SCOPE: contextvars.ContextVar[Scope | None] = context_variable("tapelib.scope", None)
 # That of the default context, and then of each that is entered. A thread starts with the last.
 AMBIENT: list[Scope] = []
 
@@ -68,12 +75,11 @@ class Scoped:
         raise NotImplementedError
 
     def __enter__(self) -> Self:
-        runtime()
         inside, handler = self._inside(current_scope()), NoShortCuts()
         blocks, outside = _OPEN.get(), SCOPE.get()
         try:
             _OPEN.set((*blocks, (self, outside, handler)))
-            SCOPE.set(inside)
+            SCOPE.set(inside.leased())
             if not inside.is_plain:
                 CURRENT.set(current().extended([handler]))
         except BaseException:
