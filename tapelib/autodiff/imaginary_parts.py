@@ -112,4 +112,4 @@ def _random_gradient(tape: Tape, through: str, x: Tensor) -> Tensor | None:
     return shapes.concatenate(rows, 0) if rows else None
 
 
-OPERATIONS["is_real"] = is_real
+OPERATIONS.is_real = is_real

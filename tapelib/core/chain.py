@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -32,6 +32,7 @@ from tapelib.plumbing.weak import Emptier, remover
 
 if TYPE_CHECKING:
     from tapelib.core.op import Op, Params, Values
+    from tapelib.core.storage import Storage
     from tapelib.core.tensor import Tensor
     from tapelib.core.variable import Variable
 
@@ -43,10 +44,10 @@ class Handler:
     # gets them itself, and may take a short cut.
 
     def unary(self, op: Op, x: Any, params: Params) -> Tensor:
-        return OPERATIONS["unary"](op, x, params)
+        return OPERATIONS.unary(op, x, params)
 
     def binary(self, op: Op, x: Any, y: Any) -> Tensor:
-        return OPERATIONS["binary"](op, x, y)
+        return OPERATIONS.binary(op, x, y)
 
     def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
         """Called, outermost handler first, for each read. Returns the tensor to use."""
@@ -58,9 +59,6 @@ class Handler:
 
 
 class Interceptor(Handler):
-    # True if it writes ops down for later, so that no value inside it is known.
-    traces = False
-
     def __init__(self) -> None:
         self.entry_number = new_id()
         # True once the function that it served has returned. Its values are then of no use.
@@ -79,6 +77,34 @@ class Interceptor(Handler):
         `error` is what a function of NumPy or SciPy raised for that reason.
         """
         raise error or NotImplementedError()
+
+
+class Tracing(Interceptor):
+    """An interceptor that writes ops down for later, so that no value inside it is known.
+
+    This is all that the packages below `tapelib.graph` know of its tracer.
+    """
+
+    # `tapelib.cond`, for a derivative that depends on a traced flag.
+    cond: ClassVar[Callable[..., Any]]
+
+    def notice(self, array: Any) -> None:
+        """Hear that an array or a tensor is being used."""
+        raise NotImplementedError
+
+    def is_unknown(self, value: Any, key: Key | None) -> bool:
+        """Whether an op on this value cannot just be run now."""
+        raise NotImplementedError
+
+    def before_write(self, storage: Storage) -> None:
+        raise NotImplementedError
+
+    def update_variable(self, variable: Variable, combine: Any, given: Any) -> None:
+        raise NotImplementedError
+
+    def fingerprint(self, value: Any) -> int:
+        """A hash of the nodes behind one of its values, which has no elements yet."""
+        raise NotImplementedError
 
 
 class Monitor(Handler):
@@ -296,7 +322,7 @@ class Chain:
         self.forced = forced
         self.entrance = _NO_SHORT_CUTS
         self.monitor: Monitor | None = None
-        self.tracer: Any = None
+        self.tracer: Tracing | None = None
 
     def extended(self, handlers: Iterable[Handler]) -> Chain:
         outer = self
@@ -304,7 +330,7 @@ class Chain:
             chain = Chain(self.forced)
             chain.handlers = (*outer.handlers, handler)
             chain.monitor = handler if isinstance(handler, Monitor) else outer.monitor
-            chain.tracer = handler if getattr(handler, "traces", False) else outer.tracer
+            chain.tracer = handler if isinstance(handler, Tracing) else outer.tracer
             if isinstance(handler, Interceptor):
                 chain.interceptor, chain.beyond = handler, outer
             else:
@@ -374,14 +400,10 @@ def chain_of_watchers(*tensors: Tensor) -> Chain:
     return Chain(forced=True).extended(handlers) if handlers else EMPTY
 
 
-# One item for each trace that is running, in any thread. Only then is `notice` worth calling.
-TRACES: list[Any] = []
-
-
 def notice(array: Any) -> None:
     """Tell the tracer, if this context has one, that an array or a tensor is being used."""
     if (tracer := current().tracer) is not None:
-        tracer.surroundings.notice(array)
+        tracer.notice(array)
 
 
 def hushed() -> AbstractContextManager[Any]:

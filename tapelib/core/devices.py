@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 
@@ -83,6 +83,9 @@ class Elsewhere(Protocol):
 
 class Devices:
     """All that tapelib asks of its devices, with the answers for when there is only the host."""
+
+    # A key's id from the time of the latest op that the runtime took part in, in any thread.
+    last_op: ClassVar[int] = -1
 
     # What the user asks for, of `runtime()`
 
@@ -198,9 +201,6 @@ def devices() -> Devices:
 
 
 class Cancellation(Protocol):
-    @property
-    def is_cancelled(self) -> bool: ...
-
     def check(self) -> None:
         """Raise if the op that this thread is running has been cancelled."""
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.absent import joined, run_joined
-from tapelib.core.chain import TRACES, Chain, check_confinement, current, notice
+from tapelib.core.chain import Chain, check_confinement, current, notice
 from tapelib.core.devices import IN_USE, devices
 from tapelib.core.foreign import ForeignOperand, is_foreign, refusal
 from tapelib.core.keys import BORROWED, Key, Keys
@@ -35,7 +35,7 @@ def unpack(operand: Any) -> tuple[Array, Key | None]:
     kind = type(operand)
     if kind is Tensor:
         view = operand._view
-        if (view is None or view.version == view.storage.version) and not TRACES:
+        if (view is None or view.version == view.storage.version) and not current().tracer:
             return operand._value, operand._key
     elif kind in SCALARS:
         # Unlike a scalar tensor, a NumPy scalar is on no device, and no policy applies to it.
@@ -44,8 +44,7 @@ def unpack(operand: Any) -> tuple[Array, Key | None]:
         tensor = operand._read()
         return tensor._value, tensor._key
     if kind is np.ndarray and operand.dtype.kind in NUMERIC:
-        if TRACES:
-            notice(operand)
+        notice(operand)
         return operand, BORROWED
     if is_foreign(operand):
         raise ForeignOperand(refusal(operand))
@@ -115,7 +114,8 @@ def _binary(op: Op, x: Any, y: Any) -> Tensor:
     return dispatch(current(), op, (x_key, y_key), (a, b), ())
 
 
-OPERATIONS.update(unary=_unary, binary=_binary)
+OPERATIONS.unary = _unary
+OPERATIONS.binary = _binary
 
 
 def entry_point(op: Op, operand_count: int) -> Callable[..., Tensor]:

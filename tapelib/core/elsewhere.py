@@ -8,7 +8,6 @@ from tapelib import nest
 from tapelib.core.chain import current
 from tapelib.core.devices import IN_USE, Elsewhere, devices
 from tapelib.core.opaque import Opaque
-from tapelib.core.overrides import FUNCTIONS, OPERATIONS
 from tapelib.errors import ConversionError
 from tapelib.plumbing.frames import user_line
 
@@ -22,7 +21,10 @@ def interceptor_for(arguments: Any) -> Elsewhere | None:
     tensors = [leaf for leaf in nest.leaves(arguments) if hasattr(leaf, "_read")]
     values = [tensor._read()._value for tensor in tensors]
     owners = {value.owner for value in values if isinstance(value, Opaque)}
-    found = (h for h in reversed(current().interceptors()) if h in owners or (owners and h.traces))
+    chain = current()
+    found = (
+        h for h in reversed(chain.interceptors()) if h in owners or (owners and h is chain.tracer)
+    )
     return next(found, None) or devices().components_for(values)
 
 
@@ -46,10 +48,3 @@ def plain_target_error() -> ConversionError:
         "array cannot hold a value for each call, device or example. Create it as a Tensor, with "
         f"np.zeros(shape, like=t), or tl.constant if it holds integers.\n  {user_line()}"
     )
-
-
-def call_on_tensors(function: Any, args: Any, kwargs: Any) -> Any:
-    """Make the call. NumPy itself does not look for tensors in all of a function's arguments."""
-    if function in FUNCTIONS:
-        return OPERATIONS["array_function"](function, args, kwargs)
-    return function(*args, **kwargs)

@@ -71,7 +71,7 @@ def handing_over(implementation: Callable[..., Any]) -> Callable[..., Any]:
 def offer_ufunc(ufunc: np.ufunc, method: str, inputs: Any, kwargs: dict[str, Any]) -> Any:
     """What `Tensor.__array_ufunc__` answers if an operand is foreign."""
     if all(map(is_pandas, filter(is_foreign, (*inputs, *kwargs.get("out", ()))))):
-        return OPERATIONS["labelled_ufunc"](ufunc, method, inputs, kwargs)
+        return OPERATIONS.labelled_ufunc(ufunc, method, inputs, kwargs)
     return NotImplemented
 
 

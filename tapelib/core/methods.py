@@ -46,7 +46,7 @@ def _binary(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
 
     def in_place(self: Any, other: Any) -> Any:
         try:
-            return OPERATIONS["in_place"](ufunc, self, other)
+            return OPERATIONS.in_place(ufunc, self, other)
         except ForeignOperand:
             return operate(ufunc, self, other, **({} if is_scalar(self._value) else {"out": self}))
 
@@ -100,7 +100,7 @@ def _giving_tensor(function: Any) -> Callable[..., Tensor]:
 
 def _operation(name: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return OPERATIONS[name](self, *args, **kwargs)
+        return getattr(OPERATIONS, name)(self, *args, **kwargs)
 
     method.__name__ = name
     method.__doc__ = f"As `numpy.ndarray.{name}`."
@@ -112,7 +112,7 @@ def _part(function: Any) -> Any:
 
 
 def _attribute(name: str) -> Any:
-    return property(lambda self: OPERATIONS[name](self), doc=f"As `numpy.ndarray.{name}`.")
+    return property(lambda self: getattr(OPERATIONS, name)(self), doc=f"As `numpy.ndarray.{name}`.")
 
 
 def _converting(name: str, conversion: tuple[str, str]) -> Callable[..., Any]:
@@ -171,10 +171,10 @@ class ArrayMethods:
         return self.__rfloordiv__(other), self.__rmod__(other)
 
     def __getitem__(self, index: Any) -> Tensor:
-        return OPERATIONS["getitem"](self, index)
+        return OPERATIONS.getitem(self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        OPERATIONS["setitem"](self, index, value)
+        OPERATIONS.setitem(self, index, value)
 
     def __delitem__(self, index: Any) -> None:
         raise InvalidValueError("cannot delete array elements")
@@ -230,7 +230,7 @@ class ArrayMethods:
         dtype = np.dtype(dtype)
         if dtype.kind not in "biufc":
             return FUNCTIONS[np.array](self, dtype, order=order)
-        result = OPERATIONS["astype"](self, dtype, order, casting, subok, copy=copy)
+        result = OPERATIONS.astype(self, dtype, order, casting, subok, copy=copy)
         if dtype.kind in "biu":
             report_cut(self._key, "a cast to an integer or boolean dtype")
         return result

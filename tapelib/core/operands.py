@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.core.chain import TRACES, notice
+from tapelib.core.chain import current, notice
 from tapelib.core.foreign import numbers_of
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque
@@ -40,7 +40,7 @@ def as_operand(value: Any) -> Array:
         if isinstance(value, nest.Wrapper):
             return as_operand(value._inner())
         if holds_tensor(value := numbers_of(value)):
-            return OPERATIONS["from_nested"](value)
+            return OPERATIONS.from_nested(value)
     array = np.asarray(value)
     if array.dtype.kind in NUMERIC:
         return array
@@ -59,7 +59,7 @@ def as_operand(value: Any) -> Array:
 def as_array(value: Any) -> Array:
     """Like `as_operand`, but the result always has a shape and a dtype."""
     if type(value) is Tensor:
-        return value._as_numpy_would() if TRACES else value
+        return value._as_numpy_would() if current().tracer else value
     operand = as_operand(value)
     return np.asarray(operand)[()] if type(operand) in PYTHON_SCALARS else operand
 
@@ -72,9 +72,10 @@ def as_tensor(value: Any) -> Tensor:
     if isinstance(array, Tensor):
         tensor = array._read()
         return wrap(tensor._value, tensor._key)
-    if TRACES and isinstance(array, np.ndarray):
+    if isinstance(array, np.ndarray):
         notice(array)
-    return new_tensor(compact_copy(array) if isinstance(array, np.ndarray) else array)
+        array = compact_copy(array)
+    return new_tensor(array)
 
 
 def is_numeric(value: Any) -> bool:

@@ -3,12 +3,20 @@
 `tapelib.ops` and `tapelib.numpy` fill them, so the core need not import either.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from tapelib.errors import InvalidTypeError
 from tapelib.plumbing import forking
+
+if TYPE_CHECKING:
+    from tapelib.core.op import Op, Params
+    from tapelib.core.tensor import Tensor
 
 # By ufunc: what to call for `ufunc(*inputs)`, without keywords.
 UFUNCS: dict[Any, Callable[..., Any]] = {}
@@ -28,8 +36,42 @@ class NotAnOperand(InvalidTypeError):
     """Text, None, a masked array or the like, where an op needs plain numbers."""
 
 
-# By name: the operations on a tensor that NumPy has no function for, such as "getitem".
-OPERATIONS: dict[str, Callable[..., Any]] = {}
+class _Operations:
+    """What a Tensor does that NumPy has no function for. The module that has each assigns it."""
+
+    # core.dispatch
+    unary: Callable[[Op, Any, Params], Tensor]
+    binary: Callable[[Op, Any, Any], Tensor]
+    # ops.arrays.casting
+    copy_in: Callable[[Any, Any], Tensor]
+    from_nested: Callable[[Any], Any]
+    # ops.aliasing
+    getitem: Callable[[Any, Any], Any]
+    setitem: Callable[[Any, Any, Any], None]
+    in_place: Callable[[np.ufunc, Tensor, Any], Tensor]
+    refresh: Callable[[Tensor], None]
+    # ops.elementwise.builtins
+    round_number: Callable[[Tensor, int], Tensor]
+    modular_power: Callable[[Any, Any, Any], Tensor]
+    # numpy._dispatch, numpy._ufuncs and numpy._labelled
+    without_rule: Callable[..., Any]
+    tracked_numbers: Callable[[Any, Tensor], Any]
+    ufunc: Callable[[np.ufunc, str, Any, dict[str, Any]], Any]
+    labelled_ufunc: Callable[[np.ufunc, str, Any, dict[str, Any]], Any]
+    # numpy._arrays: ndarray's attributes and methods of these names
+    astype: Callable[..., Tensor]
+    base: Callable[[Tensor], Any]
+    flags: Callable[[Tensor], Any]
+    flat: Callable[[Tensor], Any]
+    set_shape: Callable[[Tensor, Any], None]
+    setflags: Callable[..., None]
+    strides: Callable[[Tensor], tuple[int, ...]]
+    view: Callable[..., Any]
+    # autodiff.imaginary_parts
+    is_real: Callable[[Any, Callable[[], Any]], bool]
+
+
+OPERATIONS = _Operations()
 
 # By name: the parts of tapelib that are imported on first use, being slow to load or optional.
 LAZY = {

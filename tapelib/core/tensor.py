@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tapelib.core import conversions
-from tapelib.core.chain import TRACES, check_confinement, current, notice
+from tapelib.core.chain import check_confinement, current
 from tapelib.core.devices import CPU, IN_USE, devices, placed_in, runtime
 from tapelib.core.elsewhere import call_anyway
 from tapelib.core.foreign import ForeignOperand, has_own_hook, is_foreign, offer_ufunc, operate
@@ -59,16 +59,16 @@ class Tensor(ArrayMethods):
     _watched_as: dict[Any, Key]
 
     def __init__(self, value: Any, dtype: DTypeLike | None = None) -> None:
-        copy = OPERATIONS["copy_in"](value, dtype)
+        copy = OPERATIONS.copy_in(value, dtype)
         self._value, self._key, self._view = copy._value, copy._key, None
 
     def _read(self) -> Tensor:
         """A tensor whose `_value` and `_key` are those that this one has now."""
         view = self._view
         if view is not None and view.version != view.storage.version:
-            OPERATIONS["refresh"](self)
-        if TRACES:
-            notice(self)
+            OPERATIONS.refresh(self)
+        if (tracer := current().tracer) is not None:
+            tracer.notice(self)
         return self
 
     def _as_numpy_would(self) -> Tensor:
@@ -89,7 +89,7 @@ class Tensor(ArrayMethods):
 
     @shape.setter
     def shape(self, shape: Any) -> None:
-        OPERATIONS["set_shape"](self, shape)
+        OPERATIONS.set_shape(self, shape)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -125,7 +125,7 @@ class Tensor(ArrayMethods):
     # NumPy's hooks
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Tensor:
-        if TRACES and all(map(_is_python_number, inputs)):
+        if current().tracer and all(map(_is_python_number, inputs)):
             inputs = tuple([x._as_numpy_would() if type(x) is Tensor else x for x in inputs])
         if method == "__call__" and not kwargs and ufunc in UFUNCS:
             try:
@@ -139,12 +139,12 @@ class Tensor(ArrayMethods):
         if (monitor := current().monitor) is not None:
             function = ufunc if method == "__call__" else getattr(ufunc, method)
             if monitor.wants(function):
-                run = partial(OPERATIONS["ufunc"], ufunc, method, inputs, kwargs)
+                run = partial(OPERATIONS.ufunc, ufunc, method, inputs, kwargs)
                 return monitor.run_function(function, run, inputs, kwargs)
         if IN_USE and (each := devices().if_ragged((inputs, kwargs))):
             return each.call_elsewhere(getattr(ufunc, method), (inputs, kwargs), None)
         try:
-            return OPERATIONS["ufunc"](ufunc, method, inputs, kwargs)
+            return OPERATIONS.ufunc(ufunc, method, inputs, kwargs)
         except HiddenValueError as error:
             function = ufunc if method == "__call__" else getattr(ufunc, method)
             return call_anyway(function, inputs, kwargs, error)
@@ -167,9 +167,9 @@ class Tensor(ArrayMethods):
                 except NotAnOperand:
                     # NumPy has a use for those, as in np.where(t > 0, "yes", "no").
                     with contextlib.suppress(NoRuleError):
-                        return OPERATIONS["without_rule"](function, args, kwargs)
+                        return OPERATIONS.without_rule(function, args, kwargs)
                     raise
-            return OPERATIONS["without_rule"](function, args, kwargs, option)
+            return OPERATIONS.without_rule(function, args, kwargs, option)
         except HiddenValueError as error:
             return call_anyway(function, args, kwargs, error)
 
@@ -242,7 +242,7 @@ class Tensor(ArrayMethods):
         conversions.refuse_inside_rule(tensor._key)
         if not tensor._is_followed():
             return plain
-        return OPERATIONS["tracked_numbers"](plain, tensor)
+        return OPERATIONS.tracked_numbers(plain, tensor)
 
     # Conversions that could lose a derivative unnoticed
 
@@ -313,7 +313,7 @@ class Tensor(ArrayMethods):
 
     def __round__(self, ndigits: int | None = None) -> Any:
         if ndigits is not None and is_python_number(self._value):
-            return OPERATIONS["round_number"](self, ndigits)
+            return OPERATIONS.round_number(self, ndigits)
         return round(self._peek()) if ndigits is None else self.round(ndigits)
 
     def __pow__(self, exponent: Any, modulus: Any = None) -> Tensor:
@@ -328,7 +328,7 @@ class Tensor(ArrayMethods):
                 "pow() takes a modulus for Python's integers only, and not for NumPy's or for "
                 "floats. Write x**y % modulus, or pow(int(x), y, modulus) if x**y may overflow."
             )
-        return OPERATIONS["modular_power"](*numbers)
+        return OPERATIONS.modular_power(*numbers)
 
     def __index__(self) -> int:
         return operator.index(self._peek("take an integer from"))
@@ -400,9 +400,11 @@ def wrap(value: Any, key: Key | None = None) -> Tensor:
     return tensor
 
 
-OPERATIONS["array_function"] = lambda function, args, kwargs: wrap(None).__array_function__(
-    function, (), args, kwargs
-)
+def call_on_tensors(function: Any, args: Any, kwargs: Any) -> Any:
+    """Make a call. NumPy itself does not look for tensors in all of a function's arguments."""
+    if function in FUNCTIONS:
+        return wrap(None).__array_function__(function, (), args, kwargs)
+    return function(*args, **kwargs)
 
 
 def constant(value: Any, dtype: DTypeLike | None = None) -> Tensor:

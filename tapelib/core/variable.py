@@ -8,7 +8,7 @@ import numpy as np
 
 from tapelib.core import conversions
 from tapelib.core.absent import guests_for
-from tapelib.core.chain import OPEN, current, hushed, notice
+from tapelib.core.chain import OPEN, Tracing, current, hushed, notice
 from tapelib.core.devices import Placed, devices, key_for
 from tapelib.core.keys import Key
 from tapelib.core.opaque import Opaque
@@ -106,7 +106,7 @@ class Variable(Tensor):
         return Variable(self._convert(conversions.TO_NEW_VARIABLE), self.trainable, self.name)
 
 
-def _plain(value: Any, use: str, tracer: Any = None) -> Any:
+def _plain(value: Any, use: str, tracer: Tracing | None = None) -> Any:
     operand = as_operand(value)
     if not isinstance(operand, Tensor):
         if tracer and isinstance(operand, np.ndarray):
@@ -120,9 +120,6 @@ def _plain(value: Any, use: str, tracer: Any = None) -> Any:
         return value
     # A value from around the trace is taken in by the tracer. One of a batch inside it is not.
     if tracer and isinstance(value, Opaque):
-        return (
-            value
-            if value.owner.traces or value.owner not in current().handlers
-            else value.refuse("assign")
-        )
+        is_taken = isinstance(value.owner, Tracing) or value.owner not in current().handlers
+        return value if is_taken else value.refuse("assign")
     return tensor._peek("assign")

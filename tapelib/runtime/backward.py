@@ -31,9 +31,6 @@ from tapelib.runtime.parallel.collectives import combined_on, total_of
 class Derivatives(Devices):
     """The runtime's answers about derivatives."""
 
-    # An id from the time of the latest op that the runtime took part in.
-    last_op = -1
-
     def filled(self, number: int, like: Key) -> Array:
         """Only one number is copied to the device."""
         if not hasattr(like, "place") or current().tracer is not None:

@@ -5,14 +5,13 @@ from typing import Any
 
 from tapelib import nest
 from tapelib.core.chain import EMPTY, Chain, current
-from tapelib.core.devices import Placed, placed_in
-from tapelib.core.elsewhere import call_on_tensors
+from tapelib.core.devices import Devices, Placed, placed_in
 from tapelib.core.keys import Keys, new_id
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.opaque import OpenIndex, is_array
 from tapelib.core.operands import as_tensor
 from tapelib.core.storage import Storage, Window, view_of
-from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.tensor import Tensor, call_on_tensors, wrap
 from tapelib.ops.arrays.casting import astype
 from tapelib.runtime.backward import Derivatives
 from tapelib.runtime.context import device_named
@@ -66,7 +65,7 @@ class Runtime(Derivatives):
         if not is_concerned(chain, op, values, params):
             return None
         out = place_and_dispatch(chain, op, keys, values, params)
-        self.last_op = new_id()
+        Devices.last_op = new_id()
         return out
 
     def are_needed(self, arrays: Sequence[Any]) -> bool:

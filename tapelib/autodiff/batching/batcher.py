@@ -7,7 +7,7 @@ those outside it see ordinary ops on the whole batch.
 """
 
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,6 @@ from tapelib.core.keys import Key, Keys, LinkedKey, SiblingKey, new_id
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.opaque import HiddenValueError, Opaque, OpenIndex, gives_scalar
 from tapelib.core.operands import as_tensor
-from tapelib.core.overrides import OPERATIONS
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import StateError
 from tapelib.ops.arrays import shapes
@@ -81,6 +80,9 @@ class Batched(Opaque):
 
 
 class Batcher(Interceptor):
+    # `per_example` supplies it, and is built on this module.
+    call_per_example: ClassVar[Callable[["Batcher", Any, Any, Any], Any]]
+
     def __init__(self, size: int) -> None:
         super().__init__()
         self.size, self._running = size, False
@@ -129,7 +131,7 @@ class Batcher(Interceptor):
         return shapes.broadcast_to(tensor, (self.size, *value.shape))
 
     def call_elsewhere(self, function: Any, arguments: Any, error: Exception | None) -> Any:
-        return OPERATIONS["call_per_example"](self, function, arguments, error)
+        return self.call_per_example(function, arguments, error)
 
     def process(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
         if op.meets_batcher is not None:

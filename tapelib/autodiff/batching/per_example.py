@@ -15,12 +15,11 @@ from tapelib.autodiff.batching.batcher import Batcher
 from tapelib.autodiff.user_state.body_scope import BodyScope, name_of
 from tapelib.core.chain import Chain, current
 from tapelib.core.dispatch import apply, pack
-from tapelib.core.elsewhere import call_on_tensors, interceptor_for
+from tapelib.core.elsewhere import interceptor_for
 from tapelib.core.keys import Keys
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.operands import as_array, as_tensor, is_numeric
-from tapelib.core.overrides import OPERATIONS
-from tapelib.core.tensor import Tensor
+from tapelib.core.tensor import Tensor, call_on_tensors
 from tapelib.errors import InvalidValueError
 from tapelib.nest import Nest
 from tapelib.numpy._arrays.inspection import WRITE_FILES
@@ -173,4 +172,4 @@ def was_written(tensor: Tensor, before: Array) -> bool:
     return tensor._view.storage.writes > 0
 
 
-OPERATIONS["call_per_example"] = _call_per_example
+Batcher.call_per_example = _call_per_example

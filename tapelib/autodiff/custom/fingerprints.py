@@ -16,13 +16,12 @@ import numpy as np
 
 from tapelib.autodiff.batching.batcher import Batched
 from tapelib.autodiff.reverse.fast_paths import FastTape
-from tapelib.core.chain import Chain, Recorder
+from tapelib.core.chain import Chain, Recorder, Tracing
 from tapelib.core.dispatch import pack, unpack
 from tapelib.core.keys import Key, Keys, lasting
 from tapelib.core.op import Op, Params, Values
 from tapelib.core.opaque import Opaque, contents
 from tapelib.core.operands import is_inexact
-from tapelib.core.overrides import OPERATIONS
 from tapelib.core.tensor import Tensor
 from tapelib.plumbing.weak import remover
 
@@ -160,7 +159,7 @@ def hashed(item: Any) -> int:
         data = array.tobytes() if array.nbytes <= _SMALL_BYTES else zlib.crc32(array.data)
         return hash((data, array.shape))
     if isinstance(item, Opaque):
-        if item.owner is not None and item.owner.traces:
-            return OPERATIONS["fingerprint_of_traced"](item)
+        if isinstance(item.owner, Tracing):
+            return item.owner.fingerprint(item)
         return hashed(item.data if type(item) is Batched else contents(item))
     return hash(item if isinstance(item, np.dtype) else type(item))

@@ -12,11 +12,10 @@ import numpy as np
 from tapelib.autodiff.reverse.jacobians import batched_backward, jacobians, rows_at_once
 from tapelib.autodiff.reverse.row_paths import keeps_rows_apart
 from tapelib.autodiff.tape import Entry
-from tapelib.core.chain import current
+from tapelib.core.chain import Tracing, current
 from tapelib.core.keys import Key
 from tapelib.core.opaque import Opaque, is_hidden, revealed
 from tapelib.core.operands import as_tensor
-from tapelib.core.overrides import OPERATIONS
 from tapelib.core.tensor import Tensor, wrap
 
 
@@ -38,7 +37,7 @@ def row_jacobians(entries: list[Entry], target: Key, source: Key | None) -> Tens
     if leaks is None:
         return blocks(True)
     if current().tracer is not None:
-        return OPERATIONS["cond"](leaks, lambda: blocks(False), lambda: blocks(True))
+        return Tracing.cond(leaks, lambda: blocks(False), lambda: blocks(True))
     value = as_tensor(leaks)._value
     while isinstance(value, Opaque) and value.owner is not None:
         value = value.data

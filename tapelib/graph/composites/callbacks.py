@@ -18,12 +18,10 @@ from tapelib.autodiff.user_state.body_scope import BodyScope, name_of
 from tapelib.autodiff.user_state.past import Past
 from tapelib.core.chain import EMPTY, current
 from tapelib.core.devices import IN_USE
-from tapelib.core.elsewhere import call_on_tensors
 from tapelib.core.op import Array, Params, Values
 from tapelib.core.opaque import HiddenValueError, Opaque
 from tapelib.core.operands import as_tensor, is_numeric
-from tapelib.core.overrides import OPERATIONS
-from tapelib.core.tensor import Tensor, device, wrap
+from tapelib.core.tensor import Tensor, call_on_tensors, device, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidValueError
 from tapelib.graph.composites.composite import Composite, is_linear_at
@@ -210,4 +208,4 @@ def _trace_call(tracer: Tracer, function: Any, arguments: Nest, error: Exception
     return nest.rebuild(returned, results)
 
 
-OPERATIONS["trace_call"] = _trace_call
+Tracer.trace_call = _trace_call

@@ -13,14 +13,12 @@ from tapelib.core.dispatch import pack
 from tapelib.core.keys import Key, Keys
 from tapelib.core.op import Array, Params, Values
 from tapelib.core.operands import as_tensor, is_inexact
-from tapelib.core.overrides import OPERATIONS
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import NoRuleError
 from tapelib.graph.composites.composite import Composite, check_types, chosen, merged, types_of
 from tapelib.graph.composites.dependence import union
 from tapelib.graph.composites.replay import replay
 from tapelib.graph.ir.body import Body, bodies_in, type_of
-from tapelib.graph.tracing import fingerprints  # noqa: F401
 from tapelib.graph.tracing.traced import Traced
 from tapelib.graph.tracing.tracer import Tracer
 from tapelib.ops.results.inference import ArrayType
@@ -154,7 +152,7 @@ def _trace_custom_op(tracer: Tracer, op: CustomOp, keys: Keys, values: Values) -
     )
 
 
-OPERATIONS["trace_custom_op"] = _trace_custom_op
+Tracer.trace_custom_op = _trace_custom_op
 
 
 def orders_of_rules(body: Body) -> float:

@@ -5,6 +5,7 @@ time, and a single walk goes on through them all, so the shares of the inputs ad
 """
 
 import functools
+import operator
 from array import array
 from typing import Any
 from weakref import ref
@@ -35,6 +36,7 @@ from tapelib.ops.arrays import shapes
 from tapelib.ops.elementwise.doubt import doubt
 from tapelib.ops.elementwise.logic import where
 from tapelib.plumbing.contexts import run_with
+from tapelib.core.devices import Devices, runtime
 
 # All that a step depends on: the loop's state, and the surroundings that earlier steps change.
 Moment = tuple[Leaves, Past]
@@ -59,11 +61,13 @@ class CheckpointedScan(Checkpoint):
         # For each step, the number of reads of variables before it.
         self.clock = array("I")
         self.outputs: tuple[Leaves, Leaves] = ([], [])
+        self.has_met_devices = False
 
     def _body(self, scope: FirstRun | Rerun) -> Any:
         state, ys = self.scan.run(functools.partial(self._visit, scope))
         if scope is self.first:
             self.outputs = _unconnected(state), _unconnected(ys)
+            self.has_met_devices = Devices.last_op > self.first.entry_number
             self.moving = Past(self.past.changed())
             self.kept = [(n, (x, past.only(self.moving))) for n, (x, past) in self.kept]
         return list(map(shapes.identity, state)), list(map(shapes.identity, ys))
@@ -93,9 +97,7 @@ class CheckpointedScan(Checkpoint):
     def _note(self, index: int, state: Leaves, tracked: list[int]) -> None:
         if index == 1:
             # The short cuts do not share the work on a large array among threads.
-            self.first.short_cuts = not IN_USE and all(
-                getattr(leaf, "size", 1) < LARGE for leaf in state
-            )
+            self.first.short_cuts = all(getattr(leaf, "size", 1) < LARGE for leaf in state)
         if not index or tracked != self.tracked[-1][1]:
             self.tracked.append((index, tracked))
         if index in self.stops:
@@ -121,7 +123,8 @@ class CheckpointedScan(Checkpoint):
             return _Reversal(self, gradients, again).run(moving)
 
         with np.errstate(all="ignore"):
-            return run_with(ENCLOSURE, None, chain.run, devices().following, reverse)
+            run = runtime().following if self.has_met_devices else operator.call
+            return run_with(ENCLOSURE, None, chain.run, run, reverse)
 
 
 class _Reversal:

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.core.chain import current
+from tapelib.core.chain import Tracing, current
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS, as_tensor, is_numeric
-from tapelib.core.overrides import OPERATIONS
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
@@ -326,4 +325,4 @@ def scan(
 COND.front, WHILE.front, SCAN.front = cond, while_loop, scan
 
 
-OPERATIONS["cond"] = cond
+Tracing.cond = cond

@@ -26,14 +26,15 @@ class FirstPass(FirstRun):
 
     def unary(self, op: Op, x: Any, params: Params) -> Tensor:
         a, key = (x._value, x._key) if type(x) is Tensor and x._view is None else unpack(x)
-        if self.short_cuts and key and (key.watchers is self.alone or key.id in self.inputs):
+        is_known = key and (key.watchers is self.alone or key.id in self.inputs)
+        if is_known and self.short_cuts and not IN_USE:
             out = self._tracked(op.small_kernel(a, *params))
             self.set_print(out._key, self.print_of_op(op, (key,), (a,), params, out._key))
             return out
         return dispatch(current(), op, (key,), (a,), params)
 
     def binary(self, op: Op, x: Any, y: Any) -> Tensor:
-        if not self.short_cuts or type(x) is complex:
+        if type(x) is complex or not self.short_cuts or IN_USE:
             return super().binary(op, x, y)
         a, x_key = (x._value, x._key) if type(x) is Tensor and x._view is None else unpack(x)
         b, y_key = (y._value, y._key) if type(y) is Tensor and y._view is None else unpack(y)
@@ -72,7 +73,7 @@ class Advance(Replaying):
         return out
 
     def binary(self, op: Op, x: Any, y: Any) -> Tensor:
-        if type(x) is complex or not self.short_cuts:
+        if type(x) is complex or not self.short_cuts or IN_USE:
             return super().binary(op, x, y)
         if type(x) is not float:
             x = x._value if type(x) is Tensor and x._view is None else unpack(x)[0]

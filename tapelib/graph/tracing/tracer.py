@@ -9,12 +9,13 @@ import contextlib
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from tapelib import nest
-from tapelib.core.chain import EMPTY, TRACES, Chain, Interceptor, Recorder, current
+from tapelib.autodiff.custom.fingerprints import hashed
+from tapelib.core.chain import EMPTY, Chain, Recorder, Tracing, current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.devices import devices
 from tapelib.core.dispatch import apply, dispatch
@@ -22,7 +23,6 @@ from tapelib.core.keys import BORROWED, Key, Keys, lineage
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.opaque import HiddenValueError, Opaque, OpenIndex, gives_scalar
 from tapelib.core.operands import PYTHON_SCALARS, as_tensor
-from tapelib.core.overrides import OPERATIONS
 from tapelib.core.snapshots import snapshot
 from tapelib.core.storage import Storage
 from tapelib.core.tensor import Tensor, wrap
@@ -79,8 +79,10 @@ class _Outside(Recorder):
         return any(r.tracks(known) for known in lineage(key) for r in self.recorders)
 
 
-class Tracer(Interceptor):
-    traces = True
+class Tracer(Tracing):
+    # `graph.composites` supplies these, since their nodes hold bodies and rules.
+    trace_call: ClassVar[Callable[["Tracer", Any, Any, Exception | None], Any]]
+    trace_custom_op: ClassVar[Callable[["Tracer", Any, Keys, Values], Any]]
 
     def __init__(self, looping: bool = False, rule_depth: int | None = None) -> None:
         super().__init__()
@@ -109,6 +111,9 @@ class Tracer(Interceptor):
         self.examples: dict[int, Array] = {}
         self._evaluated = 0
         self._writes = Writes()
+        # The fingerprints of the values of the first so many nodes.
+        self._prints: dict[int, int] = {}
+        self._printed = 0
         self._device_outside: str | None = (
             parent._device_outside if parent else devices().device_asked_for()
         )
@@ -129,14 +134,12 @@ class Tracer(Interceptor):
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         chain = EMPTY.extended([self.outside, self] if self.outside else [self])
         try:
-            TRACES.append(self)
             result = chain.run(function, *args)
         except ValueError as error:
             surface_refusal(error)
             raise
         finally:
             self.finished = True
-            TRACES.remove(self)
             outlived = self._writes.undo()
         if outlived:
             raise StateError(
@@ -145,6 +148,9 @@ class Tracer(Interceptor):
                 "unchanged. Write to a copy and return it, or keep the state in a tl.Variable."
             )
         return result
+
+    def notice(self, array: Any) -> None:
+        self.surroundings.notice(array)
 
     def before_write(self, storage: Storage) -> None:
         value = storage.buffer._value
@@ -173,7 +179,7 @@ class Tracer(Interceptor):
     def process(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
         self.surroundings.debugged |= current().monitor is not None
         if op.custom:
-            return OPERATIONS["trace_custom_op"](self, op, keys, values)
+            return self.trace_custom_op(op, keys, values)
         index = params[1] if op.name in INDEXING else None
         if type(index) is not OpenIndex and not any(map(self.is_unknown, values, keys)):
             # On the host, whatever the scope: a graph must not hold on to a device.
@@ -279,7 +285,6 @@ class Tracer(Interceptor):
     # Operands
 
     def is_unknown(self, value: Any, key: Key | None) -> bool:
-        """Whether an op on this value cannot just be run now."""
         if isinstance(value, Opaque):
             return True
         return key is not None and self.outside is not None and self.outside.tracks(key)
@@ -302,6 +307,15 @@ class Tracer(Interceptor):
             [made] = self.add(CONSTANT, (), (value,), (type_of(value),))
             self._constants[known] = value, made
         return self._constants[known][1]
+
+    def fingerprint(self, value: Any) -> int:
+        prints = self._prints
+        for node in self.nodes[self._printed :]:
+            inputs = [prints.get(given, given) for given in node.inputs]
+            found = hash((node.op.name, hashed(node.params), *inputs))
+            prints.update((made, hash((found, n))) for n, made in enumerate(node.outputs))
+        self._printed = len(self.nodes)
+        return prints.get(value.id, value.id)
 
     # Variables
 
@@ -365,7 +379,7 @@ class Tracer(Interceptor):
         return self.examples[value_id]
 
     def call_elsewhere(self, function: Any, arguments: Any, error: Exception | None) -> Any:
-        results = OPERATIONS["trace_call"](self, function, arguments, error)
+        results = self.trace_call(function, arguments, error)
         for result in nest.leaves(results):
             value = getattr(result, "_value", None)
             if type(value) is Traced and result._view is None and value.id in self.examples:

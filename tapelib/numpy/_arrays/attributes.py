@@ -164,12 +164,10 @@ def _view(x: Tensor, dtype: Any = None, type: Any = None) -> Array:
     return copy.view(x.dtype if dtype is None else dtype, type or np.ndarray)
 
 
-OPERATIONS.update(
-    flat=FlatIterator,
-    flags=Flags,
-    setflags=_setflags,
-    base=_base,
-    strides=_strides,
-    set_shape=_set_shape,
-    view=_view,
-)
+OPERATIONS.flat = FlatIterator
+OPERATIONS.flags = Flags
+OPERATIONS.setflags = _setflags
+OPERATIONS.base = _base
+OPERATIONS.strides = _strides
+OPERATIONS.set_shape = _set_shape
+OPERATIONS.view = _view

@@ -212,7 +212,7 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> A
     return x if not copy and x.dtype == dtype else casting.astype(x, dtype)
 
 
-OPERATIONS["astype"] = _astype_method
+OPERATIONS.astype = _astype_method
 
 
 def _part_samples(draw: Draw) -> list[Call]:

@@ -191,4 +191,4 @@ def blank(shape: tuple[int, ...]) -> Any:
     return np.empty(shape, "V0")
 
 
-OPERATIONS["without_rule"] = without_rule
+OPERATIONS.without_rule = without_rule

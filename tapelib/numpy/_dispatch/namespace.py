@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.core.chain import TRACES
+from tapelib.core.chain import current
 from tapelib.core.foreign import ForeignOperand
 from tapelib.core.operands import INEXACT, holds_tensor
 from tapelib.core.overrides import FUNCTIONS, UFUNCS
@@ -117,7 +117,7 @@ class Ufunc:
             and type(inputs[0]) is Tensor
             and not kwargs
             and ufunc in UFUNCS
-            and not TRACES
+            and not current().tracer
         ):
             try:
                 return UFUNCS[ufunc](*inputs)

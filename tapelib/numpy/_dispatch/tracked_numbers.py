@@ -237,4 +237,4 @@ def tracked_numbers(plain: Any, tensor: Tensor) -> Any:
     return nested(plain, ())
 
 
-OPERATIONS["tracked_numbers"] = tracked_numbers
+OPERATIONS.tracked_numbers = tracked_numbers

@@ -17,7 +17,7 @@ from tapelib.core.foreign import is_foreign, is_pandas, is_xarray, refusal
 from tapelib.core.op import Array
 from tapelib.core.operands import SCALARS, as_array, as_operand, as_tensor, is_opaque
 from tapelib.core.overrides import OPERATIONS, NotAnOperand
-from tapelib.core.tensor import Tensor
+from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidValueError, NoRuleError
 from tapelib.numpy._labelled.labels import Labels, gathered
 from tapelib.numpy._labelled.skipping import REDUCTIONS, RUNNING
@@ -160,7 +160,7 @@ class Labelled(nest.Wrapper, NDArrayOperatorsMixin):
         if function in _BY_METHOD and args and isinstance(labelled(args[0]), Labelled):
             return function.__wrapped__(labelled(args[0]), *args[1:], **kwargs)
         args, kwargs = nest.unwrapped((args, kwargs))
-        return OPERATIONS["array_function"](function, args, kwargs)
+        return wrap(None).__array_function__(function, (), args, kwargs)
 
     def _statistic(self, name: str, axis: Any = 0, *, skipna: bool = True, **options: Any) -> Any:
         options = {key: value for key, value in options.items() if value is not None}
@@ -365,4 +365,4 @@ def dressed(
     return Labelled(tensor, Labels(like.sum(axis=without_axis % 2))) if like.ndim > 1 else tensor
 
 
-OPERATIONS["labelled_ufunc"] = _ufunc
+OPERATIONS.labelled_ufunc = _ufunc

@@ -76,7 +76,7 @@ def real_if_close(a: Any, tol: Any = 100) -> Array:
 
     # A wide band is a region where the function is flat. A narrow one stands for zero, and a
     # value that only passes through it stays complex, as it is on either side.
-    is_real = is_close() if limit > np.sqrt(eps) else OPERATIONS["is_real"](a, is_close)
+    is_real = is_close() if limit > np.sqrt(eps) else OPERATIONS.is_real(a, is_close)
     return a.real if is_real else a
 
 

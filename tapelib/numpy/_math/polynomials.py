@@ -175,7 +175,7 @@ def _in_complex_if_given(function: Formula) -> Formula:
 
 def _real_if(z: Array, looks_real: Callable[[], Any]) -> Array:
     """Where NumPy would drop an imaginary part of zero, it stays if it has a derivative."""
-    return z.real.copy() if z.dtype.kind == "c" and OPERATIONS["is_real"](z, looks_real) else z
+    return z.real.copy() if z.dtype.kind == "c" and OPERATIONS.is_real(z, looks_real) else z
 
 
 def _slopes_at_roots(p: Array, roots: Array) -> Array:

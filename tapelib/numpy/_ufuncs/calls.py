@@ -186,7 +186,7 @@ METHODS.update(
         "reduceat": reductions.reduceat,
     }
 )
-OPERATIONS["ufunc"] = apply_ufunc
+OPERATIONS.ufunc = apply_ufunc
 
 _ufunc: np.ufunc
 for _ufunc in (np.subtract, np.multiply, np.maximum):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib.core.chain import TRACES, chain_of_watchers, current, notice
+from tapelib.core.chain import Tracing, chain_of_watchers, current
 from tapelib.core.devices import IN_USE, devices
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque, OpenIndex, is_array
@@ -32,8 +32,8 @@ def view(x: Array, op: OpFunction, *params: Any) -> Array:
         return op(x, *params)
     if isinstance(x, Variable):
         x = read_only(x)
-    if TRACES:
-        _tell_tracer(x)
+    if (tracer := current().tracer) is not None:
+        _tell(tracer, x)
     parent = view_of(x)
     storage = parent.storage
     version = parent.version
@@ -63,11 +63,10 @@ def kept_in_step(x: Tensor, place: View) -> int:
     return place.version
 
 
-def _tell_tracer(x: Tensor) -> None:
+def _tell(tracer: Tracing, x: Tensor) -> None:
     """A part of `x` is about to be read, perhaps straight from its storage."""
-    tracer, place = current().tracer, x._view
-    if tracer is not None and place is not None:
-        notice(x)
+    if (place := x._view) is not None:
+        tracer.notice(x)
         # If it is being differentiated from outside, later calls must find it under its own key.
         if tracer.is_unknown(None, place.storage.buffer._key):
             x._read()
@@ -101,8 +100,8 @@ def read_only(x: Array) -> Array:
 
 
 def getitem(x: Tensor, index: Any) -> Array:
-    if TRACES:
-        _tell_tracer(x)
+    if (tracer := current().tracer) is not None:
+        _tell(tracer, x)
     if IN_USE and (each := devices().if_ragged((x, index))):
         return each.call_elsewhere(operator.getitem, ((x, index), {}), None)
     basic = type(index) is slice or type(index) is int
@@ -179,4 +178,5 @@ def follow(x: Tensor, index: OpenIndex, part: Tensor) -> Tensor:
     return part
 
 
-OPERATIONS.update(getitem=getitem, refresh=refresh)
+OPERATIONS.getitem = getitem
+OPERATIONS.refresh = refresh

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core import conversions
-from tapelib.core.chain import TRACES, current
+from tapelib.core.chain import current
 from tapelib.core.devices import devices
 from tapelib.core.op import Array
 from tapelib.core.opaque import OpenIndex, is_array, is_python_number
@@ -46,7 +46,7 @@ def write_with(op: Any, x: Tensor, index: Any, value: Any, cause: Storage | None
         return
     refuse_open_mask(index)
     storage, is_sum = place.storage, op is add_part
-    if TRACES and (tracer := current().tracer) is not None:
+    if (tracer := current().tracer) is not None:
         tracer.before_write(storage)
     with WRITING:
         if isinstance(value, Tensor):
@@ -161,7 +161,7 @@ def overwrite(x: Tensor, result: Array, name: str, casting: Any = "same_kind") -
             f"Cannot cast the result of np.{name} from {result.dtype} to {x.dtype} with casting "
             f"rule {casting!r}. Create the array with the wider dtype."
         )
-    if type(x) is Tensor and x._view is None and _same_layout(x, result) and not TRACES:
+    if type(x) is Tensor and x._view is None and _same_layout(x, result) and not current().tracer:
         # Nothing aliases x, so it can simply become the result.
         x._value, x._key = result._value, result._key
     else:
@@ -179,4 +179,5 @@ def _same_layout(x: Tensor, result: Array) -> bool:
     )
 
 
-OPERATIONS.update(setitem=setitem, in_place=in_place)
+OPERATIONS.setitem = setitem
+OPERATIONS.in_place = in_place

@@ -65,4 +65,5 @@ def copy_in(value: Any, dtype: DTypeLike | None) -> Tensor:
     return copy if copy.ndim else copy[()]
 
 
-OPERATIONS.update(from_nested=from_nested, copy_in=copy_in)
+OPERATIONS.from_nested = from_nested
+OPERATIONS.copy_in = copy_in

@@ -16,6 +16,5 @@ def _modular_power(x: Array, y: Array, modulus: Array) -> Array:
     return np.vectorize(pow, [np.int64])(*map(np.asarray, (x, y, modulus)))[()]
 
 
-OPERATIONS.update(
-    round_number=constant_valued(_round_number, 2), modular_power=constant_valued(_modular_power, 3)
-)
+OPERATIONS.round_number = constant_valued(_round_number, 2)
+OPERATIONS.modular_power = constant_valued(_modular_power, 3)

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.core.chain import EMPTY
+from tapelib.core.chain import EMPTY, Tracing
 from tapelib.core.devices import Placed, placed_in
 from tapelib.core.dispatch import apply
 from tapelib.core.op import Array
@@ -40,7 +40,7 @@ Push = Callable[[Arrays], Arrays]
 def is_traced(array: Array) -> bool:
     value = array._value if isinstance(array, Tensor) else array
     while isinstance(value, Opaque) and value.owner is not None:
-        if value.owner.traces:
+        if isinstance(value.owner, Tracing):
             return True
         value = value.data
     return False
