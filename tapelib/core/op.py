@@ -35,6 +35,25 @@ Pull = Callable[[Any, Saved, Key], Any]
 Reach = Literal["gather", "scatter", "scan", "matmul", "convolution", "read", "write", "add"]
 
 
+# What passes, back ends and checks know of an op beyond its rules.
+Trait = Literal[
+    "moves",  # It makes no new numbers.
+    "restates",  # It gives its first operand as it is, under another key or on another device.
+    "view",  # Its result may share the memory of its operand.
+    "fresh",  # Its result is always a new array, as that of an elementwise op is unless a "view".
+    "reorders",  # Its result may be out of C order although its operand is not.
+    "copies",  # It works element by element, but lays out its result as a copy and not as a ufunc.
+    "gives array",  # A result without axes is an array, and not a scalar.
+    "keeps kind",  # It is that if its operand is.
+    "additive",  # It is elementwise and linear in all its operands together.
+    "passes NaN",  # An entry of the result is NaN if one that it depends on is, as if linear.
+    "zero wins",  # The same but for a factor of zero; see `ops.declaring.zero_wins`.
+    "stairs",  # It is constant between its jumps.
+    "saw",  # It rises between its jumps.
+]
+Traits = Collection[Trait]
+
+
 class Plan(NamedTuple):
     """What the tape does for one choice of tracked operands."""
 
@@ -48,6 +67,7 @@ class Op:
     """An op without a derivative. Subclasses add the rules."""
 
     differentiable = False
+    traits: Traits = ()
     # True if the kernel returns a tuple of arrays.
     several_outputs = False
     # True if the rules run the user's code.
@@ -105,6 +125,11 @@ class Op:
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
+
+    @property
+    def is_indexing(self) -> bool:
+        """Whether its params are `(window, index, flag)`; see `ops.arrays.indexing`."""
+        return self.reach in ("read", "write", "add")
 
     def pull(self, position: int) -> Pull | None:
         raise NotImplementedError

@@ -18,6 +18,7 @@ from tapelib.errors import ConversionError
 
 if TYPE_CHECKING:
     from tapelib.core.chain import Interceptor
+    from tapelib.core.op import Op
 
 
 class HiddenValueError(ConversionError):
@@ -129,15 +130,11 @@ def contents(value: Any) -> Any:
     return value.contents() if isinstance(value, Opaque) else value
 
 
-_GIVE_ARRAYS = frozenset({"additem", "broadcast_to", "copy", "select", "setitem", "spread"})
-_KEEP_KIND = frozenset(
-    {"_identity", "_stop_gradient", "cast", "imag", "real", "reshape", "transpose", "truncate"}
-)
-
-
-def gives_scalar(op: Any, first_operand: Any, params: Any) -> bool:
+def gives_scalar(op: Op, first_operand: Any, params: Any) -> bool:
     """Whether NumPy would give this op's 0-d result as a scalar, and not as an array."""
-    if op.name == "getitem":
+    if op.reach == "read":
         index = params[1]
         return not any(part is ... for part in (index if isinstance(index, tuple) else [index]))
-    return not (op.name in _GIVE_ARRAYS or (op.name in _KEEP_KIND and is_array(first_operand)))
+    return not (
+        "gives array" in op.traits or ("keeps kind" in op.traits and is_array(first_operand))
+    )

@@ -25,15 +25,6 @@ from tapelib.numpy._dispatch.namespace import ALWAYS_ROUTED
 from tapelib.ops.declaring.rules import Elementwise
 from tapelib.plumbing.frames import user_line
 
-# These make no new numbers. They are left alone, since they may be moving a mask of -inf, data
-# with gaps, or the part of np.empty that is not filled yet.
-_MOVES = frozenset(
-    """
-    _identity _stop_gradient broadcast_to concatenate copy diagonal getitem imag real reshape roll
-    select setitem sliding_windows stack transpose
-    """.split()  # noqa: SIM905
-)
-
 # An operand as the user gave it, with its label and what it held before the call.
 Given = tuple[str, Any, Pair]
 
@@ -114,7 +105,7 @@ class Checker(Monitor):
             return self._run_noting(stretch, chain, op, keys, values, params)
 
         call = Call(op_name(op), user_line(), isinstance(op, Elementwise))
-        if op.name == "setitem" and not op.custom:
+        if op.reach == "write":
             _check_write(call, *values)
         stretch = Stretch(call)
         result = run_in(stretch, self._run_noting, stretch, chain, op, keys, values, params)
@@ -137,7 +128,8 @@ class Checker(Monitor):
         finally:
             running.pop()
         outputs = nest.leaves(result)
-        if not running and (op.custom or op.name not in _MOVES):
+        # A mere move may be that of a mask of -inf, of data with gaps, or of part of np.empty.
+        if not running and "moves" not in op.traits:
             stretch.computed |= any(out.dtype.kind in "fc" for out in outputs)
         key = next((out._key for out in outputs if out.dtype.kind in "fc"), None)
         if key is not None and stretch.call is not None:

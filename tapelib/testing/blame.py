@@ -43,28 +43,22 @@ def with_single_entries(fault: Finding) -> Finding:
     return fault
 
 
-_STAIRS = frozenset(
-    {"ceil", "floor", "floor_divide", "rint", "round_to", "spacing", "trunc", "_whole_part"}
-)
-_SAWS = frozenset({"fmod", "remainder", "_fractional_part"})
-
-
 def is_on_a_staircase(fault: Finding) -> bool:
     """Whether a step function's steps are too fine to see. From 2**52 on, `floor(x)` is `x`."""
     original = fault.subject.original
-    steps = [step for step in steps_at(original, original.point) if not step.op.custom]
-    names = {step.op.name for step in steps}
-    if names & _STAIRS:
+    steps = steps_at(original, original.point)
+    traits = {trait for step in steps for trait in step.op.traits}
+    if "stairs" in traits:
         # The estimate came from steps up to thirty times as long as its shortest.
         moved = original.point + 30 * fault.step * fault.direction[: len(original.point)]
         here, there = (
-            flatten([y for step in run if step.op.name in _STAIRS for y in step.results])
+            flatten([y for step in run if "stairs" in step.op.traits for y in step.results])
             for run in (steps, steps_at(original, moved) if _is_defined(original, moved) else [])
         )
         if not np.array_equal(here, there, equal_nan=True):
             return True
-    step = culprit(fault)[0] if names & _SAWS else None
-    return step is not None and step.op.name in _SAWS and not step.op.custom
+    step = culprit(fault)[0] if "saw" in traits else None
+    return step is not None and "saw" in step.op.traits
 
 
 def _is_defined(subject: Subject, point: Vector) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tapelib as tl
-from tapelib.core.chain import OPEN, RUNNING, TRACES, current
+from tapelib.core.chain import OPEN, RUNNING, current
 from tapelib.ops.declaring.zero_wins import IN_HASTE
 from tests.support.numerical import assert_close
 
@@ -91,7 +91,7 @@ def test_an_interrupt_anywhere_is_raised_and_leaves_nothing_behind(run):
     step = 1 if run is with_blocks else 13
     gc.collect()
     while interrupted(run, moment):
-        assert not any([current().handlers, RUNNING.get(), OPEN, TRACES, IN_HASTE.get()])
+        assert not any([current().handlers, RUNNING.get(), OPEN, IN_HASTE.get()])
         np.seterr(**errors)
         moment += step
     assert moment > 100

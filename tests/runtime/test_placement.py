@@ -12,6 +12,7 @@ from tapelib import runtime
 from tapelib.errors import InvalidValueError, PlacementError, StateError
 from tests.support.devices import Box, Boxes, InThread, registered, short
 from tests.support.numerical import assert_close
+from tests.support.scipy_checks import run_python
 
 
 @pytest.fixture(autouse=True)
@@ -366,3 +367,36 @@ def test_a_view_that_is_taken_in_a_block_aliases_a_tensor_from_outside(view, blo
         value, gradient = tl.value_and_grad(f)(x)
     assert value == np.sum(written**2)
     np.testing.assert_array_equal(gradient, 2 * written)
+
+
+def test_the_runtime_steps_aside_when_nothing_is_on_a_device():
+    run_python("""
+import gc
+import numpy as np
+import tapelib as tl
+from tapelib.core.devices import IN_USE
+
+gc.disable()
+with tl.device("CPU:0"):
+    assert IN_USE
+assert not IN_USE
+with tl.runtime.Context(cpu_devices=2):
+    with tl.device("CPU:1"):
+        slope = tl.grad(lambda x: np.sum(np.sin(x)))(np.zeros(2))
+        kept = tl.constant([1.0, 2.0])
+assert IN_USE
+assert (kept * slope).numpy().tolist() == [1, 2]
+del kept
+assert not IN_USE
+""")
+
+
+def test_a_checkpointed_scan_whose_steps_alone_use_a_device():
+    def step(x, _):
+        return np.sin(x.to_device("CPU:1").to_device("CPU:0")), None
+
+    def final(x):
+        with runtime.Context(cpu_devices=2):
+            return tl.scan(step, x, length=5, checkpoints=2)[0]
+
+    assert tl.grad(final)(0.0) == 1

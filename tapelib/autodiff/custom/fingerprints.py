@@ -27,8 +27,6 @@ from tapelib.plumbing.weak import remover
 
 _SMALL_BYTES = 512
 _READY = frozenset({Tensor, float, int, np.ndarray})
-# They only rename or move a value, and one run may need them where another does not.
-_RESTATING = frozenset({"_identity", "transfer"})
 
 
 class Fingerprinting(Recorder):
@@ -78,9 +76,10 @@ class Fingerprinting(Recorder):
         self.prints[ref(lasting(key), self._drop_print)] = fingerprint
 
     def print_of_op(self, op: Op, keys: Keys, values: Values, params: Params, out: Key) -> int:
-        if op.name in _RESTATING:
+        # One run may need to rename or move a value where another does not.
+        if "restates" in op.traits:
             return self.print_of(values[0], keys[0])
-        if op.reach in ("read", "write", "add"):
+        if op.is_indexing:
             # The last param says only whether memory is reused.
             window, index = params = params[:-1]
             # Whether `x += y` is such a write depends on the device and on the views of x.

@@ -25,7 +25,6 @@ from tapelib.ops.declaring.rules import Linear
 Derivatives = Sequence[Tensor | None]
 Rule = Callable[[list[Any]], Derivatives]
 
-_ADDITIVE = frozenset({"add", "subtract", "negative", "positive", "real", "imag", "_identity"})
 # A rule may solve a system by iteration, and then is linear only to its solver's tolerance.
 _TOLERANCE = 1e-4
 
@@ -67,7 +66,7 @@ class Audit(Recorder):
 
 
 def _is_linear_in(op: Op, places: list[int], values: Values) -> bool:
-    if isinstance(op, Linear) or (op.name in _ADDITIVE and not op.custom):
+    if isinstance(op, Linear) or "additive" in op.traits:
         # In a linear op, an operand without a transpose is an index or a mask.
         return all(
             position in places or (isinstance(op, Linear) and not op.pull(position)) or _is_zero(x)

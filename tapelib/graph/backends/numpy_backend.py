@@ -27,17 +27,6 @@ _NODES_PER_PIECE = 2000
 _OPERATORS = {"add": "{} + {}", "subtract": "{} - {}", "multiply": "{} * {}", "divide": "{} / {}"}
 _OPERATORS |= {"negative": "-{}", "_squared": "{0} * {0}"}
 _ORDINARY_PRODUCTS = {"times": "multiply", "over": "divide"}
-_ZERO_WINS = frozenset({*_ORDINARY_PRODUCTS, "times_ratio", "times_matrix"})
-# With all linear ops: an entry of the result is NaN if it depends on an entry that is.
-_PASS_NAN_ON = frozenset({*_OPERATORS, *_ZERO_WINS, "matmul", "real", "imag", "_identity", "sqrt"})
-# The ops that may hand back their operand, or a view of it, and the linear ones that never do.
-_ALIASING = frozenset({"_identity", "_reread", "real", "imag"})
-_FRESH = frozenset(
-    """
-    additem blockwise cast concatenate copy cumsum_along long_sum matmul max_over min_over roll
-    select setitem stack sum_over times_matrix
-    """.split()  # noqa: SIM905
-)
 
 
 def compiled(
@@ -81,7 +70,8 @@ def hidden_nans(body: Body) -> set[int]:
         if used.isdisjoint(node.outputs) and not has_trait(node, "has_effects"):
             continue
         used.update(node.inputs)
-        passes_on = node.op.name in _PASS_NAN_ON or isinstance(node.op, Linear)
+        traits = node.op.traits
+        passes_on = isinstance(node.op, Linear) or "passes NaN" in traits or "zero wins" in traits
         if not passes_on or not hidden.isdisjoint(node.outputs):
             hidden.update(node.inputs)
     return hidden
@@ -92,7 +82,7 @@ def _hasty_products(body: Body) -> tuple[set[int], list[int]]:
     hidden = hidden_nans(body)
     hasty, affected = set[int](), set[int]()
     for node in body.nodes:
-        if node.op.name in _ZERO_WINS and node.outputs[0] not in hidden:
+        if "zero wins" in node.op.traits and node.outputs[0] not in hidden:
             hasty.add(node.outputs[0])
         if not hasty.isdisjoint(node.outputs) or not affected.isdisjoint(node.inputs):
             affected.update(node.outputs)
@@ -112,8 +102,8 @@ def _in_haste(kernel: Callable[..., Array]) -> Callable[..., Array]:
 
 def is_fresh(node: Node) -> bool:
     """Whether the node's result is sure to be a new array."""
-    name = node.op.name
-    return name in _FRESH or (isinstance(node.op, Elementwise) and name not in _ALIASING)
+    op = node.op
+    return "fresh" in op.traits or (isinstance(op, Elementwise) and "view" not in op.traits)
 
 
 class _Writer:

@@ -90,7 +90,7 @@ def _stripped(body: Body, inside: Callable[[Body], Body], needless: Sequence[Nod
     nodes, body_types = [], functools.cache(body.types)
     for node in body.nodes:
         inputs = tuple([same.get(value, value) for value in node.inputs]) if same else node.inputs
-        is_alias = node.op.name in ("_stop_gradient", "_reread", "upper_bound")
+        is_alias = "restates" in node.op.traits
         is_alias = is_alias or (node.op is BEYOND_DOUBT and node.outputs in unchecked)
         if node.op is CUSTOM or (is_alias and body_types()[node.inputs[0]] == node.types[0]):
             same.update(zip(node.outputs, inputs, strict=False))
@@ -115,7 +115,7 @@ def _by_blocks(*args: Any) -> Sequence[Array]:
 
 
 BLOCKWISE = Op("blockwise", _by_blocks, param_count=2)
-BLOCKWISE.several_outputs = True
+BLOCKWISE.several_outputs, BLOCKWISE.traits = True, {"fresh"}
 
 
 def _with_blocks(body: Body) -> Body:

@@ -28,7 +28,6 @@ from tapelib.graph.tracing.tracer import trace_body
 from tapelib.ops.declaring.registry import op_named
 from tapelib.ops.results.inference import ArrayType
 
-_VIEWS = frozenset({"_reread", "_stop_gradient", "broadcast_to", "reshape", "spread", "transpose"})
 # Each result of an op costs microseconds, so several small residuals of one type go as a stack.
 _FEW, _SMALL = 2, 1024
 
@@ -167,9 +166,9 @@ def _stacked(values: Sequence[int], row: ArrayType) -> Node:
 
 def _is_view(node: Node, source: Node) -> bool:
     """Whether its result costs nothing to make again, and its operand no more to keep."""
-    if node.op.name != "getitem":
-        return node.op.name in _VIEWS
-    index = node.params[1]
+    if "view" not in node.op.traits:
+        return False
+    index = node.params[1] if node.op.is_indexing else ()
     if any(
         type(p) in (np.ndarray, ArrayType) for p in (index if type(index) is tuple else [index])
     ):

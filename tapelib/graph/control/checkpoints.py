@@ -21,7 +21,7 @@ from tapelib.autodiff.user_state.past import Past, Unrepeated
 from tapelib.autodiff.user_state.repeatability import same_results
 from tapelib.autodiff.walk import Walk
 from tapelib.core.chain import current
-from tapelib.core.devices import IN_USE, devices
+from tapelib.core.devices import Devices, runtime
 from tapelib.core.keys import LARGE, Key
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque, contents
@@ -36,7 +36,6 @@ from tapelib.ops.arrays import shapes
 from tapelib.ops.elementwise.doubt import doubt
 from tapelib.ops.elementwise.logic import where
 from tapelib.plumbing.contexts import run_with
-from tapelib.core.devices import Devices, runtime
 
 # All that a step depends on: the loop's state, and the surroundings that earlier steps change.
 Moment = tuple[Leaves, Past]

@@ -59,6 +59,7 @@ class _UpperBound(Composite):
 
 
 UPPER_BOUND = _UpperBound("upper_bound", 0)
+UPPER_BOUND.traits = {"restates"}
 
 
 def row_at(array: Array, number: Array) -> Array:

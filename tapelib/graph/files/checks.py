@@ -17,7 +17,7 @@ from tapelib.graph.composites.composite import DERIVED, Composite, types_of
 from tapelib.graph.composites.custom_rules import CUSTOM
 from tapelib.graph.control.scan_op import SCAN
 from tapelib.graph.files.limits import require
-from tapelib.graph.ir.body import CONSTANT, INDEXING, PARAMETER, Body, Node, type_of
+from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, type_of
 from tapelib.graph.ir.interface import Interface
 from tapelib.nest import Nest
 from tapelib.ops.results.inference import ArrayType, infer
@@ -36,7 +36,7 @@ def check_node(node: Node, inputs: Sequence[Any], functions: Container[Any]) -> 
         require(is_array and not inputs, "a constant has no input, and holds an array")
         found: tuple[ArrayType, ...] = (type_of(value),)
     else:
-        if op.name in INDEXING:
+        if op.is_indexing:
             inputs = _without_index(op, inputs, params)
         elif isinstance(op, Composite):
             _check_composite(op, params, len(inputs), functions)

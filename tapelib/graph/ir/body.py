@@ -27,9 +27,6 @@ PARAMETER = Op("parameter", _not_run)
 # Its one param is a Python number, a NumPy scalar, or an ndarray that nobody writes to.
 CONSTANT = Op("constant", lambda value: value, param_count=1)
 
-# The ops whose params are (window, index, flag). The flag is off in a graph.
-INDEXING = frozenset({"getitem", "setitem", "additem"})
-
 
 class Node(NamedTuple):
     """One op of a graph, with a `name`, and a `device` if one was asked for.
@@ -64,9 +61,8 @@ class Node(NamedTuple):
 
     def arguments(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Params]:
         """The operands and params to call the op with, given something for each input."""
-        if self.op.name not in INDEXING or len(inputs) == (
-            count := 1 + (self.op.name != "getitem")
-        ):
+        count = 1 if self.op.reach == "read" else 2
+        if not self.op.is_indexing or len(inputs) == count:
             return inputs, self.params
         window, index, flag = self.params
         parts = iter(inputs[count:])

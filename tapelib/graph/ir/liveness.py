@@ -6,8 +6,6 @@ from collections.abc import Collection, Sequence
 
 from tapelib.graph.ir.body import Body, Node
 
-_WRITES = ("setitem", "additem")
-
 
 def last_uses(nodes: Sequence[Node], outputs: Collection[int]) -> list[list[int]]:
     """For each node, the values that nothing needs after it."""
@@ -37,7 +35,7 @@ def with_writes_in_place(body: Body, carried: int = 0) -> tuple[Body, list[int]]
         if node.types:
             sizes[node.outputs[0]] = math.prod(node.types[0].shape)
     returned = collections.Counter(body.outputs)
-    written = {node.outputs[0] for node in body.nodes if node.op.name in _WRITES}
+    written = {node.outputs[0] for node in body.nodes if node.op.hands_down is not None}
     nodes = list(body.nodes)
 
     def only_small_reads(value: int, places: list[int]) -> bool:
@@ -62,7 +60,7 @@ def with_writes_in_place(body: Body, carried: int = 0) -> tuple[Body, list[int]]
     for value in written | {body.nodes[position].outputs[0] for position in owned}:
         if uses[value] and not returned[value]:
             *reads, last = uses[value]
-            takes_it = nodes[last].op.name in _WRITES and nodes[last].inputs[1] == value
+            takes_it = nodes[last].op.hands_down is not None and nodes[last].inputs[1] == value
             if takes_it and only_small_reads(value, reads):
                 set_flags(uses[value])
     return Body(tuple(nodes), body.outputs), owned

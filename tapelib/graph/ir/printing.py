@@ -8,7 +8,7 @@ import numpy as np
 
 from tapelib.core.op import Op
 from tapelib.core.storage import Window
-from tapelib.graph.ir.body import CONSTANT, INDEXING, PARAMETER, Body, Node, bodies_in, type_of
+from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, bodies_in, type_of
 from tapelib.graph.ir.constants import Constants
 from tapelib.numpy._dispatch.names import op_name
 from tapelib.ops.results.inference import ArrayType
@@ -100,7 +100,7 @@ def _expression(node: Node, inputs: Sequence[str]) -> str:
         return _param(node.params[0])
     if not node.op.custom and node.op.name in _FORMS:
         return _FORMS[node.op.name].format(*inputs)
-    if node.op.custom or node.op.name not in INDEXING:
+    if not node.op.is_indexing:
         arguments = ", ".join([*inputs, *map(_param, node.params)])
         return f"{_printable(call_name(node.op))}({arguments})"
     (*value, array), (window, index, _) = node.arguments(list(map(_Verbatim, inputs)))

@@ -116,11 +116,6 @@ def order_of(value: Any) -> Order:
     return None if order == tuple(range(array.ndim)) else order
 
 
-_REORDERING = frozenset({"copy", "diagonal", "einsum_diagonal", "sliding_windows", "transpose"})
-# These work element by element, but are no ufuncs.
-_COPYING = frozenset({"cast", "copy", "round_to", "truncate"})
-
-
 def is_repeated(value: Any) -> bool:
     return type(value) is Traced and value.repeated is not None
 
@@ -133,22 +128,22 @@ def with_strides(value: Any) -> Any:
 
 
 def order_of_result(op: Op, values: Values, params: Params, result: ArrayType) -> Order:
-    if len(result.shape) < 2 or op.name in ("setitem", "additem"):
+    if len(result.shape) < 2 or op.hands_down is not None:
         return None
-    reorders = op.name in _REORDERING
+    reorders = "reorders" in op.traits
     if op.name == "getitem":
         window, index, copy = params
         if type(index) is tuple:
             parts = [np.zeros(*part) if type(part) is ArrayType else part for part in index]
             params, reorders = (window, tuple(parts), copy), np.ndarray in map(type, parts)
         reorders |= window is not None
-    elif op.name in _COPYING:
+    elif "copies" in op.traits:
         reorders |= is_repeated(values[0])
     if not (reorders or any(map(order_of, values))):
         return None
     # NumPy itself is asked.
     arrays = list(map(with_strides, values))
-    if op.batch is broadcasting_rule and op.name not in _COPYING:
+    if op.batch is broadcasting_rule and "copies" not in op.traits:
         return order_of(np.nditer([*arrays, None], ["zerosize_ok"]).operands[-1])
     with contextlib.suppress(Exception), np.errstate(all="ignore"):
         if not isinstance(op, Linear):

@@ -28,7 +28,7 @@ from tapelib.core.storage import Storage
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
-from tapelib.graph.ir.body import CONSTANT, INDEXING, Body, Node, new_value, parameter, type_of
+from tapelib.graph.ir.body import CONSTANT, Body, Node, new_value, parameter, type_of
 from tapelib.graph.tracing.guards import Surroundings, Writes
 from tapelib.graph.tracing.python_numbers import add_checks, stays_weak, weak_dtype
 from tapelib.graph.tracing.traced import (
@@ -54,6 +54,7 @@ def _reread(x: Array, y: Array) -> Array:
 # A variable's present value `x`. Its derivative goes to the variable `y`, not through assignments.
 # That is no derivative of its kernel, so unlike a declared op it is not in the table.
 _REREAD = Elementwise("_reread", _reread, [0, 1], (times, over), promote=False)
+_REREAD.traits = {"restates", "view"}
 
 _DOUBLE = ArrayType((), np.dtype(float))
 
@@ -180,7 +181,7 @@ class Tracer(Tracing):
         self.surroundings.debugged |= current().monitor is not None
         if op.custom:
             return self.trace_custom_op(op, keys, values)
-        index = params[1] if op.name in INDEXING else None
+        index = params[1] if op.is_indexing else None
         if type(index) is not OpenIndex and not any(map(self.is_unknown, values, keys)):
             # On the host, whatever the scope: a graph must not hold on to a device.
             no_keys = [None] * len(keys)
@@ -205,10 +206,10 @@ class Tracer(Tracing):
 
         # An array that is written to may change in place afterwards.
         inputs = [
-            self._operand(value, key, op.name in INDEXING)
+            self._operand(value, key, op.is_indexing)
             for value, key in zip(values, keys, strict=True)
         ]
-        if op.name in INDEXING:
+        if op.is_indexing:
             if type(index) is OpenIndex:
                 inputs += [self._operand(part, None) for part in index if isinstance(part, Opaque)]
                 index = tuple(type_of(part) if isinstance(part, Opaque) else part for part in index)

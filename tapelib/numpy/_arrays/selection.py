@@ -149,6 +149,7 @@ _round = general(
     batch=broadcasting_rule,
     samples=lambda draw: [call(draw(3, domain=Domain(1.11, 1.14)), 1)],
     real_only=True,
+    traits={"copies", "stairs"},
 )
 
 

@@ -164,6 +164,7 @@ _windows: OpFunction = linear(
     batch=along_axis(1),
     reach="gather",
     samples=lambda draw: [call(draw(2, 4), 2, 1), call(draw(4, 2), 3, 0)],
+    traits={"moves", "view", "reorders"},
 )
 
 _overlap_add: OpFunction = linear(

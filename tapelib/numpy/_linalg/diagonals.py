@@ -34,6 +34,7 @@ _diagonal = linear(
     batch=stacking(2),
     reach="gather",
     samples=lambda draw: [call(draw(2, 3, 4), 1), call(draw(5, 2), -1)],
+    traits={"moves", "view", "reorders"},
 )
 
 

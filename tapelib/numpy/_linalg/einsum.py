@@ -43,6 +43,7 @@ _diagonal = linear(
     ),
     reach="gather",
     samples=lambda draw: [call(draw(2, 3, 2), "iji->ji"), call(draw(2, 2, 2), "iii->i")],
+    traits={"view", "reorders"},
 )
 
 

@@ -217,8 +217,8 @@ def _binary_exponent(x: Array) -> Array:
 
 
 _BETWEEN_JUMPS = Domain(2.1, 2.9, signed=True)
-_fraction = elementwise(_fractional_part, 1, domain=_BETWEEN_JUMPS, real_only=True)
-_whole = elementwise(_whole_part, 0, domain=_BETWEEN_JUMPS, real_only=True)
+_fraction = elementwise(_fractional_part, 1, domain=_BETWEEN_JUMPS, real_only=True, traits={"saw"})
+_whole = elementwise(_whole_part, 0, domain=_BETWEEN_JUMPS, real_only=True, traits={"stairs"})
 _exponent = constant_valued(_binary_exponent, 1)
 
 

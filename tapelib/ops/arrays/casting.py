@@ -20,7 +20,7 @@ from tapelib.ops.elementwise import arithmetic
 from tapelib.ops.results.basic import in_given_dtype
 
 _TRUNCATE = Op("truncate", lambda x, dtype: x.astype(dtype), param_count=1)
-_TRUNCATE.batch = broadcasting_rule
+_TRUNCATE.batch, _TRUNCATE.traits = broadcasting_rule, {"copies", "keeps kind"}
 register(_TRUNCATE, in_given_dtype, 1, ["dtype"])
 
 

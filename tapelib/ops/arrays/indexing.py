@@ -124,6 +124,7 @@ read_part = linear(
     batch=reading,
     reach="read",
     samples=lambda draw: [call(*sample.args[1:]) for sample in _samples(draw)],
+    traits={"moves", "view"},
 )
 
 # The value comes first so that its share of the cotangent is read before that part is cleared.
@@ -140,6 +141,7 @@ write_part: OpFunction = linear(
     batch=writing,
     reach="write",
     samples=_samples,
+    traits={"moves", "fresh", "gives array"},
 )
 
 add_part = linear(
@@ -152,6 +154,7 @@ add_part = linear(
     batch=writing,
     reach="add",
     samples=_samples,
+    traits={"fresh", "gives array"},
 )
 
 

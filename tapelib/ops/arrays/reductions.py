@@ -70,6 +70,7 @@ sum_over = linear(
     result=reduced,
     batch=_SumOfExamples(0),
     samples=lambda draw: [*_samples(draw), *(call(draw(40, 40, 3), (axis,)) for axis in range(3))],
+    traits={"fresh"},
 )
 
 
@@ -88,6 +89,7 @@ _long_sum: OpFunction = linear(
     result=reduced,
     batch=along_axis(0),
     samples=_samples,
+    traits={"fresh"},
 )
 
 
@@ -128,10 +130,11 @@ spread: OpFunction = linear(
     batch=with_params(lambda batch, axes, shape: (shifted(axes), (batch.size, *shape))),
     reach="gather",
     samples=lambda draw: [call(draw(3), (0, 2), (2, 3, 4)), call(draw(), (0,), (4,))],
+    traits={"view", "gives array"},
 )
 
 
-def _reduction(name: str, ufunc: np.ufunc, times_partials: Formula, **traits: Any) -> OpFunction:
+def _reduction(name: str, ufunc: np.ufunc, times_partials: Formula, **options: Any) -> OpFunction:
     """`times_partials(d, x, out, axes)` is `d` times the slope of the result in each element."""
 
     def vjp(g: Array, x: Array, out: Array, axes: Axes) -> Array:
@@ -152,7 +155,8 @@ def _reduction(name: str, ufunc: np.ufunc, times_partials: Formula, **traits: An
         result=reduced,
         batch=along_axis(0),
         samples=_samples,
-        **traits,
+        traits={"fresh"},
+        **options,
     )
 
 
@@ -232,4 +236,5 @@ cumsum: OpFunction = linear(
     batch=along_axis(0),
     reach="scan",
     samples=lambda draw: [call(draw(2, 4), 1)],
+    traits={"fresh"},
 )

@@ -42,8 +42,12 @@ def _stop_gradient(x: Array) -> Array:
 
 
 # The same value under a new key.
-identity = elementwise(_identity, 1)
-stop_gradient = constant_valued(_stop_gradient, 1)
+identity = elementwise(
+    _identity, 1, traits={"moves", "restates", "view", "keeps kind", "additive", "passes NaN"}
+)
+stop_gradient = constant_valued(
+    _stop_gradient, 1, traits={"moves", "restates", "view", "keeps kind"}
+)
 
 
 def _resolved(old: Shape, new: Shape) -> Shape:
@@ -60,6 +64,7 @@ reshape: OpFunction = linear(
     batch=with_params(lambda batch, shape: ((batch.size, *_resolved(batch.shape(0), shape)),)),
     reach="gather",
     samples=lambda draw: [call(draw(2, 3), (3, -1)), call(draw(1), ())],
+    traits={"moves", "view", "keeps kind"},
 )
 
 transpose: OpFunction = linear(
@@ -71,6 +76,7 @@ transpose: OpFunction = linear(
     batch=with_params(lambda batch, axes: ((0, *shifted(axes)),)),
     reach="gather",
     samples=lambda draw: [call(draw(2, 3, 4), (1, 2, 0))],
+    traits={"moves", "view", "keeps kind", "reorders"},
 )
 
 
@@ -95,6 +101,7 @@ broadcast_to = linear(
     batch=_broadcast_examples,
     reach="gather",
     samples=lambda draw: [call(draw(3, 1), (2, 3, 4))],
+    traits={"moves", "view", "gives array"},
 )
 
 cast = linear(
@@ -105,6 +112,7 @@ cast = linear(
     result=in_given_dtype,
     batch=broadcasting_rule,
     samples=lambda draw: [call(draw(3), np.dtype(complex))],
+    traits={"fresh", "copies", "keeps kind"},
 )
 
 copy = linear(
@@ -115,6 +123,7 @@ copy = linear(
     result=same_type(MEMORY_ORDER),
     batch=broadcasting_rule,
     samples=lambda draw: [call(draw(2, 3), "F"), call(draw(), "C")],
+    traits={"moves", "fresh", "reorders", "copies", "gives array"},
 )
 
 
@@ -134,6 +143,7 @@ _concatenate = linear(
     batch=along_axis(0),
     reach="scatter",
     samples=lambda draw: [call(draw(2, 1), draw(2, 0), draw(2, 3), 1, (0, 1, 1, 4))],
+    traits={"moves", "fresh"},
 )
 
 
@@ -159,6 +169,7 @@ stack = linear(
     batch=along_axis(0),
     reach="scatter",
     samples=lambda draw: [call(draw(2), draw(2), draw(2), 1), call(draw(), draw(), 0)],
+    traits={"moves", "fresh"},
 )
 
 
@@ -201,6 +212,7 @@ roll: OpFunction = linear(
     batch=along_axis(1),
     reach="gather",
     samples=lambda draw: [call(draw(2, 5), 7, 1), call(draw(0), 1, 0)],
+    traits={"moves", "fresh"},
 )
 
 

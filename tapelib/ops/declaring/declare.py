@@ -8,7 +8,8 @@ unless it states a `reach`. The rules for `result`, which give the shapes and dt
 are in `tapelib.ops.results`.
 
 An op with an infinite slope somewhere gives a `singularity`, and one with a corner a `kink`: a
-function of `(out, *params, *operands)` from `elementwise.singularities`. For `selects`, see `Op`.
+function of `(out, *params, *operands)` from `elementwise.singularities`. For `selects` and
+`traits`, see `core.op`.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ import numpy as np
 
 from tapelib.core.chain import current
 from tapelib.core.dispatch import apply, entry_point
-from tapelib.core.op import Op, Reach
+from tapelib.core.op import Op, Reach, Traits
 from tapelib.core.operands import SCALARS
 from tapelib.core.overrides import OPS, UFUNCS
 from tapelib.core.tensor import Tensor
@@ -48,6 +49,7 @@ def elementwise(
     singularity: Formula | None = None,
     kink: Formula | None = None,
     selects: bool = False,
+    traits: Traits = (),
 ) -> OpFunction:
     """Declare a function of `x`, `y` and `z` by its partial derivative in each.
 
@@ -57,6 +59,7 @@ def elementwise(
     """
     op = Elementwise(function.__name__, kernel or function, partials, (times, over), promote)
     op.singularity, op.is_steep, op.selects = singularity or kink, bool(singularity), selects
+    op.traits = traits
     if isinstance(function, np.ufunc) and len(partials) <= 2:
         op.kernel = for_large_arrays(function, op.kernel)
         if len(partials) == 1 and kernel is None:
@@ -76,13 +79,14 @@ def constant_valued(
     result: ResultRule | None = None,
     name: str | None = None,
     has_effects: bool = False,
+    traits: Traits = (),
 ) -> OpFunction:
     """Declare a function without params whose result carries no derivative, such as `less`.
 
     It is taken to work element by element, unless `batch` and `result` say otherwise.
     """
     op = Op(name or function.__name__, kernel or function)
-    op.batch, op.has_effects = batch, has_effects
+    op.batch, op.has_effects, op.traits = batch, has_effects, traits
     register(op, result or each_element(), operand_count)
     return _hook_up(function, op, operand_count)
 
@@ -101,6 +105,7 @@ def linear(
     hands_down: int | None = None,
     keeps_shape: bool = False,
     several_outputs: bool = False,
+    traits: Traits = (),
 ) -> OpFunction:
     """Declare a linear op by its transpose (for complex arrays, its adjoint) in each operand.
 
@@ -110,7 +115,7 @@ def linear(
     names = Signature(signature)
     op = Linear(name, kernel, names, _each(transpose))
     op.hands_down, op.batch, op.several_outputs = hands_down, batch, several_outputs
-    op.reach = reach
+    op.reach, op.traits = reach, traits
     if keeps_shape:
         op.shortcuts = [op.pull(0)]
     return _declare(op, names, result, samples, real_only)
@@ -134,6 +139,7 @@ def general(
     singularity: Formula | None = None,
     kink: Formula | None = None,
     selects: bool = False,
+    traits: Traits = (),
 ) -> OpFunction:
     """Declare an op by both rules for each operand. They take the cotangent or tangent first.
 
@@ -142,7 +148,7 @@ def general(
     """
     names = Signature(signature)
     op = General(name, kernel, names, _each(vjp), _each(jvp), common)
-    op.several_outputs, op.batch, op.reach = several_outputs, batch, reach
+    op.several_outputs, op.batch, op.reach, op.traits = several_outputs, batch, reach, traits
     op.singularity, op.is_steep, op.selects = singularity or kink, bool(singularity), selects
     if ufunc is not None:
         _hook_up(ufunc, op, ufunc.nin)

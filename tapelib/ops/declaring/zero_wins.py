@@ -84,6 +84,7 @@ _OVER = Elementwise(
     (times, over),
     True,
 )
+_TIMES.traits = _OVER.traits = {"zero wins"}
 _recorded_times, _recorded_over = entry_point(_TIMES, 2), entry_point(_OVER, 2)
 enter("times", times, broadcasting(REALS, REALS), real_only=False)
 enter("over", over, broadcasting(REALS, NONZERO), real_only=False)

@@ -21,10 +21,12 @@ from tapelib.ops.elementwise.singularities import Pole, corner, infinity, jump, 
 from tapelib.ops.kernels import coordinates
 from tapelib.ops.results.basic import by_values, each_element
 
-elementwise(np.add, 1, 1, kernel=operator.add)
-elementwise(np.subtract, 1, -1, kernel=operator.sub)
+elementwise(np.add, 1, 1, kernel=operator.add, traits={"additive", "passes NaN"})
+elementwise(np.subtract, 1, -1, kernel=operator.sub, traits={"additive", "passes NaN"})
 OPS[np.subtract].kernel = coordinates.for_pairs(np.subtract, OPS[np.subtract].kernel)
-elementwise(np.multiply, lambda y: y, lambda x: x, kernel=operator.mul, promote=False)
+elementwise(
+    np.multiply, lambda y: y, lambda x: x, kernel=operator.mul, promote=False, traits={"passes NaN"}
+)
 elementwise(
     np.divide,
     Reciprocal(lambda y: y),
@@ -33,9 +35,10 @@ elementwise(
     kernel=operator.truediv,
     singularity=lambda out, x, y: pole(y, 1),
     promote=False,
+    traits={"passes NaN"},
 )
-elementwise(np.negative, -1, kernel=operator.neg)
-elementwise(np.positive, 1, kernel=operator.pos)
+elementwise(np.negative, -1, kernel=operator.neg, traits={"additive", "passes NaN"})
+elementwise(np.positive, 1, kernel=operator.pos, traits={"additive"})
 elementwise(
     np.reciprocal,
     Stepwise(lambda d, out: times(times(d, out), -out)),
@@ -48,6 +51,7 @@ elementwise(
     Reciprocal(lambda out: out + out),
     domain=POSITIVE,
     singularity=lambda out, x: root(out),
+    traits={"passes NaN"},
 )
 elementwise(
     np.cbrt,
@@ -93,7 +97,7 @@ def _squared(x: Array) -> Array:
     return _multiply(x, x) if type(x) is np.ndarray and x.size >= LARGE else x * x
 
 
-_square = elementwise(_squared, lambda x: x + x)
+_square = elementwise(_squared, lambda x: x + x, traits={"passes NaN"})
 
 
 def _power(x: Array, y: Array) -> Array:
@@ -155,14 +159,36 @@ for _ufunc in (np.rad2deg, np.degrees):
 # Step functions are flat between their jumps, and are given the slope 0 at the jumps too.
 _BETWEEN_JUMPS = Domain(1.1, 1.4, signed=True)
 _DIVISION = (Domain(2.3, 2.7, signed=True), Domain(0.95, 1.05, signed=True))
-for _ufunc in (np.floor, np.ceil, np.trunc, np.rint, np.spacing, np.sign):
-    elementwise(_ufunc, 0, domain=_BETWEEN_JUMPS, real_only=True)
+for _ufunc in (np.floor, np.ceil, np.trunc, np.rint, np.spacing):
+    elementwise(_ufunc, 0, domain=_BETWEEN_JUMPS, real_only=True, traits={"stairs"})
+elementwise(np.sign, 0, domain=_BETWEEN_JUMPS, real_only=True)
 elementwise(np.heaviside, 0, lambda x: x == 0, domain=NONZERO, real_only=True)
-elementwise(np.floor_divide, 0, 0, domain=_DIVISION, real_only=True, kernel=operator.floordiv)
 elementwise(
-    np.remainder, 1, lambda x, y: -(x // y), domain=_DIVISION, real_only=True, kernel=operator.mod
+    np.floor_divide,
+    0,
+    0,
+    domain=_DIVISION,
+    real_only=True,
+    kernel=operator.floordiv,
+    traits={"stairs"},
 )
-elementwise(np.fmod, 1, lambda x, y, out: np.rint((out - x) / y), domain=_DIVISION, real_only=True)
+elementwise(
+    np.remainder,
+    1,
+    lambda x, y: -(x // y),
+    domain=_DIVISION,
+    real_only=True,
+    kernel=operator.mod,
+    traits={"saw"},
+)
+elementwise(
+    np.fmod,
+    1,
+    lambda x, y, out: np.rint((out - x) / y),
+    domain=_DIVISION,
+    real_only=True,
+    traits={"saw"},
+)
 _real_sign = UFUNCS[np.sign]
 
 
@@ -218,8 +244,8 @@ elementwise(
     selects=True,
 )
 
-real = elementwise(np.real, 1)
-imag = elementwise(np.imag, -1j)
+real = elementwise(np.real, 1, traits={"moves", "view", "keeps kind", "additive", "passes NaN"})
+imag = elementwise(np.imag, -1j, traits={"moves", "view", "keeps kind", "additive", "passes NaN"})
 angle = elementwise(
     np.angle, Reciprocal(lambda x: 1j * x), domain=NONZERO, singularity=lambda out, x: jump(x)
 )

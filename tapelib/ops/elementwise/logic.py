@@ -40,4 +40,5 @@ where: OpFunction = linear(
         call(draw.mask(2, 3), draw(2, 3), draw(3)),
         call(draw.mask(2, 1), 1.5, draw(3)),
     ],
+    traits={"moves", "fresh", "gives array"},
 )

@@ -55,4 +55,5 @@ _recorded: OpFunction = elementwise(
     Stepwise(lambda d, x, z: times_ratio(d, x, z)),
     Stepwise(lambda d, z, out: times_ratio(d, -out, z)),
     domain=(REALS, REALS, NONZERO),
+    traits={"zero wins"},
 )

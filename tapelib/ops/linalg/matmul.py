@@ -1,6 +1,7 @@
 """The matrix product."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -129,14 +130,13 @@ def _products(batch: Batch) -> Array:
     return reshape(result, (*result.shape[:-2], *left[-2:-1], *right[1:][-1:]))
 
 
-def _declare(name: str, kernel: Formula, ufunc: np.ufunc | None = None) -> OpFunction:
+def _declare(name: str, kernel: Formula, **options: Any) -> OpFunction:
     return general(
         name,
         kernel,
         "x, y",
         vjp=(_left_share, _right_share),
         jvp=(lambda t, y: product(t, y), lambda t, x: product(x, t)),
-        ufunc=ufunc,
         result=matrix_product,
         batch=_products,
         reach="matmul",
@@ -145,6 +145,7 @@ def _declare(name: str, kernel: Formula, ufunc: np.ufunc | None = None) -> OpFun
             for left in [(3,), (2, 3), (4, 1, 2, 3), (0, 3)]
             for right in [(3,), (3, 2), (2, 3, 4)]
         ],
+        **options,
     )
 
 
@@ -167,7 +168,7 @@ def _matmul_where_zero_wins(x: Array, y: Array) -> Array:
     return result if in_haste() or not has_nan(result) else sum_of_products(np.matmul, x, y)
 
 
-_declare("matmul", _matmul, np.matmul)
+_declare("matmul", _matmul, ufunc=np.matmul, traits={"fresh", "passes NaN"})
 
 # The product for rules to use: zero wins in it.
-product = _declare("times_matrix", _matmul_where_zero_wins)
+product = _declare("times_matrix", _matmul_where_zero_wins, traits={"fresh", "zero wins"})

@@ -47,6 +47,7 @@ UNPACK: Op = Linear(
     [lambda g, device: apply(_PACK, *map(_tensor, g), device)],
 )
 UNPACK.several_outputs = True
+_TRANSFER.traits = {"restates"}
 
 MOVES = frozenset({_TRANSFER, _PACK, UNPACK})
 for _op in MOVES:

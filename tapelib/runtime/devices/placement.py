@@ -17,7 +17,6 @@ from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.core.snapshots import snapshot
 from tapelib.core.tensor import wrap
 from tapelib.errors import PlacementError
-from tapelib.graph.ir.body import INDEXING
 from tapelib.ops.arrays.indices import as_index, normalise_index
 from tapelib.plumbing.frames import user_line, user_stack_level
 from tapelib.runtime.devices.device import HOST, Cpu, CustomDevice, Operation
@@ -25,9 +24,6 @@ from tapelib.runtime.devices.moves import MOVES, home_of, is_parallel, moved
 from tapelib.runtime.devices.running import opened, run
 from tapelib.runtime.devices.values import DeviceValue, copy_on, handle_of
 from tapelib.runtime.execution.scope import Scope, current_scope
-
-# They give a value another key, and leave it where it is.
-_ONLY_RENAME = ("_identity", "_stop_gradient")
 
 
 class PlacementWarning(UserWarning):
@@ -55,7 +51,8 @@ def is_concerned(chain: Chain, op: Op, values: Values, params: Params) -> bool:
 
 
 def place_and_dispatch(chain: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
-    if isinstance(op, CustomOp) or op in MOVES or op.name in _ONLY_RENAME:
+    stays = "restates" in op.traits and len(values) == 1 and not op.several_outputs
+    if isinstance(op, CustomOp) or op in MOVES or stays:
         return _noting_places(dispatch(chain, op, keys, values, params, True, op.kernel))
     scope, parts = current_scope(), opened(op, params)[0]
     inputs = [*values, *parts]
@@ -171,7 +168,7 @@ def _on_each_component(device: Any, op: Op, keys: Keys, values: Values, params: 
         x if key is BORROWED or type(x) in PYTHON_SCALARS else wrap(x, key)
         for x, key in zip(values, keys, strict=True)
     ]
-    index: Any = params[1] if op.name in INDEXING and type(params[1]) is OpenIndex else ()
+    index: Any = params[1] if op.is_indexing and type(params[1]) is OpenIndex else ()
 
     def component(operands: list[Array], index: list[Any]) -> Any:
         own = (params[0], normalise_index(tuple(index))[0], params[2]) if index else params

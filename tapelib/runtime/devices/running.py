@@ -11,7 +11,7 @@ from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.opaque import Opaque, OpenIndex, gives_scalar
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.errors import InvalidValueError, StateError
-from tapelib.graph.ir.body import INDEXING, type_of
+from tapelib.graph.ir.body import type_of
 from tapelib.graph.tracing.traced import Order, order_of_result
 from tapelib.ops.results.inference import infer
 from tapelib.plumbing.frames import user_lines
@@ -32,7 +32,7 @@ _FEW_ELEMENTS = 1 << 14
 
 def opened(op: Op, params: Params) -> tuple[list[Any], Params]:
     """The opaque parts of an index, and the params with their types in their places."""
-    if op.name not in INDEXING or type(params[1]) is not OpenIndex:
+    if not op.is_indexing or type(params[1]) is not OpenIndex:
         return [], params
     window, index, flag = params
     closed = tuple(type_of(part) if isinstance(part, Opaque) else part for part in index)

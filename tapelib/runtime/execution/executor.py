@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from concurrent.futures import Future
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 from tapelib.core.devices import THIS_THREAD
 from tapelib.errors import InvalidValueError, StateError
@@ -84,7 +84,7 @@ class Executor(Scoped):
                     return work()
                 except BaseException as error:
                     # Ctrl-C has been raised in the program already, and the executor goes on.
-                    if THIS_THREAD.cancellation.is_cancelled:
+                    if cast(Any, THIS_THREAD.cancellation).is_cancelled:
                         raise
                     # A cancelled op has its failure already, and that may have been reported.
                     own = future.result() if future.done() else None
