@@ -166,7 +166,7 @@ class Recorders(RuleBasedStateMachine):
     def enter_or_exit(self, number):
         recorder = self.recorders[number]
         if recorder.model in self.chain:
-            with pytest.raises((ValueError, RuntimeError), match="already entered|consumed"):
+            with pytest.raises((ValueError, RuntimeError), match=r"already entered|consumed"):
                 recorder.real.__enter__()
             recorder.real.__exit__(None, None, None)
             self.chain.remove(recorder.model)
