@@ -20,7 +20,7 @@ import pytest
 import tapelib as tl
 from tapelib import nest
 from tapelib.errors import InvalidValueError
-from tapelib.graph.composites.callbacks import Hole, filled
+from tapelib.graph.composites.callbacks import Placeholder, filled
 from tests.support.graph_fixture import VERSION_1, put_together, taken_apart
 
 ODD = [None, True, -1, 0, 1, 2, 2**31, 2**63, -(10**30), 1.5, "", "os.getcwd", [], {}, [[]]]
@@ -113,7 +113,7 @@ def outcome(path, is_intact):
         return "raised"
     assert all(np.all(x == 1) for x in arrays)
     pairs = zip(nest.leaves(results), nest.leaves(graph._interface.results), strict=True)
-    shapes = [np.shape(y) for y, place in pairs if type(place) is Hole]
+    shapes = [np.shape(y) for y, place in pairs if type(place) is Placeholder]
     assert shapes == [like.shape for like in graph.output_types]
     return "ran"
 

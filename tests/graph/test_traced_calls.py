@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tapelib as tl
-from tapelib.graph.calling.graph_op import Call
+from tapelib.graph.calling.graph_op import GraphOp
 from tests.support.numerical import assert_close, numerical_gradient
 
 X, V = np.array([0.3, 0.7, 0.5]), np.array([1.0, -2.0, 0.5])
@@ -17,7 +17,7 @@ BATCH = np.array([X, [0.9, -0.2, 0.4]])
 
 @pytest.fixture(autouse=True)
 def _never_op_by_op(monkeypatch):
-    monkeypatch.setattr(Call, "_replayed", None)
+    monkeypatch.setattr(GraphOp, "_replayed", None)
 
 
 def cubes(x):

@@ -18,7 +18,7 @@ from tapelib.autodiff.user_state.body_scope import (
     name_of,
     refuse_tracked_keywords,
 )
-from tapelib.autodiff.user_state.reach import Reach, Scope
+from tapelib.autodiff.user_state.reach import Reach, SearchOptions
 from tapelib.core.chain import Chain, current, hushed
 from tapelib.core.conversions import is_tracked
 from tapelib.core.dispatch import unpack
@@ -61,7 +61,7 @@ def primitive(
     name = name_of(fn)
     # `fn` can leave a slope for its rules only in something that they share.
     may_leave_slope = functools.cache(
-        lambda: Reach([fn], Scope()).shares_data_with(Reach([vjp, jvp], Scope()))
+        lambda: Reach([fn], SearchOptions()).shares_data_with(Reach([vjp, jvp], SearchOptions()))
     )
     # The positions of the arguments by which it has been found to leave none.
     cleared: set[int] = set()

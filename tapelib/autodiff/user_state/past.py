@@ -16,16 +16,16 @@ import numpy as np
 
 from tapelib.autodiff.user_state.places import (
     UNBOUND,
-    Cell,
-    Draws,
-    Entries,
-    Entry,
-    Items,
-    Place,
-    Slot,
-    Version,
+    Binding,
+    ClosureCell,
+    DictContents,
+    GeneratorState,
+    InstanceSlot,
+    ListContents,
+    SavedPlace,
+    TensorState,
 )
-from tapelib.autodiff.user_state.reach import Reach, Scope, has_company
+from tapelib.autodiff.user_state.reach import Reach, SearchOptions, has_company
 from tapelib.autodiff.user_state.visits import Visit, visited
 from tapelib.core.chain import Handler, current
 from tapelib.core.keys import Key
@@ -35,11 +35,11 @@ from tapelib.errors import StateError
 
 Result = TypeVar("Result")
 
-_FOR_RULE = Scope(tallies=False)
+_FOR_RULE = SearchOptions(tallies=False)
 # A function often closes over a whole data set or model and uses a small part, which must not cost
 # a pass over all of it. A rerun can do without the rest, since it is checked.
-_FOR_RERUN = Scope(own_state=True, most_bytes=1 << 20, most_objects=500, most_items=500)
-_FOR_REHEARSAL = Scope(own_state=True, logs=True)
+_FOR_RERUN = SearchOptions(own_state=True, most_bytes=1 << 20, most_objects=500, most_items=500)
+_FOR_REHEARSAL = SearchOptions(own_state=True, logs=True)
 _SETTINGS = (int, float, str, np.number, np.bool_, type(None))
 
 
@@ -57,7 +57,7 @@ class Unrepeated(StateError):
 
 
 class Past:
-    def __init__(self, places: list[Place], reach: Reach | None = None) -> None:
+    def __init__(self, places: list[SavedPlace], reach: Reach | None = None) -> None:
         self.places = places
         # The names that the code binds. If another changes while it runs, some other thread did it.
         self._stored = reach.stored if reach else set()
@@ -91,7 +91,7 @@ class Past:
         variables = [w for w in reach.variables if w.trainable or not assigns]
         if function and (variables or any(map(_may_hold_setting, past.places))):
             rule = getattr(rules[0], "__code__", None)
-            read = Reach(function, Scope(rule=rule, most_bytes=0))
+            read = Reach(function, SearchOptions(rule=rule, most_bytes=0))
             past._of_function, known = read.addresses(), set(map(id, read.variables))
             variables = [w for w in variables if w.trainable or w.shape or id(w) in known]
         past.variables = {w: _value_of(w) for w in variables}
@@ -99,7 +99,7 @@ class Past:
 
     @classmethod
     @contextlib.contextmanager
-    def rehearsal(cls, *roots: Any, sparing: Sequence[Place] = ()) -> Iterator[None]:
+    def rehearsal(cls, *roots: Any, sparing: Sequence[SavedPlace] = ()) -> Iterator[None]:
         """A block for calls that the user did not ask for. What they change is undone."""
         reach = Reach(roots, _FOR_REHEARSAL)
         places = [p for p in reach.places if not any(map(p.overlaps, sparing))]
@@ -112,7 +112,7 @@ class Past:
             _underway.is_rehearsal = before
             visit.leave()
 
-    def changed(self) -> list[Place]:
+    def changed(self) -> list[SavedPlace]:
         return [place for place in self.places if not place.is_unchanged()]
 
     def now(self) -> "Past":
@@ -140,16 +140,18 @@ class Past:
         self.places = [
             place
             for place in self.places
-            if not isinstance(place, (Cell, Entry))
+            if not isinstance(place, (ClosureCell, Binding))
             or key_id(place.read()) not in results
             or key_id(place.value) in inputs
         ]
 
     def tensor_values(self) -> list[Any]:
-        return [place.value[0] for place in self.places if type(place) is Version]
+        return [place.value[0] for place in self.places if type(place) is TensorState]
 
     def tensor_keys(self) -> list[Key]:
-        return [p.value[1] for p in self.places if type(p) is Version and p.value[1] is not None]
+        return [
+            p.value[1] for p in self.places if type(p) is TensorState and p.value[1] is not None
+        ]
 
     def holds_plain_floats(self) -> bool:
         values = [place.value for place in self.places]
@@ -188,7 +190,7 @@ class Past:
             places = [
                 p
                 for p in places
-                if type(p) is Draws or (type(p) is Cell and not self._may_write(p))
+                if type(p) is GeneratorState or (type(p) is ClosureCell and not self._may_write(p))
             ]
         return Visit(places, self._may_write)
 
@@ -215,7 +217,7 @@ class Past:
         steady = Past(list(set(filter(self._may_write, self.places)).difference(changed)))
         visit = Visit(self._outdated(changed), self._may_write)
 
-        def run() -> tuple[Result, list[Place]]:
+        def run() -> tuple[Result, list[SavedPlace]]:
             return chain.run(rule), Past(list(filter(self._may_write, visit.places))).changed()
 
         try:
@@ -230,26 +232,26 @@ class Past:
             for place in () if _underway.is_rehearsal else steady.changed():
                 place.value = place.read()
 
-    def _outdated(self, changed: list[Place]) -> list[Place]:
+    def _outdated(self, changed: list[SavedPlace]) -> list[SavedPlace]:
         """Those that a rule must not see as they are now. A dict's keys are taken one by one."""
         found = []
         for place in changed:
-            for part in place.replaced() if type(place) is Entries else [place]:
-                name = part.name.__name__ if type(part) is Slot else part.name
+            for part in place.replaced() if type(place) is DictContents else [place]:
+                name = part.name.__name__ if type(part) is InstanceSlot else part.name
                 if name not in self._own_names and not self._is_setting(part):
                     found.append(part)
         if found and has_company(self._files):
             return list(filter(self._is_only_read, found))
         return found
 
-    def _is_only_read(self, place: Place) -> bool:
+    def _is_only_read(self, place: SavedPlace) -> bool:
         """Otherwise other threads may be adding to it, and what they add would be lost."""
-        if type(place) in (Cell, Entry):
+        if type(place) in (ClosureCell, Binding):
             return place.name not in self._stored
-        has_grown = type(place) is Items and len(place.owner) != len(place.value)
+        has_grown = type(place) is ListContents and len(place.owner) != len(place.value)
         return not (self._stored or has_grown)
 
-    def _is_setting(self, place: Place) -> bool:
+    def _is_setting(self, place: SavedPlace) -> bool:
         """Whether it is a flag or a number for the backward pass: the function does not read it,
         and no later call has found another value there, as it would in a loop.
         """
@@ -260,16 +262,16 @@ class Past:
             and place.address not in self._of_function
         )
 
-    def _may_write(self, place: Place) -> bool:
-        return type(place) not in (Cell, Entry) or place.name in self._stored
+    def _may_write(self, place: SavedPlace) -> bool:
+        return type(place) not in (ClosureCell, Binding) or place.name in self._stored
 
 
 def _is_replaying() -> bool:
     return any(getattr(handler, "repeats", False) for handler in current().handlers)
 
 
-def _may_hold_setting(place: Place) -> bool:
-    return type(place) is Entries or isinstance(place.value, _SETTINGS)
+def _may_hold_setting(place: SavedPlace) -> bool:
+    return type(place) is DictContents or isinstance(place.value, _SETTINGS)
 
 
 class NoAssignments(Handler):

@@ -17,7 +17,7 @@ from tapelib.core.tensor import Tensor
 UNBOUND = object()
 
 
-class Place:
+class SavedPlace:
     """A part of `owner`, which `name` tells from its others, and the `value` that it had."""
 
     def __init__(self, owner: Any, name: Any = None) -> None:
@@ -29,9 +29,9 @@ class Place:
         self.number = 0
         self.changes: dict[Any, int] = {}
 
-    def succeed(self, earlier: "Place") -> None:
+    def succeed(self, earlier: "SavedPlace") -> None:
         self.number, self.changes = earlier.number + 1, earlier.changes
-        parts = earlier.replaced() if isinstance(earlier, Entries) else [earlier]
+        parts = earlier.replaced() if isinstance(earlier, DictContents) else [earlier]
         for part in parts:
             self.changes[part.name] = max(self.number, self.changes.get(part.name, 0))
 
@@ -39,8 +39,8 @@ class Place:
         """Whether a later call has found another value here."""
         return self.changes.get(self.name, 0) > self.number
 
-    def overlaps(self, other: "Place") -> bool:
-        if type(self) is type(other) is Elements:
+    def overlaps(self, other: "SavedPlace") -> bool:
+        if type(self) is type(other) is ArrayContents:
             return bool(np.may_share_memory(self.owner, other.owner))
         return self.owner is other.owner and self.name in (None, other.name)
 
@@ -62,13 +62,13 @@ class Place:
         present = self.read()
         return lambda: self.write(present)
 
-    def now(self) -> "Place":
+    def now(self) -> "SavedPlace":
         place = copy.copy(self)
         place.value = self.read()
         return place
 
 
-class Cell(Place):
+class ClosureCell(SavedPlace):
     def read(self) -> Any:
         try:
             return self.owner.cell_contents
@@ -82,7 +82,7 @@ class Cell(Place):
             del self.owner.cell_contents
 
 
-class Entry(Place):
+class Binding(SavedPlace):
     """A global, or an attribute of an instance."""
 
     def read(self) -> Any:
@@ -95,7 +95,7 @@ class Entry(Place):
             self.owner[self.name] = value
 
 
-class ClassAttribute(Place):
+class ClassAttribute(SavedPlace):
     def read(self) -> Any:
         return vars(self.owner).get(self.name, UNBOUND)
 
@@ -106,7 +106,7 @@ class ClassAttribute(Place):
             setattr(self.owner, self.name, value)
 
 
-class Slot(Place):
+class InstanceSlot(SavedPlace):
     """Its name is the descriptor, which unlike `setattr` runs no code of the owner's."""
 
     name: types.MemberDescriptorType
@@ -124,7 +124,7 @@ class Slot(Place):
             self.name.__set__(self.owner, value)
 
 
-class Items(Place):
+class ListContents(SavedPlace):
     """All that is in a list or a deque."""
 
     def read(self) -> Any:
@@ -138,11 +138,11 @@ class Items(Place):
         return len(self.owner) == len(self.value) and all(map(operator.is_, self.owner, self.value))
 
 
-class Item(Entry):
+class DictItem(Binding):
     """One key of a dict, which code can write to without naming it."""
 
 
-class Entries(Place):
+class DictContents(SavedPlace):
     """All that is in a dict."""
 
     def read(self) -> Any:
@@ -153,12 +153,12 @@ class Entries(Place):
         for key, item in value.items():
             self.owner[key] = item
 
-    def replaced(self) -> list[Place]:
+    def replaced(self) -> list[SavedPlace]:
         """A place for each key that has lost its value."""
-        found: list[Place] = []
+        found: list[SavedPlace] = []
         for key, value in self.value.items():
             if self.owner.get(key, UNBOUND) is not value:
-                found.append(item := Item(self.owner, key))
+                found.append(item := DictItem(self.owner, key))
                 item.value, item.number, item.changes = value, self.number, self.changes
         return found
 
@@ -169,7 +169,7 @@ class Entries(Place):
         )
 
 
-class Elements(Place):
+class ArrayContents(SavedPlace):
     """The contents of an ndarray."""
 
     def read(self) -> Any:
@@ -183,7 +183,7 @@ class Elements(Place):
         return self.owner.shape != self.value.shape or same_bits(np.asarray(self.owner), self.value)
 
 
-class Version(Place):
+class TensorState(SavedPlace):
     """The value and key of a Tensor, which a write replaces."""
 
     owner: Tensor
@@ -204,7 +204,7 @@ class Version(Place):
         return lambda: self.write(present)
 
 
-class Frame(Place):
+class PandasContents(SavedPlace):
     """A pandas object, which keeps its arrays where only pandas knows."""
 
     def read(self) -> Any:
@@ -221,7 +221,7 @@ class Frame(Place):
         return lambda: vars(self.owner).update(present)
 
 
-class Draws(Place):
+class GeneratorState(SavedPlace):
     """The state of a `Generator`, a `RandomState` or a `random.Random`."""
 
     def read(self) -> Any:

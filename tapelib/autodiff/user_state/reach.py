@@ -15,7 +15,7 @@ import numpy as np
 
 from tapelib.autodiff.user_state import places
 from tapelib.autodiff.user_state.names import names_in
-from tapelib.autodiff.user_state.places import Place
+from tapelib.autodiff.user_state.places import SavedPlace
 from tapelib.autodiff.user_state.visits import visited
 from tapelib.core.operands import NUMERIC, SCALARS
 from tapelib.core.tensor import Tensor
@@ -32,10 +32,10 @@ _LONG = 500
 _METHODS = (types.MethodType, types.BuiltinMethodType, staticmethod, classmethod)
 
 # Calls that find the same value in a place share one record of it.
-_latest: WeakValues[Any, Place] = WeakValues()
+_latest: WeakValues[Any, SavedPlace] = WeakValues()
 
 
-class Scope(NamedTuple):
+class SearchOptions(NamedTuple):
     """What a search takes in."""
 
     # State that only the code itself can change: generators, and arrays that nobody else holds.
@@ -59,13 +59,13 @@ class Reach:
     Installed packages keep their state to themselves, except for that which the roots belong to.
     """
 
-    def __init__(self, roots: Iterable[Any], scope: Scope) -> None:
-        self.places: list[Place] = []
+    def __init__(self, roots: Iterable[Any], options: SearchOptions) -> None:
+        self.places: list[SavedPlace] = []
         self.variables: list[Variable] = []
         self.attributes = set(_CALLED_UNNAMED)
         self.stored: set[str] = set()
         self.files: set[str] = set()
-        self._scope, self._own_package = scope, ""
+        self._options, self._own_package = options, ""
         self._used: set[str] = set()
         self._paths: set[tuple[Any, str]] = set()
         self._seen: dict[Any, Any] = {}
@@ -77,7 +77,7 @@ class Reach:
             while self._pending:
                 item = self._pending.popleft()
                 if type(item) not in _STATELESS and id(item) not in self._seen:
-                    if len(self._seen) - len(self.places) > scope.most_objects:
+                    if len(self._seen) - len(self.places) > options.most_objects:
                         return
                     self._seen[id(item)] = item
                     self._visit(item)
@@ -105,30 +105,30 @@ class Reach:
         """Those of its places, and of the keys that the code names, or else all, in each dict."""
         found = {place.address for place in self.places}
         for place in self.places:
-            if type(place) is places.Entries:
+            if type(place) is places.DictContents:
                 keys = place.value.keys() & self.attributes or place.value
-                found.update((places.Item, id(place.owner), key) for key in keys)
+                found.update((places.DictItem, id(place.owner), key) for key in keys)
         return found
 
     def shares_data_with(self, other: "Reach") -> bool:
         """Whether the two have something in common besides code, through which numbers can pass."""
         common = [item for address, item in self._seen.items() if address in other._seen]
-        held = [item.value if isinstance(item, Place) else item for item in common]
+        held = [item.value if isinstance(item, SavedPlace) else item for item in common]
         return any(not (callable(x) or isinstance(x, types.ModuleType)) for x in held)
 
-    def _note(self, kind: type[Place], owner: Any, name: Any = None) -> Any:
+    def _note(self, kind: type[SavedPlace], owner: Any, name: Any = None) -> Any:
         """Add a place, and return what it holds."""
         key = (kind, id(owner), name)
         if key not in self._seen:
             # A search that takes in logs is for calls that the user did not make.
-            place = kind(owner, name) if self._scope.logs else _record(kind, owner, name)
+            place = kind(owner, name) if self._options.logs else _record(kind, owner, name)
             self._seen[key] = place
             self.places.append(place)
         return self._seen[key].value
 
-    def _follow(self, kind: type[Place], owner: Any, name: Any = None) -> None:
+    def _follow(self, kind: type[SavedPlace], owner: Any, name: Any = None) -> None:
         value = self._note(kind, owner, name)
-        is_rule = type(value) is types.FunctionType and value.__code__ is self._scope.rule
+        is_rule = type(value) is types.FunctionType and value.__code__ is self._options.rule
         if not is_rule or name in self._used:
             self._pending.append(value)
 
@@ -145,7 +145,7 @@ class Reach:
         elif isinstance(item, Variable):
             self.variables.append(item)
         elif type(item) is Tensor:
-            self._note(places.Version, item)
+            self._note(places.TensorState, item)
         elif isinstance(item, np.ndarray):
             self._follow_array(item)
         elif isinstance(item, (tuple, list, collections.deque, dict)):
@@ -157,17 +157,17 @@ class Reach:
         elif isinstance(item, property):
             self._pending.append(item.fget)
         elif _is_generator(item):
-            if self._scope.own_state:
-                self._note(places.Draws, item)
+            if self._options.own_state:
+                self._note(places.GeneratorState, item)
         else:
             self._follow_instance(item, _package_of(type(item).__module__))
 
     def _follow_container(self, items: Collection[Any]) -> None:
-        kind = places.Entries if isinstance(items, dict) else places.Items
+        kind = places.DictContents if isinstance(items, dict) else places.ListContents
         earlier = _latest.get((kind, id(items), None))
         # One that grows with each call, as a cache does, must not be copied for each.
         grows = earlier is not None and _LONG < len(earlier.value) < len(items)
-        if not self._scope.logs and (grows or len(items) > self._scope.most_items):
+        if not self._options.logs and (grows or len(items) > self._options.most_items):
             if isinstance(items, dict):
                 self._owners.append((items, set()))
         elif isinstance(items, tuple):
@@ -178,8 +178,8 @@ class Reach:
 
     def _follow_instance(self, item: Any, package: str) -> None:
         if package == "pandas" and hasattr(item, "to_numpy") and hasattr(item, "iloc"):
-            if item.size * 8 <= self._scope.most_bytes:
-                self._note(places.Frame, item)
+            if item.size * 8 <= self._options.most_bytes:
+                self._note(places.PandasContents, item)
         elif package == "scipy" and ".sparse." in type(item).__module__:
             self._pending.append(getattr(item, "__dict__", None))
         elif type(item).__name__.endswith("Namespace") or not self._is_foreign(package):
@@ -194,20 +194,20 @@ class Reach:
             return  # Its file may be of any size, and must never hold anything but the present.
         elif array.dtype == object:
             self._pending += array.ravel().tolist()
-        elif array.dtype.kind in NUMERIC and array.nbytes <= self._scope.most_bytes:
-            self._note(places.Elements, array)
+        elif array.dtype.kind in NUMERIC and array.nbytes <= self._options.most_bytes:
+            self._note(places.ArrayContents, array)
 
     def _follow_function(self, function: types.FunctionType) -> None:
-        if function.__closure__ and not self._scope.own_state:
+        if function.__closure__ and not self._options.own_state:
             self._seen.update((id(array), array) for array in _private_arrays(function))
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         if self._is_foreign(function.__globals__.get("__name__")):
             # Its own state is its own business, but it may hold a function of the user's.
-            self._pending += filter(callable, [places.Cell(cell).value for _, cell in cells])
+            self._pending += filter(callable, [places.ClosureCell(cell).value for _, cell in cells])
             return
-        code, scope = function.__code__, self._scope
+        code, options = function.__code__, self._options
         variables, attributes, stored, used, paths = names_in(
-            code, scope.logs, scope.tallies, scope.rule
+            code, options.logs, options.tallies, options.rule
         )
         self._used |= used
         self._paths |= paths
@@ -217,10 +217,10 @@ class Reach:
         self._pending += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
         for name, cell in cells:
             if name in variables:
-                self._follow(places.Cell, cell, name)
+                self._follow(places.ClosureCell, cell, name)
         for name in variables.difference(function.__code__.co_freevars):
             if name in function.__globals__ or name in stored:
-                self._follow(places.Entry, function.__globals__, name)
+                self._follow(places.Binding, function.__globals__, name)
 
     def _follow_attributes(self, owner: Any, names: set[str]) -> None:
         if isinstance(owner, types.ModuleType) and self._is_foreign(owner.__name__):
@@ -233,21 +233,21 @@ class Reach:
             return
         if isinstance(owner, dict):
             for name in filter(owner.__contains__, names):
-                self._follow(places.Item, owner, name)
+                self._follow(places.DictItem, owner, name)
             return
         if not isinstance(owner, type) and type(own := getattr(owner, "__dict__", None)) is dict:
             for name in (own.keys() & names) | (names & self.stored):
-                self._follow(places.Entry, own, name)
+                self._follow(places.Binding, own, name)
         for kind in (owner if isinstance(owner, type) else type(owner)).__mro__:
             for name in () if self._is_foreign(kind.__module__) else names.intersection(vars(kind)):
                 member = vars(kind)[name]
                 if isinstance(member, types.MemberDescriptorType) and isinstance(owner, kind):
-                    self._follow(places.Slot, owner, member)
+                    self._follow(places.InstanceSlot, owner, member)
                 else:
                     self._follow(places.ClassAttribute, kind, name)
 
 
-def _record(kind: type[Place], owner: Any, name: Any) -> Place:
+def _record(kind: type[SavedPlace], owner: Any, name: Any) -> SavedPlace:
     address = (kind, id(owner), name)
     revisited = visited(address)
     earlier = revisited or _latest.get(address)

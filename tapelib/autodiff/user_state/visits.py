@@ -4,12 +4,12 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
-from tapelib.autodiff.user_state.places import Place
+from tapelib.autodiff.user_state.places import SavedPlace
 
 Result = TypeVar("Result")
 
 # For each place that is being visited, the thread that will bring back its present, and its record.
-_holders: dict[Any, tuple[int, Place]] = {}
+_holders: dict[Any, tuple[int, SavedPlace]] = {}
 
 
 class Visit:
@@ -18,12 +18,14 @@ class Visit:
     `may_write` tells where a change is the visitor's own, to be undone, and not another thread's.
     """
 
-    def __init__(self, places: Sequence[Place], may_write: Callable[[Place], bool]) -> None:
+    def __init__(
+        self, places: Sequence[SavedPlace], may_write: Callable[[SavedPlace], bool]
+    ) -> None:
         self._wanted, self._may_write = places, may_write
         self._claims = [p.address for p in places if not visited(p.address)]
-        self.places: list[Place] = []
+        self.places: list[SavedPlace] = []
         # For each place that is not as in the present, the function that makes it so.
-        self._returns: dict[Place, Callable[[], None]] = {}
+        self._returns: dict[SavedPlace, Callable[[], None]] = {}
 
     def run(self, function: Callable[[], Result]) -> Result:
         # Unlike a `with` block, this leaves no moment at which Ctrl-C would skip the way back.
@@ -58,7 +60,7 @@ class Visit:
         for address in filter(visited, self._claims):
             del _holders[address]
 
-    def _bring_present(self, places: list[Place]) -> None:
+    def _bring_present(self, places: list[SavedPlace]) -> None:
         for place in places:
             if place not in self._returns and self._may_write(place) and not place.is_unchanged():
                 place.put_back()
@@ -79,7 +81,7 @@ class Visit:
                 resume()
 
 
-def visited(address: Any) -> Place | None:
+def visited(address: Any) -> SavedPlace | None:
     """The record to which this thread has taken a place back."""
     thread, place = _holders.get(address, (None, None))
     return place if thread == threading.get_ident() else None

@@ -25,12 +25,12 @@ from tapelib.graph.backends.doubts import may_doubt, refusing_doubts
 from tapelib.graph.calling.graph import Graph
 from tapelib.graph.calling.preparation import check_back_end
 from tapelib.graph.calling.signature import is_traced, layouts, signature_of
-from tapelib.graph.composites.callbacks import Hole
+from tapelib.graph.composites.callbacks import Placeholder
 from tapelib.graph.composites.custom_rules import orders_of_rules
 from tapelib.graph.ir.interface import Interface
 from tapelib.graph.passes import optimizer
 from tapelib.graph.passes.flags import Passes
-from tapelib.graph.tracing.named_state import Named
+from tapelib.graph.tracing.named_state import NamedState
 from tapelib.graph.tracing.tracer import Tracer
 from tapelib.nest import Nest
 from tapelib.numpy._labelled.relabelling import opened, traits_of
@@ -223,7 +223,7 @@ class _Bound(functools.partial[Any]):
     def trace(self, *args: Any, **kwargs: Any) -> Graph:
         graph: Graph = self.func.trace(*self.args, *args, **kwargs)  # type: ignore[attr-defined]
         template = graph._interface.arguments
-        if any(type(leaf) is Hole for leaf in nest.leaves(template[0][0])):
+        if any(type(leaf) is Placeholder for leaf in nest.leaves(template[0][0])):
             return graph
         interface = graph._interface._replace(arguments=(template[0][1:], template[1]))
         return Graph(graph._traced, interface, graph._flags, graph._back_end, graph._guards)
@@ -235,8 +235,10 @@ def _is_result(leaf: Any) -> bool:
 
 def _trace(f: Any, arguments: Nest, arrays: list[Array], flags: Any, back_end: str) -> _Trace:
     generation, tracer = optimizer.generation(), Tracer()
-    surroundings = tracer.surroundings
-    template = nest.map_leaves(lambda x: Hole(traits_of(x)) if is_traced(x) else x, arguments)
+    collector = tracer.collector
+    template = nest.map_leaves(
+        lambda x: Placeholder(traits_of(x)) if is_traced(x) else x, arguments
+    )
     leaves = nest.leaves(arguments)
     paths = [*nest.paths(arguments[0], "arg"), *nest.paths(arguments[1], "arg")]
     names = ["_".join(re.findall(r"\w+", path)) for path in paths]
@@ -257,13 +259,15 @@ def _trace(f: Any, arguments: Nest, arrays: list[Array], flags: Any, back_end: s
         returned = nest.map_leaves(opened, f(*args, **kwargs))
         results = nest.leaves(returned)
         outputs = [tracer.value_of(leaf) for leaf in results if _is_result(leaf)]
-        return like(returned, [Hole() if _is_result(y) else _plain(y) for y in results]), outputs
+        return like(
+            returned, [Placeholder() if _is_result(y) else _plain(y) for y in results]
+        ), outputs
 
-    surroundings.expect(Named(f, *[leaf for leaf in leaves if not is_traced(leaf)]))
+    collector.expect(NamedState(f, *[leaf for leaf in leaves if not is_traced(leaf)]))
     results, outputs = tracer.run(run)
 
     taken: dict[int, Tensor] = {value.id: tensor for tensor, value in tracer.captures.values()}
-    guards = surroundings.guards(list(taken.values()))
+    guards = collector.guards(list(taken.values()))
     taken |= {slot.handle.id: variable for variable, slot in tracer.variables.items()}
     captured = tuple(taken[node.outputs[0]] for node in tracer.parameters[len(arrays) :])
     assigned = tuple(tracer.assigned())
@@ -272,7 +276,7 @@ def _trace(f: Any, arguments: Nest, arrays: list[Array], flags: Any, back_end: s
     graph = Graph(
         body, Interface(template, results, captured, assigned, unread), flags, back_end, guards
     )
-    orders = -1 if surroundings.debugged else orders_of_rules(body)
+    orders = -1 if collector.debugged else orders_of_rules(body)
     return _Trace(graph, guards is not None, orders, generation, may_doubt(body))
 
 

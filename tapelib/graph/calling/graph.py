@@ -20,9 +20,9 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.graph.backends.doubts import refuse_doubts
-from tapelib.graph.calling.graph_op import Call, can_stay_whole
+from tapelib.graph.calling.graph_op import GraphOp, can_stay_whole
 from tapelib.graph.calling.preparation import check_back_end, lowered
-from tapelib.graph.composites.callbacks import Hole, filled
+from tapelib.graph.composites.callbacks import Placeholder, filled
 from tapelib.graph.composites.composite import has_linear_rules
 from tapelib.graph.composites.replay import replay
 from tapelib.graph.files import container
@@ -115,7 +115,7 @@ class Graph:
         names = [*nest.paths(template[0], "args"), *nest.paths(template[1], "kwargs")]
         arrays, types = [], iter(self.input_types)
         for name, wanted, leaf in zip(names, nest.leaves(template), given, strict=True):
-            if type(wanted) is not Hole:
+            if type(wanted) is not Placeholder:
                 if not (leaf is wanted or (type(leaf) is type(wanted) and np.all(leaf == wanted))):
                     raise InvalidValueError(
                         f"This graph was traced for {name} = {wanted!r}, not {leaf!r}."
@@ -192,8 +192,10 @@ class Graph:
         return results if plain else list(map(wrap, results))
 
     @functools.cached_property
-    def _as_op(self) -> Call | None:
-        return Call(self._body, self._flags, self._back_end) if can_stay_whole(self._body) else None
+    def _as_op(self) -> GraphOp | None:
+        return (
+            GraphOp(self._body, self._flags, self._back_end) if can_stay_whole(self._body) else None
+        )
 
     def _clips_for_a_batch(self) -> bool:
         """Only op by op can a rule that is not linear get each example's cotangent."""
@@ -216,7 +218,7 @@ class Graph:
             with np.errstate(all="ignore"):
                 return replay(self._body, [*arrays, *captured])
         if self._guards:
-            tracer.surroundings.adopt(self._guards)
+            tracer.collector.adopt(self._guards)
         with tracer.importing(prefix, device) as announce:
             return replay(self._body, [*arrays, *captured], announce)
 
@@ -262,14 +264,14 @@ class Graph:
 
 def _filler(template: Nest, start: int = 0) -> Any:
     """`filled` for one template, worked out beforehand for tuples, which are the commonest."""
-    if type(template) is Hole:
+    if type(template) is Placeholder:
         return operator.itemgetter(start)
     if type(template) is not tuple:
         return lambda arrays: filled(template, arrays[start:])
     parts = []
     for item in template:
         parts.append(_filler(item, start))
-        start += sum(type(leaf) is Hole for leaf in nest.leaves(item))
+        start += sum(type(leaf) is Placeholder for leaf in nest.leaves(item))
     return lambda arrays: tuple([part(arrays) for part in parts])
 
 

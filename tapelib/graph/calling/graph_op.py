@@ -58,7 +58,7 @@ _MOST_REMEMBERED = 64
 _forgetting = forking.new_lock()
 
 
-class Kernel:
+class LazyProgram:
     """A body as a function of plain arrays, which is lowered when it is first called."""
 
     def __init__(self, body: Body, flags: Any, back_end: str) -> None:
@@ -72,7 +72,7 @@ class Kernel:
 
 
 class _Rule(NamedTuple):
-    op: "Call"
+    op: "GraphOp"
     # Its operands, as places among the function's results, its operands and the seeds.
     places: tuple[int, ...]
     # Which of the derivatives it gives. The others are None.
@@ -95,11 +95,11 @@ def can_stay_whole(body: Body) -> bool:
     )
 
 
-class Call(Op):
+class GraphOp(Op):
     """There is one for each body. It has no params, and its kernel says what it runs."""
 
     differentiable = several_outputs = selective = True
-    kernel: Kernel
+    kernel: LazyProgram
     # So many of its results, at the end, are only for a tape to save.
     residual_count = 0
     # The operands that those are for. If each rule that read them was by all of these, it has dealt
@@ -108,7 +108,7 @@ class Call(Op):
     _has_seen_all = True
 
     def __init__(self, body: Body, flags: Any, back_end: str) -> None:
-        super().__init__("call", Kernel(body, flags, back_end))
+        super().__init__("call", LazyProgram(body, flags, back_end))
         self.body = body
         self.infer = lambda operands, params: body.output_types
         nodes = [node for node in body.all_nodes() if node.inputs]
@@ -136,7 +136,7 @@ class Call(Op):
         if _are_troubled(recorders, keys):
             return self._replayed_for_limit(operands, recorders)
         tracked = _tracked(recorders, keys)
-        op: Call | None = self
+        op: GraphOp | None = self
         # A tape outside an interceptor meets another op, which gets residuals of its own.
         tapes = [r for r, _ in chain.recorders if _counts_as_tape(r) and r in recorders]
         if True in (taped := tracked if tapes == recorders else _tracked(tapes, keys)):
@@ -181,8 +181,8 @@ class Call(Op):
                 del self._remembered[next(iter(self._remembered))]
             return self._remembered.setdefault((make.__name__, masks), made)
 
-    def _of(self, body: Body) -> "Call":
-        return Call(body, self.kernel.flags, self.kernel.back_end)
+    def _of(self, body: Body) -> "GraphOp":
+        return GraphOp(body, self.kernel.flags, self.kernel.back_end)
 
     def _rule(self, derivative: derivatives.Derivative) -> _Rule:
         body, places = derivatives.from_results(self.body, derivative)
@@ -200,7 +200,7 @@ class Call(Op):
 
     # Reverse mode
 
-    def _with_residuals(self, wanted: Mask, examples: Values) -> "Call | None":
+    def _with_residuals(self, wanted: Mask, examples: Values) -> "GraphOp | None":
         """None if the rules cannot be traced. Op by op, they fail only if they are needed."""
         seeded = self._connected(wanted)
         try:
@@ -274,7 +274,7 @@ class Call(Op):
 
     # Batching
 
-    def _batched(self, given: Mask, size: int, examples: Values) -> tuple["Call", Mask]:
+    def _batched(self, given: Mask, size: int, examples: Values) -> tuple["GraphOp", Mask]:
         made = as_mask(through(self.body, given, by_derivative=False))
         types = [
             ArrayType((size, *like.shape), like.dtype) if flag else like

@@ -41,7 +41,7 @@ _SHAPE_DEPENDS_ON_DATA = frozenset(
 )
 
 
-class Hole:
+class Placeholder:
     """The place of an array in a nest of arguments or results. All holes are equal."""
 
     def __init__(self, labels: Any = None) -> None:
@@ -49,7 +49,7 @@ class Hole:
         self.labels = labels
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is Hole
+        return type(other) is Placeholder
 
     def __hash__(self) -> int:
         return 0
@@ -64,7 +64,9 @@ def _is_array(leaf: Any) -> bool:
 
 def filled(template: Nest, arrays: Sequence[Any]) -> Nest:
     remaining = iter(arrays)
-    return nest.map_leaves(lambda leaf: next(remaining) if type(leaf) is Hole else leaf, template)
+    return nest.map_leaves(
+        lambda leaf: next(remaining) if type(leaf) is Placeholder else leaf, template
+    )
 
 
 class _AsCalled:
@@ -90,7 +92,7 @@ def _make_call(function: Any, template: Nest, tensors: Sequence[Tensor]) -> Any:
     return call_on_tensors(function, *filled(template, tensors))
 
 
-class _Call(Composite):
+class _Callback(Composite):
     """Its params are the function, its `(args, kwargs)` with holes for the operands, the positions
     of the operands that it writes to, and the types of its results followed by those operands.
     """
@@ -133,11 +135,11 @@ def _listed(types: Sequence[ArrayType]) -> str:
 
 
 # The user's own code, and a function of NumPy or SciPy.
-CALLBACK, LIBRARY_CALL = _Call("callback", 4), _Call("library_call", 4)
+CALLBACK, LIBRARY_CALL = _Callback("callback", 4), _Callback("library_call", 4)
 CALLBACK.has_effects = True
 
 
-class _Scope(BodyScope):
+class _CallbackScope(BodyScope):
     def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
         if variable.trainable and self.outside:
             raise self.capture_error()
@@ -160,11 +162,11 @@ def _trace_call(tracer: Tracer, function: Any, arguments: Nest, error: Exception
 
     if error is None:
         function = _AsCalled(function)
-        tracer.surroundings.at_end.append(function.settle)
+        tracer.collector.at_end.append(function.settle)
     arrays = list(filter(_is_array, leaves))
-    template = nest.map_leaves(lambda leaf: Hole() if _is_array(leaf) else leaf, arguments)
+    template = nest.map_leaves(lambda leaf: Placeholder() if _is_array(leaf) else leaf, arguments)
     tensors = list(map(as_tensor, arrays))
-    scope = _Scope(name, current().active_recorders())
+    scope = _CallbackScope(name, current().active_recorders())
 
     def try_on(before: list[Array]) -> tuple[Any, list[Array], list[Array]]:
         pairs = zip(before, arrays, strict=True)

@@ -30,7 +30,7 @@ from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.graph.control.revolve import backward_states, stops
 from tapelib.graph.control.step_recorders import Advance, FirstPass, StepTape
-from tapelib.graph.control.stepping import Leaves, Scan, own, row_of
+from tapelib.graph.control.stepping import EagerScan, Leaves, own, row_of
 from tapelib.nest import Nest
 from tapelib.ops.arrays import shapes
 from tapelib.ops.elementwise.doubt import doubt
@@ -46,7 +46,7 @@ class CheckpointedScan(Checkpoint):
 
     first: FirstPass
 
-    def __init__(self, scan: Scan, slots: int) -> None:
+    def __init__(self, scan: EagerScan, slots: int) -> None:
         super().__init__(scan.function, (), FirstPass)
         scan.function = self.function
         scan.freeze()
@@ -285,5 +285,5 @@ def _same(x: Array, y: Array) -> bool:
     return (a.size <= 1024 and a.tobytes() == b.tobytes()) or same_results([a], [b])
 
 
-def checkpointed(scan: Scan, slots: int) -> tuple[Nest, Nest]:
+def checkpointed(scan: EagerScan, slots: int) -> tuple[Nest, Nest]:
     return scan.results(*CheckpointedScan(scan, slots).record())

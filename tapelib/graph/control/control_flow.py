@@ -17,7 +17,7 @@ from tapelib.errors import StateError
 from tapelib.graph.control import eager_control
 from tapelib.graph.control.control_ops import COND, WHILE
 from tapelib.graph.control.loop_arguments import (
-    Layout,
+    Nesting,
     branch_results,
     common_dtype,
     count,
@@ -37,7 +37,7 @@ from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.casting import astype
 
 
-class _Part:
+class _TracedPart:
     """One function of a node, traced."""
 
     def __init__(
@@ -65,10 +65,10 @@ class _Part:
         ]
 
 
-class _Outside:
+class _Captures:
     """All that the functions of one node take from around them, as further operands."""
 
-    def __init__(self, *parts: _Part) -> None:
+    def __init__(self, *parts: _TracedPart) -> None:
         tracers = [part.tracer for part in parts]
         self.captures = {place: pair[0] for t in tracers for place, pair in t.captures.items()}
         self.variables = list({id(v): v for t in tracers for v in t.variables}.values())
@@ -90,7 +90,7 @@ class _Outside:
         starts = self.starts(self.unassigned) if self.looping else []
         return [*self.captures.values(), *self.reads.values(), *starts]
 
-    def body(self, part: _Part, outputs: list[int], carried: int | None = None) -> Body:
+    def body(self, part: _TracedPart, outputs: list[int], carried: int | None = None) -> Body:
         """The part's body. Assigned variables follow the `carried` state, or else all results."""
         tracer, slot = part.tracer, part.tracer.slot
         order = [tracer.value_of(tensor) for tensor in self.captures.values()]
@@ -149,24 +149,26 @@ def cond(
         for x in leaves
     ]
     arrays = [as_tensor(leaf) for leaf, flag in zip(leaves, is_array, strict=True) if flag]
-    layouts = []
+    nestings = []
 
-    def traced(function: Callable[..., Any]) -> _Part:
+    def traced(function: Callable[..., Any]) -> _TracedPart:
         def flat(*tensors: Tensor) -> list[Any]:
             remaining = iter(tensors)
             given = [
                 next(remaining) if flag else x for x, flag in zip(leaves, is_array, strict=True)
             ]
             returned = function(*nest.rebuild(operands, given))
-            layout = Layout(returned, "result", "what true_fn returns")
-            layouts.append(layout)
-            return [layout.numeric(y, n) for n, y in enumerate(nest.leaves(returned))]
+            nesting = Nesting(returned, "result", "what true_fn returns")
+            nestings.append(nesting)
+            return [nesting.numeric(y, n) for n, y in enumerate(nest.leaves(returned))]
 
         tracer = Tracer()
-        return _Part(tracer, flat, [tracer.parameter_like(x._value, "operand") for x in arrays])
+        return _TracedPart(
+            tracer, flat, [tracer.parameter_like(x._value, "operand") for x in arrays]
+        )
 
     parts = [traced(true_fn), traced(false_fn)]
-    templates = [layout.template for layout in layouts]
+    templates = [nesting.template for nesting in nestings]
 
     def stand_in(y: Any) -> Any:
         return (
@@ -176,36 +178,36 @@ def cond(
     numbered = [
         nest.rebuild(t, range(len(part.results))) for t, part in zip(templates, parts, strict=True)
     ]
-    layout, pairs = branch_results(
+    nesting, pairs = branch_results(
         *[nest.rebuild(t, map(stand_in, p.results)) for t, p in zip(templates, parts, strict=True)]
     )
     # Two dicts with the same keys may list them in different orders.
-    places = layout.leaves(numbered[1])
+    places = nesting.leaves(numbered[1])
     parts[1].results = [parts[1].results[place] for place in places]
     for first, place in zip(
-        layouts[0].originals, places if layouts[1].originals else (), strict=False
+        nestings[0].originals, places if nestings[1].originals else (), strict=False
     ):
-        refuse_other_labels(first, layouts[1].originals[place], "The result of cond")
+        refuse_other_labels(first, nestings[1].originals[place], "The result of cond")
     dtypes = list(map(common_dtype, pairs))
-    outside = _Outside(*parts)
+    outside = _Captures(*parts)
     bodies = [outside.body(part, part.outputs(dtypes)) for part in parts]
     results = COND.node([taken, *arrays, *outside.shared()], *bodies)
-    return layouts[0].build(
+    return nestings[0].build(
         _like(outside.assign(results, len(dtypes)), *[part.results for part in parts])
     )
 
 
-class _Loop:
+class _TracedLoop:
     """A loop's step, traced with the types on which its state settles."""
 
     def __init__(
         self, init: Nest, step: Callable[..., Sequence[Any]], rows: Sequence[Array] = ()
     ) -> None:
-        self.layout = layout = Layout(init, "state", "init")
-        self.state = [_present(layout.numeric(x, n)) for n, x in enumerate(nest.leaves(init))]
+        self.nesting = nesting = Nesting(init, "state", "init")
+        self.state = [_present(nesting.numeric(x, n)) for n, x in enumerate(nest.leaves(init))]
         # A number may become an array, and an integer a float, so each leaf can change twice.
         for _ in range(1 + 2 * len(self.state) + 1):
-            self.part = self.traced(lambda *leaves: step(layout, *leaves), rows)
+            self.part = self.traced(lambda *leaves: step(nesting, *leaves), rows)
             pairs = enumerate(zip(self.state, self.part.results, strict=False))
             settled = [self._settled(before, after, n) for n, (before, after) in pairs]
             if all(new is old for new, old in zip(settled, self.state, strict=True)):
@@ -213,11 +215,13 @@ class _Loop:
             self.state = settled
         self.dtypes = [type_of(_value(leaf)).dtype for leaf in self.state]
 
-    def traced(self, function: Callable[..., Sequence[Any]], rows: Sequence[Array] = ()) -> _Part:
+    def traced(
+        self, function: Callable[..., Sequence[Any]], rows: Sequence[Array] = ()
+    ) -> _TracedPart:
         tracer = Tracer(looping=True)
         given = [tracer.parameter_like(_value(leaf), "state") for leaf in self.state]
         given += [tracer.parameter_like(row, "x") for row in rows]
-        return _Part(tracer, function, given)
+        return _TracedPart(tracer, function, given)
 
     def _settled(self, before: Any, after: Any, position: int) -> Any:
         """`before`, in the type that the step gives it."""
@@ -229,7 +233,7 @@ class _Loop:
         if all(weak):
             wider = type(old + new) if type(old) is not type(new) else type(old)
             return before if wider is type(old) else before * wider(1)
-        like = type_of(_value(next_leaf(old, new, self.layout, position)))
+        like = type_of(_value(next_leaf(old, new, self.nesting, position)))
         if like == type_of(_value(before)) and not weak[0]:
             return before
         return (
@@ -251,27 +255,29 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
     if current().tracer is None:
         return eager_control.while_loop(cond_fn, body_fn, init)
 
-    def advance(layout: Layout, *state: Tensor) -> list[Any]:
-        leaves = layout.leaves(body_fn(layout.build(state)))
-        return [layout.numeric(leaf, n) for n, leaf in enumerate(leaves)]
+    def advance(nesting: Nesting, *state: Tensor) -> list[Any]:
+        leaves = nesting.leaves(body_fn(nesting.build(state)))
+        return [nesting.numeric(leaf, n) for n, leaf in enumerate(leaves)]
 
     def goes_on(*state: Tensor) -> list[Any]:
-        running = predicate(cond_fn(loop.layout.build(state)), "The result of cond_fn")
+        running = predicate(cond_fn(loop.nesting.build(state)), "The result of cond_fn")
         return [functools.reduce(operator.and_, eager_control.chosen_examples(), running)]
 
-    loop = _Loop(init, advance)
+    loop = _TracedLoop(init, advance)
     test, carried = loop.traced(goes_on), len(loop.state)
     if test.tracer.assigned():
         raise StateError(
             "The cond_fn of a traced while_loop cannot assign to a Variable. Use the body."
         )
-    outside = _Outside(test, loop.part)
+    outside = _Captures(test, loop.part)
     body = outside.body(loop.part, loop.part.outputs(loop.dtypes), carried)
     [running] = test.outputs([np.dtype(bool)])
     condition = Body(outside.body(test, [], carried).nodes, (running,))
     starts = outside.starts(outside.assigned)
     results = WHILE.node([*loop.state, *starts, *outside.shared()], condition, body)
-    return loop.layout.build(_like(outside.assign(results, carried), loop.part.results, loop.state))
+    return loop.nesting.build(
+        _like(outside.assign(results, carried), loop.part.results, loop.state)
+    )
 
 
 def scan(
@@ -299,27 +305,29 @@ def scan(
     slots = None if checkpoints is None else count(checkpoints, "checkpoints", 1)
     xs, length = sequences(xs, length)
     arrays = list(map(as_tensor, nest.leaves(xs)))
-    y_layouts = []
+    y_nestings = []
 
-    def advance(layout: Layout, *leaves: Tensor) -> list[Any]:
+    def advance(nesting: Nesting, *leaves: Tensor) -> list[Any]:
         split = len(leaves) - len(arrays)
-        state, y = state_and_y(step(layout.build(leaves[:split]), nest.rebuild(xs, leaves[split:])))
-        y_layouts.append(Layout(y, "y", "the first step's"))
-        parts = ((layout, layout.leaves(state)), (y_layouts[-1], nest.leaves(y)))
+        state, y = state_and_y(
+            step(nesting.build(leaves[:split]), nest.rebuild(xs, leaves[split:]))
+        )
+        y_nestings.append(Nesting(y, "y", "the first step's"))
+        parts = ((nesting, nesting.leaves(state)), (y_nestings[-1], nest.leaves(y)))
         return [owner.numeric(x, n) for owner, found in parts for n, x in enumerate(found)]
 
     # A first row stands for all. It is only looked at if the step holds a primitive.
     rows = [x[0]._read()._value if length else np.zeros(x.shape[1:], x.dtype)[()] for x in arrays]
-    loop = _Loop(init, advance, rows)
+    loop = _TracedLoop(init, advance, rows)
     part, carried = loop.part, len(loop.state)
-    outside = _Outside(part)
+    outside = _Captures(part)
     dtypes = [*loop.dtypes, *[type_of(_value(y)).dtype for y in part.results[carried:]]]
     body = outside.body(part, part.outputs(dtypes), carried)
     operands = [*loop.state, *outside.starts(outside.assigned), *arrays, *outside.shared()]
     results = SCAN.node(operands, body, carried + len(outside.assigned), len(arrays), length, slots)
     results = outside.assign(results, carried)
     state = _like(results[:carried], part.results, loop.state)
-    return loop.layout.build(state), y_layouts[-1].build(results[carried:])
+    return loop.nesting.build(state), y_nestings[-1].build(results[carried:])
 
 
 COND.front, WHILE.front, SCAN.front = cond, while_loop, scan

@@ -23,7 +23,7 @@ from tapelib.graph.control.loop_arguments import (
     sequences,
 )
 from tapelib.graph.control.side_effects import run_for_all_examples
-from tapelib.graph.control.stepping import Leaves, Loop, Scan, own, wants_tensors
+from tapelib.graph.control.stepping import EagerLoop, EagerScan, Leaves, own, wants_tensors
 from tapelib.nest import Nest
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.casting import astype
@@ -45,24 +45,24 @@ def cond(
 
     with run_for_all_examples(true_fn, false_fn):
         results = branch(true_fn, taken), branch(false_fn, ~taken)
-    layout, pairs = branch_results(*results)
-    return layout.build([_select(taken, a, b, common_dtype((a, b))) for a, b in pairs])
+    nesting, pairs = branch_results(*results)
+    return nesting.build([_select(taken, a, b, common_dtype((a, b))) for a, b in pairs])
 
 
 def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], init: Nest) -> Any:
-    loop = Loop(init, wants_tensors(init))
+    loop = EagerLoop(init, wants_tensors(init))
 
     def goes_on(state: Leaves) -> bool | Tensor:
-        return predicate(cond_fn(loop.layout.build(state)), "The result of cond_fn")
+        return predicate(cond_fn(loop.nesting.build(state)), "The result of cond_fn")
 
     def advance(state: Leaves) -> Leaves:
-        return loop.carry(state, body_fn(loop.layout.build(state)))
+        return loop.carry(state, body_fn(loop.nesting.build(state)))
 
     state = loop.init
     while (running := goes_on(state)) is True:
         state = advance(state)
     if isinstance(running, bool):
-        return loop.layout.build(state)
+        return loop.nesting.build(state)
 
     # In a branch that an example does not take, its loop might never end.
     for chosen in chosen_examples():
@@ -76,7 +76,7 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
             state = masked.run(advance, loop.copy(given))
             result = [_select(running, new, old) for new, old in zip(state, result, strict=True)]
             running = running & masked.run(goes_on, state)
-    return loop.layout.build(result)
+    return loop.nesting.build(result)
 
 
 def scan(
@@ -87,15 +87,15 @@ def scan(
     checkpoints: int | None = None,
 ) -> tuple[Any, Any]:
     slots = None if checkpoints is None else count(checkpoints, "checkpoints", 1)
-    loop = Scan(step, init, *sequences(xs, length))
+    loop = EagerScan(step, init, *sequences(xs, length))
     if not loop.length:
-        return loop.layout.build(loop.init), _no_ys(loop)
+        return loop.nesting.build(loop.init), _no_ys(loop)
     if slots and wants_checkpoints():
         return checkpointed(loop, slots)
     return loop.results(*loop.run())
 
 
-def _no_ys(loop: Scan) -> Nest:
+def _no_ys(loop: EagerScan) -> Nest:
     """The ys of no steps, whose shapes a trial step on zeros shows. None if that step fails."""
     loop.xs = [np.zeros((1, *x.shape[1:]), x.dtype) for x in loop.xs]
     try:

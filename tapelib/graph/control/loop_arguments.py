@@ -28,7 +28,7 @@ from tapelib.numpy._labelled.relabelling import refuse_other_labels
 from tapelib.ops.arrays import shapes
 
 
-class Layout:
+class Nesting:
     """The structure of a nest, without its values. Flat nests, the usual ones, go quickly."""
 
     def __init__(self, example: Nest, name: str, origin: str) -> None:
@@ -146,13 +146,13 @@ def state_and_y(returned: Any) -> Any:
     return returned
 
 
-def next_leaf(before: Array, after: Any, layout: Layout, position: int) -> Array:
+def next_leaf(before: Array, after: Any, nesting: Nesting, position: int) -> Array:
     """What a step returned in the place of `before`, which must have that shape and dtype.
 
     But a Python number may become anything, and integers may become floats. A Python number that
     is returned for a scalar takes its dtype, as in arithmetic.
     """
-    after = layout.numeric(after, position)
+    after = nesting.numeric(after, position)
     if type(before) in PYTHON_SCALARS:
         return after
     if type(after) in PYTHON_SCALARS:
@@ -160,7 +160,7 @@ def next_leaf(before: Array, after: Any, layout: Layout, position: int) -> Array
     promoted = is_inexact(after) and not is_inexact(before)
     if after.shape != before.shape or not (after.dtype == before.dtype or promoted):
         raise InvalidValueError(
-            f"A loop's state must keep its shapes and dtypes, but {layout.path(position)} went "
+            f"A loop's state must keep its shapes and dtypes, but {nesting.path(position)} went "
             f"from {_kind(before)} to {_kind(after)}. Give init the shape and dtype that the "
             "loop computes, or convert what it returns, with .astype for instance."
         )
@@ -174,24 +174,24 @@ def common_dtype(values: Sequence[Array]) -> np.dtype[Any]:
     return np.result_type(*kinds, *weak.values())
 
 
-def branch_results(if_true: Nest, if_false: Nest) -> tuple[Layout, list[tuple[Array, Array]]]:
+def branch_results(if_true: Nest, if_false: Nest) -> tuple[Nesting, list[tuple[Array, Array]]]:
     """The structure of both branches' results, and their leaves in pairs, which must agree.
 
     A Python number agrees with any scalar whose dtype can hold it.
     """
-    layout = Layout(if_true, "result", "what true_fn returns")
+    nesting = Nesting(if_true, "result", "what true_fn returns")
     pairs = []
-    for n, both in enumerate(zip(layout.leaves(if_true), layout.leaves(if_false), strict=True)):
-        a, b = (layout.numeric(leaf, n) for leaf in both)
+    for n, both in enumerate(zip(nesting.leaves(if_true), nesting.leaves(if_false), strict=True)):
+        a, b = (nesting.numeric(leaf, n) for leaf in both)
         dtype = common_dtype((a, b))
         if np.shape(a) != np.shape(b) or any(getattr(x, "dtype", dtype) != dtype for x in (a, b)):
             raise InvalidValueError(
-                f"The branches of cond must agree, but {layout.path(n)} has {_kind(a)} from "
+                f"The branches of cond must agree, but {nesting.path(n)} has {_kind(a)} from "
                 f"true_fn and {_kind(b)} from false_fn. Convert one, with np.zeros_like or "
                 ".astype for instance."
             )
         pairs.append((a, b))
-    return layout, pairs
+    return nesting, pairs
 
 
 def _kind(value: Array) -> str:

@@ -15,7 +15,7 @@ from tapelib.core.storage import view_of
 from tapelib.core.tensor import Tensor
 from tapelib.errors import StateError
 from tapelib.graph.composites.composite import calls_back
-from tapelib.graph.tracing.named_state import Named
+from tapelib.graph.tracing.named_state import NamedState
 from tapelib.graph.tracing.tracer import Tracer
 
 _ADVICE = "Pass the array as an operand or in the state, and return it."
@@ -24,7 +24,7 @@ _ADVICE = "Pass the array as an operand or in the state, and return it."
 @contextlib.contextmanager
 def traced_once(body: Any, tracer: Tracer) -> Iterator[None]:
     """For the trace of a body. The tracer itself sees the writes to tensors."""
-    named = Named(body)
+    named = NamedState(body)
     arrays = _snapshots(named)
     generators = _generators(named) if tracer.looping else []
     states = pickle.dumps(generators)
@@ -42,7 +42,7 @@ def traced_once(body: Any, tracer: Tracer) -> Iterator[None]:
         )
 
 
-def _snapshots(named: Named) -> list[tuple[Array, Array]]:
+def _snapshots(named: NamedState) -> list[tuple[Array, Array]]:
     return [(array, snapshot(array)) for array in named.arrays]
 
 
@@ -55,7 +55,7 @@ def _undo_writes(snapshots: list[tuple[Array, Array]]) -> bool:
     return bool(changed)
 
 
-def _generators(named: Named) -> list[Any]:
+def _generators(named: NamedState) -> list[Any]:
     """With the global ones, if it may call `np.random.normal`, `random.gauss` or `rvs`."""
     if named.names.isdisjoint(("random", "rvs")):
         return named.generators
@@ -67,7 +67,7 @@ def run_for_all_examples(*bodies: Any) -> Iterator[None]:
     """For bodies whose predicate is batched."""
     # Those that tapelib makes from graphs have no effects, and can be large to search.
     own = [f for f in bodies if not str(getattr(f, "__module__", "")).startswith("tapelib.")]
-    named = Named(*own)
+    named = NamedState(*own)
     arrays = _snapshots(named)
     storages = [
         view_of(t).storage

@@ -15,7 +15,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS, as_tensor, is_numeric
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidValueError
-from tapelib.graph.control.loop_arguments import Layout, common_dtype, next_leaf, state_and_y
+from tapelib.graph.control.loop_arguments import Nesting, common_dtype, next_leaf, state_and_y
 from tapelib.nest import Nest
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.indexing import read_part
@@ -50,19 +50,19 @@ def row_of(rows: Array, index: int, as_tensors: bool = False) -> Array:
     return rows[index] if rows.ndim == 1 else own(rows[index], as_tensors)
 
 
-class Loop:
+class EagerLoop:
     """The state of a loop, as a list of leaves."""
 
     def __init__(self, init: Nest, as_tensors: bool) -> None:
-        self.layout, self.as_tensors = Layout(init, "state", "init"), as_tensors
-        self.init = self.copy([self.layout.numeric(x, n) for n, x in enumerate(nest.leaves(init))])
+        self.nesting, self.as_tensors = Nesting(init, "state", "init"), as_tensors
+        self.init = self.copy([self.nesting.numeric(x, n) for n, x in enumerate(nest.leaves(init))])
 
     def copy(self, state: Leaves) -> Leaves:
         return [own(leaf, self.as_tensors) for leaf in state]
 
     def carry(self, state: Leaves, returned: Nest) -> Leaves:
         """The state that follows `state`, from what the step returned for it."""
-        leaves, given = self.layout.leaves(returned), None
+        leaves, given = self.nesting.leaves(returned), None
         for position, leaf in enumerate(leaves):
             before = state[position]
             if type(leaf) is Tensor is type(before) and leaf._view is None:
@@ -71,7 +71,7 @@ class Loop:
                 if new.dtype is old.dtype and new.shape == old.shape:
                     leaves[position] = wrap(new, leaf._key)
                     continue
-            leaf = next_leaf(before, leaf, self.layout, position)
+            leaf = next_leaf(before, leaf, self.nesting, position)
             given = set(map(id, state)) if given is None else given
             # An array that comes back is not copied, or filling it would take quadratic time.
             leaves[position] = leaf if id(leaf) in given else own(leaf, self.as_tensors)
@@ -79,13 +79,13 @@ class Loop:
         return leaves
 
 
-class Scan(Loop):
+class EagerScan(EagerLoop):
     def __init__(self, step: Callable[[Any, Any], Any], init: Nest, xs: Nest, length: int) -> None:
         super().__init__(init, wants_tensors((init, xs)))
         self.function, self.length = step, length
-        self.x_layout = Layout(xs, "xs", "xs")
+        self.x_nesting = Nesting(xs, "xs", "xs")
         self.xs = [as_tensor(x) if isinstance(x, Tensor) else x for x in nest.leaves(xs)]
-        self.y_layout: Layout | None = None
+        self.y_nesting: Nesting | None = None
 
     def freeze(self) -> None:
         """Prepare to be run again when the caller may have changed `xs`."""
@@ -93,12 +93,12 @@ class Scan(Loop):
 
     def step(self, state: Leaves, index: int) -> tuple[Leaves, Nest]:
         """Run one step, which uses up `state`. Returns the next state, and y."""
-        x = self.x_layout.template
-        if self.x_layout.single:
+        x = self.x_nesting.template
+        if self.x_nesting.single:
             x = row_of(self.xs[0], index, self.as_tensors)
         elif self.xs:
-            x = self.x_layout.build([row_of(rows, index, self.as_tensors) for rows in self.xs])
-        before = state[0] if self.layout.single else self.layout.build(state)
+            x = self.x_nesting.build([row_of(rows, index, self.as_tensors) for rows in self.xs])
+        before = state[0] if self.nesting.single else self.nesting.build(state)
         pair = self.function(before, x)
         returned, y = pair if type(pair) is tuple and len(pair) == 2 else state_and_y(pair)
         if type(returned) is Tensor is type(before) and returned._view is None:
@@ -109,14 +109,14 @@ class Scan(Loop):
         return self.carry(state, returned), y
 
     def y_leaves(self, y: Nest) -> Leaves:
-        if self.y_layout is None:
-            self.y_layout = Layout(y, "y", "the y of the first step")
-        layout = self.y_layout
-        if y is None is layout.template:
+        if self.y_nesting is None:
+            self.y_nesting = Nesting(y, "y", "the y of the first step")
+        nesting = self.y_nesting
+        if y is None is nesting.template:
             return []
-        if layout.single and type(y) is Tensor:
+        if nesting.single and type(y) is Tensor:
             return [own(y, False)]
-        return [own(layout.numeric(leaf, n), False) for n, leaf in enumerate(layout.leaves(y))]
+        return [own(nesting.numeric(leaf, n), False) for n, leaf in enumerate(nesting.leaves(y))]
 
     def run(self, visit: Visit | None = None) -> tuple[Leaves, Leaves]:
         """The final state and the stacked ys."""
@@ -146,12 +146,12 @@ class Scan(Loop):
     def _check_shapes(self, found: list[tuple[int, ...]], position: int) -> None:
         first, *others = dict.fromkeys(found)
         if others:
-            assert self.y_layout is not None
+            assert self.y_nesting is not None
             raise InvalidValueError(
-                f"scan cannot stack {self.y_layout.path(position)}, which has shape {first} in "
+                f"scan cannot stack {self.y_nesting.path(position)}, which has shape {first} in "
                 f"one step and {others[0]} in another. Give it the same shape in all."
             )
 
     def results(self, state: Leaves, ys: Leaves) -> tuple[Nest, Nest]:
-        assert self.y_layout is not None
-        return self.layout.build(state), self.y_layout.build(ys)
+        assert self.y_nesting is not None
+        return self.nesting.build(state), self.y_nesting.build(ys)

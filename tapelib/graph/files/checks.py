@@ -12,7 +12,7 @@ import numpy as np
 from tapelib import nest
 from tapelib.core.op import Op, Params
 from tapelib.core.operands import PYTHON_SCALARS
-from tapelib.graph.composites.callbacks import LIBRARY_CALL, Hole
+from tapelib.graph.composites.callbacks import LIBRARY_CALL, Placeholder
 from tapelib.graph.composites.composite import DERIVED, Composite, types_of
 from tapelib.graph.composites.custom_rules import CUSTOM
 from tapelib.graph.control.scan_op import SCAN
@@ -115,7 +115,10 @@ def _check_arguments(template: Nest, count: int) -> None:
 def _check_holes(template: Nest, count: int) -> None:
     leaves = nest.leaves(template)
     require(not any(isinstance(x, (Body, Op, np.ndarray)) for x in leaves), "a nest is malformed")
-    require(sum(type(x) is Hole for x in leaves) == count, "a nest has the wrong number of arrays")
+    require(
+        sum(type(x) is Placeholder for x in leaves) == count,
+        "a nest has the wrong number of arrays",
+    )
 
 
 def check_interface(interface: Interface, body: Body) -> None:

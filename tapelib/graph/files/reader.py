@@ -19,7 +19,7 @@ from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.core.storage import Window
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidValueError
-from tapelib.graph.composites.callbacks import Hole
+from tapelib.graph.composites.callbacks import Placeholder
 from tapelib.graph.files import limits
 from tapelib.graph.files.checks import check_interface, check_node
 from tapelib.graph.files.limits import checked_type, require, within
@@ -246,7 +246,7 @@ class Reader:
             case ["ellipsis"]:
                 return ...
             case ["hole"]:
-                return Hole()
+                return Placeholder()
             case ["type", place]:
                 return _entry(self._types, place)
             case ["window", place, int(offset), list(strides)]:

@@ -17,7 +17,7 @@ from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.core.storage import Window
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidValueError
-from tapelib.graph.composites.callbacks import CALLBACK, Hole
+from tapelib.graph.composites.callbacks import CALLBACK, Placeholder
 from tapelib.graph.files import limits
 from tapelib.graph.files.limits import checked_type, require, within
 from tapelib.graph.files.names import CLASSES, DTYPES, pure_functions
@@ -132,7 +132,7 @@ class Writer:
         kind = type(x)
         if x is ...:
             return ["ellipsis"]
-        if kind is Hole:
+        if kind is Placeholder:
             return ["hole"]
         if kind is float:
             return ["float", struct.pack("<d", x).hex()]

@@ -10,7 +10,7 @@ from tapelib.nest import Nest
 class Interface(NamedTuple):
     """How the parameters and results of a body correspond to a call."""
 
-    # `(args, kwargs)` and what is returned, with a `Hole` for each array. These come first.
+    # `(args, kwargs)` and what is returned, with a `Placeholder` for each array. These come first.
     arguments: Nest
     results: Nest
     # The further parameters: variables, and tensors that were being differentiated.

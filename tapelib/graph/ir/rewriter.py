@@ -19,13 +19,13 @@ from tapelib.ops.results.inference import ArrayType
 # None keeps the node. A node takes its place, with the same outputs, and is offered to the
 # rewrites in turn: it must be simpler. A list has the values to use in place of its outputs.
 Outcome = Node | list[int] | None
-Rewrite = Callable[[Node, "Sweep"], Outcome]
+Rewrite = Callable[[Node, "Rewriter"], Outcome]
 
 # Constants and arrays of zeros are what has to move. The limit keeps the time linear.
 _MOST_MOVED = 32
 
 
-class Sweep:
+class Rewriter:
     def __init__(self, body: Body, rewrites: Sequence[Rewrite]) -> None:
         self.constants = Constants()
         self.producers: dict[int, Node] = {}

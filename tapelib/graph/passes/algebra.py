@@ -12,7 +12,7 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.core.overrides import OPS
 from tapelib.graph.ir.body import Node
-from tapelib.graph.ir.rewriter import Outcome, Rewrite, Sweep
+from tapelib.graph.ir.rewriter import Outcome, Rewrite, Rewriter
 
 # By the type of a node, and the type of the producer of one of its inputs or "" for any.
 _RULES: dict[str, dict[str, list[Rewrite]]] = {}
@@ -20,17 +20,17 @@ _FILLED = "constant spread broadcast_to"
 _PRODUCTS, _QUOTIENTS, _SUMS = "multiply times", "divide over", "add subtract"
 
 
-def algebra(node: Node, sweep: Sweep) -> Outcome:
+def algebra(node: Node, rewriter: Rewriter) -> Outcome:
     rules = _RULES.get(node.op.name)
     # A user's op may have any name.
     if rules is None or node.op.custom:
         return None
     candidates = rules.get("", [])
     for value in node.inputs:
-        if (producer := sweep.producers[value].op.name) in rules:
+        if (producer := rewriter.producers[value].op.name) in rules:
             candidates = candidates + rules[producer]
     for rule in candidates:
-        if (outcome := rule(node, sweep)) is not None:
+        if (outcome := rule(node, rewriter)) is not None:
             return outcome
     return None
 
@@ -47,112 +47,117 @@ def _rule(*op_types: str, after: str = "") -> Callable[[Rewrite], Rewrite]:
     return enter
 
 
-def _source(value: int, op_type: str, user: Node, sweep: Sweep) -> Node | None:
+def _source(value: int, op_type: str, user: Node, rewriter: Rewriter) -> Node | None:
     """The node that gives `value`, if it is of this type and on the same device as its user."""
-    node = sweep.producers[value]
+    node = rewriter.producers[value]
     fits = node.op.name == op_type and node.device == user.device and not node.op.custom
-    return node if fits and not sweep.is_weak(node.inputs[0]) else None
+    return node if fits and not rewriter.is_weak(node.inputs[0]) else None
 
 
-def _just(value: int, node: Node, sweep: Sweep) -> Outcome:
+def _just(value: int, node: Node, rewriter: Rewriter) -> Outcome:
     """`value` in place of the node, unless the node changes its type or moves it to a device."""
-    alike = sweep.types[value] == node.types[0] and sweep.producers[value].device == node.device
-    return [value] if alike and not sweep.is_weak(value) else None
+    alike = (
+        rewriter.types[value] == node.types[0] and rewriter.producers[value].device == node.device
+    )
+    return [value] if alike and not rewriter.is_weak(value) else None
 
 
 def _as(ufunc: np.ufunc, node: Node, *inputs: int) -> Node:
     return Node(OPS[ufunc], inputs, (), *node[3:])
 
 
-def _negated(value: int, user: Node, sweep: Sweep) -> int | None:
+def _negated(value: int, user: Node, rewriter: Rewriter) -> int | None:
     """The x of `-x`, if it has the dtype of its user: -x may wrap round in a narrower one."""
-    negative = _source(value, "negative", user, sweep)
+    negative = _source(value, "negative", user, rewriter)
     return negative.inputs[0] if negative and negative.types[0][1] == user.types[0][1] else None
 
 
 @_rule("_identity positive reshape broadcast_to spread cast truncate real")
-def _changes_nothing(node: Node, sweep: Sweep) -> Outcome:
-    return _just(node.inputs[0], node, sweep)
+def _changes_nothing(node: Node, rewriter: Rewriter) -> Outcome:
+    return _just(node.inputs[0], node, rewriter)
 
 
 @_rule("copy")
-def _copy_in_same_order(node: Node, sweep: Sweep) -> Outcome:
+def _copy_in_same_order(node: Node, rewriter: Rewriter) -> Outcome:
     """Another order may reach a result, and decides there whether `ravel` gives a view."""
     reorders = node.params != ("K",) and len(node.types[0].shape) > 1
-    return None if reorders else _just(node.inputs[0], node, sweep)
+    return None if reorders else _just(node.inputs[0], node, rewriter)
 
 
 @_rule("conjugate")
-def _conjugate_of_real(node: Node, sweep: Sweep) -> Outcome:
-    return None if node.types[0].dtype.kind == "c" else _just(node.inputs[0], node, sweep)
+def _conjugate_of_real(node: Node, rewriter: Rewriter) -> Outcome:
+    return None if node.types[0].dtype.kind == "c" else _just(node.inputs[0], node, rewriter)
 
 
 @_rule("negative conjugate")
-def _undoes_itself(node: Node, sweep: Sweep) -> Outcome:
-    inner = _source(node.inputs[0], node.op.name, node, sweep)
-    return inner and _just(inner.inputs[0], node, sweep)
+def _undoes_itself(node: Node, rewriter: Rewriter) -> Outcome:
+    inner = _source(node.inputs[0], node.op.name, node, rewriter)
+    return inner and _just(inner.inputs[0], node, rewriter)
 
 
 @_rule("reshape broadcast_to")
-def _last_shape_counts(node: Node, sweep: Sweep) -> Outcome:
-    inner = _source(node.inputs[0], node.op.name, node, sweep)
+def _last_shape_counts(node: Node, rewriter: Rewriter) -> Outcome:
+    inner = _source(node.inputs[0], node.op.name, node, rewriter)
     return inner and node._replace(inputs=inner.inputs)
 
 
 @_rule("transpose")
-def _transposes(node: Node, sweep: Sweep) -> Outcome:
+def _transposes(node: Node, rewriter: Rewriter) -> Outcome:
     (axes,) = node.params
-    if inner := _source(node.inputs[0], "transpose", node, sweep):
+    if inner := _source(node.inputs[0], "transpose", node, rewriter):
         composed = tuple(inner.params[0][axis] for axis in axes)
         return node._replace(inputs=inner.inputs, params=(composed,))
-    return _just(node.inputs[0], node, sweep) if axes == tuple(range(len(axes))) else None
+    return _just(node.inputs[0], node, rewriter) if axes == tuple(range(len(axes))) else None
 
 
 @_rule("cast")
-def _casts(node: Node, sweep: Sweep) -> Outcome:
-    inner = _source(node.inputs[0], "cast", node, sweep)
+def _casts(node: Node, rewriter: Rewriter) -> Outcome:
+    inner = _source(node.inputs[0], "cast", node, rewriter)
     if inner is None:
         return None
     # The dtype in the middle must round neither the value going out nor the cotangent coming back.
-    middle, ends = inner.types[0].dtype, (sweep.types[inner.inputs[0]].dtype, node.types[0].dtype)
+    middle, ends = (
+        inner.types[0].dtype,
+        (rewriter.types[inner.inputs[0]].dtype, node.types[0].dtype),
+    )
     exact = all(end.kind == middle.kind and end.itemsize <= middle.itemsize for end in ends)
     return node._replace(inputs=inner.inputs) if exact else None
 
 
 @_rule("getitem")
-def _whole_slice(node: Node, sweep: Sweep) -> Outcome:
+def _whole_slice(node: Node, rewriter: Rewriter) -> Outcome:
     window, index, _ = node.params
     parts = index if isinstance(index, tuple) else (index,)
     forwards = all(p is ... or (type(p) is slice and p.step in (None, 1)) for p in parts)
-    return _just(node.inputs[0], node, sweep) if window is None and forwards else None
+    return _just(node.inputs[0], node, rewriter) if window is None and forwards else None
 
 
 @_rule("getitem", after="stack")
-def _row_of_stack(node: Node, sweep: Sweep) -> Outcome:
+def _row_of_stack(node: Node, rewriter: Rewriter) -> Outcome:
     window, index, _ = node.params
-    stack = _source(node.inputs[0], "stack", node, sweep)
+    stack = _source(node.inputs[0], "stack", node, rewriter)
     if stack is None or stack.params != (0,) or window is not None or type(index) is not int:
         return None
     rows = stack.inputs
-    return _just(rows[index], node, sweep) if -len(rows) <= index < len(rows) else None
+    return _just(rows[index], node, rewriter) if -len(rows) <= index < len(rows) else None
 
 
 @_rule(_SUMS, after="negative")
-def _sum_with_negative(node: Node, sweep: Sweep) -> Outcome:
+def _sum_with_negative(node: Node, rewriter: Rewriter) -> Outcome:
     x, y = node.inputs
     adds = node.op.name == "add"
-    if (inner := _negated(y, node, sweep)) is not None:
+    if (inner := _negated(y, node, rewriter)) is not None:
         return _as(np.subtract if adds else np.add, node, x, inner)
-    if adds and (inner := _negated(x, node, sweep)) is not None:
+    if adds and (inner := _negated(x, node, rewriter)) is not None:
         return _as(np.subtract, node, y, inner)
     return None
 
 
 @_rule(_SUMS, _PRODUCTS, _QUOTIENTS, after=_FILLED)
-def _neutral_operand(node: Node, sweep: Sweep) -> Outcome:
+def _neutral_operand(node: Node, rewriter: Rewriter) -> Outcome:
     name, kind = node.op.name, node.types[0].dtype.kind
     for place in (1, 0) if name in ("add", "multiply", "times") else (1,):
-        number, other = sweep.fill(node.inputs[place]), node.inputs[1 - place]
+        number, other = rewriter.fill(node.inputs[place]), node.inputs[1 - place]
         if number is None or kind == "c":
             continue
         if name in ("add", "subtract"):
@@ -160,29 +165,31 @@ def _neutral_operand(node: Node, sweep: Sweep) -> Outcome:
             neutral = number == 0 and (kind != "f" or np.signbit(number) == (name == "add"))
         else:
             neutral = number == 1
-            if kind == "f" and number == -1 and _just(other, node, sweep):
+            if kind == "f" and number == -1 and _just(other, node, rewriter):
                 return _as(np.negative, node, other)
-        if neutral and (outcome := _just(other, node, sweep)):
+        if neutral and (outcome := _just(other, node, rewriter)):
             return outcome
     return None
 
 
 @_rule(_SUMS, _PRODUCTS, _QUOTIENTS, after="spread broadcast_to")
-def _needless_broadcast(node: Node, sweep: Sweep) -> Outcome:
+def _needless_broadcast(node: Node, rewriter: Rewriter) -> Outcome:
     """Leave it to the op to repeat an operand, if the other one has the full shape."""
     (shape, dtype), (x, y) = node.types[0], node.inputs
     # NumPy has several loops for complex products, which round differently.
     if not shape or dtype.kind == "c":
         return None
-    if sweep.types[x].shape == shape and (small := _unrepeated(y, node, sweep)) is not None:
+    if rewriter.types[x].shape == shape and (small := _unrepeated(y, node, rewriter)) is not None:
         return node._replace(inputs=(x, small))
-    if sweep.types[y].shape == shape and (small := _unrepeated(x, node, sweep)) is not None:
+    if rewriter.types[y].shape == shape and (small := _unrepeated(x, node, rewriter)) is not None:
         return node._replace(inputs=(small, y))
     return None
 
 
-def _unrepeated(value: int, user: Node, sweep: Sweep) -> int | None:
-    repeat = _source(value, "broadcast_to", user, sweep) or _source(value, "spread", user, sweep)
+def _unrepeated(value: int, user: Node, rewriter: Rewriter) -> int | None:
+    repeat = _source(value, "broadcast_to", user, rewriter) or _source(
+        value, "spread", user, rewriter
+    )
     if repeat is None:
         return None
     # Broadcasting adds axes at the front only.
@@ -191,11 +198,11 @@ def _unrepeated(value: int, user: Node, sweep: Sweep) -> int | None:
 
 
 @_rule("times over", after=_FILLED)
-def _no_zero_to_win(node: Node, sweep: Sweep) -> Outcome:
+def _no_zero_to_win(node: Node, rewriter: Rewriter) -> Outcome:
     """A product gives NaN from a zero only with an inf or NaN, and a quotient also with a zero."""
     dtype = node.types[0].dtype
     for value in node.inputs if dtype.kind == "f" else ():
-        number = sweep.fill(value)
+        number = rewriter.fill(value)
         if number is not None and _is_ordinary(number, dtype):
             return _as(np.multiply if node.op.name == "times" else np.divide, node, *node.inputs)
     return None
@@ -214,16 +221,16 @@ def _limits(dtype: np.dtype[np.floating]) -> tuple[float, float]:
 
 
 @_rule("multiply divide", after="negative")
-def _signs_cancel(node: Node, sweep: Sweep) -> Outcome:
+def _signs_cancel(node: Node, rewriter: Rewriter) -> Outcome:
     """`-x * -y` is `x * y`, and `-x * 2.0` is `x * -2.0`."""
     if node.types[0].dtype.kind != "f":
         return None
-    inputs = [_negated(value, node, sweep) for value in node.inputs]
+    inputs = [_negated(value, node, rewriter) for value in node.inputs]
     if inputs == [None, None]:
         return None
     for place, value in enumerate(node.inputs):
-        number = sweep.constant(value)
+        number = rewriter.constant(value)
         if isinstance(number, (float, np.floating)):
-            inputs[place] = sweep.add_constant(-number, node)
+            inputs[place] = rewriter.add_constant(-number, node)
     x, y = inputs
     return None if x is None or y is None else node._replace(inputs=(x, y))

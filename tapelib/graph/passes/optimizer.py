@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.graph.ir.body import Body, Node, bodies_in, with_bodies
-from tapelib.graph.ir.rewriter import Rewrite, Sweep, changed_to, held
+from tapelib.graph.ir.rewriter import Rewrite, Rewriter, changed_to, held
 from tapelib.graph.passes.algebra import algebra
 from tapelib.graph.passes.flags import Flag, Flags, Passes, checked_flags
 from tapelib.graph.passes.pruning import CommonSubexpressions, ConstantFolding, without_dead_code
@@ -146,7 +146,7 @@ class _Optimizer:
         body = self._simplified(changed_to(body, nodes, body.outputs))
         for plugin in self._plugins:
             devices = {d for d in _devices(body) if _type_of(d, default) == plugin._device_type}
-            rewritten = Sweep(body, [UserRewrite(plugin._rewrite, plugin._name, devices)]).run()
+            rewritten = Rewriter(body, [UserRewrite(plugin._rewrite, plugin._name, devices)]).run()
             if rewritten is not body:
                 body = self._simplified(rewritten)
         return body
@@ -164,7 +164,7 @@ class _Optimizer:
         return without_dead_code(body) if "dead_code" in self._enabled else body
 
     def _simplified(self, body: Body) -> Body:
-        # One sweep for them all, since each makes work for the others.
+        # One walk for them all, since each makes work for the others.
         passes: list[tuple[str, Rewrite]] = [
             ("constant_folding", ConstantFolding()),
             ("algebra", algebra),
@@ -172,4 +172,4 @@ class _Optimizer:
             ("common_subexpressions", SharedLoops()),
         ]
         rewrites = [rewrite for name, rewrite in passes if name in self._enabled]
-        return self._pruned(Sweep(body, rewrites).run() if rewrites else body)
+        return self._pruned(Rewriter(body, rewrites).run() if rewrites else body)

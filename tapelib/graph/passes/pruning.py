@@ -13,12 +13,12 @@ from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.graph.ir.body import CONSTANT, Body, Node, type_of
 from tapelib.graph.ir.constants import stored
-from tapelib.graph.ir.rewriter import Outcome, Sweep, changed_to, has_trait, held, is_fixed
+from tapelib.graph.ir.rewriter import Outcome, Rewriter, changed_to, has_trait, held, is_fixed
 from tapelib.plumbing import forking
 
 # A folded result may have this many elements, or as many as its operands together.
 _SMALL = 4096
-# A sweep holds all that it has folded, where a run would free each array after its last use.
+# A rewriter holds all that it has folded, where a run would free each array after its last use.
 _MOST_BYTES_FOLDED = 1 << 28
 
 
@@ -33,15 +33,15 @@ def without_dead_code(body: Body) -> Body:
 
 
 class CommonSubexpressions:
-    """Late in a sweep: a node that it lets pass must stay, or be replaced by values."""
+    """Late among the rewrites: a node that it lets pass must stay, or be replaced by values."""
 
     def __init__(self) -> None:
         self._seen: dict[Hashable, Node] = {}
 
-    def __call__(self, node: Node, sweep: Sweep) -> Outcome:
+    def __call__(self, node: Node, rewriter: Rewriter) -> Outcome:
         if has_trait(node, "custom"):
             return None
-        params = node.params and tuple(map(sweep.constants.key, node.params))
+        params = node.params and tuple(map(rewriter.constants.key, node.params))
         first = self._seen.setdefault((node.op, node.inputs, params, node.device), node)
         return None if first is node else list(first.outputs)
 
@@ -50,14 +50,14 @@ class ConstantFolding:
     def __init__(self) -> None:
         self._bytes_left = _MOST_BYTES_FOLDED
 
-    def __call__(self, node: Node, sweep: Sweep) -> Outcome:
+    def __call__(self, node: Node, rewriter: Rewriter) -> Outcome:
         for value in node.inputs:
-            if sweep.producers[value].op is not CONSTANT:
+            if rewriter.producers[value].op is not CONSTANT:
                 return None
         # A loop over constants may never end, and may be in a branch that is never taken.
         if not node.inputs or node.op.custom or held(node.params):
             return None
-        inputs = [sweep.constant(value) for value in node.inputs]
+        inputs = [rewriter.constant(value) for value in node.inputs]
         given = sum(stored(x).size for x in inputs if type(x) is np.ndarray)
         size = sum(math.prod(like.shape) for like in node.types)
         cost = sum(math.prod(like.shape) * like.dtype.itemsize for like in node.types)
@@ -72,7 +72,7 @@ class ConstantFolding:
         self._bytes_left -= cost
         if len(results) == 1:
             return node._replace(op=CONSTANT, inputs=(), params=tuple(results))
-        return [sweep.add_constant(result, node) for result in results]
+        return [rewriter.add_constant(result, node) for result in results]
 
 
 _FOLDING = contextvars.ContextVar("tapelib.folding", default=False)

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 
 from tapelib.graph.ir.body import CONSTANT, Body, Node, new_value, parameter
-from tapelib.graph.ir.rewriter import Outcome, Sweep, has_trait
+from tapelib.graph.ir.rewriter import Outcome, Rewriter, has_trait
 from tapelib.graph.passes.pruning import CommonSubexpressions
 
 # How many earlier loops with an operand in common are looked at, and how many of those are compared
@@ -27,19 +27,21 @@ class SharedLoops:
         # By an operand, a result of each loop that starts from it.
         self._loops: dict[int, list[int]] = collections.defaultdict(list)
 
-    def __call__(self, node: Node, sweep: Sweep) -> Outcome:
+    def __call__(self, node: Node, rewriter: Rewriter) -> Outcome:
         if not is_loop(node) or has_trait(node, "custom"):
             return None
         starts = node.inputs[: max(_carried(node), 1)]
         earlier = {loop for value in starts for loop in self._loops[value][-_MOST_CANDIDATES:]}
-        loops = map(sweep.producers.__getitem__, sorted(earlier, key=sweep.places.__getitem__))
+        loops = map(
+            rewriter.producers.__getitem__, sorted(earlier, key=rewriter.places.__getitem__)
+        )
         for first in itertools.islice(
-            (x for x in loops if _may_match(x, node, sweep)), _MOST_TRIES
+            (x for x in loops if _may_match(x, node, rewriter)), _MOST_TRIES
         ):
-            if (ahead := sweep.needed_ahead(first, node.inputs)) is None:
+            if (ahead := rewriter.needed_ahead(first, node.inputs)) is None:
                 continue
             if (found := _merged(first, node)) is not None:
-                sweep.widen(first, found[0], ahead)
+                rewriter.widen(first, found[0], ahead)
                 return found[1]
         for value in dict.fromkeys(starts):
             self._loops[value] += node.outputs[:1]
@@ -51,7 +53,7 @@ def is_loop(node: Node) -> bool:
 
 
 def with_shared_loops(body: Body) -> Body:
-    return Sweep(body, [CommonSubexpressions(), SharedLoops()]).run()
+    return Rewriter(body, [CommonSubexpressions(), SharedLoops()]).run()
 
 
 def _carried(loop: Node) -> int:
@@ -64,12 +66,12 @@ def _operands(loop: Node) -> list[_Operand]:
     return [((n >= carried) + (n >= varying), value) for n, value in enumerate(loop.inputs)]
 
 
-def _may_match(first: Node, second: Node, sweep: Sweep) -> bool:
+def _may_match(first: Node, second: Node, rewriter: Rewriter) -> bool:
     """A quick test. Loops that each take something the other does not are seldom the same."""
     if (first.op, first.params[3:], first.device) != (second.op, second.params[3:], second.device):
         return False
     a, b = (
-        {value for value in loop.inputs if sweep.producers[value].op is not CONSTANT}
+        {value for value in loop.inputs if rewriter.producers[value].op is not CONSTANT}
         for loop in (first, second)
     )
     used = _used(first)

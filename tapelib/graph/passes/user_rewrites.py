@@ -15,7 +15,7 @@ from tapelib.core.operands import as_tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, new_value
 from tapelib.graph.ir.printing import call_name, type_text
-from tapelib.graph.ir.rewriter import Outcome, Sweep
+from tapelib.graph.ir.rewriter import Outcome, Rewriter
 from tapelib.graph.tracing.tracer import trace_body
 
 
@@ -60,11 +60,11 @@ class Value(Formula):
     `constant` has its elements if they are known, and is otherwise None.
     """
 
-    def __init__(self, number: int, sweep: Sweep, values: dict[int, "Value"]) -> None:
-        self._number, self._sweep, self._values = number, sweep, values
-        self.shape, self.dtype = sweep.types[number]
+    def __init__(self, number: int, rewriter: Rewriter, values: dict[int, "Value"]) -> None:
+        self._number, self._sweep, self._values = number, rewriter, values
+        self.shape, self.dtype = rewriter.types[number]
         self.ndim = len(self.shape)
-        self.constant = sweep.constant(number)
+        self.constant = rewriter.constant(number)
         if isinstance(self.constant, np.ndarray):
             self.constant = np.broadcast_to(self.constant, self.shape)  # A read-only view.
 
@@ -89,13 +89,13 @@ class NodeView:
     is the op's name in NumPy's terms, such as "sum", and each of its `inputs` is a `Value`.
     """
 
-    def __init__(self, node: Node, sweep: Sweep, values: dict[int, Value]) -> None:
+    def __init__(self, node: Node, rewriter: Rewriter, values: dict[int, Value]) -> None:
         self.op_type, self.function = node.op_type, call_name(node.op)
         self.name, self.device = node.name, node.device
         self.attributes, self.output_types = node.attributes, node.output_types
         for number in node.inputs:
             if number not in values:
-                values[number] = Value(number, sweep, values)
+                values[number] = Value(number, rewriter, values)
         self.inputs = tuple(values[number] for number in node.inputs)
 
     def __repr__(self) -> str:
@@ -109,14 +109,14 @@ class UserRewrite:
         self._rewrite, self._name, self._devices = rewrite, name, devices
         self._values: dict[int, Value] = {}
 
-    def __call__(self, node: Node, sweep: Sweep) -> Outcome:
+    def __call__(self, node: Node, rewriter: Rewriter) -> Outcome:
         if node.op is CONSTANT or node.device not in self._devices:
             return None
         try:
-            answer = self._rewrite(NodeView(node, sweep, self._values))
+            answer = self._rewrite(NodeView(node, rewriter, self._values))
             if answer is None:
                 return None
-            body, inputs = _traced(answer, sweep)
+            body, inputs = _traced(answer, rewriter)
         except Exception as error:
             error.add_note(f"Raised in the pass {self._name!r}, at the node {node.name!r}.")
             raise
@@ -127,7 +127,7 @@ class UserRewrite:
                 f"something that gives {new or 'nothing'}. Return the same shape and dtype, or "
                 "None to keep the node."
             )
-        return _spliced(body, inputs, node, sweep)
+        return _spliced(body, inputs, node, rewriter)
 
 
 def _mapped(item: Any, change: Callable[[Formula], Any]) -> Any:
@@ -140,7 +140,7 @@ def _mapped(item: Any, change: Callable[[Formula], Any]) -> Any:
     return item
 
 
-def _traced(answer: Any, sweep: Sweep) -> tuple[Body, list[int]]:
+def _traced(answer: Any, rewriter: Rewriter) -> tuple[Body, list[int]]:
     """The body that computes a pass's answer, and the values to give its parameters."""
     used: dict[int, Formula] = {}
 
@@ -151,7 +151,7 @@ def _traced(answer: Any, sweep: Sweep) -> tuple[Body, list[int]]:
             used[id(formula)] = formula
 
     _mapped(answer, collect)
-    leaves = [x for x in used.values() if isinstance(x, Value) and not sweep.is_weak(x._number)]
+    leaves = [x for x in used.values() if isinstance(x, Value) and not rewriter.is_weak(x._number)]
 
     def compute(*tensors: Array) -> list[Array]:
         known = dict(zip(map(id, leaves), tensors, strict=True))
@@ -165,20 +165,20 @@ def _traced(answer: Any, sweep: Sweep) -> tuple[Body, list[int]]:
         return list(map(as_tensor, results if isinstance(results, (list, tuple)) else [results]))
 
     inputs = [leaf._number for leaf in leaves]
-    return trace_body(compute, [sweep.types[value] for value in inputs]), inputs
+    return trace_body(compute, [rewriter.types[value] for value in inputs]), inputs
 
 
-def _spliced(body: Body, inputs: list[int], old: Node, sweep: Sweep) -> list[int]:
+def _spliced(body: Body, inputs: list[int], old: Node, rewriter: Rewriter) -> list[int]:
     """Put the body's nodes where `old` was. The pass is not offered them, so it cannot loop."""
     values = {node.outputs[0]: v for node, v in zip(body.parameters, inputs, strict=True)}
     for node in body.nodes:
         if node.op is not PARAMETER:
             values.update((value, new_value()) for value in node.outputs)
-            sweep.keep(
+            rewriter.keep(
                 node._replace(
                     inputs=tuple(values[value] for value in node.inputs),
                     outputs=tuple(values[value] for value in node.outputs),
-                    name=sweep.fresh_name(node.name),
+                    name=rewriter.fresh_name(node.name),
                     device=node.device or old.device,
                 )
             )

@@ -20,7 +20,7 @@ from tapelib.core.opaque import Opaque
 from tapelib.core.snapshots import same_bits, snapshot
 from tapelib.core.storage import Storage
 from tapelib.core.tensor import Tensor
-from tapelib.graph.tracing.named_state import Check, Named, Place
+from tapelib.graph.tracing.named_state import Check, Lookup, NamedState
 from tapelib.plumbing.weak import WeakKeys
 
 
@@ -45,7 +45,7 @@ class Guards:
     def __init__(self) -> None:
         self.arrays: list[tuple[weakref.ref[NDArray[Any]], NDArray[Any]]] = []
         self.tensors: list[_Seen] = []
-        self.places: list[Place] = []
+        self.places: list[Lookup] = []
         self.checks: list[Check] = []
 
     def __bool__(self) -> bool:
@@ -104,7 +104,7 @@ def _is_wanted(tensor: Tensor) -> bool:
     )
 
 
-class Surroundings:
+class GuardCollector:
     """Hears of every array and tensor that a function touches while it is traced."""
 
     def __init__(self) -> None:
@@ -115,13 +115,13 @@ class Surroundings:
         # For a temporary view, the array whose memory it shows.
         self._owners: list[tuple[weakref.ref[Any], weakref.ref[Any]]] = []
         self._named: list[tuple[NDArray[Any], NDArray[Any]]] = []
-        self._places: list[Place] = []
+        self._places: list[Lookup] = []
         self._checks: list[Check] = []
-        self._searches: list[Named] = []
+        self._searches: list[NamedState] = []
         # To be called when the function has returned.
         self.at_end: list[Callable[[], None]] = []
 
-    def expect(self, named: Named) -> None:
+    def expect(self, named: NamedState) -> None:
         """Note what a function names, before it runs."""
         self._named += [(array, snapshot(array)) for array in named.arrays]
         self._places += named.places
@@ -180,7 +180,7 @@ class Surroundings:
         return None if lost or any(map(_is_fleeting, captured)) else guards
 
 
-class Writes:
+class TensorWrites:
     """The tensors that a traced function has written to, in case it did not make them itself."""
 
     def __init__(self) -> None:

@@ -40,12 +40,12 @@ _WRAPPERS = (collections.ChainMap, collections.UserDict, collections.UserList)
 _BARE = (bool, int, float, complex, str, bytes, type(None), np.generic, np.dtype, np.ufunc)
 
 # Gives what is now in some place: a closure's cell, a global, an attribute or an item.
-Place = Callable[[], Any]
+Lookup = Callable[[], Any]
 # Says whether an object still holds what it did.
 Check = Callable[[], bool]
 
 
-class Named:
+class NamedState:
     """What closures, defaults and globals hold, and the attributes that any of the code names."""
 
     def __init__(self, *roots: Any) -> None:
@@ -54,7 +54,7 @@ class Named:
         self.tensors: list[Tensor] = []
         self.generators: list[Any] = []
         # Those that hold an array, a tensor or a container.
-        self.places: list[Place] = []
+        self.places: list[Lookup] = []
         # For the attributes, the containers and the pandas objects, each by what it looks at.
         self._checks: dict[Any, Check] = {}
         # Those of the checks that are for an attribute which is None.
@@ -80,7 +80,7 @@ class Named:
         """
         held = [check for check in self._checks.values() if check()]
         if len(held) < len(self._checks):
-            now = Named(*self._roots)._checks
+            now = NamedState(*self._roots)._checks
             held += [now[key] for key in now if key not in self._checks or key in self._unset]
         return held
 
@@ -140,7 +140,7 @@ class Named:
         texts = tuple(self._texts)
         return {name for name in attributes if name.startswith(texts) or name.endswith(texts)}
 
-    def _follow(self, place: Place) -> None:
+    def _follow(self, place: Lookup) -> None:
         item = place()
         self._pending.append(item)
         if isinstance(item, (np.ndarray, Tensor, tuple, list, dict)):
@@ -188,7 +188,7 @@ class Named:
                 self._unset.add(key)
 
 
-def _same_object(place: Place) -> Check:
+def _same_object(place: Lookup) -> Check:
     before = place()
     return lambda: place() is before
 

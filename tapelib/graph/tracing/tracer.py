@@ -29,7 +29,7 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
 from tapelib.graph.ir.body import CONSTANT, Body, Node, new_value, parameter, type_of
-from tapelib.graph.tracing.guards import Surroundings, Writes
+from tapelib.graph.tracing.guards import GuardCollector, TensorWrites
 from tapelib.graph.tracing.python_numbers import add_checks, stays_weak, weak_dtype
 from tapelib.graph.tracing.traced import (
     Traced,
@@ -59,7 +59,7 @@ _REREAD.traits = {"restates", "view"}
 _DOUBLE = ArrayType((), np.dtype(float))
 
 
-class _Slot:
+class _TracedVariable:
     """A variable in a trace."""
 
     def __init__(self, handle: Traced, start: Traced) -> None:
@@ -69,7 +69,7 @@ class _Slot:
         self.is_read = False
 
 
-class _Outside(Recorder):
+class _OuterRecorders(Recorder):
     """Speaks for the recorders around a trace, so that losing their derivative is still refused."""
 
     def __init__(self, recorders: Sequence[Recorder]) -> None:
@@ -92,8 +92,8 @@ class Tracer(Tracing):
         parent: Any = chain.tracer
         self.is_nested = parent is not None
         recorders = chain.active_recorders()
-        self.outside = _Outside(recorders) if recorders else None
-        self.surroundings: Surroundings = parent.surroundings if parent else Surroundings()
+        self.outside = _OuterRecorders(recorders) if recorders else None
+        self.collector: GuardCollector = parent.collector if parent else GuardCollector()
         # To how many orders the rules of custom gradients are traced.
         inherited = parent.rule_depth if parent else 2
         self.rule_depth: int = max(inherited, len(recorders)) if rule_depth is None else rule_depth
@@ -102,7 +102,7 @@ class Tracer(Tracing):
         self.nodes: list[Node] = []
         # By the ids of a value and its key: the tensor from outside, and its parameter.
         self.captures: dict[tuple[int, int], tuple[Tensor, Traced]] = {}
-        self.variables: dict[Variable, _Slot] = {}
+        self.variables: dict[Variable, _TracedVariable] = {}
         self._constants: dict[Any, tuple[Any, int]] = {}
         self._names: collections.Counter[str] = collections.Counter()
         # While a graph is imported: the prefix, the name of the node in hand, and its device.
@@ -111,7 +111,7 @@ class Tracer(Tracing):
         self._arguments: dict[int, Array] = {}
         self.examples: dict[int, Array] = {}
         self._evaluated = 0
-        self._writes = Writes()
+        self._writes = TensorWrites()
         # The fingerprints of the values of the first so many nodes.
         self._prints: dict[int, int] = {}
         self._printed = 0
@@ -151,7 +151,7 @@ class Tracer(Tracing):
         return result
 
     def notice(self, array: Any) -> None:
-        self.surroundings.notice(array)
+        self.collector.notice(array)
 
     def before_write(self, storage: Storage) -> None:
         value = storage.buffer._value
@@ -178,7 +178,7 @@ class Tracer(Tracing):
     # Nodes
 
     def process(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
-        self.surroundings.debugged |= current().monitor is not None
+        self.collector.debugged |= current().monitor is not None
         if op.custom:
             return self.trace_custom_op(op, keys, values)
         index = params[1] if op.is_indexing else None
@@ -320,12 +320,12 @@ class Tracer(Tracing):
 
     # Variables
 
-    def slot(self, variable: Variable) -> _Slot:
+    def slot(self, variable: Variable) -> _TracedVariable:
         if variable not in self.variables:
             name = variable.name or "variable"
             handle = self.parameter_like(variable._value, str(name))
             start = self.parameter_like(variable._value, f"{name}_now") if self.looping else handle
-            self.variables[variable] = _Slot(handle, start)
+            self.variables[variable] = _TracedVariable(handle, start)
         return self.variables[variable]
 
     def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
@@ -338,7 +338,7 @@ class Tracer(Tracing):
         return wrap(value, snapshot._key)
 
     def update_variable(self, variable: Variable, combine: Any, given: Array) -> None:
-        if variable._key.id > self.surroundings.start:
+        if variable._key.id > self.collector.start:
             raise StateError(
                 "A Variable that is created while a function is traced cannot be assigned there: "
                 "later calls would not create it anew. Create it before the first call."

@@ -9,7 +9,7 @@ from distributed import Future
 from numpy.typing import NDArray
 
 from tapelib.core.op import Op
-from tapelib.graph.calling.graph_op import Call
+from tapelib.graph.calling.graph_op import GraphOp
 from tapelib.graph.ir.body import type_of
 from tapelib.monitoring import REMOTE_TASKS
 from tapelib.plumbing import forking
@@ -85,7 +85,7 @@ class RemoteDevice(CustomDevice):
         count = self.cluster.read(self._submit(len, future)) if types is None else len(types)
         # What a tape saves lives and dies together. The others must each be free to go.
         results = [self._handle(future, position) for position in range(count)]
-        own = count - (op.residual_count if isinstance(op, Call) else 0)
+        own = count - (op.residual_count if isinstance(op, GraphOp) else 0)
         return [*[self._handle(self._part(result)) for result in results[:own]], *results[own:]]
 
     def wait(self) -> None:
@@ -153,7 +153,7 @@ class RemoteDevice(CustomDevice):
 
     def _parcel(self, operation: Operation) -> Any:
         """A traced function is sent once, and stays for as long as it lives here."""
-        if not isinstance(op := operation._op, Call):
+        if not isinstance(op := operation._op, GraphOp):
             parcel = Parcel.of(operation)
             return parcel if parcel.nbytes <= _SMALL_BYTES else self._placed(parcel)
         with self._shipping:

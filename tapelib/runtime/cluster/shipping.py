@@ -18,7 +18,7 @@ from tapelib.core.devices import THIS_THREAD
 from tapelib.core.op import Array, Op
 from tapelib.core.operands import as_operand
 from tapelib.errors import InvalidValueError
-from tapelib.graph.calling.graph_op import Call
+from tapelib.graph.calling.graph_op import GraphOp
 from tapelib.graph.files.names import GRAPH_OPS, stored_op
 from tapelib.graph.ir.body import Body, Node, new_value
 from tapelib.ops.declaring.registry import REGISTRY
@@ -33,8 +33,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends ops by name, and graphs without what has been compiled from them."""
 
     def reducer_override(self, x: Any) -> Any:
-        if isinstance(x, Call):
-            return Call, (x.body, x.kernel.flags, x.kernel.back_end)
+        if isinstance(x, GraphOp):
+            return GraphOp, (x.body, x.kernel.flags, x.kernel.back_end)
         if isinstance(x, Op) and x in (REGISTRY.get(x.name), GRAPH_OPS.get(x.name)):
             return stored_op, (x.name,)
         if type(x) is Body:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tapelib.autodiff.reverse.fast_paths import QUIET
 from tapelib.core.op import Array
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.graph.calling.graph_op import Call
+from tapelib.graph.calling.graph_op import GraphOp
 from tapelib.graph.calling.preparation import for_values
 from tapelib.graph.ir.body import Node
 from tapelib.ops.declaring.registry import REGISTRY
@@ -36,7 +36,7 @@ class Gpu(CustomDevice):
 
     def __init__(self, number: int) -> None:
         self.name, self.number = f"{LOCAL}GPU:{number}", number
-        self._programs: WeakKeys[Call, Program] = WeakKeys()
+        self._programs: WeakKeys[GraphOp, Program] = WeakKeys()
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
@@ -77,11 +77,11 @@ class Gpu(CustomDevice):
     def execute(self, operation: Operation, inputs: Sequence[Any]) -> Sequence[Any]:
         op = operation._op
         with self._current():
-            if type(op) is Call:
+            if type(op) is GraphOp:
                 return QUIET.copy().run(self._call, op, inputs)
             return self.run(operation, inputs)
 
-    def _call(self, op: Call, inputs: Sequence[Array]) -> list[CardArray]:
+    def _call(self, op: GraphOp, inputs: Sequence[Array]) -> list[CardArray]:
         if (program := self._programs.get(op)) is None:
             program = self._programs[op] = Program(self, for_values(op.body, op.kernel.flags))
         return program.with_own_results(inputs)
