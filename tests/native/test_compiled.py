@@ -100,6 +100,16 @@ def test_integer_division_by_zero_is_numpys():
         assert_close(compiled(lambda x, y: (x // y, x % y))(x, y), (x // y, x % y))
 
 
+def test_signed_and_unsigned_integers_compare_exactly():
+    def f(x, y):
+        tests = [np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal]
+        return [(test(x, y), test(y, x)) for test in tests]
+
+    x = np.array([-(2**63), -1, 0, 1, 2**63 - 1])[:, None]
+    y = np.array([0, 1, 2**63 - 1, 2**63, 2**64 - 1], np.uint64)
+    np.testing.assert_array_equal(compiled(f)(x, y), f(x, y))
+
+
 def test_the_report_names_what_was_fused_and_what_was_not():
     f = compiled(lambda x: np.sum(np.exp(np.sort(x)) * x))
     x = np.linspace(1, 0, 50)

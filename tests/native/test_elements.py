@@ -12,7 +12,7 @@ import tapelib.scipy.special  # noqa: F401
 from tapelib.core.overrides import OPS
 from tapelib.native.llvm import machine
 from tapelib.native.llvm.code import Code
-from tapelib.native.llvm.value import BOOL, F32, F64, I64
+from tapelib.native.llvm.value import BOOL, F32, F64
 from tapelib.native.math.elements import ELEMENTS, Element
 from tapelib.ops.declaring.registry import op_named
 from tests.support import native_elements as elements
@@ -106,16 +106,6 @@ def test_every_element_is_like_its_kernel(dtype, vectors):
         assert_like_kernel(name, dtypes, run)
 
 
-@pytest.mark.parametrize("lanes", [1, 4])
-def test_signed_and_unsigned_integers_compare_exactly(lanes):
-    names = ["less", "less_equal", "greater", "greater_equal", "equal", "not_equal"]
-    orders = itertools.permutations([I64, np.dtype(np.uint64)])
-    for (name, dtypes, _), run in elements.compiled(
-        [*itertools.product(names, orders, [lanes])]
-    ).items():
-        assert_like_kernel(name, dtypes, run)
-
-
 @pytest.mark.skipif(np.finfo(np.longdouble).nmant < 60, reason="there is no wider float")
 @pytest.mark.parametrize(
     ("processor", "lanes"), [*zip(elements.PROCESSORS, [4, 4, 2], strict=True)]
@@ -171,8 +161,8 @@ def test_a_function_shares_its_work_with_its_slope_but_not_out_of_a_loop(value, 
     x = code.parameter(F64, 4)
 
     def lines_for(name):
-        before = len(code)
-        return ELEMENTS[name].function(x), len(code) - before
+        before = len(code._lines)
+        return ELEMENTS[name].function(x), len(code._lines) - before
 
     with code.loop(0, 3):
         (_, first), (_, second) = lines_for(value), lines_for(slope)

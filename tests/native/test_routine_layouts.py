@@ -31,7 +31,7 @@ class Compiled:
         self.types = [ArrayType(np.shape(x), x.dtype) for x in results]
         self.routine = ROUTINES[name](module, layouts, self.types, params)
         if self.routine:
-            code = Code(module, I32)
+            code = Code(module)
             pointers = [code.parameter(POINTER) for _ in range(len(operands) + len(results) + 1)]
             code.finish(code.call(self.routine.function, pointers, I32), "main")
             self.code = MachineCode(module)

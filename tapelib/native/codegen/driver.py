@@ -10,7 +10,7 @@ from tapelib.native.codegen.callbacks import callback
 from tapelib.native.codegen.evaluation import Evaluation
 from tapelib.native.codegen.kernels import call_kernel
 from tapelib.native.codegen.workspace import Workspace
-from tapelib.native.llvm.code import Code
+from tapelib.native.llvm.code import Code, Local
 from tapelib.native.llvm.module import Module
 from tapelib.native.llvm.symbols import python_api
 from tapelib.native.llvm.value import I32, I64, POINTER, DType, Value
@@ -58,7 +58,7 @@ def write_driver(module: Module, statements: list[Statement], array_count: int) 
     statements = _in_pieces(statements)
     main = _DriverFunction(module, plan, _on_stack(statements)).written(statements)
 
-    code = Code(module, I32)
+    code = Code(module)
     arrays = code.parameter(POINTER)
 
     def data(position: Value) -> Value:
@@ -141,7 +141,7 @@ class _DriverFunction:
     """It takes the workspace and the tuple of arrays, and returns 1 if there is an exception."""
 
     def __init__(self, module: Module, plan: Workspace, on_stack: set[Buffer]) -> None:
-        self.code, self.plan, self.on_stack = Code(module, I32), plan, on_stack
+        self.code, self.plan, self.on_stack = Code(module), plan, on_stack
         self.workspace, self.arrays = self.code.parameter(POINTER), self.code.parameter(POINTER)
         self._pointers: dict[Buffer, Value] = {}
 
@@ -211,24 +211,20 @@ class _DriverFunction:
                     self._run(statement.blocks[0])
                     self._look_for_signals(statement, number, statement.count)
             case While():
-                with code.loop(0, 1 << 62) as number:
+                rounds = Local(code.constant(0, I64))
+                with code.forever() as go_on_if:
+                    number = rounds.get()
                     self._run(statement.blocks[0])
-                    code.branch(
-                        self._read(statement.flag), body := code.label(), after := code.label()
-                    )
-                    code.begin(body)
+                    go_on_if(self._read(statement.flag))
                     self._run(statement.blocks[1])
                     self._look_for_signals(statement, number, 1 << 62)
-                code.jump(after)
-                code.begin(after)
+                    rounds.set(number + 1)
                 self._count(number * statement.work_of_round)
             case _Piece():
                 piece = _DriverFunction(code.module, self.plan, self.on_stack).written(
                     statement.blocks[0]
                 )
-                self._return_if(
-                    code.call(piece, [self.workspace, self.arrays], I32).differs_from(0)
-                )
+                code.fail_if(code.call(piece, [self.workspace, self.arrays], I32).differs_from(0))
 
     def _count(self, work: Value) -> None:
         """Many statements, each too short to look for signals, may be long together."""
@@ -246,24 +242,17 @@ class _DriverFunction:
                 self._call_python(_LOOK_FOR_SIGNALS)
 
     def _call_python(self, statement: PythonCall) -> None:
-        module = self.code.module
-        if "call_python" not in module.cache:
-            module.cache["call_python"] = _python_caller(module)
-        module.kept.append(function := callback(statement, self.plan.offsets))
-        arguments = [self.code.constant(id(function), POINTER), self.arrays]
-        self._return_if(self.code.call(module.cache["call_python"], arguments, POINTER).equals(0))
-
-    def _return_if(self, failed: Value) -> None:
-        with self.code.when(failed, rare=True):
-            self.code.give(1)
+        code = self.code
+        code.module.kept.append(function := callback(statement, self.plan.offsets))
+        result = code.outlined(_call_with_gil, code.constant(id(function), POINTER), self.arrays)
+        code.fail_if(result.equals(0))
 
 
-def _python_caller(module: Module) -> str:
-    """A function that calls a Python function with a tuple, and gives null if that raised."""
-    code = Code(module, POINTER)
-    function, arguments = code.parameter(POINTER), code.parameter(POINTER)
+def _call_with_gil(function: Value, arguments: Value) -> Value:
+    """Calls a Python function with a tuple, and gives null if that raised."""
+    code = function.code
     state = code.call(python_api("PyGILState_Ensure"), [], I32)
     result = code.call(python_api("PyObject_CallObject"), [function, arguments], POINTER)
     code.call(python_api("Py_DecRef"), [result])
     code.call(python_api("PyGILState_Release"), [state])
-    return code.finish(result)
+    return result

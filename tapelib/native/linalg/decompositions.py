@@ -1,6 +1,5 @@
 """The routines for `eigh`, `qr` and `svd`. They call LAPACK as NumPy does, and so get its signs."""
 
-from tapelib.native.linalg.elimination import fail_unless
 from tapelib.native.linalg.factorisations import is_not_finite, routine
 from tapelib.native.linalg.fortran import lapack
 from tapelib.native.linalg.matrices import Matrix, Scratch, any_element, copy
@@ -20,7 +19,7 @@ def _for_lapack(code: Code, scratch: Scratch, a: Matrix, room: int = 0) -> Matri
     target = _by_columns(scratch, a.rows, max(a.columns, room))._replace(columns=a.columns)
     copy(code, a.transposed, target.transposed)
     # LAPACK may never return from a matrix with inf in it.
-    fail_unless(code, ~any_element(code, target.transposed, is_not_finite))
+    code.fail_if(any_element(code, target.transposed, is_not_finite))
     return target
 
 

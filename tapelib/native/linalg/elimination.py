@@ -9,9 +9,9 @@ import contextlib
 from collections.abc import Iterator
 
 from tapelib.native.linalg.large_products import multiply
-from tapelib.native.linalg.matrices import Matrix, Number, Scratch, as_value, ceil_div, smaller
+from tapelib.native.linalg.matrices import Matrix, Number, Scratch, ceil_div, smaller
 from tapelib.native.llvm.code import Code, Local
-from tapelib.native.llvm.value import BOOL, F64, I32, I64, POINTER, Value
+from tapelib.native.llvm.value import BOOL, F64, I32, I64, Value
 
 # Up to this size a matrix is one block. A larger one has blocks of `_BLOCK` rows, and nearly all
 # its arithmetic is in matrix products.
@@ -38,11 +38,6 @@ def zeros(code: Code, scratch: Scratch, rows: int, columns: int) -> Matrix:
     with code.loop(0, rows * stride, step) as index:
         matrix.set(0, index, code.constant(0, F64, step))
     return matrix._replace(columns=columns)
-
-
-def fail_unless(code: Code, condition: Value) -> None:
-    with code.when(~condition, rare=True):
-        code.give(1)
 
 
 @contextlib.contextmanager
@@ -84,9 +79,8 @@ def _eliminate(
     with code.loop(start, row + 1 if shape == "lower" else x.columns, lanes) as column:
         rest = Local(x.get(row, column, lanes))
         with code.loop(first, row) as k:
-            rest.set(
-                code.intrinsic("fmuladd", -lower.get(row, k), x.get(k, column, lanes), rest.get())
-            )
+            factor, solved = -lower.get(row, k), x.get(k, column, lanes)
+            rest.set(code.intrinsic("fmuladd", factor, solved, rest.get()))
         x.set(row, column, rest.get() / pivot)
 
 
@@ -99,20 +93,20 @@ def substitute(
         last = a.rows - 1
         a = a._replace(start=a.at(last, last), down=-a.down, across=-a.across)
         x = x._replace(start=x.at(last, 0), down=-x.down)
-    unit = unit if isinstance(unit, Value) else code.constant(unit, BOOL)
     # With the strides as arguments, the solves of one size share a function.
-    inner = Code(code.module, I32)
-    a_start, down, across, x_start, stride, is_unit = map(
-        inner.parameter, (POINTER, I64, I64, POINTER, I64, BOOL)
-    )
-    triangle = a._replace(start=a_start, down=down, across=across)
-    solution = x._replace(start=x_start, down=stride)
-    with _rows_by_blocks(inner, triangle, solution, shape) as (row, first):
-        pivot = inner.select(is_unit, 1, triangle.get(row, row))
-        fail_unless(inner, pivot.differs_from(0))
-        _eliminate(triangle, solution, row, first, pivot, shape)
-    arguments = [as_value(code, n) for n in (a.start, a.down, a.across, x.start, x.down, unit)]
-    fail_unless(code, code.call(inner.finish(0), arguments, I32).equals(0))
+    a = a._replace(down=code.as_value(a.down), across=code.as_value(a.across))
+    x = x._replace(down=code.as_value(x.down))
+    status = code.outlined(_substitute_downwards, a, x, code.as_value(unit, BOOL), shape)
+    code.fail_if(status.differs_from(0))
+
+
+def _substitute_downwards(lower: Matrix, x: Matrix, unit: Value, shape: str) -> Value:
+    code = unit.code
+    with _rows_by_blocks(code, lower, x, shape) as (row, first):
+        pivot = code.select(unit, 1, lower.get(row, row))
+        code.fail_if(pivot.equals(0))
+        _eliminate(lower, x, row, first, pivot, shape)
+    return code.constant(0, I32)
 
 
 def cholesky(code: Code, a: Matrix, upper: Matrix) -> None:
@@ -122,7 +116,7 @@ def cholesky(code: Code, a: Matrix, upper: Matrix) -> None:
         with code.loop(first, row) as k:
             above = upper.get(k, row)
             square.set(code.intrinsic("fmuladd", -above, above, square.get()))
-        fail_unless(code, square.get() > code.intrinsic("fabs", a.get(row, row).to(F64)) * _NOISE)
+        code.fail_if(~(square.get() > abs(a.get(row, row).to(F64)) * _NOISE))
         pivot = code.intrinsic("sqrt", square.get())
         _eliminate(upper.transposed, upper, row, first, pivot, "upper")
         upper.set(row, row, pivot)
@@ -147,15 +141,15 @@ def lu(code: Code, a: Matrix, pivots: Matrix) -> None:
     with code.loop(0, size) as row:
         terms = Local(code.constant(0, F64))
         with code.loop(0, row) as k:
-            terms.set(terms.get() + code.intrinsic("fabs", a.get(row, k) * a.get(k, row)))
-        fail_unless(code, code.intrinsic("fabs", a.get(row, row)) > terms.get() * _NOISE)
+            terms.set(terms.get() + abs(a.get(row, k) * a.get(k, row)))
+        code.fail_if(~(abs(a.get(row, row)) > terms.get() * _NOISE))
 
 
 def _factorise_columns(code: Code, a: Matrix, pivots: Matrix, first: Number, end: Number) -> None:
     with code.loop(first, end) as k:
         best, largest = Local(k), Local(code.constant(0, F64))
         with code.loop(k, a.rows) as row:
-            magnitude = code.intrinsic("fabs", a.get(row, k))
+            magnitude = abs(a.get(row, k))
             larger = magnitude > largest.get()
             best.set(code.select(larger, row, best.get()))
             largest.set(code.select(larger, magnitude, largest.get()))

@@ -9,17 +9,10 @@ from collections.abc import Callable, Sequence
 
 from tapelib.core.op import Params
 from tapelib.native.linalg import elimination
-from tapelib.native.linalg.elimination import ONE_BLOCK, fail_unless, substitute, zeros
+from tapelib.native.linalg.elimination import ONE_BLOCK, substitute, zeros
 from tapelib.native.linalg.fortran import LONGEST
-from tapelib.native.linalg.matrices import (
-    Matrix,
-    Scratch,
-    any_element,
-    copy,
-    for_each_matrix,
-    stacks_of,
-)
-from tapelib.native.linalg.routine import ROUTINES, Routine, StridedType
+from tapelib.native.linalg.matrices import Matrix, Scratch, any_element, copy, for_each_matrix
+from tapelib.native.linalg.routine import ROUTINES, Routine, StridedType, in_c_order
 from tapelib.native.llvm.code import Code, Local
 from tapelib.native.llvm.module import Module
 from tapelib.native.llvm.value import BOOL, F32, F64, I64, Value
@@ -35,7 +28,7 @@ def routine(description: str, *names: str) -> Callable[[Writer], Writer]:
     def register(writer: Writer) -> Writer:
         def write_routine(
             module: Module,
-            operands: Sequence[StridedType],
+            operands: list[StridedType],
             results: Sequence[ArrayType],
             params: Params,
         ) -> Routine | None:
@@ -51,9 +44,10 @@ def routine(description: str, *names: str) -> Callable[[Writer], Writer]:
             def write(code: Code, scratch: Scratch, *matrices: Matrix) -> None:
                 writer(code, scratch, *matrices, *params)
                 for result in matrices[len(operands) :]:
-                    fail_unless(code, ~any_element(code, result, is_not_finite))
+                    code.fail_if(any_element(code, result, is_not_finite))
 
-            stacks = [*operands, *stacks_of(results, max(len(x.shape) for x in operands) - 2)]
+            depth = max(len(x.shape) for x in operands) - 2
+            stacks = [*operands, *[_as_stack(result, depth) for result in results]]
             lengths = operands[0].shape[-2:]
             work = math.prod(lengths) * max(min(lengths), stacks[-1].shape[-1])
             return for_each_matrix(module, stacks, write, work, description, not by_lapack)
@@ -64,8 +58,13 @@ def routine(description: str, *names: str) -> Callable[[Writer], Writer]:
     return register
 
 
+def _as_stack(result: ArrayType, depth: int) -> StridedType:
+    """Its first `depth` axes count the matrices. A number or a vector becomes a row."""
+    return in_c_order((*result.shape[:depth], *(1, 1, *result.shape[depth:])[-2:]), result.dtype)
+
+
 def is_not_finite(x: Value) -> Value:
-    return ~(x.code.intrinsic("fabs", x) < math.inf)
+    return ~(abs(x) < math.inf)
 
 
 def _working_copy(code: Code, scratch: Scratch, source: Matrix) -> Matrix:
@@ -141,7 +140,7 @@ def _inverse(code: Code, scratch: Scratch, a: Matrix, out: Matrix) -> None:
 
 @routine("triangular inverse", "lower_inverse")
 def _lower_inverse(code: Code, scratch: Scratch, a: Matrix, out: Matrix) -> None:
-    fail_unless(code, _is_lower(code, a))
+    code.fail_if(~_is_lower(code, a))
     x = _identity(code, scratch, a.rows)
     substitute(code, _in_float64(code, scratch, a), x, lower=True, unit=False, shape="lower")
     copy(code, x, out)
@@ -166,7 +165,7 @@ def _sign_and_logarithm(code: Code, scratch: Scratch, a: Matrix) -> tuple[Value,
         pivot = factors.get(row, row)
         flips = (pivot < 0) ^ pivots.get(0, row).differs_from(row)
         sign.set(code.select(flips, -sign.get(), sign.get()))
-        total.set(total.get() + code.intrinsic("log", code.intrinsic("fabs", pivot)))
+        total.set(total.get() + code.intrinsic("log", abs(pivot)))
     return sign.get(), total.get()
 
 

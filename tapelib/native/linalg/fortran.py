@@ -69,5 +69,4 @@ def lapack(code: Code, name: str, dtype: DType, *arguments: Value | str | int | 
     info = code.stack("i64")
     code.store(info, code.constant(0, I64))
     call(code, name, dtype, *arguments, info)
-    with code.when(code.load(info, I64).differs_from(0), rare=True):
-        code.give(1)
+    code.fail_if(code.load(info, I64).differs_from(0))

@@ -6,23 +6,14 @@ How the work is shared out has no effect on the order in which anything is added
 """
 
 import functools
-from collections.abc import Sequence
+from typing import Any
 
-from tapelib.native.linalg.matrices import (
-    WORTH_SHARING,
-    Matrix,
-    any_lane,
-    as_value,
-    ceil_div,
-    copy_by_squares,
-    nan_lanes,
-    smaller,
-)
-from tapelib.native.linalg.small_products import add_outer_product, tile_shape
+from tapelib.native.linalg.matrices import WORTH_SHARING, Matrix, ceil_div, copy_by_squares, smaller
+from tapelib.native.linalg.small_products import add_outer_product, nan_lanes, tile_shape
 from tapelib.native.llvm.code import Code, Local
 from tapelib.native.llvm.machine import MachineCode
 from tapelib.native.llvm.module import Module
-from tapelib.native.llvm.pool import share_out_and_test
+from tapelib.native.llvm.pool import any_chunk
 from tapelib.native.llvm.value import BOOL, I32, I64, POINTER, DType, Value
 from tapelib.ops.kernels.threads import thread_count
 
@@ -36,25 +27,18 @@ def multiply(code: Code, a: Matrix, b: Matrix, out: Matrix, subtract: bool = Fal
     library = _compiled(out.dtype, code.module.vector_bytes)
     code.module.kept.append(library)
     numbers = [a.rows, a.columns, b.columns, a.down, a.across, b.down, b.across, out.down, subtract]
-    arguments = [a.start, b.start, out.start, *[as_value(code, number) for number in numbers]]
+    arguments = [a.start, b.start, out.start, *[code.as_value(number) for number in numbers]]
     return code.call(library.address("multiply"), arguments, I32).to(BOOL)
-
-
-def _operands(values: Sequence[Value], dtype: DType) -> tuple[Matrix, Matrix, Matrix, Value]:
-    a, b, out, rows, depth, columns, a_down, a_across, b_down, b_across, down, subtract = values
-    return (
-        Matrix(a, rows, depth, a_down, a_across, dtype),
-        Matrix(b, depth, columns, b_down, b_across, dtype),
-        Matrix(out, rows, columns, down, 1, dtype),
-        subtract.to(BOOL),
-    )
 
 
 @functools.cache
 def _compiled(dtype: DType, vector_bytes: int) -> MachineCode:
-    code = Code(Module(vector_bytes), I32)
-    values = [code.parameter(kind) for kind in [POINTER] * 3 + [I64] * 9]
-    a, b, _, _ = _operands(values, dtype)
+    code = Code(Module(vector_bytes))
+    starts = [code.parameter(POINTER) for _ in range(3)]
+    rows, depth, columns, *strides, subtract = (code.parameter(I64) for _ in range(9))
+    a = Matrix(starts[0], rows, depth, strides[0], strides[1], dtype)
+    b = Matrix(starts[1], depth, columns, strides[2], strides[3], dtype)
+    out = Matrix(starts[2], rows, columns, strides[4], 1, dtype)
     height, vectors = tile_shape(vector_bytes)
     width = vectors * vector_bytes // dtype.itemsize
     panels = ceil_div(b.columns, width)
@@ -65,10 +49,9 @@ def _compiled(dtype: DType, vector_bytes: int) -> MachineCode:
     band = ceil_div(ceil_div(a.rows, bands), height) * height
     tasks = ceil_div(a.rows, band) * panels
 
-    def write_chunk(code: Code, values: Sequence[Value], chunk: Value) -> Value:
-        *given, band, panels, each = values
-        a, b, out, subtract = _operands(given, dtype)
-        found = Local(code.constant(False, BOOL))
+    def write_chunk(code: Code, chunk: Value, *operands: Any) -> Value:
+        a, b, out, subtract, band, panels, each = operands
+        subtract, found = subtract.to(BOOL), Local(code.constant(False, BOOL))
         with code.loop(chunk * each, (chunk + 1) * each) as task:
             row, column = task // panels * band, task % panels * width
             rows = smaller(code, band, a.rows - row)
@@ -77,8 +60,8 @@ def _compiled(dtype: DType, vector_bytes: int) -> MachineCode:
             _write_band(code, *parts, out.part(row, column, rows, columns), subtract, found)
         return found.get()
 
-    extra = [band, panels, code.select(shared, code.constant(1, I64), tasks)]
-    found = share_out_and_test(code, values + extra, code.select(shared, tasks, 1), write_chunk)
+    each, chunks = code.select(shared, code.constant(1, I64), tasks), code.select(shared, tasks, 1)
+    found = any_chunk(code, chunks, write_chunk, a, b, out, subtract, band, panels, each)
     code.finish(found.to(I32), "multiply")
     return MachineCode(code.module)
 
@@ -97,11 +80,11 @@ def _write_band(
         left, adding = a.part(0, first, a.rows, depth), subtract | (first > 0)
         whole = b.columns.equals(panel.down)
         with code.when(whole):
-            found.set(found.get() | _call_tiles(code, left, panel, out, vectors, adding, sign))
+            found.set(found.get() | code.outlined(_tiles, left, panel, out, vectors, adding, sign))
         # The last panel goes a vector at a time: each further width of tile takes long to compile.
         with code.loop(0, code.select(whole, 0, b.columns), lanes) as column:
             strip, target = (m.part(0, column, m.rows, b.columns - column) for m in (panel, out))
-            found.set(found.get() | _call_tiles(code, left, strip, target, 1, adding, sign))
+            found.set(found.get() | code.outlined(_tiles, left, strip, target, 1, adding, sign))
 
 
 def _inside(code: Code, columns: Value, first: int, lanes: int) -> Value:
@@ -123,25 +106,10 @@ def _write_packing(code: Code, b: Matrix, panel: Matrix, lanes: int) -> None:
         copy_by_squares(code, b, panel)
 
 
-def _call_tiles(
-    code: Code, a: Matrix, panel: Matrix, out: Matrix, count: int, adding: Value, sign: Value
-) -> Value:
+def _tiles(a: Matrix, panel: Matrix, out: Matrix, count: int, adding: Value, sign: Value) -> Value:
     """In a function of its own, the inner loop has all the registers to itself."""
-    values = [*a[:5], panel.start, out.start, out.columns, out.down, adding, sign]
-    inner = Code(code.module, BOOL)
-    start, rows, depth, down, across, memory, target, columns, stride, adding, sign = (
-        inner.parameter(value.dtype) for value in values
-    )
-    a, panel = Matrix(start, rows, depth, down, across, a.dtype), panel._replace(start=memory)
-    out = Matrix(target, rows, columns, stride, 1, a.dtype)
-    function = inner.finish(_write_tiles(inner, a, panel, out, count, adding, sign))
-    return code.call(function, values, BOOL)
-
-
-def _write_tiles(
-    code: Code, a: Matrix, panel: Matrix, out: Matrix, count: int, adding: Value, sign: Value
-) -> Value:
-    dtype, (height, _) = a.dtype, tile_shape(code.module.vector_bytes)
+    code, dtype = sign.code, a.dtype
+    height, _ = tile_shape(code.module.vector_bytes)
     lanes = code.module.vector_bytes // dtype.itemsize
     offsets = range(0, count * lanes, lanes)
     mask = _inside(code, out.columns, 0, lanes) if count == 1 else None
@@ -167,5 +135,5 @@ def _write_tiles(
         for cell, place in targets:
             code.store(place, cell.get(), mask)
         nan = nan_lanes(code, [cell.get() for cell, _ in targets])
-        found.set(found.get() | any_lane(nan if mask is None else nan & mask))
+        found.set(found.get() | (nan if mask is None else nan & mask).any_lane())
     return found.get()

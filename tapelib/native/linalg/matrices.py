@@ -9,9 +9,8 @@ import numpy as np
 from tapelib.native.linalg.routine import Routine, StridedType
 from tapelib.native.llvm.code import Code, Local
 from tapelib.native.llvm.module import Module
-from tapelib.native.llvm.pool import share_out_and_test
-from tapelib.native.llvm.value import BOOL, I32, I64, POINTER, DType, Value
-from tapelib.ops.results.inference import ArrayType
+from tapelib.native.llvm.pool import any_chunk
+from tapelib.native.llvm.value import BOOL, I32, POINTER, DType, Value
 
 # An int, or a Value if it is known only when the code runs.
 Number = Any
@@ -48,7 +47,7 @@ class Matrix(NamedTuple):
 
     def set(self, row: Number, column: Number, value: Value | float) -> None:
         code = self.start.code
-        value = value if isinstance(value, Value) else code.constant(value, self.dtype)
+        value = code.as_value(value, self.dtype)
         code.store(self.at(row, column), value.to(self.dtype))
 
 
@@ -56,12 +55,8 @@ def _is(number: Number, constant: int) -> bool:
     return isinstance(number, int) and number == constant
 
 
-def as_value(code: Code, number: Number) -> Value:
-    return number if isinstance(number, Value) else code.constant(number, I64)
-
-
 def smaller(code: Code, x: Number, y: Number) -> Value:
-    return code.intrinsic("smin", as_value(code, x), y)
+    return code.intrinsic("smin", code.as_value(x), y)
 
 
 def ceil_div(length: Number, piece: Number) -> Number:
@@ -101,10 +96,10 @@ def copy(code: Code, source: Matrix, target: Matrix) -> None:
 def copy_by_squares(code: Code, source: Matrix, target: Matrix) -> None:
     """For any strides. If the source's columns are contiguous, it turns squares in registers."""
     side = min(8, *[lanes_within(code, source.dtype, n) for n in (source.rows, source.columns)])
-    rows = columns = as_value(code, 0)
+    rows = columns = code.as_value(0)
     if side > 1 and (isinstance(source.down, Value) or source.down == 1):
-        rows, columns = (as_value(code, n - n % side) for n in (source.rows, source.columns))
-        rows = code.select(as_value(code, source.down).equals(1), rows, 0)
+        rows, columns = (code.as_value(n - n % side) for n in (source.rows, source.columns))
+        rows = code.select(code.as_value(source.down).equals(1), rows, 0)
         with code.loop(0, columns, side) as column, code.loop(0, rows, side) as row:
             square = source._replace(down=1).part(row, column, side, side)
             turned = target.part(row, column, side, side)
@@ -126,26 +121,11 @@ def _transposed(code: Code, block: list[Value]) -> list[Value]:
     return block
 
 
-def nan_lanes(code: Code, vectors: Sequence[Value]) -> Value:
-    """The lanes in which any of the vectors has a NaN. One instruction tests two of them."""
-    flags = [
-        code.value(f"fcmp uno {x}, {y.name}", BOOL, x.lanes)
-        for x, y in zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
-    ]
-    for flag in flags[1:]:
-        flags[0] |= flag
-    return flags[0]
-
-
-def any_lane(flags: Value) -> Value:
-    return flags if flags.lanes == 1 else flags.code.call("@llvm.vector.reduce.or", [flags], BOOL)
-
-
 def any_element(code: Code, matrix: Matrix, test: Callable[[Value], Value]) -> Value:
     """For a matrix in C order."""
     size, found = matrix.rows * matrix.columns, Local(code.constant(False, BOOL))
     for index, lanes in by_vectors(code, 0, size, lanes_within(code, matrix.dtype, size)):
-        found.set(found.get() | any_lane(test(matrix.get(0, index, lanes))))
+        found.set(found.get() | test(matrix.get(0, index, lanes)).any_lane())
     return found.get()
 
 
@@ -164,28 +144,14 @@ class Scratch:
         target = self.matrix(source.rows, source.columns, source.dtype)
         band = 64 if source.rows * source.columns >= WORTH_SHARING // 4 else source.rows
 
-        def write_band(code: Code, starts: Sequence[Value], chunk: Value) -> Value:
+        def write_band(code: Code, chunk: Value, old: Matrix, new: Matrix) -> Value:
             first = chunk * band
-            rows = smaller(code, band, source.rows - first) if band < source.rows else source.rows
-            old, new = source._replace(start=starts[0]), target._replace(start=starts[1])
+            rows = smaller(code, band, old.rows - first) if band < old.rows else old.rows
             copy(code, old.part(first, 0, rows, old.columns), new.part(first, 0, rows, old.columns))
             return code.constant(False, BOOL)
 
-        starts = [source.start, target.start]
-        share_out_and_test(self._start.code, starts, ceil_div(source.rows, band), write_band)
+        any_chunk(self._start.code, ceil_div(source.rows, band), write_band, source, target)
         return target
-
-
-def in_c_order(shape: Sequence[Any], dtype: DType) -> StridedType:
-    return StridedType(
-        tuple(shape), tuple(math.prod(shape[n + 1 :]) for n in range(len(shape))), dtype
-    )
-
-
-def stacks_of(results: Sequence[ArrayType], depth: int) -> list[StridedType]:
-    """Results whose first `depth` axes count the matrices. A number or a vector becomes a row."""
-    shapes = [(*r.shape[:depth], *(1, 1, *r.shape[depth:])[-2:]) for r in results]
-    return [in_c_order(shape, r.dtype) for shape, r in zip(shapes, results, strict=True)]
 
 
 def for_each_matrix(
@@ -200,7 +166,7 @@ def for_each_matrix(
 
     That gives whether NumPy's kernel is to take over, or returns 1 at once. `work` is for one call.
     """
-    code = Code(module, I32)
+    code = Code(module)
     matrices = []
     for shape, strides, dtype in stacks:
         # The stride of an axis of length 1 means nothing, so it may as well be the best one.
@@ -218,16 +184,16 @@ def for_each_matrix(
     shared = shareable and count * (4 * work + 256) >= WORTH_SHARING
     chunks = min(count, 16) if shared and (count >= 8 or work < WORTH_SHARING) else 1
 
-    def write_chunk(code: Code, starts: Sequence[Value], chunk: Value) -> Value:
+    def write_chunk(code: Code, chunk: Value, *starts: Value) -> Value:
         status, own_scratch = Local(code.constant(0, I32)), starts[-1].at(chunk * scratch.used)
         with code.loop(chunk * count // chunks, (chunk + 1) * count // chunks) as number:
             places = _places(number, batch, stacks, starts[:-1])
             status.set(status.get() | code.call(single, [*places, own_scratch], I32))
         return status.get().to(BOOL)
 
-    code = Code(module, I32)
+    code = Code(module)
     starts = [code.parameter(POINTER) for _ in range(len(stacks) + 1)]
-    function = code.finish(share_out_and_test(code, starts, chunks, write_chunk).to(I32))
+    function = code.finish(any_chunk(code, chunks, write_chunk, *starts).to(I32))
     return Routine(function, chunks * scratch.used, count * work, description)
 
 

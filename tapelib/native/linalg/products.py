@@ -9,8 +9,8 @@ import numpy as np
 from tapelib.core.op import Params
 from tapelib.native.linalg import fortran
 from tapelib.native.linalg.large_products import multiply
-from tapelib.native.linalg.matrices import Matrix, Scratch, any_element, for_each_matrix, in_c_order
-from tapelib.native.linalg.routine import ROUTINES, Routine, StridedType
+from tapelib.native.linalg.matrices import Matrix, Scratch, any_element, for_each_matrix
+from tapelib.native.linalg.routine import ROUTINES, Routine, StridedType, in_c_order
 from tapelib.native.linalg.small_products import by_tiles, row_times_matrix
 from tapelib.native.llvm.code import Code
 from tapelib.native.llvm.module import Module
@@ -94,11 +94,8 @@ def _by_blas(code: Code, scratch: Scratch, a: Matrix, b: Matrix, out: Matrix) ->
     fortran.call(code, "gemm", out.dtype, *shapes, *factors, 0.0, out.start, out.columns)
     real = np.finfo(out.dtype).dtype
     parts = out.columns * out.dtype.itemsize // real.itemsize
-    return any_element(code, Matrix(out.start, out.rows, parts, parts, 1, real), _is_nan)
-
-
-def _is_nan(x: Value) -> Value:
-    return x.differs_from(x)
+    numbers = Matrix(out.start, out.rows, parts, parts, 1, real)
+    return any_element(code, numbers, lambda x: x.differs_from(x))
 
 
 def _for_blas(scratch: Scratch, matrix: Matrix) -> tuple[str, Value, int]:

@@ -1,5 +1,6 @@
 """Ops that are no fused loop, but a function of their own: matrix products and factorisations."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,14 @@ class StridedType(NamedTuple):
     dtype: DType
 
 
+def c_strides(shape: Shape) -> tuple[int, ...]:
+    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+
+
+def in_c_order(shape: Shape, dtype: DType) -> StridedType:
+    return StridedType(shape, c_strides(shape), dtype)
+
+
 class Routine(NamedTuple):
     """A function of pointers: to the operands, to the results in C order, and to scratch memory.
 
@@ -34,9 +43,7 @@ class Routine(NamedTuple):
 
 
 # Gives None for what it cannot do. No operand or result is empty.
-RoutineWriter = Callable[
-    [Module, Sequence[StridedType], Sequence[ArrayType], Params], Routine | None
-]
+RoutineWriter = Callable[[Module, list[StridedType], Sequence[ArrayType], Params], Routine | None]
 
 # By the name of the op.
 ROUTINES: dict[str, RoutineWriter] = {}

@@ -9,18 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from tapelib.native.linalg.matrices import (
-    Matrix,
-    Number,
-    Scratch,
-    any_lane,
-    ceil_div,
-    lanes_within,
-    nan_lanes,
-    smaller,
-)
+from tapelib.native.linalg.matrices import Matrix, Number, Scratch, ceil_div, lanes_within, smaller
 from tapelib.native.llvm.code import Code, Local
-from tapelib.native.llvm.pool import share_out_and_test
+from tapelib.native.llvm.pool import any_chunk
 from tapelib.native.llvm.value import BOOL, Value
 
 # So many independent sums keep the processor busy, though each addition takes several cycles.
@@ -40,6 +31,17 @@ def add_outer_product(code: Code, sums: list[list[Local]], a: list[Value], b: li
         factor = code.repeated(code.load(place, b[0].dtype), b[0].lanes)
         for cell, vector in zip(row, b, strict=True):
             cell.set(code.intrinsic("fmuladd", factor, vector, cell.get()))
+
+
+def nan_lanes(code: Code, vectors: Sequence[Value]) -> Value:
+    """The lanes in which any of the vectors has a NaN. One instruction tests two of them."""
+    flags = [
+        code.value(f"fcmp uno {x}, {y.name}", BOOL, x.lanes)
+        for x, y in zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+    ]
+    for flag in flags[1:]:
+        flags[0] |= flag
+    return flags[0]
 
 
 def _blocks(code: Code, length: int, block: int) -> Iterator[Number]:
@@ -81,7 +83,7 @@ def by_tiles(code: Code, a: Matrix, b: Matrix, out: Matrix) -> Value:
             first, *others = (way[row][column].get() for way in sums)
             totals.append(sum(others, first))
             out.set(row, offsets[column], totals[-1])
-        found.set(found.get() | any_lane(nan_lanes(code, totals)))
+        found.set(found.get() | nan_lanes(code, totals).any_lane())
 
     for column in _blocks(code, b.columns, width):
         for row in _blocks(code, a.rows, height):
@@ -113,7 +115,7 @@ def _by_dots(code: Code, x: Matrix, b: Matrix, out: Matrix) -> Value:
             totals = [code.select(fresh, *pair) for pair in zip(ends, totals, strict=True)]
         dots = _sum_of_each(code, totals)
         out.set(0, first, dots)
-        found.set(found.get() | any_lane(nan_lanes(code, [dots])))
+        found.set(found.get() | nan_lanes(code, [dots]).any_lane())
     return found.get()
 
 
@@ -178,25 +180,22 @@ def _in_pieces(
     """Share out the columns of `b`, or its rows if `out` has a row for each piece's product."""
     piece = _piece(length, chunks)
 
-    def parts(starts: Sequence[Value], chunk: Number, size: int) -> list[Matrix]:
-        left, right, result = (
-            m._replace(start=s) for m, s in zip((x, b, out), starts, strict=True)
-        )
+    def write_piece(
+        code: Code, chunk: Value, size: int, x: Matrix, b: Matrix, out: Matrix
+    ) -> Value:
         first = chunk * piece
         if out.rows == 1:
-            return [left, right.part(0, first, b.rows, size), result.part(0, first, 1, size)]
-        right = right.part(first, 0, size, b.columns)
-        return [left.part(0, first, 1, size), right, result.part(chunk, 0, 1, b.columns)]
+            return write(code, x, b.part(0, first, b.rows, size), out.part(0, first, 1, size))
+        rows = b.part(first, 0, size, b.columns)
+        return write(code, x.part(0, first, 1, size), rows, out.part(chunk, 0, 1, b.columns))
 
-    def write_chunk(code: Code, starts: Sequence[Value], chunk: Value) -> Value:
+    def write_chunk(code: Code, chunk: Value, *matrices: Matrix) -> Value:
         found = Local(code.constant(False, BOOL))
         with code.when(chunk < length // piece):
-            found.set(write(code, *parts(starts, chunk, piece)))
+            found.set(write_piece(code, chunk, piece, *matrices))
         if length % piece:
             with code.when(chunk.equals(length // piece)):
-                found.set(write(code, *parts(starts, chunk, length % piece)))
+                found.set(write_piece(code, chunk, length % piece, *matrices))
         return found.get()
 
-    return share_out_and_test(
-        code, [x.start, b.start, out.start], ceil_div(length, piece), write_chunk
-    )
+    return any_chunk(code, ceil_div(length, piece), write_chunk, x, b, out)

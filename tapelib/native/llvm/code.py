@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tapelib import nest
 from tapelib.native.llvm.module import Module
 from tapelib.native.llvm.value import BOOL, F32, F64, I32, I64, POINTER, DType, Value, type_name
 
@@ -39,8 +40,8 @@ class Local:
 class Code:
     """One function, while it is written."""
 
-    def __init__(self, module: "Module", result: DType | None = None) -> None:
-        self.module, self.result = module, result
+    def __init__(self, module: Module) -> None:
+        self.module = module
         self._parameters: list[str] = []
         self._prologue: list[str] = []
         self._lines: list[str] = []
@@ -52,13 +53,9 @@ class Code:
         self._count += 1
         return f"%v{self._count}"
 
-    def __len__(self) -> int:
-        return len(self._lines)
-
-    def parameter(self, dtype: DType, lanes: int = 1, alone: bool = False) -> Value:
-        """`alone` promises that no other pointer reaches memory that this one writes or reads."""
+    def parameter(self, dtype: DType, lanes: int = 1) -> Value:
         value = Value(self, self._name(), dtype, lanes)
-        self._parameters.append(f"{value.type} {'noalias ' * alone}{value.name}")
+        self._parameters.append(str(value))
         return value
 
     def line(self, text: str) -> None:
@@ -81,8 +78,7 @@ class Code:
         """`write(x)`, or what it gave before, if those lines are sure to have run."""
         key = (write, str(x))
         if key not in self._written:
-            result = write(x)
-            self._written[key] = result
+            self._written[key] = write(x)
         return self._written[key]
 
     def stack(self, llvm_type: str) -> Value:
@@ -96,14 +92,17 @@ class Code:
             text = "0x" + _double_bits(number if dtype == F64 else np.float32(number)).hex()
         elif dtype == POINTER:
             text = f"inttoptr (i64 {number} to ptr)" if number else "null"
+        elif dtype == BOOL:
+            text = str(int(bool(number)))
         else:
             half = 1 << 8 * dtype.itemsize - 1
-            text = str(
-                int(bool(number)) if dtype == BOOL else (int(number) + half) % (2 * half) - half
-            )
-        return Value(
-            self, text if lanes == 1 else f"splat ({type_name(dtype)} {text})", dtype, lanes
-        )
+            text = str((int(number) + half) % (2 * half) - half)
+        text = text if lanes == 1 else f"splat ({type_name(dtype)} {text})"
+        return Value(self, text, dtype, lanes)
+
+    def as_value(self, number: Value | float, dtype: DType = I64) -> Value:
+        """A Python number becomes a constant of this dtype."""
+        return number if isinstance(number, Value) else self.constant(number, dtype)
 
     def vector(self, numbers: Sequence[Any], dtype: DType) -> Value:
         items = ", ".join(str(self.constant(number, dtype)) for number in numbers)
@@ -150,11 +149,9 @@ class Code:
         """From consecutive elements, or a vector of pointers. Where `mask` is false it gives 0."""
         if dtype == BOOL:
             return self.load(place, np.dtype(np.uint8), lanes, mask).differs_from(0)
-        aligned = min(dtype.itemsize, 8)
         if mask is None and place.lanes == 1:
-            return self.value(
-                f"load {type_name(dtype, lanes)}, {place}, align {aligned}", dtype, lanes
-            )
+            text = f"load {type_name(dtype, lanes)}, {place}, align {min(dtype.itemsize, 8)}"
+            return self.value(text, dtype, lanes)
         name = "@llvm.masked.load" if place.lanes == 1 else "@llvm.masked.gather"
         zeros = Value(self, "zeroinitializer", dtype, lanes)
         return self.call(name, [place, self._mask(mask, lanes), zeros], dtype, lanes)
@@ -184,74 +181,91 @@ class Code:
         if isinstance(function, str):
             name = self.module.declared(function, returned, [x.type for x in arguments])
         else:
-            name = (
-                self.constant(function, POINTER) if isinstance(function, int) else function
-            ).name
+            name = self.as_value(function, POINTER).name
         text = f"call {returned} {name}({', '.join(map(str, arguments))})"
         if result is not None:
             return self.value(text, result, lanes)
         self.line(text)
         return Value(self, "poison", BOOL)
 
-    def label(self) -> str:
-        return self._name()
+    def outlined(self, write: Callable[..., Value], *operands: Any) -> Value:
+        """`write(*operands)`, as the call of a function that is written once for the module.
 
-    def begin(self, label: str) -> None:
+        The `Value`s among the operands, or within tuples there, are that function's parameters.
+        """
+        key = write, map_values(lambda x: (x.dtype, x.lanes), operands)
+        if key not in self.module.cache:
+            inner = Code(self.module)
+            result = write(*map_values(lambda x: inner.parameter(x.dtype, x.lanes), operands))
+            self.module.cache[key] = inner.finish(result), result.dtype, result.lanes
+        function, dtype, lanes = self.module.cache[key]
+        return self.call(function, values_in(operands), dtype, lanes)
+
+    def _begin(self, label: str) -> None:
         self.line(f"{label[1:]}:")
         self._written = {}
 
-    def jump(self, label: str) -> None:
-        self.line(f"br label {label}")
-
-    def branch(self, condition: Value, if_true: str, if_false: str, rare: bool = False) -> None:
+    def _branch(self, condition: Value, if_true: str, if_false: str, rare: bool = False) -> None:
         weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' * rare
         self.line(f"br {condition}, label {if_true}, label {if_false}{weights}")
 
     @contextlib.contextmanager
     def when(self, condition: Value, rare: bool = False) -> Iterator[None]:
-        inside, after, written = self.label(), self.label(), self._written
-        self.branch(condition, inside, after, rare)
-        self.begin(inside)
+        inside, after, written = self._name(), self._name(), self._written
+        self._branch(condition, inside, after, rare)
+        self._begin(inside)
         yield
-        self.jump(after)
-        self.begin(after)
+        self.line(f"br label {after}")
+        self._begin(after)
         self._written = written
 
     @contextlib.contextmanager
     def forever(self) -> Iterator[Callable[[Value], None]]:
         """A loop. It gives a function that leaves the loop unless a condition holds."""
-        top, after = self.label(), self.label()
+        top, after = self._name(), self._name()
 
         def go_on_if(condition: Value) -> None:
-            self.branch(condition, rest := self.label(), after)
-            self.begin(rest)
+            self._branch(condition, rest := self._name(), after)
+            self._begin(rest)
 
-        self.jump(top)
-        self.begin(top)
+        self.line(f"br label {top}")
+        self._begin(top)
         yield go_on_if
-        self.jump(top)
-        self.begin(after)
+        self.line(f"br label {top}")
+        self._begin(after)
 
     @contextlib.contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
         """`for i in range(start, stop, step)`, for a positive step."""
-        counter = Local(self.constant(start, I64) if isinstance(start, int) else start)
+        counter = Local(self.as_value(start))
         with self.forever() as go_on_if:
             number = counter.get()
             go_on_if(number < stop)
             yield number
             counter.set(self.value(f"add nsw {number}, {step}", I64))
 
-    def give(self, result: Value | int | None = None) -> None:
-        """Return from the function. More code may follow, as after a `return` in Python."""
-        if isinstance(result, int) and self.result is not None:
-            result = self.constant(result, self.result)
+    def return_(self, result: Value | None = None) -> None:
+        """More code may follow, as after a `return` in Python."""
         self.line(f"ret {'void' if result is None else result}")
-        self.begin(self.label())
+        self._begin(self._name())
+
+    def fail_if(self, condition: Value) -> None:
+        """Return the status 1."""
+        with self.when(condition, rare=True):
+            self.return_(self.constant(1, I32))
 
     def finish(self, result: Value | int | None = None, exported: str = "") -> str:
-        """Return, and add the function to its module. Functions that are alike share one name."""
-        self.give(result)
-        returned = result.type if isinstance(result, Value) else type_name(self.result)
+        """Return, and add the function to its module. An int is a status, of the dtype int32."""
+        result = None if result is None else self.as_value(result, I32)
+        self.return_(result)
+        returned = "void" if result is None else result.type
         body = "\n".join([*self._prologue, *self._lines, "unreachable"])
         return self.module.defined(returned, ", ".join(self._parameters), body, exported)
+
+
+def values_in(operands: Any) -> list[Value]:
+    return [x for x in nest.leaves(operands) if type(x) is Value]
+
+
+def map_values(function: Callable[[Value], Any], operands: Any) -> Any:
+    return nest.map_leaves(lambda x: function(x) if type(x) is Value else x, operands)

@@ -54,7 +54,9 @@ class MachineCode:
         parsed = llvm.parse_assembly(str(module), context)
         parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)
         parsed.verify()
-        _tidy(parsed, machine)
+        # llvmlite never frees 1.5 kB of a builder, but a used one holds pointers to freed memory.
+        builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
+        _passes().run(parsed, builder)
         self._engine = llvm.create_mcjit_compiler(parsed, machine)
         # In a cycle, the garbage collector could otherwise free the context under the engine.
         weakref.finalize(self, _release, self._engine, context).atexit = False
@@ -71,11 +73,6 @@ class MachineCode:
 def _release(engine: llvm.ExecutionEngine, context: llvm.ContextRef) -> None:
     engine.close()
     context.close()
-
-
-def _tidy(parsed: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
-    # llvmlite never frees 1.5 kB of a builder, but a used one holds pointers to freed memory.
-    _passes().run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
 
 
 # llvmlite never frees a pass manager, so there is one. Its lock keeps the runs apart.

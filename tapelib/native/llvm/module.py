@@ -19,10 +19,9 @@ class Module:
         self._declarations: set[str] = set()
 
     def defined(self, returned: str, parameters: str, body: str, exported: str) -> str:
-        parts = (returned, parameters, body, exported)
-        name = self._names.setdefault(
-            parts, f"@{exported}" if exported else f"@f{len(self._names)}"
-        )
+        """Gives the function's name. Those that are alike share one."""
+        name = f"@{exported}" if exported else f"@f{len(self._names)}"
+        name = self._names.setdefault((returned, parameters, body, exported), name)
         self._defined.add(name)
         return name
 

@@ -11,11 +11,12 @@ import ctypes
 import functools
 import os
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from tapelib.native.llvm.code import Code, Local
+from tapelib.native.llvm.code import Code, Local, map_values, values_in
 from tapelib.native.llvm.machine import MachineCode, new_module
 from tapelib.native.llvm.module import Module
 from tapelib.native.llvm.symbols import python_api, system_function
@@ -39,31 +40,30 @@ def share_out(code: Code, function: str, arguments: Value, count: Value | int) -
 
     There must be fewer than 2**31 chunks.
     """
-    if thread_count() == 1 or (isinstance(count, int) and count < 2):
+    if thread_count() == 1:
         with code.loop(0, count) as chunk:
             code.call(function, [arguments, chunk])
     else:
-        count = code.constant(count, I64) if isinstance(count, int) else count
-        code.call(_pool(thread_count()).entry, [Value(code, function, POINTER), arguments, count])
+        given = [Value(code, function, POINTER), arguments, code.as_value(count)]
+        code.call(_pool(thread_count()).entry, given)
 
 
-def share_out_and_test(
-    code: Code,
-    values: Sequence[Value],
-    count: Value | int,
-    write: Callable[[Code, Sequence[Value], Value], Value],
-) -> Value:
-    """Share out what `write(code, values, chunk)` writes. Gives whether any chunk gave true."""
-    if isinstance(count, int) and count == 1:
-        return write(code, values, code.constant(0, I64))
-    arguments, inner = code.stack(f"[{len(values) + 1} x i64]"), Code(code.module)
-    code.store(arguments, code.constant(0, I64))
+def any_chunk(code: Code, count: Value | int, write: Callable[..., Value], *operands: Any) -> Value:
+    """Share out what `write(code, chunk, *operands)` writes. Gives whether any chunk gave true.
+
+    The `Value`s among the operands, or within tuples there, reach the threads through memory.
+    """
+    if count == 1:
+        return write(code, code.constant(0, I64), *operands)
+    values, inner = dict.fromkeys(values_in(operands)), Code(code.module)
+    arguments = code.stack(f"[{len(values) + 1} x i64]")
     given, chunk = inner.parameter(POINTER), inner.parameter(I64)
-    copies = []
+    code.store(arguments, code.constant(0, I64))
+    copies = {}
     for number, value in enumerate(values, 1):
         code.store(arguments.at(number, I64), value)
-        copies.append(inner.load(given.at(number, I64), value.dtype))
-    with inner.when(write(inner, copies, chunk), rare=True):
+        copies[value] = inner.load(given.at(number, I64), value.dtype)
+    with inner.when(write(inner, chunk, *map_values(copies.__getitem__, operands)), rare=True):
         _atomic("xchg", given, 1)
     share_out(code, inner.finish(), arguments, count)
     return code.load(arguments, I64).to(BOOL)
@@ -111,7 +111,7 @@ def _write_entry(module: Module, address: int, threads: int) -> None:
     with code.when(alone.get()):
         with code.loop(0, count) as chunk:
             code.call(function, [arguments, chunk])
-        code.give()
+        code.return_()
 
     with code.loop(0, threads) as number:
         desk = first.at(number * _DESK_WORDS, I64)
@@ -137,7 +137,7 @@ def _write_entry(module: Module, address: int, threads: int) -> None:
 
 def _write_work(module: Module, address: int, threads: int) -> str:
     """A function that runs chunks until it finds no more, and returns their number."""
-    code = Code(module, I64)
+    code = Code(module)
     own, finished = code.parameter(I64), Local(code.constant(0, I64))
     with code.loop(0, threads) as distance:
         desk = code.constant(address, POINTER).at((own + distance) % threads * _DESK_WORDS, I64)
@@ -149,19 +149,18 @@ def _write_work(module: Module, address: int, threads: int) -> str:
             # The function is read only once a chunk is ours: until then it may be an earlier
             # loop's, and freed. From then on the caller waits for us.
             with code.when(_replace(desk, share, rest)):
-                function, arguments = (
-                    code.load(desk.at(word, I64), POINTER) for word in (_FUNCTION, _ARGUMENTS)
-                )
+                function = code.load(desk.at(_FUNCTION, I64), POINTER)
+                arguments = code.load(desk.at(_ARGUMENTS, I64), POINTER)
                 code.call(function, [arguments, code.select(at_home, _next(share), rest >> 32)])
                 finished.set(finished.get() + 1)
     return code.finish(finished.get())
 
 
 def _write_worker(module: Module, address: int, work: str) -> str:
-    code = Code(module, I64)
+    code = Code(module)
     own, first = code.parameter(I64), code.constant(address, POINTER)
     desk = first.at(own * _DESK_WORDS, I64)
-    state = desk.at(_STATE, I64)
+    state, nothing = desk.at(_STATE, I64), code.constant(0, I64)
     with code.forever():
         with code.forever() as go_on_if:
             go_on_if(_spin(code, lambda: ~_has_chunks(_read(desk)), _SPINS))
@@ -175,8 +174,8 @@ def _write_worker(module: Module, address: int, work: str) -> str:
             wait = [alarm, code.constant(_SLEEP_MICROSECONDS, I64), code.constant(0, I32)]
             go_on_if(code.call(python_api("PyThread_acquire_lock_timed"), wait, I32).equals(0))
             with code.when(_replace(state, _ASLEEP, _ABSENT)):
-                code.give(0)
-    return code.finish(0)
+                code.return_(nothing)
+    return code.finish(nothing)
 
 
 def _next(share: Value) -> Value:
@@ -197,9 +196,8 @@ def _spin(code: Code, waiting: Callable[[], Value], limit: int) -> Value:
             code.call("@llvm.x86.sse2.pause", [])
         # The thread that we wait for, or one of BLAS's, may be waiting for this core.
         with code.when((turns.get() % _SPINS_PER_YIELD).equals(0)):
-            code.call(
-                system_function("SwitchToThread" if os.name == "nt" else "sched_yield"), [], I32
-            )
+            yield_core = system_function("SwitchToThread" if os.name == "nt" else "sched_yield")
+            code.call(yield_core, [], I32)
     return turns.get() < limit
 
 
@@ -211,9 +209,8 @@ def _start(worker: str, number: Value) -> Value:
         return code.call(python_api("PyThread_start_new_thread"), arguments, I32).differs_from(-1)
     # Here Python 3.11's own function would read the state of whichever thread holds the GIL.
     thread, defaults = code.stack("ptr"), code.constant(0, POINTER)
-    started = code.call(
-        system_function("pthread_create"), [thread, defaults, *arguments], I32
-    ).equals(0)
+    error = code.call(system_function("pthread_create"), [thread, defaults, *arguments], I32)
+    started = error.equals(0)
     with code.when(started):
         code.call(system_function("pthread_detach"), [code.load(thread, POINTER)], I32)
     return started
@@ -225,16 +222,12 @@ def _read(word: Value) -> Value:
 
 def _atomic(operation: str, word: Value, operand: Value | int) -> Value:
     """Gives what the word held before."""
-    text = f"atomicrmw {operation} {word}, {_as_word(operand)} seq_cst"
+    text = f"atomicrmw {operation} {word}, {word.code.as_value(operand)} seq_cst"
     return word.code.value(text, I64)
 
 
 def _replace(word: Value, old: Value | int, new: Value | int) -> Value:
     """Gives whether the word held `old`, and so has been replaced."""
-    text = f"cmpxchg {word}, {_as_word(old)}, {_as_word(new)} seq_cst seq_cst"
+    text = f"cmpxchg {word}, {word.code.as_value(old)}, {word.code.as_value(new)} seq_cst seq_cst"
     pair = word.code.value(text, I64).name
     return word.code.value(f"extractvalue {{i64, i1}} {pair}, 1", BOOL)
-
-
-def _as_word(number: Value | int) -> str:
-    return f"i64 {number}" if isinstance(number, int) else str(number)

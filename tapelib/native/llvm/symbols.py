@@ -2,7 +2,6 @@
 
 import ctypes
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -38,11 +37,7 @@ def system_function(name: str) -> int:
 
 def cython_function(capsule: Any) -> tuple[str, int]:
     """The C signature and the address of a function that Cython exports."""
-    signature = _of_capsule("GetName", ctypes.c_char_p)(capsule)
-    address = _of_capsule("GetPointer", ctypes.c_void_p, ctypes.c_char_p)(capsule, signature)
-    return signature.decode(), address
-
-
-def _of_capsule(name: str, result: type, *more: type) -> Callable[..., Any]:
-    prototype = ctypes.PYFUNCTYPE(result, ctypes.py_object, *more)
-    return prototype((f"PyCapsule_{name}", ctypes.pythonapi))
+    get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    signature = get_name(python_api("PyCapsule_GetName"))(capsule)
+    return signature.decode(), get_pointer(python_api("PyCapsule_GetPointer"))(capsule, signature)

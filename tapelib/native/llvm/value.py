@@ -69,14 +69,10 @@ class Value:
     __and__, __or__ = _operator(",and,and"), _operator(",or,or")
     __xor__ = _operator(",xor,xor")
     __lshift__, __rshift__ = _operator(",shl,shl"), _operator(",ashr,lshr")
-    __lt__, __le__ = (
-        _operator("fcmp olt,icmp slt,icmp ult"),
-        _operator("fcmp ole,icmp sle,icmp ule"),
-    )
-    __gt__, __ge__ = (
-        _operator("fcmp ogt,icmp sgt,icmp ugt"),
-        _operator("fcmp oge,icmp sge,icmp uge"),
-    )
+    __lt__ = _operator("fcmp olt,icmp slt,icmp ult")
+    __le__ = _operator("fcmp ole,icmp sle,icmp ule")
+    __gt__ = _operator("fcmp ogt,icmp sgt,icmp ugt")
+    __ge__ = _operator("fcmp oge,icmp sge,icmp uge")
     equals = _operator("fcmp oeq,icmp eq,icmp eq")
     differs_from = _operator("fcmp une,icmp ne,icmp ne")
 
@@ -84,6 +80,11 @@ class Value:
         if self.dtype.kind != "f":
             return 0 - self
         return self.code.value(f"fneg {self}", self.dtype, self.lanes)
+
+    def __abs__(self) -> "Value":
+        if self.dtype.kind == "f":
+            return self.code.intrinsic("fabs", self)
+        return self.code.select(self < 0, -self, self) if self.dtype.kind == "i" else self
 
     def __invert__(self) -> "Value":
         return self ^ -1
@@ -122,15 +123,16 @@ class Value:
 
     def at(self, offset: "Value | int", dtype: DType | None = None) -> "Value":
         """For a pointer: the one that is `offset` elements of `dtype` further on, or bytes."""
-        if isinstance(offset, int):
-            if not offset:
-                return self
-            offset = self.code.constant(offset, I64)
+        if offset == 0:
+            return self
+        offset = self.code.as_value(offset)
         text = f"getelementptr i{8 * dtype.itemsize if dtype else 8}, {self}, {offset}"
         return self.code.value(text, POINTER, max(self.lanes, offset.lanes))
 
     def lane(self, number: "Value | int") -> "Value":
         if self.lanes == 1:
             return self
-        place = self.code.constant(number, I64) if isinstance(number, int) else number
-        return self.code.value(f"extractelement {self}, {place}", self.dtype)
+        return self.code.value(f"extractelement {self}, {self.code.as_value(number)}", self.dtype)
+
+    def any_lane(self) -> "Value":
+        return self if self.lanes == 1 else self.code.call("@llvm.vector.reduce.or", [self], BOOL)

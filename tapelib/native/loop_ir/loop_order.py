@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tapelib.native.linalg.routine import c_strides
 from tapelib.native.llvm.machine import processor
 from tapelib.native.loop_ir.expressions import (
     AXES,
@@ -18,7 +19,6 @@ from tapelib.native.loop_ir.expressions import (
     pairwise,
 )
 from tapelib.native.loop_ir.statements import LoopNest, Store
-from tapelib.native.loop_ir.views import c_strides
 
 # Chunks depend on the loop alone, not on the number of threads, so a sum is the same everywhere.
 _LEAST_WORK_TO_SHARE = 1 << 18

@@ -12,6 +12,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.graph.ir.body import type_of
 from tapelib.graph.ir.constants import Constants, stored
+from tapelib.native.linalg.routine import c_strides
 from tapelib.native.llvm.value import DType, is_computable
 from tapelib.native.loop_ir.expressions import (
     AXES,
@@ -155,10 +156,6 @@ class Computed(LazyView):
 
     def element(self, index: Index, guards: Guards = ()) -> Expression:
         return self._element(index, guards)
-
-
-def c_strides(shape: Shape) -> tuple[int, ...]:
-    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
 def in_new_buffer(shape: Shape, dtype: DType, **home: Any) -> Strided:

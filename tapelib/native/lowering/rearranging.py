@@ -3,13 +3,13 @@
 import itertools
 
 from tapelib.graph.ir.body import Node
+from tapelib.native.linalg.routine import c_strides
 from tapelib.native.loop_ir.expressions import ZERO, Affine, Index
 from tapelib.native.loop_ir.views import (
     Filled,
     LazyView,
     Strided,
     along,
-    c_strides,
     concatenated,
     mapped,
     replaced,

@@ -3,11 +3,10 @@
 import operator
 import struct
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from tapelib.native.llvm.code import Code, Local
+from tapelib.native.llvm.code import Local
 from tapelib.native.llvm.value import BOOL, Value
 from tapelib.native.math import libm
 
@@ -34,17 +33,11 @@ def is_nan(x: Value) -> Value:
 
 
 def is_infinite(x: Value) -> Value:
-    return absolute(x).equals(np.inf) if x.dtype.kind == "f" else is_nan(x)
+    return abs(x).equals(np.inf) if x.dtype.kind == "f" else is_nan(x)
 
 
 def is_finite(x: Value) -> Value:
-    return absolute(x) < np.inf if x.dtype.kind == "f" else x.equals(x)
-
-
-def absolute(x: Value) -> Value:
-    if x.dtype.kind == "f":
-        return x.code.intrinsic("fabs", x)
-    return where(x < 0, -x, x) if x.dtype.kind == "i" else x
+    return abs(x) < np.inf if x.dtype.kind == "f" else x.equals(x)
 
 
 def copysign(x: Value | float, y: Value) -> Value:
@@ -57,25 +50,12 @@ def sqrt(x: Value) -> Value:
 
 def sign(x: Value) -> Value:
     if x.dtype.kind == "f":
-        return where(absolute(x) > 0, copysign(1, x), absolute(x))
+        return where(abs(x) > 0, copysign(1, x), abs(x))
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
 def heaviside(x: Value, at_zero: Value) -> Value:
     return where(x.equals(0), at_zero, where(x > 0, 1, where(x < 0, 0, x)))
-
-
-def comparison(compare: Callable[[Any, Any], Any]) -> Callable[[Value, Value], Value]:
-    """NumPy has loops that compare int64 with uint64 exactly."""
-
-    def apply(x: Value, y: Value) -> Value:
-        if x.dtype == y.dtype:
-            return compare(x, y)
-        # Where the signed one is negative, its order is that of 0 and 1.
-        negative = (x if x.dtype.kind == "i" else y) < 0
-        return compare(*[where(negative, z.dtype.kind == "u", bits(z, "u")) for z in (x, y)])
-
-    return apply
 
 
 def larger(x: Value | float, y: Value) -> Value:
@@ -108,7 +88,9 @@ def _is_ordinary_constant(x: Value) -> bool:
     return 0 < abs(struct.unpack(">d", bytes.fromhex(digits))[0]) < np.inf
 
 
-def _zero_wins(op: Binary, has_zero_factor: Binary, x: Value, y: Value) -> Value:
+def _zero_wins(op: Binary, has_zero_factor: Binary) -> Binary:
+    """`op`, with 0 in place of a NaN where it has a zero factor."""
+
     def repaired(x: Value, y: Value) -> Value:
         plain = op(x, y)
         if plain.lanes > 1:
@@ -119,37 +101,36 @@ def _zero_wins(op: Binary, has_zero_factor: Binary, x: Value, y: Value) -> Value
             result.set(where(has_zero_factor(x, y), 0, plain))
         return result.get()
 
-    cache = x.code.module.cache
-    cache["branches"] = cache.get("branches", 0) + (x.lanes == y.lanes == 1)
-    if cache["branches"] <= _MOST_BRANCHES or max(x.lanes, y.lanes) > 1:
+    def in_place_or_called(x: Value, y: Value) -> Value:
+        cache, is_scalar = x.code.module.cache, x.lanes == y.lanes == 1
+        cache["branches"] = cache.get("branches", 0) + is_scalar
+        if is_scalar and cache["branches"] > _MOST_BRANCHES:
+            return x.code.outlined(repaired, x, y)
         return repaired(x, y)
-    if (op, x.dtype) not in cache:
-        code = Code(x.code.module, x.dtype)
-        cache[op, x.dtype] = code.finish(repaired(code.parameter(x.dtype), code.parameter(x.dtype)))
-    return x.code.call(cache[op, x.dtype], [x, y], x.dtype)
+
+    return in_place_or_called
+
+
+_product = _zero_wins(operator.mul, lambda x, y: x.equals(0) | y.equals(0))
+_quotient = _zero_wins(operator.truediv, lambda x, y: x.equals(0) | is_infinite(y))
 
 
 def times(x: Value, y: Value) -> Value:
-    if x.dtype.kind != "f" or _is_ordinary_constant(x) or _is_ordinary_constant(y):
-        return x * y
-    return _zero_wins(operator.mul, lambda x, y: x.equals(0) | y.equals(0), x, y)
+    is_plain = x.dtype.kind != "f" or _is_ordinary_constant(x) or _is_ordinary_constant(y)
+    return x * y if is_plain else _product(x, y)
 
 
 def over(x: Value, y: Value) -> Value:
-    if _is_ordinary_constant(y):
-        return x / y
-    return _zero_wins(operator.truediv, lambda x, y: x.equals(0) | is_infinite(y), x, y)
+    return x / y if _is_ordinary_constant(y) else _quotient(x, y)
 
 
 def times_ratio(d: Value, a: Value, b: Value) -> Value:
     code, ratio = d.code, a / b
-    size = absolute(ratio)
+    size = abs(ratio)
     fits = (size >= np.finfo(ratio.dtype).smallest_normal) & (size < np.inf)
     result = Local(d * ratio)
     unusual = ~fits & a.differs_from(0) | is_nan(result.get())
-    if unusual.lanes > 1:
-        unusual = code.call("@llvm.vector.reduce.or", [unusual], BOOL)
-    with code.when(unusual, rare=True):
+    with code.when(unusual.any_lane(), rare=True):
         result.set(over(times(d, where(fits, ratio, a)), where(fits, 1, b)))
     return result.get()
 

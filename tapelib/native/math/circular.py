@@ -11,9 +11,9 @@ import numpy as np
 
 from tapelib.native.llvm import machine
 from tapelib.native.llvm.code import Local
-from tapelib.native.llvm.value import BOOL, F64, DType, Value
+from tapelib.native.llvm.value import F64, DType, Value
 from tapelib.native.math import libm
-from tapelib.native.math.arithmetic import absolute, bits, copysign, like, sqrt, where
+from tapelib.native.math.arithmetic import bits, copysign, like, sqrt, where
 from tapelib.native.math.floats import fma, in_parts, polynomial, rounder
 from tapelib.native.math.libm import for_vectors
 
@@ -36,7 +36,7 @@ def _flipped(x: Value, signs: Value) -> Value:
 
 
 def _sine_and_cosine(x: Value) -> tuple[Value, Value]:
-    code, size = x.code, absolute(x)
+    code, size = x.code, abs(x)
     parts, limit = _quarter_turn(x.dtype, machine.processor().fuses_multiply_add)
     rounded = fma(size, 2 / math.pi, rounder(x))
     n, r, quadrant = rounded - rounder(x), size, bits(rounded)
@@ -50,7 +50,7 @@ def _sine_and_cosine(x: Value) -> tuple[Value, Value]:
     cosine = Local(_flipped(where(straight, even, odd), (quadrant + 1) << to_sign))
     huge = size > limit
     # One branch serves both, since each takes as long to compile as all the rest.
-    with code.when(code.call("@llvm.vector.reduce.or", [huge], BOOL), rare=True):
+    with code.when(huge.any_lane(), rare=True):
         sine.set(where(huge, libm.call("sin", x), sine.get()))
         cosine.set(where(huge, libm.call("cos", x), cosine.get()))
     return sine.get(), cosine.get()
@@ -80,14 +80,14 @@ def _first_quadrant(slope: Value, steep: Value) -> Value:
 
 @for_vectors("atan")
 def arctan(x: Value) -> Value:
-    size = absolute(x)
+    size = abs(x)
     steep = size > 1
     return copysign(_first_quadrant(where(steep, 1 / size, size), steep), x)
 
 
 @for_vectors("atan2")
 def arctan2(y: Value, x: Value) -> Value:
-    rise, run = absolute(y), absolute(x)
+    rise, run = abs(y), abs(x)
     steep = rise > run
     slope = where(steep, run, rise) / where(steep, rise, run)
     # Two zeros or two infinities have no quotient.

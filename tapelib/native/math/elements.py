@@ -16,7 +16,7 @@ from tapelib.native.math import (
     powers,
     special,
 )
-from tapelib.native.math.arithmetic import comparison, is_nan, rounding, where
+from tapelib.native.math.arithmetic import is_nan, rounding, where
 
 
 class Element(NamedTuple):
@@ -44,8 +44,8 @@ ELEMENTS: dict[str, Element] = {
     "_squared": Element(lambda x: x * x, _NUMBERS),
     "sqrt": Element(arithmetic.sqrt, cost=10),
     "_root_of_squares": Element(arithmetic.sqrt, cost=10),
-    "absolute": Element(arithmetic.absolute, _ALL),
-    "fabs": Element(arithmetic.absolute),
+    "absolute": Element(abs, _ALL),
+    "fabs": Element(abs),
     "copysign": Element(arithmetic.copysign),
     "sign": Element(arithmetic.sign, _NUMBERS, 4),
     "heaviside": Element(arithmetic.heaviside, cost=6),
@@ -75,12 +75,12 @@ ELEMENTS: dict[str, Element] = {
         lambda x, low, high: arithmetic.minimum(high, arithmetic.maximum(low, x)), cost=6
     ),
     # Logic
-    "less": Element(comparison(operator.lt), _ALL),
-    "less_equal": Element(comparison(operator.le), _ALL),
-    "greater": Element(comparison(operator.gt), _ALL),
-    "greater_equal": Element(comparison(operator.ge), _ALL),
-    "equal": Element(comparison(Value.equals), _ALL),
-    "not_equal": Element(comparison(Value.differs_from), _ALL),
+    "less": Element(operator.lt, _ALL),
+    "less_equal": Element(operator.le, _ALL),
+    "greater": Element(operator.gt, _ALL),
+    "greater_equal": Element(operator.ge, _ALL),
+    "equal": Element(Value.equals, _ALL),
+    "not_equal": Element(Value.differs_from, _ALL),
     "isnan": Element(is_nan, _ALL),
     "isinf": Element(arithmetic.is_infinite, _ALL),
     "isfinite": Element(arithmetic.is_finite, _ALL),

@@ -9,17 +9,9 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from tapelib.native.llvm.value import F64, DType, Value
-from tapelib.native.math.arithmetic import absolute, copysign, larger, smaller, where
-from tapelib.native.math.floats import (
-    bias,
-    exact_sum,
-    fma,
-    in_parts,
-    polynomial,
-    power_of_two,
-    rounder,
-    scaled,
-)
+from tapelib.native.math import floats
+from tapelib.native.math.arithmetic import copysign, larger, smaller, where
+from tapelib.native.math.floats import exact_sum, fma, polynomial, power_of_two, rounder, scaled
 from tapelib.native.math.libm import for_vectors
 
 
@@ -27,12 +19,12 @@ from tapelib.native.math.libm import for_vectors
 def log_of_two(dtype: DType) -> list[float]:
     """In two pieces. The first is so short that its product with any exponent is exact."""
     exact = Fraction("0.6931471805599453094172321214581765680755")
-    return in_parts(exact, (42, 53) if dtype == F64 else (16, 24))
+    return floats.in_parts(exact, (42, 53) if dtype == F64 else (16, 24))
 
 
 def reach(x: Value) -> float:
     """Far beyond overflow and underflow, since results that only just underflow are slow."""
-    return 1.3 * bias(x)
+    return 1.3 * floats.bias(x)
 
 
 def _clamped(x: Value, low: float, high: float) -> Value:
@@ -96,7 +88,7 @@ class _Hyperbolic(NamedTuple):
 
 def _hyperbolic(x: Value) -> _Hyperbolic:
     """The addition theorems need no division, and do not cancel near 0."""
-    n, r = _reduced(smaller(reach(x), absolute(x)))
+    n, r = _reduced(smaller(reach(x), abs(x)))
     z = r * r
     odd, even = fma(r * z, polynomial("sinh", z), r), z * polynomial("cosh", z)
     small = power_of_two(smaller(40, n), -2)
@@ -120,7 +112,7 @@ def cosh(x: Value) -> Value:
 @for_vectors("tanh")
 def tanh(x: Value) -> Value:
     # Close to 1 the last bits matter, because programs go on to compute 1 - tanh².
-    parts, far = x.code.once(_hyperbolic, x), absolute(x) > 0.625
+    parts, far = x.code.once(_hyperbolic, x), abs(x) > 0.625
     ratio = where(far, parts.difference, parts.sine) / parts.cosine
     return copysign(where(far, 1 - ratio, ratio), x)
 

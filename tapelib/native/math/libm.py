@@ -4,20 +4,9 @@ import functools
 from collections.abc import Callable
 
 from tapelib.native.llvm import machine
-from tapelib.native.llvm.code import Code
 from tapelib.native.llvm.value import F32, POINTER, Value, type_name
 
 Function = Callable[..., Value]
-
-
-def out_of_line(function: Function, *operands: Value) -> Value:
-    """`function(*operands)`, written once for the module and called."""
-    first = operands[0]
-    cache, key = first.code.module.cache, (function, *[x.type for x in operands])
-    if key not in cache:
-        inner = Code(first.code.module)
-        cache[key] = inner.finish(function(*[inner.parameter(x.dtype, x.lanes) for x in operands]))
-    return first.code.call(cache[key], operands, first.dtype, first.lanes)
 
 
 def lane_by_lane(function: Function) -> Function:
@@ -31,7 +20,7 @@ def lane_by_lane(function: Function) -> Function:
             code.store(results.at(lane, dtype), function(*[x.lane(lane) for x in vectors]))
         return code.load(results, dtype, lanes)
 
-    return lambda *xs: function(*xs) if xs[0].lanes == 1 else out_of_line(loop, *xs)
+    return lambda *xs: function(*xs) if xs[0].lanes == 1 else xs[0].code.outlined(loop, *xs)
 
 
 @lane_by_lane
@@ -59,7 +48,7 @@ def for_vectors(name: str, needs_fma: bool = False) -> Callable[[Function], Func
         def either(*xs: Value) -> Value:
             if xs[0].lanes == 1 or (needs_fma and not machine.processor().fuses_multiply_add):
                 return call(name, *xs)
-            return out_of_line(function, *xs) if needs_fma else function(*xs)
+            return xs[0].code.outlined(function, *xs) if needs_fma else function(*xs)
 
         return either
 

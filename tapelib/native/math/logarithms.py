@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from tapelib.native.llvm.value import Value
-from tapelib.native.math.arithmetic import absolute, copysign, larger, like, smaller, sqrt, where
+from tapelib.native.math.arithmetic import copysign, larger, like, smaller, sqrt, where
 from tapelib.native.math.exponentials import exp, exp2, log_of_two
 from tapelib.native.math.floats import digits, exponent_and_mantissa, fma, polynomial, power_of_two
 from tapelib.native.math.libm import for_vectors
@@ -43,7 +43,7 @@ def log1p(x: Value) -> Value:
     total = 1 + x
     n, m = exponent_and_mantissa(total)
     lost, f = x - (total - 1), m - 1
-    return copysign(_joined(n, where(absolute(n) < 60, fma(lost, power_of_two(n, -1), f), f)), x)
+    return copysign(_joined(n, where(abs(n) < 60, fma(lost, power_of_two(n, -1), f), f)), x)
 
 
 def _log1p_up_to_one(x: Value) -> Value:
@@ -56,7 +56,7 @@ def _log1p_up_to_one(x: Value) -> Value:
 
 def _distance(x: Value, y: Value) -> Value:
     """It is 0 between equal infinities."""
-    return where(x.equals(y), 0, absolute(x - y))
+    return where(x.equals(y), 0, abs(x - y))
 
 
 def logaddexp(x: Value, y: Value) -> Value:
@@ -68,7 +68,7 @@ def logaddexp2(x: Value, y: Value) -> Value:
 
 
 def log_logistic(x: Value) -> Value:
-    return smaller(-0.0, x) - _log1p_up_to_one(exp(-absolute(x)))
+    return smaller(-0.0, x) - _log1p_up_to_one(exp(-abs(x)))
 
 
 def _log1p_unless_huge(usual: Value, x: Value) -> Value:
@@ -80,7 +80,7 @@ def _log1p_unless_huge(usual: Value, x: Value) -> Value:
 
 @for_vectors("asinh")
 def arcsinh(x: Value) -> Value:
-    a = absolute(x)
+    a = abs(x)
     return copysign(_log1p_unless_huge(fma(a, a / (1 + sqrt(fma(a, a, 1))), a), a), x)
 
 
@@ -92,5 +92,5 @@ def arccosh(x: Value) -> Value:
 
 @for_vectors("atanh")
 def arctanh(x: Value) -> Value:
-    a = absolute(x)
+    a = abs(x)
     return copysign(0.5 * log1p((a + a) / (1 - a)), x)

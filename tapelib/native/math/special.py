@@ -7,7 +7,7 @@ import numpy as np
 
 from tapelib.native.llvm.symbols import MissingFunction, cython_function
 from tapelib.native.llvm.value import F64, I32, Value
-from tapelib.native.math.arithmetic import absolute, copysign, is_nan, smaller, where
+from tapelib.native.math.arithmetic import copysign, is_nan, smaller, where
 from tapelib.native.math.exponentials import exp_of_sum
 from tapelib.native.math.floats import exact_product, fma, polynomial
 from tapelib.native.math.libm import Function, for_vectors, lane_by_lane
@@ -17,7 +17,7 @@ from tapelib.plumbing import forking
 
 def _tail(x: Value) -> Value:
     """erfc |x|."""
-    a = smaller(28, absolute(x))
+    a = smaller(28, abs(x))
     u = a / (a + 4)
     square, lost = exact_product(a, a)
     ratio = fma(u, polynomial("erfc", u - 0.5), 1) / fma(a, 2, 1)
@@ -26,7 +26,7 @@ def _tail(x: Value) -> Value:
 
 @for_vectors("erf", needs_fma=True)
 def erf(x: Value) -> Value:
-    return copysign(where(absolute(x) < 1, fma(x, polynomial("erf", x * x), x), 1 - _tail(x)), x)
+    return copysign(where(abs(x) < 1, fma(x, polynomial("erf", x * x), x), 1 - _tail(x)), x)
 
 
 @for_vectors("erfc", needs_fma=True)
