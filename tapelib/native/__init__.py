@@ -1,4 +1,11 @@
-"""The native back end: graphs as loops, and loops as machine code for this CPU. It is internal."""
+"""The back end for `jit_compile=True`, which `program.py` takes through these stages:
+
+1. `lowering` turns each node of a graph into the views and statements of `loop_ir`.
+2. `loop_ir` fuses those into loops as they come, and gives each loop its vectors and chunks.
+3. `codegen` writes LLVM's assembly language, with `math` for the elementwise functions. That of
+   the routines in `linalg` is written as soon as the lowering meets them.
+4. `llvm` compiles the text for this CPU.
+"""
 
 from tapelib.plumbing import extras
 

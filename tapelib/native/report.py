@@ -3,25 +3,17 @@
 import collections
 from collections.abc import Iterable, Iterator, Sequence
 
+from tapelib.native.loop_ir import statements as ir
 from tapelib.native.loop_ir.loop_order import VectorLoop
-from tapelib.native.loop_ir.statements import (
-    Branch,
-    For,
-    LoopNest,
-    PythonCall,
-    RoutineCall,
-    Statement,
-    While,
-    all_statements,
-)
+from tapelib.native.loop_ir.statements import Statement
 
 
 def report_on(statements: Sequence[Statement]) -> str:
-    every = list(all_statements(statements))
-    loops = [statement for statement in every if isinstance(statement, LoopNest) and statement.ops]
+    every = list(ir.all_statements(statements))
+    loops = [loop for loop in every if isinstance(loop, ir.LoopNest) and loop.ops]
     fused = sum(len(loop.ops) for loop in loops)
-    routines = sum(type(statement) is RoutineCall for statement in every)
-    in_numpy = [statement.name for statement in every if type(statement) is PythonCall]
+    routines = sum(type(statement) is ir.RoutineCall for statement in every)
+    in_numpy = [statement.name for statement in every if type(statement) is ir.PythonCall]
     summary = (
         f"Fused: {fused} ops in {len(loops)} loops. Routines: {routines}. "
         f"Through NumPy: {_counted(in_numpy) or 'none'}."
@@ -48,21 +40,19 @@ def _lines(statements: Sequence[Statement], indent: str) -> Iterator[str]:
 
 def _title(statement: Statement) -> str:
     match statement:
-        case VectorLoop():
-            threads = ", on threads" * (statement.chunks > 1)
-            return (
-                f"loop over {list(statement.shape)}{threads}: {_counted(statement.ops) or 'copy'}"
-            )
-        case LoopNest() if statement.ops:
+        case VectorLoop(shape=shape, ops=ops, chunks=chunks):
+            threads = ", on threads" * (chunks > 1)
+            return f"loop over {list(shape)}{threads}: {_counted(ops) or 'copy'}"
+        case ir.LoopNest() if statement.ops:
             return f"scalars: {_counted(statement.ops)}"
-        case RoutineCall():
+        case ir.RoutineCall():
             return f"{statement.routine.description}: {statement.instead.name}"
-        case PythonCall():
+        case ir.PythonCall():
             return f"NumPy: {_counted([statement.name])}"
-        case For():
+        case ir.For():
             return f"scan of {statement.count} steps"
-        case While():
+        case ir.While():
             return "while_loop"
-        case Branch():
+        case ir.Branch():
             return "cond"
     return ""

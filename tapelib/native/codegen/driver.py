@@ -4,7 +4,8 @@ It takes a tuple of arrays: the workspace, the arguments and the results. If a s
 raises, it returns at once, and ctypes finds the exception.
 """
 
-from collections.abc import Iterator, Sequence
+import collections
+from collections.abc import Sequence
 
 from tapelib.native.codegen.callbacks import callback
 from tapelib.native.codegen.evaluation import Evaluation
@@ -13,21 +14,11 @@ from tapelib.native.codegen.workspace import Workspace
 from tapelib.native.llvm.code import Code, Local
 from tapelib.native.llvm.module import Module
 from tapelib.native.llvm.symbols import python_api
-from tapelib.native.llvm.value import I32, I64, POINTER, DType, Value
+from tapelib.native.llvm.value import BOOL, I32, I64, POINTER, DType, Value
+from tapelib.native.loop_ir import statements as ir
 from tapelib.native.loop_ir.expressions import Affine, Buffer
 from tapelib.native.loop_ir.loop_order import VectorLoop
-from tapelib.native.loop_ir.statements import (
-    Branch,
-    Check,
-    Compound,
-    For,
-    LoopNest,
-    PythonCall,
-    RoutineCall,
-    Statement,
-    While,
-    all_statements,
-)
+from tapelib.native.loop_ir.statements import Statement
 from tapelib.native.loop_ir.views import Strided
 
 ENTRY = "run"
@@ -43,7 +34,7 @@ _WORK_BETWEEN_SIGNALS = 1 << 27
 _LEAST_WORK_TO_COUNT = _WORK_BETWEEN_SIGNALS >> 7
 
 # Python handles signals, such as Ctrl-C, in any callback, and each looks for a cancellation.
-_LOOK_FOR_SIGNALS = PythonCall("signals", tuple, ())
+_LOOK_FOR_SIGNALS = ir.PythonCall("signals", tuple, ())
 
 
 def write_driver(module: Module, statements: list[Statement], array_count: int) -> int:
@@ -52,9 +43,8 @@ def write_driver(module: Module, statements: list[Statement], array_count: int) 
     Its own word counts the work since the last look for signals. The others point to the data.
     """
     plan = Workspace(statements, 8 * array_count)
-    is_long = sum(statement.work for statement in statements) >= _LEAST_WORK_WITHOUT_GIL or any(
-        type(statement) is While for statement in all_statements(statements)
-    )
+    may_be_endless = any(type(s) is ir.While for s in ir.all_statements(statements))
+    is_long = may_be_endless or sum(s.work for s in statements) >= _LEAST_WORK_WITHOUT_GIL
     statements = _in_pieces(statements)
     main = _DriverFunction(module, plan, _on_stack(statements)).written(statements)
 
@@ -84,22 +74,18 @@ class _Piece(Statement):
 
 
 def _length(statement: Statement) -> int:
-    if type(statement) is LoopNest:
+    if type(statement) is ir.LoopNest:
         return len(statement.expressions) + len(statement.stores)
-    inner = statement.blocks if isinstance(statement, Compound) else ()
-    return (
-        8
-        + len(statement.reads)
-        + len(statement.writes)
-        + sum(_length(s) for statements in inner for s in statements)
-    )
+    inner = statement.blocks if isinstance(statement, ir.Compound) else ()
+    own = 8 + len(statement.reads) + len(statement.writes)
+    return own + sum(_length(s) for block in inner for s in block)
 
 
 def _in_pieces(statements: list[Statement]) -> list[Statement]:
     pieces: list[list[Statement]] = [[]]
     length = 0
     for statement in statements:
-        if isinstance(statement, Compound):
+        if isinstance(statement, ir.Compound):
             statement.blocks = [_in_pieces(block) for block in statement.blocks]
         if length > _MOST_INSTRUCTIONS:
             pieces.append([])
@@ -111,30 +97,20 @@ def _in_pieces(statements: list[Statement]) -> list[Statement]:
 
 def _on_stack(statements: list[Statement]) -> set[Buffer]:
     """The small buffers that only one function uses. LLVM keeps them in registers if it can."""
+    # None stands for Python, which finds its arrays in the workspace.
+    users: dict[Buffer, set[int | None]] = collections.defaultdict(set)
 
-    def uses(
-        statements: Sequence[Statement], function: Statement | None
-    ) -> Iterator[tuple[Buffer, Statement | None]]:
-        for statement in statements:
-            buffers = (
-                statement.scalars
-                if isinstance(statement, Compound)
-                else statement.reads | statement.writes
-            )
-            yield from ((buffer, function) for buffer in buffers)
-            for block in statement.blocks:
-                yield from uses(block, statement if type(statement) is _Piece else function)
+    def note(block: list[Statement], function: int) -> None:
+        for statement in block:
+            in_python = isinstance(statement, (ir.PythonCall, ir.Check, ir.RoutineCall))
+            control = statement.control.buffers if isinstance(statement, ir.Compound) else None
+            for buffer in control or statement.uses:
+                users[buffer] |= {function, None} if in_python else {function}
+            for inner in statement.blocks:
+                note(inner, id(statement) if type(statement) is _Piece else function)
 
-    users: dict[Buffer, Statement | None] = {}
-    shared = {
-        buffer
-        for buffer, user in uses(statements, None)
-        if users.setdefault(buffer, user) is not user
-    }
-    for statement in all_statements(statements):
-        if type(statement) in (PythonCall, Check, RoutineCall):
-            shared |= statement.reads | statement.writes
-    return {buffer for buffer in users if buffer.size <= _LARGEST_ON_STACK} - shared
+    note(statements, 0)
+    return {b for b in users if b.size <= _LARGEST_ON_STACK and len(users[b]) == 1}
 
 
 class _DriverFunction:
@@ -156,12 +132,11 @@ class _DriverFunction:
         if buffer.given is None and buffer not in self.on_stack:
             return self.workspace.at(self.plan.offsets[buffer]), offset
         if buffer not in self._pointers:
-            with code.at_start():
-                self._pointers[buffer] = (
-                    code.value(f"alloca [{buffer.size} x i8], align 8", POINTER)
-                    if buffer.given is None
-                    else code.load(self.workspace.at(8 * buffer.given), POINTER)
-                )
+            if buffer.given is None:
+                self._pointers[buffer] = code.stack(f"[{buffer.size} x i8], align 8")
+            else:
+                with code.at_start():
+                    self._pointers[buffer] = code.load(self.workspace.at(8 * buffer.given), POINTER)
         return self._pointers[buffer], offset
 
     def _here(self) -> Evaluation:
@@ -175,56 +150,54 @@ class _DriverFunction:
 
     def _run(self, statements: Sequence[Statement]) -> None:
         for statement in statements:
-            self._step(statement)
+            self._write(statement)
             if statement.work >= _LEAST_WORK_TO_COUNT:
                 self._count(self.code.constant(min(statement.work, _WORK_BETWEEN_SIGNALS), I64))
 
-    def _step(self, statement: Statement) -> None:
+    def _write(self, statement: Statement) -> None:
         code = self.code
         match statement:
             case VectorLoop():
                 call_kernel(self._here(), statement)
-            case LoopNest():
+            case ir.LoopNest():
                 here = self._here()
                 here.run(statement, statement.expressions, here.store)
-            case PythonCall():
+            case ir.PythonCall():
                 self._call_python(statement)
-            case Check():
+            case ir.Check():
                 with code.when(self._read(statement.flag), rare=True):
                     self._call_python(statement.raising)
-            case RoutineCall():
+            case ir.RoutineCall():
                 views = [*statement.instead.operands, *statement.instead.results]
                 scratch, _ = self._base(statement.scratch, Affine(0), I64)
-                status = code.call(
-                    statement.routine.function, [*map(self._address, views), scratch], I32
-                )
+                arguments = [*map(self._address, views), scratch]
+                status = code.call(statement.routine.function, arguments, I32)
                 with code.when(status.differs_from(0), rare=True):
                     self._call_python(statement.instead)
-            case Branch():
-                flag = self._read(statement.flag)
+            case ir.Branch():
+                flag = self._read(statement.control)
                 for condition, block in zip((flag, ~flag), statement.blocks, strict=True):
                     with code.when(condition):
                         self._run(block)
-            case For():
+            case ir.For():
                 with code.loop(0, statement.count) as number:
-                    code.store(self._address(statement.counter), number)
+                    code.store(self._address(statement.control), number)
                     self._run(statement.blocks[0])
                     self._look_for_signals(statement, number, statement.count)
-            case While():
+            case ir.While():
                 rounds = Local(code.constant(0, I64))
                 with code.forever() as go_on_if:
                     number = rounds.get()
                     self._run(statement.blocks[0])
-                    go_on_if(self._read(statement.flag))
+                    go_on_if(self._read(statement.control))
                     self._run(statement.blocks[1])
                     self._look_for_signals(statement, number, 1 << 62)
                     rounds.set(number + 1)
                 self._count(number * statement.work_of_round)
             case _Piece():
-                piece = _DriverFunction(code.module, self.plan, self.on_stack).written(
-                    statement.blocks[0]
-                )
-                code.fail_if(code.call(piece, [self.workspace, self.arrays], I32).differs_from(0))
+                piece = _DriverFunction(code.module, self.plan, self.on_stack)
+                function = piece.written(statement.blocks[0])
+                code.fail_if(code.call(function, [self.workspace, self.arrays], I32).to(BOOL))
 
     def _count(self, work: Value) -> None:
         """Many statements, each too short to look for signals, may be long together."""
@@ -234,14 +207,14 @@ class _DriverFunction:
             self.code.store(self.workspace, self.code.constant(0, I64))
             self._call_python(_LOOK_FOR_SIGNALS)
 
-    def _look_for_signals(self, statement: For | While, number: Value, count: int) -> None:
+    def _look_for_signals(self, statement: ir.For | ir.While, number: Value, count: int) -> None:
         """Within a loop, the number of the round stands in for the count, and costs no store."""
         rounds = 1 << (_WORK_BETWEEN_SIGNALS // statement.work_of_round).bit_length()
         if count >= rounds:
             with self.code.when(((number + 1) & (rounds - 1)).equals(0), rare=True):
                 self._call_python(_LOOK_FOR_SIGNALS)
 
-    def _call_python(self, statement: PythonCall) -> None:
+    def _call_python(self, statement: ir.PythonCall) -> None:
         code = self.code
         code.module.kept.append(function := callback(statement, self.plan.offsets))
         result = code.outlined(_call_with_gil, code.constant(id(function), POINTER), self.arrays)

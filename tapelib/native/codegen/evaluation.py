@@ -7,8 +7,9 @@ import numpy as np
 
 from tapelib.native.llvm.code import Code
 from tapelib.native.llvm.value import BOOL, I64, POINTER, DType, Value
-from tapelib.native.loop_ir.expressions import Affine, Buffer, Expression, Guards, Terms, reachable
-from tapelib.native.loop_ir.statements import LoopNest, Store
+from tapelib.native.loop_ir import expressions as ir
+from tapelib.native.loop_ir.expressions import Access, Affine, Buffer, Expression, Store, Terms
+from tapelib.native.loop_ir.statements import LoopNest
 from tapelib.native.math.elements import ELEMENTS
 
 # Gives a pointer for an offset into a buffer, and what is left of the offset.
@@ -40,7 +41,7 @@ class Evaluation:
         return inner
 
     def of(self, x: Expression) -> Value:
-        self.evaluate(reachable([x]))
+        self.evaluate(ir.reachable([x]))
         return self.values[x]
 
     def evaluate(self, expressions: Iterable[Expression]) -> None:
@@ -71,7 +72,7 @@ class Evaluation:
         if x.op == "constant":
             return code.constant(x.detail, x.dtype)
         if x.op == "load":
-            return self.load(x.detail.buffer, x.detail.offset, x.dtype, x.detail.guards)
+            return self.load(x.detail, x.dtype)
         if x.op == "index":
             return self._in_each_lane(x.detail)
         if x.op == "holds":
@@ -129,7 +130,7 @@ class Evaluation:
         pointer, offset = self.base(buffer, offset, dtype)
         if not offset.terms:
             return pointer.at(offset.constant, dtype), 0
-        self.evaluate(reachable([x for x, _ in offset.terms if x not in self.values]))
+        self.evaluate(ir.reachable([x for x, _ in offset.terms if x not in self.values]))
         single, vectors, step = self._parts(offset)
         pointer = pointer.at(self._sum(single), dtype) if single else pointer
         pointer = pointer.at(offset.constant, dtype)
@@ -137,15 +138,8 @@ class Evaluation:
             return pointer.at(self._across_lanes(vectors, step), dtype), step
         return pointer.at(1 - self.lanes.width, dtype) if step < 0 else pointer, step
 
-    def load(
-        self,
-        buffer: Buffer,
-        offset: Affine,
-        dtype: DType,
-        guards: Guards = (),
-        only_if: Value | None = None,
-    ) -> Value:
-        code = self.code
+    def load(self, access: Access, dtype: DType, only_if: Value | None = None) -> Value:
+        code, (buffer, offset, guards) = self.code, access
         conditions = [*map(self._condition, guards), True if only_if is None else only_if]
         if any(condition is False for condition in conditions):
             return Value(code, "zeroinitializer", dtype)

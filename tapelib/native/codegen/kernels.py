@@ -13,9 +13,9 @@ from tapelib.native.llvm import pool
 from tapelib.native.llvm.code import Code
 from tapelib.native.llvm.machine import processor
 from tapelib.native.llvm.value import I64, POINTER, DType, Value
-from tapelib.native.loop_ir.expressions import CHUNK, Affine, Buffer, Expression, Terms
+from tapelib.native.loop_ir import expressions
+from tapelib.native.loop_ir.expressions import Access, Affine, Buffer, Expression, Store, Terms
 from tapelib.native.loop_ir.loop_order import VectorLoop, axes_within
-from tapelib.native.loop_ir.statements import Store
 from tapelib.native.math.elements import ELEMENTS
 
 # The body is written once for each stretch in which no mask changes, if all cost less than this.
@@ -58,12 +58,7 @@ class _KernelWriter:
         top = Evaluation(code, self._base)
         inner = [x for group in self._at_depth for x in group]
         wanted = [y for x in inner for y in x.operands] + [s.value for s in kernel.stores]
-        wanted += [
-            term
-            for x in inner
-            for affine in x.affines()[x.op == "load" :]
-            for term, _ in affine.terms
-        ]
+        wanted += [term for x in inner for affine in x.affine_values() for term, _ in affine.terms]
         for x in dict.fromkeys(wanted):
             if x.op == "constant" and x.dtype.kind != "f":
                 top.evaluate([x])
@@ -74,8 +69,8 @@ class _KernelWriter:
         if kernel.chunks == 1:
             self._nest(top, 0, None)
         else:
-            top.values[CHUNK] = code.parameter(I64)
-            start = top.values[CHUNK] * kernel.span
+            chunk = top.values[expressions.CHUNK] = code.parameter(I64)
+            start = chunk * kernel.span
             self._nest(top, 0, (start, code.intrinsic("smin", start + kernel.span, length)))
         return code.finish()
 
@@ -101,11 +96,8 @@ class _KernelWriter:
         lengths = [length for _, length in kernel.dimensions]
         lengths[0] = kernel.span
         count = math.prod(lengths[depth:-1]) * math.ceil(lengths[-1] / kernel.lanes)
-        begun = [
-            store
-            for store in kernel.stores
-            if store.combine and store not in self._totals and all(kernel.is_reduced(store)[depth:])
-        ]
+        waiting = [store for store in kernel.stores if store.combine and store not in self._totals]
+        begun = [store for store in waiting if all(kernel.is_reduced(store)[depth:])]
         for store in begun:
             op, dtype = str(store.combine), store.value.dtype
             self._totals[store] = RunningTotal(code, op, dtype, kernel.lanes, count)
@@ -131,40 +123,31 @@ class _KernelWriter:
 
         def body(index: Value, start: int, stop: int) -> None:
             mask = code.vector(range(width), I64) < length - index if stop > length else None
-            inner = outer.inside(
-                axis, index, Lanes(axis, width, range(start, min(stop, length)), mask)
-            )
+            lanes = Lanes(axis, width, range(start, min(stop, length)), mask)
+            inner = outer.inside(axis, index, lanes)
             inner.run(self.kernel, self._at_depth[-1], lambda store: self._store(inner, store))
 
         for start, stop in self._stretches():
             if chunk is None and stop - start == width:
                 body(code.constant(start, I64), start, stop)
                 continue
-            bounds: tuple[Value | int, Value | int] = (start, stop)
-            if chunk is not None:
-                bounds = (
-                    code.intrinsic("smax", chunk[0], start),
-                    code.intrinsic("smin", chunk[1], stop),
-                )
-            with code.loop(*bounds, width) as index:
+            first = code.intrinsic("smax", chunk[0], start) if chunk else start
+            end = code.intrinsic("smin", chunk[1], stop) if chunk else stop
+            with code.loop(first, end, width) as index:
                 body(index, start, stop)
 
     def _stretches(self) -> list[tuple[int, int]]:
+        """The innermost loop, cut at whole vectors around each index where a mask changes."""
         kernel, width = self.kernel, self.kernel.lanes
         axis, length = kernel.dimensions[-1]
         changes = {0, length}
-        for x in kernel.expressions:
-            for condition in x.affines()[x.op == "load" :] if x.op != "index" else ():
-                if len(condition.terms) == 1 and (step := condition.step(axis)):
-                    edge = (
-                        -(condition.constant // step)
-                        if step > 0
-                        else condition.constant // -step + 1
-                    )
-                    changes.add(min(max(edge, 0), length))
-        cuts = sorted(
-            {end for edge in changes for end in (edge - edge % width, edge + -edge % width)}
-        )
+        conditions = [c for x in kernel.expressions if x.op != "index" for c in x.affine_values()]
+        for condition in conditions:
+            if len(condition.terms) == 1 and (step := condition.step(axis)):
+                whole_steps = condition.constant // abs(step)
+                changes.add(min(max(-whole_steps if step > 0 else whole_steps + 1, 0), length))
+        below = {edge - edge % width for edge in changes}
+        cuts = sorted(below | {edge + -edge % width for edge in changes})
         masks_are_slow = processor().vector_bytes < 64 and len(cuts) <= 5
         if masks_are_slow or (len(cuts) - 1) * kernel.cost <= _MOST_COST_OF_COPIES:
             return list(itertools.pairwise(cuts))
@@ -185,7 +168,7 @@ class _KernelWriter:
             if reduced:
                 later = index > start if later is None else later | (index > start)
         if later is not None:
-            before = here.load(store.buffer, store.offset, value.dtype, only_if=later)
+            before = here.load(Access(store.buffer, store.offset), value.dtype, only_if=later)
             if identity(op, value.dtype):
                 before = self.code.select(later, before, identity(op, value.dtype))
             value = ELEMENTS[op].function(*self.code.alike(before, value))

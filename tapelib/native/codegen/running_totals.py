@@ -14,10 +14,9 @@ _SHORT_SUM = 16
 
 def identity(op: str, dtype: DType) -> Any:
     if op in ("maximum", "minimum"):
-        ends = (
-            (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        )
-        return ends[op == "minimum"]
+        if dtype.kind == "f":
+            return -np.inf if op == "maximum" else np.inf
+        return np.iinfo(dtype).min if op == "maximum" else np.iinfo(dtype).max
     return int(op in ("multiply", "logical_and"))
 
 
@@ -49,12 +48,11 @@ class RunningTotal:
             # After an infinite term it is NaN.
             total = self._code.select((lost - lost).equals(0), total + lost, total)
         while total.lanes > 1:
-            half = total.lanes // 2
-            parts = [
-                self._code.shuffled(range(start, start + half), total)
-                if half > 1
-                else total.lane(start)
-                for start in (0, half)
-            ]
-            total = ELEMENTS[self._op].function(*parts)
+            total = ELEMENTS[self._op].function(*_halves(total))
         return total.to(self._dtype)
+
+
+def _halves(x: Value) -> list[Value]:
+    if (half := x.lanes // 2) == 1:
+        return [x.lane(0), x.lane(1)]
+    return [x.code.shuffled(range(start, start + half), x) for start in (0, half)]

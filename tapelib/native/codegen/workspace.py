@@ -19,20 +19,15 @@ class Workspace:
 
     def _place(self, statements: Sequence[Statement]) -> None:
         """What a loop or a branch shares with the code around it lives for the whole of it."""
-        seen: set[Buffer] = set()
-        dying = []
-        for statement in reversed(statements):
-            dying.append(
-                [b for b in statement.reads | statement.writes if b not in seen and self._is_new(b)]
-            )
-            seen.update(dying[-1])
-        for statement, dead in zip(statements, reversed(dying), strict=True):
-            for buffer in filter(self._is_new, statement.reads | statement.writes):
+        last = {b: statement for statement in statements for b in statement.uses if self._is_new(b)}
+        for statement in statements:
+            for buffer in filter(self._is_new, uses := statement.uses):
                 self.offsets[buffer] = self._allocate(_rounded(buffer.size))
             for block in statement.blocks:
                 self._place(block)
-            for buffer in dead:
-                self._free[_rounded(buffer.size)].append(self.offsets[buffer])
+            for buffer in uses:
+                if last.get(buffer) is statement:
+                    self._free[_rounded(buffer.size)].append(self.offsets[buffer])
 
     def _is_new(self, buffer: Buffer) -> bool:
         return buffer.constant is None and buffer.given is None and buffer not in self.offsets

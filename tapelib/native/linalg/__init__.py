@@ -1,1 +1,4 @@
-"""Routines: matrix products and factorisations, which are functions and not fused loops."""
+"""Routines: matrix `products`, `factorisations` and LAPACK's `decompositions`.
+
+Each is a function of its own and no fused loop, and may leave a hard case to the op's NumPy kernel.
+"""

@@ -1,1 +1,4 @@
-"""Writing LLVM's assembly language, compiling it, and the threads that run the result."""
+"""Writing LLVM's assembly language: a `Value`, the `Code` of a function, and a `Module`.
+
+`machine` compiles a module, `symbols` finds what it calls, and `pool` has the threads that run it.
+"""

@@ -177,7 +177,7 @@ class Code:
         lanes: int = 1,
     ) -> Value:
         """Call by address or by name. A name that the module does not define is the C library's."""
-        returned = type_name(result, lanes)
+        returned = "void" if result is None else type_name(result, lanes)
         if isinstance(function, str):
             name = self.module.declared(function, returned, [x.type for x in arguments])
         else:

@@ -1,5 +1,6 @@
 """`Value`: a register in the code that is being written, with Python's operators."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -19,10 +20,9 @@ def is_computable(dtype: DType) -> bool:
     return dtype in (F32, F64) or (dtype.kind in "biu" and dtype.isnative)
 
 
-def type_name(dtype: DType | None, lanes: int = 1) -> str:
+@functools.cache
+def type_name(dtype: DType, lanes: int = 1) -> str:
     """A dtype that LLVM cannot compute in, such as complex, is moved about as a wide integer."""
-    if dtype is None:
-        return "void"
     name = _NAMES.get(dtype) or f"i{8 * dtype.itemsize}"
     return name if lanes == 1 else f"<{lanes} x {name}>"
 
@@ -49,14 +49,11 @@ class Value:
     number is repeated to fit a vector. Integers wrap round, and `//` and `%` round towards zero.
     """
 
-    __slots__ = ("code", "dtype", "lanes", "name")
+    __slots__ = ("code", "dtype", "lanes", "name", "type")
 
     def __init__(self, code: "Code", name: str, dtype: DType, lanes: int = 1) -> None:
         self.code, self.name, self.dtype, self.lanes = code, name, dtype, lanes
-
-    @property
-    def type(self) -> str:
-        return type_name(self.dtype, self.lanes)
+        self.type = type_name(dtype, lanes)
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"

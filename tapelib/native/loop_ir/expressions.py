@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from tapelib.native.llvm.value import BOOL, I64, DType
+from tapelib.native.llvm.value import I64, DType
 from tapelib.ops.results.inference import MAX_RANK
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Buffer:
-    """Memory for one array. Unless it is a constant or is given, the plan finds it a place."""
+    """Memory for one array. Unless it is a constant or is given, it lies in the workspace."""
 
     size: int
     constant: NDArray[Any] | None = None
@@ -52,6 +52,10 @@ class Expression:
         if self.op == "load":
             return (self.detail.offset, *self.detail.guards)
         return (self.detail,) if self.op in ("holds", "index") else ()
+
+    def affine_values(self) -> tuple["Affine", ...]:
+        """Those of `affines` that are computed as numbers, which a load's offset is not."""
+        return self.detail.guards if self.op == "load" else self.affines()
 
     def parts(self) -> Iterable["Expression"]:
         return self.operands or [term for affine in self.affines() for term, _ in affine.terms]
@@ -114,6 +118,21 @@ class Access(NamedTuple):
     guards: Guards = ()
 
 
+class Store(NamedTuple):
+    buffer: Buffer
+    offset: Affine
+    value: Expression
+    # The op that combines the values along the axes that the offset lacks, for a reduction.
+    combine: str | None = None
+
+    def parts(self) -> list[Expression]:
+        return [self.value, *[term for term, _ in self.offset.terms]]
+
+
+def load(dtype: DType, buffer: Buffer, offset: Affine, guards: Guards = ()) -> Expression:
+    return Expression("load", dtype, (), Access(buffer, offset, guards))
+
+
 def constant(number: Any, dtype: DType) -> Expression:
     return Expression("constant", dtype, detail=number)
 
@@ -124,12 +143,6 @@ def apply(op: str, *operands: Expression, dtype: DType | None = None) -> Express
 
 def convert(x: Expression, dtype: DType) -> Expression:
     return x if x.dtype == dtype else Expression("convert", dtype, (x,))
-
-
-def choose(conditions: Guards, inside: Expression, outside: Expression) -> Expression:
-    for condition in conditions:
-        inside = apply("select", Expression("holds", BOOL, detail=condition), inside, outside)
-    return inside
 
 
 def pairwise(op: str, items: list[Expression]) -> Expression:

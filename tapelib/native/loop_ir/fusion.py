@@ -9,20 +9,14 @@ import collections
 import itertools
 import math
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 from tapelib.core.keys import Shape
-from tapelib.native.loop_ir.expressions import (
-    Access,
-    Affine,
-    Buffer,
-    Expression,
-    Terms,
-    collected,
-)
+from tapelib.native.loop_ir import expressions
+from tapelib.native.loop_ir.expressions import Access, Affine, Buffer, Expression, Store, Terms
 from tapelib.native.loop_ir.loop_order import vectorised
-from tapelib.native.loop_ir.statements import Block, LoopNest, Statement, Store, cost_of
+from tapelib.native.loop_ir.statements import Block, LoopNest, Statement, cost_of
 
 # LLVM takes more than linear time for one loop, so a long chain of ops becomes several. If the
 # chain repeats itself then so do they, and share their code.
@@ -54,15 +48,12 @@ class _OpenNest(Statement):
             Store(buffer, self._affine(offset, loads), self._own(value, loads), combine)
             for buffer, offset, value, combine in stores
         ]
-        for place in loads:
-            if place.buffer in self._stores and self._clashes(
-                place.offset, self._stores[place.buffer]
-            ):
+        for load in loads:
+            if self._clashes(load, self._stores):
                 return False
         for store in stores:
-            for earlier in (self._loads, self._stores):
-                if store.buffer in earlier and self._clashes(store.offset, earlier[store.buffer]):
-                    return False
+            if self._clashes(store, self._loads) or self._clashes(store, self._stores):
+                return False
         for buffer, offset, _ in loads:
             self._loads.setdefault(buffer, {}).setdefault(offset.terms, {})[offset.constant] = None
         for store in stores:
@@ -70,8 +61,11 @@ class _OpenNest(Statement):
             group[store.offset.constant] = store
         return True
 
-    def _clashes(self, offset: Affine, accesses: _ByOffset) -> bool:
-        """Whether one of the accesses may reach, at one index, what `offset` does at another."""
+    def _clashes(self, new: Access | Store, earlier: dict[Buffer, _ByOffset]) -> bool:
+        """Whether an earlier access may reach, at one index, what the new one does at another."""
+        if new.buffer not in earlier:
+            return False
+        offset, accesses = new.offset, earlier[new.buffer]
         group = accesses.get(offset.terms)
         if group is None or len(accesses) > 1:
             return True
@@ -118,7 +112,7 @@ class _OpenNest(Statement):
         if not affine.terms or affine.terms[-1][0].op == "axis":
             return affine
         terms = [(self._own(term, loads), times) for term, times in affine.terms]
-        return Affine(affine.constant, collected(terms))
+        return Affine(affine.constant, expressions.collected(terms))
 
 
 class Schedule:
@@ -135,12 +129,8 @@ class Schedule:
 
     def add(self, statement: Statement) -> None:
         self._positions[statement] = self._next_position()
-        self._note(
-            statement,
-            self._needed_for(statement.reads, statement.writes),
-            statement.reads,
-            statement.writes,
-        )
+        reads, writes = statement.reads, statement.writes
+        self._note(statement, self._needed_for(reads, writes), reads, writes)
 
     def add_stores(self, shape: Shape, stores: Sequence[Store], op: str = "") -> None:
         """`op` is for the report. A copy has none, and joins the loop that made its source."""
@@ -173,16 +163,12 @@ class Schedule:
             self._positions[loop] = self._next_position()
         return True
 
-    def _needed_for(self, reads: Collection[Buffer], writes: Collection[Buffer]) -> set[Statement]:
+    def _needed_for(self, reads: Set[Buffer], writes: Set[Buffer]) -> set[Statement]:
         needed = {self._writer[buffer] for buffer in (*reads, *writes) if buffer in self._writer}
         return needed.union(*[self._readers[b] for b in writes if b in self._readers])
 
     def _note(
-        self,
-        statement: Statement,
-        needed: set[Statement],
-        reads: Collection[Buffer],
-        writes: Collection[Buffer],
+        self, statement: Statement, needed: set[Statement], reads: Set[Buffer], writes: Set[Buffer]
     ) -> None:
         self._pinned |= needed - {statement}
         for buffer in reads:
@@ -200,9 +186,8 @@ class Schedule:
                 if not stores:
                     continue
                 statement = LoopNest(statement.shape, stores, statement.ops)
-            for part in (
-                reversed(vectorised(statement)) if type(statement) is LoopNest else [statement]
-            ):
+            parts = vectorised(statement) if type(statement) is LoopNest else [statement]
+            for part in reversed(parts):
                 own |= part.writes - statement.writes
                 statements.append(part)
             unread -= statement.reads

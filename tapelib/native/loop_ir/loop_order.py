@@ -1,24 +1,15 @@
 """Arranging a fused loop: the order of its axes, its vectors, and its chunks for the threads."""
 
 import collections
-import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tapelib.native.linalg.routine import c_strides
 from tapelib.native.llvm.machine import processor
-from tapelib.native.loop_ir.expressions import (
-    AXES,
-    CHUNK,
-    Access,
-    Affine,
-    Buffer,
-    Expression,
-    collected,
-    pairwise,
-)
-from tapelib.native.loop_ir.statements import LoopNest, Store
+from tapelib.native.loop_ir import expressions
+from tapelib.native.loop_ir.expressions import AXES, CHUNK, Affine, Buffer, Expression, Store
+from tapelib.native.loop_ir.statements import LoopNest
 
 # Chunks depend on the loop alone, not on the number of threads, so a sum is the same everywhere.
 _LEAST_WORK_TO_SHARE = 1 << 18
@@ -26,6 +17,10 @@ _WORK_OF_A_CHUNK = 1 << 16
 _MOST_CHUNKS = 32
 # In vector instructions.
 _COST_OF_FINISHING_A_SUM = 16
+
+
+# For each expression, the axes on which it depends.
+Dependence = dict[Expression, frozenset[Expression]]
 
 
 class Dimension(NamedTuple):
@@ -49,10 +44,8 @@ class VectorLoop(LoopNest):
         return [not store.offset.step(axis) for axis, _ in self.dimensions]
 
 
-def axes_within(loop: LoopNest) -> dict[Expression, frozenset[Expression]]:
-    """For each expression, the axes on which it depends."""
-    found: dict[Expression, frozenset[Expression]] = {axis: frozenset([axis]) for axis in AXES}
-    found[CHUNK] = frozenset([CHUNK])
+def axes_within(loop: LoopNest) -> Dependence:
+    found = {axis: frozenset([axis]) for axis in (*AXES, CHUNK)}
     for x in loop.expressions:
         if x.op == "load" and x.detail.buffer in loop.writes:
             found[x] = frozenset(AXES[: len(loop.shape)])
@@ -62,7 +55,7 @@ def axes_within(loop: LoopNest) -> dict[Expression, frozenset[Expression]]:
 
 
 def vectorised(loop: LoopNest) -> list[LoopNest]:
-    """The loop as a kernel, followed by any that finish its reductions."""
+    """The loop with its vectors and chunks, followed by any that finish its reductions."""
     if not loop.shape:
         return [loop]
     dependence, dimensions = axes_within(loop), _merged(loop)
@@ -83,9 +76,9 @@ def vectorised(loop: LoopNest) -> list[LoopNest]:
             store, shape, last = _through_partials(store, dimensions, 1 if steps[0] else chunks)
             last_stores[shape].append(last)
         stores.append(store)
-    kernel = VectorLoop(loop.shape, stores, loop.ops, loop.serial)
-    kernel.dimensions, kernel.lanes, kernel.chunks, kernel.span = dimensions, lanes, chunks, span
-    return [kernel, *[k for pair in last_stores.items() for k in vectorised(LoopNest(*pair))]]
+    main = VectorLoop(loop.shape, stores, loop.ops, loop.serial)
+    main.dimensions, main.lanes, main.chunks, main.span = dimensions, lanes, chunks, span
+    return [main, *[last for pair in last_stores.items() for last in vectorised(LoopNest(*pair))]]
 
 
 def _merged(loop: LoopNest) -> list[Dimension]:
@@ -100,12 +93,7 @@ def _merged(loop: LoopNest) -> list[Dimension]:
     return dimensions
 
 
-def _cost_along(
-    dimension: Dimension,
-    lanes: int,
-    loop: LoopNest,
-    dependence: dict[Expression, frozenset[Expression]],
-) -> float:
+def _cost_along(dimension: Dimension, lanes: int, loop: LoopNest, dependence: Dependence) -> float:
     """Instructions for each element, if the vectors run along this dimension."""
     axis, length = dimension
 
@@ -148,19 +136,10 @@ def _through_partials(
     partials = Buffer(copies * size * dtype.itemsize)
     terms = [*zip([axis for axis, _ in kept], strides, strict=True), (CHUNK, size * (copies > 1))]
     each = Affine(0, tuple(zip(AXES, strides, strict=False)))
-    loads = [
-        Expression("load", dtype, (), Access(partials, each + n * size)) for n in range(copies)
-    ]
-    final = itertools.chain(
-        [(new, store.offset.step(old)) for new, (old, _) in zip(AXES, kept, strict=False)],
-        [pair for pair in store.offset.terms if pair[0].op != "axis"],
-    )
-    return (
-        store._replace(buffer=partials, offset=Affine(0, collected(terms))),
-        shape,
-        Store(
-            store.buffer,
-            Affine(store.offset.constant, collected(final)),
-            pairwise(store.combine, loads),
-        ),
-    )
+    loads = [expressions.load(dtype, partials, each + n * size) for n in range(copies)]
+    final = [(new, store.offset.step(old)) for new, (old, _) in zip(AXES, kept, strict=False)]
+    final += [pair for pair in store.offset.terms if pair[0].op != "axis"]
+    offset = Affine(store.offset.constant, expressions.collected(final))
+    last = Store(store.buffer, offset, expressions.pairwise(store.combine, loads))
+    first = store._replace(buffer=partials, offset=Affine(0, expressions.collected(terms)))
+    return first, shape, last

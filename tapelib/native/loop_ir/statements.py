@@ -1,6 +1,5 @@
 """The loop IR's upper half: a program is a list of statements, which pass arrays on in buffers."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,20 +7,9 @@ from typing import Any, NamedTuple
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array
 from tapelib.native.linalg.routine import Routine
-from tapelib.native.loop_ir.expressions import Affine, Buffer, Expression, reachable
+from tapelib.native.loop_ir.expressions import Affine, Buffer, Expression, Store, reachable
 from tapelib.native.loop_ir.views import Strided
 from tapelib.native.math.elements import ELEMENTS
-
-
-class Store(NamedTuple):
-    buffer: Buffer
-    offset: Affine
-    value: Expression
-    # The op that combines the values along the axes that the offset lacks, for a reduction.
-    combine: str | None = None
-
-    def parts(self) -> list[Expression]:
-        return [self.value, *[term for term, _ in self.offset.terms]]
 
 
 class Statement:
@@ -31,6 +19,10 @@ class Statement:
     work: int = 0
     # The lists of statements within it.
     blocks: Sequence[list["Statement"]] = ()
+
+    @property
+    def uses(self) -> frozenset[Buffer]:
+        return self.reads | self.writes
 
 
 def cost_of(expression: Expression) -> int:
@@ -97,46 +89,40 @@ class RoutineCall(Statement):
         self.reads, self.writes = instead.reads, instead.writes | {self.scratch}
 
 
-@dataclasses.dataclass(eq=False)
-class Block:
+class Block(NamedTuple):
     statements: list[Statement]
     # The buffers that it makes for itself. Nothing is in them when it starts.
     own: set[Buffer]
 
 
 class Compound(Statement):
-    def __init__(self, blocks: Sequence[Block], *scalars: Strided) -> None:
-        self.blocks = [block.statements for block in blocks]
+    """Blocks, and the scalar that controls them. Its `work` starts as that of one round."""
+
+    def __init__(self, control: Strided, *blocks: Block) -> None:
+        self.control, self.blocks = control, [block.statements for block in blocks]
         own = set().union(*[block.own for block in blocks])
-        statements = [statement for block in blocks for statement in block.statements]
-        self.scalars = buffers_of(scalars)
-        self.reads = self.scalars.union(*[statement.reads for statement in statements]) - own
-        self.writes = frozenset().union(*[statement.writes for statement in statements]) - own
-        self.work = 1 + sum(statement.work for statement in statements)
+        inside = [statement for block in self.blocks for statement in block]
+        self.reads = control.buffers.union(*[statement.reads for statement in inside]) - own
+        self.writes = frozenset().union(*[statement.writes for statement in inside]) - own
+        self.work = self.work_of_round = 1 + sum(statement.work for statement in inside)
 
 
 class Branch(Compound):
-    def __init__(self, flag: Strided, if_true: Block, if_false: Block) -> None:
-        super().__init__([if_true, if_false], flag)
-        self.flag = flag
+    """The first block if the control is true, and else the second."""
+
+
+class While(Compound):
+    """The second block, for as long as the first sets the control."""
 
 
 class For(Compound):
     """The body, `count` times. It finds the number of each round in the counter."""
 
     def __init__(self, counter: Strided, count: int, body: Block) -> None:
-        super().__init__([body], counter)
-        self.counter, self.count, self.work_of_round = counter, count, self.work
+        super().__init__(counter, body)
+        self.count = count
         self.writes |= counter.buffers
         self.work *= count
-
-
-class While(Compound):
-    """The body, for as long as the test sets the flag. Its `work` is that of one round."""
-
-    def __init__(self, flag: Strided, test: Block, body: Block) -> None:
-        super().__init__([test, body], flag)
-        self.flag, self.work_of_round = flag, self.work
 
 
 def all_statements(statements: Sequence[Statement]) -> Iterator[Statement]:

@@ -1,9 +1,9 @@
 """What the lowering knows of each value of a graph: how to get at its element at any index."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,45 +13,34 @@ from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.graph.ir.body import type_of
 from tapelib.graph.ir.constants import Constants, stored
 from tapelib.native.linalg.routine import c_strides
-from tapelib.native.llvm.value import DType, is_computable
+from tapelib.native.llvm.value import BOOL, DType, is_computable
+from tapelib.native.loop_ir import expressions
 from tapelib.native.loop_ir.expressions import (
-    AXES,
     ZERO,
-    Access,
     Affine,
     Buffer,
     Expression,
     Guards,
     Index,
-    as_index,
-    choose,
-    constant,
-    convert,
+    Store,
 )
 
 
-@dataclasses.dataclass(eq=False, slots=True)
+@dataclasses.dataclass(eq=False)
 class LazyView:
     shape: Shape
     dtype: DType
 
+    # All that it reads.
+    buffers = frozenset[Buffer]()
+    # How large the expression for an element is.
+    cost = 1
+    # For a Python number, the name of its type: `float` itself would equal its dtype.
+    weak_type = ""
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def buffers(self) -> frozenset[Buffer]:
-        """All that it reads."""
-        return frozenset()
-
-    @property
-    def cost(self) -> int:
-        """How large the expression for an element is."""
-        return 1
-
-    @property
-    def is_weak(self) -> bool:
-        return False
 
     def element(self, index: Index, guards: Guards = ()) -> Expression:
         """The index has to be in bounds wherever the guards hold."""
@@ -62,32 +51,29 @@ class LazyView:
 
     def own_index(self, index: Index) -> Index:
         """For an index into a broadcast of this."""
-        if not self.shape:
-            return ()
-        pairs = zip(
-            (*[ZERO] * len(self.shape), *index)[-len(self.shape) :], self.shape, strict=True
-        )
+        padded = (*[ZERO] * len(self.shape), *index)
+        pairs = zip(padded[len(index) :], self.shape, strict=True)
         return tuple([part if length > 1 else ZERO for part, length in pairs])
 
 
-@dataclasses.dataclass(eq=False, slots=True)
+@dataclasses.dataclass(eq=False)
 class Filled(LazyView):
     """The same number everywhere. A Python number takes on the dtype of what it meets."""
 
     number: Array
 
-    @property
-    def is_weak(self) -> bool:
-        return type(self.number) in PYTHON_SCALARS
+    def __post_init__(self) -> None:
+        if type(self.number) in PYTHON_SCALARS:
+            self.weak_type = type(self.number).__name__
 
     def element(self, index: Index, guards: Guards = ()) -> Expression:
         if is_computable(self.dtype):
-            return constant(self.number, self.dtype)
+            return expressions.constant(self.number, self.dtype)
         buffer = Buffer(self.dtype.itemsize, np.array([self.number], self.dtype))
-        return Expression("load", self.dtype, (), Access(buffer, ZERO))
+        return expressions.load(self.dtype, buffer, ZERO)
 
 
-@dataclasses.dataclass(eq=False, slots=True)
+@dataclasses.dataclass(eq=False)
 class Strided(LazyView):
     """Part of a buffer. The offset may depend on integers in memory, such as a loop's counter."""
 
@@ -95,8 +81,8 @@ class Strided(LazyView):
     offset: Affine
     strides: tuple[int, ...]
 
-    @property
-    def buffers(self) -> frozenset[Buffer]:
+    @functools.cached_property
+    def buffers(self) -> frozenset[Buffer]:  # type: ignore[override]
         return frozenset([self.buffer, *[term.detail.buffer for term, _ in self.offset.terms]])
 
     @property
@@ -112,10 +98,8 @@ class Strided(LazyView):
     def is_same(self, other: LazyView) -> bool:
         if type(other) is not Strided or (other.buffer, other.offset) != (self.buffer, self.offset):
             return False
-        return all(
-            n == 1 or a == b
-            for n, a, b in zip(self.shape, self.strides, other.strides, strict=True)
-        )
+        strides = zip(self.shape, self.strides, other.strides, strict=True)
+        return all(length == 1 or ours == theirs for length, ours, theirs in strides)
 
     def offset_of(self, index: Index) -> Affine:
         offset = self.offset
@@ -124,51 +108,34 @@ class Strided(LazyView):
         return offset
 
     def element(self, index: Index, guards: Guards = ()) -> Expression:
-        return Expression(
-            "load", self.dtype, (), Access(self.buffer, self.offset_of(index), guards)
-        )
+        return expressions.load(self.dtype, self.buffer, self.offset_of(index), guards)
+
+    def store(self, index: Index, value: Expression, combine: str | None = None) -> Store:
+        return Store(self.buffer, self.offset_of(index), value, combine)
 
 
+@dataclasses.dataclass(eq=False)
 class Computed(LazyView):
     """Other views, put together wherever an element is wanted: a roll, a padding or a gather."""
 
-    __slots__ = ("_buffers", "_cost", "_element")
+    formula: Callable[[Index, Guards], Expression]
+    sources: dataclasses.InitVar[Sequence[LazyView]]
 
-    def __init__(
-        self,
-        shape: Shape,
-        dtype: DType,
-        element: Callable[[Index, Guards], Expression],
-        sources: Sequence[LazyView],
-    ) -> None:
-        super().__init__(shape, dtype)
-        self._element = element
-        self._buffers = frozenset().union(*[source.buffers for source in sources])
-        self._cost = 1 + sum(source.cost for source in sources)
-
-    @property
-    def buffers(self) -> frozenset[Buffer]:
-        return self._buffers
-
-    @property
-    def cost(self) -> int:
-        return self._cost
+    def __post_init__(self, sources: Sequence[LazyView]) -> None:
+        self.buffers = frozenset().union(*[source.buffers for source in sources])
+        self.cost = 1 + sum(source.cost for source in sources)
 
     def element(self, index: Index, guards: Guards = ()) -> Expression:
-        return self._element(index, guards)
+        return self.formula(index, guards)
 
 
-def in_new_buffer(shape: Shape, dtype: DType, **home: Any) -> Strided:
-    """All of a new buffer."""
-    buffer = Buffer(math.prod(shape) * dtype.itemsize, **home)
+def in_new_buffer(shape: Shape, dtype: DType, given: int | None = None) -> Strided:
+    buffer = Buffer(math.prod(shape) * dtype.itemsize, given=given)
     return Strided(shape, dtype, buffer, ZERO, c_strides(shape) if shape else ())
 
 
-def mapped(
-    x: LazyView,
-    shape: Shape,
-    source_index: Callable[[Index], Index],
-    scalars: Sequence[LazyView] = (),
+def reindexed(
+    x: LazyView, shape: Shape, source_index: Callable[[Index], Index], *scalars: LazyView
 ) -> LazyView:
     """The view whose element at an index is that of `x` at an affine function of the index.
 
@@ -178,8 +145,8 @@ def mapped(
         return Filled(shape, x.dtype, x.dtype.type(x.number))
     if type(x) is not Strided:
         return Computed(shape, x.dtype, lambda i, g: x.element(source_index(i), g), [x, *scalars])
-    axes = AXES[: len(shape)]
-    offset = x.offset_of(source_index(tuple(map(as_index, axes))))
+    axes = expressions.AXES[: len(shape)]
+    offset = x.offset_of(source_index(tuple(map(expressions.as_index, axes))))
     start = Affine(offset.constant, tuple([pair for pair in offset.terms if pair[0].op != "axis"]))
     return Strided(shape, x.dtype, x.buffer, start, tuple(map(offset.step, axes)))
 
@@ -205,7 +172,7 @@ def converted(x: LazyView, dtype: DType) -> LazyView:
             return Filled(x.shape, dtype, np.asarray(x.number).astype(dtype)[()])
     if x.dtype == dtype:
         return x
-    return Computed(x.shape, dtype, lambda i, g: convert(x.element(i, g), dtype), [x])
+    return Computed(x.shape, dtype, lambda i, g: expressions.convert(x.element(i, g), dtype), [x])
 
 
 def guarded(
@@ -218,9 +185,13 @@ def guarded(
     if any(not condition.terms and condition.constant < 0 for condition in conditions):
         return outside()
     conditions = tuple([condition for condition in conditions if condition.terms])
-    return (
-        choose(conditions, inside(guards + conditions), outside()) if conditions else inside(guards)
-    )
+    if not conditions:
+        return inside(guards)
+    result, otherwise = inside(guards + conditions), outside()
+    for condition in conditions:
+        holds = Expression("holds", BOOL, detail=condition)
+        result = expressions.apply("select", holds, result, otherwise)
+    return result
 
 
 def concatenated(first: LazyView, second: LazyView, axis: int) -> LazyView:
@@ -240,6 +211,10 @@ def concatenated(first: LazyView, second: LazyView, axis: int) -> LazyView:
     return Computed(shape, first.dtype, element, [first, second])
 
 
-def along(x: LazyView, axis: int, start: int, stop: int) -> LazyView:
+def row(x: LazyView, number: Affine, *scalars: LazyView) -> LazyView:
+    return reindexed(x, x.shape[1:], lambda index: (number, *index), *scalars)
+
+
+def sliced(x: LazyView, axis: int, start: int, stop: int) -> LazyView:
     shape = (*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
-    return mapped(x, shape, lambda index: replaced(index, axis, index[axis] + start))
+    return reindexed(x, shape, lambda index: replaced(index, axis, index[axis] + start))

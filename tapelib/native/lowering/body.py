@@ -20,13 +20,14 @@ from tapelib.native.llvm.module import Module
 from tapelib.native.llvm.value import DType
 from tapelib.native.loop_ir.expressions import Buffer, Expression, Index, from_identity, pairwise
 from tapelib.native.loop_ir.fusion import Schedule
-from tapelib.native.loop_ir.statements import Block, PythonCall, Statement, Store
+from tapelib.native.loop_ir.statements import Block, Check, PythonCall, Statement
 from tapelib.native.loop_ir.unrolling import Unrolling
 from tapelib.native.loop_ir.views import Filled, LazyView, Strided, in_new_buffer, of_constant
 
-Element = Callable[[Index], Expression]
+ElementAt = Callable[[Index], Expression]
 # rule(lowering, node, *operands) gives None if it cannot do this node, having changed nothing.
-Rule = Callable[..., LazyView | Sequence[LazyView] | None]
+Lowered = LazyView | Sequence[LazyView] | None
+Rule = Callable[..., Lowered]
 RULES: dict[str, Rule] = {}
 # Those whose rules can deal with an operand that has no elements.
 TAKE_EMPTY_OPERANDS = frozenset({"concatenate", "cond", "scan", "while_loop"})
@@ -57,21 +58,17 @@ def lower_program(module: Module, body: Body) -> list[Statement]:
 
 
 class Lowering:
-    """One body, lowered. It may overwrite the buffers that it is `lent`, once they are dead."""
+    """One body, lowered. It may overwrite the arrays that it is `lent`, once they are dead."""
 
     def __init__(
-        self,
-        module: Module,
-        body: Body,
-        arguments: Sequence[LazyView],
-        lent: Collection[Buffer] = (),
+        self, module: Module, body: Body, arguments: Sequence[LazyView], *lent: Strided
     ) -> None:
         self.module, self.schedule, self.unrolling = module, Schedule(), Unrolling(body)
         self.own: set[Buffer] = set()
         self.views: dict[int, LazyView] = {}
         # The values that nothing needs after the node in hand.
         self.dying: Collection[int] = ()
-        self._lent = lent
+        self._lent = {view.buffer for view in lent}
         self._viewers: dict[Buffer, set[int]] = collections.defaultdict(set)
         given = iter(arguments)
         for node, dead in zip(body.nodes, last_uses(body.nodes, body.outputs), strict=True):
@@ -122,15 +119,18 @@ class Lowering:
         self.own.add(view.buffer)
         return view
 
-    def write(self, target: Strided, element: Element, op: str = "") -> Strided:
+    def write(self, target: Strided, element: ElementAt, op: str = "") -> Strided:
         if 0 not in target.shape:
             lengths, indices = self.unrolling.of(target.shape)
-            stores = [Store(target.buffer, target.offset_of(i), element(i)) for i in indices]
+            stores = [target.store(i, element(i)) for i in indices]
             self.schedule.add_stores(lengths, stores, op)
         return target
 
+    def written(self, shape: Shape, dtype: DType, element: ElementAt, op: str = "") -> Strided:
+        return self.write(self.new_array(shape, dtype), element, op)
+
     def copied(self, x: LazyView) -> Strided:
-        return self.write(self.new_array(x.shape, x.dtype), x.element)
+        return self.written(x.shape, x.dtype, x.element)
 
     def in_memory(self, x: LazyView) -> Strided:
         return x if type(x) is Strided else self.copied(x)
@@ -139,7 +139,7 @@ class Lowering:
         return x if type(x) is Strided and x.is_contiguous else self.copied(x)
 
     def reduced(
-        self, shape: Shape, axes: Collection[int], element: Element, combine: str, op: str
+        self, shape: Shape, axes: Collection[int], element: ElementAt, combine: str, op: str
     ) -> Strided:
         """The elements of an array of this shape, combined along the axes."""
         kept = [axis for axis in range(len(shape)) if axis not in axes]
@@ -148,21 +148,26 @@ class Lowering:
         for index in indices:
             groups[tuple([index[axis] for axis in kept])].append(element(index))
         values = {index: pairwise(combine, items) for index, items in groups.items()}
-        target = self.new_array(
-            tuple([shape[axis] for axis in kept]), next(iter(values.values())).dtype
-        )
-        in_loop = any(indices[0][axis].terms for axis in axes)
-        stores = [
-            Store(target.buffer, target.offset_of(index), value, combine)
-            if in_loop
-            else Store(target.buffer, target.offset_of(index), from_identity(combine, value))
-            for index, value in values.items()
-        ]
+        dtype = next(iter(values.values())).dtype
+        target = self.new_array(tuple([shape[axis] for axis in kept]), dtype)
+        if any(indices[0][axis].terms for axis in axes):
+            stores = [target.store(i, value, combine) for i, value in values.items()]
+        else:
+            stores = [target.store(i, from_identity(combine, value)) for i, value in values.items()]
         self.schedule.add_stores(lengths, stores, op)
         return target
 
-    def python_call(self, node: Node, operands: Sequence[LazyView]) -> PythonCall:
-        """The statement that calls the node's kernel, for the caller to add."""
+    def raise_if_any(
+        self, shape: Shape, is_bad: ElementAt, raising: Callable[..., Any], *operands: LazyView
+    ) -> None:
+        flag = self.reduced(shape, range(len(shape)), is_bad, "logical_or", "")
+        call = PythonCall("check", raising, list(map(self._for_python, operands)))
+        self.schedule.add(Check(flag, call))
+
+    def python_call(
+        self, node: Node, operands: Sequence[LazyView], *results: Strided
+    ) -> PythonCall:
+        """The call of the node's kernel, for the caller to add. By default its results are new."""
         # The user's own code may keep what it is given, and the workspace is used again.
         lends = not (has_trait(node, "has_effects") or node.op.custom)
 
@@ -173,10 +178,10 @@ class Lowering:
             results = node.op.kernel(*arguments, *params)
             return results if node.op.several_outputs else [results]
 
-        results = [self.new_array(*like) for like in node.types]
-        return PythonCall(node.op.name, function, list(map(self.for_python, operands)), results)
+        results = results or tuple([self.new_array(*like) for like in node.types])
+        return PythonCall(node.op.name, function, list(map(self._for_python, operands)), results)
 
-    def for_python(self, x: LazyView) -> Any:
+    def _for_python(self, x: LazyView) -> Any:
         if type(x) is Filled:
             return np.broadcast_to(x.number, x.shape) if x.shape else x.number
         return self.in_memory(x) if x.size else np.empty(x.shape, x.dtype)
@@ -187,11 +192,9 @@ class Lowering:
         """The node's operand, if it may be overwritten. Its other views are then copied out."""
         value = node.inputs[position]
         x = self.views[value]
-        if not (
-            type(x) is Strided and x.is_whole and (x.buffer in self.own or x.buffer in self._lent)
-        ):
+        if value not in self.dying or node.inputs.count(value) > 1 or type(x) is not Strided:
             return None
-        if value not in self.dying or node.inputs.count(value) > 1:
+        if not (x.is_whole and (x.buffer in self.own or x.buffer in self._lent)):
             return None
         others = sorted(self._viewers[x.buffer] - {value})
         if sum(self.views[other].size for other in others) >= x.size:
@@ -207,9 +210,7 @@ class Lowering:
 
     def deliver(self, targets: Sequence[Strided], results: Sequence[LazyView]) -> None:
         """Copy results to their targets, all at once: a result may be a view of any target."""
-        moves = [
-            pair for pair in zip(targets, results, strict=True) if not pair[0].is_same(pair[1])
-        ]
+        moves = [(t, x) for t, x in zip(targets, results, strict=True) if not t.is_same(x)]
         overwritten = {target.buffer for target, _ in moves}
         moves = [(t, x if overwritten.isdisjoint(x.buffers) else self.copied(x)) for t, x in moves]
         for target, source in moves:

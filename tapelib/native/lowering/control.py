@@ -2,15 +2,14 @@
 
 from tapelib.graph.ir.body import PARAMETER, Body, Node
 from tapelib.native.llvm.value import BOOL, I64
-from tapelib.native.loop_ir.expressions import as_index
+from tapelib.native.loop_ir.expressions import Buffer, as_index
 from tapelib.native.loop_ir.statements import Branch, For, While
-from tapelib.native.loop_ir.views import LazyView, Strided, mapped
+from tapelib.native.loop_ir.views import LazyView, Strided, row
 from tapelib.native.lowering.body import Lowering, rule
 
 
 def _row(x: LazyView, counter: Strided) -> Strided:
-    number = as_index(counter.element(()))
-    return mapped(x, x.shape[1:], lambda index: (number, *index), [counter])  # type: ignore[return-value]
+    return row(x, as_index(counter.element(())), counter)  # type: ignore[return-value]
 
 
 @rule("scan")
@@ -20,12 +19,10 @@ def _scan(outer: Lowering, node: Node, *operands: LazyView) -> list[LazyView] | 
         return None
     state = [outer.to_overwrite(node, position) for position in range(carried)]
     rest = outer.operands(node)[carried:]
-    counter, ys = (
-        outer.new_array((), I64),
-        [outer.new_array(*like) for like in node.types[carried:]],
-    )
+    counter = outer.new_array((), I64)
+    ys = [outer.new_array(*like) for like in node.types[carried:]]
     arguments = [*state, *[_row(x, counter) for x in rest[:scanned]], *rest[scanned:]]
-    inner = Lowering(outer.module, body, arguments, {x.buffer for x in state})
+    inner = Lowering(outer.module, body, arguments, *state)
     for value, y, result in zip(node.outputs[carried:], ys, inner.results[carried:], strict=True):
         if value not in outer.dying:
             inner.write(_row(y, counter), result.element)
@@ -41,7 +38,7 @@ def _while_loop(outer: Lowering, node: Node, *operands: LazyView) -> list[Stride
     arguments, flag = [*state, *outer.operands(node)[len(state) :]], outer.new_array((), BOOL)
     test = Lowering(outer.module, condition, arguments)
     test.deliver([flag], test.results)
-    inner = Lowering(outer.module, body, arguments, {x.buffer for x in state})
+    inner = Lowering(outer.module, body, arguments, *state)
     inner.deliver(state, inner.results)
     outer.schedule.add(While(flag, test.finished(), inner.finished()))
     return state
@@ -49,17 +46,17 @@ def _while_loop(outer: Lowering, node: Node, *operands: LazyView) -> list[Stride
 
 @rule("cond")
 def _cond(outer: Lowering, node: Node, flag: LazyView, *operands: LazyView) -> list[Strided]:
-    flag, targets, lent = outer.copied(flag), [], set()
+    flag, targets, lent = outer.copied(flag), [], dict[Buffer, Strided]()
     for like, position in zip(node.types, _origins(node), strict=True):
         target = None if position is None else outer.overwritable(node, position)
         if target is None or target.buffer in lent:
             target = outer.new_array(*like)
         else:
-            lent.add(target.buffer)
+            lent[target.buffer] = target
         targets.append(target)
     blocks = []
     for body in node.params:
-        inner = Lowering(outer.module, body, outer.operands(node)[1:], lent)
+        inner = Lowering(outer.module, body, outer.operands(node)[1:], *lent.values())
         inner.deliver(targets, inner.results)
         blocks.append(inner.finished())
     outer.schedule.add(Branch(flag, *blocks))

@@ -11,9 +11,8 @@ from tapelib.core.overrides import OPS
 from tapelib.graph.ir.body import Node
 from tapelib.native.llvm.value import BOOL, DType, is_computable
 from tapelib.native.loop_ir.expressions import Expression, Index, apply, constant
-from tapelib.native.loop_ir.statements import Check, PythonCall
 from tapelib.native.loop_ir.views import Filled, LazyView, converted
-from tapelib.native.lowering.body import Lowering, rule
+from tapelib.native.lowering.body import Lowered, Lowering, rule
 from tapelib.native.math.elements import ELEMENTS
 
 # Each factor adds up to half an ulp.
@@ -26,7 +25,7 @@ def is_lowered(op: str, dtype: DType) -> bool:
 
 def cast(x: LazyView, dtype: DType) -> LazyView | None:
     """None if the cast is NumPy's to make, or to refuse."""
-    if type(x) is Filled and x.is_weak:
+    if type(x) is Filled and x.weak_type:
         try:
             with np.errstate(all="ignore"):
                 return Filled((), dtype, np.array(x.number, dtype)[()])
@@ -46,7 +45,7 @@ def cast_all(operands: Sequence[LazyView], dtypes: Sequence[DType]) -> list[Lazy
 
 @functools.lru_cache(maxsize=4096)
 def _loop_dtypes(op: Op, given: tuple[Any, ...], result: DType) -> Sequence[DType] | None:
-    """`given` has the names of Python's types for weak numbers, since `float` equals its dtype."""
+    """`given` has the `weak_type` of each operand that has one, and the dtype of any other."""
     dtypes = [BOOL, result, result] if op.name == "select" else [result] * len(given)
     for ufunc, declared in list(OPS.items()):
         if declared is op and isinstance(ufunc, np.ufunc):
@@ -60,12 +59,9 @@ def _loop_dtypes(op: Op, given: tuple[Any, ...], result: DType) -> Sequence[DTyp
 
 
 @rule(*ELEMENTS)
-def elementwise(lowering: Lowering, node: Node, *operands: LazyView) -> LazyView | None:
+def elementwise(lowering: Lowering, node: Node, *operands: LazyView) -> Lowered:
     name, (shape, dtype) = node.op.name, node.types[0]
-    given = tuple(
-        [type(x.number).__name__ if type(x) is Filled and x.is_weak else x.dtype for x in operands]
-    )
-    dtypes = _loop_dtypes(node.op, given, dtype)
+    dtypes = _loop_dtypes(node.op, tuple([x.weak_type or x.dtype for x in operands]), dtype)
     views = dtypes and cast_all(operands, dtypes)
     if not views:
         return None
@@ -73,13 +69,11 @@ def elementwise(lowering: Lowering, node: Node, *operands: LazyView) -> LazyView
     def element(index: Index) -> Expression:
         return Expression(name, dtype, tuple([x.broadcast_element(index) for x in views]))
 
-    return lowering.write(lowering.new_array(shape, dtype), element, name)
+    return lowering.written(shape, dtype, element, name)
 
 
 @rule("power")
-def _power(
-    lowering: Lowering, node: Node, x: LazyView, y: LazyView
-) -> LazyView | Sequence[LazyView] | None:
+def _power(lowering: Lowering, node: Node, x: LazyView, y: LazyView) -> Lowered:
     shape, dtype = node.types[0]
     base = cast(x, dtype)
     if type(y) is not Filled or base is None or not is_lowered("multiply", dtype):
@@ -101,39 +95,35 @@ def _power(
             product = apply("multiply", product, factor) if digit == "1" else product
         return product
 
-    return lowering.write(lowering.new_array(shape, dtype), element, "power")
+    return lowering.written(shape, dtype, element, "power")
 
 
 @rule("scipy.linalg.require_finite", "beyond_doubt")
-def _unchanged_if_finite(lowering: Lowering, node: Node, x: LazyView) -> LazyView | None:
+def _unchanged_if_finite(lowering: Lowering, node: Node, x: LazyView) -> Lowered:
     if not is_lowered("isfinite", x.dtype):
         return None
 
     def is_bad(index: Index) -> Expression:
         return apply("logical_not", apply("isfinite", x.element(index), dtype=BOOL))
 
-    flag = lowering.reduced(x.shape, range(len(x.shape)), is_bad, "logical_or", "")
-    raising = PythonCall(node.op.name, lambda x: [node.op.kernel(x)], [lowering.for_python(x)])
-    lowering.schedule.add(Check(flag, raising))
+    lowering.raise_if_any(x.shape, is_bad, node.op.kernel, x)
     return x
 
 
 @rule("complain_if")
-def _complain_if(lowering: Lowering, node: Node, flags: LazyView) -> LazyView | None:
+def _complain_if(lowering: Lowering, node: Node, flags: LazyView) -> Lowered:
     if issubclass(node.params[0], Warning) or flags.dtype != BOOL:
         return None
-    flag = lowering.reduced(flags.shape, range(len(flags.shape)), flags.element, "logical_or", "")
-    raising = PythonCall(node.op.name, lambda: [node.op.kernel(True, *node.params)], [])
-    lowering.schedule.add(Check(flag, raising))
+    lowering.raise_if_any(flags.shape, flags.element, lambda: node.op.kernel(True, *node.params))
     return flags
 
 
 @rule("cast", "truncate")
-def _cast(lowering: Lowering, node: Node, x: LazyView) -> LazyView | None:
+def _cast(lowering: Lowering, node: Node, x: LazyView) -> Lowered:
     return cast(x, node.types[0].dtype)
 
 
 @rule("_identity", "_stop_gradient", "conjugate", "copy", "positive", "real")
-def _unchanged(lowering: Lowering, node: Node, x: LazyView) -> LazyView | None:
+def _unchanged(lowering: Lowering, node: Node, x: LazyView) -> Lowered:
     is_complex = x.dtype.kind == "c" and node.op.name in ("conjugate", "real")
     return None if is_complex or x.dtype != node.types[0].dtype else cast(x, x.dtype)

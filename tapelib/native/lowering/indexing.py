@@ -11,27 +11,12 @@ from tapelib.core.op import Array
 from tapelib.core.storage import Window
 from tapelib.graph.ir.body import Node
 from tapelib.native.llvm.value import BOOL, I64
-from tapelib.native.loop_ir.expressions import (
-    Affine,
-    Expression,
-    Guards,
-    Index,
-    apply,
-    as_index,
-    constant,
-)
-from tapelib.native.loop_ir.statements import Check, LoopNest, PythonCall, Store
+from tapelib.native.loop_ir import expressions, views
+from tapelib.native.loop_ir.expressions import Affine, Expression, Guards, Index, apply, as_index
+from tapelib.native.loop_ir.statements import LoopNest
 from tapelib.native.loop_ir.unrolling import every_index
-from tapelib.native.loop_ir.views import (
-    Computed,
-    LazyView,
-    Strided,
-    converted,
-    guarded,
-    mapped,
-    of_constant,
-)
-from tapelib.native.lowering.body import Lowering, rule
+from tapelib.native.loop_ir.views import Computed, LazyView, Strided
+from tapelib.native.lowering.body import Lowered, Lowering, rule
 from tapelib.native.lowering.elementwise import cast, is_lowered
 
 
@@ -78,52 +63,44 @@ class _Selection:
                 found.append(as_index(axis.broadcast_element(index[self.block], guards)))
             else:
                 steps, own = axis
-                found.append(
-                    Affine(steps[0]) if own is None else index[own] * steps.step + steps[0]
-                )
+                found.append((Affine(0) if own is None else index[own] * steps.step) + steps[0])
         return tuple(found)
 
     def of(self, x: LazyView) -> LazyView:
         if self.is_strided:
-            return mapped(x, self.shape, self.source_index, self.arrays)
-        return Computed(
-            self.shape,
-            x.dtype,
-            lambda i, g: x.element(self.source_index(i, g), g),
-            [x, *self.arrays],
-        )
+            return views.reindexed(x, self.shape, self.source_index, *self.arrays)
+
+        def element(index: Index, guards: Guards) -> Expression:
+            return x.element(self.source_index(index, guards), guards)
+
+        return Computed(self.shape, x.dtype, element, [x, *self.arrays])
 
 
 def _checked(lowering: Lowering, places: LazyView, axis: int, length: int) -> LazyView:
     """The places, counted from the start. One that is out of bounds raises, and is 0 until then."""
-    known = type(places) is Strided and places.buffer.constant
-    if known is not False and known is not None and 0 <= known.min() <= known.max() < length:
-        return converted(places, I64)
-    places, zero, end = lowering.in_memory(places), constant(0, I64), constant(length, I64)
+    known = places.buffer.constant if type(places) is Strided else None
+    if known is not None and 0 <= known.min() <= known.max() < length:
+        return views.converted(places, I64)
+    places = lowering.in_memory(places)
+    zero, end = expressions.constant(0, I64), expressions.constant(length, I64)
 
     def wrapped(index: Index) -> Expression:
-        place = converted(places, I64).element(index)
-        return apply(
-            "select", apply("less", place, zero, dtype=BOOL), apply("add", place, end), place
-        )
+        place = expressions.convert(places.element(index), I64)
+        is_negative = apply("less", place, zero, dtype=BOOL)
+        return apply("select", is_negative, apply("add", place, end), place)
 
     def is_outside(index: Index) -> Expression:
-        place = wrapped(index)
-        below, above = (
-            apply("less", place, zero, dtype=BOOL),
-            apply("less_equal", end, place, dtype=BOOL),
-        )
-        return apply("logical_or", below, above)
+        below = apply("less", place := wrapped(index), zero, dtype=BOOL)
+        return apply("logical_or", below, apply("less_equal", end, place, dtype=BOOL))
 
-    def complain(given: Array) -> Sequence[Array]:
+    def complain(given: Array) -> None:
         given = np.ravel(given).astype(np.int64)
         place = given[(given < -length) | (given >= length)][0]
         raise IndexError(f"index {place} is out of bounds for axis {axis} with size {length}")
 
     safe = lowering.new_array(places.shape, I64)
     lowering.write(safe, lambda index: apply("select", is_outside(index), zero, wrapped(index)))
-    flag = lowering.reduced(places.shape, range(len(places.shape)), is_outside, "logical_or", "")
-    lowering.schedule.add(Check(flag, PythonCall("index", complain, [places])))
+    lowering.raise_if_any(places.shape, is_outside, complain, places)
     return safe
 
 
@@ -135,9 +112,9 @@ def _parts(node: Node, operands: Sequence[LazyView]) -> list[Any] | None:
         if isinstance(part, (bool, np.bool, np.ndarray)) and np.asarray(part).dtype == BOOL:
             if not np.ndim(part):
                 return None
-            parts += map(of_constant, np.asarray(part).nonzero())
+            parts += map(views.of_constant, np.asarray(part).nonzero())
         elif isinstance(part, np.ndarray):
-            parts.append(of_constant(part.astype(np.int64)))
+            parts.append(views.of_constant(part.astype(np.int64)))
         else:
             parts.append(int(part) if isinstance(part, np.integer) else part)
     arrays = [part for part in parts if isinstance(part, LazyView)]
@@ -160,7 +137,7 @@ def _through(window: Window | None, x: Strided) -> Strided:
 
 
 @rule("getitem")
-def _getitem(lowering: Lowering, node: Node, *operands: LazyView) -> LazyView | None:
+def _getitem(lowering: Lowering, node: Node, *operands: LazyView) -> Lowered:
     x, window, parts = operands[0], node.params[0], _parts(node, operands)
     if parts is None or not _fits(window, x):
         return None
@@ -169,18 +146,18 @@ def _getitem(lowering: Lowering, node: Node, *operands: LazyView) -> LazyView | 
 
 
 @rule("setitem", "additem")
-def _write(
-    lowering: Lowering, node: Node, value: LazyView, x: LazyView, *places: LazyView
-) -> LazyView | None:
+def _write(lowering: Lowering, node: Node, *operands: LazyView) -> Lowered:
+    value, x = operands[:2]
     window, adds = node.params[0], node.op.name == "additem"
-    is_possible = _fits(window, x) and _parts(node, [value, x, *places]) is not None
-    if adds and not (is_lowered("add", x.dtype) and (value.is_weak or value.dtype == x.dtype)):
+    is_possible = _fits(window, x) and _parts(node, operands) is not None
+    if adds and not (is_lowered("add", x.dtype) and (value.weak_type or value.dtype == x.dtype)):
         is_possible = False
     if not is_possible or cast(value, x.dtype) is None:
         return _written_by_numpy(lowering, node)
 
     target = lowering.overwritable(node, 1)
-    operands = lowering.operands(node)
+    # Those operands that were views of the target are now copies.
+    operands = tuple(lowering.operands(node))
     given = cast(operands[0], x.dtype)
     selection = _Selection(lowering, (window or x).shape, _parts(node, operands) or [])
     assert given is not None
@@ -191,9 +168,7 @@ def _write(
         new = given.broadcast_element(index, guards)
         return apply("add", old, new) if adds else new
 
-    boxes = [
-        axis for axis in selection.axes if not isinstance(axis, LazyView) and axis[0].step == 1
-    ]
+    boxes = [axis for axis in selection.axes if isinstance(axis, tuple) and axis[0].step == 1]
     is_box = window is None and len(boxes) == len(x.shape)
     if target is None and is_box and 2 * math.prod(selection.shape) >= x.size:
         # Rather than a copy and a write, a formula that can be fused with whatever reads it.
@@ -205,7 +180,7 @@ def _write(
                 if axis is not None:
                     own[axis] = part + -steps[0]
             old = x.element(index, guards)
-            return guarded(
+            return views.guarded(
                 tuple(conditions), guards, lambda g: updated(old, tuple(own), g), lambda: old
             )
 
@@ -221,10 +196,9 @@ def _write(
     # A place may come up twice, so those axes go in order.
     lengths, index = every_index(selection.shape)
     source = selection.source_index(index)
-    store = Store(target.buffer, seen.offset_of(source), updated(seen.element(source), index))
-    serial = (
-        len(lengths) if overlaps else sum(n > 1 for n in selection.shape[: selection.block.stop])
-    )
+    store = seen.store(source, updated(seen.element(source), index))
+    in_order = selection.shape if overlaps else selection.shape[: selection.block.stop]
+    serial = sum(length > 1 for length in in_order)
     lowering.schedule.add(LoopNest(lengths, [store], [node.op.name], serial))
     return target
 
@@ -233,11 +207,7 @@ def _written_by_numpy(lowering: Lowering, node: Node) -> Strided:
     """In place all the same, so that it costs its slice."""
     target = lowering.to_overwrite(node, 1)
     value, _, *places = lowering.operands(node)
-
-    def write(*inputs: Array) -> Sequence[Array]:
-        operands, (window, index, _) = node.arguments(inputs)
-        return [node.op.kernel(*operands, window, index, True)]
-
-    operands = list(map(lowering.for_python, (value, target, *places)))
-    lowering.schedule.add(PythonCall(node.op.name, write, operands, [target]))
+    window, index, _ = node.params
+    donating = node._replace(params=(window, index, True))
+    lowering.schedule.add(lowering.python_call(donating, [value, target, *places], target))
     return target

@@ -1,19 +1,12 @@
 """The rules for ops that only move elements about. Most give a view, and add no statement."""
 
-import itertools
+import functools
 
 from tapelib.graph.ir.body import Node
 from tapelib.native.linalg.routine import c_strides
+from tapelib.native.loop_ir import views
 from tapelib.native.loop_ir.expressions import ZERO, Affine, Index
-from tapelib.native.loop_ir.views import (
-    Filled,
-    LazyView,
-    Strided,
-    along,
-    concatenated,
-    mapped,
-    replaced,
-)
+from tapelib.native.loop_ir.views import Filled, LazyView, Strided, reindexed, replaced
 from tapelib.native.lowering.body import Lowering, rule
 from tapelib.native.lowering.elementwise import cast_all
 from tapelib.ops.arrays.shapes import inverse_permutation
@@ -25,12 +18,12 @@ _MOST_PIECES_IN_A_VIEW = 3
 @rule("transpose")
 def _transpose(lowering: Lowering, node: Node, x: LazyView) -> LazyView:
     places = inverse_permutation(tuple(axis % len(x.shape) for axis in node.params[0]))
-    return mapped(x, node.types[0].shape, lambda index: tuple([index[axis] for axis in places]))
+    return reindexed(x, node.types[0].shape, lambda index: tuple([index[axis] for axis in places]))
 
 
 @rule("broadcast_to")
 def _broadcast_to(lowering: Lowering, node: Node, x: LazyView) -> LazyView:
-    return mapped(x, node.types[0].shape, x.own_index)
+    return reindexed(x, node.types[0].shape, x.own_index)
 
 
 @rule("spread")
@@ -38,7 +31,7 @@ def _spread(lowering: Lowering, node: Node, x: LazyView) -> LazyView:
     axes, shape = node.params[0], node.types[0].shape
     kept = [axis for axis in range(len(shape)) if axis not in axes]
     x = reshaped(lowering, x, tuple(shape[axis] for axis in kept)) if x.shape else x
-    return mapped(x, shape, lambda index: x.own_index(tuple([index[axis] for axis in kept])))
+    return reindexed(x, shape, lambda index: x.own_index(tuple([index[axis] for axis in kept])))
 
 
 @rule("reshape")
@@ -52,7 +45,7 @@ def reshaped(lowering: Lowering, x: LazyView, shape: tuple[int, ...]) -> LazyVie
         return tuple([next(parts) if length > 1 else ZERO for length in x.shape])
 
     if type(x) is Filled or [n for n in x.shape if n > 1] == [n for n in shape if n > 1]:
-        return mapped(x, shape, source_index)
+        return reindexed(x, shape, source_index)
     flat = lowering.contiguous(x)
     return Strided(shape, x.dtype, flat.buffer, flat.offset, c_strides(shape))
 
@@ -61,29 +54,27 @@ def reshaped(lowering: Lowering, x: LazyView, shape: tuple[int, ...]) -> LazyVie
 def _roll(lowering: Lowering, node: Node, x: LazyView) -> LazyView:
     shift, axis = node.params[0], node.params[1] % len(x.shape)
     split = -int(shift) % (length := x.shape[axis])
-    return (
-        concatenated(along(x, axis, split, length), along(x, axis, 0, split), axis) if split else x
-    )
+    if not split:
+        return x
+    last, first = views.sliced(x, axis, split, length), views.sliced(x, axis, 0, split)
+    return views.concatenated(last, first, axis)
 
 
 @rule("diagonal")
 def _diagonal(lowering: Lowering, node: Node, x: LazyView) -> LazyView:
     row, column = max(-int(node.params[0]), 0), max(int(node.params[0]), 0)
-    return mapped(x, node.types[0].shape, lambda i: (*i[:-1], i[-1] + row, i[-1] + column))
+    return reindexed(x, node.types[0].shape, lambda i: (*i[:-1], i[-1] + row, i[-1] + column))
 
 
 @rule("sliding_windows")
 def _sliding_windows(lowering: Lowering, node: Node, x: LazyView) -> LazyView:
     axis = node.params[1] % len(x.shape)
-    return mapped(x, node.types[0].shape, lambda i: replaced(i[:-1], axis, i[axis] + i[-1]))
+    return reindexed(x, node.types[0].shape, lambda i: replaced(i[:-1], axis, i[axis] + i[-1]))
 
 
 @rule("unstack")
 def _unstack(lowering: Lowering, node: Node, x: LazyView) -> list[LazyView]:
-    def row(number: int) -> LazyView:
-        return mapped(x, x.shape[1:], lambda index: (Affine(number), *index))
-
-    return list(map(row, range(x.shape[0])))
+    return [views.row(x, Affine(number)) for number in range(x.shape[0])]
 
 
 @rule("concatenate", "stack")
@@ -94,7 +85,7 @@ def _join(lowering: Lowering, node: Node, *operands: LazyView) -> LazyView | Non
     if not pieces:
         return None
     if not stacks and len(pieces) <= _MOST_PIECES_IN_A_VIEW:
-        return list(itertools.accumulate(pieces, lambda x, y: concatenated(x, y, axis)))[-1]
+        return functools.reduce(lambda x, y: views.concatenated(x, y, axis), pieces)
     target, start = lowering.new_array(shape, dtype), 0
     for piece in pieces:
         strides = target.strides[:axis] + target.strides[axis + stacks :]

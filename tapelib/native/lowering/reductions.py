@@ -1,26 +1,17 @@
 """The rules for sums and their kin, and for matrix products, which are sums or else routines."""
 
 import math
-from collections.abc import Sequence
 
 from tapelib.graph.ir.body import Node
 from tapelib.native.linalg import decompositions, factorisations, products  # noqa: F401
 from tapelib.native.linalg.routine import ROUTINES, StridedType
 from tapelib.native.llvm.value import BOOL, I64
-from tapelib.native.loop_ir.expressions import (
-    Affine,
-    Expression,
-    Index,
-    apply,
-    constant,
-    convert,
-    from_identity,
-    pairwise,
-)
-from tapelib.native.loop_ir.statements import LoopNest, RoutineCall, Store
+from tapelib.native.loop_ir import expressions
+from tapelib.native.loop_ir.expressions import Affine, Expression, Index, apply, constant, convert
+from tapelib.native.loop_ir.statements import LoopNest, RoutineCall
 from tapelib.native.loop_ir.unrolling import every_index
 from tapelib.native.loop_ir.views import LazyView, guarded, replaced
-from tapelib.native.lowering.body import Lowering, rule
+from tapelib.native.lowering.body import Lowered, Lowering, rule
 from tapelib.native.lowering.elementwise import cast, cast_all, is_lowered
 from tapelib.native.lowering.rearranging import reshaped
 
@@ -31,7 +22,7 @@ _SHORT_PRODUCT = 4
 
 
 @rule(*_COMBINED_BY)
-def _reduce(lowering: Lowering, node: Node, x: LazyView) -> LazyView | None:
+def _reduce(lowering: Lowering, node: Node, x: LazyView) -> Lowered:
     name, (shape, dtype) = node.op.name, node.types[0]
     combine = _COMBINED_BY[name]
     if dtype == BOOL:
@@ -49,9 +40,7 @@ def _reduce(lowering: Lowering, node: Node, x: LazyView) -> LazyView | None:
     return reshaped(lowering, total, shape)
 
 
-def _product_in_order(
-    lowering: Lowering, x: LazyView, axes: list[int], node: Node
-) -> LazyView | None:
+def _product_in_order(lowering: Lowering, x: LazyView, axes: list[int], node: Node) -> Lowered:
     """In the lanes of a vector, 10 * 0.1 * 10 * 0.1 * ... would be infinity times zero."""
     first, stop = axes[0], axes[-1] + 1
     if stop - first != len(axes):
@@ -63,11 +52,11 @@ def _product_in_order(
     def last(index: Index) -> Expression:
         return running.element((*index[:first], Affine(length - 1), *index[first:]))
 
-    return lowering.write(lowering.new_array(*node.types[0]), last, node.op.name)
+    return lowering.written(*node.types[0], last, node.op.name)
 
 
 @rule("euclidean_length")
-def _euclidean_length(lowering: Lowering, node: Node, x: LazyView) -> LazyView | None:
+def _euclidean_length(lowering: Lowering, node: Node, x: LazyView) -> Lowered:
     if not is_lowered("sqrt", x.dtype):
         return None
     axes = [axis % len(x.shape) for axis in node.params[0]]
@@ -77,7 +66,7 @@ def _euclidean_length(lowering: Lowering, node: Node, x: LazyView) -> LazyView |
 
 
 @rule("argmax", "argmin")
-def _place_of_extreme(lowering: Lowering, node: Node, x: LazyView) -> LazyView | None:
+def _place_of_extreme(lowering: Lowering, node: Node, x: LazyView) -> Lowered:
     """The first place that holds the extreme, which is NaN if any element is."""
     combine = "maximum" if node.op.name == "argmax" else "minimum"
     if x.dtype == BOOL or not is_lowered(combine, x.dtype):
@@ -97,7 +86,7 @@ def _place_of_extreme(lowering: Lowering, node: Node, x: LazyView) -> LazyView |
 
 
 @rule("cumsum_along")
-def _cumsum(lowering: Lowering, node: Node, x: LazyView) -> LazyView | None:
+def _cumsum(lowering: Lowering, node: Node, x: LazyView) -> Lowered:
     shape, dtype = node.types[0]
     terms = cast(x, dtype)
     if terms is None or shape != x.shape or not is_lowered("add", dtype):
@@ -117,13 +106,12 @@ def _running(lowering: Lowering, terms: LazyView, axis: int, combine: str, op: s
         lambda: term,
     )
     serial = sum(length > 1 for length in shape[: axis + 1])
-    store = Store(target.buffer, target.offset_of(index), total)
-    lowering.schedule.add(LoopNest(lengths, [store], [op], serial))
+    lowering.schedule.add(LoopNest(lengths, [target.store(index, total)], [op], serial))
     return target
 
 
 @rule(*ROUTINES)
-def _routine(lowering: Lowering, node: Node, *operands: LazyView) -> Sequence[LazyView] | None:
+def _routine(lowering: Lowering, node: Node, *operands: LazyView) -> Lowered:
     views = list(map(lowering.in_memory, operands))
     layouts = [StridedType(x.shape, x.strides, x.dtype) for x in views]
     routine = ROUTINES[node.op.name](lowering.module, layouts, node.types, node.params)
@@ -136,9 +124,7 @@ def _routine(lowering: Lowering, node: Node, *operands: LazyView) -> Sequence[La
 
 
 @rule("matmul", "times_matrix")
-def _matrix_product(
-    lowering: Lowering, node: Node, *operands: LazyView
-) -> LazyView | Sequence[LazyView] | None:
+def _matrix_product(lowering: Lowering, node: Node, *operands: LazyView) -> Lowered:
     name, (shape, dtype) = node.op.name, node.types[0]
     views = cast_all(operands, [dtype, dtype])
     if views is None:
@@ -160,6 +146,7 @@ def _matrix_product(
         )
 
     def element(index: Index) -> Expression:
-        return from_identity("add", pairwise("add", [term(index, Affine(k)) for k in range(inner)]))
+        terms = [term(index, Affine(k)) for k in range(inner)]
+        return expressions.from_identity("add", expressions.pairwise("add", terms))
 
-    return lowering.write(lowering.new_array(shape, dtype), element, name)
+    return lowering.written(shape, dtype, element, name)

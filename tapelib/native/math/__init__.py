@@ -1,1 +1,1 @@
-"""Elementwise functions of numbers and vectors. `elements` says which op is which."""
+"""LLVM code for elementwise functions, of numbers and vectors. `elements` lists them by op."""
