@@ -159,11 +159,13 @@ def test_nodes_merge_by_params_and_device():
     assert ops(optimise(on("GPU:0", traced(shapes.identity, X), "_identity"))) == "_identity"
 
 
-def test_custom_ops_are_neither_merged_nor_folded():
-    op, one = Op("copy", np.exp), constant(np.ones(2), "one")
-    op.custom = True
-    body = body_of(one, node_of(op, [one], "a"), node_of(op, [one], "b"), results=2)
-    assert optimise(body) is body
+def test_a_users_op_is_not_taken_for_the_op_whose_name_it_has():
+    @tl.custom_gradient
+    def copy(x):
+        return np.exp(x), lambda g: 3 * g
+
+    graph = tl.function(lambda x: copy(x) + copy(x)).trace(0.0)
+    assert (graph(0.0), tl.grad(graph)(0.0)) == (2, 6)
 
 
 def test_folding_leaves_warnings_errors_and_large_results_for_the_run():

@@ -13,28 +13,26 @@ from tapelib.core.op import Array
 from tapelib.core.opaque import contents
 from tapelib.core.tensor import Tensor
 from tapelib.graph.backends.numpy_backend import Program
-from tapelib.graph.ir.body import CONSTANT, Body, Node
-from tapelib.graph.ir.rewriter import held
+from tapelib.graph.ir.body import CONSTANT, Body, Node, bodies_in, held, per_body
 from tapelib.ops.elementwise.doubt import InDoubt, is_in_doubt
 from tapelib.ops.elementwise.singularities import is_traced
 
 
 def singular_nodes(*params: Any) -> list[Node]:
     """The nodes of the bodies among these that can meet a singular point."""
-    return [node for part in held(params) if isinstance(part, Body) for node in _singular_in(part)]
+    return [node for body in bodies_in(params) for node in _singular_in(body)]
 
 
+@per_body
 def _singular_in(body: Body) -> list[Node]:
-    if "singular" not in body.cache:
-        constants = {node.outputs[0]: node.params[0] for node in body.nodes if node.op is CONSTANT}
-        found = []
-        for node in body.nodes:
-            if node.op.several_outputs and held(node.params):
-                found += singular_nodes(*node.params)
-            elif node.op.singularity and not _is_safe(node, constants):
-                found.append(node)
-        body.cache["singular"] = found
-    return body.cache["singular"]
+    constants = {node.outputs[0]: node.params[0] for node in body.nodes if node.op is CONSTANT}
+    found = []
+    for node in body.nodes:
+        if held(node.params):
+            found += singular_nodes(*node.params)
+        elif node.op.singularity and not _is_safe(node, constants):
+            found.append(node)
+    return found
 
 
 def _is_safe(node: Any, constants: dict[int, Array]) -> bool:

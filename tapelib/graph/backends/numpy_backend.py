@@ -13,9 +13,8 @@ from tapelib.core.keys import LARGE
 from tapelib.core.op import Array
 from tapelib.core.overrides import OPS
 from tapelib.core.snapshots import compact_copy
-from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node
+from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, has_effects
 from tapelib.graph.ir.liveness import last_uses, with_writes_in_place
-from tapelib.graph.ir.rewriter import has_trait
 from tapelib.ops.declaring.rules import Elementwise, Linear
 from tapelib.ops.declaring.zero_wins import IN_HASTE, has_nan
 
@@ -45,7 +44,7 @@ def compiled(
 
 def _program(body: Body, owned_results: bool, repeatable: bool) -> Program:
     """As the backward walk does, try ordinary products first, and again if a NaN comes of it."""
-    repeatable = repeatable and not any(has_trait(node, "has_effects") for node in body.nodes)
+    repeatable = repeatable and not any(has_effects(node) for node in body.nodes)
     hasty, suspects = _hasty_products(body) if repeatable else ((), [])
     quick = _Writer(body, hasty).function(owned_results)
     if not hasty:
@@ -67,7 +66,7 @@ def hidden_nans(body: Body) -> set[int]:
     """The values in which a NaN could change a result without showing in it."""
     hidden, used = set[int](), set(body.outputs)
     for node in reversed(body.nodes):
-        if used.isdisjoint(node.outputs) and not has_trait(node, "has_effects"):
+        if used.isdisjoint(node.outputs) and not has_effects(node):
             continue
         used.update(node.inputs)
         traits = node.op.traits

@@ -13,8 +13,7 @@ from tapelib.graph.backends import numpy_backend
 from tapelib.graph.backends.numpy_backend import Program
 from tapelib.graph.composites.composite import DERIVED
 from tapelib.graph.composites.custom_rules import CUSTOM
-from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, with_bodies
-from tapelib.graph.ir.rewriter import has_trait
+from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, has_effects, with_bodies
 from tapelib.graph.passes.optimizer import optimise
 from tapelib.monitoring import COMPILATIONS
 from tapelib.ops.declaring.rules import Elementwise
@@ -137,7 +136,7 @@ def _with_blocks(body: Body) -> Body:
 
     for node in body.nodes:
         shape = _block_shape(node, types)
-        if has_trait(node, "has_effects") or (
+        if has_effects(node) or (
             shape and run and (shape != run[0].types[0].shape or not late.isdisjoint(node.inputs))
         ):
             close()

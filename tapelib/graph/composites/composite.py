@@ -21,8 +21,7 @@ from tapelib.core.op import Array, Op, Params, Plan, Saved, Values
 from tapelib.core.operands import as_tensor, is_inexact
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.graph.backends.doubts import singular_nodes
-from tapelib.graph.ir.body import Body, type_of
-from tapelib.graph.ir.rewriter import held
+from tapelib.graph.ir.body import Body, bodies_in, held, per_body, type_of
 from tapelib.ops.arrays.indexing import read_part
 from tapelib.ops.declaring.batching import Batch
 from tapelib.ops.results.inference import ArrayType
@@ -94,7 +93,7 @@ class Composite(Op):
         return batcher.by_rule(outer, self, keys, values, params)
 
     def has_linear_rule(self, values: Values, params: Params, results: Values) -> bool:
-        return all(has_linear_rules(part) for part in held(params) if isinstance(part, Body))
+        return all(map(has_linear_rules, bodies_in(params)))
 
     def sources(self, given: list[int], params: Params, by_derivative: bool) -> list[int] | None:
         """What each result depends on, as in `_dependence.py`. None is all that the operands do."""
@@ -176,11 +175,10 @@ def mapped(
     return [batcher.whole(y) if flag else shared(y) for y, flag in zip(results, made, strict=True)]
 
 
+@per_body
 def has_linear_rules(body: Body) -> bool:
-    if "linear rules" not in body.cache:
-        nodes = [node for node in body.nodes if isinstance(node.op, Composite)]
-        body.cache["linear rules"] = all(n.op.has_linear_rule((), n.params, ()) for n in nodes)
-    return bool(body.cache["linear rules"])
+    nodes = [node for node in body.nodes if isinstance(node.op, Composite)]
+    return all(node.op.has_linear_rule((), node.params, ()) for node in nodes)
 
 
 def is_linear_at(f: FlatFunction, xs: Sequence[Array]) -> bool:

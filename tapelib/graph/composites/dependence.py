@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 
 from tapelib.graph.composites.composite import Composite, Mask
-from tapelib.graph.ir.body import Body
+from tapelib.graph.ir.body import Body, per_body
 
 # For a result of a `cond`: its sources, from the predicate's number and those in either branch.
 Join = Callable[[int, int, int], int]
@@ -41,11 +41,10 @@ def sources_of_values(body: Body, by_derivative: bool, join: Join | None = None)
     return found
 
 
+@per_body
 def sources_of_results(body: Body, by_derivative: bool) -> tuple[int, ...]:
-    if (known := ("sources", by_derivative)) not in body.cache:
-        found = sources_of_values(body, by_derivative)
-        body.cache[known] = tuple(found[value] for value in body.outputs)
-    return body.cache[known]
+    found = sources_of_values(body, by_derivative)
+    return tuple(found[value] for value in body.outputs)
 
 
 def deciding_predicates(body: Body) -> tuple[int, ...]:

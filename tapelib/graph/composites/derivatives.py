@@ -20,8 +20,7 @@ from tapelib.core.tensor import Tensor
 from tapelib.graph.composites.composite import Mask, chosen
 from tapelib.graph.composites.dependence import sources_of_values
 from tapelib.graph.composites.replay import replay
-from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, new_value, parameter
-from tapelib.graph.ir.rewriter import has_trait
+from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, has_effects, new_value, parameter
 from tapelib.graph.passes.pruning import without_dead_code
 from tapelib.graph.passes.shared_loops import is_loop, with_shared_loops
 from tapelib.graph.tracing.tracer import trace_body
@@ -101,7 +100,7 @@ def _still_to_run(derivative: Derivative, is_given: Callable[[Node, int], bool])
             v for v in node.outputs if v in needed and not (v in twins and is_given(node, v))
         ]
         # The function's own warnings have been given, but not yet those of a rule.
-        if missing or (twins.keys().isdisjoint(node.outputs) and has_trait(node, "has_effects")):
+        if missing or (twins.keys().isdisjoint(node.outputs) and has_effects(node)):
             needed.update(node.inputs)
             yield node
 

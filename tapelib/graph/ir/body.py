@@ -5,15 +5,18 @@ gives a new value, and it is for a back end to find out that it may reuse the ol
 """
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from tapelib.core.op import Array, Op, Params
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.ops.results.inference import ArrayType
+
+Found = TypeVar("Found")
 
 # Unique in the process, so that nodes can move from one body into another.
 new_value = itertools.count().__next__
@@ -105,12 +108,43 @@ class Body:
                 yield from body.all_nodes()
 
 
-def bodies_in(params: Params) -> Iterator[Body]:
+def per_body(find: Callable[..., Found]) -> Callable[..., Found]:
+    """Remember what a function says of a body. Many nodes may hold one, and each would ask."""
+
+    @functools.wraps(find)
+    def remembered(body: Body, *options: Hashable) -> Found:
+        if (known := (find, options)) not in body.cache:
+            body.cache[known] = find(body, *options)
+        return body.cache[known]
+
+    return remembered
+
+
+def held(params: Params) -> list[Body | Op]:
+    """The bodies among the params, and the ops, which a node may be the derivative of."""
+    found: list[Body | Op] = []
     for param in params:
-        if type(param) is Body:
-            yield param
-        elif type(param) is tuple:
-            yield from bodies_in(param)
+        if type(param) is tuple:
+            found += held(param)
+        elif isinstance(param, (Body, Op)):
+            found.append(param)
+    return found
+
+
+def bodies_in(params: Params) -> list[Body]:
+    return [part for part in held(params) if type(part) is Body] if params else []
+
+
+def has_effects(node: Node) -> bool:
+    """Whether its op has, or any that it holds, at any depth."""
+    if node.op.has_effects or not node.params:
+        return node.op.has_effects
+    return any(x.has_effects if isinstance(x, Op) else _holds_effects(x) for x in held(node.params))
+
+
+@per_body
+def _holds_effects(body: Body) -> bool:
+    return any(map(has_effects, body.nodes))
 
 
 def with_bodies(params: Params, change: Callable[[Body], Body]) -> Params:

@@ -98,7 +98,7 @@ def _param(param: Any) -> str:
 def _expression(node: Node, inputs: Sequence[str]) -> str:
     if node.op is CONSTANT:
         return _param(node.params[0])
-    if not node.op.custom and node.op.name in _FORMS:
+    if node.op.name in _FORMS:
         return _FORMS[node.op.name].format(*inputs)
     if not node.op.is_indexing:
         arguments = ", ".join([*inputs, *map(_param, node.params)])

@@ -8,11 +8,10 @@ import functools
 import graphlib
 import operator
 from collections.abc import Callable, Sequence
-from typing import Literal
 
-from tapelib.core.op import Array, Op, Params
+from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS
-from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, constant
+from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, constant, has_effects, held
 from tapelib.graph.ir.constants import Constants
 from tapelib.ops.results.inference import ArrayType
 
@@ -128,7 +127,7 @@ class Rewriter:
     def fill(self, value: int) -> Array | None:
         """The number that every element is known to be, if there is one."""
         node = self.producers[value]
-        if node.op.name in ("spread", "broadcast_to") and not node.op.custom:
+        if node.op.name in ("spread", "broadcast_to"):
             node = self.producers[node.inputs[0]]
         return self.constants.fill(node.params[0]) if node.op is CONSTANT else None
 
@@ -139,29 +138,6 @@ def changed_to(body: Body, nodes: Sequence[Node], outputs: tuple[int, ...]) -> B
     return body if same and outputs == body.outputs else Body(tuple(nodes), outputs)
 
 
-def held(params: Params) -> list[Body | Op]:
-    """The bodies among the params, and the ops, which a node may be the derivative of."""
-    found: list[Body | Op] = []
-    for param in params:
-        if type(param) is tuple:
-            found += held(param)
-        elif isinstance(param, (Body, Op)):
-            found.append(param)
-    return found
-
-
 def is_fixed(node: Node) -> bool:
     """Whether every pass must leave the node where it is."""
-    return node.op is PARAMETER or has_trait(node, "has_effects")
-
-
-def has_trait(node: Node, trait: Literal["has_effects", "custom"]) -> bool:
-    """Whether its op has the trait, or any that it holds, at any depth."""
-    if getattr(node.op, trait):
-        return True
-    for part in held(node.params) if node.params else ():
-        if isinstance(part, Body) and ("holds", trait) not in part.cache:
-            part.cache["holds", trait] = any(has_trait(inner, trait) for inner in part.nodes)
-        if part.cache["holds", trait] if isinstance(part, Body) else getattr(part, trait):
-            return True
-    return False
+    return node.op is PARAMETER or has_effects(node)

@@ -22,8 +22,7 @@ _PRODUCTS, _QUOTIENTS, _SUMS = "multiply times", "divide over", "add subtract"
 
 def algebra(node: Node, rewriter: Rewriter) -> Outcome:
     rules = _RULES.get(node.op.name)
-    # A user's op may have any name.
-    if rules is None or node.op.custom:
+    if rules is None:
         return None
     candidates = rules.get("", [])
     for value in node.inputs:
@@ -50,7 +49,7 @@ def _rule(*op_types: str, after: str = "") -> Callable[[Rewrite], Rewrite]:
 def _source(value: int, op_type: str, user: Node, rewriter: Rewriter) -> Node | None:
     """The node that gives `value`, if it is of this type and on the same device as its user."""
     node = rewriter.producers[value]
-    fits = node.op.name == op_type and node.device == user.device and not node.op.custom
+    fits = node.op.name == op_type and node.device == user.device
     return node if fits and not rewriter.is_weak(node.inputs[0]) else None
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.graph.ir.body import Body, Node, bodies_in, with_bodies
-from tapelib.graph.ir.rewriter import Rewrite, Rewriter, changed_to, held
+from tapelib.graph.ir.body import Body, Node, bodies_in, per_body, with_bodies
+from tapelib.graph.ir.rewriter import Rewrite, Rewriter, changed_to
 from tapelib.graph.passes.algebra import algebra
 from tapelib.graph.passes.flags import Flag, Flags, Passes, checked_flags
 from tapelib.graph.passes.pruning import CommonSubexpressions, ConstantFolding, without_dead_code
@@ -105,12 +105,10 @@ def optimise(body: Body, flags: Any = None, device_type: str = "CPU") -> Body:
     return _Optimizer(_enabled(checked_flags(flags), plugins), plugins).run(body, device_type)
 
 
+@per_body
 def _devices(body: Body) -> set[str | None]:
-    # Many nodes may hold one body, and `all_nodes` would go through it for each.
-    if "devices" not in body.cache:
-        inner = (_devices(part) for node in body.nodes for part in bodies_in(node.params))
-        body.cache["devices"] = {node.device for node in body.nodes}.union(*inner)
-    return body.cache["devices"]
+    inner = (_devices(part) for node in body.nodes for part in bodies_in(node.params))
+    return {node.device for node in body.nodes}.union(*inner)
 
 
 def _enabled(flags: Flags, plugins: tuple[Plugin, ...]) -> set[str]:
@@ -142,7 +140,7 @@ class _Optimizer:
 
     def _optimised(self, body: Body, default: str) -> Body:
         body = self._pruned(body)
-        nodes = [self._inside(node, default) if node.params else node for node in body.nodes]
+        nodes = [self._inside(node, default) for node in body.nodes]
         body = self._simplified(changed_to(body, nodes, body.outputs))
         for plugin in self._plugins:
             devices = {d for d in _devices(body) if _type_of(d, default) == plugin._device_type}
@@ -152,11 +150,11 @@ class _Optimizer:
         return body
 
     def _inside(self, node: Node, default: str) -> Node:
-        if not held(node.params):
+        if not (bodies := bodies_in(node.params)):
             return node
         # What a node holds runs where the node does, unless it names a device.
         inherited = _type_of(node.device, default)
-        if all(self.run(body, inherited) is body for body in bodies_in(node.params)):
+        if all(self.run(body, inherited) is body for body in bodies):
             return node
         return node._replace(params=with_bodies(node.params, lambda b: self.run(b, inherited)))
 

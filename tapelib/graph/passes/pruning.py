@@ -11,9 +11,9 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS
-from tapelib.graph.ir.body import CONSTANT, Body, Node, type_of
+from tapelib.graph.ir.body import CONSTANT, Body, Node, held, type_of
 from tapelib.graph.ir.constants import stored
-from tapelib.graph.ir.rewriter import Outcome, Rewriter, changed_to, has_trait, held, is_fixed
+from tapelib.graph.ir.rewriter import Outcome, Rewriter, changed_to, is_fixed
 from tapelib.plumbing import forking
 
 # A folded result may have this many elements, or as many as its operands together.
@@ -39,8 +39,6 @@ class CommonSubexpressions:
         self._seen: dict[Hashable, Node] = {}
 
     def __call__(self, node: Node, rewriter: Rewriter) -> Outcome:
-        if has_trait(node, "custom"):
-            return None
         params = node.params and tuple(map(rewriter.constants.key, node.params))
         first = self._seen.setdefault((node.op, node.inputs, params, node.device), node)
         return None if first is node else list(first.outputs)
@@ -55,7 +53,7 @@ class ConstantFolding:
             if rewriter.producers[value].op is not CONSTANT:
                 return None
         # A loop over constants may never end, and may be in a branch that is never taken.
-        if not node.inputs or node.op.custom or held(node.params):
+        if not node.inputs or held(node.params):
             return None
         inputs = [rewriter.constant(value) for value in node.inputs]
         given = sum(stored(x).size for x in inputs if type(x) is np.ndarray)

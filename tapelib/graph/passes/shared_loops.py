@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 
 from tapelib.graph.ir.body import CONSTANT, Body, Node, new_value, parameter
-from tapelib.graph.ir.rewriter import Outcome, Rewriter, has_trait
+from tapelib.graph.ir.rewriter import Outcome, Rewriter
 from tapelib.graph.passes.pruning import CommonSubexpressions
 
 # How many earlier loops with an operand in common are looked at, and how many of those are compared
@@ -28,7 +28,7 @@ class SharedLoops:
         self._loops: dict[int, list[int]] = collections.defaultdict(list)
 
     def __call__(self, node: Node, rewriter: Rewriter) -> Outcome:
-        if not is_loop(node) or has_trait(node, "custom"):
+        if not is_loop(node):
             return None
         starts = node.inputs[: max(_carried(node), 1)]
         earlier = {loop for value in starts for loop in self._loops[value][-_MOST_CANDIDATES:]}

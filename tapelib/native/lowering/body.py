@@ -13,9 +13,8 @@ import numpy as np
 
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array
-from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node
+from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, has_effects
 from tapelib.graph.ir.liveness import last_uses
-from tapelib.graph.ir.rewriter import has_trait
 from tapelib.native.llvm.module import Module
 from tapelib.native.llvm.value import DType
 from tapelib.native.loop_ir.expressions import Buffer, Expression, Index, from_identity, pairwise
@@ -169,7 +168,7 @@ class Lowering:
     ) -> PythonCall:
         """The call of the node's kernel, for the caller to add. By default its results are new."""
         # The user's own code may keep what it is given, and the workspace is used again.
-        lends = not (has_trait(node, "has_effects") or node.op.custom)
+        lends = not (has_effects(node) or node.op.custom)
 
         def function(*inputs: Array) -> Sequence[Array]:
             if not lends:
