@@ -20,6 +20,7 @@ from property_tests.support.op_cases import IS_DEEP, some_cases
 from tapelib import nest
 from tapelib.errors import ConversionError
 from tapelib.native.loop_ir import fusion, loop_order
+from tapelib.native.math.elements import ELEMENTS
 from tapelib.ops.declaring.registry import REGISTRY
 from tapelib.ops.declaring.table import TABLE
 from tapelib.testing import strategies as ts
@@ -33,11 +34,17 @@ def compiled(f):
 
 
 def turns(name):
-    """Composites reach the back end as their parts, so the quick profile tries only a few."""
+    """A composite reaches the back end as its parts, and most special functions as a call of SciPy.
+
+    So the quick profile tries only a few of those.
+    """
     turn = zlib.crc32(name.encode())
     if IS_DEEP:
         return DTYPES
-    return ["float64", *DTYPES[1:][turn % 8 :][:1]] if name in REGISTRY else DTYPES[turn % 24 :][:1]
+    has_own_code = name in ELEMENTS and ELEMENTS[name].cost < 500
+    if name not in REGISTRY or (name.startswith("scipy.special.") and not has_own_code):
+        return DTYPES[turn % 24 :][:1]
+    return ["float64", *DTYPES[1:][turn % 8 :][:1]]
 
 
 EVERY_OP = [
@@ -90,13 +97,21 @@ def test_every_op_and_its_rules(name, dtype):
                 assert_same(got, wanted, tolerance)
 
 
-@pytest.fixture(params=["as tuned", "in small pieces"])
+SETTINGS = ["as tuned", "in small pieces"]
+
+
+@pytest.fixture(params=SETTINGS)
 def limits(request, monkeypatch):
     """With low limits, small arrays meet the threads and the cuts that are meant for large ones."""
     if request.param == "in small pieces":
         monkeypatch.setattr(loop_order, "_LEAST_WORK_TO_SHARE", 16)
         monkeypatch.setattr(loop_order, "_WORK_OF_A_CHUNK", 8)
         monkeypatch.setattr(fusion, "_MOST_COST", 12)
+
+
+def in_quick_runs(setting):
+    """The quick profile is seeded, so both settings would compile the very same programs."""
+    return pytest.mark.parametrize("limits", SETTINGS if IS_DEEP else [setting], indirect=True)
 
 
 # Around the widths of vectors, and with the short last axes that are unrolled.
@@ -106,6 +121,7 @@ PROGRAMS = SHAPES.filter(lambda shape: np.prod(shape) < 1200).flatmap(
 )
 
 
+@in_quick_runs("in small pieces")
 @share(0.05)
 @given(st.one_of(PROGRAMS, ts.programs(branches=False)))
 def test_programs_and_their_derivatives(limits, program):
@@ -124,6 +140,7 @@ def test_programs_and_their_derivatives(limits, program):
     assert (x == kept).all()
 
 
+@in_quick_runs("as tuned")
 @share(0.03)
 @given(PROGRAMS, st.integers(0, 1000))
 def test_programs_at_special_values(limits, program, seed):
@@ -134,6 +151,7 @@ def test_programs_at_special_values(limits, program, seed):
     assert_same(compiled(f).trace(program.input)(x), outcome(f, x), 1e-7)
 
 
+@in_quick_runs("in small pieces")
 @share(0.06)
 @given(SHAPES, st.data())
 def test_reads_and_writes_at_any_index(limits, shape, data):
@@ -182,6 +200,7 @@ def test_reductions_along_any_axes(limits, shape, dtype, data):
     assert_same(compiled(f)(x), outcome(f, x), 1e-3 if dtype == "f4" else 1e-10)
 
 
+@in_quick_runs("as tuned")
 @share(0.01)
 @given(ts.programs(branches=False, max_statements=5), st.sampled_from([None, 2]))
 def test_control_flow(limits, program, checkpoints):

@@ -16,6 +16,7 @@ import pytest
 import tapelib as tl
 from tapelib.core.devices import THIS_THREAD
 from tapelib.errors import CancelledError, InvalidValueError
+from tapelib.native import program
 from tests.ops.test_special_values import GRADIENTS, HESSIANS, quietly
 from tests.support.numerical import assert_close
 from tests.support.scipy_checks import run_python
@@ -68,7 +69,7 @@ def test_an_index_out_of_range_raises_and_the_function_goes_on(place):
 
 
 def test_a_huge_unsigned_index_is_out_of_range():
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError, match="out of bounds for axis 0 with size 3"):
         compiled(lambda x, i: x[i])(np.ones(3), np.uint64(2**63))
 
 
@@ -141,7 +142,7 @@ def test_variables_are_read_and_assigned():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_long_sums_are_accurate_and_repeatable(dtype):
     x = np.random.default_rng(0).uniform(size=3_000_001).astype(dtype)
-    f, exact = compiled(np.sum), math.fsum(x)
+    f, exact = compiled(np.sum), math.fsum(memoryview(x))
     assert len({f(x) for _ in range(5)}) == 1
     assert abs(float(f(x)) - exact) <= np.finfo(dtype).eps * exact
 
@@ -157,22 +158,6 @@ def test_threads_can_share_a_function(size):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(check, range(8)))
-
-
-def test_ctrl_c_ends_an_endless_loop():
-    started = threading.Event()
-    announce = tl.primitive(lambda x: started.set() or x)
-    f = compiled(lambda x: tl.while_loop(lambda x: x > 0, np.sqrt, announce(x)))
-    assert f(np.float64(0)) == 0
-    started.clear()
-    keyboard = threading.Thread(
-        target=lambda: started.wait() and signal.raise_signal(signal.SIGINT)
-    )
-    with pytest.raises(KeyboardInterrupt):
-        keyboard.start()
-        f(np.float64(2))
-    keyboard.join()
-    assert f(np.float64(-1)) == -1
 
 
 class Looks:
@@ -213,7 +198,7 @@ NESTS = {
 @pytest.mark.parametrize("name", NESTS)
 def test_a_nest_of_short_loops_looks_for_signals_and_cancellation(name, monkeypatch):
     f = compiled(NESTS[name])
-    f(np.float64(1), np.float64(0))
+    f.trace(np.float64(1), np.float64(0)).report()
     monkeypatch.setattr(THIS_THREAD, "cancellation", Looks())
     with pytest.raises(CancelledError, match="cancelled"):
         f(np.float64(1000), np.float64(0))
@@ -226,10 +211,17 @@ def test_a_nest_does_not_return_to_python_in_every_round(monkeypatch):
     assert looks.count == 0
 
 
-def test_ctrl_c_ends_a_nest_of_loops():
+ENDLESS = {
+    "one loop": lambda n, x: tl.while_loop(lambda x: n > 0, np.sqrt, x),
+    "a nest": lambda n, x: repeating(10**7, x, lambda x: counting_to(n, x)),
+}
+
+
+@pytest.mark.parametrize("name", ENDLESS)
+def test_ctrl_c_ends_a_loop_and_the_function_goes_on(name):
     started = threading.Event()
     announce = tl.primitive(lambda x: started.set() or x)
-    f = compiled(lambda n, x: repeating(10**7, announce(x), lambda x: counting_to(n, x)))
+    f = compiled(lambda n, x: ENDLESS[name](n, announce(x)))
     assert f(np.float64(0), np.float64(0)) == 0
     started.clear()
     keyboard = threading.Thread(
@@ -237,8 +229,9 @@ def test_ctrl_c_ends_a_nest_of_loops():
     )
     with pytest.raises(KeyboardInterrupt):
         keyboard.start()
-        f(np.float64(10**6), np.float64(0))
+        f(np.float64(10**6), np.float64(2))
     keyboard.join()
+    assert f(np.float64(0), np.float64(-1)) == -1
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc")
@@ -262,6 +255,7 @@ def test_a_compilation_leaves_little_behind():
     """)
 
 
+@pytest.mark.usefixtures("only_new_garbage")
 def test_the_code_goes_with_the_function():
     f = compiled(np.sin)
     f(np.ones(20))
@@ -273,8 +267,6 @@ def test_the_code_goes_with_the_function():
 
 
 def test_the_steps_of_an_unrolled_loop_share_their_code(monkeypatch):
-    from tapelib.native import program
-
     functions, compile_module = [], program.MachineCode
 
     def counting(module):

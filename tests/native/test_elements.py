@@ -173,6 +173,7 @@ def test_a_function_shares_its_work_with_its_slope_but_not_out_of_a_loop(value, 
     machine.MachineCode(code.module)
 
 
+@pytest.mark.usefixtures("only_new_garbage")
 def test_machine_code_can_be_collected_as_part_of_a_cycle():
     cycle = [elements.compiled([("exp", (F64,), 4)])]
     cycle.append(cycle)

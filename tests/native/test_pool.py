@@ -11,8 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-pytest.importorskip("llvmlite")
-
 from tapelib.native.llvm import pool
 from tapelib.native.llvm.code import Code
 from tapelib.native.llvm.machine import MachineCode, new_module

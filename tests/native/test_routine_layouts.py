@@ -5,8 +5,6 @@ import ctypes
 import numpy as np
 import pytest
 
-pytest.importorskip("llvmlite")
-
 from tapelib.native.linalg import decompositions, factorisations, fortran, products  # noqa: F401
 from tapelib.native.linalg.routine import ROUTINES, StridedType
 from tapelib.native.llvm.code import Code
