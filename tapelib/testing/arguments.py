@@ -1,7 +1,7 @@
 """From the user's function and arguments to a subject."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,21 +37,21 @@ class Problem:
             # As for SciPy, [1, 2.5] is a vector of floats.
             args = [[float(x) if type(x) is int else x for x in args[0]], *args[1:]]
         self.f, self.args, self.grad = f, tuple(args), grad
-        self.leaves = nest.leaves(self.args)
-        found = list(map(_differentiable, self.leaves))
-        self.varied = [array is not None for array in found]
-        self.arrays = [array for array in found if array is not None]
-        paths = zip(nest.paths(self.args, "args"), self.varied, strict=True)
-        self.names = [path for path, varied in paths if varied]
-        if not self.arrays:
+        self.leaves, self.names = nest.leaves(self.args), list(nest.paths(self.args, "args"))
+        found = enumerate(map(_differentiable, self.leaves))
+        # By their places among the leaves.
+        self.varied = {place: array for place, array in found if array is not None}
+        if not self.varied:
             raise NothingToVary(
                 "The arguments hold no floats to differentiate by, and integers are held fixed. "
                 "Pass floats: 2.0 for 2, or x.astype(float)."
             )
+        if grad is not None:
+            self._hold_fixed_what_grad_leaves_out()
 
     def subject(self, arrays: list[Array]) -> Subject:
         """The subject at these values of the leaves. What `f` raises for them is passed on."""
-        inputs = Layout(arrays, self.names)
+        inputs = Layout(arrays, [self.names[place] for place in self.varied])
         runs = []
         for _ in range(2):
             given = inputs.arrays(flatten(arrays))
@@ -76,51 +76,42 @@ class Problem:
         black_box.jacobian = lambda arrays: self._jacobian(arrays, outputs)
         return black_box
 
-    def _call(self, function: Callable[..., Any], arrays: list[Array]) -> Any:
-        remaining = iter(arrays)
-        leaves = (
-            next(remaining) if varied else _copied(leaf)
-            for leaf, varied in zip(self.leaves, self.varied, strict=True)
-        )
+    def _call(self, function: Callable[..., Any], arrays: Iterable[Array]) -> Any:
+        given = dict(zip(self.varied, arrays, strict=True))
+        leaves = (given[n] if n in given else _copied(leaf) for n, leaf in enumerate(self.leaves))
         return function(*(nest.rebuild if self.grad else arrange)(self.args, leaves))
 
     def _flat(self, arrays: list[Array]) -> list[Array]:
         return list(filter(is_inexact, outputs_from(self._call(self.f, arrays))))
 
-    def hold_fixed_what_grad_leaves_out(self) -> None:
+    def _hold_fixed_what_grad_leaves_out(self) -> None:
         """SciPy's convention is that `grad(x, *data)` is the gradient by `x` alone."""
-        assert self.grad is not None
-        result = outputs_from(self._call(self.f, list(map(_copied, self.arrays))))
+        result = outputs_from(self._call(self.f, map(_copied, self.varied.values())))
         if len(result) != 1 or result[0].dtype.kind != "f":
             raise InvalidTypeError(
                 "With grad=, the function must return one real number or array. For other "
                 "results, check tl.primitive(f, vjp=...) with order=1 and modes=('reverse',)."
             )
-        blocks = self._blocks(list(map(_copied, self.arrays)), result[0].shape)
-        given = [block is not None for block in blocks]
-        kept = [flag for flag, varied in zip(given, self.varied, strict=True) if varied]
-        self.varied = [flag and varied for flag, varied in zip(given, self.varied, strict=True)]
-        self.arrays = [array for array, flag in zip(self.arrays, kept, strict=True) if flag]
-        self.names = [name for name, flag in zip(self.names, kept, strict=True) if flag]
-        if not self.arrays:
+        blocks = self._blocks(map(_copied, self.varied.values()), result[0].shape)
+        self.varied = {place: x for place, x in self.varied.items() if blocks[place] is not None}
+        if not self.varied:
             raise InvalidValueError("grad returned no gradient for any float argument.")
 
-    def _blocks(self, arrays: list[Array], shape: tuple[int, ...]) -> list[Array | None]:
+    def _blocks(self, arrays: Iterable[Array], shape: tuple[int, ...]) -> list[Array | None]:
         """For each leaf of the arguments, its block of what `grad` returns, or None."""
         assert self.grad is not None
         returned = self._call(self.grad, arrays)
-        several = isinstance(returned, (tuple, list)) and len(returned) == len(self.args)
-        if several:
+        if isinstance(returned, (tuple, list)) and len(returned) == len(self.args):
             with contextlib.suppress(InvalidValueError):
                 return _blocks_like(self.args, returned, shape)
         return _blocks_like(self.args, [returned, *[None] * (len(self.args) - 1)], shape)
 
     def _jacobian(self, arrays: list[Array], outputs: Layout) -> Vector:
-        shape, rows = outputs.examples[0].shape, outputs.starts[-1]
-        blocks: Any = zip(self._blocks(arrays, shape), self.varied, strict=True)
+        [result] = outputs.examples
+        blocks: Any = self._blocks(arrays, result.shape)
         columns = [
-            flatten([block.astype(np.result_type(x, block))]).reshape(rows, -1)
-            for block, x in zip((block for block, varied in blocks if varied), arrays, strict=True)
+            flatten([blocks[n].astype(np.result_type(x, blocks[n]))]).reshape(result.size, -1)
+            for n, x in zip(self.varied, arrays, strict=True)
         ]
         return np.concatenate(columns, axis=1)
 
@@ -132,8 +123,8 @@ def _blocks_like(argument: Nest, gradient: Any, shape: tuple[int, ...]) -> list[
     if isinstance(argument, (tuple, list)):
         if isinstance(gradient, np.ndarray) and gradient.ndim > len(shape):
             gradient = list(np.moveaxis(gradient, len(shape), 0))
-        parts = nest.leaves_like([0] * len(argument), gradient, "What grad returns", "its argument")
-        return [b for pair in zip(argument, parts, strict=True) for b in _blocks_like(*pair, shape)]
+        pairs = nest.paired_children(argument, gradient, "What grad returns", "its argument")
+        return [block for pair in pairs for block in _blocks_like(*pair, shape)]
     if not nest.is_leaf(argument):
         parts = nest.leaves_like(argument, gradient, "What grad returns", "its argument")
         return [b for pair in zip(leaves, parts, strict=True) for b in _blocks_like(*pair, shape)]

@@ -1,7 +1,6 @@
 """`check_grads`."""
 
 import contextlib
-import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -131,16 +130,14 @@ def _quietly(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _examine(problem: Problem, order: int, modes: Sequence[str]) -> Outcome:
-    if problem.grad is not None:
-        problem.hold_fixed_what_grad_leaves_out()
-    subject = given = problem.subject(problem.arrays)
+    subject = given = problem.subject(list(problem.varied.values()))
     if not (given.point.size and given.centre.size):
         return Outcome(is_empty=True)
     if not given.scales.any():
         return Outcome(doubt=_NOTHING_FINITE)
     if given.inputs.precision() > 1e-10:
         # In single precision, differences would be good to three digits.
-        wide = [x.astype(np.promote_types(x.dtype, float)) for x in problem.arrays]
+        wide = [x.astype(np.promote_types(x.dtype, float)) for x in problem.varied.values()]
         subject = _if_defined(problem, wide) or given
 
     fault, doubt = _first_fault(subject, order, modes)
@@ -168,7 +165,7 @@ def _first_fault(
 ) -> tuple[Finding | None, Finding | None]:
     """The first fault and the first doubt. Unless `thorough`, a doubt ends the search."""
     random, doubt = np.random.default_rng(0), None
-    for derivative in itertools.chain.from_iterable(_by_order(subject, order, modes, random)):
+    for derivative in _with_derivatives(subject, order, modes, random):
         for found in search(derivative, modes, random):
             if found.is_fault and is_on_a_staircase(found):
                 found = found._replace(kind=Kind.ILL_CONDITIONED)
@@ -180,14 +177,15 @@ def _first_fault(
     return None, doubt
 
 
-def _by_order(
+def _with_derivatives(
     subject: Subject, order: int, modes: Sequence[str], random: np.random.Generator
-) -> Iterator[list[Subject]]:
+) -> Iterator[Subject]:
+    """The subject, and its derivatives below `order` in every nesting, the lower orders first."""
+    yield subject
     level = [subject]
-    yield level
     for _ in range(order - 1 if subject.centre.size else 0):
         level = [s.derivative(mode, s.random_seed(mode, random)) for s in level for mode in modes]
-        yield level
+        yield from level
 
 
 def _lost_precision(given: Subject, wide: Subject, modes: Sequence[str]) -> str:

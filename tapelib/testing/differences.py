@@ -24,7 +24,6 @@ MARGIN = 20.0
 _RATIO = 2.3
 _WINDOW = 4
 _MOST_STEPS = 48
-_DOUBLE = float(np.finfo(float).eps)
 
 
 def _weights_for_limit(powers: list[int]) -> Vector:
@@ -52,9 +51,6 @@ class Estimate(NamedTuple):
     def kinked(self) -> Mask:
         return np.abs(self.jump) > MARGIN * self.error
 
-    def replaced(self, where: Mask, other: "Estimate") -> "Estimate":
-        return Estimate(*(np.where(where, new, old) for old, new in zip(self, other, strict=True)))
-
     def refined(self, finer: "Estimate") -> tuple["Estimate", Mask]:
         """The better of the two for each output, and where that is `finer`.
 
@@ -62,7 +58,7 @@ class Estimate(NamedTuple):
         """
         apart = np.abs(finer.slope - self.slope) + np.abs(finer.jump - self.jump)
         better = (finer.error < self.error) | (apart > MARGIN * (finer.error + self.error))
-        return self.replaced(better, finer), better
+        return Estimate(*np.where(better, finer, self)), better
 
 
 class Ladder(NamedTuple):
@@ -98,14 +94,9 @@ class Ladder(NamedTuple):
         error = drift + (rounding + self.grain * np.abs(slope)) / step
         known = np.isfinite(error)
         size = np.where(known, np.abs(self.centre) + changes.max(0), 0)
-        return Estimate(
-            np.where(known, slope, 0),
-            np.where(known, jump, 0),
-            np.where(known, error, np.inf),
-            size,
-            size,
-            np.full_like(size, step),
-        )
+        slope, jump = np.where(known, [slope, jump], 0)
+        error = np.where(known, error, np.inf)
+        return Estimate(slope, jump, error, size, size, np.full_like(size, step))
 
     def estimate(self, least_size: float = 0.0) -> Estimate:
         """The best estimate for each output, from no more steps than it takes to settle them."""
@@ -132,8 +123,3 @@ class Ladder(NamedTuple):
         allowed = self.precision**0.33 * (np.abs(estimate.slope) + size) + 1e-290
         # Around 0, the values of x * abs(x) shrink even faster than the error does.
         return estimate.error <= allowed + self.precision**0.75 * estimate.reach
-
-
-def grain_of(point: Vector, direction: Vector) -> float:
-    moved = direction != 0
-    return _DOUBLE * float(np.abs(point[moved] / direction[moved]).max())

@@ -48,6 +48,7 @@ def check_function(
             "hypothesis.strategies.just(value) for a fixed one, or use check_grads for one point."
         )
     doubts: list[str] = []
+    failures: list[_Failure] = []
 
     # No database: all calls share the test below, and would replay each other's examples.
     @hypothesis.settings(
@@ -65,23 +66,22 @@ def check_function(
             outcome = Outcome(doubt=str(error))
         if outcome.fault and outcome.doubt:
             # The fault is beside this point. Shrinking should end at one that has it itself.
-            nearby.append(_Failure(args, outcome))
+            failures.append(_Failure(args, outcome))
         elif outcome.fault:
             raise _Failure(args, outcome)
         doubts.append(
             "The arguments or the result are empty." if outcome.is_empty else outcome.doubt
         )
 
-    nearby: list[_Failure] = []
     try:
         derivatives_are_right()
     except _Failure as failure:
-        nearby.insert(0, failure)
+        failures.insert(0, failure)
     except hypothesis.errors.Unsatisfiable as error:
         raise AssertionError(
             "Nothing was checked: every example was rejected. Loosen the filters and assumptions."
         ) from error
-    for found in nearby[:1]:
+    for found in failures[:1]:
         with np.printoptions(floatmode="unique"):
             example = repr(nest.map_leaves(raw, found.example))
         raise AssertionError(f"{found.outcome.explanation()}\nFailing input: args = {example}")

@@ -13,7 +13,7 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.core.tensor import wrap
-from tapelib.testing.differences import Ladder, grain_of
+from tapelib.testing.differences import Ladder
 from tapelib.testing.layout import Layout, Vector, flatten
 from tapelib.transforms.forward import jvp
 from tapelib.transforms.reverse import vjp
@@ -63,12 +63,12 @@ class Subject:
         return np.full_like(self.centre, np.nan)
 
     def ladder(self, direction: Vector, outputs: Any = slice(None)) -> Ladder:
-        return Ladder(
-            lambda t: self.value(self.point + t * direction)[outputs],
-            self.centre[outputs],
-            self.precision,
-            grain_of(self.point, direction),
-        )
+        def at(t: float) -> Vector:
+            return self.value(self.point + t * direction)[outputs]
+
+        moved = direction != 0
+        grain = np.finfo(float).eps * np.abs(self.point[moved] / direction[moved]).max()
+        return Ladder(at, self.centre[outputs], self.precision, float(grain))
 
     def forward(self, point: Vector, direction: Vector) -> Vector:
         primals, tangents = self.inputs.arrays(point), self.inputs.arrays(direction)

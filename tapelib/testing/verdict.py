@@ -124,8 +124,10 @@ def _rounding(found: Finding, step: float) -> float:
     subject, output = found.subject, found.output
     total = 4 * rounding_error(subject, output) / step
     if isinstance(subject, BlackBox):
-        length = np.abs(found.direction).max()
-        return total + 4 * length * float(spacing(_gradient_entry(found), subject.precision, True))
+        sizes = np.abs(found.direction)
+        largest = unit(int(sizes.argmax()), len(sizes))
+        slope = subject.slope(found.mode, subject.point, largest, output)
+        return total + 4 * sizes.max() * float(spacing(np.float64(slope), subject.precision, True))
     if found.mode == "forward":
         return total + 4 * rounding_error(subject.derivative("forward", found.direction), output)
     gradient = subject.derivative("reverse", unit(output, len(subject.centre)))
@@ -133,11 +135,6 @@ def _rounding(found: Finding, step: float) -> float:
     moved = np.flatnonzero(found.direction)
     entry = int(moved[np.argmax(np.abs(gradient.centre * found.direction)[moved])])
     return total + 4 * len(moved) * rounding_error(gradient, entry) * abs(found.direction[entry])
-
-
-def _gradient_entry(found: Finding) -> np.float64:
-    entry = unit(int(np.abs(found.direction).argmax()), len(found.direction))
-    return np.float64(found.subject.slope(found.mode, found.subject.point, entry, found.output))
 
 
 _NEIGHBOURS = np.array([0.23, 0.41, 0.58, 0.79, 1.0])

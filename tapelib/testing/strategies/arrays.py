@@ -49,12 +49,8 @@ def tensors(
     Tensor([1., 3.], dtype=float64)
     """
     shapes = strategy_of(as_shape, _SMALL_SHAPES if shape is None else shape)
-    return _tensors(shapes, strategy_of(as_dtype, dtype), _intervals(domain))
-
-
-@st.composite
-def _tensors(draw: st.DrawFn, shapes: Any, dtypes: Any, intervals: tuple[Interval, ...]) -> Tensor:
-    return constant(draw(arrays(draw(shapes), draw(dtypes), intervals)))
+    types, intervals = st.tuples(shapes, strategy_of(as_dtype, dtype)), _intervals(domain)
+    return types.flatmap(lambda drawn: arrays(*drawn, intervals)).map(constant)
 
 
 def broadcastable_tensors(

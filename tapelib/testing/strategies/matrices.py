@@ -30,7 +30,7 @@ def well_conditioned_matrices(
     Tensor([[1., 0.],
             [0., 2.]], dtype=float64)
     """
-    return _matrices(*_checked(shape, dtype, max_condition, square=False), hermitian=False)
+    return _strategy(shape, dtype, max_condition, hermitian=False)
 
 
 def positive_definite_matrices(
@@ -43,21 +43,21 @@ def positive_definite_matrices(
     >>> np.linalg.eigvalsh(find(positive_definite_matrices(3), lambda a: True))
     Tensor([1., 2., 3.], dtype=float64)
     """
-    return _matrices(*_checked(shape, dtype, max_condition, square=True), hermitian=True)
+    return _strategy(shape, dtype, max_condition, hermitian=True)
 
 
-def _checked(shape: Any, dtype: Any, max_condition: float, square: bool) -> tuple[Any, Any, float]:
+def _strategy(shape: Any, dtype: Any, max_condition: float, hermitian: bool) -> Any:
     def as_matrix_shape(given: Any) -> Shape:
         sides = as_shape(given if np.iterable(given) else (given, given))
-        if len(sides) < 2 or (square and sides[-1] != sides[-2]):
-            wanted = "(..., n, n)" if square else "(..., m, n)"
+        if len(sides) < 2 or (hermitian and sides[-1] != sides[-2]):
+            wanted = "(..., n, n)" if hermitian else "(..., m, n)"
             raise InvalidValueError(f"The shape of these matrices is n or {wanted}, not {given}.")
         return sides
 
     if not max_condition > 1:
         raise InvalidValueError(f"max_condition must be greater than 1, not {max_condition}.")
     shapes = strategy_of(as_matrix_shape, st.integers(1, 4) if shape is None else shape)
-    return shapes, strategy_of(as_dtype, dtype), max_condition
+    return _matrices(shapes, strategy_of(as_dtype, dtype), max_condition, hermitian)
 
 
 @st.composite

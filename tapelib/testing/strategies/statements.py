@@ -67,9 +67,7 @@ def programs(
         return builder.program()
 
     statements = st.tuples(*[_STATEMENTS] * max_statements)
-    return st.tuples(shapes, st.integers(0, 99), st.booleans(), statements).map(
-        lambda drawn: build(*drawn)
-    )
+    return st.builds(build, shapes, st.integers(0, 99), st.booleans(), statements)
 
 
 def _as_input_shape(given: Any) -> Shape:
@@ -99,12 +97,7 @@ class _Level:
 
 class _Builder(Expressions):
     def __init__(
-        self,
-        start: Any,
-        writes: bool,
-        loops: bool,
-        branches: bool,
-        complex_values: bool,
+        self, start: Any, writes: bool, loops: bool, branches: bool, complex_values: bool
     ) -> None:
         super().__init__(start, complex_values)
         self.start, self.writes = start, writes

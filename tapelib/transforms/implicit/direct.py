@@ -24,7 +24,7 @@ def dense(products: Products) -> Method:
         inverse = np.linalg.inv(matrix)
         return lambda sides, transposed: sides @ (inverse if transposed else inverse.T)
 
-    return _refining(jacobian(products.f)(products.z), factorise, products.eps)
+    return _refining(jacobian(products.f)(products.z), factorise, products.f.eps)
 
 
 def sparse(products: Products) -> Method | None:
@@ -35,7 +35,7 @@ def sparse(products: Products) -> Method | None:
         return lambda sides, transposed: lu.solve(sides.T, "T" if transposed else "N").T
 
     matrix = _sparse_matrix(products)
-    return None if matrix is None else _refining(matrix, factorise, products.eps)
+    return None if matrix is None else _refining(matrix, factorise, products.f.eps)
 
 
 def _sparse_matrix(products: Products) -> Any:

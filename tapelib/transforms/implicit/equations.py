@@ -28,7 +28,7 @@ class Equations:
 
     def __init__(self, residual: Callable[..., Any], x: Nest, params: Nest) -> None:
         self.residual = residual
-        self.x = nest.map_leaves(lambda leaf: np.array(plain_copy(leaf))[()], x)
+        self.x = nest.map_leaves(lambda leaf: np.array(leaf)[()], x)
         self.z = as_vector(nest.leaves(self.x))
         leaves = nest.leaves(params)
         self.tracked = [
@@ -103,14 +103,13 @@ def plain_copy(leaf: Any) -> Any:
 
 def as_root(returned: Any) -> Nest:
     """What `solve` returned, as a nest of plain floats. A list of numbers is an array."""
-    advice = next(
-        (field for field in ("x", "root") if hasattr(returned, field) and _is_report(returned)), ""
-    )
-    if advice:
-        raise InvalidTypeError(
-            f"The `solve` of implicit_root returned a {type(returned).__name__}, the solver's "
-            f"whole report. Return its `.{advice}`."
-        )
+    is_scipys = any(kind.__module__.startswith("scipy.") for kind in type(returned).__mro__)
+    for field in ("x", "root"):
+        if is_scipys and hasattr(returned, field):
+            raise InvalidTypeError(
+                f"The `solve` of implicit_root returned a {type(returned).__name__}, the solver's "
+                f"whole report. Return its `.{field}`."
+            )
     if returned is None:
         raise InvalidTypeError(
             "The `solve` of implicit_root returned None. Is its `return` statement missing?"
@@ -118,10 +117,6 @@ def as_root(returned: Any) -> Nest:
     if type(returned) is list and all(type(item) in SCALARS for item in returned):
         returned = np.array(returned)
     return nest.map_leaves(_root_leaf, returned)
-
-
-def _is_report(returned: Any) -> bool:
-    return any(kind.__module__.startswith("scipy.") for kind in type(returned).__mro__)
 
 
 def _root_leaf(leaf: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Products with the Jacobian J of a function of one vector, and what the linear solvers share."""
+"""Products with the Jacobian J of the equations at a point, and what the linear solvers share."""
 
 import functools
 import importlib
@@ -11,6 +11,7 @@ from tapelib.core.op import Array
 from tapelib.errors import InvalidValueError, NoRuleError
 from tapelib.plumbing import extras
 from tapelib.transforms.forward import jvp
+from tapelib.transforms.implicit.equations import Equations
 from tapelib.transforms.reverse import vjp
 
 # method(sides, transposed) solves J u = b or Jᵀu = b for each row b, or fails and gives None.
@@ -18,10 +19,8 @@ Method = Callable[[Array, bool], Array | None]
 
 
 class Products:
-    """`f` takes a vector to one of the same length. `eps` is the precision of the point `z`."""
-
-    def __init__(self, f: Callable[[Array], Array], z: Array, eps: float) -> None:
-        self.f, self.z, self.eps = f, z, eps
+    def __init__(self, f: Equations, z: Array) -> None:
+        self.f, self.z = f, z
 
     def times(self, vector: Array, transposed: bool) -> Array:
         if transposed:

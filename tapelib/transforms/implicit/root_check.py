@@ -41,7 +41,7 @@ class Root:
 
     def __init__(self, equations: Equations, value: Tensor) -> None:
         self.equations, self.value = equations, value._peek()
-        self.solver = Solver(self._products(self.z))
+        self.solver = Solver(Products(equations, self.z))
         self.random = np.random.default_rng(0)
         self.is_corrected, self.is_regular = False, not self.z.size
         if not np.isfinite(self.value).all():
@@ -102,7 +102,7 @@ class Root:
             self.value, self.is_corrected = self._at(self.z), True
             # The old J serves unless it has changed, or has failed to, as across a kink.
             if count or bend >= _TOLERANCE:
-                self.solver = Solver(self._products(self.z))
+                self.solver = Solver(Products(self.equations, self.z))
 
     def _check_derivative(self) -> None:
         now = self._at(self.z)
@@ -126,16 +126,13 @@ class Root:
         A kink changes J over any step that crosses it, and is no fault. So this looks at a stretch
         on either side of the root, and takes the smaller change.
         """
-        first = self._bend_between(step, 2 * step)
-        return (
-            first
-            if first < _TOLERANCE
-            else float(np.fmin(first, self._bend_between(-step, -2 * step)))
-        )
+        if (first := self._bend_beyond(step)) < _TOLERANCE:
+            return first
+        return float(np.fmin(first, self._bend_beyond(-step)))
 
-    def _bend_between(self, near: Array, far: Array) -> float:
+    def _bend_beyond(self, step: Array) -> float:
         transposed = self.solver.products.has_reverse
-        one, other = (self._products(self.z + step) for step in (near, far))
+        one, other = (Products(self.equations, self.z + move) for move in (step, 2 * step))
         vector, growth = self._signed(self.z.size), 0.0
         for _ in range(3):
             change = one.times(vector, transposed) - other.times(vector, transposed)
@@ -192,9 +189,6 @@ class Root:
         # The least of the three, so that a branch on a parameter does not pass for a steep slope.
         least = np.min(np.abs([up - self.value, down - self.value, (up - down) / 2]), axis=0)
         return np.nan_to_num(least / _NUDGE, posinf=0)
-
-    def _products(self, z: Array) -> Products:
-        return Products(self.equations, z, self.equations.eps)
 
     def _at(self, z: Array) -> Array:
         return self.equations(z)._peek()

@@ -1,5 +1,6 @@
 """`sparse_jacobian` and `sparse_hessian`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, overload
 
@@ -12,7 +13,7 @@ from tapelib.core.opaque import is_hidden
 from tapelib.core.operands import NUMERIC, describe
 from tapelib.core.tensor import Tensor
 from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, StateError
-from tapelib.plumbing import extras, forking
+from tapelib.plumbing import extras
 from tapelib.plumbing.signatures import Arguments, ByFirst
 from tapelib.plumbing.wrappers import wraps
 from tapelib.transforms.calling import ArgNums, Inputs, Selection
@@ -58,15 +59,11 @@ def sparse_jacobian(
     (4, array([[2., 1., 0.],
            [0., 0., 2.]]))
     """
-    return _sparse_jacobian(f, argnums, sparsity)
-
-
-def _sparse_jacobian(f: Callable[..., Any], argnums: ArgNums, sparsity: Any) -> Callable[..., Any]:
     _scipy_sparse()
     given = None if sparsity is None else _Plan(_as_pattern(sparsity))
-    plans = _Plans()
+    recent: _Recent = []
 
-    @wraps(f, _sparse_jacobian, f, argnums, sparsity)
+    @wraps(f, functools.partial(sparse_jacobian, sparsity=sparsity), f, argnums)
     def derivative(*args: Any, **kwargs: Any) -> Any:
         call = Selection(f, argnums, args, kwargs)
         inputs = Inputs(call.primals)
@@ -76,7 +73,7 @@ def _sparse_jacobian(f: Callable[..., Any], argnums: ArgNums, sparsity: Any) -> 
         _refuse_observed(calls.outputs)
         at = Linearisation(calls, entries_for(tape, inputs.keys, calls.outputs))
         chain = EMPTY if current().observed() else current()
-        return chain.run(_with_given, at, given) if given else chain.run(_with_found, at, plans)
+        return chain.run(_with_given, at, given) if given else chain.run(_with_found, at, recent)
 
     return derivative
 
@@ -112,10 +109,8 @@ def _scipy_sparse() -> Any:
 
 def _refuse_observed(outputs: list[Tensor]) -> None:
     keys = [key for output in outputs for key in lineage(output._key)]
-    recorders = current().active_recorders()
-    if any(is_hidden(y._value) for y in outputs) or any(
-        r.tracks(key) for r in recorders for key in keys
-    ):
+    is_tracked = any(r.tracks(key) for r in current().active_recorders() for key in keys)
+    if is_tracked or any(is_hidden(y._value) for y in outputs):
         raise ConversionError(
             "A sparse Jacobian or Hessian is a SciPy array, which can carry neither a derivative "
             "nor a batch, but this one depends on a Tensor that an enclosing tape, accumulator or "
@@ -181,40 +176,35 @@ class _Plan:
         return _scipy_sparse().csr_array(arrays, shape=self.pattern.shape)
 
 
-class _Plans:
-    """The plans for the structures that were seen last."""
-
-    def __init__(self) -> None:
-        self._recent: list[tuple[Any, _Plan]] = []
-        self._lock = forking.new_lock()
-
-    def plan_for(self, structure: Structure) -> _Plan:
-        signature = structure.signature()
-        found = next((pair for pair in self._recent if pair[0] == signature), None)
-        found = found or (signature, _Plan(pattern_of(structure)))
-        with self._lock:
-            # A new list, since another thread may be searching the old one.
-            others = [pair for pair in self._recent if pair is not found]
-            self._recent = [found, *others[: _REMEMBERED - 1]]
-        return found[1]
+# The signatures of the structures that were seen last, newest first, each with its pattern.
+_Recent = list[tuple[Any, _Plan]]
 
 
-def _with_found(at: Linearisation, plans: _Plans, read_rules: bool = True) -> Any:
+def _recalled(structure: Structure, recent: _Recent) -> _Plan:
+    # A copy, since another thread may change the list. At worst, one of them forgets a pattern.
+    signature, known = structure.signature(), recent.copy()
+    found = next((pair for pair in known if pair[0] == signature), None)
+    found = found or (signature, _Plan(pattern_of(structure)))
+    recent[:] = [found, *[pair for pair in known if pair is not found]][:_REMEMBERED]
+    return found[1]
+
+
+def _with_found(at: Linearisation, recent: _Recent, read_rules: bool = True) -> Any:
     structure = structure_of(at.entries, at.inputs.keys, at.outputs, read_rules)
     # A rule can hide what it does, by stop_gradient or by branching on its cotangent. So a
     # pattern that relies on one is checked, and if it fails, custom ops count as dense.
     checked = any(step.rule for step in structure.steps)
-    matrix, wrong = plans.plan_for(structure).evaluate(at, checked)
-    return _with_found(at, plans, read_rules=False) if wrong else matrix
+    matrix, wrong = _recalled(structure, recent).evaluate(at, checked)
+    return _with_found(at, recent, read_rules=False) if wrong else matrix
 
 
-def _with_given(at: Linearisation, plan: _Plan) -> Any:
-    if plan.pattern.shape != at.shape:
+def _with_given(at: Linearisation, given: _Plan) -> Any:
+    if given.pattern.shape != at.shape:
         raise InvalidValueError(
-            f"sparsity has shape {plan.pattern.shape}, but this derivative has shape {at.shape}: "
+            f"sparsity has shape {given.pattern.shape}, but this derivative has shape {at.shape}: "
             "a row for each element of the output, and a column for each element of the input."
         )
-    matrix, wrong = plan.evaluate(at, checked=True)
+    matrix, wrong = given.evaluate(at, checked=True)
     if wrong:
         raise InvalidValueError(
             f"sparsity lacks an entry in {wrong}: the derivative is not zero outside the pattern, "

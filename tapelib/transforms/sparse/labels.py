@@ -50,7 +50,9 @@ def _follow(graph: Graph, structure: Structure, inputs: list[Numbers]) -> list[N
             results = [_write(graph, step, *given)]
         else:
             if step.op.reach == "read":
-                results = [_read(step, given[0], dtypes[step.operands[0] or 0])]
+                window, index, _ = step.params
+                seen = _through(window, given[0], dtypes[step.operands[0] or 0])
+                results = [np.asarray(seen[index])]
             else:
                 results = _rule_for(step.op)(graph, step, given) or _everything(graph, step, given)
             if not private.isdisjoint(step.operands):
@@ -87,26 +89,23 @@ def _pooled(graph: Graph, labels: Numbers, axes: Any) -> Numbers:
     return nodes
 
 
-def _in_labels(window: Window, dtype: np.dtype[Any]) -> Window:
-    """A window on a buffer of this dtype, as one on its labels.
+def _through(window: Window | None, labels: Any, dtype: np.dtype[Any]) -> Numbers:
+    """The labels of what a window shows of a buffer of this dtype.
 
     The real and imaginary parts of an element have the same label.
     """
+    if window is None:
+        return labels
     offset, *strides = [
         distance // dtype.itemsize * _NOTHING.itemsize
         for distance in (window.offset, *window.strides)
     ]
-    return Window(window.shape, _NOTHING.dtype, offset, tuple(strides))
-
-
-def _read(step: Step, labels: Any, dtype: np.dtype[Any]) -> Numbers:
-    window, index, _ = step.params
-    return np.asarray((labels if window is None else _in_labels(window, dtype).onto(labels))[index])
+    return Window(window.shape, _NOTHING.dtype, offset, tuple(strides)).onto(labels)
 
 
 def _write(graph: Graph, step: Step, value: Any, buffer: Any) -> Numbers:
     (window, index, _), (dtype,) = step.params, step.out_dtypes
-    target = buffer if window is None else _in_labels(window, dtype).onto(buffer)
+    target = _through(window, buffer, dtype)
     # A copy, since it may be the buffer itself, and in C order as in the op, so that the same write
     # wins where an index repeats.
     value = _NOTHING if value is None else np.array(value, order="C")
