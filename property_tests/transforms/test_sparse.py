@@ -12,7 +12,7 @@ from property_tests.support.op_cases import cases, table
 from tapelib import nest
 from tapelib.testing import strategies as ts
 from tapelib.transforms.sparse.colouring import FORWARD, REVERSE, colourings
-from tapelib.transforms.sparse.graph import Graph, Pattern
+from tapelib.transforms.sparse.graph import ElementGraph, Pattern
 from tests.support.numerical import assert_close
 
 
@@ -116,7 +116,7 @@ def test_each_entry_is_alone_in_its_pass(mask, modes):
 def test_contracting_a_graph_keeps_its_paths(edges, inputs, outputs):
     edges = np.tril(edges, -1)
     edges[:inputs] = edges[:, -outputs:] = False
-    graph = Graph()
+    graph = ElementGraph()
     nodes = graph.nodes((16,), chained=True)
     graph.link(*nodes[np.array(np.nonzero(edges))])
     paths = np.linalg.matrix_power(edges | np.eye(16, dtype=bool), 16)[-outputs:, :inputs]

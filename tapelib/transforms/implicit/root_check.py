@@ -36,7 +36,7 @@ _ROUNDINGS = 20
 _NUDGE = 1e-7
 
 
-class Root:
+class CheckedRoot:
     """A solver's result that has passed as much of the test as can be made without a derivative."""
 
     def __init__(self, equations: Equations, value: Tensor) -> None:

@@ -34,7 +34,7 @@ from tapelib.transforms.implicit.equations import (
     from_vector,
     plain_copy,
 )
-from tapelib.transforms.implicit.root_check import Root
+from tapelib.transforms.implicit.root_check import CheckedRoot
 from tapelib.transforms.reverse import grad, vjp
 from tapelib.transforms.vmap import vmap
 
@@ -79,7 +79,7 @@ def implicit_root(residual: Callable[..., Any], solve: Callable[..., Any]) -> Ca
         x = as_root(_Sealed("The `solve` of implicit_root").call(solve, *copies))
         equations = Equations(residual, x, params)
         value = _Sealed("The `residual` of implicit_root").call(equations.at_root)
-        root = EMPTY.run(Root, equations, value)
+        root = EMPTY.run(CheckedRoot, equations, value)
         if root.is_corrected:
             pairs = zip(nest.leaves(equations.x), nest.leaves(x), strict=True)
             x = nest.rebuild(x, [_as_kind_of(old, new) for new, old in pairs])
@@ -137,7 +137,9 @@ class _Sealed(StandIn):
         )
 
 
-def _backward(root: Root, op: CustomOp, gradients: list[Any], saved: Saved) -> Sequence[Array]:
+def _backward(
+    root: CheckedRoot, op: CustomOp, gradients: list[Any], saved: Saved
+) -> Sequence[Array]:
     root.require_derivative()
     xs, params = saved[OUT], saved[1:]
     z = as_vector(xs)
@@ -148,7 +150,7 @@ def _backward(root: Root, op: CustomOp, gradients: list[Any], saved: Saved) -> S
     return pullback(-apply(_INVERSE, seed, z, *params, root, True))
 
 
-def _forward(root: Root, op: CustomOp, tangents: list[Any], saved: Saved) -> Sequence[Array]:
+def _forward(root: CheckedRoot, op: CustomOp, tangents: list[Any], saved: Saved) -> Sequence[Array]:
     root.require_derivative()
     z, params = as_vector(saved[OUT]), saved[1:]
     change = _change(functools.partial(root.equations, z), params, tangents)
@@ -165,7 +167,9 @@ def _change(f: Callable[..., Any], point: Sequence[Array], tangents: Sequence[Ar
     return jvp(of_moving, ({place: point[place] for place in moving},), (moving,))[1]
 
 
-def _products(root: Root, vectors: Array, transposed: bool, z: Array, *params: Array) -> Array:
+def _products(
+    root: CheckedRoot, vectors: Array, transposed: bool, z: Array, *params: Array
+) -> Array:
     """J or Jᵀ times each vector along the last axis, as a function of where J is taken."""
 
     def of_unknowns(z: Array) -> Array:
@@ -182,7 +186,7 @@ def _products(root: Root, vectors: Array, transposed: bool, z: Array, *params: A
 class _Inverse(Op):
     """J⁻¹b or J⁻ᵀb along the last axis of `b`, for the operands `b, z, *params`.
 
-    The params of the op are the `Root`, which holds the solver for J, and whether to transpose. The
+    The params of the op are the root, which holds the solver for J, and whether to transpose. The
     kernel has no use for `z` and `params`: they are there because J depends on them. They are never
     batched, since each example of a batch has a root of its own.
     """

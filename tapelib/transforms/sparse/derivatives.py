@@ -60,7 +60,7 @@ def sparse_jacobian(
            [0., 0., 2.]]))
     """
     _scipy_sparse()
-    given = None if sparsity is None else _Plan(_as_pattern(sparsity))
+    given = None if sparsity is None else _ColouredPattern(_as_pattern(sparsity))
     recent: _Recent = []
 
     @wraps(f, functools.partial(sparse_jacobian, sparsity=sparsity), f, argnums)
@@ -139,7 +139,7 @@ def _as_pattern(sparsity: Any) -> Pattern:
     return Pattern(matrix.shape, rows, matrix.indices.astype(np.intp))
 
 
-class _Plan:
+class _ColouredPattern:
     """A pattern, and all the work on it that calls can share."""
 
     def __init__(self, pattern: Pattern) -> None:
@@ -177,14 +177,14 @@ class _Plan:
 
 
 # The signatures of the structures that were seen last, newest first, each with its pattern.
-_Recent = list[tuple[Any, _Plan]]
+_Recent = list[tuple[Any, _ColouredPattern]]
 
 
-def _recalled(structure: Structure, recent: _Recent) -> _Plan:
+def _recalled(structure: Structure, recent: _Recent) -> _ColouredPattern:
     # A copy, since another thread may change the list. At worst, one of them forgets a pattern.
     signature, known = structure.signature(), recent.copy()
     found = next((pair for pair in known if pair[0] == signature), None)
-    found = found or (signature, _Plan(pattern_of(structure)))
+    found = found or (signature, _ColouredPattern(pattern_of(structure)))
     recent[:] = [found, *[pair for pair in known if pair is not found]][:_REMEMBERED]
     return found[1]
 
@@ -198,7 +198,7 @@ def _with_found(at: Linearisation, recent: _Recent, read_rules: bool = True) -> 
     return _with_found(at, recent, read_rules=False) if wrong else matrix
 
 
-def _with_given(at: Linearisation, given: _Plan) -> Any:
+def _with_given(at: Linearisation, given: _ColouredPattern) -> Any:
     if given.pattern.shape != at.shape:
         raise InvalidValueError(
             f"sparsity has shape {given.pattern.shape}, but this derivative has shape {at.shape}: "

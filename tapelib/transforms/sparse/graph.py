@@ -42,7 +42,7 @@ def check_size(entries: int) -> None:
         )
 
 
-class Graph:
+class ElementGraph:
     """Node 0 stands for no dependence. The inputs come next, and the outputs are the last nodes."""
 
     def __init__(self) -> None:
@@ -65,7 +65,7 @@ class Graph:
         self._readers.append(readers.flatten())
         self._read.append(read.flatten())
 
-    def add_reversed(self, other: "Graph") -> int:
+    def add_reversed(self, other: "ElementGraph") -> int:
         """Take in another graph with its edges turned round, and return the shift of its nodes."""
         offset = self.size
         self.size += other.size

@@ -16,14 +16,14 @@ from tapelib.core.op import Op
 from tapelib.core.storage import Window
 from tapelib.ops.arrays.shapes import along, kept_shape
 from tapelib.ops.declaring.batching import along_axis, broadcasting_rule, solving, stacking
-from tapelib.transforms.sparse.graph import Graph, Numbers, Pattern, check_size
-from tapelib.transforms.sparse.structure import Step, Structure
+from tapelib.transforms.sparse.graph import ElementGraph, Numbers, Pattern, check_size
+from tapelib.transforms.sparse.structure import Structure, TapedOp
 
 _NOTHING = np.zeros((), np.intp)
 
 
 def pattern_of(structure: Structure) -> Pattern:
-    graph = Graph()
+    graph = ElementGraph()
     inputs = [graph.nodes(shape) for shape, _ in structure.inputs]
     outputs = _follow(graph, structure, inputs)
     for labels in outputs:
@@ -31,7 +31,7 @@ def pattern_of(structure: Structure) -> Pattern:
     return graph.pattern(sum(y.size for y in outputs), sum(x.size for x in inputs))
 
 
-def _follow(graph: Graph, structure: Structure, inputs: list[Numbers]) -> list[Numbers]:
+def _follow(graph: ElementGraph, structure: Structure, inputs: list[Numbers]) -> list[Numbers]:
     """The labels of the outputs, given those of the inputs."""
     steps = structure.steps
     values: list[Any] = inputs.copy()
@@ -70,7 +70,7 @@ def _spread(labels: Numbers | None, shape: Shape) -> Numbers:
     return labels if labels.shape == shape else np.broadcast_to(labels, shape)
 
 
-def _merged(graph: Graph, parts: list[Any]) -> Numbers:
+def _merged(graph: ElementGraph, parts: list[Any]) -> Numbers:
     """Labels for elements that read the same place in each of the `parts`, which broadcast."""
     first, *others = [part for part in parts if part is not None]
     if all(part is first for part in others):
@@ -82,7 +82,7 @@ def _merged(graph: Graph, parts: list[Any]) -> Numbers:
     return nodes
 
 
-def _pooled(graph: Graph, labels: Numbers, axes: Any) -> Numbers:
+def _pooled(graph: ElementGraph, labels: Numbers, axes: Any) -> Numbers:
     """Labels for elements that read all along the `axes`, which are kept with length one."""
     nodes = graph.nodes(kept_shape(labels.shape, tuple(axis % labels.ndim for axis in axes)))
     graph.link(nodes, labels)
@@ -103,7 +103,7 @@ def _through(window: Window | None, labels: Any, dtype: np.dtype[Any]) -> Number
     return Window(window.shape, _NOTHING.dtype, offset, tuple(strides)).onto(labels)
 
 
-def _write(graph: Graph, step: Step, value: Any, buffer: Any) -> Numbers:
+def _write(graph: ElementGraph, step: TapedOp, value: Any, buffer: Any) -> Numbers:
     (window, index, _), (dtype,) = step.params, step.out_dtypes
     target = _through(window, buffer, dtype)
     # A copy, since it may be the buffer itself, and in C order as in the op, so that the same write
@@ -125,10 +125,10 @@ def _write(graph: Graph, step: Step, value: Any, buffer: Any) -> Numbers:
 # A rule gets the labels of each operand, or None for a constant, and returns those of each output.
 # It returns None for a call that it cannot serve.
 Results = list[Numbers] | None
-Rule = Callable[[Graph, Step, list[Any]], Results]
+Rule = Callable[[ElementGraph, TapedOp, list[Any]], Results]
 
 
-def _everything(graph: Graph, step: Step, given: list[Any]) -> list[Numbers]:
+def _everything(graph: ElementGraph, step: TapedOp, given: list[Any]) -> list[Numbers]:
     node = graph.nodes(())
     for labels in given:
         if labels is not None:
@@ -136,17 +136,17 @@ def _everything(graph: Graph, step: Step, given: list[Any]) -> list[Numbers]:
     return [_spread(node, shape) for shape in step.out_shapes]
 
 
-def _elementwise(graph: Graph, step: Step, given: list[Any]) -> Results:
+def _elementwise(graph: ElementGraph, step: TapedOp, given: list[Any]) -> Results:
     labels = _merged(graph, given)
     return [_spread(labels, shape) for shape in step.out_shapes]
 
 
-def _gather(graph: Graph, step: Step, given: list[Any]) -> Results:
+def _gather(graph: ElementGraph, step: TapedOp, given: list[Any]) -> Results:
     moved = step.op.kernel(*given, *step.params)
     return list(map(np.asarray, moved if step.op.several_outputs else [moved]))
 
 
-def _scatter(graph: Graph, step: Step, given: list[Any]) -> Results:
+def _scatter(graph: ElementGraph, step: TapedOp, given: list[Any]) -> Results:
     nodes = graph.nodes(step.out_shapes[0])
     for position, labels in enumerate(given):
         if labels is not None and (pull := step.op.pull(position)) is not None:
@@ -155,7 +155,7 @@ def _scatter(graph: Graph, step: Step, given: list[Any]) -> Results:
     return [nodes]
 
 
-def _along_axes(graph: Graph, step: Step, given: list[Any]) -> Results:
+def _along_axes(graph: ElementGraph, step: TapedOp, given: list[Any]) -> Results:
     rule: Any = step.op.batch
     axes = step.params[rule.place]
     axes = axes if isinstance(axes, tuple) else (axes,)
@@ -169,7 +169,7 @@ def _along_axes(graph: Graph, step: Step, given: list[Any]) -> Results:
     return None
 
 
-def _scan(graph: Graph, step: Step, given: list[Any]) -> Results:
+def _scan(graph: ElementGraph, step: TapedOp, given: list[Any]) -> Results:
     rule: Any = step.op.batch
     axis = step.params[rule.place] % given[0].ndim
     nodes = graph.nodes(given[0].shape, chained=True)
@@ -178,7 +178,7 @@ def _scan(graph: Graph, step: Step, given: list[Any]) -> Results:
     return [nodes]
 
 
-def _stacks(graph: Graph, step: Step, given: list[Any]) -> Results:
+def _stacks(graph: ElementGraph, step: TapedOp, given: list[Any]) -> Results:
     rule: Any = step.op.batch
     spare = [
         -1 if shape is None else len(shape) - rank
@@ -198,7 +198,7 @@ def _stacks(graph: Graph, step: Step, given: list[Any]) -> Results:
     ]
 
 
-def _solve(graph: Graph, step: Step, given: list[Any]) -> Results:
+def _solve(graph: ElementGraph, step: TapedOp, given: list[Any]) -> Results:
     """Each column of the solution reads the whole matrix, and its own right-hand side."""
     if any(shape is not None and len(shape) < 2 for shape in step.shapes):
         return None
@@ -209,7 +209,7 @@ def _solve(graph: Graph, step: Step, given: list[Any]) -> Results:
     return _elementwise(graph, step, parts)
 
 
-def _matmul(graph: Graph, step: Step, given: list[Any]) -> Results:
+def _matmul(graph: ElementGraph, step: TapedOp, given: list[Any]) -> Results:
     (x, y), (left, right) = given, step.shapes
     assert left is not None and right is not None, "the rule for each factor keeps the other"
     rows = None if x is None else _pooled(graph, np.atleast_2d(x), [-1])
@@ -218,7 +218,7 @@ def _matmul(graph: Graph, step: Step, given: list[Any]) -> Results:
     return _elementwise(graph, step, [_merged(graph, [rows, columns]).squeeze(missing)])
 
 
-def _convolution(graph: Graph, step: Step, given: list[Any]) -> Results:
+def _convolution(graph: ElementGraph, step: TapedOp, given: list[Any]) -> Results:
     lengths = [shape[0] for shape in step.shapes if shape is not None]
     nodes, places = graph.nodes(step.out_shapes[0]), np.arange(*step.params)[:, None]
     for labels, other in zip(given, reversed(lengths), strict=True):
@@ -233,11 +233,11 @@ def _convolution(graph: Graph, step: Step, given: list[Any]) -> Results:
     return [nodes]
 
 
-def _custom(graph: Graph, step: Step, given: list[Any]) -> Results:
+def _custom(graph: ElementGraph, step: TapedOp, given: list[Any]) -> Results:
     """An op's graph is that of its reverse rule, with the edges turned round."""
     if step.rule is None:
         return None
-    backward = Graph()
+    backward = ElementGraph()
     cotangents = [backward.nodes(shape) for shape in step.out_shapes]
     gradients = _follow(backward, step.rule, cotangents)
     offset = graph.add_reversed(backward)

@@ -21,7 +21,7 @@ class DetailedTape(FastTape):
     needs_each_op = True
 
 
-class Step(NamedTuple):
+class TapedOp(NamedTuple):
     op: Op
     params: Params
     # The number of each operand that depends on the inputs, and None for the others.
@@ -38,7 +38,7 @@ class Structure(NamedTuple):
     """Values are numbered as they appear: the inputs, and then the outputs of each step."""
 
     inputs: tuple[tuple[Shape, np.dtype[Any]], ...]
-    steps: list[Step]
+    steps: list[TapedOp]
     outputs: tuple[tuple[Shape, int | None], ...]
 
     def signature(self) -> Any:
@@ -90,7 +90,7 @@ def structure_of(
         ]
         rule = _rule_of(op, saved, shapes, dtypes) if op.custom and read_rules else None
         params = saved[1:first_operand]
-        steps.append(Step(op, params, operands, tuple(operand_shapes), shapes, dtypes, rule))
+        steps.append(TapedOp(op, params, operands, tuple(operand_shapes), shapes, dtypes, rule))
         for tensor_id in output_ids(entry):
             numbers[tensor_id] = len(numbers)
     return Structure(
