@@ -15,7 +15,7 @@ from tapelib.native.codegen.driver import ENTRY, write_driver
 from tapelib.native.codegen.workspace import CACHE_LINE
 from tapelib.native.llvm.machine import MachineCode, new_module
 from tapelib.native.llvm.symbols import MissingFunction
-from tapelib.native.lowering import control, indexing, reductions  # noqa: F401
+from tapelib.native.lowering import control, indexing, linear_algebra, reductions  # noqa: F401
 from tapelib.native.lowering.body import lower_program
 from tapelib.native.report import report_on
 

@@ -1,24 +1,20 @@
-"""The rules for sums and their kin, and for matrix products, which are sums or else routines."""
+"""The rules for sums and their kin, running ones included."""
 
 import math
 
 from tapelib.graph.ir.body import Node
-from tapelib.native.linalg import decompositions, factorisations, products  # noqa: F401
-from tapelib.native.linalg.routine import ROUTINES, StridedType
 from tapelib.native.llvm.value import BOOL, I64
-from tapelib.native.loop_ir import expressions
 from tapelib.native.loop_ir.expressions import Affine, Expression, Index, apply, constant, convert
-from tapelib.native.loop_ir.statements import LoopNest, RoutineCall
+from tapelib.native.loop_ir.statements import LoopNest
 from tapelib.native.loop_ir.unrolling import every_index
 from tapelib.native.loop_ir.views import LazyView, guarded, replaced
 from tapelib.native.lowering.body import Lowered, Lowering, rule
-from tapelib.native.lowering.elementwise import cast, cast_all, is_lowered
+from tapelib.native.lowering.elementwise import cast, is_lowered
 from tapelib.native.lowering.rearranging import reshaped
 
 _COMBINED_BY = {"sum_over": "add", "prod_over": "multiply", "max_over": "maximum"}
 _COMBINED_BY |= {"min_over": "minimum", "any": "logical_or", "all": "logical_and"}
 _COMBINED_BY |= {"count_nonzero": "add", "long_sum": "add"}
-_SHORT_PRODUCT = 4
 
 
 @rule(*_COMBINED_BY)
@@ -108,45 +104,3 @@ def _running(lowering: Lowering, terms: LazyView, axis: int, combine: str, op: s
     serial = sum(length > 1 for length in shape[: axis + 1])
     lowering.schedule.add(LoopNest(lengths, [target.store(index, total)], [op], serial))
     return target
-
-
-@rule(*ROUTINES)
-def _routine(lowering: Lowering, node: Node, *operands: LazyView) -> Lowered:
-    views = list(map(lowering.in_memory, operands))
-    layouts = [StridedType(x.shape, x.strides, x.dtype) for x in views]
-    routine = ROUTINES[node.op.name](lowering.module, layouts, node.types, node.params)
-    if routine is None:
-        return None
-    statement = RoutineCall(routine, lowering.python_call(node, views))
-    lowering.own.add(statement.scratch)
-    lowering.schedule.add(statement)
-    return statement.instead.results
-
-
-@rule("matmul", "times_matrix")
-def _matrix_product(lowering: Lowering, node: Node, *operands: LazyView) -> Lowered:
-    name, (shape, dtype) = node.op.name, node.types[0]
-    views = cast_all(operands, [dtype, dtype])
-    if views is None:
-        return None
-    (x, y), times = views, "times" if name == "times_matrix" else "multiply"
-    rows, columns, inner = len(x.shape) > 1, len(y.shape) > 1, x.shape[-1]
-    is_a_loop = inner <= _SHORT_PRODUCT or not shape or dtype.kind != "f"
-    if not (is_a_loop and is_lowered("add", dtype) and dtype != BOOL):
-        return _routine(lowering, node, x, y) if name in ROUTINES else None
-
-    def term(index: Index, k: Affine) -> Expression:
-        stack, own = index[: len(index) - rows - columns], index[len(index) - rows - columns :]
-        left, right = (*stack, *own[:rows], k), (*stack, k, *own[rows:])
-        return apply(times, x.broadcast_element(left), y.broadcast_element(right))
-
-    if inner > _SHORT_PRODUCT:
-        return lowering.reduced(
-            (*shape, inner), [len(shape)], lambda i: term(i[:-1], i[-1]), "add", name
-        )
-
-    def element(index: Index) -> Expression:
-        terms = [term(index, Affine(k)) for k in range(inner)]
-        return expressions.from_identity("add", expressions.pairwise("add", terms))
-
-    return lowering.written(shape, dtype, element, name)

@@ -9,16 +9,8 @@ from fractions import Fraction
 import numpy as np
 
 from tapelib.native.llvm.value import Value
-from tapelib.native.math import floats
-from tapelib.native.math.arithmetic import (
-    copysign,
-    is_finite,
-    is_infinite,
-    larger,
-    like,
-    sqrt,
-    where,
-)
+from tapelib.native.math import arithmetic, floats
+from tapelib.native.math.arithmetic import copysign, is_finite, is_infinite, like, sqrt, where
 from tapelib.native.math.exponentials import exp_of_sum, log_of_two, reach
 from tapelib.native.math.floats import bias, digits, exact_product, exact_sum, fma, polynomial
 from tapelib.native.math.libm import for_vectors
@@ -74,7 +66,8 @@ def power(x: Value, y: Value) -> Value:
 @for_vectors("hypot")
 def hypot(x: Value, y: Value) -> Value:
     # A power of two keeps the squares in range, and changes no digit.
-    size, edge, step = larger(abs(x), abs(y)), 2.0 ** (bias(x) // 3), bias(x) * 3 // 4
+    size = arithmetic.larger(abs(x), abs(y))
+    edge, step = 2.0 ** (bias(x) // 3), bias(x) * 3 // 4
     huge, tiny = size > edge, size < 1 / edge
     down, up = like(x, 2.0**-step), like(x, 2.0**step)
     scale, back = where(huge, down, where(tiny, up, 1)), where(huge, up, where(tiny, down, 1))
