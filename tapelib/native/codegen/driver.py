@@ -102,7 +102,7 @@ def _on_stack(statements: list[Statement]) -> set[Buffer]:
 
     def note(block: list[Statement], function: int) -> None:
         for statement in block:
-            in_python = isinstance(statement, (ir.PythonCall, ir.Check, ir.RoutineCall))
+            in_python = isinstance(statement, (ir.PythonCall, ir.RaiseIf, ir.RoutineCall))
             control = statement.control.buffers if isinstance(statement, ir.Compound) else None
             for buffer in control or statement.uses:
                 users[buffer] |= {function, None} if in_python else {function}
@@ -164,7 +164,7 @@ class _DriverFunction:
                 here.run(statement, statement.expressions, here.store)
             case ir.PythonCall():
                 self._call_python(statement)
-            case ir.Check():
+            case ir.RaiseIf():
                 with code.when(self._read(statement.flag), rare=True):
                     self._call_python(statement.raising)
             case ir.RoutineCall():

@@ -72,7 +72,7 @@ class PythonCall(Statement):
         self.reads, self.writes = buffers_of(operands), buffers_of(results)
 
 
-class Check(Statement):
+class RaiseIf(Statement):
     """If the flag is set, a call of a Python function that raises."""
 
     def __init__(self, flag: Strided, raising: PythonCall) -> None:

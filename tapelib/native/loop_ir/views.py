@@ -115,7 +115,7 @@ class Strided(LazyView):
 
 
 @dataclasses.dataclass(eq=False)
-class Computed(LazyView):
+class Composed(LazyView):
     """Other views, put together wherever an element is wanted: a roll, a padding or a gather."""
 
     formula: Callable[[Index, Guards], Expression]
@@ -144,7 +144,7 @@ def reindexed(
     if type(x) is Filled:
         return Filled(shape, x.dtype, x.dtype.type(x.number))
     if type(x) is not Strided:
-        return Computed(shape, x.dtype, lambda i, g: x.element(source_index(i), g), [x, *scalars])
+        return Composed(shape, x.dtype, lambda i, g: x.element(source_index(i), g), [x, *scalars])
     axes = expressions.AXES[: len(shape)]
     offset = x.offset_of(source_index(tuple(map(expressions.as_index, axes))))
     start = Affine(offset.constant, tuple([pair for pair in offset.terms if pair[0].op != "axis"]))
@@ -172,7 +172,7 @@ def converted(x: LazyView, dtype: DType) -> LazyView:
             return Filled(x.shape, dtype, np.asarray(x.number).astype(dtype)[()])
     if x.dtype == dtype:
         return x
-    return Computed(x.shape, dtype, lambda i, g: expressions.convert(x.element(i, g), dtype), [x])
+    return Composed(x.shape, dtype, lambda i, g: expressions.convert(x.element(i, g), dtype), [x])
 
 
 def guarded(
@@ -208,7 +208,7 @@ def concatenated(first: LazyView, second: LazyView, axis: int) -> LazyView:
         )
 
     shape = (*first.shape[:axis], length + second.shape[axis], *first.shape[axis + 1 :])
-    return Computed(shape, first.dtype, element, [first, second])
+    return Composed(shape, first.dtype, element, [first, second])
 
 
 def row(x: LazyView, number: Affine, *scalars: LazyView) -> LazyView:

@@ -19,7 +19,7 @@ from tapelib.native.llvm.module import Module
 from tapelib.native.llvm.value import DType
 from tapelib.native.loop_ir.expressions import Buffer, Expression, Index, from_identity, pairwise
 from tapelib.native.loop_ir.fusion import Schedule
-from tapelib.native.loop_ir.statements import Block, Check, PythonCall, Statement
+from tapelib.native.loop_ir.statements import Block, PythonCall, RaiseIf, Statement
 from tapelib.native.loop_ir.unrolling import Unrolling
 from tapelib.native.loop_ir.views import Filled, LazyView, Strided, in_new_buffer, of_constant
 
@@ -161,7 +161,7 @@ class Lowering:
     ) -> None:
         flag = self.reduced(shape, range(len(shape)), is_bad, "logical_or", "")
         call = PythonCall("check", raising, list(map(self._for_python, operands)))
-        self.schedule.add(Check(flag, call))
+        self.schedule.add(RaiseIf(flag, call))
 
     def python_call(
         self, node: Node, operands: Sequence[LazyView], *results: Strided

@@ -15,7 +15,7 @@ from tapelib.native.loop_ir import expressions, views
 from tapelib.native.loop_ir.expressions import Affine, Expression, Guards, Index, apply, as_index
 from tapelib.native.loop_ir.statements import LoopNest
 from tapelib.native.loop_ir.unrolling import every_index
-from tapelib.native.loop_ir.views import Computed, LazyView, Strided
+from tapelib.native.loop_ir.views import Composed, LazyView, Strided
 from tapelib.native.lowering.body import Lowered, Lowering, rule
 from tapelib.native.lowering.elementwise import cast, is_lowered
 
@@ -73,7 +73,7 @@ class _Selection:
         def element(index: Index, guards: Guards) -> Expression:
             return x.element(self.source_index(index, guards), guards)
 
-        return Computed(self.shape, x.dtype, element, [x, *self.arrays])
+        return Composed(self.shape, x.dtype, element, [x, *self.arrays])
 
 
 def _checked(lowering: Lowering, places: LazyView, axis: int, length: int) -> LazyView:
@@ -184,7 +184,7 @@ def _write(lowering: Lowering, node: Node, *operands: LazyView) -> Lowered:
                 tuple(conditions), guards, lambda g: updated(old, tuple(own), g), lambda: old
             )
 
-        return Computed(x.shape, x.dtype, element, [x, given])
+        return Composed(x.shape, x.dtype, element, [x, given])
 
     target = target or lowering.copied(x)
     seen = _through(window, target)
