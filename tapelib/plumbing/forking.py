@@ -24,7 +24,6 @@ Owner = TypeVar("Owner")
 
 _locks: WeakKeys[Any, None] = WeakKeys()
 _resets: WeakKeys[Any, Callable[[Any], None]] = WeakKeys()
-_undoing: list[Callable[[], None]] = []
 
 # The locks of other libraries that are taken for the moment of a fork.
 HELD_FOR_FORK: list[contextlib.AbstractContextManager[Any]] = []
@@ -45,18 +44,6 @@ def new_lock() -> threading.RLock:
 def reset_in_child(owner: Owner, reset: Callable[[Owner], None]) -> None:
     """For as long as the owner lives, have each child call `reset(owner)`, with the locks free."""
     _resets[owner] = reset
-
-
-@contextlib.contextmanager
-def undoing(undo: Callable[[], None]) -> Iterator[None]:
-    """Call `undo` at the end of the block, and in a child that is forked meanwhile."""
-    try:
-        _undoing.append(undo)
-        yield
-    finally:
-        undo()
-        with contextlib.suppress(ValueError):
-            _undoing.remove(undo)
 
 
 @contextlib.contextmanager
@@ -106,8 +93,6 @@ def _in_child() -> None:
             lock._at_fork_reinit()
     for owner, reset in _resets.items():
         reset(owner)
-    while _undoing:
-        _undoing.pop()()
 
 
 def _locks_of_cached_properties() -> list[Any]:

@@ -1,10 +1,13 @@
 """The routes that only large arrays take: blocks, threads, and structured linear algebra."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
 import tapelib as tl
 from tapelib.core.keys import LARGE
+from tapelib.ops.kernels.buffers import WORTH_REUSING
 from tapelib.ops.linalg.matmul import OUTERS_AT_ONCE
 from tests.support.numerical import assert_close
 
@@ -55,7 +58,7 @@ def test_floating_point_errors_reach_the_caller_from_any_block():
 
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("dimensions", [2, 3])
+@pytest.mark.parametrize("dimensions", [2, 3, 4])
 def test_distances_between_points(dimensions, dtype, order):
     x, y = (random.normal(size=(count, dimensions)).astype(dtype, order) for count in (70, 50))
     weights = random.normal(size=(70, 50)).astype(dtype)
@@ -115,3 +118,54 @@ def test_log_determinant_of_a_symmetric_matrix(shift):
         by_cholesky = tl.grad(lambda a: 2 * np.sum(np.log(np.diag(np.linalg.cholesky(a)))))(a)
         assert_close((by_cholesky + by_cholesky.T) / 2, np.linalg.inv(a), 1e-9)
         assert not np.triu(by_cholesky, 1).any()
+
+
+@pytest.mark.parametrize("ufunc", [np.add, np.multiply, np.divide, np.hypot])
+@pytest.mark.parametrize("shape", [(3,), (3000, 1), (1, 3)])
+def test_any_ufunc_on_short_rows(ufunc, shape):
+    x, y = random.normal(size=(3000, 3)).astype(np.float32), random.integers(1, 9, shape)
+    for pair in ((x, y), (y, x)):
+        found = ufunc(tl.constant(pair[0]), pair[1]).numpy()
+        np.testing.assert_array_equal(found, ufunc(*pair), strict=True)
+
+
+@pytest.mark.parametrize("triangle", [np.tril, np.triu])
+def test_solving_a_stack_of_triangular_systems(triangle):
+    a = triangle(random.normal(size=(2, 1, 101, 101))) + 20 * np.eye(101)
+    b = random.normal(size=(3, 101, 2))
+    assert_close(np.linalg.solve(tl.constant(a), b), np.linalg.solve(a, b))
+
+
+@pytest.mark.parametrize("size", [WORTH_REUSING, LARGE])
+@pytest.mark.parametrize("around", [lambda f: f, tl.function], ids=["eager", "traced"])
+def test_later_calls_leave_alone_what_earlier_ones_made(size, around):
+    kept = []
+
+    def f(x):
+        y = np.exp(x) * x + 1
+        kept.append(y[::2])
+        return np.sum(y * y), y
+
+    gradient, points = around(tl.grad(f, has_aux=True)), random.normal(size=(5, size))
+    found = [gradient(x) for x in points]
+    for x, (slope, y) in zip(points, found, strict=True):
+        assert_close(y, np.exp(x) * x + 1)
+        assert_close(slope, 2 * y * np.exp(x) * (x + 1))
+        assert slope.flags.owndata and y.flags.owndata
+    if len(kept) > 1:
+        assert_close(np.stack(kept), (np.exp(points) * points + 1)[:, ::2])
+
+
+def test_buffers_are_reused_and_go_with_their_function(no_cycle_collector):
+    gradient, x = tl.grad(lambda x: np.sum(np.sin(np.sin(x) * x))), np.ones(4 * WORTH_REUSING)
+    tracemalloc.start()
+    try:
+        held = []
+        for _ in range(6):
+            gradient(x)
+            held.append(tracemalloc.get_traced_memory()[0] // x.nbytes)
+        del gradient
+        assert held[0] == 0 < held[3] == held[5]
+        assert tracemalloc.get_traced_memory()[0] < x.nbytes
+    finally:
+        tracemalloc.stop()

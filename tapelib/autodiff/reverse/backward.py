@@ -13,7 +13,6 @@ from tapelib.autodiff.limits.doubts import points_in
 from tapelib.autodiff.limits.enclosure import is_differentiated
 from tapelib.autodiff.limits.entries import Seeds
 from tapelib.autodiff.limits.reverse import Gradients, through_points
-from tapelib.autodiff.reverse.batched_walk import BatchedWalk
 from tapelib.autodiff.reverse.fast_walk import FastWalk
 from tapelib.autodiff.tape import Entry
 from tapelib.autodiff.user_state.body_scope import refuse_captured
@@ -21,10 +20,11 @@ from tapelib.autodiff.walk import Walk
 from tapelib.core.chain import Chain, current
 from tapelib.core.devices import IN_USE, devices
 from tapelib.core.keys import Key
+from tapelib.core.op import Array
 from tapelib.core.opaque import contents
 from tapelib.core.tensor import Tensor
 from tapelib.errors import NumericsError
-from tapelib.ops.declaring.zero_wins import IN_HASTE, has_nan
+from tapelib.ops.declaring.zero_wins import IN_HASTE, again_on_nan
 from tapelib.ops.elementwise.singularities import detached, is_traced, may_hold
 from tapelib.plumbing.contexts import run_with
 
@@ -60,10 +60,10 @@ def backward(
     def here(entries: list[Entry], seeds: Seeds, monitor: Any) -> Gradients:
         if monitor:
             return monitor.backward(entries, seeds, sources, default_zeros)
-        chain = current()
-        observed = chain.observed()
-        kind = FastWalk if not observed else BatchedWalk if _lone_batcher(chain) else Walk
-        return kind(sources, default_zeros, observed).gradients(entries, seeds)
+        observed = current().observed()
+        return (Walk if observed else FastWalk)(sources, default_zeros, observed).gradients(
+            entries, seeds
+        )
 
     def with_limits(entries: list[Entry], notable: list[Entry], again: bool) -> Gradients | None:
         points = points_in(notable, again)
@@ -85,16 +85,15 @@ def backward(
             return results
     if placed or monitor:
         return walk(entries, seeds, monitor)
-    # "Zero wins" changes only products that would be NaN, and a NaN that matters reaches a result.
-    # So try without it first, unless that could run a user's rule twice or be recorded.
+    # A pass in haste may be followed by another, which nobody must notice.
     if not unusual and (not chain.observed() or _lone_batcher(chain)):
-        results = run_with(IN_HASTE, True, walk, entries.copy(), seeds)
-        for result in results:
-            if result is not None and has_nan(contents(result._value)):
-                break
-        else:
-            return results
+        hasty = partial(run_with, IN_HASTE, True, walk, entries.copy())
+        return again_on_nan(hasty, partial(walk, entries), _elements, seeds)
     return walk(entries, seeds)
+
+
+def _elements(gradients: Gradients) -> list[Array]:
+    return [contents(g._value) for g in gradients if g is not None]
 
 
 def _unmonitored(with_limits: Callable[..., Any], entries: list[Entry]) -> Gradients | None:

@@ -4,53 +4,70 @@ The cotangents within the run then exist only as blocks, which stay in the cache
 share out the blocks. This is an optimisation only: the ordinary walk gives the same result.
 """
 
+import math
 from collections.abc import Collection
 from typing import Any
 
-from tapelib.autodiff.tape import Entry
-from tapelib.core.keys import Key, Shape
-from tapelib.core.op import Array
+from tapelib.autodiff.tape import Entry, output_ids
+from tapelib.core.keys import LARGE, Shape
+from tapelib.core.op import Array, Op
 from tapelib.ops.arrays.fitting import fit_dtype
 from tapelib.ops.declaring.rules import Elementwise
 from tapelib.ops.kernels import blocks
-
-
-def pop_run(
-    entries: list[Entry], cotangents: dict[int, Array], stops: Collection[int]
-) -> list[Entry]:
-    """Remove the newest entries for as long as they can go by blocks, and return them."""
-    run: list[Entry] = []
-    shape = entries[-1][5]
-    while entries and len(run) < _LONGEST_RUN and _fits(entries[-1], shape, cotangents, stops):
-        run.append(entries.pop())
-    return run
-
+from tapelib.ops.kernels.runs import Member, with_runs
 
 # A run holds on to its saved arrays until its end, where the ordinary walk frees them one by one.
 _LONGEST_RUN = 64
 
 
-def _fits(entry: Entry, shape: Shape, cotangents: dict[int, Array], stops: Collection[int]) -> bool:
-    keys: Any
-    op, steps, keys, saved, out_id, out_shape, dtype = entry
-    return (
-        isinstance(op, Elementwise)
-        and out_shape == shape
-        and out_id not in stops
-        and all(keys[i].shape == shape and keys[i].dtype is dtype for i, _ in steps)
-        and all(blocks.can_split(array, shape) for array in (*saved, cotangents.get(out_id)))
+def by_blocks(entries: list[Entry], sources: Collection[int]) -> list[Entry]:
+    """The entries, with one in place of each run. A source's cotangent is wanted whole."""
+    members = (
+        Member(entry, _inputs(entry), output_ids(entry), _shape(entry, sources), entry[0].custom)
+        for entry in entries
     )
+    return [
+        _joined(run) if _shape(run[0], sources) else run[0]
+        for run in with_runs(members, _LONGEST_RUN)
+    ]
 
 
-def shares_from(run: list[Entry], cotangents: dict[int, Array]) -> list[tuple[Array, Key]]:
-    """Take the cotangents of the run's outputs, and return the shares of its inputs."""
-    entering = {entry[4]: cotangents.pop(entry[4]) for entry in run if entry[4] in cotangents}
-    inputs = {key.id: key for entry in run for key in entry[2] if key is not None}
+def _inputs(entry: Any) -> dict[int, Any]:
+    return {entry[2][position].id: entry[2][position] for position, _ in entry[1]}
+
+
+def _shape(entry: Entry, sources: Collection[int]) -> Shape | None:
+    op, _, _, saved, out_id, shape, dtype = entry
+    fits = (
+        isinstance(op, Elementwise)
+        and math.prod(shape) >= LARGE
+        and out_id not in sources
+        and all(key.shape == shape and key.dtype is dtype for key in _inputs(entry).values())
+        and all(blocks.can_split(array, shape) for array in saved)
+    )
+    return shape if fits else None
+
+
+def _joined(run: list[Entry]) -> Entry:
+    ids, shapes, dtypes = zip(*[entry[4:] for entry in run], strict=True)
+    keys = {i: key for entry in run for i, key in _inputs(entry).items() if i not in ids}
+    steps = tuple((n, lambda shares, _, key: shares.get(key.id)) for n in range(len(keys)))
+    return _RUN, steps, list(keys.values()), tuple(run), ids, shapes, dtypes
+
+
+def _shares(gs: tuple[Array, ...], run: tuple[Entry, ...], steps: Any) -> dict[int, Array]:
+    """From the cotangents of a run's outputs, the shares of its inputs."""
+    shape = run[0][5]
+    entering = {
+        entry[4]: g if blocks.can_split(g, shape) else g.copy("C")
+        for entry, g in zip(run, gs, strict=True)
+        if g is not None
+    }
 
     def walk(part: slice) -> dict[int, Array]:
         found = {tensor_id: blocks.split(g, part) for tensor_id, g in entering.items()}
         keys: Any
-        for _, steps, keys, saved, out_id, _, _ in run:
+        for _, steps, keys, saved, out_id, _, _ in reversed(run):
             g = found.pop(out_id, None)
             if g is None:
                 continue
@@ -61,5 +78,8 @@ def shares_from(run: list[Entry], cotangents: dict[int, Array]) -> list[tuple[Ar
                 found[key.id] = found[key.id] + share if key.id in found else share
         return found
 
-    shares = blocks.by_blocks(walk, run[0][5])
-    return [(share, inputs[tensor_id]) for tensor_id, share in shares.items()]
+    return blocks.by_blocks(walk, shape)
+
+
+_RUN = Op("run", _shares)
+_RUN.several_outputs, _RUN.selective, _RUN.common = True, True, _shares

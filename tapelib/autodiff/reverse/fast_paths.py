@@ -32,6 +32,8 @@ _new = object.__new__
 
 
 class FastTape(Tape):
+    expects_large_arrays = False
+
     def unary(self, op: Op, x: Any, params: Params) -> Tensor:
         if type(x) is Tensor and x._view is None:
             a, x_key = x._value, x._key
@@ -65,7 +67,7 @@ class FastTape(Tape):
     def binary(self, op: Op, x: Any, y: Any) -> Tensor:
         a: Any
         b: Any
-        kernel = op.small_kernel
+        kernel = op.kernel if self.expects_large_arrays else op.small_kernel
         if type(x) is float:
             a, x_key = x, None
         elif type(x) is Tensor and x._view is None:
@@ -74,9 +76,6 @@ class FastTape(Tape):
             return super().binary(op, x, y)
         else:
             a, x_key = unpack(x)
-            # A small view such as x[:, None] may be about to be broadcast to any size.
-            if type(a) is np.ndarray and a.ndim > 2:
-                kernel = op.kernel
         if type(y) is Tensor and y._view is None:
             b, y_key = y._value, y._key
         elif type(y) is float:
@@ -120,6 +119,12 @@ class FastTape(Tape):
         keys = (x_key, y_key)
         self.notes[ref(key, self.drop_note)] = (op, steps, keys, saved, op_id, shape, dtype)
         return out
+
+
+class LargeTape(FastTape):
+    """Small operands too may give a large result, as in `x[:, None] - x`."""
+
+    expects_large_arrays = True
 
 
 # A context with no handlers and no floating-point warnings. Entering a copy of it costs a tenth

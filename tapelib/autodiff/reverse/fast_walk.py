@@ -6,7 +6,7 @@ Nothing here is needed to understand tapelib, and a property test holds it to `W
 import math
 from typing import Any
 
-from tapelib.autodiff.reverse import block_walk
+from tapelib.autodiff.reverse.block_walk import by_blocks
 from tapelib.autodiff.tape import Entry
 from tapelib.autodiff.walk import Walk
 from tapelib.core.keys import LARGE
@@ -18,13 +18,12 @@ class FastWalk(Walk):
     def run(self, entries: list[Entry]) -> None:
         cotangents, special, add = self.cotangents, self.special, self.add
         in_haste = IN_HASTE.get()
-        real, is_narrow = None, False
+        real, is_narrow, has_runs = None, False, False
         keys: Any
         while entries:
             op, steps, keys, saved, out_id, shape, dtype = entry = entries.pop()
             if out_id in special or not op.plain:
-                if not self._run_fused(entry, entries):
-                    self.step(entry)
+                self.step(entry)
                 continue
             g = cotangents.pop(out_id, None)
             if g is None:
@@ -37,8 +36,9 @@ class FastWalk(Walk):
                 key = keys[position]
                 if shortcuts is None or key.dtype is not dtype or key.shape != shape:
                     add(g if pull is None else pull(g, saved, key), key)
-                    if key.shape != shape and math.prod(key.shape) >= LARGE:
-                        special.add(key.id)
+                    # The first large cotangent is that of a sum or a product, and comes by here.
+                    if key.shape != shape and not has_runs and math.prod(key.shape) >= LARGE:
+                        entries[:], has_runs = by_blocks(entries, self.source_ids), True
                     continue
                 if pull is None:
                     share = g
@@ -54,18 +54,3 @@ class FastWalk(Walk):
                 else:
                     # For so few elements, adding in place would gain nothing.
                     cotangents[tensor_id] = cotangents[tensor_id] + share
-
-    def _run_fused(self, entry: Entry, entries: list[Entry]) -> bool:
-        if entry[0].several_outputs or math.prod(entry[5]) < LARGE:
-            return False
-        entries.append(entry)
-        stops = self.source_ids | self.outers.keys() | self.narrow_dtypes.keys()
-        run = block_walk.pop_run(entries, self.cotangents, stops)
-        if not run:
-            # The ops before this one may be elementwise again.
-            self.special.update(key.id for key in entries.pop()[2] if key is not None)
-            return False
-        for share, key in block_walk.shares_from(run, self.cotangents):
-            self.add(share, key)
-            self.special.add(key.id)
-        return True

@@ -3,6 +3,7 @@
 The source holds only names that are made here. Kernels, constants and params reach it as globals.
 """
 
+import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -16,7 +17,9 @@ from tapelib.core.snapshots import compact_copy
 from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, has_effects
 from tapelib.graph.ir.liveness import last_uses, with_writes_in_place
 from tapelib.ops.declaring.rules import Elementwise, Linear
-from tapelib.ops.declaring.zero_wins import IN_HASTE, has_nan
+from tapelib.ops.declaring.zero_wins import IN_HASTE, again_on_nan
+from tapelib.ops.kernels.buffers import are_worthwhile
+from tapelib.plumbing.contexts import run_with
 
 Program = Callable[..., Sequence[Array]]
 
@@ -43,23 +46,18 @@ def compiled(
 
 
 def _program(body: Body, owned_results: bool, repeatable: bool) -> Program:
-    """As the backward walk does, try ordinary products first, and again if a NaN comes of it."""
     repeatable = repeatable and not any(has_effects(node) for node in body.nodes)
     hasty, suspects = _hasty_products(body) if repeatable else ((), [])
     quick = _Writer(body, hasty).function(owned_results)
     if not hasty:
         return quick
-    careful: list[Program] = []
-
-    def program(*arguments: Array) -> Sequence[Array]:
-        results = quick(*arguments)
-        for position in suspects:
-            if has_nan(results[position]):
-                careful[:] = careful or [_Writer(body, ()).function(owned_results)]
-                return careful[0](*arguments)
-        return results
-
-    return program
+    careful = functools.cache(lambda: _Writer(body, ()).function(owned_results))
+    return functools.partial(
+        again_on_nan,
+        quick,
+        lambda *arguments: careful()(*arguments),
+        lambda results: map(results.__getitem__, suspects),
+    )
 
 
 def hidden_nans(body: Body) -> set[int]:
@@ -88,15 +86,8 @@ def _hasty_products(body: Body) -> tuple[set[int], list[int]]:
     return hasty, [position for position, value in enumerate(body.outputs) if value in affected]
 
 
-def _in_haste(kernel: Callable[..., Array]) -> Callable[..., Array]:
-    def run(*operands: Array) -> Array:
-        token = IN_HASTE.set(True)
-        try:
-            return kernel(*operands)
-        finally:
-            IN_HASTE.reset(token)
-
-    return run
+def _out_of_buffers(result: Array) -> Array:
+    return result if result.base is None else compact_copy(result)
 
 
 def is_fresh(node: Node) -> bool:
@@ -176,6 +167,8 @@ class _Writer:
                 name += "[()]"
             elif owned_results and (value not in self.private or value in given):
                 name = f"{self._global(compact_copy)}({name})"
+            elif owned_results and are_worthwhile([self.types[value].shape]):
+                name = f"{self._global(_out_of_buffers)}({name})"
             results.append(f"{name}, ")
             given.add(value)
         return f"return ({''.join(results)})"
@@ -220,7 +213,8 @@ class _Writer:
         ranks = [len(self.types[value].shape) for value in node.inputs]
         if node.op.name == "times_matrix" and math.prod(ranks) <= 2:
             return "{}.dot({})".format(*operands)
-        return f"{self._global(_in_haste(node.op.kernel))}({', '.join(operands)})"
+        kernel = functools.partial(run_with, IN_HASTE, True, node.op.kernel)
+        return f"{self._global(kernel)}({', '.join(operands)})"
 
     def _elementwise(self, node: Node, name: str, dead: list[int]) -> str | None:
         [result] = node.types
@@ -242,6 +236,8 @@ class _Writer:
         spare = [
             v for v in dead if v in self.private and v in node.inputs and self.types[v] == result
         ]
+        if not spare and name != "_squared" and are_worthwhile([result.shape]):
+            return None  # The op's kernel has buffers.
         out = [self.locals[spare[0]]] if spare else []
         keyword = "" if name in _OPERATORS else "out="
         return f"{self._global(ufunc)}({', '.join(operands + [keyword + x for x in out])})"

@@ -1,7 +1,6 @@
 """Preparing a body for a back end, which computes its values and none of its derivatives."""
 
 import functools
-import gc
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,12 +18,17 @@ from tapelib.monitoring import COMPILATIONS
 from tapelib.ops.declaring.rules import Elementwise
 from tapelib.ops.elementwise.doubt import BEYOND_DOUBT
 from tapelib.ops.kernels import blocks
+from tapelib.ops.kernels.buffers import Buffers, are_worthwhile
+from tapelib.ops.kernels.runs import Member, with_runs
 from tapelib.ops.results.inference import ArrayType
 from tapelib.plumbing import forking
 
 
 def _for_numpy(body: Body) -> Program:
-    return numpy_backend.compiled(_with_blocks(body), owned_results=True)[0]
+    if not are_worthwhile(like.shape for like in body.types().values()):
+        return numpy_backend.compiled(body, owned_results=True)[0]
+    program, _ = numpy_backend.compiled(_with_blocks(body), owned_results=True)
+    return functools.partial(Buffers().run, program)
 
 
 def _for_llvm(body: Body) -> Program:
@@ -50,12 +54,7 @@ def check_back_end(name: str) -> None:
 def lowered(body: Body, flags: Any, back_end: str) -> Program:
     """A function from the body's parameters to its results, which the caller owns."""
     COMPILATIONS.cell(back_end).increment()
-    # A back end makes many objects that all live on, and Python would search them again and again.
-    if not gc.isenabled():
-        return _BACK_ENDS[back_end](for_values(body, flags))
-    with forking.undoing(gc.enable):
-        gc.disable()
-        return _BACK_ENDS[back_end](for_values(body, flags))
+    return _BACK_ENDS[back_end](for_values(body, flags))
 
 
 def for_values(body: Body, flags: Any) -> Body:
@@ -120,39 +119,13 @@ BLOCKWISE.several_outputs, BLOCKWISE.traits = True, {"fresh"}
 def _with_blocks(body: Body) -> Body:
     """Gather elementwise nodes on large arrays into runs, which go by blocks that fit the cache."""
     types = body.types()
-    if not any(math.prod(like.shape) >= LARGE for like in types.values()):
-        return body
     constants = {node.outputs[0]: node for node in body.nodes if node.op is CONSTANT}
-    ordered: list[Node | list[Node]] = []
-    run: list[Node] = []
-    # The nodes that have to wait for the run, and the values of each kind.
-    waiting: list[Node] = []
-    in_run, late = set[int](), set[int]()
-
-    def close() -> None:
-        ordered.extend([list(run), *waiting] if len(run) > 1 else [*run, *waiting])
-        for collection in (run, waiting, in_run, late):
-            collection.clear()
-
-    for node in body.nodes:
-        shape = _block_shape(node, types)
-        if has_effects(node) or (
-            shape and run and (shape != run[0].types[0].shape or not late.isdisjoint(node.inputs))
-        ):
-            close()
-        if shape:
-            run.append(node)
-            in_run.update(node.outputs)
-        elif in_run.isdisjoint(node.inputs) and late.isdisjoint(node.inputs):
-            ordered.append(node)
-        else:
-            waiting.append(node)
-            late.update(node.outputs)
-    close()
-
+    ordered = with_runs(
+        Member(n, n.inputs, n.outputs, _block_shape(n, types), has_effects(n)) for n in body.nodes
+    )
     needed, nodes = set(body.outputs), []
-    for item in reversed(ordered):
-        nodes.append(_gathered(item, needed, types, constants) if isinstance(item, list) else item)
+    for run in reversed(ordered):
+        nodes.append(_gathered(run, needed, types, constants) if len(run) > 1 else run[0])
         needed.update(nodes[-1].inputs)
     return Body(tuple(reversed(nodes)), body.outputs)
 

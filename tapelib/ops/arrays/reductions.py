@@ -18,7 +18,7 @@ from tapelib.ops.declaring.zero_wins import times
 from tapelib.ops.elementwise.logic import where
 from tapelib.ops.elementwise.ratios import is_normal, times_ratio
 from tapelib.ops.elementwise.singularities import Kink
-from tapelib.ops.kernels import coordinates
+from tapelib.ops.kernels import short_rows
 from tapelib.ops.results.basic import reduced, same_shape
 from tapelib.ops.results.params import AXIS
 from tapelib.ops.results.rearranging import spread_out
@@ -38,8 +38,8 @@ _SMALL = 4096
 def _sum(x: Array, axes: Axes) -> Array:
     if x.size > _SMALL and len(axes) == 1 and x.shape[-1] <= _SHORT and x.dtype.char in "fd":
         length, after = x.shape[axes[0]], math.prod(x.shape[axes[0] + 1 :])
-        if x.flags.c_contiguous and axes[0] == x.ndim - 1 and coordinates.suits(x.shape):
-            return coordinates.add_up(x)
+        if x.flags.c_contiguous and axes[0] == x.ndim - 1 and short_rows.suit(x.shape):
+            return short_rows.add_up(x)
         if x.flags.c_contiguous and (after > 1 or length <= _SHORT) and after <= _SHORT:
             ones = np.ones(length, x.dtype)
             total = (
@@ -111,8 +111,8 @@ def _spread(x: Array, axes: Axes, shape: Shape) -> Array:
     # A broadcast moves no data, but takes as long to set up as filling a few thousand elements.
     if math.prod(shape) > _SMALL:
         if axes == (len(shape) - 1,) and shape[-1] <= _SHORT:
-            if coordinates.suits(shape):
-                return coordinates.repeat(x[..., 0], shape[-1])
+            if short_rows.suit(shape):
+                return short_rows.repeat(x[..., 0], shape)
             return np.repeat(x, shape[-1], -1)
         return np.broadcast_to(x, shape)
     filled = np.empty(shape, x.dtype)

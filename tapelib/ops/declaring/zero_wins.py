@@ -6,9 +6,9 @@ is infinite. A zero that is merely the value at this point, as in `sqrt(x) ** 2`
 win: `tapelib.autodiff.limits` sees to it that none gets here.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from tapelib.core.tensor import Tensor
 from tapelib.ops.declaring.registry import REGISTRY
 from tapelib.ops.declaring.rules import Elementwise, Reciprocal, Stepwise, conjugate
 from tapelib.ops.declaring.table import NONZERO, REALS, broadcasting, enter
+
+Result = TypeVar("Result")
 
 # While this is set the products are ordinary ones, and whoever set it looks for NaN at the end.
 IN_HASTE = ContextVar("tapelib.in_haste", default=False)
@@ -36,6 +38,20 @@ def has_nan(array: Array) -> bool:
         else np.minimum.reduce(array, None, initial=0)
     )
     return found != found
+
+
+def again_on_nan(
+    hasty: Callable[..., Result],
+    careful: Callable[..., Result],
+    suspects: Callable[[Result], Iterable[Array]],
+    *args: Any,
+) -> Result:
+    """Run a pass with ordinary products, and again with these only if a NaN reaches a result.
+
+    Zero wins only in a product that would be NaN, so otherwise the two give the same.
+    """
+    results = hasty(*args)
+    return careful(*args) if any(map(has_nan, suspects(results))) else results
 
 
 def times(a: Array, b: Array, conjugate_b: bool = False) -> Array:

@@ -18,12 +18,10 @@ from tapelib.ops.declaring.table import NONZERO, POSITIVE, REALS, Domain, broadc
 from tapelib.ops.declaring.zero_wins import over, times
 from tapelib.ops.elementwise.ratios import times_ratio
 from tapelib.ops.elementwise.singularities import Pole, corner, infinity, jump, pole, root, tie
-from tapelib.ops.kernels import coordinates
 from tapelib.ops.results.basic import by_values, each_element
 
 elementwise(np.add, 1, 1, kernel=operator.add, traits={"additive", "passes NaN"})
 elementwise(np.subtract, 1, -1, kernel=operator.sub, traits={"additive", "passes NaN"})
-OPS[np.subtract].kernel = coordinates.for_pairs(np.subtract, OPS[np.subtract].kernel)
 elementwise(
     np.multiply, lambda y: y, lambda x: x, kernel=operator.mul, promote=False, traits={"passes NaN"}
 )

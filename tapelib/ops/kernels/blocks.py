@@ -13,6 +13,8 @@ import numpy as np
 from tapelib.core.keys import LARGE, Shape
 from tapelib.core.op import Array
 from tapelib.core.operands import SCALARS
+from tapelib.ops.kernels import short_rows
+from tapelib.ops.kernels.buffers import WORTH_REUSING, empty
 from tapelib.ops.kernels.threads import for_each
 
 # Smaller blocks would suit the cache better, but the threads would then queue for the GIL.
@@ -34,7 +36,7 @@ def split(array: Array, part: slice) -> Array:
 def by_blocks(compute: Callable[[slice], dict[Any, Array]], shape: Shape) -> dict[Any, Array]:
     """Named arrays of this shape, put together from what `compute` gives for each flat slice."""
     firsts = compute(slice(_BLOCK))
-    results = {name: np.empty(shape, first.dtype) for name, first in firsts.items()}
+    results = {name: empty(shape, first.dtype) for name, first in firsts.items()}
 
     def work(start: int) -> None:
         part = slice(start, start + _BLOCK)
@@ -46,25 +48,47 @@ def by_blocks(compute: Callable[[slice], dict[Any, Array]], shape: Shape) -> dic
 
 
 def for_large_arrays(ufunc: np.ufunc, kernel: Callable[..., Array]) -> Callable[..., Array]:
-    """`kernel`, or for large operands of one shape its `ufunc` on several threads."""
+    """`kernel`, or for large operands in C order its `ufunc`, run in whichever way is quickest."""
 
     def unary(x: Array) -> Array:
-        if type(x) is np.ndarray and x.size >= LARGE and x.flags.c_contiguous:
-            return _ufunc_on_threads(ufunc, [x], x.shape)
+        if type(x) is np.ndarray and x.size >= WORTH_REUSING and x.flags.c_contiguous:
+            return _into_buffer(ufunc, (x,), x.shape)
         return kernel(x)
 
     def binary(x: Array, y: Array) -> Array:
         lead = x if type(x) is np.ndarray else y
-        large = type(lead) is np.ndarray and lead.size >= LARGE and lead.flags.c_contiguous
+        if type(lead) is not np.ndarray:
+            return kernel(x, y)
+        large = lead.size >= WORTH_REUSING and lead.flags.c_contiguous
         if large and can_split(x, lead.shape) and can_split(y, lead.shape):
-            return _ufunc_on_threads(ufunc, [x, y], lead.shape)
+            return _into_buffer(ufunc, (x, y), lead.shape)
+        if type(x) is type(y) and x.shape != y.shape and (shape := _with_short_rows(x, y)):
+            return short_rows.broadcast(ufunc, x, y, empty(shape, _result_type(ufunc, x, y)))
         return kernel(x, y)
 
     return unary if ufunc.nin == 1 else binary
 
 
-def _ufunc_on_threads(ufunc: np.ufunc, operands: Sequence[Array], shape: Shape) -> Array:
-    result = np.empty(shape, ufunc(*[split(array, slice(0)) for array in operands]).dtype)
+def _with_short_rows(x: Array, y: Array) -> Shape | None:
+    # The result of any others would have another memory order.
+    if x.size * y.size < WORTH_REUSING or not (x.flags.c_contiguous and y.flags.c_contiguous):
+        return None
+    try:
+        shape = np.broadcast(x, y).shape
+    except ValueError:
+        return None  # The kernel says so in the usual words.
+    return shape if x.ndim and y.ndim and short_rows.suit(shape) else None
+
+
+def _result_type(ufunc: np.ufunc, *operands: Array) -> np.dtype[Any]:
+    kinds = [np.dtype(bool) if type(x) is bool else getattr(x, "dtype", type(x)) for x in operands]
+    return ufunc.resolve_dtypes((*kinds, None))[-1]
+
+
+def _into_buffer(ufunc: np.ufunc, operands: Sequence[Array], shape: Shape) -> Array:
+    result = empty(shape, _result_type(ufunc, *operands))
+    if result.size < LARGE:
+        return ufunc(*operands, out=result)
     # No temporaries need fit the cache here, so the blocks can be larger.
     length = 2 * _BLOCK
 
@@ -74,10 +98,3 @@ def _ufunc_on_threads(ufunc: np.ufunc, operands: Sequence[Array], shape: Shape) 
 
     for_each(work, range(0, result.size, length))
     return result
-
-
-# glibc gives freed memory back to the system once there is more of it than twice the largest
-# block freed so far. A tape frees all its arrays together, so every gradient would fault its
-# memory in afresh, which can double its time. Freeing one block of the largest size that counts,
-# without ever touching it, raises that limit to 64 MB, as any large temporary would.
-np.empty(2**25 - 2**16, np.uint8)

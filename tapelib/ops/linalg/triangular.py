@@ -14,36 +14,26 @@ BLOCK = 40
 
 
 def solve(a: Array, b: Array) -> Array:
-    """`np.linalg.solve`, by substitution if `a` is one large triangular matrix."""
-    size = len(a) if a.ndim == 2 and type(a) is np.ndarray else 0
-    if size > 2 * BLOCK and a.shape == (size, size) and b.shape[-2] == size:
-        if a[0, -1] == 0 and _is_lower(a):
-            return _solve_lower(a, b)
-        if a[-1, 0] == 0 and _is_lower(a.T):
-            return _solve_upper(a, b)
+    """`np.linalg.solve`, by substitution if the matrices are triangular."""
+    size = a.shape[-1] if a.ndim > 1 and type(a) is np.ndarray else 0
+    if size > 2 * BLOCK and a.shape[-2] == size == b.shape[-2]:
+        for is_lower, lower in ((True, a), (False, a.mT)):
+            # One corner rules out most matrices.
+            if not lower[..., 0, -1].any() and not np.any((lower != 0) > np.tri(size, dtype=bool)):
+                return _substituted(a, b, is_lower)
     return np.linalg.solve(a, b)
 
 
-def _is_lower(a: Array) -> bool:
-    return not np.any((a != 0) > np.tri(len(a), dtype=bool))
-
-
-def _solve_lower(a: Array, b: Array) -> Array:
-    if len(a) <= BLOCK:
+def _substituted(a: Array, b: Array, is_lower: bool) -> Array:
+    size, order = a.shape[-1], 1 if is_lower else -1
+    if size <= BLOCK:
         return np.linalg.solve(a, b)
-    half = len(a) // 2
-    top = _solve_lower(a[:half, :half], b[..., :half, :])
-    bottom = _solve_lower(a[half:, half:], b[..., half:, :] - a[half:, :half] @ top)
-    return np.concatenate([top, bottom], -2)
-
-
-def _solve_upper(a: Array, b: Array) -> Array:
-    if len(a) <= BLOCK:
-        return np.linalg.solve(a, b)
-    half = len(a) // 2
-    bottom = _solve_upper(a[half:, half:], b[..., half:, :])
-    top = _solve_upper(a[:half, :half], b[..., :half, :] - a[:half, half:] @ bottom)
-    return np.concatenate([top, bottom], -2)
+    first, second = (slice(size // 2), slice(size // 2, None))[::order]
+    known = _substituted(a[..., first, first], b[..., first, :], is_lower)
+    rest = b[..., second, :] - a[..., second, first] @ known
+    return np.concatenate(
+        [known, _substituted(a[..., second, second], rest, is_lower)][::order], -2
+    )
 
 
 def inverse_or_nan(a: Array) -> Array:
