@@ -46,3 +46,13 @@ def test_the_coverage_page_lists_the_whole_registry():
     for module, kind, names in script["rows"]():
         [row] = [line for line in lines if line.startswith(f"| `{module}` | {kind} ")]
         assert set(names) <= set(re.findall(r"\w+", row)), "run docs/coverage_table.py"
+
+
+def test_the_architecture_names_every_folder_and_only_files_that_exist():
+    text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    for marker in (ROOT / "tapelib").glob("*/**/__init__.py"):
+        assert f"`{marker.parent.name}`" in text
+    folders = ("tapelib", "tests", "property_tests")
+    files = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    for name in re.findall(r"`([\w/]+\.py)`", text):
+        assert any(file.endswith(f"/{name}") for file in files), name

@@ -12,10 +12,13 @@ from collections.abc import Collection, Iterable
 from typing import Any
 from weakref import ref
 
+import numpy as np
+
 from tapelib.core.chain import Chain, Recorder
 from tapelib.core.keys import BORROWED, Key, Keys, lasting
 from tapelib.core.op import Op, Params, Pull, Saved, Values
 from tapelib.core.operands import is_inexact
+from tapelib.core.overrides import OPS
 from tapelib.core.snapshots import snapshot
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
@@ -33,16 +36,23 @@ def output_ids(entry: Entry) -> tuple[int, ...]:
     return entry[4] if entry[0].several_outputs else (entry[4],)
 
 
+def copy_entry(original: Key, copy: Key) -> Entry:
+    """The entry that says of a value that it is another one under a new key."""
+    op = OPS[np.positive]
+    return (op, op.plan((True,)).steps, (original,), (None, None), copy.id, copy.shape, copy.dtype)
+
+
 class Tape(Recorder):
     def __init__(self, watch_accessed_variables: bool = False) -> None:
         super().__init__()
         self.watch_accessed_variables = watch_accessed_variables
         self.variables: dict[int, Variable] = {}
 
-    def watch(self, key: Key) -> None:
-        if not self.tracks(key) and is_inexact(key):
-            self.enrol(key)
-            self.file(key, WATCHED)
+    def watch(self, *keys: Key) -> None:
+        for key in keys:
+            if not self.tracks(key) and is_inexact(key):
+                self.enrol(key)
+                self.file(key, WATCHED)
 
     def watch_variable(self, variable: Variable) -> None:
         if is_inexact(variable):

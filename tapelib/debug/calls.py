@@ -69,7 +69,7 @@ class Operand:
         return f"{text}, values from {data.min()!s} to {data.max()!s}"
 
 
-class Call:
+class UserCall:
     __slots__ = ("elementwise", "line", "name", "operands")
 
     def __init__(self, name: str, line: Line | None, elementwise: bool = False) -> None:
@@ -93,7 +93,7 @@ class Noted:
     # This makes the backward pass ask for `monitor`.
     custom = True
 
-    def __init__(self, original: Op, call: Call, order: int, monitor: Monitor) -> None:
+    def __init__(self, original: Op, call: UserCall, order: int, monitor: Monitor) -> None:
         # The order is 0 for the call's own ops, and 1 for those of their rules.
         self.original, self.call, self.order, self.monitor = original, call, order, monitor
 
@@ -104,7 +104,7 @@ class Noted:
 class Stretch:
     """The ops that serve one call, or one of its rules. They are checked together, at the end."""
 
-    def __init__(self, call: Call | None, order: int = 0) -> None:
+    def __init__(self, call: UserCall | None, order: int = 0) -> None:
         self.call, self.order = call, order
         # Whether any op did more than move elements, and whether any tape took an op down.
         self.computed = self.recorded = False

@@ -14,7 +14,7 @@ from tapelib.core.chain import EMPTY
 from tapelib.core.keys import BORROWED, Key
 from tapelib.core.op import OUT, Array
 from tapelib.core.tensor import Tensor
-from tapelib.debug.calls import MOST_OPERANDS, STRETCH, Call, Noted, Operand, Stretch, run_in
+from tapelib.debug.calls import MOST_OPERANDS, STRETCH, Noted, Operand, Stretch, UserCall, run_in
 from tapelib.debug.flaws import CONCRETE, Flaw, first_flaw, flaw_in, pair_of
 from tapelib.errors import NumericsError
 from tapelib.numpy._dispatch.names import op_name, tangent_of
@@ -27,7 +27,7 @@ class _Visit(NamedTuple):
     """An entry whose rules are being checked."""
 
     entry: Entry
-    call: Call
+    call: UserCall
     stretch: Stretch
     # The cotangents of its outputs.
     received: dict[int, Array]
@@ -44,7 +44,7 @@ class CheckedWalk(Walk):
         self.visit: _Visit | None = None
         # By tensor id: the call that made it, the message for a flaw in its cotangent, and the
         # latest visit that left it an `Outer`.
-        self.makers: dict[int, Call] = {}
+        self.makers: dict[int, UserCall] = {}
         self.blame: dict[int, str] = {}
         self.deferring: dict[int, _Visit | None] = {}
         self.adding_outers = False
@@ -67,7 +67,7 @@ class CheckedWalk(Walk):
             op, call, order = op.original, op.call, op.order
             entry = (op, *entry[1:])
         elif self.in_scope:
-            call = Call(op_name(op), None, isinstance(op, Elementwise))
+            call = UserCall(op_name(op), None, isinstance(op, Elementwise))
         if call is None or self.within:
             super().step(entry)
             return

@@ -1,7 +1,7 @@
 """`explain`: why a gradient is None.
 
 A tape knows the ops that it recorded and nothing of the others. So a cause is stated as a fact
-only where the tape's entries or its diary prove it, and otherwise as a suspect.
+only where the tape's entries or its rare events prove it, and otherwise as a suspect.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ from tapelib.debug.inspection import recorder_of
 from tapelib.nest import Nest
 from tapelib.numpy._dispatch.names import op_name, real_op
 
-_WATCH_FIRST = "Call tape.watch(source) before its first use."
+_WATCH_FIRST = "UserCall tape.watch(source) before its first use."
 _CONNECTED = "Connected: the target depends on the source, so the gradient is not None."
 
 
@@ -33,7 +33,7 @@ class Explanation(str):
 def explain(tape: GradientTape, target: Nest, source: Nest) -> str:
     """Text that says why `tape.gradient(target, source)` is None, or that it is not.
 
-    Call it before `gradient` or after, even if that consumed the tape; it changes nothing. What
+    UserCall it before `gradient` or after, even if that consumed the tape; it changes nothing. What
     the tape cannot prove is given as a list of possible causes. A nest of sources gets an answer
     for each.
 
@@ -41,7 +41,7 @@ def explain(tape: GradientTape, target: Nest, source: Nest) -> str:
     >>> with tl.GradientTape() as tape:
     ...     y = x * x
     >>> tl.debug.explain(tape, y, x)
-    The source was never watched by this tape. Call tape.watch(source) before ...
+    The source was never watched by this tape. UserCall tape.watch(source) before ...
     """
     recorder_of(tape)
     targets, sources = nest.leaves(target), nest.leaves(source)
@@ -91,7 +91,7 @@ class _Inquiry:
     def __init__(self, tape: GradientTape, targets: list[Tensor]) -> None:
         self.consumed = tape._consumed
         self.tape = recorder_of(tape)
-        self.diary = self.tape.diary
+        self.events = self.tape.events
         keys = [key for key in map(_key_of, filter(is_inexact, targets)) if key is not None]
         self.keys, self.ids = keys, {key.id for key in keys}
         self.tracked = [key for key in keys if self._was_tracked(key)]
@@ -129,7 +129,7 @@ class _Inquiry:
         """Whether the tape tracks the value, or did when it was consumed."""
         if not self.consumed or not self._ever_tracked(key):
             return self.tape.tracks(key)
-        reset_at, watches = self.diary.reset_at, self.diary.watches
+        reset_at, watches = self.events.reset_at, self.events.watches
         renewed = key.id in watches or key.id in self.tape.variables or len(watches) == MOST_WATCHES
         return reset_at is None or key.id > reset_at or renewed
 
@@ -157,7 +157,7 @@ class _Inquiry:
 
     def _results_for(self, key: Key) -> Results | None:
         """The latest backward pass that settles the question for this source."""
-        for results in reversed(self.diary.results):
+        for results in reversed(self.events.results):
             reached = results.reached.get(key.id)
             # A gradient of several targets may have come from any one of them.
             covers = self.ids == results.targets if reached else self.ids <= results.targets
@@ -212,7 +212,7 @@ class _Inquiry:
         )
 
     def _unconnected(self, key: Key) -> str:
-        watch = self.diary.watches.get(key.id)
+        watch = self.events.watches.get(key.id)
         if (
             watch
             and not (watch.in_block or self.tape.entered)
@@ -254,9 +254,9 @@ class _Inquiry:
                 f"The source was watched late, after {watch.earlier_ops} recorded op(s). Its uses "
                 "before then do not count."
             )
-        if self.diary.paused:
+        if self.events.paused:
             suspects.append("The tape was paused by stop_recording(), and missed the ops in there.")
-        if self.diary.reset_at is not None:
+        if self.events.reset_at is not None:
             suspects.append("The tape was reset, and forgot the ops before that.")
 
         unseen = ["A step ran outside the `with` block."]
@@ -267,7 +267,7 @@ class _Inquiry:
         unseen.append("The path goes through integers or booleans: a comparison, argmax, an index.")
         unseen += [
             f"One of the uses of {how} after the first {MOST_CUTS} cut the path."
-            for how, cuts in self.diary.cuts.items()
+            for how, cuts in self.events.cuts.items()
             if len(cuts) == MOST_CUTS
         ]
         unseen.append("The target does not use the source, or uses another tensor of equal value.")
@@ -276,7 +276,7 @@ class _Inquiry:
 
     def _cuts(self, key: Key) -> list[str]:
         found: dict[tuple[str, Any], str] = {}
-        for how, cuts in self.diary.cuts.items():
+        for how, cuts in self.events.cuts.items():
             for cut in cuts:
                 if cut.value_id == key.id:
                     value = "the source"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.autodiff.reverse.gradient_tape import GradientTape
-from tapelib.autodiff.reverse.rare_events import TapeWithDiary
+from tapelib.autodiff.reverse.rare_events import ExplainableTape
 from tapelib.autodiff.tape import Entry, output_ids
 from tapelib.core.chain import Recorder
 from tapelib.core.operands import SCALARS, describe
@@ -23,7 +23,7 @@ from tapelib.plumbing.dot import Digraph, Dot
 _CONSUMED = "The tape is consumed. Look at it before gradient(), or make it persistent."
 
 
-def recorder_of(tape: GradientTape) -> TapeWithDiary:
+def recorder_of(tape: GradientTape) -> ExplainableTape:
     if not isinstance(tape, GradientTape):
         raise InvalidTypeError(
             f"Expected a tl.GradientTape, but got {describe(tape)}. To look into a function that "

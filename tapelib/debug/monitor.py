@@ -16,7 +16,7 @@ from tapelib.core.op import Op, Params, Values
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
-from tapelib.debug.calls import MOST_OPERANDS, STRETCH, Call, Noted, Operand, Stretch, run_in
+from tapelib.debug.calls import MOST_OPERANDS, STRETCH, Noted, Operand, Stretch, UserCall, run_in
 from tapelib.debug.checked_walk import CheckedWalk
 from tapelib.debug.flaws import CONCRETE, Flaw, Pair, first_flaw, flaw_in, pair_of
 from tapelib.errors import NumericsError
@@ -72,7 +72,7 @@ class Checker(Monitor):
         return self.active and STRETCH.get() is None and function not in ALWAYS_ROUTED
 
     def run_function(self, function: Any, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        call = Call(function_name(function), user_line(), isinstance(function, np.ufunc))
+        call = UserCall(function_name(function), user_line(), isinstance(function, np.ufunc))
         named = [(f"input {place}", arg) for place, arg in enumerate(args)]
         named += [item for item in kwargs.items() if item[0] not in ("out", "like")]
         given = [
@@ -104,7 +104,7 @@ class Checker(Monitor):
         if (stretch := STRETCH.get()) is not None:
             return self._run_noting(stretch, chain, op, keys, values, params)
 
-        call = Call(op_name(op), user_line(), isinstance(op, Elementwise))
+        call = UserCall(op_name(op), user_line(), isinstance(op, Elementwise))
         if op.reach == "write":
             _check_write(call, *values)
         stretch = Stretch(call)
@@ -143,14 +143,14 @@ class Checker(Monitor):
     def assign_variable(self, variable: Variable, value: Any) -> bool:
         if self.active and STRETCH.get() is None and (flaw := flaw_in(value)):
             name = "a Variable" if variable.name is None else f"Variable {variable.name!r}"
-            call = Call("assign", user_line(), elementwise=True)
+            call = UserCall("assign", user_line(), elementwise=True)
             call.operands = [Operand("old value", variable._value), Operand("new value", value)]
             headline = f"An assignment would store {flaw.number!s} in {name}{flaw.place()}."
             raise NumericsError(call.report(headline, flaw, advice="The variable is unchanged."))
         return False
 
 
-def _check_write(call: Call, value: Any, buffer: Any) -> None:
+def _check_write(call: UserCall, value: Any, buffer: Any) -> None:
     """Check beforehand: a write reuses the buffer, and could not be abandoned half way."""
     if not isinstance(value, CONCRETE) or buffer.dtype.kind not in "fc":
         return
@@ -173,11 +173,11 @@ def _as_it_was(given: Given) -> Pair:
     return pair_of(operand) if before[0] is None and isinstance(operand, Tensor) else before
 
 
-def _describe_operands(call: Call, given: Sequence[Given]) -> None:
+def _describe_operands(call: UserCall, given: Sequence[Given]) -> None:
     call.operands = [Operand(g[0], _as_it_was(g)[0], g[1]) for g in given[:MOST_OPERANDS]]
 
 
-def _finish(call: Call, stretch: Stretch, given: list[Given], outputs: list[Tensor]) -> None:
+def _finish(call: UserCall, stretch: Stretch, given: list[Given], outputs: list[Tensor]) -> None:
     if stretch.recorded:
         _describe_operands(call, given)
     # The tangents in the body of a custom_gradient are thrown away: its rule gives the real ones.
@@ -189,7 +189,7 @@ def _finish(call: Call, stretch: Stretch, given: list[Given], outputs: list[Tens
             raise NumericsError(_message(call, given, flaw, ignored))
 
 
-def _message(call: Call, given: list[Given], flaw: Flaw, ignored: list[Any]) -> str:
+def _message(call: UserCall, given: list[Given], flaw: Flaw, ignored: list[Any]) -> str:
     found = f"{flaw.number!s} in {tangent_of('its result', flaw.order)}{flaw.place()}"
 
     def part_used(value: Any) -> Any:

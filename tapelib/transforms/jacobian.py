@@ -1,10 +1,10 @@
 """`jacobian` and `hessian`."""
 
 import contextlib
-import functools
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from tapelib.autodiff.custom.fingerprints import FingerprintingTape
 from tapelib.autodiff.reverse.fast_paths import FastTape
 from tapelib.autodiff.reverse.jacobians import (
+    in_turn,
     jacobians,
     refuse_to_mix_components,
     rows_of,
@@ -40,7 +41,7 @@ from tapelib.transforms.calling import (
     outputs_from,
     settled,
 )
-from tapelib.transforms.columns import Directions, push_many
+from tapelib.transforms.columns import push_many
 from tapelib.transforms.repeating import Calls
 from tapelib.transforms.reverse import record
 
@@ -80,7 +81,7 @@ def jacobian(
         call = Selection(f, argnums, args, kwargs)
         inputs = Inputs(call.primals)
         inputs.refuse_complex()
-        return _nested(*_MODES[mode](call, inputs), call, inputs, inputs.plain)
+        return _nested(*_MODES[mode](call, inputs), inputs, inputs.plain)
 
     return derivative
 
@@ -104,21 +105,20 @@ def hessian(f: Callable[..., Any], argnums: ArgNums = 0) -> Callable[..., Any]:
         inputs.refuse_complex()
         # One tape that records its own backward pass is twice as quick as one inside another.
         tape = FastTape()
-        for key in inputs.keys:
-            tape.watch(key)
+        tape.watch(*inputs.keys)
 
         def first_derivative(primals: Nest) -> Nest:
             returned = settled(call(primals), tape)
-            return _nested(*_walk_rows(returned, tape, inputs), call, inputs, plain=False)
+            return _nested(*_walk_rows(returned, tape, inputs), inputs, plain=False)
 
         blocks = _walk_rows(inputs.call(first_derivative, tape), tape, inputs)
-        return _nested(*blocks, call, inputs, inputs.plain)
+        return _nested(*blocks, inputs, inputs.plain)
 
     return second_derivative
 
 
 def _nested(
-    returned: Nest, outputs: list[Tensor], blocks: Any, call: Selection, inputs: Inputs, plain: bool
+    returned: Nest, outputs: list[Tensor], blocks: Any, inputs: Inputs, plain: bool
 ) -> Nest:
     """The blocks in a nest like the result, of nests like the arguments."""
     results = [
@@ -162,9 +162,16 @@ def _columns(calls: Calls, inputs: Inputs) -> Blocks:
     sizes = [size_of(x.shape) for x in inputs.keys]
     if not sum(sizes):
         return _reverse(calls.f, inputs)
-    directions = functools.partial(unit_vectors, inputs.keys)
+    directions = partial(unit_vectors, inputs.keys)
+
+    def on(is_mine: Tensor, start: int, stop: int) -> list[tuple[Key, Array]]:
+        return [
+            (key, (is_mine * part)._value if devices().each_component([key]) else part)
+            for key, part in directions(start, stop)
+        ]
+
     if components := devices().each_component(inputs.keys):
-        tables = _by_components(calls, sum(sizes), directions, components)
+        tables = in_turn(components, lambda mine: push_many(calls, sum(sizes), partial(on, mine)))
     else:
         tables = push_many(calls, sum(sizes), directions)
     returned, outputs = calls.returned, calls.outputs
@@ -184,25 +191,6 @@ def _columns(calls: Calls, inputs: Inputs) -> Blocks:
         [block(table, *pair) for pair in zip(inputs.keys, firsts, strict=False)] for table in tables
     ]
     return returned, outputs, blocks
-
-
-def _by_components(
-    calls: Calls, count: int, directions: Directions, components: list[Tensor]
-) -> list[Tensor | None]:
-    """A collective may join the components of a parallel input, so each has its own tangents."""
-
-    def on(is_mine: Tensor, start: int, stop: int) -> list[tuple[Key, Array]]:
-        return [
-            (key, (is_mine * part)._value if devices().each_component([key]) else part)
-            for key, part in directions(start, stop)
-        ]
-
-    tables: list[Any] = []
-    for is_mine in components:
-        own = push_many(calls, count, functools.partial(on, is_mine))
-        pairs: Any = zip(own, tables or own, strict=True)
-        tables = [new if new is None else np.where(is_mine, new, old) for new, old in pairs]
-    return tables
 
 
 def _auto(call: Selection, inputs: Inputs) -> Blocks:

@@ -36,8 +36,7 @@ class Calls:
 
     def on_tape(self, tape: FingerprintingTape) -> Tape:
         """Make the first call."""
-        for key in self.inputs.keys:
-            tape.watch(key)
+        tape.watch(*self.inputs.keys)
         return self.under(lambda: tape)[0]
 
     def under(self, new_recorder: Callable[[], Kind]) -> tuple[Kind, list[Tensor]]:

@@ -9,8 +9,8 @@ from tapelib import nest
 from tapelib.autodiff.arguments import seeds_for, zeros_like
 from tapelib.autodiff.reverse.backward import backward
 from tapelib.autodiff.reverse.fast_paths import FastTape, LargeTape
-from tapelib.autodiff.reverse.latecomers import Backdrop, copy_entry
-from tapelib.autodiff.tape import Entry, leading_from
+from tapelib.autodiff.reverse.latecomers import Backdrop
+from tapelib.autodiff.tape import Entry, copy_entry, leading_from
 from tapelib.core.chain import current
 from tapelib.core.devices import IN_USE
 from tapelib.core.keys import Key
@@ -39,8 +39,7 @@ def record(
 ) -> tuple[Any, FastTape]:
     """What `f` returns under a tape of its own, and the tape."""
     tape = kind()
-    for key in inputs.keys:
-        tape.watch(key)
+    tape.watch(*inputs.keys)
     return inputs.call(f, tape, has_aux), tape
 
 

@@ -12,7 +12,7 @@ from property_tests.support.op_cases import cases
 from tapelib import nest
 from tapelib.core.chain import EMPTY, current
 from tapelib.debug import check_numerics
-from tapelib.debug.calls import Call
+from tapelib.debug.calls import UserCall
 from tapelib.errors import ConversionError, TapelibError
 from tapelib.ops.declaring.table import TABLE
 from tapelib.scipy import special, stats
@@ -282,12 +282,12 @@ def test_the_scope_nests_leaves_nothing_and_belongs_to_its_context():
 def test_lines_go_with_the_values(no_cycle_collector, monkeypatch):
     alive = weakref.WeakSet()
 
-    class Counted(Call):
+    class Counted(UserCall):
         def __init__(self, *args):
             super().__init__(*args)
             alive.add(self)
 
-    monkeypatch.setattr("tapelib.debug.monitor.Call", Counted)
+    monkeypatch.setattr("tapelib.debug.monitor.UserCall", Counted)
     w = tl.Variable(np.ones(2000))
     with check_numerics(), tl.GradientTape():
         y = w + 1

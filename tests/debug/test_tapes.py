@@ -148,7 +148,7 @@ def test_notes_are_bounded_and_keep_nothing_alive(no_cycle_collector):
         saved = weakref.ref(y._value)
         del y
     assert saved() is None and not tape.op_tape
-    assert len(tape._tape.diary.cuts[".numpy()"]) < 50
+    assert len(tape._tape.events.cuts[".numpy()"]) < 50
 
 
 def test_summary_counts_each_buffer_once():

@@ -290,8 +290,7 @@ class CustomOp(Op):
         """
         dummies, audit = [filled(like, 1) for like in likes], Audit()
         keys = [ensure_key(dummy) for dummy in dummies]
-        for key in keys:
-            tape.watch(key)
+        tape.watch(*keys)
         try:
             results = tape.around(audit.run, rule, dummies)
         except (ConversionError, NoRuleError) as error:

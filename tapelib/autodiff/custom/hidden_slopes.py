@@ -90,8 +90,7 @@ def is_frozen_slope(op: CustomOp, inputs: list[Tensor], outputs: list[Array]) ->
     although its function is not linear. A linear one has ⟨seeds, outputs⟩ = ⟨rule(seeds), inputs⟩.
     """
     tape = Tape()
-    for key in op.past.tensor_keys():
-        tape.watch(key)
+    tape.watch(*op.past.tensor_keys())
     seeds = [_seed(Key(y.shape, y.dtype)) for y in outputs]
 
     def run() -> Sequence[Tensor | None]:

@@ -93,7 +93,7 @@ def primitive(
             return _call_opaque(name, fn, args, kwargs, copy=False)
         with hushed():
             outputs = _call_opaque(name, fn, args, kwargs, copy=True)
-        call = _Call(name, args, kwargs, outputs)
+        call = _RuleArguments(name, args, kwargs, outputs)
         op = CustomOp(
             name,
             vjp and functools.partial(call.backward, vjp),
@@ -155,7 +155,7 @@ def _call_opaque(name: str, fn: Callable[..., Any], args: Any, kwargs: Any, copy
 _ARRAY = object()
 
 
-class _Call:
+class _RuleArguments:
     """What one call's rules need besides its arrays."""
 
     def __init__(self, name: str, args: Nest, kwargs: dict[str, Any], outputs: Nest) -> None:

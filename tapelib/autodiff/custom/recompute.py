@@ -258,8 +258,7 @@ class Checkpoint:
 
     def _backward(self, past: Past, gradients: list[Any]) -> Found:
         tape = FastTape()
-        for key in self.input_keys:
-            tape.watch(key)
+        tape.watch(*self.input_keys)
         seeds = [
             (output._key, gradient)
             for output, gradient in zip(self._rerun(tape), gradients, strict=True)

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from tapelib.autodiff.arguments import filled_like
-from tapelib.autodiff.tape import Entry, Tape, output_ids
+from tapelib.autodiff.tape import Entry, Tape, copy_entry, output_ids
 from tapelib.autodiff.walk import Walk, keyed, siblings
 from tapelib.core.chain import EMPTY, Chain
 from tapelib.core.keys import Key
 from tapelib.core.op import Array, Op, Pull, Saved
 from tapelib.core.operands import as_tensor, is_inexact
-from tapelib.core.overrides import OPS
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.arrays.fitting import fit_tangent, fitted
@@ -87,8 +86,7 @@ def linearised(
     """Arrays like the results of a linear function of arrays like these, and its transpose."""
     tape, dummies = Tape(), list(map(_ones, likes))
     keys = list(map(ensure_key, dummies))
-    for key in keys:
-        tape.watch(key)
+    tape.watch(*keys)
     results = tape.around(linear, dummies)
     entries = tape.entries()
 
@@ -108,7 +106,7 @@ def _ones(like: Any) -> Tensor:
     return wrap(filled_like(like if isinstance(like, Key) else as_tensor(like), 1)._value)
 
 
-class Step:
+class Recorded:
     """An entry with its arrays as tensors, under the keys by which recorders know them."""
 
     def __init__(self, entry: Entry, known: dict[int, Key]) -> None:
@@ -172,27 +170,25 @@ def added(first: Arrays, second: Arrays) -> list[Array | None]:
     return [b if a is None else a if b is None else a + b for a, b in pairs]
 
 
-def steps_of(entries: list[Entry], seeds: Seeds) -> list[Step]:
+def steps_of(entries: list[Entry], seeds: Seeds) -> list[Recorded]:
     """Those of the entries on which a target depends."""
     known, steps = {key.id: key for key, _ in seeds}, []
     for entry in reversed(entries):
         if not known.keys().isdisjoint(output_ids(entry)):
-            steps.append(Step(entry, known))
+            steps.append(Recorded(entry, known))
             keys: Any = entry[2]
             known.update((keys[position].id, keys[position]) for position, _ in entry[1])
     return steps[::-1]
 
 
-def unfolded(step: Step) -> list[Entry]:
+def unfolded(step: Recorded) -> list[Entry]:
     """The entries of the ops that this one stands for."""
     tape = Tape()
-    for key in filter(None, step.inputs(lambda key: key)):
-        tape.watch(key)
+    tape.watch(*filter(None, step.inputs(lambda key: key)))
     assert step.op.unfold is not None
     results = step.op.unfold(tape, step.saved[1 + step.op.param_count :])
-    same, entries = OPS[np.positive], tape.entries()
+    entries = tape.entries()
     for result, out in zip(results, step.outs, strict=True):
         if isinstance(result, Tensor) and result._key is not None and tape.tracks(result._key):
-            link = (same, same.plan((True,)).steps, (result._key,), (None, None))
-            entries.append((*link, out.id, out.shape, out.dtype))
+            entries.append(copy_entry(result._key, out))
     return entries

@@ -21,8 +21,8 @@ from tapelib.autodiff.accumulator import Accumulator
 from tapelib.autodiff.limits.doubts import Doubts, Points, shows_doubt
 from tapelib.autodiff.limits.enclosure import ENCLOSURE, Enclosure
 from tapelib.autodiff.limits.entries import (
+    Recorded,
     Seeds,
-    Step,
     added,
     first_id,
     linearised,
@@ -138,11 +138,14 @@ class Path:
         self.number = number
         # Its tangents are the offsets.
         self.probe = Accumulator()
-        self.own: dict[Step, Arrays] = {}
-        self.openings: dict[Step, list[Array]] = {}
+        self.own: dict[Recorded, Arrays] = {}
+        self.openings: dict[Recorded, list[Array]] = {}
 
     def find_offsets(
-        self, steps: list[Step], points: dict[Step, Removable], sources: Sequence[Key | None]
+        self,
+        steps: list[Recorded],
+        points: dict[Recorded, Removable],
+        sources: Sequence[Key | None],
     ) -> None:
         """Call it with no recorders. One accumulator inside another gives the accelerations."""
         outer, inner = Accumulator(), Accumulator()
@@ -168,7 +171,7 @@ class Path:
                 _advance(outer, step, point, own)
                 outer.around(_advance, inner, step, point, own)
 
-    def carry_offsets(self, steps: list[Step], points: dict[Step, Removable]) -> None:
+    def carry_offsets(self, steps: list[Recorded], points: dict[Recorded, Removable]) -> None:
         for step in steps:
             point, own = points.get(step), self.own.get(step, [None] * len(step.outs))
             whole = _advance(self.probe, step, point, own)
@@ -197,7 +200,9 @@ def _follows_path(point: Removable | None) -> bool:
     return point is not None and point.follows_path
 
 
-def _advance(accumulator: Accumulator, step: Step, point: Removable | None, own: Arrays) -> Arrays:
+def _advance(
+    accumulator: Accumulator, step: Recorded, point: Removable | None, own: Arrays
+) -> Arrays:
     tangents = step.inputs(accumulator.tangent)
     if point is None or all(tangent is None for tangent in tangents):
         results = step.push(tangents)
@@ -247,14 +252,14 @@ class Limits:
             while any(step.op.unfold and step.op.singularity for step in self.steps):
                 self._unfold(lambda step: bool(step.op.singularity))
 
-    def _unfold(self, is_wanted: Callable[[Step], bool]) -> None:
+    def _unfold(self, is_wanted: Callable[[Recorded], bool]) -> None:
         parts = [
             unfolded(step) if step.op.unfold is not None and is_wanted(step) else [step.entry]
             for step in self.steps
         ]
         self.steps = steps_of(list(itertools.chain(*parts)), self.seeds)
         points = {s: s.op.singularity(*s.saved) for s in self.steps if s.op.singularity}
-        self.points: dict[Step, Pole] = {
+        self.points: dict[Recorded, Pole] = {
             step: point
             for step, point in points.items()
             if point and point.matters(step.tracked, False)
@@ -321,7 +326,7 @@ class Limits:
             path.probe.store(ensure_key(seed), as_tensor(rates))
         return seed
 
-    def _entry(self, step: Step, doubts: Doubts) -> Entry:
+    def _entry(self, step: Recorded, doubts: Doubts) -> Entry:
         point = self.points.get(step)
         if not isinstance(point, Removable) or point.is_passive:
             return doubts.cast_on(step.entry)
@@ -332,7 +337,9 @@ class Limits:
             lambda position, _: lambda shares, saved, like: shares[places[position]],
         )
 
-    def _shares(self, step: Step, point: Removable, g: Any, lives: Arrays) -> list[Tensor | None]:
+    def _shares(
+        self, step: Recorded, point: Removable, g: Any, lives: Arrays
+    ) -> list[Tensor | None]:
         gs, numerators = listed(step.op, g), []
 
         def split(dummies: list[Tensor]) -> Arrays:
@@ -350,7 +357,7 @@ class Limits:
         return transposed([*gs, *quotients])
 
     def _quotients(
-        self, step: Step, point: Removable, factors: Arrays, gs: Arrays, lives: Arrays
+        self, step: Recorded, point: Removable, factors: Arrays, gs: Arrays, lives: Arrays
     ) -> Arrays:
         limits = [
             list(map(over, map(path.rate, factors), map(conjugate, path.openings[step])))

@@ -21,7 +21,7 @@ from tapelib.autodiff.reverse.backward import backward
 from tapelib.autodiff.reverse.jacobians import jacobians, refuse_to_mix_components
 from tapelib.autodiff.reverse.latecomers import Backdrop
 from tapelib.autodiff.reverse.op_tape import OpTape, OpTapeEntry, TensorTape
-from tapelib.autodiff.reverse.rare_events import Diary, TapeWithDiary
+from tapelib.autodiff.reverse.rare_events import ExplainableTape, RareEvents
 from tapelib.autodiff.reverse.row_jacobians import row_jacobians
 from tapelib.autodiff.tape import Entry, leading_from
 from tapelib.core.absent import gaps_in, refuse_gap
@@ -62,7 +62,7 @@ class GradientTape:
     """
 
     def __init__(self, persistent: bool = False, watch_accessed_variables: bool = True) -> None:
-        self._tape = TapeWithDiary(watch_accessed_variables)
+        self._tape = ExplainableTape(watch_accessed_variables)
         self._tape.belong_to_this_thread()
         self._persistent = persistent
         self._consumed = False
@@ -160,7 +160,7 @@ class GradientTape:
         """
         try:
             self._pauses += 1
-            self._tape.diary.paused = True
+            self._tape.events.paused = True
             self._update_recording()
             yield self
         finally:
@@ -173,7 +173,7 @@ class GradientTape:
         self._tape.variables.clear()
         self._tape.loss = None
         vars(self._tape).pop("gaps", None)
-        self._tape.diary = Diary(reset_at=new_id())
+        self._tape.events = RareEvents(reset_at=new_id())
         self._consumed = False
         self._update_recording()
 
@@ -263,7 +263,8 @@ class GradientTape:
                 "for each target, or None in its place for ones."
             )
         seeds = seeds_for(outputs, given, "output_gradients")
-        target_keys = list(map(_target_key, outputs))
+        # A target that nobody tracks gets a key too, so that it can be its own source.
+        target_keys = list(map(ensure_key, outputs))
         source_keys = list(map(self._source_key, inputs))
         backdrop = Backdrop(target_keys)
         entries = self._entries(target_keys, source_keys, backdrop)
@@ -329,7 +330,7 @@ class GradientTape:
         self._refuse_if_consumed()
         self._refuse_examples(targets)
         refuse_to_mix_components(targets, sources, "reverse")
-        target_keys = list(map(_target_key, targets))
+        target_keys = list(map(ensure_key, targets))
         source_keys = list(map(self._source_key, sources))
         backdrop = Backdrop(target_keys)
         entries = self._entries(target_keys, source_keys, backdrop)
@@ -371,7 +372,7 @@ class GradientTape:
             is_source = any(key.id in source_ids for key in gap.origins)
             if is_source or tape.entries_between(gap.origins, source_ids):
                 refuse_gap(gap)
-        tape.diary.silent_rules = {}
+        tape.events.silent_rules = {}
         if not self._persistent:
             self._consumed = True
             self._update_recording()
@@ -401,11 +402,6 @@ def _targets_in(target: Nest) -> list[Tensor]:
             "unconnected_gradients='zero' there to get zeros instead."
         )
     return tensors_in(target, "target")
-
-
-def _target_key(target: Tensor) -> Key:
-    # A target that nobody tracks gets a key too, so that it can be its own source.
-    return ensure_key(target)
 
 
 def _flat_seeds(target: Nest, seeds: Nest) -> list[Any]:

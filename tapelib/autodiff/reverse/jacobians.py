@@ -1,6 +1,5 @@
 """Jacobians from a tape: a backward walk that carries many rows at once."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -107,25 +106,32 @@ def jacobians(
     entries: list[Entry], targets: Sequence[Key], sources: Sequence[Key | None], rows: Rows = None
 ) -> list[list[Tensor | None]]:
     """The derivative of each target by each source, or None if no target depends on that source."""
+
+    def by_components(target: Key) -> list[Tensor | None]:
+        def own(seed: Callable[[Array], Tensor]) -> list[Tensor | None]:
+            return _blocks(entries, [target], sources, rows, seed)[0]
+
+        components = devices().components_in_turn(entries, target, sources)
+        return in_turn(components, lambda mine: own(mine.__mul__)) if components else own(wrap)
+
     if any(devices().components_in_turn(entries, y, sources) for y in targets):
-        blocks = [_by_components(entries, target, sources, rows) for target in targets]
+        blocks = list(map(by_components, targets))
     else:
         blocks = _blocks(entries, targets, sources, rows, wrap)
     marked = Backdrop(targets).marked
     return [list(map(marked, row)) for row in blocks]
 
 
-def _by_components(
-    entries: list[Entry], target: Key, sources: Sequence[Key | None], rows: Rows
+def in_turn(
+    components: list[Tensor], compute: Callable[[Tensor], list[Tensor | None]]
 ) -> list[Tensor | None]:
     """Where a collective joins the components of a parallel tensor, each needs its own seeds."""
     found: list[Any] = []
-    for is_mine in devices().components_in_turn(entries, target, sources):
-        seed = functools.partial(np.multiply, is_mine)
-        (own,) = _blocks(entries, [target], sources, rows, seed)
+    for is_mine in components:
+        own = compute(is_mine)
         pairs: Any = zip(own, found or own, strict=True)
         found = [new if new is None else np.where(is_mine, new, old) for new, old in pairs]
-    return found or _blocks(entries, [target], sources, rows, wrap)[0]
+    return found
 
 
 def _blocks(

@@ -8,8 +8,6 @@ that cannot be done, the results are marked, and asking for their derivative rai
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from tapelib.autodiff.accumulator import Accumulator
 from tapelib.autodiff.tape import Entry, Tape, output_ids
 from tapelib.core.absent import Gap, Gaps, followers_of, gaps_of, refuse_gap
@@ -17,7 +15,6 @@ from tapelib.core.chain import EMPTY, Recorder, check_confinement, current
 from tapelib.core.keys import Key, lineage
 from tapelib.core.op import OUT
 from tapelib.core.operands import is_inexact, is_opaque
-from tapelib.core.overrides import OPS
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import wrap
 
@@ -89,12 +86,6 @@ class Backdrop:
         for gaps, gap in self._gaps:
             gaps.mark(ensure_key(bearer), gap)
         return result if bearer is result else result + bearer
-
-
-def copy_entry(original: Key, copy: Key) -> Entry:
-    """The entry that says of a value that it is another one under a new key."""
-    op = OPS[np.positive]
-    return (op, op.plan((True,)).steps, (original,), (None, None), copy.id, copy.shape, copy.dtype)
 
 
 def _tracks(recorder: Recorder, key: Key | None) -> bool:

@@ -19,7 +19,7 @@ MOST_CUTS = 16
 _MOST_ANCESTORS = 24
 
 
-class Watch(NamedTuple):
+class FirstWatch(NamedTuple):
     # Comparable with the ids of keys.
     time: int
     # How many ops the tape held by then.
@@ -46,23 +46,23 @@ class Results(NamedTuple):
     silent_rules: tuple[str, ...]
 
 
-class Diary:
+class RareEvents:
     def __init__(self, reset_at: int | None = None) -> None:
         self.reset_at = reset_at
         self.paused = False
-        self.watches: dict[int, Watch] = {}
+        self.watches: dict[int, FirstWatch] = {}
         self.cuts: dict[str, list[Cut]] = {}
         # The names of the custom rules that gave a tracked input None in the latest walk.
         self.silent_rules: dict[str, None] = {}
         self.results: deque[Results] = deque(maxlen=8)
 
 
-class TapeWithDiary(FastTape):
+class ExplainableTape(FastTape):
     was_entered = False
 
     def __init__(self, watch_accessed_variables: bool) -> None:
         super().__init__(watch_accessed_variables)
-        self.diary = Diary()
+        self.events = RareEvents()
 
     def read_elsewhere(self, variable: Variable) -> None:
         # It is not listed among the watched variables: that thread may have nothing to do with us.
@@ -71,16 +71,16 @@ class TapeWithDiary(FastTape):
 
     def note_watch(self, key: Key) -> None:
         # Only the first watch counts, also once the tape is consumed and tracks nothing.
-        watches = self.diary.watches
+        watches = self.events.watches
         if len(watches) < MOST_WATCHES and key.id not in self.variables:
-            watches.setdefault(key.id, Watch(new_id(), len(self.entries()), self.entered))
+            watches.setdefault(key.id, FirstWatch(new_id(), len(self.entries()), self.entered))
 
     def note_cut(self, key: Key, how: str, rule: str = "") -> None:
         if rule:
-            if len(self.diary.silent_rules) < MOST_CUTS:
-                self.diary.silent_rules[rule] = None
+            if len(self.events.silent_rules) < MOST_CUTS:
+                self.events.silent_rules[rule] = None
         elif self.recording:
-            cuts = self.diary.cuts.setdefault(how, [])
+            cuts = self.events.cuts.setdefault(how, [])
             if len(cuts) < MOST_CUTS and self.tracks(key):
                 cuts.append(Cut(user_line(), key.id, *self._ancestors(key)))
 
@@ -100,5 +100,7 @@ class TapeWithDiary(FastTape):
         self, targets: Sequence[Key], sources: Sequence[Key | None], gradients: Sequence[Any]
     ) -> None:
         reached = {key.id: g is not None for key, g in zip(sources, gradients, strict=True) if key}
-        diary = self.diary
-        diary.results.append(Results({key.id for key in targets}, reached, (*diary.silent_rules,)))
+        events = self.events
+        events.results.append(
+            Results({key.id for key in targets}, reached, (*events.silent_rules,))
+        )

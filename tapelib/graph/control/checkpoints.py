@@ -140,8 +140,7 @@ class _Reversal:
         self.tape.recording, self.tape.within = True, outside.interceptors()
         self.tape.lasting = loop.first.lasting
         self.tape.prints.update(loop.first.labels)
-        for key in loop.input_keys:
-            self.tape.watch(key)
+        self.tape.watch(*loop.input_keys)
         self.taping = outside.extended([self.tape])
         self.advancing = outside.extended([self.advancer])
 
