@@ -1,12 +1,11 @@
 """The passes, users' passes, and printing, on bodies of traced functions."""
 
-import contextvars
 import itertools
-import threading
 import warnings
 
 import numpy as np
 import pytest
+import scipy.special
 
 import tapelib as tl
 from tapelib.core.dispatch import apply
@@ -14,7 +13,8 @@ from tapelib.core.op import Op
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, constant, new_value, type_of
 from tapelib.graph.ir.printing import as_dot, as_text
-from tapelib.graph.passes.optimizer import Flag, checked_flags, generation, optimise, register_pass
+from tapelib.graph.passes.flags import Flag, checked_flags
+from tapelib.graph.passes.optimizer import generation, optimise, register_pass
 from tapelib.graph.tracing.tracer import trace_body
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.zero_wins import over, times
@@ -175,24 +175,33 @@ def test_folding_leaves_warnings_errors_and_large_results_for_the_run():
 
     (node,) = folded(op_of(np.log), np.array([1.0, 2.0])).nodes
     assert node.params[0].tolist() == [0, np.log(2)]
-    filters = list(warnings.filters)
     assert ops(folded(op_of(np.log), np.zeros(2))) == "log"
     assert ops(folded(op_of(lambda x: np.linalg.inv(x[:, :2])), np.zeros((2, 2)))) == "inverse"
     repeat, huge = op_of(lambda x: np.broadcast_to(x, (2, 2, 3))), type_of(np.empty((999, 999)))
     assert ops(folded(repeat, np.ones(1), huge.shape, like=huge)) == "broadcast_to"
-    assert warnings.filters == filters
 
     def warn(x):
-        other = threading.Thread(target=outside.run, args=[warnings.warn, "from another thread"])
-        other.start()
-        other.join()
         warnings.warn("from the kernel", stacklevel=1)
         return x
 
-    with pytest.warns(UserWarning, match="from another thread"):
-        # Without the GIL, the filters of warnings belong to a context, which a thread inherits.
-        outside = contextvars.copy_context()
-        assert ops(folded(Op("warn", warn), np.ones(2))) == "warn"
+    assert ops(folded(Op("warn", warn), np.ones(2))) == "warn"
+    integers = type_of(np.ones(2, int))
+    truncate = op_of(lambda x: x.astype(int))
+    assert ops(folded(truncate, np.ones(2), integers.dtype, like=integers)) == ""
+    assert ops(folded(truncate, np.full(2, 1j), integers.dtype, like=integers)) == "truncate"
+    with scipy.special.errstate(all="warn"):
+        assert ops(folded(op_of(scipy.special.gamma), np.zeros(2))) == "scipy.special.gamma"
+
+
+def test_folding_leaves_the_warning_filters_alone():
+    """Any edit of them makes Python forget which warnings it has shown."""
+    source = constant(np.ones(2), "source")
+    body = body_of(source, node_of(op_of(np.log), [source], "node"))
+    with warnings.catch_warnings(record=True, action="default") as shown:
+        for _ in range(2):
+            warnings.warn("only once", stacklevel=1)
+            assert ops(optimise(body)) == ""
+    assert len(shown) == 1
 
 
 def test_nested_bodies_and_long_chains():
@@ -239,7 +248,7 @@ def test_a_users_pass_applies_to_its_device_type_while_registered():
     device = "/job:CPU/replica:0/task:1/device:GPU:0"
     with register_pass("GPU", use_log1p):
         assert ops(optimise(body)) == "add log multiply"
-        assert ops(optimise(body, None, "GPU")) == "log1p multiply"
+        assert ops(optimise(on("GPU:0", body, "log"))) == "log1p multiply"
         assert optimise(on(device, body, "log")).nodes[1].device == device
 
 

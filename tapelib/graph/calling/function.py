@@ -29,7 +29,7 @@ from tapelib.graph.composites.callbacks import Placeholder
 from tapelib.graph.composites.custom_rules import orders_of_rules
 from tapelib.graph.ir.interface import Interface
 from tapelib.graph.passes import optimizer
-from tapelib.graph.passes.flags import Passes
+from tapelib.graph.passes.flags import Passes, checked_flags
 from tapelib.graph.tracing.named_state import NamedState
 from tapelib.graph.tracing.tracer import Tracer
 from tapelib.nest import Nest
@@ -333,7 +333,7 @@ def function(
         back_end = "llvm"
     back_end = "numpy" if back_end is None else back_end
     check_back_end(back_end)
-    flags = optimizer.checked_flags(passes)
+    flags = checked_flags(passes)
     if f is None:
         return functools.partial(Function, flags=flags, back_end=back_end)
     if not callable(f):

@@ -61,7 +61,7 @@ class Graph:
         guards: Guards | None = None,
     ) -> None:
         self._traced, self._interface, self._back_end = body, interface, back_end
-        self._flags = optimizer.checked_flags({}) if flags is None else flags
+        self._flags = checked_flags({}) if flags is None else flags
         self._guards = guards or None
         self._optimised: Body | None = None
         self._program: Any = None
@@ -230,7 +230,7 @@ class Graph:
         (1, 3)
         """
         check_back_end(back_end or self._back_end)
-        flags = self._flags if passes is None else optimizer.checked_flags(passes)
+        flags = self._flags if passes is None else checked_flags(passes)
         return Graph(self._traced, self._interface, flags, back_end or self._back_end, self._guards)
 
     def report(self) -> str:

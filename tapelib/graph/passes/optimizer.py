@@ -16,8 +16,6 @@ from tapelib.graph.passes.user_rewrites import NodeView, UserRewrite
 from tapelib.plumbing import forking
 from tapelib.plumbing.frames import user_line
 
-__all__ = ["Flag", "Flags", "checked_flags", "generation", "optimise", "register_pass"]
-
 
 class Plugin:
     """A registered pass. `unregister()` removes it, and so does the end of a `with` block."""
@@ -96,13 +94,12 @@ def _type_of(device: str | None, default: str) -> str:
     return default
 
 
-def optimise(body: Body, flags: Any = None, device_type: str = "CPU") -> Body:
-    """An equivalent body that does less. `device_type` is that of the nodes without a device."""
-    device_type, plugins = device_type.upper(), _plugins
-    if plugins:
-        present = {device_type} | {_type_of(name, device_type) for name in _devices(body)}
+def optimise(body: Body, flags: Any = None) -> Body:
+    """An equivalent body that does less. A node without a device counts as one on the CPU."""
+    if plugins := _plugins:
+        present = {"CPU"} | {_type_of(name, "CPU") for name in _devices(body)}
         plugins = tuple(plugin for plugin in plugins if plugin._device_type in present)
-    return _Optimizer(_enabled(checked_flags(flags), plugins), plugins).run(body, device_type)
+    return _Optimizer(_enabled(checked_flags(flags), plugins), plugins).run(body, "CPU")
 
 
 @per_body

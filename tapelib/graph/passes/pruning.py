@@ -1,24 +1,21 @@
 """Dropping dead code, merging common subexpressions and folding constants."""
 
-import contextlib
 import contextvars
 import math
-import warnings
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS
-from tapelib.graph.ir.body import CONSTANT, Body, Node, held, type_of
+from tapelib.graph.ir.body import CONSTANT, Body, Node, type_of
 from tapelib.graph.ir.constants import stored
 from tapelib.graph.ir.rewriter import Outcome, Rewriter, changed_to, is_fixed
-from tapelib.plumbing import forking
+from tapelib.ops.declaring.registry import REGISTRY
 
 # A folded result may have this many elements, or as many as its operands together.
 _SMALL = 4096
-# A rewriter holds all that it has folded, where a run would free each array after its last use.
+# The body holds all that was folded, where a run would free each array after its last use.
 _MOST_BYTES_FOLDED = 1 << 28
 
 
@@ -52,10 +49,9 @@ class ConstantFolding:
         for value in node.inputs:
             if rewriter.producers[value].op is not CONSTANT:
                 return None
-        # A loop over constants may never end, and may be in a branch that is never taken.
-        if not node.inputs or held(node.params):
-            return None
         inputs = [rewriter.constant(value) for value in node.inputs]
+        if not _may_fold(node, inputs):
+            return None
         given = sum(stored(x).size for x in inputs if type(x) is np.ndarray)
         size = sum(math.prod(like.shape) for like in node.types)
         cost = sum(math.prod(like.shape) * like.dtype.itemsize for like in node.types)
@@ -73,31 +69,24 @@ class ConstantFolding:
         return [rewriter.add_constant(result, node) for result in results]
 
 
-_FOLDING = contextvars.ContextVar("tapelib.folding", default=False)
-_filtering = forking.new_lock()
+def _may_fold(node: Node, inputs: Sequence[Array]) -> bool:
+    """False if running it now could take for ever, or give a warning that belongs to each call.
 
-
-class _MatchesWhileFolding(type):
-    def __subclasscheck__(cls, subclass: type) -> bool:
-        return _FOLDING.get()
-
-
-class _AnyWarningOfAFold(Warning, metaclass=_MatchesWhileFolding):
-    """A filter's category. `catch_warnings` would turn other threads' warnings into errors too."""
+    NumPy's own arithmetic warns through `np.errstate`, but for a cast that drops imaginary parts.
+    """
+    # Loops and calls of library functions are not declared ops. A loop over constants may never
+    # end, and may be in a branch that is never taken.
+    if REGISTRY.get(node.op.name) is not node.op or node.op.name.startswith("scipy."):
+        return False
+    return not any(map(np.iscomplexobj, inputs)) or node.types[0].dtype.kind == "c"
 
 
 def _quiet_results(node: Node, inputs: Sequence[Array]) -> Sequence[Array] | None:
-    """The node's results, or None if it raises or warns, which is then left to happen in a run."""
+    """The node's results, or None if it raises or would warn, which is left to happen in a run."""
     operands, params = node.arguments(inputs)
-    _FOLDING.set(True)
-    with _filtering, np.errstate(all="raise"):
-        warnings.simplefilter("error", _AnyWarningOfAFold)
-        try:
+    try:
+        with np.errstate(all="raise"):
             results = node.op.kernel(*operands, *params)
-        except Exception:
-            return None
-        finally:
-            filters: Any = warnings.filters
-            with contextlib.suppress(ValueError):
-                filters.remove(("error", None, _AnyWarningOfAFold, None, 0))
+    except Exception:
+        return None
     return results if node.op.several_outputs else [results]

@@ -194,6 +194,9 @@ class TensorWrites:
     def undo(self) -> bool:
         """Restore those that have outlived the function, and return whether there were any."""
         if self._before:
+            # A tensor of its own may live on in a cycle, such as the closure of a recursive
+            # helper, and only a collection tells that from a write that must be refused. Without
+            # either of the two, every storage is gone by now and this is not reached.
             gc.collect()
         survivors = self._before.items()
         for storage, (buffer, in_memory_order) in survivors:
