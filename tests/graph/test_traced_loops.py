@@ -141,3 +141,11 @@ def test_a_loop_is_not_run_for_examples_that_take_the_other_branch(outer, inner)
 
     f = outer(tl.vmap(tl.grad(lambda x: tl.cond(x > 1, squares, np.negative, x))))
     assert f(np.array([4.0, 0.5, 2.0])).tolist() == [8, -1, 32]
+
+
+def test_the_tangent_of_a_loop_whose_state_starts_from_a_numpy_scalar():
+    def power(x):
+        first = np.int64(0), np.float64(1)
+        return tl.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, s[1] * x), first)[1]
+
+    assert tl.function(lambda x: tl.jvp(power, [x], [1.0])[1])(2.0) == 3 * 2**2

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.devices import placed_in
-from tapelib.core.op import Array
+from tapelib.core.op import Array, Op
 from tapelib.core.opaque import contents
 from tapelib.core.tensor import Tensor
 from tapelib.graph.backends.numpy_backend import Program
@@ -44,9 +44,11 @@ def _is_safe(node: Any, constants: dict[int, Array]) -> bool:
 
 
 def may_doubt(body: Body) -> bool:
+    """A node that holds an op is a derivative of that, which is taken only as the graph runs."""
     return any(
-        is_in_doubt(node.params[0]) if node.op is CONSTANT else node.op.name == "derived"
+        is_in_doubt(param) if node.op is CONSTANT else isinstance(param, Op)
         for node in body.all_nodes()
+        for param in node.params
     )
 
 

@@ -29,14 +29,7 @@ from tapelib.graph.backends.numpy_backend import Program
 from tapelib.graph.calling.preparation import lowered
 from tapelib.graph.composites import derivatives
 from tapelib.graph.composites.callbacks import LIBRARY_CALL
-from tapelib.graph.composites.composite import (
-    Mask,
-    calls_back,
-    chosen,
-    has_linear_rules,
-    mapped,
-    merged,
-)
+from tapelib.graph.composites.composite import Mask, calls_back, chosen, has_linear_rules, merged
 from tapelib.graph.composites.custom_rules import CUSTOM
 from tapelib.graph.composites.dependence import (
     as_mask,
@@ -46,9 +39,10 @@ from tapelib.graph.composites.dependence import (
     through,
     union,
 )
-from tapelib.graph.composites.replay import replay
+from tapelib.graph.composites.replay import as_batched_function, replay
 from tapelib.graph.control.eager_control import chosen_examples
 from tapelib.graph.ir.body import Body
+from tapelib.graph.ir.control import LoopOp, has_open_loop
 from tapelib.graph.tracing.tracer import trace_body
 from tapelib.ops.arrays import shapes
 from tapelib.ops.results.inference import ArrayType
@@ -113,8 +107,8 @@ class GraphOp(Op):
         self.infer = lambda operands, params: body.output_types
         nodes = [node for node in body.all_nodes() if node.inputs]
         self.custom = any(node.op is CUSTOM for node in nodes)
-        self._has_open_loop = any(node.op.name == "while_loop" for node in nodes)
-        self.is_short = not any(node.op.name in ("scan", "while_loop") for node in nodes)
+        self._has_open_loop = has_open_loop(body)
+        self.is_short = not any(isinstance(node.op, LoopOp) for node in nodes)
         sizes = (math.prod(y.shape) for n in nodes if n.op.name != "transpose" for y in n.types)
         self.working_size = max(sizes, default=0)
         if singular := singular_nodes(body):
@@ -280,10 +274,7 @@ class GraphOp(Op):
             ArrayType((size, *like.shape), like.dtype) if flag else like
             for like, flag in zip(self.body.parameter_types, given, strict=True)
         ]
-
-        def whole(*xs: Tensor) -> list[Tensor]:
-            return mapped(lambda *row: replay(self.body, row), xs, given, made, size)
-
+        whole = as_batched_function(self.body, given, made, size)
         return self._of(trace_body(whole, types, examples, every_rule=True)), made
 
     def meets_batcher(

@@ -14,17 +14,19 @@ import numpy as np
 from tapelib import nest
 from tapelib.autodiff.batching.batcher import Batched
 from tapelib.autodiff.batching.per_example import guarded, was_written
+from tapelib.autodiff.custom.linearity import is_linear
 from tapelib.autodiff.user_state.body_scope import BodyScope, name_of
 from tapelib.autodiff.user_state.past import Past
 from tapelib.core.chain import EMPTY, current
 from tapelib.core.devices import IN_USE
+from tapelib.core.keys import Key
 from tapelib.core.op import Array, Params, Values
 from tapelib.core.opaque import HiddenValueError, Opaque
 from tapelib.core.operands import as_tensor, is_numeric
 from tapelib.core.tensor import Tensor, call_on_tensors, device, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidValueError
-from tapelib.graph.composites.composite import Composite, is_linear_at
+from tapelib.graph.composites.composite import Composite, inexact, pullback_of
 from tapelib.graph.ir.body import type_of
 from tapelib.graph.tracing.traced import Traced
 from tapelib.graph.tracing.tracer import Tracer, example_of
@@ -42,20 +44,11 @@ _SHAPE_DEPENDS_ON_DATA = frozenset(
 
 
 class Placeholder:
-    """The place of an array in a nest of arguments or results. All holes are equal."""
+    """The place of an array in a nest of arguments or results."""
 
     def __init__(self, labels: Any = None) -> None:
         # Those of a pandas or xarray argument, for which the graph was made.
         self.labels = labels
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is Placeholder
-
-    def __hash__(self) -> int:
-        return 0
-
-    def __repr__(self) -> str:
-        return "_"
 
 
 def _is_array(leaf: Any) -> bool:
@@ -88,19 +81,15 @@ class _AsCalled:
         self._past.keep_only_changed()
 
 
-def _make_call(function: Any, template: Nest, tensors: Sequence[Tensor]) -> Any:
-    return call_on_tensors(function, *filled(template, tensors))
-
-
 class _Callback(Composite):
-    """Its params are the function, its `(args, kwargs)` with holes for the operands, the positions
-    of the operands that it writes to, and the types of its results followed by those operands.
+    """Its params are the function, its `(args, kwargs)` with a placeholder for each operand, the
+    positions of the operands that it writes to, and the types of its results and of those operands.
     """
 
     def expand(self, tensors: list[Tensor], *params: Any) -> Sequence[Array]:
         function, template, written, types = params
         tensors = list(map(as_tensor, tensors))
-        returned = nest.leaves(_make_call(function, template, tensors))
+        returned = nest.leaves(call_on_tensors(function, *filled(template, tensors)))
         results = [as_tensor(y) for y in (*returned, *[tensors[place] for place in written])]
         if (found := tuple(map(type_of, results))) != types:
             raise InvalidValueError(
@@ -116,9 +105,18 @@ class _Callback(Composite):
             return True
         with Past.rehearsal(params[0].function):
             examples = [np.asarray(example_of(x)) for x in values]
-            return is_linear_at(lambda *xs: self.expand(list(xs), *params), examples)
+            try:
+                return EMPTY.run(self._is_linear_at, examples, params)
+            except Exception:  # Then there is no derivative to get wrong.
+                return True
 
-    def result_types(self, operands: Sequence[Any], params: Params) -> tuple[ArrayType, ...]:
+    def _is_linear_at(self, xs: list[Array], params: Params) -> bool:
+        wanted = inexact(xs)
+        ys, pullback = pullback_of(lambda *parts: self.expand(list(parts), *params), xs, wanted)
+        likes = [Key(y.shape, y.dtype) for y in ys]
+        return is_linear(lambda gs: list(map(as_tensor, pullback(gs))), likes, sum(wanted))
+
+    def result_types(self, types: list[ArrayType], params: Params) -> tuple[ArrayType, ...]:
         return tuple(params[3])
 
 
@@ -174,7 +172,8 @@ def _trace_call(tracer: Tracer, function: Any, arguments: Nest, error: Exception
         try:
             # The examples are on the host, wherever the graph will run.
             with device(None) if IN_USE else contextlib.nullcontext():
-                returned = EMPTY.run(scope.run, _make_call, (function, template, given), {})
+                call = (function, *filled(template, given))
+                returned = EMPTY.run(scope.run, call_on_tensors, call, {})
             return returned, before, given
         except ValueError as refusal:
             raise (error if error and "read-only" in str(refusal) else refusal) from None

@@ -9,20 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.autodiff.arguments import zeros_like
 from tapelib.autodiff.batching.batcher import Batcher
-from tapelib.autodiff.custom.linearity import is_linear
 from tapelib.autodiff.imaginary_parts import in_isolation
 from tapelib.autodiff.limits.enclosure import ENCLOSURE, Enclosure, Hidden, is_differentiated
 from tapelib.core.chain import EMPTY, Chain, current
 from tapelib.core.dispatch import dispatch, pack, unpack
-from tapelib.core.keys import Key, Keys
+from tapelib.core.keys import Keys
 from tapelib.core.op import Array, Op, Params, Plan, Saved, Values
 from tapelib.core.operands import as_tensor, is_inexact
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.graph.backends.doubts import singular_nodes
 from tapelib.graph.ir.body import Body, bodies_in, held, per_body, type_of
-from tapelib.ops.arrays.indexing import read_part
 from tapelib.ops.declaring.batching import Batch
 from tapelib.ops.results.inference import ArrayType
 from tapelib.transforms.forward import jvp
@@ -40,11 +37,12 @@ class Composite(Op):
 
     def __init__(self, name: str, param_count: int) -> None:
         super().__init__(name, self._kernel, param_count)
-        self.batch, self.infer = self.batched, self.result_types
+        self.batch = self.batched
+        self.infer = lambda operands, params: self.result_types([*map(type_of, operands)], params)
         self.singularity, self.is_steep = self._hidden, True
 
     def _hidden(self, *saved: Any) -> Hidden | None:
-        return Hidden() if singular_nodes(*self._parts(saved)[0]) else None
+        return Hidden() if singular_nodes(*saved[1 : 1 + self.param_count]) else None
 
     def __call__(self, operands: Sequence[Array], *params: Any) -> Sequence[Tensor]:
         chain = current()
@@ -57,7 +55,7 @@ class Composite(Op):
     def expand(self, tensors: list[Tensor], *params: Any) -> Sequence[Array]:
         raise NotImplementedError
 
-    def result_types(self, operands: Sequence[Any], params: Params) -> tuple[ArrayType, ...]:
+    def result_types(self, types: list[ArrayType], params: Params) -> tuple[ArrayType, ...]:
         raise NotImplementedError
 
     def run(self, values: Sequence[Array], *params: Any) -> Sequence[Array]:
@@ -96,7 +94,7 @@ class Composite(Op):
         return all(map(has_linear_rules, bodies_in(params)))
 
     def sources(self, given: list[int], params: Params, by_derivative: bool) -> list[int] | None:
-        """What each result depends on, as in `_dependence.py`. None is all that the operands do."""
+        """What each result depends on, as in `dependence.py`. None is all that the operands do."""
         return None
 
     # As the recorders see it
@@ -127,8 +125,9 @@ class Composite(Op):
         given = tuple(tangent is not None for tangent in tangents)
         return _enclosed(self.tangents, xs, chosen(tangents, given), given, params)
 
-    def _parts(self, saved: Saved) -> tuple[Params, list[Array]]:
-        return saved[1 : 1 + self.param_count], list(saved[1 + self.param_count :])
+    def _parts(self, saved: Saved) -> tuple[Params, list[Tensor]]:
+        first = 1 + self.param_count
+        return saved[1:first], list(map(as_tensor, saved[first:]))
 
 
 def _enclosed(rule: Callable[..., Any], xs: Any, seeds: Any, mask: Mask, params: Params) -> Any:
@@ -147,10 +146,14 @@ def merged(items: Sequence[Any], mask: Sequence[bool], replacements: Sequence[An
     return [next(remaining) if flag else item for item, flag in zip(items, mask, strict=True)]
 
 
+def pullback_of(f: FlatFunction, xs: Sequence[Array], wanted: Mask) -> tuple[list[Array], Any]:
+    """`vjp` by the wanted arguments of `f`."""
+    return vjp(lambda *parts: list(f(*merged(xs, wanted, parts))), *chosen(xs, wanted))
+
+
 def pulled(f: FlatFunction, xs: Sequence[Array], gs: Sequence[Array], wanted: Mask) -> list[Array]:
     """The cotangents of the wanted arguments of `f`, given one for each of its results."""
-    _, pullback = vjp(lambda *parts: list(f(*merged(xs, wanted, parts))), *chosen(xs, wanted))
-    return list(pullback(list(gs)))
+    return list(pullback_of(f, xs, wanted)[1](list(gs)))
 
 
 def pushed(f: FlatFunction, xs: Sequence[Array], ts: Sequence[Array], given: Mask) -> Any:
@@ -158,42 +161,10 @@ def pushed(f: FlatFunction, xs: Sequence[Array], ts: Sequence[Array], given: Mas
     return jvp(lambda *parts: list(f(*merged(xs, given, parts))), chosen(xs, given), list(ts))
 
 
-def mapped(
-    f: FlatFunction, xs: Sequence[Array], given: Mask, made: Mask, size: int
-) -> list[Tensor]:
-    """`vmap` over the `given` arguments. Only the results that are `made` get an axis for it."""
-    batcher = Batcher(size)
-    examples = merged(xs, given, [batcher.example(as_tensor(x)) for x in chosen(xs, given)])
-    results = batcher.run(lambda: list(map(as_tensor, f(*examples))))
-
-    def shared(y: Tensor) -> Tensor:
-        # An op batches all its results or none. Those that were not `made` have equal rows.
-        if not batcher.owns(y._value):
-            return y
-        return read_part(batcher.whole(y), None, 0, False) if size else zeros_like(y)
-
-    return [batcher.whole(y) if flag else shared(y) for y, flag in zip(results, made, strict=True)]
-
-
 @per_body
 def has_linear_rules(body: Body) -> bool:
     nodes = [node for node in body.nodes if isinstance(node.op, Composite)]
     return all(node.op.has_linear_rule((), node.params, ()) for node in nodes)
-
-
-def is_linear_at(f: FlatFunction, xs: Sequence[Array]) -> bool:
-    """Whether the pullback of `f` at these plain arrays is linear, or else cannot be had."""
-    wanted = inexact(xs)
-
-    def test() -> bool:
-        ys, pullback = vjp(lambda *parts: list(f(*merged(xs, wanted, parts))), *chosen(xs, wanted))
-        likes = [Key(y.shape, y.dtype) for y in ys]
-        return is_linear(lambda gs: list(map(as_tensor, pullback(gs))), likes, sum(wanted))
-
-    try:
-        return EMPTY.run(test)
-    except Exception:  # Then there is no derivative to get wrong.
-        return True
 
 
 def calls_back(*params: Any) -> bool:
@@ -204,10 +175,6 @@ def calls_back(*params: Any) -> bool:
         else isinstance(part, Composite) and part.has_effects
         for part in held(params)
     )
-
-
-def or_zeros(xs: Sequence[Array], given: Sequence[bool], ts: Sequence[Array]) -> list[Array]:
-    return merged(list(map(zeros_like, xs)), given, ts)
 
 
 def inexact(xs: Sequence[Any]) -> Mask:
@@ -230,9 +197,9 @@ class _Derived(Composite):
             return Enclosure().run(pushed, f, xs, rest, mask)[1]
         return vmap(f, [0 if flag else None for flag in mask])(*xs)
 
-    def result_types(self, operands: Sequence[Any], params: Params) -> tuple[ArrayType, ...]:
+    def result_types(self, types: list[ArrayType], params: Params) -> tuple[ArrayType, ...]:
         transform, op, its_params, mask = params
-        xs, rest = types_of(operands[: len(mask)]), types_of(operands[len(mask) :])
+        xs, rest = types[: len(mask)], types[len(mask) :]
         if transform == "vmap":
             [size] = {x.shape[0] for x in chosen(xs, mask)}
             examples = [
@@ -242,18 +209,12 @@ class _Derived(Composite):
             check_types(rest, (), self.name)
             return tuple(ArrayType((size, *y.shape), y.dtype) for y in results)
         results = op.result_types(xs, its_params)
-        seeds, results = {"vjp": (results, chosen(xs, mask)), "jvp": (chosen(xs, mask), results)}[
-            transform
-        ]
-        check_types(rest, seeds, self.name)
-        return tuple(results)
+        marked = tuple(chosen(xs, mask))
+        check_types(rest, results if transform == "vjp" else marked, self.name)
+        return marked if transform == "vjp" else results
 
 
 DERIVED = _Derived("derived", 4)
-
-
-def types_of(operands: Sequence[Any]) -> list[ArrayType]:
-    return [x if type(x) is ArrayType else type_of(x) for x in operands]
 
 
 def check_types(given: Sequence[Any], wanted: Sequence[Any], name: str) -> None:

@@ -15,7 +15,7 @@ from tapelib.core.op import Array, Params, Values
 from tapelib.core.operands import as_tensor, is_inexact
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import NoRuleError
-from tapelib.graph.composites.composite import Composite, check_types, chosen, merged, types_of
+from tapelib.graph.composites.composite import Composite, check_types, chosen, merged
 from tapelib.graph.composites.dependence import union
 from tapelib.graph.composites.replay import replay
 from tapelib.graph.ir.body import Body, bodies_in, type_of
@@ -61,15 +61,14 @@ class _Custom(Composite):
         op = CustomOp(name, replaying(backward, results), replaying(forward, inputs), True)
         return op.record(results, inputs)
 
-    def result_types(self, operands: Sequence[Any], params: Params) -> tuple[ArrayType, ...]:
+    def result_types(self, types: list[ArrayType], params: Params) -> tuple[ArrayType, ...]:
         _, result_count, input_count, backward, forward = params
-        types = types_of(operands)
         results, inputs = types[:result_count], types[result_count:][:input_count]
         for rule, given, made in ((backward, results, inputs), (forward, inputs, results)):
             if isinstance(rule, tuple):
                 body, places, present = rule
-                wanted = [node.types[0] for node in body.parameters]
-                check_types([*given, *[types[place] for place in places]], wanted, self.name)
+                taken = [*given, *[types[place] for place in places]]
+                check_types(taken, body.parameter_types, self.name)
                 shapes = [like.shape for like in chosen(made, present)]
                 check_types(shapes, [like.shape for like in body.output_types], self.name)
         return tuple(results)
@@ -163,9 +162,5 @@ def orders_of_rules(body: Body) -> float:
             for rule in filter(None, node.params[3:]):
                 orders = min(orders, 0 if isinstance(rule, str) else 1 + orders_of_rules(rule[0]))
         else:
-            orders = (
-                min([orders, *map(orders_of_rules, bodies_in(node.params))])
-                if node.params
-                else orders
-            )
+            orders = min([orders, *map(orders_of_rules, bodies_in(node.params))])
     return orders

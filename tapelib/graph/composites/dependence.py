@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tapelib.graph.composites.composite import Composite, Mask
 from tapelib.graph.ir.body import Body, per_body
+from tapelib.graph.ir.control import BranchOp
 
 # For a result of a `cond`: its sources, from the predicate's number and those in either branch.
 Join = Callable[[int, int, int], int]
@@ -29,7 +30,7 @@ def sources_of_values(body: Body, by_derivative: bool, join: Join | None = None)
             made = [1 << place]
         elif by_derivative and not op.differentiable:
             made = [0] * len(node.outputs)
-        elif join and op.name == "cond":
+        elif join and isinstance(op, BranchOp):
             branches = [through(branch, given[1:], by_derivative) for branch in node.params]
             made = [join(node.inputs[0], *pair) for pair in zip(*branches, strict=True)]
         elif isinstance(op, Composite):
@@ -49,7 +50,7 @@ def sources_of_results(body: Body, by_derivative: bool) -> tuple[int, ...]:
 
 def deciding_predicates(body: Body) -> tuple[int, ...]:
     """Those of its `cond` nodes, if a derivative can exist in one call and not in another."""
-    predicates = tuple(dict.fromkeys(n.inputs[0] for n in body.nodes if n.op.name == "cond"))
+    predicates = (*dict.fromkeys(n.inputs[0] for n in body.nodes if isinstance(n.op, BranchOp)),)
     if not predicates:
         return ()
     certain = sources_of_values(body, True, lambda _, a, b: a & b)

@@ -21,8 +21,9 @@ from tapelib.graph.composites.composite import Mask, chosen
 from tapelib.graph.composites.dependence import sources_of_values
 from tapelib.graph.composites.replay import replay
 from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, has_effects, new_value, parameter
+from tapelib.graph.ir.control import LoopOp
 from tapelib.graph.passes.pruning import without_dead_code
-from tapelib.graph.passes.shared_loops import is_loop, with_shared_loops
+from tapelib.graph.passes.shared_loops import with_shared_loops
 from tapelib.graph.tracing.tracer import trace_body
 from tapelib.ops.declaring.registry import op_named
 from tapelib.ops.results.inference import ArrayType
@@ -82,7 +83,7 @@ def _traced(body: Body, mode: _Mode, seeds: list[ArrayType], examples: Any) -> D
         return [*values[len(body.outputs) :], *chosen(found, exists)]
 
     whole = trace_body(both, [*body.parameter_types, *seeds], examples, every_rule=True)
-    if any(map(is_loop, body.nodes)):
+    if any(isinstance(node.op, LoopOp) for node in body.nodes):
         # Then a loop that repeats one of the function's gives twins too.
         whole = with_shared_loops(without_dead_code(whole))
     computed = {v for node in whole.nodes if node.inputs for v in node.outputs}
@@ -115,7 +116,7 @@ def with_loops_ahead(body: Body, derivative: Derivative) -> tuple[Body, Derivati
     given = {theirs.outputs[0]: ours.outputs[0] for theirs, ours in pairs}
     constants = {node.outputs[0]: node for node in derivative.body.nodes if node.op is CONSTANT}
     for node in without_dead_code(derivative.body).nodes:
-        if not is_loop(node) or twins.keys() >= set(node.outputs):
+        if not isinstance(node.op, LoopOp) or twins.keys() >= set(node.outputs):
             continue
         if all(value in twins or value in given or value in constants for value in node.inputs):
             for value in node.inputs:

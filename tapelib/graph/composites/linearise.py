@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 from tapelib.core.op import Array
-from tapelib.graph.composites.composite import Mask, chosen, merged
-from tapelib.graph.composites.replay import replay
+from tapelib.graph.composites.composite import Mask, pullback_of
+from tapelib.graph.composites.replay import as_function
 from tapelib.graph.ir.body import PARAMETER, Body, Node
 from tapelib.graph.passes.pruning import without_dead_code
 from tapelib.graph.tracing.tracer import trace_body
-from tapelib.transforms.reverse import vjp
 
 
 def forward_and_backward(body: Body, wanted: Mask, carried: int, varying: int) -> tuple[Body, Body]:
@@ -21,10 +20,7 @@ def forward_and_backward(body: Body, wanted: Mask, carried: int, varying: int) -
     count = len(wanted)
 
     def both(*tensors: Array) -> Sequence[Array]:
-        xs = tensors[:count]
-        results, pullback = vjp(
-            lambda *parts: replay(body, merged(xs, wanted, parts)), *chosen(xs, wanted)
-        )
+        results, pullback = pullback_of(as_function(body), tensors[:count], wanted)
         return [*results[:carried], *pullback(list(tensors[count:]))]
 
     types = [*body.parameter_types, *body.output_types]

@@ -1,4 +1,4 @@
-"""The ops that hold the bodies of `cond` and `while_loop`.
+"""The ops that hold the bodies of `cond` and `while_loop`, and what the latter shares with `scan`.
 
 Their derivatives and batched forms are again branches and loops, whose bodies are traced from the
 original's.
@@ -23,18 +23,16 @@ from tapelib.graph.composites.composite import (
     calls_back,
     check_types,
     chosen,
-    mapped,
     merged,
-    or_zeros,
     pulled,
     pushed,
-    types_of,
 )
 from tapelib.graph.composites.dependence import as_mask, through, through_loop
-from tapelib.graph.composites.replay import replay
+from tapelib.graph.composites.replay import as_batched_function, as_function, replay
 from tapelib.graph.control.eager_control import chosen_examples
 from tapelib.graph.control.reversal import ZERO, Reversal, row_at, slots_for
 from tapelib.graph.ir.body import Body
+from tapelib.graph.ir.control import BranchOp, LoopOp, has_open_loop
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.precision import is_long, widened
 from tapelib.ops.declaring.batching import Batch, padded
@@ -42,15 +40,10 @@ from tapelib.ops.elementwise.logic import where
 from tapelib.ops.results.inference import ArrayType
 from tapelib.transforms.vmap import vmap
 
+# The state, the arrays to step along, and what all steps share.
+Parts = Sequence[Sequence[Array]]
+
 _FLAG = ArrayType((), np.dtype(bool))
-
-
-def as_function(body: Body) -> FlatFunction:
-    return lambda *arguments: replay(body, arguments)
-
-
-def _axes(mapped: Sequence[bool]) -> list[int | None]:
-    return [0 if flag else None for flag in mapped]
 
 
 def owning(state: Sequence[Array], owned: list[int]) -> list[Array]:
@@ -71,9 +64,7 @@ class Control(Composite):
         return list(map(as_tensor, self.expand(list(map(as_tensor, operands)), *params)))
 
 
-class _Cond(Control):
-    """Its operands are the predicate and the parameters of both bodies."""
-
+class _Cond(Control, BranchOp):
     def run(self, values: Sequence[Array], *bodies: Any) -> Sequence[Array]:
         return compiled(bodies[0 if values[0] else 1])[0](*values[1:])
 
@@ -85,9 +76,9 @@ class _Cond(Control):
     def expand(self, tensors: list[Tensor], *bodies: Any) -> Sequence[Array]:
         return self.front(tensors[0], *map(as_function, bodies), *tensors[1:])
 
-    def result_types(self, operands: Sequence[Any], params: Params) -> tuple[ArrayType, ...]:
+    def result_types(self, types: list[ArrayType], params: Params) -> tuple[ArrayType, ...]:
         for body in params:
-            check_types(types_of(operands), [_FLAG, *body.parameter_types], self.name)
+            check_types(types, [_FLAG, *body.parameter_types], self.name)
             check_types(body.output_types, params[0].output_types, self.name)
         return params[0].output_types
 
@@ -98,17 +89,15 @@ class _Cond(Control):
         return self._choose(xs[0], params, lambda f: pushed(f, xs[1:], ts, given[1:])[1])
 
     def batched(self, batch: Batch) -> Any:
-        (pred, *xs), axes = batch.operands, _axes(batch.mapped)
+        (pred, *xs), axes = batch.operands, [0 if flag else None for flag in batch.mapped]
         if not batch.mapped[0]:
             return tuple(self._choose(pred, batch.params, lambda f: vmap(f, axes[1:])(*xs)))
-        if not any(n.op is WHILE for body in batch.params for n in body.all_nodes()):
+        if not any(map(has_open_loop, batch.params)):
             return tuple(vmap(lambda *row: self.expand(list(row), *batch.params), axes)(pred, *xs))
         given, types = tuple(batch.mapped[1:]), batch.params[0].output_types
 
         def branch(body: Body, taken: Array) -> list[Array]:
-            def run(*operands: Array) -> list[Tensor]:
-                return mapped(as_function(body), operands, given, (True,) * len(types), batch.size)
-
+            run = as_batched_function(body, given, (True,) * len(types), batch.size)
             return _only_for(taken, run, xs, given, types)
 
         pairs = zip(*map(branch, batch.params, (pred, ~pred)), strict=True)
@@ -119,8 +108,103 @@ class _Cond(Control):
         return [given[0] | a | b for a, b in zip(*found, strict=True)]
 
 
-class _While(Control):
-    """Its operands are the state and then what all steps share. Both bodies take all of them."""
+class Loop(Control, LoopOp):
+    def repeat(self, step: FlatFunction, parts: Parts, params: Params) -> list[Array]:
+        """The results of this loop with another step, whose state may go on after the loop's."""
+        raise NotImplementedError
+
+    def expand(self, tensors: list[Tensor], *params: Any) -> Sequence[Array]:
+        step = as_function(params[self.step_place])
+        return self.repeat(step, self.split(tensors, params), params)
+
+    def sources(self, given: list[int], params: Params, by_derivative: bool) -> list[int]:
+        return through_loop(params[self.step_place], given, self.counts(params)[0], by_derivative)
+
+    def reached(self, given: Sequence[bool], params: Params, by_derivative: bool = True) -> Mask:
+        return as_mask(self.sources(list(given), params, by_derivative))
+
+    def tangents(self, xs: list[Array], ts: list[Array], given: Mask, params: Params) -> Any:
+        init, rows, shared = self.split(xs, params)
+        of_init, of_rows, _ = self.split(given, params)
+        carried, advance = len(init), as_function(params[self.step_place])
+        moving = self.reached(given, params)[:carried]
+        t_init = chosen(merged(list(map(zeros_like, init)), of_init, ts), moving)
+        t_rows, t_shared = ts[sum(of_init) :][: sum(of_rows)], ts[sum(of_init) + sum(of_rows) :]
+        width = carried + len(t_init)
+
+        def step(*arguments: Array) -> list[Array]:
+            state, row = arguments[:width], arguments[width:][: len(rows) + len(t_rows)]
+            operands = [*state[:carried], *row[: len(rows)], *shared]
+            seeds = [*state[carried:], *row[len(rows) :], *t_shared]
+            results, found = pushed(advance, operands, seeds, (*moving, *given[carried:]))
+            return [*results[:carried], *chosen(found[:carried], moving), *found[carried:]]
+
+        results = self.repeat(step, ([*init, *t_init], [*rows, *t_rows], shared), params)
+        return [*merged([None] * carried, moving, results[carried:]), *results[width:]]
+
+    def by_schedule(
+        self, xs: list[Array], gs: list[Array], wanted: Mask, params: Params, steps: Any, slots: int
+    ) -> list[Array]:
+        """The `gradients`, with no more than `slots` states kept."""
+        init, rows, shared = self.split(xs, params)
+        of_init, of_rows, of_shared = self.split(wanted, params)
+        carried, reached = len(init), self.reached(wanted, params)
+        step, moving = as_function(params[self.step_place]), reached[:carried]
+        count = sum(moving)
+
+        def operands(state: Any, number: Array) -> list[Array]:
+            return [*state, *[row_at(x, number) for x in rows], *shared]
+
+        def advance(state: Any, number: Array) -> Sequence[Array]:
+            return step(*operands(state, number))[:carried]
+
+        def retreat(state: Any, number: Array, totals: Any) -> Any:
+            """The totals are the cotangents of the state, and the sums for what is shared."""
+            g_ys = [row_at(g, number) for g in chosen(gs, reached)[count:]]
+            seeds, mask = [*totals[:count], *g_ys], (*moving, *wanted[carried:])
+            found = pulled(
+                lambda *x: chosen(step(*x), reached), operands(state, number), seeds, mask
+            )
+            g_rows, shares = found[count:][: sum(of_rows)], found[count + sum(of_rows) :]
+            return [*found[:count], *map(np.add, totals[count:], shares)], g_rows
+
+        sums = empty_sums(chosen(shared, of_shared), math.inf if self.is_open else steps)
+        first = [*chosen(gs[:carried], moving), *sums], [*map(zeros_like, chosen(rows, of_rows))]
+        reversal = Reversal(COND.front, WHILE.front, slots, advance, retreat)
+        totals, g_rows = COND.front(
+            steps > 0, lambda: reversal.run(init, steps, *first), lambda: first
+        )
+        return [*chosen(merged(init, moving, totals), of_init), *g_rows, *totals[count:]]
+
+    def batched(self, batch: Batch) -> Any:
+        params, size = batch.params, batch.size
+        init, rows, shared = self.split(batch.operands, params)
+        # A counter stays one number, and so does the length of a loop that it decides.
+        carried, made = len(init), self.reached(batch.mapped, params, by_derivative=False)
+        given = (*made[:carried], *batch.mapped[carried:])
+        init = [batch.full(n) if made[n] else x for n, x in enumerate(init)]
+        rows = [_swapped(x) if given[carried + n] else x for n, x in enumerate(rows)]
+        step = as_batched_function(params[self.step_place], given, made, size)
+        results = self.repeat_batched(step, (init, rows, shared), given, batch)
+        return tuple(
+            (y if n < carried else _swapped(y))
+            if flag
+            else shapes.broadcast_to(y, (size, *y.shape))
+            for n, (y, flag) in enumerate(zip(results, made, strict=True))
+        )
+
+    def repeat_batched(self, step: FlatFunction, parts: Parts, given: Mask, batch: Batch) -> Any:
+        """`repeat`, if the operands that are `given` have an axis for the batch."""
+        return self.repeat(step, parts, batch.params)
+
+
+class _While(Loop):
+    """It steps along nothing. Its params, the condition and the step, take all operands."""
+
+    step_place, is_open = 1, True
+
+    def counts(self, params: Params) -> tuple[int, int]:
+        return len(params[1].outputs), 0
 
     def run(self, values: Sequence[Array], *bodies: Any) -> Sequence[Array]:
         carried = len(bodies[1].outputs)
@@ -133,17 +217,16 @@ class _While(Control):
             state = advance(*state, *shared)
         return state
 
-    def expand(self, tensors: list[Tensor], *bodies: Any) -> Sequence[Array]:
-        condition, body = bodies
-        shared = tensors[len(body.outputs) :]
+    def repeat(self, step: FlatFunction, parts: Parts, params: Params) -> list[Array]:
+        (init, _, shared), (carried, _) = parts, self.counts(params)
         return self.front(
-            lambda state: replay(condition, [*state, *shared])[0],
-            lambda state: tuple(replay(body, [*state, *shared])),
-            tuple(tensors[: len(body.outputs)]),
+            lambda state: replay(params[0], [*state[:carried], *shared])[0],
+            lambda state: step(*state, *shared),
+            list(init),
         )
 
-    def result_types(self, operands: Sequence[Any], params: Params) -> tuple[ArrayType, ...]:
-        (condition, body), types = params, types_of(operands)
+    def result_types(self, types: list[ArrayType], params: Params) -> tuple[ArrayType, ...]:
+        condition, body = params
         for part in params:
             check_types(types, part.parameter_types, self.name)
         state = types[: len(body.outputs)]
@@ -151,100 +234,49 @@ class _While(Control):
         return tuple(state)
 
     def sources(self, given: list[int], params: Params, by_derivative: bool) -> list[int]:
-        condition, body = params
-        carried = len(body.outputs)
-        state = through_loop(body, given, carried, by_derivative)
-        [steps] = through(condition, [*state, *given[carried:]], by_derivative)
+        state = super().sources(given, params, by_derivative)
+        [steps] = through(params[0], [*state, *given[len(state) :]], by_derivative)
         return [sources | steps for sources in state]
-
-    def tangents(self, xs: list[Array], ts: list[Array], given: Mask, params: Params) -> Any:
-        (goes_on, advance), carried = map(as_function, params), len(params[1].outputs)
-        moving = as_mask(self.sources(list(given), params, True))
-        init, shared, count = xs[:carried], xs[carried:], sum(given[:carried])
-
-        def step(loop: Any) -> Any:
-            seeds, mask = [*loop[1], *ts[count:]], (*moving, *given[carried:])
-            state, found = pushed(advance, [*loop[0], *shared], seeds, mask)
-            return state, chosen(found, moving)
-
-        first = (init, chosen(or_zeros(init, given[:carried], ts), moving))
-        _, found = self.front(lambda loop: goes_on(*loop[0], *shared)[0], step, first)
-        return merged([None] * carried, moving, found)
 
     def gradients(self, xs: list[Array], gs: list[Array], wanted: Mask, params: Params) -> Any:
         if calls_back(*params):
             return super().gradients(xs, gs, wanted, params)
-        (goes_on, advance), carried = map(as_function, params), len(params[1].outputs)
-        moving = as_mask(self.sources(list(wanted), params, True))
-        init, shared = xs[:carried], xs[carried:]
-        steps, _ = self.front(
-            lambda loop: goes_on(*loop[1], *shared)[0],
-            lambda loop: (loop[0] + 1, list(advance(*loop[1], *shared))),
-            (ZERO, init),
-        )
+        init, _, shared = self.split(xs, params)
 
-        def retreat(state: Any, number: Array, totals: Any) -> Any:
-            masks = (moving, (), wanted[carried:])
-            return pulled_step(advance, (state, (), shared), masks, totals, ())
+        def counting(*arguments: Array) -> list[Array]:
+            return [
+                *replay(params[1], [*arguments[: len(init)], *shared]),
+                arguments[len(init)] + 1,
+            ]
 
-        reversal = Reversal(
-            COND.front,
-            self.front,
-            slots_for(init),
-            lambda state, _: advance(*state, *shared),
-            retreat,
-        )
-        first = [*chosen(gs, moving), *empty_sums(chosen(shared, wanted[carried:]), math.inf)]
-        totals = COND.front(
-            steps > 0, lambda: reversal.run(init, steps, first, ())[0], lambda: first
-        )
-        return [*chosen(merged(gs, moving, totals), wanted[:carried]), *totals[sum(moving) :]]
+        *_, steps = self.repeat(counting, ([*init, ZERO], [], shared), params)
+        return self.by_schedule(xs, gs, wanted, params, steps, slots_for(init))
 
-    def batched(self, batch: Batch) -> Any:
-        (condition, body), size = batch.params, batch.size
-        carried = len(body.outputs)
-        moving = as_mask(self.sources(list(batch.mapped), batch.params, False))
-        given = (*moving, *batch.mapped[carried:])
-        xs = [
-            batch.full(n) if n < carried and given[n] else x for n, x in enumerate(batch.operands)
-        ]
+    def repeat_batched(self, step: FlatFunction, parts: Parts, given: Mask, batch: Batch) -> Any:
+        (init, _, shared), (condition, body) = parts, batch.params
         [differ] = as_mask(through(condition, given, False))
-
-        def goes_on(*operands: Array) -> Array:
-            return mapped(as_function(condition), operands, given, (differ,), size)[0]
-
-        def advance(*operands: Array) -> list[Tensor]:
-            return mapped(as_function(body), operands, given, moving, size)
+        goes_on = as_batched_function(condition, given, (differ,), batch.size)
+        if not differ:
+            return self.front(lambda x: goes_on(*x, *shared)[0], lambda x: step(*x, *shared), init)
 
         def each_in_turn(*operands: Array) -> list[Array]:
-            init, shared = list(operands[:carried]), operands[carried:]
+            state, rest = list(operands[: len(init)]), operands[len(init) :]
 
-            def step(loop: Any) -> Any:
+            def turn(loop: Any) -> Any:
                 running, before, results = loop
-                after = advance(*before, *shared)
+                after = step(*before, *rest)
                 results = [_select(running, *pair) for pair in zip(after, results, strict=True)]
-                running = running & goes_on(*after, *shared)
+                running = running & goes_on(*after, *rest)[0]
                 # One that has finished repeats its last step: one more might index out of bounds.
                 pairs = zip(after, map(shapes.stop_gradient, before), strict=True)
                 return running, [_select(running, *pair) for pair in pairs], results
 
-            return self.front(
-                lambda loop: np.any(loop[0]), step, (np.ones(size, bool), init, init)
-            )[2]
+            first = np.ones(batch.size, bool), state, state
+            return self.front(lambda loop: np.any(loop[0]), turn, first)[2]
 
-        if differ:
-            starts = goes_on(*xs)
-            found = _only_for(starts, each_in_turn, xs, given, body.output_types)
-            return tuple(_select(starts, *pair) for pair in zip(found, xs, strict=False))
-        state = self.front(
-            lambda state: goes_on(*state, *xs[carried:]),
-            lambda state: advance(*state, *xs[carried:]),
-            xs[:carried],
-        )
-        return tuple(
-            x if flag else shapes.broadcast_to(x, (size, *x.shape))
-            for x, flag in zip(state, moving, strict=True)
-        )
+        [starts] = goes_on(*init, *shared)
+        found = _only_for(starts, each_in_turn, [*init, *shared], given, body.output_types)
+        return [_select(starts, *pair) for pair in zip(found, init, strict=True)]
 
 
 def empty_sums(shared: Sequence[Array], steps: float) -> list[Array]:
@@ -255,19 +287,8 @@ def empty_sums(shared: Sequence[Array], steps: float) -> list[Array]:
     ]
 
 
-def pulled_step(f: FlatFunction, parts: Any, masks: Any, totals: Any, g_ys: Any) -> Any:
-    """One step back, for a function of a state, a row and what all steps share.
-
-    `masks` say which of those three get cotangents. `totals` has those of the state after the step,
-    and the sums for what is shared. Gives the new totals, and the cotangents of the row.
-    """
-    count, rows = sum(masks[0]), sum(masks[1])
-    seeded = (*masks[0], *[g is not None for g in g_ys])
-    seeds = [*totals[:count], *[g for g in g_ys if g is not None]]
-    operands, wanted = ([x for part in whole for x in part] for whole in (parts, masks))
-    found = pulled(lambda *xs: chosen(f(*xs), seeded), operands, seeds, tuple(wanted))
-    sums = map(np.add, totals[count:], found[count + rows :])
-    return [*found[:count], *sums], found[count : count + rows]
+def _swapped(x: Array) -> Array:
+    return shapes.transpose(x, (1, 0, *range(2, x.ndim)))
 
 
 def _select(taken: Array, a: Array, b: Array) -> Array:

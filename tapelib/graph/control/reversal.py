@@ -1,6 +1,6 @@
 """Reverse mode through a loop whose states are not all kept, as a loop of static shapes.
 
-It follows the binomial schedule of `_revolve.py`, but works it out as it runs, so the number of
+It follows the binomial schedule of `revolve.py`, but works it out as it runs, so the number of
 steps need not be known and has no limit. The kept states are the rows of one buffer, a stack.
 """
 
@@ -17,7 +17,7 @@ from tapelib.core.keys import Keys
 from tapelib.core.op import Array, Params, Values
 from tapelib.core.operands import as_tensor
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.graph.composites.composite import Composite, check_types, types_of
+from tapelib.graph.composites.composite import Composite, check_types
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.indexing import read_part, write_part
 from tapelib.ops.arrays.indices import normalise_index
@@ -46,9 +46,9 @@ class _UpperBound(Composite):
     def expand(self, tensors: list[Tensor], *params: Any) -> Sequence[Array]:
         return tensors
 
-    def result_types(self, operands: Sequence[Any], params: Params) -> tuple[ArrayType, ...]:
-        check_types(types_of(operands), [ArrayType((), ZERO.dtype)], self.name)
-        return tuple(types_of(operands))
+    def result_types(self, types: list[ArrayType], params: Params) -> tuple[ArrayType, ...]:
+        check_types(types, [ArrayType((), ZERO.dtype)], self.name)
+        return tuple(types)
 
     def meets_batcher(
         self, batcher: Batcher, outer: Chain, keys: Keys, values: Values, params: Params
@@ -124,7 +124,7 @@ class Reversal(NamedTuple):
         )[1]
 
     def _stride(self, steps: Array, slots: Array) -> Array:
-        """As in `_revolve.py`. For a single step it is 0."""
+        """As in `revolve.py`. For a single step it is 0."""
 
         def repeated(loop: Any) -> Any:
             repeats, _, reach = loop

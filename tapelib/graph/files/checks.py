@@ -13,7 +13,7 @@ from tapelib import nest
 from tapelib.core.op import Op, Params
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.graph.composites.callbacks import LIBRARY_CALL, Placeholder
-from tapelib.graph.composites.composite import DERIVED, Composite, types_of
+from tapelib.graph.composites.composite import DERIVED, Composite
 from tapelib.graph.composites.custom_rules import CUSTOM
 from tapelib.graph.control.scan_op import SCAN
 from tapelib.graph.files.limits import require
@@ -50,7 +50,7 @@ def _without_index(op: Op, inputs: Sequence[Any], params: Params) -> Sequence[An
     require(type(index) is tuple or not isinstance(index, tuple), "its index is malformed")
     count = 1 if op.name == "getitem" else 2
     parts = [part for part in index if type(part) is ArrayType] if type(index) is tuple else []
-    require(types_of(inputs[count:]) == parts, "its inputs do not fit its index")
+    require(list(map(type_of, inputs[count:])) == parts, "its inputs do not fit its index")
     return inputs[:count]
 
 

@@ -18,6 +18,7 @@ from tapelib.core.storage import Window
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidValueError
 from tapelib.graph.composites.callbacks import CALLBACK, Placeholder
+from tapelib.graph.composites.composite import DERIVED
 from tapelib.graph.files import limits
 from tapelib.graph.files.limits import checked_type, require, within
 from tapelib.graph.files.names import CLASSES, DTYPES, pure_functions
@@ -179,7 +180,7 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
 
 
 def _refuse_callback(op: Op, params: Params) -> None:
-    while op.name == "derived":
+    while op is DERIVED:
         op, params = params[1:3]
     if op is CALLBACK:
         raise InvalidValueError(

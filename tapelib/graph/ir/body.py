@@ -4,10 +4,11 @@ A value is a number that one node gives and later nodes use. Nothing is ever ove
 gives a new value, and it is for a back end to find out that it may reuse the old one's memory.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -166,3 +167,32 @@ def constant(value: Array, name: str) -> Node:
 
 def parameter(like: ArrayType, name: str) -> Node:
     return Node(PARAMETER, (), (), (new_value(),), (like,), name)
+
+
+class NodeNames:
+    """Hands out names that are unique within one body: `add`, `add_1`, and so on."""
+
+    def __init__(self, nodes: Iterable[Node] = ()) -> None:
+        self._counts = collections.Counter(node.name for node in nodes)
+
+    def fresh(self, stem: str) -> str:
+        counts, name = self._counts, stem
+        while counts[name]:
+            name = f"{stem}_{counts[stem]}"
+            counts[stem] += 1
+        counts[name] += 1
+        return name
+
+
+def inlined(body: Body, arguments: Sequence[int], names: NodeNames) -> tuple[list[Node], list[int]]:
+    """Copies of its nodes that take these values of another body, and the values of its results."""
+    new = {node.outputs[0]: x for node, x in zip(body.parameters, arguments, strict=True)}
+    nodes = []
+    for node in body.nodes[len(arguments) :]:
+        inputs, made = (
+            tuple([new[v] for v in node.inputs]),
+            tuple([new_value() for _ in node.types]),
+        )
+        nodes.append(node._replace(inputs=inputs, outputs=made, name=names.fresh(node.name)))
+        new.update(zip(node.outputs, made, strict=True))
+    return nodes, [new[value] for value in body.outputs]

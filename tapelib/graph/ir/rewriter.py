@@ -11,7 +11,16 @@ from collections.abc import Callable, Sequence
 
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS
-from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, constant, has_effects, held
+from tapelib.graph.ir.body import (
+    CONSTANT,
+    PARAMETER,
+    Body,
+    Node,
+    NodeNames,
+    constant,
+    has_effects,
+    held,
+)
 from tapelib.graph.ir.constants import Constants
 from tapelib.ops.results.inference import ArrayType
 
@@ -35,7 +44,6 @@ class Rewriter:
         self._nodes: list[Node] = []
         self._moved: dict[int, list[Node]] = {}
         self._replaced: dict[int, int] = {}
-        self._suffixes: dict[str, int] = {}
 
     def run(self) -> Body:
         """The new body, or the old one if no rewrite applied."""
@@ -100,21 +108,13 @@ class Rewriter:
             self._note(node, place)
 
     def add_constant(self, array: Array, user: Node) -> int:
-        node = constant(array, self.fresh_name(user.name))._replace(device=user.device)
+        node = constant(array, self.names.fresh(user.name))._replace(device=user.device)
         self.add(node)
         return self._replaced.get(node.outputs[0], node.outputs[0])
 
     @functools.cached_property
-    def _names(self) -> set[str]:
-        return {node.name for node in self._body.nodes}
-
-    def fresh_name(self, stem: str) -> str:
-        name = stem
-        while name in self._names:
-            self._suffixes[stem] = suffix = self._suffixes.get(stem, 0) + 1
-            name = f"{stem}_{suffix}"
-        self._names.add(name)
-        return name
+    def names(self) -> NodeNames:
+        return NodeNames(self._body.nodes)
 
     def constant(self, value: int) -> Array | None:
         node = self.producers[value]

@@ -7,8 +7,18 @@ or to carry tangents. One loop can give the results of both.
 import collections
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
-from tapelib.graph.ir.body import CONSTANT, Body, Node, new_value, parameter
+from tapelib.graph.ir.body import (
+    CONSTANT,
+    Body,
+    Node,
+    NodeNames,
+    bodies_in,
+    inlined,
+    parameter,
+)
+from tapelib.graph.ir.control import LoopOp
 from tapelib.graph.ir.rewriter import Outcome, Rewriter
 from tapelib.graph.passes.pruning import CommonSubexpressions
 
@@ -28,9 +38,9 @@ class SharedLoops:
         self._loops: dict[int, list[int]] = collections.defaultdict(list)
 
     def __call__(self, node: Node, rewriter: Rewriter) -> Outcome:
-        if not is_loop(node):
+        if not isinstance(node.op, LoopOp):
             return None
-        starts = node.inputs[: max(_carried(node), 1)]
+        starts = node.inputs[: max(node.op.counts(node.params)[0], 1)]
         earlier = {loop for value in starts for loop in self._loops[value][-_MOST_CANDIDATES:]}
         loops = map(
             rewriter.producers.__getitem__, sorted(earlier, key=rewriter.places.__getitem__)
@@ -40,7 +50,7 @@ class SharedLoops:
         ):
             if (ahead := rewriter.needed_ahead(first, node.inputs)) is None:
                 continue
-            if (found := _merged(first, node)) is not None:
+            if (found := _merged(node.op, first, node)) is not None:
                 rewriter.widen(first, found[0], ahead)
                 return found[1]
         for value in dict.fromkeys(starts):
@@ -48,22 +58,13 @@ class SharedLoops:
         return None
 
 
-def is_loop(node: Node) -> bool:
-    return node.op.name in ("scan", "while_loop")
-
-
 def with_shared_loops(body: Body) -> Body:
     return Rewriter(body, [CommonSubexpressions(), SharedLoops()]).run()
 
 
-def _carried(loop: Node) -> int:
-    return int(loop.params[1]) if loop.op.name == "scan" else len(loop.outputs)
-
-
-def _operands(loop: Node) -> list[_Operand]:
-    carried = _carried(loop)
-    varying = carried + (loop.params[2] if loop.op.name == "scan" else 0)
-    return [((n >= carried) + (n >= varying), value) for n, value in enumerate(loop.inputs)]
+def _operands(loop: Any) -> list[_Operand]:
+    parts = loop.op.split(loop.inputs, loop.params)
+    return [(kind, value) for kind, part in enumerate(parts) for value in part]
 
 
 def _may_match(first: Node, second: Node, rewriter: Rewriter) -> bool:
@@ -79,15 +80,15 @@ def _may_match(first: Node, second: Node, rewriter: Rewriter) -> bool:
 
 
 def _used(loop: Node) -> set[int]:
-    bodies = [body for body in loop.params if type(body) is Body]
+    bodies = bodies_in(loop.params)
     read = {value for body in bodies for node in body.nodes for value in node.inputs}
     pairs = (zip(body.parameters, loop.inputs, strict=True) for body in bodies)
     return {value for pair in pairs for node, value in pair if node.outputs[0] in read}
 
 
-def _merged(first: Node, second: Node) -> tuple[Node, list[int]] | None:
+def _merged(op: LoopOp, first: Node, second: Node) -> tuple[Node, list[int]] | None:
     """One loop for both, and its values for the second's results, if one has the other's state."""
-    is_scan, count, other = first.op.name == "scan", _carried(first), _carried(second)
+    (count, _), (other, _) = op.counts(first.params), op.counts(second.params)
     states = count + other
     inits = [*first.inputs[:count], *second.inputs[:other]]
     rest = sorted({x for loop in (first, second) for x in _operands(loop) if x[0]})
@@ -98,7 +99,7 @@ def _merged(first: Node, second: Node) -> tuple[Node, list[int]] | None:
         shared = set(leaders[:count]), set(leaders[count:])
         if not (shared[0] <= shared[1] or shared[1] <= shared[0]):
             return None
-        body = _joint(first, second, 0 if is_scan else 1, leaders, rest)
+        body = _joint(first, second, op.step_place, leaders, rest)
         split = len(first.outputs)
         after = [*body.outputs[:count], *body.outputs[split:][:other]]
         refined = _first_equal(list(zip(leaders, after, strict=True)))
@@ -114,7 +115,7 @@ def _merged(first: Node, second: Node) -> tuple[Node, list[int]] | None:
     same = [ys[n] for n in _first_equal([body.outputs[n] for n in ys])]
     results += [n for n, earliest in zip(ys, same, strict=True) if n < split or n == earliest]
     step = _restricted(body, places, [body.outputs[n] for n in results])
-    if is_scan:
+    if not op.is_open:
         params = (step, len(kept), sum(kind == 1 for kind, _ in rest), *first.params[3:])
     else:
         test = _joint(first, second, 0, leaders, rest)
@@ -143,7 +144,7 @@ def _joint(first: Node, second: Node, which: int, leaders: list[int], rest: list
 
     It takes both states, of which it reads only the `leaders`, and then the `rest`.
     """
-    loops, count = (first, second), _carried(first)
+    loops, count = (first, second), sum(not kind for kind, _ in _operands(first))
     types = {
         operand: like
         for loop in loops
@@ -155,20 +156,12 @@ def _joint(first: Node, second: Node, which: int, leaders: list[int], rest: list
     ]
     given = [node.outputs[0] for node in nodes]
     others = dict(zip(rest, given[len(leaders) :], strict=True))
-    names, outputs = {node.name for node in nodes}, []
+    names, outputs = NodeNames(nodes), []
     for loop, state in zip(loops, (leaders[:count], leaders[count:]), strict=True):
-        body: Body = loop.params[which]
         arguments = [*[given[n] for n in state], *[others[x] for x in _operands(loop) if x[0]]]
-        new = {node.outputs[0]: x for node, x in zip(body.parameters, arguments, strict=True)}
-        for node in body.nodes[len(arguments) :]:
-            name, made = node.name, tuple([new_value() for _ in node.outputs])
-            while name in names:
-                name += "_1"
-            names.add(name)
-            inputs = tuple([new[value] for value in node.inputs])
-            nodes.append(node._replace(inputs=inputs, outputs=made, name=name))
-            new.update(zip(node.outputs, made, strict=True))
-        outputs += [new[value] for value in body.outputs]
+        copies, results = inlined(loop.params[which], arguments, names)
+        nodes += copies
+        outputs += results
     return with_shared_loops(Body(tuple(nodes), tuple(outputs)))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.core.operands import as_tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, new_value
+from tapelib.graph.ir.body import CONSTANT, Body, Node, inlined
 from tapelib.graph.ir.printing import call_name, type_text
 from tapelib.graph.ir.rewriter import Outcome, Rewriter
 from tapelib.graph.tracing.tracer import trace_body
@@ -127,7 +127,11 @@ class UserRewrite:
                 f"something that gives {new or 'nothing'}. Return the same shape and dtype, or "
                 "None to keep the node."
             )
-        return _spliced(body, inputs, node, rewriter)
+        nodes, results = inlined(body, inputs, rewriter.names)
+        # The pass is not offered the new nodes, so it cannot loop.
+        for made in nodes:
+            rewriter.keep(made._replace(device=made.device or node.device))
+        return results
 
 
 def _mapped(item: Any, change: Callable[[Formula], Any]) -> Any:
@@ -166,20 +170,3 @@ def _traced(answer: Any, rewriter: Rewriter) -> tuple[Body, list[int]]:
 
     inputs = [leaf._number for leaf in leaves]
     return trace_body(compute, [rewriter.types[value] for value in inputs]), inputs
-
-
-def _spliced(body: Body, inputs: list[int], old: Node, rewriter: Rewriter) -> list[int]:
-    """Put the body's nodes where `old` was. The pass is not offered them, so it cannot loop."""
-    values = {node.outputs[0]: v for node, v in zip(body.parameters, inputs, strict=True)}
-    for node in body.nodes:
-        if node.op is not PARAMETER:
-            values.update((value, new_value()) for value in node.outputs)
-            rewriter.keep(
-                node._replace(
-                    inputs=tuple(values[value] for value in node.inputs),
-                    outputs=tuple(values[value] for value in node.outputs),
-                    name=rewriter.fresh_name(node.name),
-                    device=node.device or old.device,
-                )
-            )
-    return [values[value] for value in body.outputs]

@@ -4,7 +4,6 @@ An op whose operands are all known is simply run. Whatever else the function tak
 a variable or a tensor that somebody is differentiating by, becomes one more parameter.
 """
 
-import collections
 import contextlib
 import itertools
 import sys
@@ -28,7 +27,7 @@ from tapelib.core.storage import Storage
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
-from tapelib.graph.ir.body import CONSTANT, Body, Node, new_value, parameter, type_of
+from tapelib.graph.ir.body import CONSTANT, Body, Node, NodeNames, new_value, parameter, type_of
 from tapelib.graph.tracing.guards import GuardCollector, TensorWrites
 from tapelib.graph.tracing.python_numbers import add_checks, stays_weak, weak_dtype
 from tapelib.graph.tracing.traced import (
@@ -104,7 +103,7 @@ class Tracer(Tracing):
         self.captures: dict[tuple[int, int], tuple[Tensor, Traced]] = {}
         self.variables: dict[Variable, _TracedVariable] = {}
         self._constants: dict[Any, tuple[Any, int]] = {}
-        self._names: collections.Counter[str] = collections.Counter()
+        self._names = NodeNames()
         # While a graph is imported: the prefix, the name of the node in hand, and its device.
         self._importing: tuple[str, Node | None, str | None] = ("", None, None)
         # What each parameter was in the call that is being traced, and the values made from those.
@@ -124,7 +123,7 @@ class Tracer(Tracing):
     def parameter(
         self, like: ArrayType, name: str, argument: Array = None, **traits: Any
     ) -> Traced:
-        node = parameter(like, self.unique(name))
+        node = parameter(like, self._names.fresh(name))
         self.parameters.append(node)
         self._arguments[node.outputs[0]] = argument
         return Traced(self, node.outputs[0], like, **traits)
@@ -257,23 +256,15 @@ class Tracer(Tracing):
         if original is not None:
             name, device = original.name if original.op is op else name, original.device or device
         outputs = tuple([new_value() for _ in types])
-        name = self.unique(prefix + name)
+        name = self._names.fresh(prefix + name)
         self.nodes.append(Node(op, tuple(inputs), params, outputs, tuple(types), name, device))
         return outputs
-
-    def unique(self, name: str) -> str:
-        names, candidate = self._names, name
-        while names[candidate]:
-            candidate = f"{name}_{names[name]}"
-            names[name] += 1
-        names[candidate] += 1
-        return candidate
 
     @contextlib.contextmanager
     def importing(self, prefix: str, device: str | None) -> Iterator[Callable[[Node], None]]:
         """Gives a function to call with each node of another graph, before its op is run."""
         before = self._importing
-        prefix = prefix and self.unique(before[0] + prefix) + "/"
+        prefix = prefix and self._names.fresh(before[0] + prefix) + "/"
 
         def announce(node: Node) -> None:
             self._importing = (prefix or before[0], node, device or before[2])
