@@ -1,12 +1,9 @@
 """What is sent to a Dask worker, and the functions that run there."""
 
-import ctypes
 import dataclasses
 import functools
 import io
-import os
 import pickle
-import platform
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,17 +70,6 @@ class Parcel:
         return Parcel, (self.pickled,)
 
 
-@functools.cache
-def _keep_freed_memory() -> None:
-    """Dask's nanny tells glibc to give all freed memory back at once. Each temporary is then
-    faulted in afresh, and a gradient takes three times as long. These are glibc's usual limits.
-    """
-    if os.environ.get("MALLOC_TRIM_THRESHOLD_") == "65536" and platform.libc_ver()[0] == "glibc":
-        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
-        mallopt(trim_threshold, 64 << 20)
-        mallopt(mmap_threshold, 32 << 20)
-
-
 class _ThisTask:
     """Dask cannot stop a thread. It only marks the task, so a loop has to look."""
 
@@ -108,7 +94,6 @@ class Job:
     issued_at: Sequence[str]
 
     def __call__(self, parcel: Parcel, *inputs: Any) -> Any:
-        _keep_freed_memory()
         arrays = list(map(part_of, inputs, self.positions))
         # A worker may be a thread of the user's own process, and must not use its executor.
         plain = Scope(current_scope().context)
