@@ -92,8 +92,7 @@ class Cluster:
                 f"{self.client.status}. Connect a new one, and place the data again."
             )
 
-    def look(self) -> None:
-        """Find out which workers there are now."""
+    def refresh_workers(self) -> None:
         self.refuse_if_closed()
         with self._looking:
             if (now := self.client.run_on_scheduler(_workers_now)) != self.addresses:
@@ -189,7 +188,7 @@ class Cluster:
         # A broken connection can be news to us before it is to the scheduler.
         if isinstance(error, OSError):
             time.sleep(_SECONDS_BETWEEN_LOOKS)
-        self.look()
+        self.refresh_workers()
         # Dask gives this reason for any task whose input is gone, whatever became of that.
         if reason == "lost dependencies" and self._has_cancelled_since:
             return False
@@ -198,7 +197,7 @@ class Cluster:
     def _wait_for(self, done: concurrent.futures.Future[Any]) -> None:
         while True:
             if time.monotonic() - self._looked > _SECONDS_BETWEEN_LOOKS:
-                self.look()
+                self.refresh_workers()
             if wait_for(done, _SECONDS_BETWEEN_LOOKS):
                 return
             # Dask would wait for ever for a new worker.

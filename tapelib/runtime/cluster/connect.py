@@ -37,7 +37,7 @@ def connect(client: Any) -> list[str]:
             elif not device.cluster.is_open:
                 close(device)
     cluster = cluster or Cluster(client)
-    cluster.look()
+    cluster.refresh_workers()
     if not cluster.addresses:
         raise StateError("The cluster has no workers yet. Call client.wait_for_workers(n) first.")
 

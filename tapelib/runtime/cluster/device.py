@@ -18,9 +18,9 @@ from tapelib.runtime.cluster.client import Cluster, has_failed, new_key
 from tapelib.runtime.cluster.shipping import (
     Job,
     Parcel,
+    aligned,
     checked_shard,
     part_of,
-    settled_in,
     shape_and_dtype,
 )
 from tapelib.runtime.devices.device import CustomDevice, Operation
@@ -62,7 +62,7 @@ class RemoteDevice(CustomDevice):
         if type(handle := peer._usable(handle)) is not _Handle:
             return handle
         # By way of a second key. If two workers had the first, Dask might drop it from either.
-        return self._handle(self._submit(settled_in, peer._part(handle)))
+        return self._handle(self._submit(aligned, peer._part(handle)))
 
     def type_of(self, handle: Any) -> tuple[Any, np.dtype[Any]]:
         if type(handle := self._usable(handle)) is not _Handle:
@@ -145,11 +145,11 @@ class RemoteDevice(CustomDevice):
     def _placed(self, data: Any) -> Future:
         if data.nbytes > _SMALL_BYTES:
             # Scattering has no second choice of worker.
-            self.cluster.look()
+            self.cluster.refresh_workers()
             named, workers = {new_key(): data}, self.cluster.preferring(self._worker).get("workers")
             scatter = functools.partial(self._client.scatter, named, workers, asynchronous=True)
             [data] = self.cluster.outcome(scatter).values()
-        return self._submit(settled_in, data)
+        return self._submit(aligned, data)
 
     def _parcel(self, operation: Operation) -> Any:
         """A traced function is sent once, and stays for as long as it lives here."""

@@ -70,7 +70,7 @@ class Parcel:
         return Parcel, (self.pickled,)
 
 
-class _ThisTask:
+class _TaskCancellation:
     """Dask cannot stop a thread. It only marks the task, so a loop has to look."""
 
     def __init__(self) -> None:
@@ -97,7 +97,7 @@ class Job:
         arrays = list(map(part_of, inputs, self.positions))
         # A worker may be a thread of the user's own process, and must not use its executor.
         plain = Scope(current_scope().context)
-        THIS_THREAD.cancellation = _ThisTask()
+        THIS_THREAD.cancellation = _TaskCancellation()
         try:
             with np.errstate(**self.errstate):
                 results = plain.run(execute, HOST, parcel.operation, arrays)
@@ -113,7 +113,7 @@ def part_of(value: Any, position: int | None = None) -> Any:
     return value if position is None else value[position]
 
 
-def settled_in(value: Any) -> Any:
+def aligned(value: Any) -> Any:
     """An array that has come in a message lies at any offset in that, and NumPy is slow on it."""
     return value.copy("K") if type(value) is np.ndarray and not value.flags.aligned else value
 
@@ -130,4 +130,4 @@ def checked_shard(array: Any, like: ArrayType) -> Array:
         raise InvalidValueError(
             f"A part of the Dask array should have the shape {like.shape}, but has {array.shape}."
         )
-    return settled_in(array.astype(like.dtype, casting="same_kind", copy=False))
+    return aligned(array.astype(like.dtype, casting="same_kind", copy=False))

@@ -20,7 +20,7 @@ from tapelib.runtime.devices.device import HOST, CustomDevice, Operation
 from tapelib.runtime.devices.names import LOCAL
 from tapelib.runtime.devices.values import count_copy
 from tapelib.runtime.gpu.array import CardArray, unwrapped
-from tapelib.runtime.gpu.graphs import Program
+from tapelib.runtime.gpu.graphs import CardProgram
 from tapelib.runtime.gpu.kernels import KERNELS
 from tapelib.runtime.gpu.memory import Declined, is_supported, on_card
 
@@ -36,7 +36,7 @@ class Gpu(CustomDevice):
 
     def __init__(self, number: int) -> None:
         self.name, self.number = f"{LOCAL}GPU:{number}", number
-        self._programs: WeakKeys[GraphOp, Program] = WeakKeys()
+        self._programs: WeakKeys[GraphOp, CardProgram] = WeakKeys()
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
@@ -83,7 +83,7 @@ class Gpu(CustomDevice):
 
     def _call(self, op: GraphOp, inputs: Sequence[Array]) -> list[CardArray]:
         if (program := self._programs.get(op)) is None:
-            program = self._programs[op] = Program(self, for_values(op.body, op.kernel.flags))
+            program = self._programs[op] = CardProgram(self, for_values(op.body, op.kernel.flags))
         return program.with_own_results(inputs)
 
     def run(self, operation: Operation, inputs: Sequence[Array]) -> list[CardArray]:

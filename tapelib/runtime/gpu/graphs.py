@@ -1,5 +1,6 @@
 """A traced function on the card, node by node. Loops and branches are driven from the host."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,10 +18,10 @@ from tapelib.graph.ir.liveness import last_uses, with_writes_in_place
 from tapelib.runtime.devices.device import Operation
 from tapelib.runtime.gpu.array import CardArray
 
-Step = Callable[[Sequence[Array]], Sequence[Array]]
+NodeFunction = Callable[[Sequence[Array]], Sequence[Array]]
 
 
-class Program:
+class CardProgram:
     """`device` has the methods `run` and `uploaded`. For `carried`, see `with_writes_in_place`."""
 
     def __init__(self, device: Any, body: Body, carried: int = 0) -> None:
@@ -29,11 +30,11 @@ class Program:
         self.outputs = body.outputs
         self.fresh = {value for node in body.nodes if is_fresh(node) for value in node.outputs}
         self.constants: dict[int, Array] = {}
-        self.steps = []
+        self.functions = []
         pairs = list(zip(body.nodes, last_uses(body.nodes, body.outputs), strict=True))
         for node, dead in pairs[len(self.parameters) :]:
             if node.op is not CONSTANT:
-                self.steps.append((self._step(node), node, dead))
+                self.functions.append((self._function_for(node), node, dead))
             elif type(value := node.params[0]) in PYTHON_SCALARS:
                 self.constants[node.outputs[0]] = value
             else:
@@ -43,8 +44,9 @@ class Program:
         if THIS_THREAD.cancellation:
             THIS_THREAD.cancellation.check()
         known = self.constants | dict(zip(self.parameters, arguments, strict=True))
-        for step, node, dead in self.steps:
-            known.update(zip(node.outputs, step([known[v] for v in node.inputs]), strict=True))
+        for function, node, dead in self.functions:
+            results = function([known[value] for value in node.inputs])
+            known.update(zip(node.outputs, results, strict=True))
             for value in dead:
                 del known[value]
         return [known[value] for value in self.outputs]
@@ -62,21 +64,22 @@ class Program:
     def _first_state(self, state: Sequence[Array]) -> list[Array]:
         return [self._copied(x) if place in self.owned else x for place, x in enumerate(state)]
 
-    def _step(self, node: Node) -> Step:
-        for op, step_for in ((COND, self._cond), (WHILE, self._while_loop), (SCAN, self._scan)):
+    def _function_for(self, node: Node) -> NodeFunction:
+        for op, make in ((COND, self._cond), (WHILE, self._while_loop), (SCAN, self._scan)):
             if node.op is op:
-                return step_for(node)
+                return make(node)
         operation = Operation(node.op, node.op.name, node.params, node.types)
-        return lambda inputs: self.device.run(operation, inputs)
+        return functools.partial(self.device.run, operation)
 
-    def _cond(self, node: Node) -> Step:
-        if_true, if_false = (Program(self.device, body) for body in node.params)
+    def _cond(self, node: Node) -> NodeFunction:
+        if_true, if_false = (CardProgram(self.device, body) for body in node.params)
         return lambda inputs: (if_true if inputs[0] else if_false)(inputs[1:])
 
-    def _while_loop(self, node: Node) -> Step:
+    def _while_loop(self, node: Node) -> NodeFunction:
         condition, body = node.params
         carried = len(body.outputs)
-        goes_on, advance = Program(self.device, condition), Program(self.device, body, carried)
+        goes_on = CardProgram(self.device, condition)
+        advance = CardProgram(self.device, body, carried)
 
         def loop(inputs: Sequence[Array]) -> Sequence[Array]:
             state, shared = advance._first_state(inputs[:carried]), inputs[carried:]
@@ -86,9 +89,9 @@ class Program:
 
         return loop
 
-    def _scan(self, node: Node) -> Step:
+    def _scan(self, node: Node) -> NodeFunction:
         body, carried, scanned, length, _ = node.params
-        advance = Program(self.device, body, carried)
+        advance = CardProgram(self.device, body, carried)
 
         def loop(inputs: Sequence[Array]) -> Sequence[Array]:
             state = advance._first_state(inputs[:carried])
