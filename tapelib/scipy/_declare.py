@@ -7,14 +7,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from tapelib import nest
-from tapelib.core import conversions
 from tapelib.core.chain import current
 from tapelib.core.elsewhere import call_anyway
 from tapelib.core.opaque import HiddenValueError
 from tapelib.core.operands import holds_tensor
 from tapelib.core.overrides import UnsupportedOption, load
-from tapelib.core.tensor import Tensor
 from tapelib.errors import NoRuleError
 from tapelib.numpy._dispatch.declare import without_rule
 from tapelib.ops.declaring.table import Samples, enter
@@ -66,13 +63,6 @@ def version_of(
         return function
 
     return declare
-
-
-def refuse_tracked(value: Any, function: str, argument: str) -> None:
-    """Raise if a derivative would have to pass through an argument that has no rule."""
-    for leaf in nest.leaves(value):
-        if isinstance(leaf, Tensor) and conversions.is_tracked(leaf._read()._key):
-            raise no_rule(function, argument)
 
 
 def no_rule(function: str, argument: str) -> NoRuleError:

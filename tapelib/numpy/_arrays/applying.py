@@ -17,15 +17,15 @@ from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor, new_tensor
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._arrays.creation import array
-from tapelib.numpy._dispatch.arguments import (
-    created,
-    flattened,
-    ordered_like,
-    plain,
-    stored_as,
-    tracked,
+from tapelib.numpy._dispatch.arguments import created, flattened, ordered_like, plain, stored_as
+from tapelib.numpy._dispatch.declare import (
+    axes_of,
+    blank,
+    composite,
+    holds_tracked,
+    tensor_if_inexact,
+    write,
 )
-from tapelib.numpy._dispatch.declare import axes_of, blank, composite, tensor_if_inexact, write
 from tapelib.numpy._dispatch.namespace import ALWAYS_ROUTED, REPLACEMENTS
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.table import Call, Draw, call
@@ -128,13 +128,12 @@ class vectorize(np.vectorize):
             return call_anyway(self, args, kwargs, error)
         elements = {}
         for name, value in given.items():
-            if name not in self.excluded and holds_tensor(value):
+            if name not in self.excluded and holds_tensor(value) and holds_tracked(value):
                 tensor = as_array(value)
-                if tracked(tensor):
-                    elements[name] = flattened(tensor)
-                    # Laid out like the tensor, since that decides the order of the calls.
-                    given[name] = np.empty_like(layout_of(tensor), int)
-                    given[name].flat = np.arange(tensor.size)
+                elements[name] = flattened(tensor)
+                # Laid out like the tensor, since that decides the order of the calls.
+                given[name] = np.empty_like(layout_of(tensor), int)
+                given[name].flat = np.arange(tensor.size)
         positional = [given.pop(position) for position in range(len(args))]
         results = []
 

@@ -19,18 +19,11 @@ from tapelib.core.overrides import FUNCTIONS
 from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor, new_tensor
 from tapelib.errors import InvalidValueError
-from tapelib.numpy._dispatch.arguments import (
-    converted,
-    copy_mode,
-    created,
-    in_order,
-    plain,
-    tracked,
-)
+from tapelib.numpy._dispatch.arguments import copy_mode, created, in_dtype, in_order, plain
 from tapelib.numpy._dispatch.declare import (
-    DERIVATIVE_FREE,
     composite,
     derivative_free,
+    holds_tracked,
     unsupported,
     write,
 )
@@ -42,31 +35,23 @@ def _prototype(a: Any) -> Any:
     return layout_of(as_array(a)) if holds_tensor(a) else a
 
 
-def _declare_constant(function: Any) -> None:
+def _constant_array(function: Any, args: Any, kwargs: dict[str, Any]) -> Array:
     """For `np.zeros(shape, like=t)` and `np.zeros_like(t)`, which ignore the values of `t`."""
     first_argument = _prototype if function.__name__.endswith("_like") else plain
-
-    def create(*args: Any, **kwargs: Any) -> Array:
-        options = {
-            name: _prototype(value) if name in ("a", "prototype") else plain(value)
-            for name, value in kwargs.items()
-        }
-        array = function(*map(first_argument, args[:1]), *map(plain, args[1:]), **options)
-        if function in (np.empty, np.empty_like) and array.dtype.kind in NUMERIC:
-            # A function that is run again has to find the same numbers in it.
-            array.fill(0)
-        return created(array)
-
-    DERIVATIVE_FREE.add(function)
-    FUNCTIONS[function] = create
+    options = {
+        name: _prototype(value) if name in ("a", "prototype") else plain(value)
+        for name, value in kwargs.items()
+    }
+    array = function(*map(first_argument, args[:1]), *map(plain, args[1:]), **options)
+    if function in (np.empty, np.empty_like) and array.dtype.kind in NUMERIC:
+        # A function that is run again has to find the same numbers in it.
+        array.fill(0)
+    return created(array)
 
 
-for _name in """
-    zeros ones empty eye identity tri zeros_like ones_like empty_like indices bartlett blackman
-    hamming hanning
-""".split():  # noqa: SIM905
-    _declare_constant(getattr(np, _name))
-
+derivative_free(np.zeros, np.ones, np.empty, np.eye, np.identity, np.tri, by=_constant_array)
+derivative_free(np.zeros_like, np.ones_like, np.empty_like, np.indices, by=_constant_array)
+derivative_free(np.bartlett, np.blackman, np.hamming, np.hanning, by=_constant_array)
 derivative_free(np.fromfile, np.genfromtxt, np.load, np.loadtxt)
 
 
@@ -114,7 +99,7 @@ def _objects(items: Any) -> NDArray[Any]:
     result = np.empty(np.array(plain(items), object).shape, object)
     for index in np.ndindex(result.shape):
         item = functools.reduce(operator.getitem, index, items)
-        is_number = isinstance(item, Tensor) and not item.ndim and not tracked(item)
+        is_number = isinstance(item, Tensor) and not item.ndim and not holds_tracked(item)
         result[index] = item.item() if is_number else item
     return result
 
@@ -164,9 +149,7 @@ def array(
         dtype = np.array(plain(object)).dtype
     if dtype is not None and np.dtype(dtype).kind not in NUMERIC:
         return by_numpy(_other_than_numbers(object, dtype), copy or None)
-    result = as_array(object)
-    if dtype is not None:
-        result = converted(result, dtype)
+    result = in_dtype(as_array(object), dtype)
     if not in_order(result, order) or (copy and result is object):
         result = np.copy(result, order or "K")
     if copy is False and result is not object:

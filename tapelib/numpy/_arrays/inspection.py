@@ -6,10 +6,9 @@ import numpy as np
 
 from tapelib.core.opaque import Opaque
 from tapelib.core.operands import as_array, holds_tensor
-from tapelib.core.overrides import FUNCTIONS
 from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor
-from tapelib.numpy._dispatch.declare import DERIVATIVE_FREE, derivative_free
+from tapelib.numpy._dispatch.declare import derivative_free, tensor_if_held
 
 derivative_free(
     *(
@@ -39,34 +38,24 @@ def _described(argument: Any) -> Any:
     return np.broadcast_to(value.dtype.type(0), value.shape) if isinstance(value, Opaque) else value
 
 
-def _declare_description(function: Any) -> None:
-    DERIVATIVE_FREE.add(function)
-    FUNCTIONS[function] = lambda *args, **kwargs: function(
-        *map(_described, args), **{name: _described(value) for name, value in kwargs.items()}
-    )
+def _on_descriptions(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return function(*map(_described, args), **{name: _described(x) for name, x in kwargs.items()})
 
 
 def _has_own_storage(a: Any) -> bool:
     return type(a) is Tensor and layout_of(a).flags.writeable
 
 
-def _declare_overlap_test(function: Any) -> None:
-    def overlap(a: Any, b: Any, /, *args: Any, **kwargs: Any) -> bool:
-        arrays = [as_array(x) if holds_tensor(x) else x for x in (a, b)]
-        layouts = list(map(layout_of, arrays))
-        # A copy may use its original's memory until one of them is written to, and is no alias.
-        storages = [getattr(getattr(x, "_view", None), "storage", None) for x in arrays]
-        if storages[0] is not storages[1] and any(map(_has_own_storage, arrays)):
-            return False
-        return function(*layouts, *args, **kwargs)
-
-    DERIVATIVE_FREE.add(function)
-    FUNCTIONS[function] = overlap
+def _on_layouts(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    arrays = list(map(tensor_if_held, args[:2]))
+    layouts = list(map(layout_of, arrays))
+    # A copy may use its original's memory until one of them is written to, and is no alias.
+    first, second = (getattr(getattr(x, "_view", None), "storage", None) for x in arrays)
+    if first is not second and any(map(_has_own_storage, arrays)):
+        return False
+    return function(*layouts, *args[2:], **kwargs)
 
 
-for _name in """
-    shape ndim size result_type can_cast common_type iscomplexobj isrealobj
-""".split():  # noqa: SIM905
-    _declare_description(getattr(np, _name))
-_declare_overlap_test(np.shares_memory)
-_declare_overlap_test(np.may_share_memory)
+derivative_free(np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj, by=_on_descriptions)
+derivative_free(np.result_type, np.can_cast, np.common_type, by=_on_descriptions)
+derivative_free(np.shares_memory, np.may_share_memory, by=_on_layouts)

@@ -10,9 +10,8 @@ from tapelib.core.op import Array
 from tapelib.core.operands import NUMERIC, as_array, as_operand
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.numpy._arrays.writing import check_cast
-from tapelib.numpy._dispatch.arguments import common_dtype, converted, flattened, plain
-from tapelib.numpy._dispatch.declare import axes_of, blank, composite, unsupported
+from tapelib.numpy._dispatch.arguments import check_cast, common_dtype, flattened, in_dtype, plain
+from tapelib.numpy._dispatch.declare import as_in_numpy, axes_of, blank, composite, unsupported
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.table import Call, Draw, call
 
@@ -30,9 +29,9 @@ def _pieces(arrays: Any, out: Any, dtype: Any, casting: Any) -> list[Array]:
     if np.dtype(dtype).kind not in NUMERIC:
         unsupported(f"dtype={np.dtype(dtype)}")
     for piece in pieces:
-        check_cast(piece.dtype, np.dtype(dtype), casting)
+        check_cast(piece.dtype, dtype, casting)
     # The write to `out` does its own cast, and refuses to round a tracked value.
-    return pieces if out is not None else [converted(piece, dtype) for piece in pieces]
+    return pieces if out is not None else [in_dtype(piece, dtype) for piece in pieces]
 
 
 @composite(
@@ -50,7 +49,7 @@ def concatenate(
         # Only here may the pieces be Python numbers, which take on the dtype of the others.
         operands = list(map(as_operand, arrays))
         common = common_dtype(*operands)
-        arrays = [x if np.ndim(x) else converted(x, common) for x in operands]
+        arrays = [x if np.ndim(x) else in_dtype(x, common) for x in operands]
     pieces = _pieces(arrays, out, dtype, casting)
     if axis is None:
         pieces, axis = list(map(flattened, pieces)), 0
@@ -138,13 +137,14 @@ def block(arrays: Any) -> Array:
     return result if depth else shapes.copy(result, "K")
 
 
-def _split(function: Any, ary: Any, indices_or_sections: Any, axis: int) -> list[Array]:
+@composite(np.array_split, samples=lambda draw: [call(draw(2, 5), 3, axis=1)])
+def array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Array]:
     ary, indices_or_sections = as_array(ary), plain(indices_or_sections)
     (axis,) = axes_of(axis, ary.ndim)
     if np.ndim(indices_or_sections):
         bounds = [0, *map(operator.index, indices_or_sections), ary.shape[axis]]
     else:
-        lengths = map(len, function(blank((ary.shape[axis],)), indices_or_sections))
+        lengths = map(len, np.array_split(blank((ary.shape[axis],)), indices_or_sections))
         bounds = np.cumsum([0, *lengths]).tolist()
     return [ary[shapes.along(axis, slice(*pair))] for pair in pairwise(bounds)]
 
@@ -153,35 +153,5 @@ def _splitting_samples(draw: Draw) -> list[Call]:
     return [call(draw(4, 2, 2), 2), call(draw(3, 3, 3), [1, 5])]
 
 
-@composite(np.array_split, samples=lambda draw: [call(draw(2, 5), 3, axis=1)])
-def array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Array]:
-    return _split(np.array_split, ary, indices_or_sections, axis)
-
-
-@composite(np.split, samples=_splitting_samples)
-def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Array]:
-    return _split(np.split, ary, indices_or_sections, axis)
-
-
-@composite(np.hsplit, samples=_splitting_samples)
-def hsplit(ary: Any, indices_or_sections: Any) -> list[Array]:
-    ary = as_array(ary)
-    return split(ary, indices_or_sections, 1 if ary.ndim > 1 else 0)
-
-
-@composite(np.vsplit, samples=_splitting_samples)
-def vsplit(ary: Any, indices_or_sections: Any) -> list[Array]:
-    ary = as_array(ary)
-    if ary.ndim < 2:
-        raise InvalidValueError("vsplit only works on arrays of 2 or more dimensions.")
-    return split(ary, indices_or_sections, 0)
-
-
-@composite(np.dsplit, samples=_splitting_samples)
-def dsplit(ary: Any, indices_or_sections: Any) -> list[Array]:
-    return split(ary, indices_or_sections, 2)
-
-
-@composite(np.unstack, samples=lambda draw: [call(draw(2, 3), axis=1)])
-def unstack(x: Any, /, *, axis: Any = 0) -> tuple[Array, ...]:
-    return tuple(np.moveaxis(as_array(x), axis, 0))
+as_in_numpy(np.split, np.hsplit, np.vsplit, np.dsplit, samples=_splitting_samples)
+as_in_numpy(np.unstack, samples=lambda draw: [call(draw(2, 3), axis=1)])

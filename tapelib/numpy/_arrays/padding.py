@@ -11,7 +11,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.core.tensor import new_tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.numpy._dispatch.arguments import converted, ordered_like, plain, stored_as
+from tapelib.numpy._dispatch.arguments import in_dtype, ordered_like, plain, stored_as
 from tapelib.numpy._dispatch.declare import composite
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.shapes import along
@@ -76,7 +76,7 @@ def _statistic(function: Any, lengths: Any, array: Array) -> Border:
     def border(a: Array, axis: int, side: int, width: int) -> Array:
         part = a if table is None else _end(a, axis, side, table[axis][side])
         value = function(part, axis, keepdims=True)
-        return converted(np.round(value) if a.dtype.kind in "iu" else value, a.dtype)
+        return in_dtype(np.round(value) if a.dtype.kind in "iu" else value, a.dtype)
 
     return border
 
@@ -105,7 +105,7 @@ def _odd_reflection(repeats_edge: bool) -> Border:
             mirrored = np.flip(a[along(axis, slice(skipped, skipped + missing))], axis)
             a = shapes.concatenate([2 * _end(a, axis, 0) - mirrored, a], axis)
             missing -= mirrored.shape[axis]
-        return converted(_end(a, axis, 0, width), mirrored.dtype)
+        return in_dtype(_end(a, axis, 0, width), mirrored.dtype)
 
     return border
 

@@ -9,7 +9,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import INEXACT, as_array, as_operand
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError
-from tapelib.numpy._dispatch.arguments import common_dtype, converted, created, plain
+from tapelib.numpy._dispatch.arguments import common_dtype, created, in_dtype, plain
 from tapelib.numpy._dispatch.declare import composite, unsupported
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.table import POSITIVE, Domain, call
@@ -35,15 +35,13 @@ def arange(
         # The values stay NumPy's to the last bit: each term is zero, and only carries a slope.
         for source, slope in ((start, 1), (step, np.arange(len(values), dtype=values.dtype))):
             if isinstance(source, Tensor):
-                source = converted(source, values.dtype)
+                source = in_dtype(source, values.dtype)
                 result = result + (source - shapes.stop_gradient(source)) * slope
     return result
 
 
 def _finished(values: Array, dtype: Any, axis: Any) -> Array:
-    if operator.index(axis):
-        values = np.moveaxis(values, 0, axis)
-    return values if dtype is None else converted(values, dtype)
+    return in_dtype(np.moveaxis(values, 0, axis) if operator.index(axis) else values, dtype)
 
 
 def _row(value: Array, like: Array) -> Array:
@@ -77,7 +75,7 @@ def linspace(
         raise InvalidValueError(f"Number of samples, {num}, must be non-negative.")
     start, stop = as_operand(start), as_operand(stop)
     working = common_dtype(start, stop, 1.0)
-    start, stop = converted(start, working), converted(stop, working)
+    start, stop = in_dtype(start, working), in_dtype(stop, working)
     intervals = num - 1 if endpoint else num
     step = (stop - start) / max(intervals, 1)
     ends_at_stop = endpoint and num > 1
@@ -129,7 +127,7 @@ def geomspace(
     if np.any(start == 0) or np.any(stop == 0):
         raise InvalidValueError("Geometric sequence cannot include zero")
     working = common_dtype(start, stop, 1.0, np.zeros((), dtype))
-    start, stop = converted(start, working), converted(stop, working)
+    start, stop = in_dtype(start, working), in_dtype(stop, working)
     # Turned so that it starts on the positive axis. Any fixed turn gives the same function.
     turn = np.sign(shapes.stop_gradient(start))
     values = turn * logspace(np.log10(start / turn), np.log10(stop / turn), num, endpoint)
@@ -170,6 +168,6 @@ def kaiser(M: Any, beta: Any) -> Array:
     length = plain(M)
     if length <= 0 or length == 1:
         return created(np.kaiser(length, 0))
-    beta = converted(as_array(beta), np.float64)
+    beta = in_dtype(as_array(beta), np.float64)
     centre = (length - 1) / 2
     return np.i0(beta * np.sqrt(1 - ((np.arange(length) - centre) / centre) ** 2)) / np.i0(beta)

@@ -8,7 +8,7 @@ from tapelib.core.foreign import is_foreign
 from tapelib.core.op import Array
 from tapelib.core.operands import INEXACT, as_array, as_operand, as_tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.numpy._dispatch.arguments import common_dtype, converted
+from tapelib.numpy._dispatch.arguments import common_dtype, in_dtype
 from tapelib.numpy._dispatch.declare import UNSET, composite, unsupported
 from tapelib.numpy._labelled.labelled import dressed
 from tapelib.ops.arrays.casting import astype
@@ -52,13 +52,13 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
         raise InvalidValueError("select needs at least one condition, and one choice for each.")
     choices = [as_operand(choice) for choice in (*choicelist, default)]
     dtype = common_dtype(*choices)
-    result = converted(choices.pop(), dtype)
+    result = in_dtype(choices.pop(), dtype)
     for condition in reversed(list(map(as_array, condlist))):
         if condition.dtype != bool:
             raise InvalidTypeError(
                 f"The conditions of select must be boolean, not {condition.dtype}."
             )
-        result = logic.where(condition, converted(choices.pop(), dtype), result)
+        result = logic.where(condition, in_dtype(choices.pop(), dtype), result)
     return result
 
 
@@ -127,7 +127,7 @@ def clip(
         lowest, highest = _limits(dtype)
         return _clip(a, lowest if low is None else low, highest if high is None else high)
     # Converting first keeps a narrow `a` from rounding a bound that is a Python number.
-    a = converted(a, dtype)
+    a = in_dtype(a, dtype)
     a = a if low is None else np.maximum(a, low)
     if low is not None and high is not None and may_hold(is_pinned := np.equal(low, high)):
         # Between equal bounds there is no kink: the result is the bound.

@@ -10,10 +10,10 @@ from tapelib.core.opaque import is_python_number
 from tapelib.core.operands import as_array
 from tapelib.core.overrides import OPERATIONS
 from tapelib.core.storage import layout_of, memory_order
-from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.numpy._dispatch.arguments import copy_mode, in_order
+from tapelib.errors import InvalidValueError
+from tapelib.numpy._dispatch.arguments import check_cast, copy_mode, in_order
 from tapelib.numpy._dispatch.checks import complain_if
-from tapelib.numpy._dispatch.declare import axes_of, blank, composite
+from tapelib.numpy._dispatch.declare import as_in_numpy, axes_of, blank, composite
 from tapelib.ops.aliasing.views import read_only, view
 from tapelib.ops.arrays import casting, shapes
 from tapelib.ops.declaring.table import NONZERO, Call, Draw, call
@@ -91,20 +91,8 @@ def matrix_transpose(x: Any, /) -> Array:
     return swapaxes(x, -1, -2)
 
 
-def _permuted_by(function: Any, a: Any, *args: Any) -> Array:
-    a = as_array(a)
-    # With axis i of length i, the shape of the result spells out the permutation.
-    return transpose(a, function(blank(tuple(range(a.ndim))), *args).shape)
-
-
-@composite(np.moveaxis, samples=lambda draw: [call(draw(2, 3, 4), (0, 1), (-1, 0))])
-def moveaxis(a: Any, source: Any, destination: Any) -> Array:
-    return _permuted_by(np.moveaxis, a, source, destination)
-
-
-@composite(np.rollaxis, samples=lambda draw: [call(draw(2, 3, 4), 2, 1)])
-def rollaxis(a: Any, axis: Any, start: Any = 0) -> Array:
-    return _permuted_by(np.rollaxis, a, axis, start)
+as_in_numpy(np.moveaxis, samples=lambda draw: [call(draw(2, 3, 4), (0, 1), (-1, 0))])
+as_in_numpy(np.rollaxis, samples=lambda draw: [call(draw(2, 3, 4), 2, 1)])
 
 
 def _reshaped_by(function: Any, a: Any, *args: Any) -> Array:
@@ -199,10 +187,9 @@ def _astype_method(
         with np.errstate(all="ignore"):
             result = astype(a, dtype, **options)
             _require_same_values(a, result)
-    elif np.can_cast(a.dtype, dtype, rule):
-        result = astype(a, dtype, **options)
     else:
-        raise InvalidTypeError(f"Cannot cast from {a.dtype} to {np.dtype(dtype)} under {rule!r}.")
+        check_cast(a.dtype, dtype, rule)
+        result = astype(a, dtype, **options)
     return result if order == "K" or in_order(result, order) else copy(result, order)
 
 

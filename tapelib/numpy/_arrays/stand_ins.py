@@ -12,7 +12,7 @@ from tapelib.core.operands import as_operand, holds_tensor
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError
 from tapelib.numpy._arrays.ranges import arange, linspace, meshgrid
-from tapelib.numpy._dispatch.arguments import common_dtype, converted, created, flattened
+from tapelib.numpy._dispatch.arguments import common_dtype, created, flattened, in_dtype
 from tapelib.numpy._dispatch.namespace import REPLACEMENTS
 from tapelib.ops.arrays import shapes
 
@@ -64,7 +64,7 @@ def _join(original: Any, key: Any) -> Array:
     directives = [items.pop(0)] if isinstance(items[0], str) else []
     operands = [_spaced(item) if isinstance(item, slice) else as_operand(item) for item in items]
     dtype = common_dtype(*operands)
-    arrays = [converted(operand, dtype) for operand in operands]
+    arrays = [in_dtype(operand, dtype) for operand in operands]
     starts = np.cumsum([0, *(array.size for array in arrays)])
     numbers = [
         np.arange(start, start + array.size).reshape(array.shape)
@@ -84,7 +84,7 @@ def _grid(original: Any, key: Any) -> Any:
     steps = [abs(item.step) if np.iscomplexobj(item.step) else item.step for item in key]
     numbers = [*steps, *(item.start for item in key), *(item.stop for item in key)]
     dtype = common_dtype(*(as_operand(number) for number in numbers if number is not None))
-    lines = [converted(_spaced(item), dtype) for item in key]
+    lines = [in_dtype(_spaced(item), dtype) for item in key]
     grids = meshgrid(*lines, indexing="ij", sparse=original.sparse)
     return grids if original.sparse else np.stack(grids)
 

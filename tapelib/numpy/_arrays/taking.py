@@ -11,8 +11,8 @@ from tapelib.core.operands import as_array, as_operand, as_tensor, is_opaque
 from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError
-from tapelib.numpy._dispatch.arguments import common_dtype, converted, flattened, plain
-from tapelib.numpy._dispatch.declare import axes_of, composite
+from tapelib.numpy._dispatch.arguments import common_dtype, in_dtype, plain, with_axis
+from tapelib.numpy._dispatch.declare import axes_of, blank, composite
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.table import call
 
@@ -34,7 +34,7 @@ def positions_in(length: int, indices: Any, mode: str = "raise") -> NDArray[np.i
         return positions
     if mode == "raise" or not length:
         # Indexing an array without data raises NumPy's own IndexError.
-        np.empty(length, "V0")[[positions.min(), positions.max()]]
+        blank((length,))[[positions.min(), positions.max()]]
     return np.asarray(positions.clip(0, length - 1) if mode == "clip" else positions % length)
 
 
@@ -66,7 +66,7 @@ def read_flat(a: Array, positions: NDArray[np.intp]) -> Array:
 def take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Array:
     a = as_array(a)
     if is_opaque(indices) and indices.dtype.kind != "b" and mode == "raise" and a.ndim:
-        a, axis = (flattened(a), 0) if axis is None else (a, axes_of(axis, a.ndim)[0])
+        a, axis = with_axis(a, axis)
         return as_tensor(a)[shapes.along(axis, indices)]
     if axis is None or (not a.ndim and axis in (0, -1)):
         return read_flat(a, positions_in(a.size, indices, mode))
@@ -82,9 +82,7 @@ def index_along(shape: Shape, indices: Any, axis: Any) -> tuple[Any, ...]:
     indices = indices if opaque else np.asarray(plain(indices))
     (axis,) = axes_of(axis, len(shape))
     # NumPy checks the indices, on an array with no data.
-    np.take_along_axis(
-        np.empty(shape, "V0"), np.zeros_like(layout_of(indices)) if opaque else indices, axis
-    )
+    np.take_along_axis(blank(shape), np.zeros_like(layout_of(indices)) if opaque else indices, axis)
     others = np.indices([1 if at == axis else n for at, n in enumerate(shape)], sparse=True)
     return (*others[:axis], indices, *others[axis + 1 :])
 
@@ -132,7 +130,7 @@ def choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Array:
     if not isinstance(choices, (Tensor, np.ndarray)):
         operands = [as_operand(choice) for choice in choices]
         dtype = common_dtype(*operands)
-        choices = np.stack(np.broadcast_arrays(*(converted(x, dtype) for x in operands)))
+        choices = np.stack(np.broadcast_arrays(*(in_dtype(x, dtype) for x in operands)))
     choices, which = as_array(choices), integers(np.asarray(plain(a)))
     if mode == "raise" and np.any((which < 0) | (which >= len(choices))):
         raise InvalidValueError("invalid entry in choice array")

@@ -13,7 +13,7 @@ from tapelib.core.operands import as_array
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._arrays.taking import take
-from tapelib.numpy._dispatch.arguments import flattened, ordered_like, plain, stored_as
+from tapelib.numpy._dispatch.arguments import flattened, ordered_like, plain, stored_as, with_axis
 from tapelib.numpy._dispatch.declare import axes_of, blank, composite
 from tapelib.ops.aliasing.views import read_only, view
 from tapelib.ops.arrays import shapes
@@ -52,11 +52,6 @@ def tile(A: Any, reps: Any) -> Array:
     return _copies(a, spaced, sum(pairs, ()), tuple(map(math.prod, pairs)))
 
 
-def _with_axis(a: Array, axis: Any) -> tuple[Array, int]:
-    """An array and one of its axes, where None stands for that of the flattened array."""
-    return (flattened(a), 0) if axis is None else (a, axes_of(axis, a.ndim)[0])
-
-
 @composite(
     np.repeat,
     samples=lambda draw: [
@@ -67,7 +62,7 @@ def _with_axis(a: Array, axis: Any) -> tuple[Array, int]:
 )
 def repeat(a: Any, repeats: Any, axis: Any = None) -> Array:
     a, repeats = as_array(a), plain(repeats)
-    a, axis = _with_axis(a if a.ndim else flattened(a), axis)
+    a, axis = with_axis(a if a.ndim else flattened(a), axis)
     if not isinstance(repeats, (int, np.integer)):
         return take(a, np.repeat(np.arange(a.shape[axis]), repeats), axis)
     (count,) = _lengths(repeats)
@@ -105,7 +100,7 @@ def resize(a: Any, new_shape: Any) -> Array:
     ],
 )
 def delete(arr: Any, obj: Any, axis: Any = None) -> Array:
-    arr, axis = _with_axis(as_array(arr), axis)
+    arr, axis = with_axis(arr, axis)
     kept = np.zeros(arr.shape[axis], bool)
     kept[np.delete(np.arange(len(kept)), plain(obj))] = True
     result = arr[shapes.along(axis, kept)]
@@ -123,7 +118,7 @@ def delete(arr: Any, obj: Any, axis: Any = None) -> Array:
     ],
 )
 def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Array:
-    arr, axis = _with_axis(as_array(arr), axis)
+    arr, axis = with_axis(arr, axis)
     values, obj = stored_as(as_array(values), arr.dtype), plain(obj)
     old = np.full(arr.shape[axis], -1)
     count = len(np.insert(old, obj, 0)) - len(old)

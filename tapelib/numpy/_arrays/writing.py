@@ -11,7 +11,7 @@ from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.numpy._arrays.taking import flat_index, index_along, positions_in, read_flat
 from tapelib.numpy._arrays.tiling import cycled
-from tapelib.numpy._dispatch.arguments import flattened, plain
+from tapelib.numpy._dispatch.arguments import check_cast, flattened, plain
 from tapelib.numpy._dispatch.declare import composite, write
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.table import call
@@ -20,11 +20,6 @@ from tapelib.ops.declaring.table import call
 def _check_target(target: Any) -> None:
     if not isinstance(target, (Tensor, np.ndarray)):
         raise InvalidTypeError(f"Can only write into an array, not into {describe(target)}.")
-
-
-def check_cast(source: np.dtype[Any], target: np.dtype[Any], casting: Any) -> None:
-    if not np.can_cast(source, target, casting):
-        raise InvalidTypeError(f"Cannot cast from {source} to {target} under {casting!r}.")
 
 
 def write_flat(target: Array, positions: NDArray[np.intp], values: Any) -> None:
@@ -56,7 +51,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
         return
     where = plain(where)
     if isinstance(where, np.ndarray):
-        check_cast(where.dtype, np.dtype(bool), "safe")
+        check_cast(where.dtype, bool, "safe")
     mask = np.broadcast_to(np.asarray(where, bool), dst.shape)
     if src.ndim:
         spare = (1,) * (src.ndim - dst.ndim)

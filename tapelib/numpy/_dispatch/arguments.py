@@ -1,17 +1,17 @@
-"""Reading the arguments of functions that move data about, and making their results."""
+"""Reading the arguments of NumPy's functions, and making their results."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib.core.conversions import is_tracked
 from tapelib.core.op import Array
 from tapelib.core.opaque import is_scalar
-from tapelib.core.operands import INEXACT, PYTHON_SCALARS, holds_tensor
+from tapelib.core.operands import INEXACT, PYTHON_SCALARS, as_array, holds_tensor, is_inexact
 from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor, new_tensor
-from tapelib.errors import InvalidValueError
+from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.numpy._dispatch.declare import axes_of
 from tapelib.ops.aliasing import writes
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.casting import astype
@@ -22,10 +22,6 @@ def plain(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value._peek()
     return [plain(item) for item in value] if holds_tensor(value) else value
-
-
-def tracked(value: Any) -> bool:
-    return isinstance(value, Tensor) and is_tracked(value._read()._key)
 
 
 def copy_mode(copy: Any) -> bool | None:
@@ -56,11 +52,26 @@ def _for_promotion(operand: Array) -> Any:
     return operand.dtype.type(0).item() if is_weak else operand.dtype
 
 
-def converted(value: Array, dtype: Any) -> Array:
-    """An operand as an array of `dtype`: itself, if that is what it is."""
+def in_dtype(value: Array, dtype: Any) -> Array:
+    """An operand as an array of `dtype`: itself, if that is what it is or `dtype` is None."""
+    if dtype is None:
+        return value
     if type(value) in PYTHON_SCALARS:
         return np.array(value, dtype)[()]
     return value if value.dtype == dtype else astype(value, dtype)
+
+
+def as_floats(value: Any) -> Array:
+    """`as_array`, in float64 for integers and booleans."""
+    a = as_array(value)
+    return a if is_inexact(a) else astype(a, np.float64)
+
+
+def check_cast(source: np.dtype[Any], target: Any, casting: Any) -> None:
+    if not np.can_cast(source, target, casting):
+        raise InvalidTypeError(
+            f"Cannot cast from {source} to {np.dtype(target)} under {casting!r}."
+        )
 
 
 def stored_as(value: Array, dtype: np.dtype[Any]) -> Array:
@@ -84,6 +95,12 @@ def created(array: NDArray[Any]) -> Array:
 def flattened(a: Array) -> Array:
     """The elements of `a` in a row, for reading: if `a` is plain, this may be a view of it."""
     return a if a.ndim == 1 else shapes.reshape(a, (a.size,))
+
+
+def with_axis(value: Any, axis: Any) -> tuple[Array, int]:
+    """An array and one of its axes, where None stands for that of the flattened array."""
+    a = as_array(value)
+    return (flattened(a), 0) if axis is None else (a, axes_of(axis, a.ndim)[0])
 
 
 def ordered_like(result: Array, source: Array) -> Array:

@@ -14,7 +14,7 @@ from tapelib.core import conversions
 from tapelib.core.elsewhere import plain_target_error
 from tapelib.core.op import Array
 from tapelib.core.opaque import HiddenValueError
-from tapelib.core.operands import INEXACT, as_array, as_tensor
+from tapelib.core.operands import INEXACT, as_array, as_tensor, holds_tensor
 from tapelib.core.overrides import FUNCTIONS, OPERATIONS, UnsupportedOption
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError, NoRuleError
@@ -60,6 +60,23 @@ def composite(
         return implementation
 
     return declare
+
+
+def as_in_numpy(*functions: Any, samples: Samples, real_only: bool = False) -> None:
+    """Declare `functions` by NumPy's own Python code, which converts none of their arguments."""
+
+    def version_of(implementation: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: implementation(
+            *map(tensor_if_held, args), **{name: tensor_if_held(x) for name, x in kwargs.items()}
+        )
+
+    for function in functions:
+        composite(function, samples=samples, real_only=real_only)(version_of(function.__wrapped__))
+
+
+def tensor_if_held(value: Any) -> Any:
+    """A list with tensors in it as one Tensor. Plain data stays as it is, whatever its dtype."""
+    return as_array(value) if holds_tensor(value) else value
 
 
 def _writing_to_out(implementation: Callable[..., Any]) -> Callable[..., Any]:
@@ -109,24 +126,20 @@ def plain_for_writing(value: Array) -> Array:
         raise plain_target_error() from None
 
 
-def derivative_free(*functions: Any) -> None:
-    """Declare functions that give indices, counts, flags or text, for tracked tensors too."""
-    for function in functions:
-        DERIVATIVE_FREE.add(function)
-        FUNCTIONS[function] = lambda *args, _function=function, **kwargs: on_values(
-            _function, args, kwargs
-        )
+def holds_tracked(value: Any) -> bool:
+    """Whether `value` is a tracked Tensor, or a nest with one."""
+    tensors = (leaf for leaf in nest.leaves(value) if isinstance(leaf, Tensor))
+    return any(conversions.is_tracked(tensor._read()._key) for tensor in tensors)
 
 
 def without_rule(function: Any, args: Any, kwargs: dict[str, Any], option: str = "") -> Any:
     """Let NumPy compute `function`, provided that no derivative is lost by it."""
-    for leaf in nest.leaves((args, kwargs)):
-        if isinstance(leaf, Tensor) and conversions.is_tracked(leaf._read()._key):
-            raise NoRuleError(
-                f"{qualified_name(function)}{option} has no derivative rule, and got a tracked "
-                "Tensor. Write it with other NumPy functions, give it a rule with tl.primitive, "
-                "or use tl.stop_gradient on its arguments if no derivative should pass through."
-            )
+    if holds_tracked((args, kwargs)):
+        raise NoRuleError(
+            f"{qualified_name(function)}{option} has no derivative rule, and got a tracked "
+            "Tensor. Write it with other NumPy functions, give it a rule with tl.primitive, "
+            "or use tl.stop_gradient on its arguments if no derivative should pass through."
+        )
     return on_values(function, args, kwargs)
 
 
@@ -140,13 +153,8 @@ def on_values(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result = function(*plain_args, **plain_kwargs)
     for out in outs:
         writes.setitem(out, ..., scratch[id(out)])
-    given = dict(
-        zip(
-            map(id, nest.leaves(plain_kwargs.get("out"))),
-            nest.leaves(kwargs.get("out")),
-            strict=True,
-        )
-    )
+    written = nest.leaves(plain_kwargs.get("out"))
+    given = dict(zip(map(id, written), nest.leaves(kwargs.get("out")), strict=True))
     return nest.map_leaves(lambda leaf: given.get(id(leaf), tensor_if_inexact(leaf)), result)
 
 
@@ -159,6 +167,18 @@ def _read_only_value(leaf: Any) -> Any:
         value = value.view()
         value.flags.writeable = False
     return value
+
+
+def derivative_free(*functions: Any, by: Callable[[Any, Any, Any], Any] = on_values) -> None:
+    """Declare functions that give indices, counts, flags or text, for tracked tensors too.
+
+    `by(function, args, kwargs)` makes the call.
+    """
+    for function in functions:
+        DERIVATIVE_FREE.add(function)
+        FUNCTIONS[function] = lambda *args, _function=function, **kwargs: by(
+            _function, args, kwargs
+        )
 
 
 def tensor_if_inexact(value: Any) -> Any:

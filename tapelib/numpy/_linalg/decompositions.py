@@ -7,10 +7,11 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array, as_operand
 from tapelib.errors import InvalidValueError
-from tapelib.numpy._dispatch.declare import UNSET, composite, unsupported
+from tapelib.numpy._dispatch.arguments import as_floats, in_dtype
+from tapelib.numpy._dispatch.declare import UNSET, as_in_numpy, composite, unsupported
 from tapelib.numpy._dispatch.layouts import with_layout_of
-from tapelib.numpy._linalg.systems import as_inexact, require_square
-from tapelib.numpy._statistics.reductions import in_dtype, squared_modulus
+from tapelib.numpy._linalg.systems import require_square
+from tapelib.numpy._statistics.reductions import squared_modulus
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.table import Call, Draw, call
 from tapelib.ops.linalg import eigen, pseudoinverse, spectra
@@ -96,9 +97,7 @@ def _hermitian_svd(a: Array, compute_uv: bool) -> Any:
     return _SVDResult(u, s, adjoint(u * signs[order][..., None, :]))
 
 
-@composite(np.linalg.svdvals, samples=lambda draw: [call(draw(2, 3, 2))])
-def svdvals(x: Any, /) -> Array:
-    return svd_ops.singular_values(as_array(x))
+as_in_numpy(np.linalg.svdvals, samples=lambda draw: [call(draw(2, 3, 2))])
 
 
 def _truncates(rcond: Array, dtype: np.dtype[Any]) -> bool:
@@ -121,7 +120,7 @@ def _with_a_small_value(draw: Draw, rows: int) -> Array:
     ],
 )
 def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = UNSET) -> Array:
-    a = as_inexact(a)
+    a = as_floats(a)
     if rcond is not None and rtol is not UNSET:
         raise InvalidValueError("`rtol` and `rcond` can't be both set.")
     if rcond is None:
@@ -147,7 +146,7 @@ def pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = UNSE
     ],
 )
 def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[Array, Array, Any, Array]:
-    a, b = as_inexact(a), as_inexact(b)
+    a, b = as_floats(a), as_floats(b)
     columns = shapes.reshape(b, (*b.shape, 1)) if b.ndim == 1 else b
     rcond = None if rcond is None else float(shapes.stop_gradient(as_operand(rcond)))
     truncating = rcond is not None and _truncates(rcond, a.dtype)

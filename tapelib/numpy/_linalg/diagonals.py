@@ -9,7 +9,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._dispatch.arguments import flattened
-from tapelib.numpy._dispatch.declare import axes_of, composite
+from tapelib.numpy._dispatch.declare import as_in_numpy, axes_of, composite
 from tapelib.ops.aliasing.views import view
 from tapelib.ops.arrays.indexing import Patch, write_part
 from tapelib.ops.declaring.batching import stacking
@@ -58,6 +58,10 @@ def trace(
     a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None
 ) -> Array:
     return np.sum(diagonal(a, offset, axis1, axis2), -1, dtype)
+
+
+as_in_numpy(np.linalg.diagonal, samples=lambda draw: [call(draw(2, 2, 3), offset=1)])
+as_in_numpy(np.linalg.trace, samples=lambda draw: [call(draw(2, 3, 2), offset=-1, dtype=complex)])
 
 
 @composite(np.diag, samples=lambda draw: [call(draw(3)), call(draw(2), -1), call(draw(3, 4), 1)])

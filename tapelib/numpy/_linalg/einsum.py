@@ -10,9 +10,9 @@ from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.core.storage import layout_of
 from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.numpy._dispatch.arguments import in_dtype
 from tapelib.numpy._dispatch.declare import composite, derivative_free
 from tapelib.numpy._linalg.einsum_plan import LETTERS, Arrangement, Plan, plan
-from tapelib.numpy._statistics.reductions import in_dtype
 from tapelib.ops.aliasing.views import view
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.indexing import Patch

@@ -8,8 +8,9 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError
+from tapelib.numpy._dispatch.arguments import as_floats
 from tapelib.numpy._dispatch.declare import axes_of, composite, unsupported
-from tapelib.numpy._linalg.systems import as_inexact, require_square
+from tapelib.numpy._linalg.systems import require_square
 from tapelib.ops.arrays import euclidean, shapes
 from tapelib.ops.arrays.casting import astype
 from tapelib.ops.arrays.reductions import Axes, sum_over
@@ -76,7 +77,7 @@ def _norm_samples(draw: Draw) -> list[Call]:
 
 @composite(np.linalg.norm, samples=_norm_samples)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
-    x = as_inexact(x)
+    x = as_floats(x)
     axes = axes_of(axis if axis is None or type(axis) is tuple else operator.index(axis), x.ndim)
     if len(axes) == 1 or (ord is None and axis is None):
         return _kept(_vector_norm(x, axes, ord), x, axes, keepdims)
@@ -96,7 +97,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     ],
 )
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Array:
-    x = as_inexact(x)
+    x = as_floats(x)
     axes = tuple(sorted(axes_of(axis, x.ndim)))
     return _kept(_vector_norm(x, axes, ord), x, axes, keepdims)
 
@@ -117,7 +118,7 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Array
     ],
 )
 def cond(x: Any, p: Any = None) -> Array:
-    x = as_inexact(x)
+    x = as_floats(x)
     if 0 in x.shape[-2:]:
         raise np.linalg.LinAlgError("cond is not defined on empty arrays")
     with np.errstate(all="ignore"):

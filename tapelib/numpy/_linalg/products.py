@@ -10,7 +10,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._dispatch.arguments import in_order
-from tapelib.numpy._dispatch.declare import axes_of, composite
+from tapelib.numpy._dispatch.declare import as_in_numpy, axes_of, composite
 from tapelib.numpy._dispatch.layouts import with_layout_of
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.rules import conjugate
@@ -83,14 +83,8 @@ def vdot(a: Any, b: Any, /) -> Array:
     return conjugate(shapes.reshape(a, (a.size,))) @ shapes.reshape(b, (b.size,))
 
 
-@composite(np.linalg.tensordot, samples=lambda draw: [call(draw(2, 3), draw(3, 2), axes=1)])
-def _linalg_tensordot(x1: Any, x2: Any, /, *, axes: Any = 2) -> Array:
-    return tensordot(x1, x2, axes)
-
-
-@composite(np.linalg.matmul, samples=lambda draw: [call(draw(2, 2, 3), draw(3))])
-def _linalg_matmul(x1: Any, x2: Any, /) -> Array:
-    return as_array(x1) @ as_array(x2)
+as_in_numpy(np.linalg.tensordot, samples=lambda draw: [call(draw(2, 3), draw(3, 2), axes=1)])
+as_in_numpy(np.linalg.matmul, samples=lambda draw: [call(draw(2, 2, 3), draw(3))])
 
 
 @composite(np.linalg.outer, samples=lambda draw: [call(draw(2), draw(3))])

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.core.operands import as_array, is_inexact
+from tapelib.core.operands import as_array
 from tapelib.core.tensor import new_tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.numpy._dispatch.declare import axes_of, composite
 from tapelib.ops.arrays import shapes
-from tapelib.ops.arrays.casting import astype
 from tapelib.ops.declaring.table import call
 from tapelib.ops.linalg import determinant, systems
 from tapelib.ops.linalg.matmul import adjoint
@@ -60,11 +59,6 @@ def cholesky(a: Any, /, *, upper: bool = False) -> Array:
 @composite(np.linalg.det, samples=lambda draw: [call(draw(3, 3)), call(draw(2, 2, 2))])
 def det(a: Any) -> Array:
     return determinant.det(as_array(a))
-
-
-def as_inexact(a: Any) -> Array:
-    a = as_array(a)
-    return a if is_inexact(a) else astype(a, np.float64)
 
 
 def require_square(a: Array) -> None:
@@ -131,13 +125,3 @@ def tensorinv(a: Any, ind: int = 2) -> Array:
         raise InvalidValueError(f"ind must be positive, not {ind}.")
     inverse = systems.inverse(shapes.reshape(a, (math.prod(a.shape[ind:]), -1)))
     return shapes.reshape(inverse, a.shape[ind:] + a.shape[:ind])
-
-
-@composite(np.linalg.diagonal, samples=lambda draw: [call(draw(2, 2, 3), offset=1)])
-def diagonal(x: Any, /, *, offset: int = 0) -> Array:
-    return np.diagonal(as_array(x), offset, -2, -1)
-
-
-@composite(np.linalg.trace, samples=lambda draw: [call(draw(2, 3, 2), offset=-1, dtype=complex)])
-def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Array:
-    return np.trace(as_array(x), offset, -2, -1, dtype)

@@ -7,9 +7,9 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array, as_operand
 from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.numpy._dispatch.arguments import as_floats, flattened, in_dtype
 from tapelib.numpy._dispatch.checks import complain_if
 from tapelib.numpy._dispatch.declare import UNSET, axes_of, composite
-from tapelib.numpy._statistics.reductions import as_floats, flattened, in_dtype
 from tapelib.ops.arrays import convolution, shapes
 from tapelib.ops.arrays.cumulative import part_along
 from tapelib.ops.declaring.rules import conjugate
@@ -107,7 +107,7 @@ def _slopes_along(f: Array, spacing: Any, axis: int, edge_order: int) -> Array:
     asks_layout=True,
 )
 def gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
-    f = as_floats(as_array(f))
+    f = as_floats(f)
     axes = axes_of(axis, f.ndim)
     spacings = varargs or (1.0,)
     if len(spacings) == 1 and not np.ndim(as_array(spacings[0])):

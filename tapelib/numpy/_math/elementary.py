@@ -7,9 +7,8 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array, as_tensor, is_inexact
 from tapelib.core.overrides import OPERATIONS
-from tapelib.numpy._dispatch.arguments import copy_mode
+from tapelib.numpy._dispatch.arguments import copy_mode, in_dtype
 from tapelib.numpy._dispatch.declare import composite, write
-from tapelib.numpy._statistics.reductions import in_dtype
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.table import NONZERO, POSITIVE, REALS, UNIT, Domain, broadcasting, call
 from tapelib.ops.elementwise import series

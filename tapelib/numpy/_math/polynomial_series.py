@@ -11,8 +11,8 @@ from numpy.polynomial import chebyshev, hermite, hermite_e, laguerre, legendre, 
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array, as_operand
 from tapelib.errors import InvalidValueError
+from tapelib.numpy._dispatch.arguments import as_floats, in_dtype
 from tapelib.numpy._dispatch.declare import axes_of, composite
-from tapelib.numpy._statistics.reductions import as_floats, in_dtype
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.table import call
 

@@ -6,15 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.core import conversions
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.core.overrides import OPERATIONS
-from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError, NoRuleError
-from tapelib.numpy._dispatch.declare import composite, unsupported
-from tapelib.numpy._statistics.reductions import as_floats, flattened, in_dtype
+from tapelib.numpy._dispatch.arguments import as_floats, flattened, in_dtype
+from tapelib.numpy._dispatch.declare import composite, holds_tracked, unsupported
 from tapelib.ops.arrays import cumulative, shapes
 from tapelib.ops.declaring.declare import general
 from tapelib.ops.declaring.rules import Formula, conjugate
@@ -96,7 +94,7 @@ def polysub(a1: Any, a2: Any) -> Array:
 def _trimmed(p: Array, vanishes: Array, advice: str) -> Array:
     """`p` without the leading coefficients that vanish, down to one coefficient."""
     count = min(np.flatnonzero(~vanishes), default=len(p) - 1)
-    if count > 0 and isinstance(p, Tensor) and conversions.is_tracked(p._read()._key):
+    if count > 0 and holds_tracked(p):
         raise NoRuleError(
             "A tracked polynomial has a leading coefficient of zero here. NumPy drops such a "
             f"coefficient, and its derivative would be lost with it. {advice}"
@@ -274,7 +272,7 @@ def _check_fit(x: Array, y: Array, deg: Any, w: Array | None) -> None:
 def polyfit(
     x: Any, y: Any, deg: Any, rcond: Any = None, full: bool = False, w: Any = None, cov: Any = False
 ) -> Any:
-    x, y, count = as_floats(as_array(x)), as_floats(as_array(y)), int(deg) + 1
+    x, y, count = as_floats(x), as_floats(y), int(deg) + 1
     w = None if w is None else as_array(w)
     _check_fit(x, y, deg, w)
     if rcond is None:

@@ -8,9 +8,9 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array, is_inexact
 from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.numpy._dispatch.arguments import in_dtype
 from tapelib.numpy._dispatch.checks import complain_if
 from tapelib.numpy._dispatch.declare import axes_of, composite, on_values
-from tapelib.numpy._statistics.reductions import in_dtype
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.table import POSITIVE, call
 from tapelib.ops.linalg.matmul import adjoint

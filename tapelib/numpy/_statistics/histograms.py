@@ -12,8 +12,8 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.numpy._dispatch.arguments import flattened, in_dtype
 from tapelib.numpy._dispatch.declare import composite, on_values
-from tapelib.numpy._statistics.reductions import flattened, in_dtype
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.indexing import add_part
 from tapelib.ops.arrays.indices import normalise_index

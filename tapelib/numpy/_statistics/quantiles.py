@@ -8,17 +8,12 @@ from tapelib.core.op import Array
 from tapelib.core.opaque import is_python_number
 from tapelib.core.operands import PYTHON_SCALARS, as_array, as_tensor, is_inexact, is_opaque
 from tapelib.errors import InvalidValueError
+from tapelib.numpy._dispatch.arguments import as_floats, flattened, in_dtype
 from tapelib.numpy._dispatch.checks import complain_if
 from tapelib.numpy._dispatch.declare import axes_of, composite, on_values
 from tapelib.numpy._statistics.averages import aligned_weights
 from tapelib.numpy._statistics.nan_functions import with_gaps
-from tapelib.numpy._statistics.reductions import (
-    as_floats,
-    as_rows,
-    flattened,
-    in_dtype,
-    reduction_samples,
-)
+from tapelib.numpy._statistics.reductions import as_rows, reduction_samples
 from tapelib.numpy._statistics.sorting import gather
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.batching import stacking

@@ -8,6 +8,7 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array, is_inexact
 from tapelib.errors import InvalidValueError
+from tapelib.numpy._dispatch.arguments import flattened, in_dtype
 from tapelib.numpy._dispatch.declare import UNSET, axes_of, composite, unsupported
 from tapelib.ops.arrays import cumulative, reductions, shapes
 from tapelib.ops.arrays.casting import astype
@@ -23,20 +24,6 @@ def reduction_samples(draw: Draw) -> list[Call]:
         call(draw(3, 4), 1, keepdims=True),
         call(draw()),
     ]
-
-
-def in_dtype(a: Array, dtype: Any) -> Array:
-    return a if dtype is None or a.dtype == dtype else astype(a, dtype)
-
-
-def as_floats(a: Array) -> Array:
-    """`a`, in float64 if it holds integers or booleans."""
-    return a if is_inexact(a) else astype(a, np.float64)
-
-
-def flattened(a: Array) -> Array:
-    """The elements of `a` as a vector. It may be `a` itself, so it is only for reading."""
-    return a if a.ndim == 1 else shapes.reshape(a, (a.size,))
 
 
 def reduce(op: OpFunction, a: Array, axis: Any, keepdims: Any) -> Array:

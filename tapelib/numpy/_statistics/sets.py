@@ -4,13 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.core.conversions import is_tracked
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
-from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError, NoRuleError
-from tapelib.numpy._dispatch.declare import axes_of, composite, on_values
-from tapelib.numpy._statistics.reductions import flattened, in_dtype
+from tapelib.numpy._dispatch.arguments import flattened, in_dtype
+from tapelib.numpy._dispatch.declare import (
+    as_in_numpy,
+    axes_of,
+    composite,
+    holds_tracked,
+    on_values,
+)
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.table import Call, Draw, call
 from tapelib.plumbing.frames import is_called_by
@@ -43,43 +47,22 @@ def unique(
         return (values, *extras)
     if sorted or values.ndim > 1:
         return values
-    return _arranged_as(
-        on_values(np.unique, (ar,), {"equal_nan": equal_nan, "sorted": False}), values
-    )
+    # Where the order is left open, NumPy may give that of a hash table.
+    model = on_values(np.unique, (ar,), {"equal_nan": equal_nan, "sorted": False})
+    return values[np.argsort(np.argsort(model, stable=True))]
 
 
-def _arranged_as(model: Array, ascending: Array) -> Array:
-    """Where the order is left open, NumPy may give that of a hash table."""
-    return ascending[np.argsort(np.argsort(model, stable=True))]
-
-
-def _declare_unique(function: Any, *wanted: bool) -> None:
-    @composite(function, samples=lambda draw: [call(draw.real(2, 2))], real_only=True)
-    def unique_with(x: Any) -> Any:
-        found = unique(x, *wanted, equal_nan=False)
-        if not wanted:
-            return _arranged_as(on_values(function, (as_array(x),), {}), found)
-        # NumPy has no public name for its tuple. Asking for it any earlier would import numpy.ma.
-        return type(function(np.empty(0)))(*found)
-
-
-_declare_unique(np.unique_values)
-_declare_unique(np.unique_all, True, True, True)
-_declare_unique(np.unique_inverse, False, True)
-_declare_unique(np.unique_counts, False, False, True)
+_function: Any
+for _function in (np.unique_values, np.unique_all, np.unique_inverse, np.unique_counts):
+    as_in_numpy(_function, samples=lambda draw: [call(draw.real(2, 2))], real_only=True)
 
 
 def _pair_samples(draw: Draw) -> list[Call]:
     return [call(draw(2, 2), draw(3)), call([draw(), 5.0, 5.0], [5.0, draw()])]
 
 
-def _members(ar: Any, assume_unique: bool) -> Array:
-    return flattened(as_array(ar)) if assume_unique else unique(ar)
-
-
-@composite(np.union1d, samples=_pair_samples, real_only=True)
-def union1d(ar1: Any, ar2: Any) -> Array:
-    return unique(np.concatenate([as_array(ar1), as_array(ar2)], axis=None))
+as_in_numpy(np.union1d, samples=_pair_samples, real_only=True)
+as_in_numpy(np.setxor1d, samples=_pair_samples)
 
 
 @composite(np.intersect1d, samples=_pair_samples)
@@ -94,22 +77,8 @@ def intersect1d(
 
 @composite(np.setdiff1d, samples=_pair_samples, real_only=True)
 def setdiff1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Array:
-    members = _members(ar1, assume_unique)
+    members = flattened(as_array(ar1)) if assume_unique else unique(ar1)
     return members[np.isin(members, as_array(ar2), invert=True)]
-
-
-@composite(np.setxor1d, samples=_pair_samples)
-def setxor1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> Array:
-    ar1, ar2 = _members(ar1, assume_unique), _members(ar2, assume_unique)
-    return np.sort(np.concatenate([setdiff1d(ar1, ar2, True), setdiff1d(ar2, ar1, True)]))
-
-
-def _refuse_if_tracked(coefficients: Array) -> None:
-    if isinstance(coefficients, Tensor) and is_tracked(coefficients._read()._key):
-        raise NoRuleError(
-            "np.poly1d drops a leading coefficient of zero, and the derivative of this tracked one "
-            "would be lost with it. Write np.polyval(coefficients, x)."
-        )
 
 
 @composite(np.trim_zeros, samples=lambda draw: [call([0.0, draw(), 0.0, draw(), 0.0], "b")])
@@ -128,7 +97,11 @@ def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Any:
             index[along] = slice(
                 places.min() if "f" in trim else None, places.max() + 1 if "b" in trim else None
             )
-    if array[tuple(index)].size < array.size and is_called_by(np.poly1d.__init__):
-        _refuse_if_tracked(array)
+    is_shorter = array[tuple(index)].size < array.size
+    if is_shorter and holds_tracked(array) and is_called_by(np.poly1d.__init__):
+        raise NoRuleError(
+            "np.poly1d drops a leading coefficient of zero, and the derivative of this tracked one "
+            "would be lost with it. Write np.polyval(coefficients, x)."
+        )
     # A list stays a list, as in NumPy.
     return filt[index[0]] if array.ndim == 1 else array[tuple(index)]

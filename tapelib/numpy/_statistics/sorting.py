@@ -7,8 +7,8 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
-from tapelib.numpy._dispatch.declare import axes_of, composite, on_values
-from tapelib.numpy._statistics.reductions import flattened, in_dtype
+from tapelib.numpy._dispatch.arguments import flattened, in_dtype, with_axis
+from tapelib.numpy._dispatch.declare import composite, on_values
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.table import call
 
@@ -23,11 +23,6 @@ def gather(a: Array, places: Array, axis: int) -> Array:
     return flattened(a)[places * inner + firsts.reshape(shapes.kept_shape(a.shape, (axis,)))]
 
 
-def _with_axis(a: Any, axis: Any) -> tuple[Array, int]:
-    a = as_array(a)
-    return (flattened(a), 0) if axis is None else (a, axes_of(axis, a.ndim)[0])
-
-
 @composite(
     np.sort,
     samples=lambda draw: [
@@ -39,7 +34,7 @@ def _with_axis(a: Any, axis: Any) -> tuple[Array, int]:
     asks_layout=True,
 )
 def sort(a: Any, axis: Any = -1, *args: Any, **options: Any) -> Array:
-    a, axis = _with_axis(a, axis)
+    a, axis = with_axis(a, axis)
     return gather(a, np.argsort(a, axis, *args, **options), axis)
 
 
@@ -63,7 +58,7 @@ def _sources_of_partition(a: Array, kth: Any, axis: int, *args: Any, **options: 
     asks_layout=True,
 )
 def partition(a: Any, kth: Any, axis: Any = -1, *args: Any, **options: Any) -> Array:
-    a, axis = _with_axis(a, axis)
+    a, axis = with_axis(a, axis)
     return gather(a, on_values(_sources_of_partition, (a, kth, axis, *args), options), axis)
 
 
@@ -78,6 +73,6 @@ if hasattr(np, "top_k"):
         ],
     )
     def top_k(a: Any, k: Any, /, *, axis: Any = -1, **options: Any) -> tuple[Array, Array]:
-        a, axis = _with_axis(a, axis)
+        a, axis = with_axis(a, axis)
         _, places = on_values(np.top_k, (a, k), {"axis": axis, **options})
         return gather(a, places, axis), places

@@ -15,9 +15,8 @@ from tapelib.core.operands import PYTHON_SCALARS, as_array, as_operand, as_tenso
 from tapelib.core.overrides import OPERATIONS, UFUNCS
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import ConversionError, InvalidTypeError
-from tapelib.numpy._dispatch.arguments import plain
+from tapelib.numpy._dispatch.arguments import flattened, in_dtype, plain
 from tapelib.numpy._dispatch.declare import deliver, plain_for_writing, qualified_name, without_rule
-from tapelib.numpy._statistics.reductions import flattened, in_dtype
 from tapelib.numpy._ufuncs import reductions
 from tapelib.numpy._ufuncs.gufuncs import WITH_CORE_AXES
 from tapelib.ops.aliasing import writes

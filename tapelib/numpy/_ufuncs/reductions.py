@@ -10,11 +10,12 @@ from tapelib.core.op import Array
 from tapelib.core.operands import INEXACT, as_array
 from tapelib.core.overrides import OPS
 from tapelib.errors import InvalidValueError
+from tapelib.numpy._dispatch.arguments import in_dtype
 from tapelib.numpy._dispatch.declare import UNSET, axes_of, deliver, on_values, qualified_name
 from tapelib.numpy._dispatch.layouts import with_layout_of
 from tapelib.numpy._statistics import reductions
 from tapelib.numpy._statistics.nan_functions import extreme_of_numbers
-from tapelib.numpy._statistics.reductions import as_rows, in_dtype
+from tapelib.numpy._statistics.reductions import as_rows
 from tapelib.numpy._statistics.sorting import gather
 from tapelib.ops.arrays import cumulative, shapes
 from tapelib.ops.declaring.rules import Elementwise

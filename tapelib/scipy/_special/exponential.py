@@ -7,7 +7,8 @@ import numpy as np
 import scipy.special
 
 from tapelib.core.op import Array
-from tapelib.core.operands import as_array, as_operand, is_inexact
+from tapelib.core.operands import as_array, as_operand
+from tapelib.numpy._dispatch.arguments import as_floats
 from tapelib.numpy._dispatch.declare import axes_of
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.casting import astype
@@ -100,11 +101,6 @@ ufunc(
 )
 
 
-def _floats(x: Any) -> Array:
-    x = as_array(x)
-    return x if is_inexact(x) else astype(x, float)
-
-
 def _shift(x: Array, axes: tuple[int, ...]) -> Array:
     """What to subtract from `x` so that exp cannot overflow.
 
@@ -144,7 +140,7 @@ def logsumexp(
         b = as_operand(b)
         dtype = np.result_type(a, b, 1.0)
         a, b = np.broadcast_arrays(astype(a, dtype), astype(as_array(b), dtype))
-    a = np.atleast_1d(_floats(a))
+    a = np.atleast_1d(as_floats(a))
     axes = axes_of(axis, a.ndim)
     shift = _shift(a if b is None else np.where(b == 0, -np.inf, a), axes)
     with np.errstate(all="ignore"):
@@ -162,7 +158,7 @@ def logsumexp(
 
 @version_of(scipy.special, samples=_axis_samples)
 def softmax(x: Any, axis: Any = None) -> Array:
-    x = _floats(x)
+    x = as_floats(x)
     axes = axes_of(axis, x.ndim)
     terms = np.exp(x - _shift(x, axes))
     return terms / np.sum(terms, axes, keepdims=True)
@@ -170,7 +166,7 @@ def softmax(x: Any, axis: Any = None) -> Array:
 
 @version_of(scipy.special, samples=_axis_samples, real_only=True)
 def log_softmax(x: Any, axis: Any = None) -> Array:
-    x = _floats(x)
+    x = as_floats(x)
     axes = axes_of(axis, x.ndim)
     shifted = x - _shift(x, axes)
     with np.errstate(divide="ignore"):

@@ -8,6 +8,7 @@ import scipy.special
 
 from tapelib.core.op import Array
 from tapelib.core.operands import as_operand
+from tapelib.numpy._dispatch.declare import holds_tracked
 from tapelib.numpy._dispatch.namespace import Ufunc
 from tapelib.ops.declaring.batching import broadcasting_rule
 from tapelib.ops.declaring.declare import OpFunction, elementwise, general
@@ -15,7 +16,7 @@ from tapelib.ops.declaring.rules import Formula, Reciprocal
 from tapelib.ops.declaring.table import REALS, Domain, broadcasting
 from tapelib.ops.declaring.zero_wins import times
 from tapelib.ops.results.basic import each_element
-from tapelib.scipy._declare import has_tensors, no_rule, refuse_tracked, unwrapped
+from tapelib.scipy._declare import has_tensors, no_rule, unwrapped
 
 # By SciPy's ufunc: its version for tensors. They join `UFUNCS` together once all are declared, so
 # that no other thread can run a rule that calls one which is still missing.
@@ -62,7 +63,8 @@ def op(
     def guarded(*operands: Any) -> Array:
         arrays = list(map(as_operand, operands))
         for position, description in fixed.items():
-            refuse_tracked(arrays[position], name, description)
+            if holds_tracked(arrays[position]):
+                raise no_rule(name, description)
         return declared(*arrays)
 
     return guarded

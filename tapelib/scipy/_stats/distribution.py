@@ -11,10 +11,11 @@ import scipy.stats
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.errors import InvalidTypeError
-from tapelib.ops.arrays.casting import astype
+from tapelib.numpy._dispatch.arguments import in_dtype
+from tapelib.numpy._dispatch.declare import holds_tracked
 from tapelib.ops.declaring.table import POSITIVE, Call, Domain, Draw, Samples, call, enter
 from tapelib.plumbing import forking
-from tapelib.scipy._declare import Function, for_tensors, refuse_tracked
+from tapelib.scipy._declare import Function, for_tensors, no_rule
 
 
 class _StandIn:
@@ -88,8 +89,7 @@ class Frozen(_StandIn):
 
 def double(value: Any) -> Array:
     """SciPy's distributions give double precision whatever they get."""
-    value = as_array(value)
-    return value if value.dtype == float else astype(value, float)
+    return in_dtype(as_array(value), float)
 
 
 class Univariate(Distribution):
@@ -202,7 +202,8 @@ class Discrete(Univariate):
         def implementation(k: Any, *args: Any, **kwargs: Any) -> Array:
             *shapes, loc = self._bind(args, kwargs)
             k = double(k) - loc
-            refuse_tracked((k, *shapes[:-1]), f"{self._name}.{method}", "a count or `loc`")
+            if holds_tracked((k, *shapes[:-1])):
+                raise no_rule(f"{self._name}.{method}", "a count or `loc`")
             with np.errstate(all="ignore"):
                 possible = (k >= 0) & (k <= self._largest(*shapes)) & (k == np.floor(k))
                 result = np.where(possible, formula(k, *shapes), outside)
