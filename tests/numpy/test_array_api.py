@@ -146,7 +146,7 @@ def test_scipys_own_functions_differentiate():
                 assert_close(tl.jacobian(f, mode=mode)(x).reshape(expected.shape), expected, 1e-8)
 
         # SciPy converts to NumPy for what the namespace lacks.
-        with pytest.raises(tl.errors.ConversionError):
+        with pytest.raises(tl.errors.ConversionError, match="to a plain ndarray"):
             tl.jacobian(special.spence)(x)
         """,
         SCIPY_ARRAY_API="1",

@@ -8,6 +8,7 @@ import pytest
 import tapelib as tl
 from tapelib import nest
 from tapelib.errors import NoRuleError
+from tests.support.depth import DEEP, some_of
 from tests.support.numerical import assert_close, directional_derivative, numerical_gradient
 
 la = np.linalg
@@ -115,9 +116,11 @@ def test_a_simple_eigenpair_is_smooth_beside_a_tie(base):
     check_two_orders(lambda x: la.eigvalsh(base + x)[3] ** 2, np.zeros((4, 4)))
 
 
-@pytest.mark.parametrize("shape", [(3, 3), (5, 3), (3, 5)])
-@pytest.mark.parametrize("values", [[3, 1, 1], [3, 0, 0]])
-def test_a_simple_singular_triple_is_smooth_beside_a_tie(shape, values):
+@pytest.mark.parametrize(
+    ("values", "shape"),
+    some_of(list(itertools.product([[3, 1, 1], [3, 0, 0]], [(3, 3), (5, 3), (3, 5)])), 2),
+)
+def test_a_simple_singular_triple_is_smooth_beside_a_tie(values, shape):
     def f(x):
         u, s, vh = la.svd(x)
         return np.sum(s[0] * np.outer(u[:, 0], vh[0]) * normal(*shape))
@@ -151,16 +154,21 @@ def test_symmetric_functions_of_tied_values(name, a):
     assert_close(found, [3 * a @ a] * 2, 1e-11)
 
 
-@pytest.mark.parametrize("name", SPECTRA)
-def test_curvature_at_a_tie(name):
-    def f(x):
-        return np.sum(SPECTRA[name](x) ** 3).real
+CURVED = {"cubes": lambda w: w**3, "at its minimum": lambda w: (w - 1) ** 2}
 
-    def at_its_minimum(x):
-        return np.sum((SPECTRA[name](x) - 1) ** 2).real
 
-    check_two_orders(f, np.eye(2))
-    check_two_orders(at_its_minimum, np.eye(2))
+# By default the spectra take turns at the two functions.
+@pytest.mark.parametrize(
+    ("name", "curved"),
+    [
+        (name, curved)
+        for row, name in enumerate(SPECTRA)
+        for column, curved in enumerate(CURVED)
+        if DEEP or row % 2 == column
+    ],
+)
+def test_curvature_at_a_tie(name, curved):
+    check_two_orders(lambda x: np.sum(CURVED[curved](SPECTRA[name](x))).real, np.eye(2))
 
 
 def test_curvature_at_a_zero_singular_value():

@@ -359,7 +359,7 @@ def test_errors_are_numpys(expression):
 )
 def test_plain_target_takes_only_untracked_values(write):
     actual, expected = numpy.zeros((2, 2)), numpy.zeros((2, 2))
-    with pytest.raises(ConversionError):
+    with pytest.raises(ConversionError, match=r"a plain ndarray.*like=t"):
         tl.jvp(lambda t: write(actual, t), (VALUES[0, :2],), (VALUES[1, :2],))
     assert not actual.any()
     write(actual, tl.constant(VALUES[0, :2]))
@@ -494,7 +494,7 @@ def test_every_public_name_of_ndarray_is_supported_or_refused():
 )
 def test_exports_work_unless_tracked(expression):
     assert evaluate(expression, tnp, tl.constant(VALUES)) == evaluate(expression, numpy, VALUES)
-    with pytest.raises(ConversionError):
+    with pytest.raises(ConversionError, match="Cannot convert a tracked Tensor"):
         tl.grad(lambda x: evaluate(expression, tnp, x))(VALUES)
 
 

@@ -16,6 +16,7 @@ import tapelib.numpy
 from tapelib import nest
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.numpy._dispatch.declare import DERIVATIVE_FREE, qualified_name
+from tests.support.depth import DEEP
 from tests.support.numerical import directional_derivative
 
 # These act on files or on NumPy's settings, or return uninitialised memory. `bmat` returns None
@@ -46,6 +47,8 @@ PATTERNS = [
     *itertools.product(KINDS, repeat=2),
     *itertools.product(KINDS[:2] + KINDS[3:], repeat=3),
 ]
+# Printing an array takes longer than most of these calls.
+LABELS = list(map(str, PATTERNS))
 
 
 def floats_in(result):
@@ -69,10 +72,20 @@ def calling(function, pattern):
     return call
 
 
+def accepted(functions, pattern, xs, vs):
+    """The outputs and tangents of each function that takes tensors in this pattern."""
+    for function in functions:
+        try:
+            yield tl.jvp(calling(function, pattern), xs, vs)
+        except (TypeError, ValueError):
+            continue
+
+
 @pytest.mark.parametrize(("original", "drop_in", "name"), NAMES)
 def test_a_call_that_succeeds_has_the_right_derivative(original, drop_in, name):
     random = np.random.default_rng(0)
-    for pattern in PATTERNS:
+    stock, own = getattr(original, name), getattr(drop_in, name)
+    for number, (pattern, label) in enumerate(zip(PATTERNS, LABELS, strict=True)):
         xs = [
             np.asarray(kind * random.uniform(0.9, 1.1))
             for kind in pattern
@@ -81,30 +94,24 @@ def test_a_call_that_succeeds_has_the_right_derivative(original, drop_in, name):
         vs = [np.asarray(random.normal(size=x.shape)) for x in xs]
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
             try:
-                plain = calling(getattr(original, name), pattern)
+                plain = calling(stock, pattern)
                 values, slopes = plain(*xs), directional_derivative(plain, xs, vs, 1e-6)
             except Exception:
                 continue
             if name == "polydiv" and pattern[-1] is KINDS[-1]:
                 continue  # A divisor that starts with zero, for which NumPy's result is noise.
-            for module in (original, drop_in):
-                try:
-                    outputs, tangents = tl.jvp(calling(getattr(module, name), pattern), xs, vs)
-                except (TypeError, ValueError):
-                    continue
+            functions = [stock] if own is stock else [stock, own][:: -1 if number % 2 else 1]
+            # Where both accept a call they run the same version, so by default they take turns.
+            found = itertools.islice(accepted(functions, pattern, xs, vs), None if DEEP else 1)
+            for outputs, tangents in found:
                 assert len(outputs) == len(values), pattern
                 for output, value, tangent, slope in zip(
                     outputs, values, tangents, slopes, strict=True
                 ):
-                    np.testing.assert_allclose(output, value, 1e-9, 1e-12, err_msg=str(pattern))
+                    np.testing.assert_allclose(output, value, 1e-9, 1e-12, err_msg=label)
                     finite = np.isfinite(slope)
-                    np.testing.assert_allclose(
-                        np.where(finite, tangent, 0),
-                        np.where(finite, slope, 0),
-                        1e-5,
-                        1e-6,
-                        err_msg=str(pattern),
-                    )
+                    tangent, slope = np.where(finite, tangent, 0), np.where(finite, slope, 0)
+                    np.testing.assert_allclose(tangent, slope, 1e-5, 1e-6, err_msg=label)
 
 
 # These cannot change a result: `out` is handled by the declaration, tensors have no subclasses

@@ -6,16 +6,20 @@ import scipy.optimize
 
 import tapelib as tl
 from tapelib.errors import ConversionError
+from tests.support.depth import some_of
 from tests.support.scipy_checks import run_python
 
 
 @pytest.mark.parametrize(
     ("imports", "array_api"),
-    [
-        ("scipy.special, tapelib", "0"),
-        ("tapelib, scipy.special", "0"),
-        ("scipy.special, tapelib", "1"),
-    ],
+    some_of(
+        [
+            ("tapelib, scipy.special", "0"),
+            ("scipy.special, tapelib", "0"),
+            ("scipy.special, tapelib", "1"),
+        ],
+        2,
+    ),
 )
 def test_scipys_ufuncs_find_their_rules_from_several_threads_at_once(imports, array_api):
     run_python(
@@ -55,7 +59,7 @@ def test_nothing_else_loads_scipy():
 def test_other_names_are_scipys():
     assert tl.scipy.optimize is scipy.optimize
     assert tl.scipy.linalg.logm is scipy.linalg.logm
-    with pytest.raises(ConversionError):
+    with pytest.raises(ConversionError, match="needs a rule"):
         tl.jacobian(tl.scipy.linalg.logm)(np.eye(2))
     for module in (tl, tl.scipy, tl.scipy.special):
         assert not hasattr(module, "no_such_name")
@@ -67,5 +71,5 @@ def test_other_subpackages_are_scipys_own():
     from tapelib.scipy.spatial.distance import cdist
 
     assert (distance, cdist) == (scipy.spatial.distance, scipy.spatial.distance.cdist)
-    with pytest.raises(ModuleNotFoundError):
+    with pytest.raises(ModuleNotFoundError, match=r"tapelib\.scipy\.nothing"):
         import tapelib.scipy.nothing  # noqa: F401

@@ -162,9 +162,9 @@ def test_incomplete_functions_are_flat_in_their_shapes_at_the_ends():
     ],
 )
 def test_what_has_no_rule_is_refused(f):
-    with pytest.raises(NoRuleError):
+    with pytest.raises(NoRuleError, match="has no derivative rule"):
         tl.grad(lambda v: np.sum(f(v)))(2.0)
-    with pytest.raises(NoRuleError):
+    with pytest.raises(NoRuleError, match="has no derivative rule"):
         tl.jvp(f, (2.0,), (1.0,))
 
 
@@ -230,7 +230,7 @@ def test_plain_arguments_get_plain_results():
 
 
 def exact_slope(f, x):
-    with mpmath.workdps(300):
+    with mpmath.workdps(100):
         x = mpmath.mpf(float(x))
         return float(mpmath.diff(f, x, h=abs(x) * mpmath.mpf(10) ** -30))
 

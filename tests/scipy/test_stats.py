@@ -86,7 +86,7 @@ def test_a_far_censored_observation_still_pulls():
     ],
 )
 def test_counts_and_singular_covariances_are_refused(f):
-    with pytest.raises(NoRuleError):
+    with pytest.raises(NoRuleError, match=r"a count or `loc`|a singular covariance"):
         tl.grad(f)(2.0)
 
 
@@ -101,7 +101,7 @@ def test_counts_and_singular_covariances_are_refused(f):
 )
 def test_other_methods_are_scipys_and_cannot_convert_a_tracked_tensor(f):
     assert np.isfinite(f(2.0))
-    with pytest.raises(ConversionError):
+    with pytest.raises(ConversionError, match="to a plain ndarray"):
         tl.grad(f)(2.0)
 
 
