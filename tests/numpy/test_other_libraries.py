@@ -163,6 +163,17 @@ def test_what_pandas_might_do_otherwise_is_refused(code):
         tl.grad(eval(f"lambda a: (a * s).{code}.sum()", NAMES))(1.0)
 
 
+@pytest.mark.parametrize("transform", [tl.grad, tl.function])
+@pytest.mark.parametrize("name", ["s", "df"])
+def test_concat_names_a_remedy_that_works(transform, name):
+    data = DATA[name]
+    with pytest.raises(NoRuleError, match=r"pd\.concat cannot .* np\.concatenate"):
+        transform(lambda a: pd.concat([data, a * data]))(np.array(2.0))
+    joined = transform(lambda a: np.nansum(np.concatenate([data + a, a * data])))(np.array(2.0))
+    count, total = np.sum(data.notna().to_numpy()), np.nansum(data)
+    assert_close(joined, count + total if transform is tl.grad else 2 * count + 3 * total)
+
+
 class Declining:
     def __array__(self, dtype=None, copy=None):
         return np.ones(2)

@@ -5,7 +5,9 @@ nothing for it, and transforms pass through it as through any nest.
 """
 
 import functools
+import inspect
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +23,7 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidValueError, NoRuleError
 from tapelib.numpy._labelled.labels import Labels, gathered
 from tapelib.numpy._labelled.skipping import REDUCTIONS, RUNNING
+from tapelib.plumbing.frames import is_called_by
 
 # The methods that only move elements.
 _REARRANGING = frozenset(
@@ -88,6 +91,13 @@ class Labelled(nest.Wrapper, NDArrayOperatorsMixin):
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
+            if name == "_typ" and is_called_by(inspect.unwrap(sys.modules["pandas"].concat)):
+                # It asks whether this is one of its own, and would blame the class for a no.
+                raise NoRuleError(
+                    "pd.concat cannot join pandas objects that are differentiated, traced or "
+                    "batched. Join their numbers with np.concatenate, or do this step before the "
+                    "data meets a Tensor."
+                )
             raise AttributeError(name)
         positions = self._traits.positions
         if name in ("axes", "columns", "empty", "keys", "name", "size") and hasattr(
