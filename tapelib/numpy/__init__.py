@@ -57,8 +57,4 @@ if _typing.TYPE_CHECKING:
 else:
     from tapelib.numpy import fft, linalg, polynomial  # noqa: F401
 
-    __all__ = list(_numpy.__all__)
-    __getattr__ = _namespace.lookup(_numpy, globals())
-
-    def __dir__():
-        return __all__
+    _namespace.mirror(_numpy, globals())

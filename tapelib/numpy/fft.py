@@ -9,8 +9,4 @@ from tapelib.numpy._dispatch import namespace as _namespace
 if _typing.TYPE_CHECKING:
     from numpy.fft import *  # noqa: F403
 else:
-    __all__ = list(_original.__all__)
-    __getattr__ = _namespace.lookup(_original, globals())
-
-    def __dir__():
-        return __all__
+    _namespace.mirror(_original, globals())

@@ -8,20 +8,13 @@ import numpy.polynomial as _original
 from tapelib.numpy._dispatch import namespace as _namespace
 from tapelib.numpy._math import polynomial_series as _polynomial_series
 
-__all__ = list(_original.__all__)
-__getattr__ = _namespace.lookup(_original, globals())
-
-
-def __dir__() -> list[str]:
-    return __all__
+_namespace.mirror(_original, globals())
 
 
 def _add_submodule(original: _ModuleType) -> None:
     name = original.__name__.rpartition(".")[2]
     module = _ModuleType(f"{__name__}.{name}", f"A drop-in for `{original.__name__}`.")
-    vars(module).update(
-        __all__=list(original.__all__), __getattr__=_namespace.lookup(original, vars(module))
-    )
+    _namespace.mirror(original, vars(module))
     # The entry in sys.modules is what lets `import` find it, as it finds os.path.
     globals()[name] = _sys.modules[module.__name__] = module
 

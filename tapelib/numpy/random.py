@@ -11,8 +11,10 @@ import numpy as _numpy
 import numpy.random as _original
 
 from tapelib.core.tensor import Tensor as _Tensor
+from tapelib.numpy._dispatch import namespace as _namespace
 
 __all__ = list(_original.__all__)
+__getattr__ = _namespace.passing_through(_original, __name__)
 
 
 def _shuffle(by_numpy: Any, x: Any, axis: int = 0) -> None:
@@ -55,12 +57,6 @@ class RandomState(_original.RandomState, metaclass=_StandingIn):
 def default_rng(seed: Any = None) -> Any:
     generator = _original.default_rng(seed)
     return seed if generator is seed else Generator(generator.bit_generator)
-
-
-def __getattr__(name: str) -> Any:
-    if name.startswith("__"):
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(_original, name)
 
 
 def __dir__() -> list[str]:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+from collections import defaultdict
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -14,10 +15,14 @@ from tapelib.core.operands import holds_tensor
 from tapelib.core.overrides import UnsupportedOption, load
 from tapelib.errors import NoRuleError
 from tapelib.numpy._dispatch.declare import without_rule
+from tapelib.numpy._dispatch.namespace import passing_through
 from tapelib.ops.declaring.table import Samples, enter
 from tapelib.plumbing.wrappers import wraps
 
 Function = Callable[..., Any]
+
+# By SciPy's module and then by name: what its drop-in has of its own.
+VERSIONS: defaultdict[ModuleType, dict[str, Any]] = defaultdict(dict)
 
 
 def has_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -59,10 +64,17 @@ def version_of(
         name = implementation.__name__
         full_name = f"{module.__name__}.{name}"
         function = for_tensors(full_name, getattr(module, name), implementation)
+        VERSIONS[module][name] = function
         enter(full_name, function, samples, real_only)
         return function
 
     return declare
+
+
+def publish(module: ModuleType, names: dict[str, Any]) -> Callable[[str], Any]:
+    """Fill the globals of the drop-in for `module` with its versions. Gives its `__getattr__`."""
+    names.update(VERSIONS[module], __all__=sorted(VERSIONS[module]))
+    return passing_through(module, names["__name__"])
 
 
 def no_rule(function: str, argument: str) -> NoRuleError:
@@ -76,14 +88,3 @@ def no_rule(function: str, argument: str) -> NoRuleError:
 def unwrapped(module: ModuleType, name: str) -> Any:
     """With SCIPY_ARRAY_API=1 a ufunc's name is bound to a Python function around it."""
     return inspect.unwrap(getattr(module, name))
-
-
-def passing_through(module: ModuleType, own_name: str) -> Callable[[str], Any]:
-    """The `__getattr__` of a drop-in for `module`."""
-
-    def __getattr__(name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(f"module {own_name!r} has no attribute {name!r}")
-        return getattr(module, name)
-
-    return __getattr__

@@ -3,55 +3,7 @@
 import scipy.linalg as _original
 
 from tapelib.scipy import _declare
-from tapelib.scipy._linalg.matrices import (
-    block_diag,
-    circulant,
-    det,
-    eigh,
-    eigvalsh,
-    expm,
-    hankel,
-    norm,
-    sqrtm,
-    svdvals,
-    toeplitz,
-)
-from tapelib.scipy._linalg.solvers import (
-    cho_factor,
-    cho_solve,
-    cholesky,
-    inv,
-    lu_factor,
-    lu_solve,
-    solve,
-    solve_banded,
-    solve_continuous_lyapunov,
-    solve_sylvester,
-    solve_triangular,
-)
+from tapelib.scipy._linalg import matrices as _matrices  # noqa: F401
+from tapelib.scipy._linalg import solvers as _solvers  # noqa: F401
 
-__all__ = [
-    "block_diag",
-    "cho_factor",
-    "cho_solve",
-    "cholesky",
-    "circulant",
-    "det",
-    "eigh",
-    "eigvalsh",
-    "expm",
-    "hankel",
-    "inv",
-    "lu_factor",
-    "lu_solve",
-    "norm",
-    "solve",
-    "solve_banded",
-    "solve_continuous_lyapunov",
-    "solve_sylvester",
-    "solve_triangular",
-    "sqrtm",
-    "svdvals",
-    "toeplitz",
-]
-__getattr__ = _declare.passing_through(_original, __name__)
+__getattr__ = _declare.publish(_original, globals())

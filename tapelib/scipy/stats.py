@@ -3,35 +3,6 @@
 import scipy.stats as _original
 
 from tapelib.scipy import _declare
-from tapelib.scipy._stats.families import (
-    beta,
-    binom,
-    cauchy,
-    chi2,
-    expon,
-    gamma,
-    laplace,
-    lognorm,
-    multivariate_normal,
-    norm,
-    poisson,
-    t,
-    uniform,
-)
+from tapelib.scipy._stats import families as _families  # noqa: F401
 
-__all__ = [
-    "beta",
-    "binom",
-    "cauchy",
-    "chi2",
-    "expon",
-    "gamma",
-    "laplace",
-    "lognorm",
-    "multivariate_normal",
-    "norm",
-    "poisson",
-    "t",
-    "uniform",
-]
-__getattr__ = _declare.passing_through(_original, __name__)
+__getattr__ = _declare.publish(_original, globals())

@@ -5,7 +5,7 @@ import pytest
 
 import tapelib as tl
 from tapelib.numpy._linalg.einsum_plan import plan
-from tapelib.numpy._ufuncs.gufuncs import WITH_CORE_AXES
+from tapelib.numpy._ufuncs.gufuncs import with_core_axes
 from tests.support.numerical import assert_close, inner
 
 
@@ -45,8 +45,8 @@ def test_random_subscripts(seed):
 
 
 def test_a_chain_is_contracted_from_its_vector():
-    steps = plan("ij,jk,kl,l->i", ((50, 50), (50, 50), (50, 50), (50,)), False).steps
-    assert [step.shape for step in steps] == [(50,)] * 3
+    products = plan("ij,jk,kl,l->i", ((50, 50), (50, 50), (50, 50), (50,)), False).products
+    assert [product.shape for product in products] == [(50,)] * 3
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_the_sublist_form():
 )
 def test_core_axes_of_generalised_ufuncs(ufunc, keywords):
     a, b = np.random.default_rng(0).normal(size=(2, 3, 3, 3)) * (1 + 2j)
-    assert_close(WITH_CORE_AXES[ufunc](tl.constant(a), b, **keywords), ufunc(a, b, **keywords))
+    assert_close(with_core_axes(ufunc, tl.constant(a), b, **keywords), ufunc(a, b, **keywords))
 
 
 def test_vecdot_does_not_broadcast_the_axis_that_it_sums():

@@ -13,7 +13,7 @@ from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.numpy._dispatch.arguments import check_cast, common_dtype, flattened, in_dtype, plain
 from tapelib.numpy._dispatch.declare import as_in_numpy, axes_of, blank, composite, unsupported
 from tapelib.ops.arrays import shapes
-from tapelib.ops.declaring.table import Call, Draw, call
+from tapelib.ops.declaring.table import Call, Draw, Samples, call
 
 
 def _pieces(arrays: Any, out: Any, dtype: Any, casting: Any) -> list[Array]:
@@ -137,21 +137,24 @@ def block(arrays: Any) -> Array:
     return result if depth else shapes.copy(result, "K")
 
 
-@composite(np.array_split, samples=lambda draw: [call(draw(2, 5), 3, axis=1)])
-def array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Array]:
-    ary, indices_or_sections = as_array(ary), plain(indices_or_sections)
-    (axis,) = axes_of(axis, ary.ndim)
-    if np.ndim(indices_or_sections):
-        bounds = [0, *map(operator.index, indices_or_sections), ary.shape[axis]]
-    else:
-        lengths = map(len, np.array_split(blank((ary.shape[axis],)), indices_or_sections))
-        bounds = np.cumsum([0, *lengths]).tolist()
-    return [ary[shapes.along(axis, slice(*pair))] for pair in pairwise(bounds)]
+def _declare_split(function: Any, samples: Samples) -> None:
+    @composite(function, samples=samples)
+    def split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> list[Array]:
+        ary, indices_or_sections = as_array(ary), plain(indices_or_sections)
+        (axis,) = axes_of(axis, ary.ndim)
+        if np.ndim(indices_or_sections):
+            bounds = [0, *map(operator.index, indices_or_sections), ary.shape[axis]]
+        else:
+            lengths = map(len, function(blank((ary.shape[axis],)), indices_or_sections))
+            bounds = np.cumsum([0, *lengths]).tolist()
+        return [ary[shapes.along(axis, slice(*pair))] for pair in pairwise(bounds)]
 
 
 def _splitting_samples(draw: Draw) -> list[Call]:
     return [call(draw(4, 2, 2), 2), call(draw(3, 3, 3), [1, 5])]
 
 
-as_in_numpy(np.split, np.hsplit, np.vsplit, np.dsplit, samples=_splitting_samples)
+_declare_split(np.array_split, lambda draw: [call(draw(2, 5), 3, axis=1)])
+_declare_split(np.split, _splitting_samples)
+as_in_numpy(np.hsplit, np.vsplit, np.dsplit, samples=_splitting_samples)
 as_in_numpy(np.unstack, samples=lambda draw: [call(draw(2, 3), axis=1)])

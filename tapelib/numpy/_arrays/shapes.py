@@ -91,7 +91,13 @@ def matrix_transpose(x: Any, /) -> Array:
     return swapaxes(x, -1, -2)
 
 
-as_in_numpy(np.moveaxis, samples=lambda draw: [call(draw(2, 3, 4), (0, 1), (-1, 0))])
+@composite(np.moveaxis, samples=lambda draw: [call(draw(2, 3, 4), (0, 1), (-1, 0))])
+def moveaxis(a: Any, source: Any, destination: Any) -> Array:
+    a = as_array(a)
+    # With axis i of length i, the shape of the result spells out the permutation.
+    return transpose(a, np.moveaxis(blank(tuple(range(a.ndim))), source, destination).shape)
+
+
 as_in_numpy(np.rollaxis, samples=lambda draw: [call(draw(2, 3, 4), 2, 1)])
 
 

@@ -31,18 +31,28 @@ ALWAYS_ROUTED: set[Any] = set()
 _HOOKS = wrap(None)
 
 
-def lookup(module: ModuleType, cache: dict[str, Any]) -> Callable[[str], Any]:
-    """The `__getattr__` of a drop-in for `module`, whose globals are `cache`."""
+def mirror(module: ModuleType, names: dict[str, Any]) -> None:
+    """Make a drop-in for `module` of the one whose globals are `names`. It fills on first use."""
 
     def __getattr__(name: str) -> Any:
         if name.startswith("__") and name not in module.__all__:
-            raise AttributeError(f"module {cache['__name__']!r} has no attribute {name!r}")
-        submodule = f"{cache['__name__']}.{name}"
-        if "__path__" in cache and name.isidentifier() and importlib.util.find_spec(submodule):
+            raise AttributeError(f"module {names['__name__']!r} has no attribute {name!r}")
+        submodule = f"{names['__name__']}.{name}"
+        if "__path__" in names and name.isidentifier() and importlib.util.find_spec(submodule):
             return forking.import_module(submodule)
-        original = getattr(module, name)
-        cache[name] = _drop_in(original, cache["__name__"], name)
-        return cache[name]
+        names[name] = _drop_in(getattr(module, name), names["__name__"], name)
+        return names[name]
+
+    names.update(__all__=list(module.__all__), __getattr__=__getattr__, __dir__=module.__all__.copy)
+
+
+def passing_through(module: ModuleType, own_name: str) -> Callable[[str], Any]:
+    """The `__getattr__` of a drop-in that takes whatever it lacks from `module`, as it is."""
+
+    def __getattr__(name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(f"module {own_name!r} has no attribute {name!r}")
+        return getattr(module, name)
 
     return __getattr__
 

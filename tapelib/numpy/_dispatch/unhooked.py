@@ -35,7 +35,7 @@ class _Span(NamedTuple):
         return self.start <= other.start and other.end <= self.end
 
 
-class _Step(NamedTuple):
+class _Instruction(NamedTuple):
     """An instruction, with the variables that it uses and the expression that it evaluates."""
 
     opname: str
@@ -97,7 +97,7 @@ def _span(line: Any, end_line: Any, column: Any, end_column: Any) -> _Span:
     return _Span((line or 0, column or 0), (end_line or 0, end_column or 0))
 
 
-def _steps(code: CodeType) -> Iterator[_Step]:
+def _steps(code: CodeType) -> Iterator[_Instruction]:
     """With those of its comprehensions and lambdas."""
     for step in dis.get_instructions(code):
         names: tuple[str, ...] = ()
@@ -106,12 +106,12 @@ def _steps(code: CodeType) -> Iterator[_Step]:
             names = step.argval if type(step.argval) is tuple else (step.argval,)
         stored = step.opname.count("STORE")
         span = _span(*step.positions or [None] * 4)
-        yield _Step(step.opname, step.argval, names[stored:], names[:stored], span)
+        yield _Instruction(step.opname, step.argval, names[stored:], names[:stored], span)
         if isinstance(step.argval, CodeType) and step.argval.co_name.startswith("<"):
             yield from _steps(step.argval)
 
 
-def _read_expressions(steps: list[_Step], known: dict[str, Any]) -> Iterator[_Span]:
+def _read_expressions(steps: list[_Instruction], known: dict[str, Any]) -> Iterator[_Span]:
     value: Any = None
     for position, step in enumerate(steps):
         is_bound = False
@@ -141,7 +141,9 @@ def _read_parameters(function: FunctionType) -> list[bool]:
     return [name in read for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]]
 
 
-def _read_arguments(read: list[bool], name: _Span, call: _Span, steps: list[_Step]) -> list[_Span]:
+def _read_arguments(
+    read: list[bool], name: _Span, call: _Span, steps: list[_Instruction]
+) -> list[_Span]:
     inside = [step for step in steps if call.holds(step.span)]
     if name.start != call.start or any("KW" in s.opname or "_EX" in s.opname for s in inside):
         return [call]
@@ -150,7 +152,7 @@ def _read_arguments(read: list[bool], name: _Span, call: _Span, steps: list[_Ste
     return list(itertools.compress(arguments, read))
 
 
-def _assignments(steps: list[_Step], names: set[str]) -> Iterator[_Span]:
+def _assignments(steps: list[_Instruction], names: set[str]) -> Iterator[_Span]:
     """The lines that store to these variables, or add to such a list or dict."""
     value = steps[0]
     for step in steps:

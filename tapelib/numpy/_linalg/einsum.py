@@ -1,4 +1,4 @@
-"""`einsum`, as sums, transposes and matrix products. `_einsum_plan` decides on which."""
+"""`einsum`, as sums, transposes and matrix products. `einsum_plan` decides on which."""
 
 import operator
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from tapelib.core.storage import layout_of
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.numpy._dispatch.arguments import in_dtype
 from tapelib.numpy._dispatch.declare import composite, derivative_free
-from tapelib.numpy._linalg.einsum_plan import LETTERS, Arrangement, Plan, plan
+from tapelib.numpy._linalg.einsum_plan import LETTERS, Arrangement, Contraction, plan
 from tapelib.ops.aliasing.views import view
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.indexing import Patch
@@ -74,16 +74,16 @@ def _arranged(x: Array, arrangement: Arrangement) -> Array:
     return x if x.shape == shape else shapes.reshape(x, shape)
 
 
-def _contract(arrays: list[Array], steps: Plan) -> Array:
+def _contract(arrays: list[Array], contraction: Contraction) -> Array:
     arrays = [
         x if subscripts is None else _diagonal(x, subscripts)
-        for x, subscripts in zip(arrays, steps.diagonals, strict=True)
+        for x, subscripts in zip(arrays, contraction.diagonals, strict=True)
     ]
-    for (first, second), left, right, by_matmul, shape in steps.steps:
+    for (first, second), left, right, by_matmul, shape in contraction.products:
         y, x = _arranged(arrays.pop(second), right), _arranged(arrays.pop(first), left)
         result = x @ y if by_matmul else x * y
         arrays.append(result if result.shape == shape else shapes.reshape(result, shape))
-    return _arranged(arrays[0], steps.finish)
+    return _arranged(arrays[0], contraction.finish)
 
 
 def _view(x: Array, subscripts: str) -> Array:
@@ -130,12 +130,12 @@ def einsum(
     subscripts, arrays = _subscripts_and_arrays(operands)
     if isinstance(optimize, (list, tuple)):
         optimize = tuple(tuple(part) if isinstance(part, list) else part for part in optimize)
-    steps = plan(subscripts, tuple([x.shape for x in arrays]), optimize)
-    if steps.view is not None and out is None:
+    contraction = plan(subscripts, tuple([x.shape for x in arrays]), optimize)
+    if contraction.view is not None and out is None:
         # NumPy gives a view here, whatever dtype and order were asked for.
-        return _view(arrays[0], steps.view)
+        return _view(arrays[0], contraction.view)
     dtype = _common_dtype(arrays, out, dtype, casting)
-    result = _contract([in_dtype(x, dtype) for x in arrays], steps)
+    result = _contract([in_dtype(x, dtype) for x in arrays], contraction)
     if order in ("A", "a"):
         order = "F" if all(layout_of(x).flags.f_contiguous for x in arrays) else "C"
     return result if order in ("K", "k", None) or not result.ndim else shapes.copy(result, order)

@@ -27,8 +27,8 @@ class Arrangement(NamedTuple):
     shape: Shape
 
 
-class Step(NamedTuple):
-    """One product. It takes two arrays off the list of operands and appends its result."""
+class Product(NamedTuple):
+    """It takes two arrays off the list of operands and appends its result."""
 
     positions: tuple[int, int]
     left: Arrangement
@@ -38,10 +38,12 @@ class Step(NamedTuple):
     shape: Shape
 
 
-class Plan(NamedTuple):
+class Contraction(NamedTuple):
+    """All that one call of einsum does, in this order."""
+
     # For each operand that repeats a label, the subscripts that read its diagonal.
     diagonals: tuple[str | None, ...]
-    steps: tuple[Step, ...]
+    products: tuple[Product, ...]
     finish: Arrangement
     # The subscripts without an ellipsis, if the result is a view of the only operand.
     view: str | None
@@ -53,7 +55,7 @@ class _Term(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def plan(subscripts: str, shapes: tuple[Shape, ...], optimize: Any) -> Plan:
+def plan(subscripts: str, shapes: tuple[Shape, ...], optimize: Any) -> Contraction:
     inputs, output = _parse(subscripts, shapes)
     sizes = _sizes(inputs, shapes)
     terms = list(map(_without_repeats, inputs, shapes))
@@ -67,14 +69,16 @@ def plan(subscripts: str, shapes: tuple[Shape, ...], optimize: Any) -> Plan:
         _Term("".join(x if n == sizes[x] else "_" for x, n in zip(*term, strict=True)), term.shape)
         for term in terms
     ]
-    steps = []
+    products = []
     for first, second in _pairs(terms, output, sizes, optimize):
         right, left = terms.pop(second), terms.pop(first)
         needed = output + "".join(term.labels for term in terms)
-        step, result = _step((first, second), left, right, needed.replace("_", ""), sizes)
-        steps.append(step)
+        product, result = _product((first, second), left, right, needed.replace("_", ""), sizes)
+        products.append(product)
         terms.append(result)
-    return Plan(diagonals, tuple(steps), _arrangement(terms[0], list(output), sizes), view)
+    return Contraction(
+        diagonals, tuple(products), _arrangement(terms[0], list(output), sizes), view
+    )
 
 
 def _parse(subscripts: str, shapes: Sequence[Shape]) -> tuple[list[str], str]:
@@ -146,9 +150,9 @@ def _pairs(
     return pairs
 
 
-def _step(
+def _product(
     positions: tuple[int, int], left: _Term, right: _Term, needed: str, sizes: dict[str, int]
-) -> tuple[Step, _Term]:
+) -> tuple[Product, _Term]:
     shared = [label for label in left.labels if label in right.labels and label != "_"]
     batch = "".join(label for label in shared if label in needed)
     inner = "".join(label for label in shared if label not in needed)
@@ -174,7 +178,7 @@ def _step(
             groups = filter(None, groups[0]), filter(None, groups[1])
     shape = tuple(sizes[label] for label in labels)
     arrangements = _arrangement(left, groups[0], sizes), _arrangement(right, groups[1], sizes)
-    return Step(positions, *arrangements, by_matmul, shape), _Term(labels, shape)
+    return Product(positions, *arrangements, by_matmul, shape), _Term(labels, shape)
 
 
 def _arrangement(term: _Term, groups: Iterable[str], sizes: dict[str, int]) -> Arrangement:

@@ -1,5 +1,6 @@
 """Elementwise functions that are not ufuncs, `numpy.emath` among them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -79,24 +80,19 @@ def real_if_close(a: Any, tol: Any = 100) -> Array:
     return a.real if is_real else a
 
 
-def _complex_if(x: Array, outside: Array) -> Array:
+def _complex_if(x: Any, is_outside: Callable[[Array], Array]) -> Array:
     """`x`, in NumPy's choice of complex dtype if any entry is outside the real domain."""
-    if x.dtype.kind == "c" or not np.any(outside):
+    x = as_array(x)
+    if x.dtype.kind == "c" or not np.any(is_outside(x)):
         return x
     return in_dtype(x, np.complex64 if x.dtype.char in "fbBhH" else np.complex128)
 
 
-def _complex_if_negative(x: Any) -> Array:
-    x = as_array(x)
-    return _complex_if(x, x < 0)
+def _is_negative(x: Array) -> Array:
+    return x < 0
 
 
-def _complex_beyond_one(x: Any) -> Array:
-    x = as_array(x)
-    return _complex_if(x, abs(x) > 1)
-
-
-def _declare_extended(name: str, prepare: Any, *domains: Domain) -> None:
+def _declare_extended(name: str, is_outside: Callable[[Array], Array], *domains: Domain) -> None:
     ufunc = getattr(np, name)
 
     @composite(
@@ -104,21 +100,22 @@ def _declare_extended(name: str, prepare: Any, *domains: Domain) -> None:
         samples=lambda draw: [call(draw(4, domain=domain)) for domain in domains],
     )
     def extended(x: Any) -> Array:
-        return ufunc(prepare(x))
+        return ufunc(_complex_if(x, is_outside))
 
 
 for _name in ("sqrt", "log", "log2", "log10"):
-    _declare_extended(_name, _complex_if_negative, POSITIVE, Domain(-3, -0.3))
+    _declare_extended(_name, _is_negative, POSITIVE, Domain(-3, -0.3))
 for _name in ("arccos", "arcsin", "arctanh"):
-    _declare_extended(_name, _complex_beyond_one, UNIT, Domain(1.3, 3), Domain(-3, -1.3))
+    _declare_extended(_name, lambda x: abs(x) > 1, UNIT, Domain(1.3, 3), Domain(-3, -1.3))
 
 
 @composite(np.emath.logn, samples=lambda draw: [call(3, draw(4, domain=NONZERO))])
 def logn(n: Any, x: Any) -> Array:
-    return np.log(_complex_if_negative(x)) / np.log(_complex_if_negative(n))
+    return np.log(_complex_if(x, _is_negative)) / np.log(_complex_if(n, _is_negative))
 
 
 @composite(np.emath.power, samples=lambda draw: [call(draw(4, domain=NONZERO), draw(4))])
 def power(x: Any, p: Any) -> Array:
     p = as_array(p)
-    return np.power(_complex_if_negative(x), p * 1.0 if not is_inexact(p) and np.any(p < 0) else p)
+    p = p * 1.0 if not is_inexact(p) and np.any(p < 0) else p
+    return np.power(_complex_if(x, _is_negative), p)

@@ -6,12 +6,13 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array, is_inexact
+from tapelib.core.overrides import FUNCTIONS
 from tapelib.errors import InvalidTypeError
 from tapelib.numpy._dispatch.checks import complain_if
 from tapelib.numpy._dispatch.declare import UNSET, composite
 from tapelib.numpy._statistics import reductions
 from tapelib.numpy._statistics.reductions import (
-    extreme_samples,
+    masked_samples,
     reduction_samples,
     running_samples,
     spread_samples,
@@ -30,30 +31,16 @@ def _nans_as(a: Any, neutral: float) -> Array:
     return np.where(np.isnan(a), neutral, a) if is_inexact(a) else a
 
 
-def _declare_total(function: Any, total: Any, neutral: int) -> None:
-    @composite(function, samples=with_gaps(extreme_samples))
-    def total_of_numbers(
-        a: Any,
-        axis: Any = None,
-        dtype: Any = None,
-        out: Any = None,
-        keepdims: Any = False,
-        initial: Any = None,
-        where: Any = True,
-    ) -> Array:
-        return total(_nans_as(a, neutral), axis, dtype, None, keepdims, initial, where)
+def _declare_total(function: Any, of_all: Any, neutral: int, samples: Samples) -> None:
+    @composite(function, samples=with_gaps(samples))
+    def total(a: Any, *args: Any, **options: Any) -> Array:
+        return FUNCTIONS[of_all](_nans_as(a, neutral), *args, **options)
 
 
-def _declare_running(function: Any, running: Any, neutral: int) -> None:
-    @composite(function, samples=with_gaps(running_samples))
-    def running_over_numbers(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Array:
-        return running(_nans_as(a, neutral), axis, dtype)
-
-
-_declare_total(np.nansum, reductions.sum, 0)
-_declare_total(np.nanprod, reductions.prod, 1)
-_declare_running(np.nancumsum, reductions.cumsum, 0)
-_declare_running(np.nancumprod, reductions.cumprod, 1)
+_declare_total(np.nansum, np.sum, 0, masked_samples)
+_declare_total(np.nanprod, np.prod, 1, masked_samples)
+_declare_total(np.nancumsum, np.cumsum, 0, running_samples)
+_declare_total(np.nancumprod, np.cumprod, 1, running_samples)
 
 
 def _numbers(a: Array, where: Any) -> Array:
@@ -78,7 +65,7 @@ def extreme_of_numbers(
 
 
 def _declare_extreme(function: Any, ufunc: np.ufunc) -> None:
-    @composite(function, samples=with_gaps(extreme_samples))
+    @composite(function, samples=with_gaps(masked_samples))
     def extreme(
         a: Any,
         axis: Any = None,
@@ -120,31 +107,31 @@ def nanmean(
         return reductions.mean(a, axis, dtype, None, keepdims, where=numbers)
 
 
-def _declare_spread(function: Any, finish: Any) -> None:
-    @composite(function, samples=with_gaps(spread_samples))
-    def spread(
-        a: Any,
-        axis: Any = None,
-        dtype: Any = None,
-        out: Any = None,
-        ddof: Any = 0,
-        keepdims: Any = False,
-        *,
-        where: Any = True,
-        mean: Any = None,
-        correction: Any = UNSET,
-    ) -> Array:
-        a, ddof = as_array(a), reductions.lost_freedom(ddof, correction)
-        _check_dtypes(a, dtype, out)
-        numbers = _numbers(a, where)
-        too_few = reductions.sum(numbers, axis, keepdims=keepdims) <= ddof
-        complain_if(too_few, RuntimeWarning, "Degrees of freedom <= 0 for slice.")
-        with np.errstate(invalid="ignore", divide="ignore"):
-            variance = reductions.var(
-                a, axis, dtype, None, ddof, keepdims, where=numbers, mean=mean
-            )
-        return finish(np.where(too_few, np.nan, variance)[()])
+@composite(np.nanvar, samples=with_gaps(spread_samples))
+def nanvar(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: Any = False,
+    *,
+    where: Any = True,
+    mean: Any = None,
+    correction: Any = UNSET,
+) -> Array:
+    a, ddof = as_array(a), reductions.lost_freedom(ddof, correction)
+    _check_dtypes(a, dtype, out)
+    numbers = _numbers(a, where)
+    too_few = reductions.sum(numbers, axis, keepdims=keepdims) <= ddof
+    complain_if(too_few, RuntimeWarning, "Degrees of freedom <= 0 for slice.")
+    with np.errstate(invalid="ignore", divide="ignore"):
+        variance = reductions.var(a, axis, dtype, None, ddof, keepdims, where=numbers, mean=mean)
+    return np.where(too_few, np.nan, variance)[()]
 
 
-_declare_spread(np.nanvar, lambda variance: variance)
-_declare_spread(np.nanstd, root_of_squares)
+@composite(np.nanstd, samples=with_gaps(spread_samples))
+def nanstd(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **options: Any
+) -> Array:
+    return root_of_squares(nanvar(a, axis, dtype, out, *args, **options))

@@ -1,12 +1,14 @@
 """Sums, means, products, extremes and spreads, and running sums and products."""
 
 import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.core.operands import as_array, is_inexact
+from tapelib.core.operands import INEXACT, as_array, is_inexact
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._dispatch.arguments import flattened, in_dtype
 from tapelib.numpy._dispatch.declare import UNSET, axes_of, composite, unsupported
@@ -26,7 +28,11 @@ def reduction_samples(draw: Draw) -> list[Call]:
     ]
 
 
-def reduce(op: OpFunction, a: Array, axis: Any, keepdims: Any) -> Array:
+def masked_samples(draw: Draw) -> list[Call]:
+    return [*reduction_samples(draw), call(draw(2, 3), 1, initial=0.1, where=draw.mask(3))]
+
+
+def _reduce(op: OpFunction, a: Array, axis: Any, keepdims: Any) -> Array:
     # NumPy lets a scalar be reduced along the axis that it would have as a vector.
     ndim = a.ndim
     axes = axes_of(axis, ndim) if ndim or axis not in (0, -1) else ()
@@ -38,68 +44,34 @@ def _selected(a: Array, where: Any, neutral: Any) -> Array:
     return a if where is True else np.where(np.broadcast_to(where, a.shape), a, neutral)
 
 
-@composite(
-    np.sum,
-    samples=lambda draw: [
-        *reduction_samples(draw),
-        call(draw(0, 2), axis=0),
-        call(draw(2, 3), 1, initial=2.0, where=draw.mask(3)),
-    ],
-)
-def sum(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    keepdims: Any = False,
-    initial: Any = None,
-    where: Any = True,
-) -> Array:
-    if dtype is initial is None and where is True:
-        return reduce(reductions.sum_over, as_array(a), axis, keepdims)
-    a = in_dtype(as_array(a), dtype)
-    total = reduce(reductions.sum_over, _selected(a, where, False), axis, keepdims)
-    if initial is not None:
-        total = total + in_dtype(as_array(initial), total.dtype)
-    return in_dtype(total, dtype)
+def _total_samples(draw: Draw) -> list[Call]:
+    return [*masked_samples(draw), call(draw(7)), call(draw(0, 2), axis=0)]
 
 
-@composite(
-    np.prod,
-    samples=lambda draw: [
-        *reduction_samples(draw),
-        call(draw(7)),
-        call(draw(2, 3), 1, initial=2.0, where=draw.mask(3)),
-    ],
-)
-def prod(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    keepdims: Any = False,
-    initial: Any = None,
-    where: Any = True,
-) -> Array:
-    a = in_dtype(as_array(a), dtype)
-    total = reduce(reductions.prod_over, _selected(a, where, True), axis, keepdims)
-    if initial is not None:
-        total = total * in_dtype(as_array(initial), total.dtype)
-    return in_dtype(total, dtype)
+def _declare_total(function: Any, op: OpFunction, join: Any, neutral: bool) -> Callable[..., Array]:
+    @composite(function, samples=_total_samples)
+    def total(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: Any = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Array:
+        if dtype is initial is None and where is True:
+            return _reduce(op, as_array(a), axis, keepdims)
+        a = in_dtype(as_array(a), dtype)
+        result = _reduce(op, _selected(a, where, neutral), axis, keepdims)
+        if initial is not None:
+            result = join(result, in_dtype(as_array(initial), result.dtype))
+        return in_dtype(result, dtype)
+
+    return total
 
 
-def _extreme(op: OpFunction, a: Array, axis: Any, keepdims: Any, initial: Any, where: Any) -> Array:
-    if initial is None:
-        if where is not True:
-            raise InvalidValueError("To use a `where` mask with max or min, give `initial` too.")
-        return reduce(op, a, axis, keepdims)
-    # As one more element of each reduction, `initial` shares in a tie like any other.
-    axes = axes_of(axis, a.ndim)
-    initial = in_dtype(as_array(initial), a.dtype)
-    rows = as_rows(_selected(a, where, initial), axes)
-    extra = np.broadcast_to(initial, (*rows.shape[:-1], 1))
-    result = op(np.concatenate([rows, extra], -1), (rows.ndim - 1,))
-    return shapes.reshape(result, shapes.kept_shape(a.shape, axes)) if keepdims else result
+sum = _declare_total(np.sum, reductions.sum_over, operator.add, False)
+prod = _declare_total(np.prod, reductions.prod_over, operator.mul, True)
 
 
 def as_rows(a: Array, axes: tuple[int, ...]) -> Array:
@@ -110,37 +82,40 @@ def as_rows(a: Array, axes: tuple[int, ...]) -> Array:
     return shapes.reshape(moved, (*moved.shape[: len(kept)], length))
 
 
-def extreme_samples(draw: Draw) -> list[Call]:
-    return [*reduction_samples(draw), call(draw(2, 3), 1, initial=0.1, where=draw.mask(3))]
+def _declare_extreme(op: OpFunction, *functions: Any) -> Callable[..., Array]:
+    @composite(*functions, samples=masked_samples)
+    def extreme(
+        a: Any,
+        axis: Any = None,
+        out: Any = None,
+        keepdims: Any = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Array:
+        a = as_array(a)
+        if initial is None:
+            if where is not True:
+                raise InvalidValueError(
+                    "To use a `where` mask with max or min, give `initial` too."
+                )
+            return _reduce(op, a, axis, keepdims)
+        # As one more element of each reduction, `initial` shares in a tie like any other.
+        axes = axes_of(axis, a.ndim)
+        initial = in_dtype(as_array(initial), a.dtype)
+        rows = as_rows(_selected(a, where, initial), axes)
+        extra = np.broadcast_to(initial, (*rows.shape[:-1], 1))
+        result = op(np.concatenate([rows, extra], -1), (rows.ndim - 1,))
+        return shapes.reshape(result, shapes.kept_shape(a.shape, axes)) if keepdims else result
+
+    return extreme
 
 
-@composite(np.max, np.amax, samples=extreme_samples)
-def max(
-    a: Any,
-    axis: Any = None,
-    out: Any = None,
-    keepdims: Any = False,
-    initial: Any = None,
-    where: Any = True,
-) -> Array:
-    return _extreme(reductions.max_over, as_array(a), axis, keepdims, initial, where)
-
-
-@composite(np.min, np.amin, samples=extreme_samples)
-def min(
-    a: Any,
-    axis: Any = None,
-    out: Any = None,
-    keepdims: Any = False,
-    initial: Any = None,
-    where: Any = True,
-) -> Array:
-    return _extreme(reductions.min_over, as_array(a), axis, keepdims, initial, where)
-
+max = _declare_extreme(reductions.max_over, np.max, np.amax)
+min = _declare_extreme(reductions.min_over, np.min, np.amin)
 
 if hasattr(np, "minmax"):
 
-    @composite(np.minmax, samples=extreme_samples)
+    @composite(np.minmax, samples=masked_samples)
     def minmax(
         a: Any,
         axis: Any = None,
@@ -151,9 +126,8 @@ if hasattr(np, "minmax"):
     ) -> tuple[Array, Array]:
         a = as_array(a)
         for_min, for_max = initial if type(initial) is tuple else (initial, initial)
-        return min(a, axis, None, keepdims, for_min, where), max(
-            a, axis, None, keepdims, for_max, where
-        )
+        smallest = min(a, axis, None, keepdims, for_min, where)
+        return smallest, max(a, axis, None, keepdims, for_max, where)
 
 
 @composite(np.ptp, samples=reduction_samples)
@@ -173,7 +147,7 @@ def _count(a: Array, axis: Any, keepdims: Any, where: Any) -> Array:
 def _for_averaging(a: Array, dtype: Any) -> tuple[Array, Any]:
     """`a` in the dtype to add it up in, and the dtype of the result."""
     if dtype is None:
-        dtype = a.dtype if is_inexact(a) else np.float64
+        dtype = a.dtype if a.dtype.kind in INEXACT else np.float64
     return in_dtype(a, np.promote_types(dtype, np.float32)), dtype
 
 
@@ -194,7 +168,7 @@ def mean(
     where: Any = True,
 ) -> Array:
     a, dtype = _for_averaging(as_array(a), dtype)
-    total = sum(a, axis, keepdims=keepdims, where=where)
+    total = _reduce(reductions.sum_over, _selected(a, where, False), axis, keepdims)
     return in_dtype(total / _count(a, axis, keepdims, where), dtype)
 
 
@@ -245,20 +219,9 @@ def var(
 
 @composite(np.std, samples=spread_samples)
 def std(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    ddof: Any = 0,
-    keepdims: Any = False,
-    *,
-    where: Any = True,
-    mean: Any = None,
-    correction: Any = UNSET,
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **options: Any
 ) -> Array:
-    return root_of_squares(
-        var(a, axis, dtype, None, ddof, keepdims, where=where, mean=mean, correction=correction)
-    )
+    return root_of_squares(var(a, axis, dtype, None, *args, **options))
 
 
 def running_samples(draw: Draw) -> list[Call]:

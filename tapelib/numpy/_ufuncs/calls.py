@@ -1,6 +1,6 @@
 """Ufuncs called with keywords, their methods `outer` and `at`, and those with two results."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -18,21 +18,18 @@ from tapelib.errors import ConversionError, InvalidTypeError
 from tapelib.numpy._dispatch.arguments import flattened, in_dtype, plain
 from tapelib.numpy._dispatch.declare import deliver, plain_for_writing, qualified_name, without_rule
 from tapelib.numpy._ufuncs import reductions
-from tapelib.numpy._ufuncs.gufuncs import WITH_CORE_AXES
+from tapelib.numpy._ufuncs.gufuncs import CORE_RANKS, with_core_axes
 from tapelib.ops.aliasing import writes
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.casting import astype
 from tapelib.ops.arrays.indices import normalise_index
 from tapelib.ops.declaring.declare import constant_valued, elementwise
-from tapelib.ops.declaring.table import Domain, broadcasting, call, enter
-
-# By name: method(ufunc, *inputs, **keywords), or NotImplemented for a call that it cannot serve.
-METHODS: dict[str, Callable[..., Any]] = {}
+from tapelib.ops.declaring.table import Call, Domain, Draw, Samples, broadcasting, call, enter
 
 
 def apply_ufunc(ufunc: np.ufunc, method: str, inputs: Any, kwargs: dict[str, Any]) -> Any:
-    if ufunc in UFUNCS and method in METHODS:
-        result = METHODS[method](ufunc, *inputs, **kwargs)
+    if ufunc in UFUNCS and method in _METHODS:
+        result = _METHODS[method](ufunc, *inputs, **kwargs)
         if result is not NotImplemented:
             return result
     function = ufunc if method == "__call__" else getattr(ufunc, method)
@@ -51,7 +48,7 @@ def _call(
     subok: bool = True,
     **others: Any,
 ) -> Any:
-    if "signature" in others or (others and ufunc not in WITH_CORE_AXES):
+    if "signature" in others or (others and ufunc not in CORE_RANKS):
         return NotImplemented
     operands = list(map(as_operand, inputs))
     if PYTHON_SCALARS.issuperset(map(type, operands)):
@@ -62,7 +59,7 @@ def _call(
         # The entries left out must raise no warning, which is usually why they are left out.
         harmless = 0 if ufunc is np.arctanh else 1
         operands = [_masked(operand, where, harmless) for operand in operands]
-    results = WITH_CORE_AXES[ufunc](*operands, **others) if others else UFUNCS[ufunc](*operands)
+    results = with_core_axes(ufunc, *operands, **others) if others else UFUNCS[ufunc](*operands)
     if ufunc.nout == 1:
         return _finish(ufunc, results, out[0] if out else None, where, casting, order)
     shape = np.broadcast_shapes(*(np.shape(a) for a in (*results, *(out or ())) if a is not None))
@@ -175,32 +172,37 @@ def _updated(ufunc: np.ufunc, values: Array, owners: Any, updates: list[Array]) 
     return values
 
 
-METHODS.update(
-    {
-        "__call__": _call,
-        "outer": _outer,
-        "at": _at,
-        "reduce": reductions.reduce,
-        "accumulate": reductions.accumulate,
-        "reduceat": reductions.reduceat,
-    }
-)
+# By name: method(ufunc, *inputs, **keywords), or NotImplemented for a call that it cannot serve.
+_METHODS: dict[str, Callable[..., Any]] = {"__call__": _call, "outer": _outer, "at": _at}
+_METHODS |= {
+    name: partial(reductions.reducing, name) for name in ("reduce", "accumulate", "reduceat")
+}
 OPERATIONS.ufunc = apply_ufunc
 
-_ufunc: np.ufunc
-for _ufunc in (np.subtract, np.multiply, np.maximum):
-    enter(
-        qualified_name(_ufunc.outer),
-        _ufunc.outer,
-        lambda draw: [call(draw(2), draw(2, 3))],
-        real_only=False,
-    )
-    enter(
-        qualified_name(_ufunc.at),
-        _ufunc.at,
-        lambda draw: [call(draw(3, 2), [2, 0, 2], draw(3, 1)), call(draw(3), 1, draw())],
-        real_only=False,
-    )
+
+def _enter_method(name: str, ufuncs: Iterable[np.ufunc], samples: Samples) -> None:
+    for ufunc in ufuncs:
+        method = getattr(ufunc, name)
+        enter(qualified_name(method), method, samples, real_only="DD->D" not in ufunc.types)
+
+
+def _reduce_samples(draw: Draw) -> list[Call]:
+    return [
+        call(draw(3, 2, domain=_NEAR_1)),
+        call(draw(2, 3, domain=_NEAR_1), 1, keepdims=True, initial=0.9, where=draw.mask(2, 3)),
+    ]
+
+
+_NEAR_1 = Domain(0.6, 1.4)
+_FEW = (np.subtract, np.multiply, np.maximum)
+_MANY = (np.add, np.multiply, np.divide, np.fmax, np.minimum, np.logaddexp, np.hypot)
+_enter_method("outer", _FEW, lambda draw: [call(draw(2), draw(2, 3))])
+_enter_method(
+    "at", _FEW, lambda draw: [call(draw(3, 2), [2, 0, 2], draw(3, 1)), call(draw(3), 1, draw())]
+)
+_enter_method("reduce", _MANY, _reduce_samples)
+_enter_method("accumulate", _MANY, lambda draw: [call(draw(2, 3, domain=_NEAR_1), -1)])
+_enter_method("reduceat", _MANY, lambda draw: [call(draw(6, 2, domain=_NEAR_1), [0, 3, 1, 5])])
 
 
 def _fractional_part(x: Array) -> Array:

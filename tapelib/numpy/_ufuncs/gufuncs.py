@@ -1,7 +1,6 @@
 """The generalised ufuncs `vecdot`, `matvec` and `vecmat`, and the keywords that place core axes."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,8 @@ from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.rules import conjugate
 from tapelib.ops.declaring.table import Samples, call, enter
 
-# By ufunc: what to call for `ufunc(x1, x2, axes=..., axis=..., keepdims=...)`.
-WITH_CORE_AXES: dict[np.ufunc, Callable[..., Array]] = {}
+# By ufunc: how many core axes each operand has. For `matmul` that depends on the operands.
+CORE_RANKS: dict[np.ufunc, tuple[int, int] | None] = {np.matmul: None}
 
 
 def _operands(name: str, x1: Any, x2: Any, ranks: tuple[int, int]) -> tuple[Array, Array]:
@@ -50,7 +49,7 @@ def _vecmat(x1: Any, x2: Any) -> Array:
     return _matvec(shapes.matrix_transpose(x2), conjugate(x1))
 
 
-def _with_core_axes(
+def with_core_axes(
     ufunc: np.ufunc,
     x1: Any,
     x2: Any,
@@ -65,7 +64,7 @@ def _with_core_axes(
         raise InvalidTypeError("Cannot specify both `axis` and `axes`.")
     keepdims = keepdims is not UNSET and keepdims
     x1, x2 = as_array(x1), as_array(x2)
-    ranks = _RANKS.get(ufunc) or (min(x1.ndim, 2), min(x2.ndim, 2))
+    ranks = CORE_RANKS[ufunc] or (min(x1.ndim, 2), min(x2.ndim, 2))
     result_rank = sum(ranks) - 2 + bool(keepdims)
     if axes is UNSET:
         axes = [-1 if axis is UNSET else axis] * (3 if keepdims else 2)
@@ -87,17 +86,12 @@ def _with_core_axes(
     return np.moveaxis(result, range(-result_rank, 0), places[2]) if result_rank else result
 
 
-# By ufunc: how many core axes each operand has. For `matmul` that depends on the operands.
-_RANKS: dict[np.ufunc, tuple[int, int]] = {}
-
-
 def _declare(
     name: str, implementation: Callable[[Any, Any], Array], ranks: tuple[int, int]
 ) -> None:
     # `matvec` and `vecmat` are new in NumPy 2.2.
     if (ufunc := getattr(np, name, None)) is not None:
-        UFUNCS[ufunc], _RANKS[ufunc] = handing_over(implementation), ranks
-        WITH_CORE_AXES[ufunc] = partial(_with_core_axes, ufunc)
+        UFUNCS[ufunc], CORE_RANKS[ufunc] = handing_over(implementation), ranks
         enter(name, ufunc, _samples((2, 3)[-ranks[0] :], (3, 2)[: ranks[1]]), real_only=False)
 
 
@@ -109,7 +103,6 @@ def _samples(left: tuple[int, ...], right: tuple[int, ...]) -> Samples:
 _declare("vecdot", _vecdot, (1, 1))
 _declare("matvec", _matvec, (2, 1))
 _declare("vecmat", _vecmat, (1, 2))
-WITH_CORE_AXES[np.matmul] = partial(_with_core_axes, np.matmul)
 
 
 @composite(
@@ -117,4 +110,4 @@ WITH_CORE_AXES[np.matmul] = partial(_with_core_axes, np.matmul)
     samples=lambda draw: [call(draw(2, 3), draw(3)), call(draw(3, 2), draw(3, 1), axis=0)],
 )
 def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Array:
-    return _vecdot(x1, x2) if axis == -1 else _with_core_axes(np.vecdot, x1, x2, axis=axis)
+    return _vecdot(x1, x2) if axis == -1 else with_core_axes(np.vecdot, x1, x2, axis=axis)

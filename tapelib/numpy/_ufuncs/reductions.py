@@ -11,15 +11,15 @@ from tapelib.core.operands import INEXACT, as_array
 from tapelib.core.overrides import OPS
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._dispatch.arguments import in_dtype
-from tapelib.numpy._dispatch.declare import UNSET, axes_of, deliver, on_values, qualified_name
+from tapelib.numpy._dispatch.declare import UNSET, axes_of, deliver, on_values
 from tapelib.numpy._dispatch.layouts import with_layout_of
 from tapelib.numpy._statistics import reductions
 from tapelib.numpy._statistics.nan_functions import extreme_of_numbers
 from tapelib.numpy._statistics.reductions import as_rows
 from tapelib.numpy._statistics.sorting import gather
 from tapelib.ops.arrays import cumulative, shapes
+from tapelib.ops.arrays.reductions import Axes
 from tapelib.ops.declaring.rules import Elementwise
-from tapelib.ops.declaring.table import Call, Domain, Draw, call, enter
 
 _REDUCTIONS: dict[np.ufunc, Callable[..., Array]] = {
     np.add: reductions.sum,
@@ -36,38 +36,32 @@ def has_slopes(ufunc: np.ufunc) -> bool:
     return "dd->d" in ufunc.types and isinstance(OPS.get(ufunc), Elementwise)
 
 
-def _loop_dtype(method: Any, a: Array, out: Any, *args: Any, **options: Any) -> np.dtype[Any]:
-    """The dtype that `method` computes in. Trying it on one element also raises NumPy's errors."""
-    dtype = a.dtype
-    if out is not None and has_slopes(method.__self__):
-        dtype = np.promote_types(dtype, out[0].dtype)
-    return method(np.ones((1,) * a.ndim, dtype), *args, **options).dtype
-
-
-def _delivered(result: Array, out: Any) -> Array:
+def reducing(
+    name: str, ufunc: np.ufunc, array: Any, *indices: Any, out: Any = None, **options: Any
+) -> Any:
+    """The method of this name. NumPy hands over all but the array and the indices as keywords."""
+    a, method = as_array(array), getattr(ufunc, name)
+    axis, dtype = options.pop("axis", 0), options.pop("dtype", None)
+    given = np.promote_types(a.dtype, out[0].dtype) if out and has_slopes(ufunc) else a.dtype
+    # A trial on one element gives the dtype to compute in, and also raises NumPy's errors.
+    loop = method(np.ones((1,) * a.ndim, given), *[[0]] * len(indices), axis, dtype).dtype
+    if loop.kind not in INEXACT:
+        return on_values(method, (a, *indices, axis, dtype), {"out": out, **options})
+    if not has_slopes(ufunc):
+        return NotImplemented
+    axes = axes_of(axis if a.ndim else None, a.ndim)
+    result = _FOR_FLOATS[name](ufunc, in_dtype(a, loop), *indices, axes, **options)
     return result if out is None else deliver(result, out[0])
 
 
-def reduce(
+def _reduce(
     ufunc: np.ufunc,
-    array: Any,
-    axis: Any = 0,
-    dtype: Any = None,
-    out: Any = None,
+    a: Array,
+    axes: Axes,
     keepdims: bool = False,
     initial: Any = UNSET,
     where: Any = True,
 ) -> Array:
-    a = as_array(array)
-    loop = _loop_dtype(ufunc.reduce, a, out, axis, dtype)
-    if loop.kind not in INEXACT:
-        options = {"out": out, "keepdims": keepdims, "where": where}
-        if initial is not UNSET:
-            options["initial"] = initial
-        return on_values(ufunc.reduce, (a, axis, dtype), options)
-    if not has_slopes(ufunc):
-        return NotImplemented
-    a, axes = in_dtype(a, loop), axes_of(axis if a.ndim else None, a.ndim)
     if initial is None or (initial is UNSET and ufunc.identity is None):
         if where is not True or 0 in (a.shape[axis] for axis in axes):
             raise InvalidValueError(
@@ -78,16 +72,15 @@ def reduce(
     elif initial is UNSET:
         initial = None if ufunc in _REDUCTIONS else ufunc.identity
     if ufunc in _REDUCTIONS:
-        result = _REDUCTIONS[ufunc](a, axes, keepdims=keepdims, initial=initial, where=where)
-    else:
-        result = _folded(ufunc, a, axes, initial, where)
-        result = with_layout_of(ufunc.reduce, ((a, axes), {"initial": 0}), result)
-        if keepdims and a.ndim:
-            result = shapes.reshape(result, shapes.kept_shape(a.shape, axes))
-    return _delivered(result, out)
+        return _REDUCTIONS[ufunc](a, axes, keepdims=keepdims, initial=initial, where=where)
+    result = _folded(ufunc, a, axes, initial, where)
+    result = with_layout_of(ufunc.reduce, ((a, axes), {"initial": 0}), result)
+    if keepdims and a.ndim:
+        return shapes.reshape(result, shapes.kept_shape(a.shape, axes))
+    return result
 
 
-def _folded(ufunc: np.ufunc, a: Array, axes: tuple[int, ...], initial: Any, where: Any) -> Array:
+def _folded(ufunc: np.ufunc, a: Array, axes: Axes, initial: Any, where: Any) -> Array:
     """A reduction as the last of the running results."""
     rows = as_rows(a, axes)
     last = rows.ndim - 1
@@ -105,34 +98,18 @@ def _folded(ufunc: np.ufunc, a: Array, axes: tuple[int, ...], initial: Any, wher
     return shapes.copy(results, "C") if last else results
 
 
-def accumulate(
-    ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None, out: Any = None
-) -> Array:
-    a = as_array(array)
-    loop = _loop_dtype(ufunc.accumulate, a, out, axis, dtype)
-    if loop.kind not in INEXACT:
-        return on_values(ufunc.accumulate, (a, axis, dtype), {"out": out})
-    if not has_slopes(ufunc):
-        return NotImplemented
-    return _delivered(cumulative.accumulate(ufunc, in_dtype(a, loop), *axes_of(axis, a.ndim)), out)
+def _accumulate(ufunc: np.ufunc, a: Array, axes: Axes) -> Array:
+    return cumulative.accumulate(ufunc, a, *axes)
 
 
-def reduceat(
-    ufunc: np.ufunc, array: Any, indices: Any, axis: Any = 0, dtype: Any = None, out: Any = None
-) -> Array:
-    a = as_array(array)
-    loop = _loop_dtype(ufunc.reduceat, a, out, [0], axis, dtype)
-    if loop.kind not in INEXACT:
-        return on_values(ufunc.reduceat, (a, indices, axis, dtype), {"out": out})
-    if not has_slopes(ufunc):
-        return NotImplemented
-    (axis,) = axes_of(axis, a.ndim)
+def _reduceat(ufunc: np.ufunc, a: Array, indices: Any, axes: Axes) -> Array:
+    (axis,) = axes
     # NumPy checks the indices, on data that takes no time to reduce.
     on_values(np.add.reduceat, (np.empty((0, a.shape[axis])), indices, 1), {})
     starts = np.asarray(indices, np.intp)
     lengths = np.maximum(np.diff(starts, append=a.shape[axis]), 1)
-    result = _segments(ufunc, in_dtype(a, loop), starts, lengths, axis)
-    return _delivered(with_layout_of(ufunc.reduceat, ((a, [0, 0], axis), {}), result), out)
+    result = _segments(ufunc, a, starts, lengths, axis)
+    return with_layout_of(ufunc.reduceat, ((a, [0, 0], axis), {}), result)
 
 
 def _segments(ufunc: np.ufunc, a: Array, starts: Any, lengths: Any, axis: int) -> Array:
@@ -154,29 +131,8 @@ def _segments(ufunc: np.ufunc, a: Array, starts: Any, lengths: Any, axis: int) -
     return shapes.concatenate(results, axis)[shapes.along(axis, np.argsort(order))]
 
 
-_MODERATE = Domain(0.6, 1.4)
-
-
-def _reduce_samples(draw: Draw) -> list[Call]:
-    return [
-        call(draw(3, 2, domain=_MODERATE)),
-        call(draw(2, 3, domain=_MODERATE), 1, keepdims=True, initial=0.9, where=draw.mask(2, 3)),
-    ]
-
-
-def _accumulate_samples(draw: Draw) -> list[Call]:
-    return [call(draw(2, 3, domain=_MODERATE), -1)]
-
-
-def _reduceat_samples(draw: Draw) -> list[Call]:
-    return [call(draw(6, 2, domain=_MODERATE), [0, 3, 1, 5])]
-
-
-_ufunc: np.ufunc
-for _ufunc in (np.add, np.multiply, np.divide, np.fmax, np.minimum, np.logaddexp, np.hypot):
-    for _method, _samples in (
-        (_ufunc.reduce, _reduce_samples),
-        (_ufunc.accumulate, _accumulate_samples),
-        (_ufunc.reduceat, _reduceat_samples),
-    ):
-        enter(qualified_name(_method), _method, _samples, "DD->D" not in _ufunc.types)
+_FOR_FLOATS: dict[str, Callable[..., Array]] = {
+    "reduce": _reduce,
+    "accumulate": _accumulate,
+    "reduceat": _reduceat,
+}

@@ -21,7 +21,7 @@ from tapelib.ops.linalg.matmul import adjoint
 from tapelib.ops.results.matrices import signs_of_vectors
 from tapelib.scipy._declare import version_of
 from tapelib.scipy._linalg import matrix_ops
-from tapelib.scipy._linalg.matrix_ops import solve_triangle, triangle
+from tapelib.scipy._linalg.matrix_ops import hermitian, solve_triangle
 from tapelib.scipy._linalg.solvers import checked, square
 
 
@@ -110,15 +110,9 @@ def norm(
 ) -> Array:
     a = checked(a, check_finite)
     is_euclidean = not isinstance(ord, Tensor) and ord in (None, 2)
+    is_vector = a.ndim == 1 and a.size and a.dtype.char in "fdFD"
     # For these alone SciPy asks BLAS, whose squares neither overflow nor vanish.
-    if (
-        is_euclidean
-        and a.ndim == 1
-        and a.size
-        and a.dtype.char in "fdFD"
-        and axis is None
-        and not keepdims
-    ):
+    if is_euclidean and is_vector and axis is None and not keepdims:
         scale = _scale_for_squares(a)
         return np.linalg.norm(a / scale) * scale
     return np.linalg.norm(a, ord, axis, keepdims)
@@ -138,9 +132,7 @@ register(_SIGNS_OF_SCIPY, signs_of_vectors, 3, ["options"])
 def _standard_form(a: Array, b: Array, lower: bool) -> tuple[Array, Array]:
     """The matrix with the eigenvalues of A v = w B v, and the lower Cholesky factor of B."""
     factor = np.linalg.cholesky(b if lower else adjoint(b))
-    half = triangle(a, lower, strict=True)
-    a = half + adjoint(half) + np.where(np.eye(a.shape[-1], dtype=bool), np.real(a), 0)
-    left = solve_triangle(factor, a, True, False, False)
+    left = solve_triangle(factor, hermitian(a, lower), True, False, False)
     return solve_triangle(factor, adjoint(left), True, False, False), factor
 
 

@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 
 from tapelib.core.op import Array
 from tapelib.errors import InvalidValueError
+from tapelib.numpy._dispatch.arguments import as_floats
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.batching import solving, stacking
 from tapelib.ops.declaring.declare import OpFunction, general, linear
 from tapelib.ops.declaring.rules import Formula, conjugate
 from tapelib.ops.declaring.table import Call, Draw, call
 from tapelib.ops.declaring.zero_wins import has_nan, times
+from tapelib.ops.linalg.eigen import hermitian_from
 from tapelib.ops.linalg.matmul import adjoint, product
 from tapelib.ops.linalg.systems import square_samples
 from tapelib.ops.results.basic import by_values
@@ -53,6 +55,10 @@ def _zero_columns_win(x: Array, b: Array) -> Array:
 
 def triangle(a: Array, lower: bool, strict: bool = False) -> Array:
     return np.tril(a, -int(strict)) if lower else np.triu(a, int(strict))
+
+
+def hermitian(a: Array, lower: bool) -> Array:
+    return hermitian_from(as_floats(a), "L" if lower else "U")
 
 
 def _triangular_kernel(a: Array, b: Array, lower: bool, unit: bool, in_rule: bool) -> Array:

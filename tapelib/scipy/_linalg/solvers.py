@@ -208,7 +208,6 @@ def solve_banded(
 def _solve_assuming(a: Array, b: Array, structure: str | None, lower: bool, flip: bool) -> Array:
     if flip:
         a, lower = shapes.matrix_transpose(a), not lower
-    size = a.shape[-1]
     match structure:
         case None | "gen" | "general" | "banded":
             return systems.solve(a, b)
@@ -218,13 +217,11 @@ def _solve_assuming(a: Array, b: Array, structure: str | None, lower: bool, flip
             mirrored = shapes.matrix_transpose(triangle(a, lower, strict=True))
             return systems.solve(triangle(a, lower) + mirrored, b)
         case "her" | "hermitian":
-            half = triangle(a, lower, strict=True)
-            diagonal = np.where(np.eye(size, dtype=bool), np.real(a), 0)
-            return systems.solve(half + adjoint(half) + diagonal, b)
+            return systems.solve(matrix_ops.hermitian(a, lower), b)
         case "lower triangular" | "upper triangular":
             return solve_triangle(a, b, (structure == "lower triangular") != flip, False, False)
         case "diagonal" | "tridiagonal":
-            width = int(structure == "tridiagonal")
+            size, width = a.shape[-1], int(structure == "tridiagonal")
             rows, _ = matrix_ops.rows_of_bands(size, width, width)
             return matrix_ops.solve_bands(a[..., rows, np.arange(size)], b, width, width, False)
     raise InvalidValueError(f"{structure} is not a recognized matrix structure.")

@@ -116,14 +116,7 @@ def _spherical(name: str, below: int, above: int, domain: Any) -> Formula:
         lower = times(below * n, function(np.maximum(n - 1, 0), y))
         return (lower + above * (n + 1) * function(n + 1, y)) / (2 * n + 1)
 
-    function = op(
-        f"{name}_of_order",
-        original,
-        ORDER,
-        slope,
-        domain=domain,
-        real_only=False,
-    )
+    function = op(f"{name}_of_order", original, ORDER, slope, domain=domain, real_only=False)
 
     def implementation(n: Any, z: Any, derivative: bool = False) -> Array:
         if not derivative:

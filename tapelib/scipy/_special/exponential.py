@@ -173,6 +173,6 @@ def log_softmax(x: Any, axis: Any = None) -> Array:
         return shifted - _log_of_sum(shifted, axes)
 
 
+@version_of(scipy.special, samples=lambda draw: [call(draw(2, 3))], real_only=True)
 def softplus(x: Any, **kwargs: Any) -> Array:
-    """`log(1 + exp(x))`, without overflow. The keywords are those of a ufunc."""
     return np.logaddexp(0, as_operand(x), **kwargs)

@@ -15,7 +15,7 @@ from tapelib.numpy._dispatch.arguments import in_dtype
 from tapelib.numpy._dispatch.declare import holds_tracked
 from tapelib.ops.declaring.table import POSITIVE, Call, Domain, Draw, Samples, call, enter
 from tapelib.plumbing import forking
-from tapelib.scipy._declare import Function, for_tensors, no_rule
+from tapelib.scipy._declare import VERSIONS, Function, for_tensors, no_rule
 
 
 class _StandIn:
@@ -40,6 +40,7 @@ class Distribution(_StandIn):
         self._original = getattr(scipy.stats, name)
         self._methods: dict[str, Function] = {}
         self.__doc__ = self._original.__doc__
+        VERSIONS[scipy.stats][name] = self
 
     def declare(self, method: str, implementation: Function, samples: Samples) -> None:
         name, original = f"{self._name}.{method}", getattr(self._original, method)
