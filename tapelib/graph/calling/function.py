@@ -20,6 +20,7 @@ from tapelib.core.devices import IN_USE, devices
 from tapelib.core.op import Array
 from tapelib.core.operands import as_tensor, is_numeric
 from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.graph.backends.doubts import may_doubt, refusing_doubts
 from tapelib.graph.calling.graph import Graph
@@ -119,9 +120,8 @@ class Function(Remade, Generic[Arguments, Result]):
             if chain.tracer is not None:
                 raise
             trace = None
-        if trace is None or trace.most_recorders < (
-            len(chain.active_recorders()) if observed else 0
-        ):
+        recorders = len(chain.active_recorders()) if observed else 0
+        if trace is None or trace.most_recorders < recorders:
             return self._in_python(args, kwargs)
         graph = trace.graph
         if OPEN and not observed and graph._guards:
@@ -153,9 +153,8 @@ class Function(Remade, Generic[Arguments, Result]):
         if trace is None:
             # Two traces that wait for each other's functions would never end.
             with contextlib.nullcontext() if current().tracer else self._tracing:
-                trace = self._usable(signature, observed) or self._add(
-                    signature, args, kwargs, arrays
-                )
+                trace = self._usable(signature, observed)
+                trace = trace or self._add(signature, (args, kwargs), arrays)
         return trace, arrays
 
     def _usable(self, signature: Any, observed: bool) -> _Trace | None:
@@ -168,12 +167,12 @@ class Function(Remade, Generic[Arguments, Result]):
         self._last_used[signature] = self._calls
         return trace
 
-    def _add(self, signature: Any, args: Any, kwargs: Any, arrays: list[Array]) -> _Trace:
+    def _add(self, signature: Any, arguments: Nest, arrays: list[Array]) -> _Trace:
         if signature in self._among_devices:
             raise NotForGraphs(self._among_devices[signature])
         monitoring.TRACES.cell().increment()
         try:
-            trace = _trace(self._f, (args, kwargs), arrays, self._flags, self._back_end)
+            trace = _trace(self._f, arguments, arrays, self._flags, self._back_end)
         except NotForGraphs as error:
             if len(self._among_devices) < _MOST_GRAPHS:
                 self._among_devices[signature] = str(error)
@@ -242,15 +241,13 @@ def _trace(f: Any, arguments: Nest, arrays: list[Array], flags: Any, back_end: s
     leaves = nest.leaves(arguments)
     paths = [*nest.paths(arguments[0], "arg"), *nest.paths(arguments[1], "arg")]
     names = ["_".join(re.findall(r"\w+", path)) for path in paths]
-    values = iter(arrays)
-    given = []
+    values, given = iter(arrays), []
     for leaf, name in zip(leaves, names, strict=True):
         if is_traced(leaf):
             array = next(values)
             value = array._read()._value if isinstance(array, Tensor) else array
-            leaf = wrap(
-                tracer.parameter_like(leaf if type(leaf) in (float, complex) else value, name)
-            )
+            is_number = type(leaf) in (float, complex)
+            leaf = wrap(tracer.parameter_like(leaf if is_number else value, name))
         given.append(leaf)
 
     def run() -> tuple[Nest, list[int]]:
@@ -266,25 +263,20 @@ def _trace(f: Any, arguments: Nest, arrays: list[Array], flags: Any, back_end: s
     collector.expect(NamedState(f, *[leaf for leaf in leaves if not is_traced(leaf)]))
     results, outputs = tracer.run(run)
 
-    taken: dict[int, Tensor] = {value.id: tensor for tensor, value in tracer.captures.values()}
-    guards = collector.guards(list(taken.values()))
-    taken |= {slot.handle.id: variable for variable, slot in tracer.variables.items()}
-    captured = tuple(taken[node.outputs[0]] for node in tracer.parameters[len(arrays) :])
+    captured = tuple(tracer.captured())
+    guards = collector.guards([x for x in captured if not isinstance(x, Variable)])
     assigned = tuple(tracer.assigned())
     unread = frozenset(v for v in assigned if not tracer.variables[v].is_read)
     body = tracer.body([*outputs, *[tracer.variables[variable].value.id for variable in assigned]])
-    graph = Graph(
-        body, Interface(template, results, captured, assigned, unread), flags, back_end, guards
-    )
+    interface = Interface(template, results, captured, assigned, unread)
+    graph = Graph(body, interface, flags, back_end, guards)
     orders = -1 if collector.debugged else orders_of_rules(body)
     return _Trace(graph, guards is not None, orders, generation, may_doubt(body))
 
 
 def _plain(leaf: Any) -> Any:
     """A result that is no array is the same in every call, so it must not be able to hold one."""
-    if not isinstance(
-        leaf, (bool, int, float, complex, str, bytes, type, np.dtype, types.EllipsisType)
-    ):
+    if not isinstance(leaf, (int, float, complex, str, bytes, type, np.dtype, types.EllipsisType)):
         raise InvalidTypeError(
             f"A traced function must return arrays, numbers or text, in tuples, lists, dicts or "
             f"dataclasses, but it returned a {type(leaf).__name__}."

@@ -30,7 +30,7 @@ from tapelib.graph.ir.body import Body, Node, type_of
 from tapelib.graph.ir.interface import Interface
 from tapelib.graph.ir.printing import as_dot, as_text
 from tapelib.graph.passes import optimizer
-from tapelib.graph.passes.flags import Passes, checked_flags
+from tapelib.graph.passes.flags import Flags, Passes, checked_flags
 from tapelib.graph.tracing.guards import Guards
 from tapelib.nest import Nest
 from tapelib.numpy._labelled.relabelling import traits_of
@@ -56,12 +56,12 @@ class Graph:
         self,
         body: Body,
         interface: Interface,
-        flags: Any = None,
-        back_end: str = "numpy",
+        flags: Flags,
+        back_end: str,
         guards: Guards | None = None,
     ) -> None:
         self._traced, self._interface, self._back_end = body, interface, back_end
-        self._flags = checked_flags({}) if flags is None else flags
+        self._flags = flags
         self._guards = guards or None
         self._optimised: Body | None = None
         self._program: Any = None
@@ -81,10 +81,8 @@ class Graph:
     @property
     def input_types(self) -> tuple[ArrayType, ...]:
         """The shape and dtype of each array among the arguments."""
-        parameters = self._traced.parameters
-        return tuple(
-            n.types[0] for n in parameters[: len(parameters) - len(self._interface.captured)]
-        )
+        types = tuple(self._traced.parameter_types)
+        return types[: len(types) - len(self._interface.captured)]
 
     @property
     def output_types(self) -> tuple[ArrayType, ...]:
@@ -97,17 +95,14 @@ class Graph:
         """The variables that it reads or assigns."""
         return tuple(x for x in self._interface.captured if isinstance(x, Variable))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(args, kwargs)
-
-    def _call(self, args: Any, kwargs: Any, prefix: str = "", device: str | None = None) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         observed = current().observed()
         if self._guards and not self._guards.hold(observed):
             raise StateError(
                 "A value that this graph took from around its function has changed, or is now "
                 "being differentiated. Trace the function again, or pass the value as an argument."
             )
-        return self._run(self._arrays_in(args, kwargs), observed, prefix, device)
+        return self._run(self._arrays_in(args, kwargs), observed)
 
     def _arrays_in(self, args: Any, kwargs: Any) -> list[Array]:
         template = self._interface.arguments
@@ -139,16 +134,9 @@ class Graph:
             arrays.append(array)
         return arrays
 
-    def _run(
-        self,
-        arrays: list[Array],
-        observed: bool,
-        prefix: str = "",
-        device: Any = None,
-        may_doubt: bool = False,
-    ) -> Any:
+    def _run(self, arrays: list[Array], observed: bool, may_doubt: bool = False) -> Any:
         def run() -> Sequence[Any]:
-            results = self._results(arrays, observed, prefix, device)
+            results = self._results(arrays, observed)
             refuse_doubts(results if may_doubt else ())
             return results
 
@@ -162,15 +150,13 @@ class Graph:
                 variable.assign(value)
         return self._fill(results[:count])
 
-    def _results(
-        self, arrays: list[Array], observed: bool, prefix: str, device: Any
-    ) -> Sequence[Any]:
+    def _results(self, arrays: list[Array], observed: bool) -> Sequence[Any]:
         captured = self._interface.captured
         if observed:
-            return self._observed(arrays, prefix, device)
+            return self._observed(arrays)
         if IN_USE and devices().are_needed([*arrays, *captured]):
             plain, count = not any(isinstance(x, Tensor) for x in arrays), len(self.output_types)
-            found = self._observed(arrays, prefix, device)
+            found = self._observed(arrays)
             return [export(y, plain and number < count) for number, y in enumerate(found)]
         if self._program is None:
             self._program = lowered(self._traced, self._flags, self._back_end)
@@ -187,15 +173,14 @@ class Graph:
             # A mark needs a Tensor, and is not reason enough to give one for plain arguments.
             is_wanted = check_confinement(keys) and (not plain or guests_for(current()))
             if is_wanted and (wider := joined(current(), keys)):
-                return run_joined(wider, self._observed, arrays, prefix, device)
+                return run_joined(wider, self._observed, arrays)
         results = QUIET.copy().run(self._program, *values)
         return results if plain else list(map(wrap, results))
 
     @functools.cached_property
     def _as_op(self) -> GraphOp | None:
-        return (
-            GraphOp(self._body, self._flags, self._back_end) if can_stay_whole(self._body) else None
-        )
+        body = self._body
+        return GraphOp(body, self._flags, self._back_end) if can_stay_whole(body) else None
 
     def _clips_for_a_batch(self) -> bool:
         """Only op by op can a rule that is not linear get each example's cotangent."""
@@ -204,7 +189,7 @@ class Graph:
             return False
         return not has_linear_rules(self._body)
 
-    def _observed(self, arrays: list[Array], prefix: str, device: str | None) -> Sequence[Any]:
+    def _observed(self, arrays: list[Array]) -> Sequence[Any]:
         tracer: Any = current().tracer
         unread = self._interface.unread
         # A variable that is only assigned must not come to be watched.
@@ -219,7 +204,7 @@ class Graph:
                 return replay(self._body, [*arrays, *captured])
         if self._guards:
             tracer.collector.adopt(self._guards)
-        with tracer.importing(prefix, device) as announce:
+        with tracer.importing() as announce:
             return replay(self._body, [*arrays, *captured], announce)
 
     def with_options(self, *, passes: Passes = None, back_end: str | None = None) -> "Graph":
@@ -294,7 +279,9 @@ def import_graph(
         )
     if not isinstance(prefix, str) or not isinstance(device, (str, type(None))):
         raise InvalidTypeError("The prefix and the device of import_graph must be text.")
-    return graph._call(args, kwargs, prefix, device)
+    tracer: Any = current().tracer
+    with tracer.importing(prefix, device) if tracer else contextlib.nullcontext():
+        return graph(*args, **kwargs)
 
 
 def load(path: str | os.PathLike[str]) -> Graph:

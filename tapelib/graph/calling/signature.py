@@ -69,22 +69,10 @@ def _describe(node: Any, arrays: list[Array]) -> Any:
     return described if array is node or not is_foreign(node) else (*described, traits_of(node))
 
 
-class _Same:
-    """A variable in a signature, where == must not compare its elements."""
-
-    def __init__(self, variable: Variable) -> None:
-        self.variable = variable
-
-    def __hash__(self) -> int:
-        return id(self.variable)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.variable is self.variable
-
-
 def _fixed(value: Any) -> Any:
     if isinstance(value, Variable):
-        return _Same(value)
+        # Its own == would compare elements, and it has one key for life.
+        return Variable, value._key
     if type(value) is slice:
         return slice, *map(_fixed, (value.start, value.stop, value.step))
     try:

@@ -14,6 +14,7 @@ from tapelib.core.keys import Key, Keys
 from tapelib.core.op import Array, Params, Values
 from tapelib.core.operands import as_tensor, is_inexact
 from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.variable import Variable
 from tapelib.errors import NoRuleError
 from tapelib.graph.composites.composite import Composite, check_types, chosen, merged
 from tapelib.graph.composites.dependence import union
@@ -127,11 +128,9 @@ def _trace_custom_op(tracer: Tracer, op: CustomOp, keys: Keys, values: Values) -
             return f"its rule cannot be traced. {error}"
         if inner.assigned():
             return "its rule assigns to a Variable."
-        taken = {parameter.id: tensor for tensor, parameter in inner.captures.values()}
-        for variable, slot in inner.variables.items():
-            taken[slot.handle.id] = tracer.read_variable(variable, wrap(None))
         first = len(operands)
-        operands.extend(taken[node.outputs[0]] for node in inner.parameters[len(seeds) :])
+        for x in inner.captured():
+            operands.append(tracer.read_variable(x, wrap(None)) if isinstance(x, Variable) else x)
         body = inner.body([value for value in found if value is not None])
         return body, tuple(range(first, len(operands))), tuple(v is not None for v in found)
 

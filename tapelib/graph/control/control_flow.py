@@ -14,12 +14,13 @@ from tapelib.core.operands import PYTHON_SCALARS, as_tensor, is_numeric
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
+from tapelib.graph.composites.composite import chosen, merged
 from tapelib.graph.control import eager_control
 from tapelib.graph.control.control_ops import COND, WHILE
 from tapelib.graph.control.loop_arguments import (
     Nesting,
-    branch_results,
-    common_dtype,
+    branch_dtypes,
+    branch_nesting,
     count,
     next_leaf,
     predicate,
@@ -32,25 +33,24 @@ from tapelib.graph.ir.body import Body, type_of
 from tapelib.graph.tracing.traced import Traced, is_weak, order_of
 from tapelib.graph.tracing.tracer import Tracer
 from tapelib.nest import Nest
-from tapelib.numpy._labelled.relabelling import refuse_other_labels, with_labelled_rows
+from tapelib.numpy._labelled.relabelling import with_labelled_rows
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.casting import astype
 
 
 class _TracedPart:
-    """One function of a node, traced."""
+    """One function of a node, traced. It is called with all the `arguments`, in their order."""
 
-    def __init__(
-        self, tracer: Tracer, function: Callable[..., Sequence[Any]], given: list[Any]
-    ) -> None:
-        self.tracer, self.given = tracer, [parameter.id for parameter in given]
+    def __init__(self, function: Callable[..., Any], looping: bool, **arguments: Any) -> None:
+        self.tracer = tracer = Tracer(looping)
+        given = [
+            tracer.parameter_like(_value(x), name) for name, xs in arguments.items() for x in xs
+        ]
+        self.given = [parameter.id for parameter in given]
 
         def results() -> list[Any]:
             # Without their keys or storages, which belong to the function's own run.
-            found = [
-                y if type(y) in PYTHON_SCALARS else as_tensor(y)
-                for y in function(*map(wrap, given))
-            ]
+            found = list(map(_present, function(*map(wrap, given))))
             return [y if type(y) in PYTHON_SCALARS else wrap(tracer.traced(y)) for y in found]
 
         with traced_once(function, tracer):
@@ -71,15 +71,15 @@ class _Captures:
     def __init__(self, *parts: _TracedPart) -> None:
         tracers = [part.tracer for part in parts]
         self.captures = {place: pair[0] for t in tracers for place, pair in t.captures.items()}
-        self.variables = list({id(v): v for t in tracers for v in t.variables}.values())
-        assigned = {id(variable) for tracer in tracers for variable in tracer.assigned()}
-        self.assigned = [variable for variable in self.variables if id(variable) in assigned]
-        self.unassigned = [variable for variable in self.variables if id(variable) not in assigned]
+        self.variables = list(dict.fromkeys(v for t in tracers for v in t.variables))
+        assigned = {variable for tracer in tracers for variable in tracer.assigned()}
+        self.assigned = [variable for variable in self.variables if variable in assigned]
+        self.unassigned = [variable for variable in self.variables if variable not in assigned]
         self.looping = tracers[0].looping
         parent: Any = current().tracer
-        read = {id(v) for t in tracers for v, slot in t.variables.items() if slot.is_read}
+        read = {v for t in tracers for v, slot in t.variables.items() if slot.is_read}
         self.reads = {
-            v: v._read() if id(v) in read else parent.read_variable(v, wrap(None))
+            v: v._read() if v in read else parent.read_variable(v, wrap(None))
             for v in self.variables
         }
 
@@ -127,6 +127,11 @@ def _value(leaf: Any) -> Any:
     return leaf._value if isinstance(leaf, Tensor) else leaf
 
 
+def _as_number(leaf: Any) -> Any:
+    """A Python number in the place of a leaf that stands for one, to work out dtypes with."""
+    return type_of(_value(leaf)).dtype.type(0).item() if is_weak(_value(leaf)) else leaf
+
+
 def cond(
     pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Nest
 ) -> Any:
@@ -139,108 +144,65 @@ def cond(
     >>> tl.vmap(lambda x: tl.cond(x > 0, np.sqrt, np.negative, x))(np.array([4.0, -1.0]))
     array([2., 1.])
     """
-    taken = predicate(pred, "The predicate of cond") if current().tracer else None
-    if not (isinstance(taken, Tensor) and type(taken._value) is Traced):
-        return eager_control.cond(pred, true_fn, false_fn, *operands)
+    taken = predicate(pred, "The predicate of cond")
+    if type(taken) is bool or not (current().tracer and type(_value(taken)) is Traced):
+        return eager_control.cond(taken, true_fn, false_fn, operands)
 
     leaves = nest.leaves(operands)
     is_array = [
         is_numeric(x) and type(x) not in PYTHON_SCALARS and not isinstance(x, Variable)
         for x in leaves
     ]
-    arrays = [as_tensor(leaf) for leaf, flag in zip(leaves, is_array, strict=True) if flag]
-    nestings = []
+    arrays = list(map(as_tensor, chosen(leaves, is_array)))
+    nesting: Any = None
 
-    def traced(function: Callable[..., Any]) -> _TracedPart:
-        def flat(*tensors: Tensor) -> list[Any]:
-            remaining = iter(tensors)
-            given = [
-                next(remaining) if flag else x for x, flag in zip(leaves, is_array, strict=True)
-            ]
-            returned = function(*nest.rebuild(operands, given))
-            nesting = Nesting(returned, "result", "what true_fn returns")
-            nestings.append(nesting)
-            return [nesting.numeric(y, n) for n, y in enumerate(nest.leaves(returned))]
+    def flat(branch: Callable[..., Any], *tensors: Tensor) -> list[Any]:
+        nonlocal nesting
+        returned = branch(*nest.rebuild(operands, merged(leaves, is_array, tensors)))
+        nesting = nesting or branch_nesting(returned)
+        return nesting.numbers(returned)
 
-        tracer = Tracer()
-        return _TracedPart(
-            tracer, flat, [tracer.parameter_like(x._value, "operand") for x in arrays]
-        )
-
-    parts = [traced(true_fn), traced(false_fn)]
-    templates = [nesting.template for nesting in nestings]
-
-    def stand_in(y: Any) -> Any:
-        return (
-            y if type(y) in PYTHON_SCALARS else y.dtype.type(0).item() if is_weak(y._value) else y
-        )
-
-    numbered = [
-        nest.rebuild(t, range(len(part.results))) for t, part in zip(templates, parts, strict=True)
+    parts = [
+        _TracedPart(functools.partial(flat, branch), looping=False, operand=arrays)
+        for branch in (true_fn, false_fn)
     ]
-    nesting, pairs = branch_results(
-        *[nest.rebuild(t, map(stand_in, p.results)) for t, p in zip(templates, parts, strict=True)]
-    )
-    # Two dicts with the same keys may list them in different orders.
-    places = nesting.leaves(numbered[1])
-    parts[1].results = [parts[1].results[place] for place in places]
-    for first, place in zip(
-        nestings[0].originals, places if nestings[1].originals else (), strict=False
-    ):
-        refuse_other_labels(first, nestings[1].originals[place], "The result of cond")
-    dtypes = list(map(common_dtype, pairs))
+    dtypes = branch_dtypes(nesting, *[list(map(_as_number, part.results)) for part in parts])
     outside = _Captures(*parts)
     bodies = [outside.body(part, part.outputs(dtypes)) for part in parts]
-    results = COND.node([taken, *arrays, *outside.shared()], *bodies)
-    return nestings[0].build(
-        _like(outside.assign(results, len(dtypes)), *[part.results for part in parts])
-    )
+    results = outside.assign(COND.node([taken, *arrays, *outside.shared()], *bodies), len(dtypes))
+    return nesting.build(_like(results, *[part.results for part in parts]))
 
 
-class _TracedLoop:
-    """A loop's step, traced with the types on which its state settles."""
+def _settled_step(
+    step: Callable[..., Any], nesting: Nesting, init: Nest, rows: Sequence[Array] = ()
+) -> tuple[_TracedPart, list[Any]]:
+    """A loop's step, traced with the types on which its state settles, and the state in those."""
+    state = list(map(_present, nesting.numbers(init)))
+    # A number may become an array, and an integer a float, so each leaf can change twice.
+    for _ in range(1 + 2 * len(state) + 1):
+        part = _TracedPart(step, looping=True, state=state, x=rows)
+        settled = [_settled(x, part.results[n], nesting, n) for n, x in enumerate(state)]
+        if all(map(operator.is_, settled, state)):
+            break
+        state = settled
+    return part, state
 
-    def __init__(
-        self, init: Nest, step: Callable[..., Sequence[Any]], rows: Sequence[Array] = ()
-    ) -> None:
-        self.nesting = nesting = Nesting(init, "state", "init")
-        self.state = [_present(nesting.numeric(x, n)) for n, x in enumerate(nest.leaves(init))]
-        # A number may become an array, and an integer a float, so each leaf can change twice.
-        for _ in range(1 + 2 * len(self.state) + 1):
-            self.part = self.traced(lambda *leaves: step(nesting, *leaves), rows)
-            pairs = enumerate(zip(self.state, self.part.results, strict=False))
-            settled = [self._settled(before, after, n) for n, (before, after) in pairs]
-            if all(new is old for new, old in zip(settled, self.state, strict=True)):
-                break
-            self.state = settled
-        self.dtypes = [type_of(_value(leaf)).dtype for leaf in self.state]
 
-    def traced(
-        self, function: Callable[..., Sequence[Any]], rows: Sequence[Array] = ()
-    ) -> _TracedPart:
-        tracer = Tracer(looping=True)
-        given = [tracer.parameter_like(_value(leaf), "state") for leaf in self.state]
-        given += [tracer.parameter_like(row, "x") for row in rows]
-        return _TracedPart(tracer, function, given)
+def _settled(before: Any, after: Any, nesting: Nesting, position: int) -> Any:
+    """`before`, in the type that the step gives it."""
+    old, new = _as_number(before), _as_number(after)
+    if {type(old), type(new)} <= PYTHON_SCALARS:
+        wider = type(old + new) if type(old) is not type(new) else type(old)
+        return before if wider is type(old) else before * wider(1)
+    like = type_of(next_leaf(old, new, nesting, position))
+    if like == type_of(before) and type(old) not in PYTHON_SCALARS:
+        return before
+    converted = astype(as_tensor(before), like.dtype)
+    return shapes.broadcast_to(converted, like.shape) if like.shape else converted
 
-    def _settled(self, before: Any, after: Any, position: int) -> Any:
-        """`before`, in the type that the step gives it."""
-        weak = [is_weak(_value(leaf)) for leaf in (before, after)]
-        old, new = (
-            type_of(_value(leaf)).dtype.type(0).item() if flag else leaf
-            for leaf, flag in zip((before, after), weak, strict=True)
-        )
-        if all(weak):
-            wider = type(old + new) if type(old) is not type(new) else type(old)
-            return before if wider is type(old) else before * wider(1)
-        like = type_of(_value(next_leaf(old, new, self.nesting, position)))
-        if like == type_of(_value(before)) and not weak[0]:
-            return before
-        return (
-            shapes.broadcast_to(astype(as_tensor(before), like.dtype), like.shape)
-            if like.shape
-            else astype(as_tensor(before), like.dtype)
-        )
+
+def _dtypes(leaves: Sequence[Any]) -> list[Any]:
+    return [type_of(leaf).dtype for leaf in leaves]
 
 
 def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], init: Nest) -> Any:
@@ -254,30 +216,28 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
     """
     if current().tracer is None:
         return eager_control.while_loop(cond_fn, body_fn, init)
+    nesting = Nesting(init, "state", "init")
 
-    def advance(nesting: Nesting, *state: Tensor) -> list[Any]:
-        leaves = nesting.leaves(body_fn(nesting.build(state)))
-        return [nesting.numeric(leaf, n) for n, leaf in enumerate(leaves)]
+    def advance(*state: Tensor) -> list[Any]:
+        return nesting.numbers(body_fn(nesting.build(state)))
 
     def goes_on(*state: Tensor) -> list[Any]:
-        running = predicate(cond_fn(loop.nesting.build(state)), "The result of cond_fn")
+        running = predicate(cond_fn(nesting.build(state)), "The result of cond_fn")
         return [functools.reduce(operator.and_, eager_control.chosen_examples(), running)]
 
-    loop = _TracedLoop(init, advance)
-    test, carried = loop.traced(goes_on), len(loop.state)
+    part, state = _settled_step(advance, nesting, init)
+    test, carried = _TracedPart(goes_on, looping=True, state=state), len(state)
     if test.tracer.assigned():
         raise StateError(
             "The cond_fn of a traced while_loop cannot assign to a Variable. Use the body."
         )
-    outside = _Captures(test, loop.part)
-    body = outside.body(loop.part, loop.part.outputs(loop.dtypes), carried)
+    outside = _Captures(test, part)
+    body = outside.body(part, part.outputs(_dtypes(state)), carried)
     [running] = test.outputs([np.dtype(bool)])
     condition = Body(outside.body(test, [], carried).nodes, (running,))
     starts = outside.starts(outside.assigned)
-    results = WHILE.node([*loop.state, *starts, *outside.shared()], condition, body)
-    return loop.nesting.build(
-        _like(outside.assign(results, carried), loop.part.results, loop.state)
-    )
+    results = WHILE.node([*state, *starts, *outside.shared()], condition, body)
+    return nesting.build(_like(outside.assign(results, carried), part.results, state))
 
 
 def scan(
@@ -300,37 +260,32 @@ def scan(
     (np.float64(6.0), array([0., 1., 3.]))
     """
     step = with_labelled_rows(step, xs)
-    if current().tracer is None:
-        return eager_control.scan(step, init, xs, length, checkpoints)
     slots = None if checkpoints is None else count(checkpoints, "checkpoints", 1)
     xs, length = sequences(xs, length)
+    if current().tracer is None:
+        return eager_control.scan(step, init, xs, length, slots)
     arrays = list(map(as_tensor, nest.leaves(xs)))
-    y_nestings = []
+    nesting, y_nestings = Nesting(init, "state", "init"), []
 
-    def advance(nesting: Nesting, *leaves: Tensor) -> list[Any]:
+    def advance(*leaves: Tensor) -> list[Any]:
         split = len(leaves) - len(arrays)
-        state, y = state_and_y(
-            step(nesting.build(leaves[:split]), nest.rebuild(xs, leaves[split:]))
-        )
+        before, x = nesting.build(leaves[:split]), nest.rebuild(xs, leaves[split:])
+        state, y = state_and_y(step(before, x))
         y_nestings.append(Nesting(y, "y", "the first step's"))
-        parts = ((nesting, nesting.leaves(state)), (y_nestings[-1], nest.leaves(y)))
-        return [owner.numeric(x, n) for owner, found in parts for n, x in enumerate(found)]
+        return [*nesting.numbers(state), *y_nestings[-1].numbers(y)]
 
     # A first row stands for all. It is only looked at if the step holds a primitive.
     rows = [x[0]._read()._value if length else np.zeros(x.shape[1:], x.dtype)[()] for x in arrays]
-    loop = _TracedLoop(init, advance, rows)
-    part, carried = loop.part, len(loop.state)
-    outside = _Captures(part)
-    dtypes = [*loop.dtypes, *[type_of(_value(y)).dtype for y in part.results[carried:]]]
+    part, state = _settled_step(advance, nesting, init, rows)
+    outside, carried = _Captures(part), len(state)
+    dtypes = _dtypes([*state, *part.results[carried:]])
     body = outside.body(part, part.outputs(dtypes), carried)
-    operands = [*loop.state, *outside.starts(outside.assigned), *arrays, *outside.shared()]
+    operands = [*state, *outside.starts(outside.assigned), *arrays, *outside.shared()]
     results = SCAN.node(operands, body, carried + len(outside.assigned), len(arrays), length, slots)
     results = outside.assign(results, carried)
-    state = _like(results[:carried], part.results, loop.state)
-    return loop.nesting.build(state), y_nestings[-1].build(results[carried:])
+    last = _like(results[:carried], part.results, state)
+    return nesting.build(last), y_nestings[-1].build(results[carried:])
 
 
 COND.front, WHILE.front, SCAN.front = cond, while_loop, scan
-
-
 Tracing.cond = cond

@@ -7,6 +7,7 @@ import numpy as np
 
 from tapelib import nest
 from tapelib.autodiff.custom.recompute import wants_checkpoints
+from tapelib.autodiff.user_state.past import NoAssignments
 from tapelib.core.chain import Handler, current
 from tapelib.core.op import Array
 from tapelib.core.opaque import contents
@@ -16,11 +17,10 @@ from tapelib.core.variable import Variable
 from tapelib.errors import StateError
 from tapelib.graph.control.checkpoints import checkpointed
 from tapelib.graph.control.loop_arguments import (
-    branch_results,
+    branch_dtypes,
+    branch_nesting,
     common_dtype,
-    count,
     predicate,
-    sequences,
 )
 from tapelib.graph.control.side_effects import run_for_all_examples
 from tapelib.graph.control.stepping import EagerLoop, EagerScan, Leaves, own, wants_tensors
@@ -31,9 +31,8 @@ from tapelib.ops.elementwise.logic import where
 
 
 def cond(
-    pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Nest
+    taken: bool | Tensor, true_fn: Callable[..., Any], false_fn: Callable[..., Any], operands: Nest
 ) -> Any:
-    taken = predicate(pred, "The predicate of cond")
     if isinstance(taken, bool):
         # A copy, as it must be in a batch or a trace, even of an array that the branch closes over.
         return _copies((true_fn if taken else false_fn)(*_copies(operands)), False)
@@ -45,8 +44,10 @@ def cond(
 
     with run_for_all_examples(true_fn, false_fn):
         results = branch(true_fn, taken), branch(false_fn, ~taken)
-    nesting, pairs = branch_results(*results)
-    return nesting.build([_select(taken, a, b, common_dtype((a, b))) for a, b in pairs])
+    nesting = branch_nesting(results[0])
+    if_true, if_false = map(nesting.numbers, results)
+    dtypes = branch_dtypes(nesting, if_true, if_false)
+    return nesting.build([_select(taken, *x) for x in zip(if_true, if_false, dtypes, strict=True)])
 
 
 def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], init: Nest) -> Any:
@@ -79,15 +80,8 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
     return loop.nesting.build(result)
 
 
-def scan(
-    step: Callable[[Any, Any], tuple[Any, Any]],
-    init: Nest,
-    xs: Nest = None,
-    length: int | None = None,
-    checkpoints: int | None = None,
-) -> tuple[Any, Any]:
-    slots = None if checkpoints is None else count(checkpoints, "checkpoints", 1)
-    loop = EagerScan(step, init, *sequences(xs, length))
+def scan(step: Callable[..., Any], init: Nest, xs: Nest, length: int, slots: int | None) -> Any:
+    loop = EagerScan(step, init, xs, length)
     if not loop.length:
         return loop.nesting.build(loop.init), _no_ys(loop)
     if slots and wants_checkpoints():
@@ -100,16 +94,11 @@ def _no_ys(loop: EagerScan) -> Nest:
     loop.xs = [np.zeros((1, *x.shape[1:]), x.dtype) for x in loop.xs]
     try:
         with np.errstate(all="ignore"):
-            _, y = current().extended([_Trial()]).run(loop.step, loop.copy(loop.init), 0)
+            _, y = current().extended([NoAssignments()]).run(loop.step, loop.copy(loop.init), 0)
     except Exception:
         return None
     rows = map(as_array, loop.y_leaves(y))
     return nest.rebuild(y, [shapes.stack(row, 0)[:0] for row in rows])
-
-
-class _Trial(Handler):
-    def assign_variable(self, variable: Variable, value: Any) -> bool:
-        return True
 
 
 class _Masked(Handler):

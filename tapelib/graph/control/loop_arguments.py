@@ -75,6 +75,10 @@ class Nesting:
             )
         return as_operand(leaf)
 
+    def numbers(self, value: Nest) -> list[Array]:
+        """The `leaves` of `value`, each made `numeric`."""
+        return [self.numeric(leaf, position) for position, leaf in enumerate(self.leaves(value))]
+
 
 def predicate(value: Any, name: str) -> bool | Tensor:
     """The truth of `value`: a bool, or a boolean scalar Tensor if it cannot be looked at."""
@@ -174,24 +178,25 @@ def common_dtype(values: Sequence[Array]) -> np.dtype[Any]:
     return np.result_type(*kinds, *weak.values())
 
 
-def branch_results(if_true: Nest, if_false: Nest) -> tuple[Nesting, list[tuple[Array, Array]]]:
-    """The structure of both branches' results, and their leaves in pairs, which must agree.
+def branch_nesting(if_true: Nest) -> Nesting:
+    return Nesting(if_true, "result", "what true_fn returns")
+
+
+def branch_dtypes(nesting: Nesting, if_true: list[Array], if_false: list[Array]) -> list[Any]:
+    """The dtypes of the results, on which both branches must agree, as on their shapes.
 
     A Python number agrees with any scalar whose dtype can hold it.
     """
-    nesting = Nesting(if_true, "result", "what true_fn returns")
-    pairs = []
-    for n, both in enumerate(zip(nesting.leaves(if_true), nesting.leaves(if_false), strict=True)):
-        a, b = (nesting.numeric(leaf, n) for leaf in both)
-        dtype = common_dtype((a, b))
+    dtypes = []
+    for n, (a, b) in enumerate(zip(if_true, if_false, strict=True)):
+        dtypes.append(dtype := common_dtype((a, b)))
         if np.shape(a) != np.shape(b) or any(getattr(x, "dtype", dtype) != dtype for x in (a, b)):
             raise InvalidValueError(
                 f"The branches of cond must agree, but {nesting.path(n)} has {_kind(a)} from "
                 f"true_fn and {_kind(b)} from false_fn. Convert one, with np.zeros_like or "
                 ".astype for instance."
             )
-        pairs.append((a, b))
-    return nesting, pairs
+    return dtypes
 
 
 def _kind(value: Array) -> str:

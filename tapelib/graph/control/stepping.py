@@ -55,7 +55,7 @@ class EagerLoop:
 
     def __init__(self, init: Nest, as_tensors: bool) -> None:
         self.nesting, self.as_tensors = Nesting(init, "state", "init"), as_tensors
-        self.init = self.copy([self.nesting.numeric(x, n) for n, x in enumerate(nest.leaves(init))])
+        self.init = self.copy(self.nesting.numbers(init))
 
     def copy(self, state: Leaves) -> Leaves:
         return [own(leaf, self.as_tensors) for leaf in state]
@@ -116,7 +116,7 @@ class EagerScan(EagerLoop):
             return []
         if nesting.single and type(y) is Tensor:
             return [own(y, False)]
-        return [own(nesting.numeric(leaf, n), False) for n, leaf in enumerate(nesting.leaves(y))]
+        return [own(leaf, False) for leaf in nesting.numbers(y)]
 
     def run(self, visit: Visit | None = None) -> tuple[Leaves, Leaves]:
         """The final state and the stacked ys."""

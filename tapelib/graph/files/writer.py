@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import reprlib
 import struct
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from tapelib.autodiff.user_state.body_scope import name_of
 from tapelib.core.op import Op, Params
 from tapelib.core.opaque import is_hidden, revealed
 from tapelib.core.operands import PYTHON_SCALARS
-from tapelib.core.storage import Window
+from tapelib.core.storage import Window, memory_order
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidValueError
 from tapelib.graph.composites.callbacks import CALLBACK, Placeholder
@@ -73,7 +74,7 @@ class Writer:
         if id(array) not in self._places:
             like, core = self._type(type_of(array)), stored(array)
             # The order in memory decides in which order sums are rounded.
-            axes = sorted(range(core.ndim), key=lambda axis: -abs(core.strides[axis]))
+            axes = list(memory_order(core))
             self._places[id(array)] = len(self.arrays)
             self._layouts.append([like, core.shape, axes])
             self.arrays.append(array)
@@ -122,11 +123,11 @@ class Writer:
 
         head, parts = ["list" if isinstance(x, list) else "tuple"], x
         if isinstance(x, tuple) and hasattr(x, "_fields"):
-            head, parts = ["namedtuple", kind.__name__], _flat(zip(x._fields, x, strict=True))
+            head, parts = ["namedtuple", kind.__name__], chain(*zip(x._fields, x, strict=True))
         elif isinstance(x, dict):
-            head, parts = ["dict"], _flat(x.items())
+            head, parts = ["dict"], chain(*x.items())
         elif dataclasses.is_dataclass(x) and not isinstance(x, (tuple, list)):
-            head, parts = ["dataclass", kind.__name__], _flat(nest.named_children(x).items())
+            head, parts = ["dataclass", kind.__name__], chain(*nest.named_children(x).items())
         return [*head, *[self._value(part, depth + 1) for part in parts]]
 
     def _leaf(self, x: Any) -> list[Any]:
@@ -168,10 +169,6 @@ class Writer:
 
 def little_endian(array: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(array, array.dtype.newbyteorder("<"), order="C")
-
-
-def _flat(pairs: Any) -> list[Any]:
-    return [part for pair in pairs for part in pair]
 
 
 def _dtype_name(dtype: np.dtype[Any]) -> str:

@@ -174,6 +174,12 @@ class Tracer(Tracing):
             tuple(outputs),
         )
 
+    def captured(self) -> list[Tensor]:
+        """The tensors and variables from outside, in the order of their parameters."""
+        taken = {parameter.id: tensor for tensor, parameter in self.captures.values()}
+        taken |= {slot.handle.id: variable for variable, slot in self.variables.items()}
+        return [taken[value] for value in sorted(taken)]
+
     # Nodes
 
     def process(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
@@ -261,13 +267,14 @@ class Tracer(Tracing):
         return outputs
 
     @contextlib.contextmanager
-    def importing(self, prefix: str, device: str | None) -> Iterator[Callable[[Node], None]]:
-        """Gives a function to call with each node of another graph, before its op is run."""
+    def importing(self, prefix: str = "", device: str | None = None) -> Iterator[Any]:
+        """A block for another graph. It gives a function to call with each node, before its op."""
         before = self._importing
-        prefix = prefix and self._names.fresh(before[0] + prefix) + "/"
+        prefix = self._names.fresh(before[0] + prefix) + "/" if prefix else before[0]
+        self._importing = (prefix, None, device or before[2])
 
         def announce(node: Node) -> None:
-            self._importing = (prefix or before[0], node, device or before[2])
+            self._importing = (prefix, node, device or before[2])
 
         try:
             yield announce
