@@ -22,7 +22,7 @@ from tapelib.core.overrides import OPERATIONS, NotAnOperand
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidValueError, NoRuleError
 from tapelib.numpy._labelled.labels import Labels, gathered
-from tapelib.numpy._labelled.skipping import REDUCTIONS, RUNNING
+from tapelib.numpy._labelled.statistics import REDUCTIONS, RUNNING
 from tapelib.plumbing.frames import is_called_by
 
 # The methods that only move elements.
