@@ -241,3 +241,8 @@ def test_weights_outside_the_range_count_for_nothing():
         return np.histogram([-1, 0, 2, 3, nan], 2, (0, 2), weights=weights)[0]
 
     assert_jacobian(totals, [inf, 1, 1, 1, 1], np.eye(5)[1:3])
+
+
+def test_a_python_number_does_not_widen_a_union():
+    x = np.float32([3, 1])
+    assert np.union1d(tl.constant(x), 2.5).dtype == np.union1d(x, 2.5).dtype

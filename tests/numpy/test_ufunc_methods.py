@@ -260,3 +260,13 @@ def test_a_plain_target_takes_only_untracked_values(write):
 def test_an_integer_target_refuses_tracked_values(ufunc):
     with pytest.raises(ConversionError, match="integer"):
         tl.vjp(lambda x: ufunc.at(tl.constant([0, 0]), [0], x), np.ones(1))
+
+
+def test_the_array_and_the_indices_may_be_named():
+    def f(x):
+        return np.add.reduceat(x, indices=[0, 2]) * np.multiply.reduce(array=x)
+
+    x = np.array([1.0, 2.0, 4.0])
+    value, tangent = tl.jvp(f, (x,), (x,))
+    assert value.tolist() == [24, 32]
+    assert tangent.tolist() == [96, 128]

@@ -37,11 +37,14 @@ def has_slopes(ufunc: np.ufunc) -> bool:
 
 
 def reducing(
-    name: str, ufunc: np.ufunc, array: Any, *indices: Any, out: Any = None, **options: Any
+    name: str, ufunc: np.ufunc, array: Any, /, *indices: Any, out: Any = None, **options: Any
 ) -> Any:
     """The method of this name. NumPy hands over all but the array and the indices as keywords."""
     a, method = as_array(array), getattr(ufunc, name)
     axis, dtype = options.pop("axis", 0), options.pop("dtype", None)
+    # Those two come both ways if the caller named them.
+    options.pop("array", None)
+    options.pop("indices", None)
     given = np.promote_types(a.dtype, out[0].dtype) if out and has_slopes(ufunc) else a.dtype
     # A trial on one element gives the dtype to compute in, and also raises NumPy's errors.
     loop = method(np.ones((1,) * a.ndim, given), *[[0]] * len(indices), axis, dtype).dtype
