@@ -29,14 +29,15 @@ def has_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return any(map(holds_tensor, args)) or any(map(holds_tensor, kwargs.values()))
 
 
-def _drop_in(full_name: str) -> Any:
+def version_named(full_name: str) -> Any:
+    """What a pickle finds it by."""
     return operator.attrgetter(full_name.removeprefix("scipy."))(load("scipy"))
 
 
 def for_tensors(full_name: str, original: Function, implementation: Function) -> Function:
     """SciPy's function, with `implementation` in its place when there is a tensor in the call."""
 
-    @wraps(original, _drop_in, full_name)
+    @wraps(original, version_named, full_name)
     def function(*args: Any, **kwargs: Any) -> Any:
         if not has_tensors(args, kwargs):
             return original(*args, **kwargs)

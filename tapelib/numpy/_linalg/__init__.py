@@ -1,1 +1,1 @@
-"""NumPy's products, norms, linear systems and decompositions."""
+"""NumPy's products, `einsum`, diagonals, norms, linear systems and decompositions."""

@@ -1,1 +1,1 @@
-"""NumPy's calculus, polynomials and Fourier transforms, and elementwise functions."""
+"""NumPy's calculus, polynomials, Fourier transforms, and elementwise functions but the ufuncs."""

@@ -1,1 +1,1 @@
-"""NumPy's sums, averages, quantiles and histograms, and the sorting behind them."""
+"""NumPy's reductions, averages, quantiles and histograms, and sorting and set operations."""

@@ -1,1 +1,1 @@
-"""All that a ufunc does beyond a plain call: keywords, methods and core axes."""
+"""All that a ufunc does beyond a plain call: keywords, methods, core axes and two results."""

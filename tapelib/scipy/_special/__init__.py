@@ -1,1 +1,1 @@
-"""The functions of `scipy.special`, by family."""
+"""The functions of `scipy.special`, by family. `ufuncs` has the means to declare them."""

@@ -157,13 +157,11 @@ def _beta_tail_by_shape(
     slope = _beta_tail(a, b, x, m + 1 - position, n + position)
     shared = trigamma(a + b)
     if m:
-        slope = slope + m * (shared if position else shared - trigamma(a)) * _beta_tail(
-            a, b, x, m - 1, n
-        )
+        of_score = shared if position else shared - trigamma(a)
+        slope = slope + m * of_score * _beta_tail(a, b, x, m - 1, n)
     if n:
-        slope = slope + n * (shared - trigamma(b) if position else shared) * _beta_tail(
-            a, b, x, m, n - 1
-        )
+        of_score = shared - trigamma(b) if position else shared
+        slope = slope + n * of_score * _beta_tail(a, b, x, m, n - 1)
     return times(g, slope)
 
 

@@ -14,8 +14,7 @@ from tapelib.errors import InvalidTypeError
 from tapelib.numpy._dispatch.arguments import in_dtype
 from tapelib.numpy._dispatch.declare import holds_tracked
 from tapelib.ops.declaring.table import POSITIVE, Call, Domain, Draw, Samples, call, enter
-from tapelib.plumbing import forking
-from tapelib.scipy._declare import VERSIONS, Function, for_tensors, no_rule
+from tapelib.scipy._declare import VERSIONS, Function, for_tensors, no_rule, version_named
 
 
 class _StandIn:
@@ -56,11 +55,7 @@ class Distribution(_StandIn):
         return Frozen(self, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _by_name, (self._name.rpartition(".")[2],)
-
-
-def _by_name(name: str) -> Distribution:
-    return getattr(forking.import_module("tapelib.scipy.stats"), name)
+        return version_named, (self._name,)
 
 
 class Frozen(_StandIn):
