@@ -1,4 +1,9 @@
-"""Traced graphs: their passes, back ends and files."""
+"""Traced graphs: their passes, back ends and files.
+
+In the order of the work: `ir` says what a graph is, `tracing` makes one from a call, `passes`
+simplifies it and `backends` runs it. `composites` and `control` have the nodes that hold whole
+functions, and `files` saves and loads. `calling` puts all that together as `tapelib.function`.
+"""
 
 from tapelib.graph.calling.function import RetracingWarning
 from tapelib.graph.calling.graph import Graph, import_graph, load

@@ -133,7 +133,7 @@ def test_a_singular_constant_raises_only_in_the_branch_taken(traced):
 
     hessian = traced(tl.hessian(f))
     assert_close(hessian(X), 2 * np.eye(3))
-    with pytest.raises(np.linalg.LinAlgError):
+    with pytest.raises(np.linalg.LinAlgError, match="Singular"):
         hessian(-X)
 
 

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import gc
 import math
 import pickle
 import threading
@@ -275,7 +276,7 @@ class TestCaptures:
             assert_close(tl.grad(loss)(w), 2 * w * X)
 
     def test_losing_a_captured_derivative_is_refused(self):
-        with pytest.raises(ConversionError):
+        with pytest.raises(ConversionError, match="float"):
             tl.grad(lambda w: tl.function(lambda x: x * float(w))(1.0))(2.0)
 
     @pytest.mark.parametrize("write", ["c[0] = x[0]", "c += 1", "c[1:][0] = 5"])
@@ -284,6 +285,25 @@ class TestCaptures:
         with pytest.raises(StateError, match="outlives"):
             tl.function(lambda x: exec(write, {"c": c, "x": x}) or x)(2 * X)
         assert_close(c, X)
+
+    def test_garbage_is_collected_only_for_a_write_that_a_cycle_holds(self, monkeypatch):
+        def filled(x, recursively):
+            out = np.zeros(3, like=tl.constant(X))
+
+            def fill(n):
+                if n:
+                    out[n - 1] = x[0]
+                    fill(n - 1)
+
+            fill(3)
+            fill = fill if recursively else None
+            return out
+
+        collections, collect = [], gc.collect
+        monkeypatch.setattr(gc, "collect", lambda: collections.append(collect()))
+        assert_close(tl.function(filled)(X, False), [X[0]] * 3)
+        assert not collections
+        assert_close(tl.function(filled)(X, True), [X[0]] * 3)
 
 
 class TestVariables:
@@ -401,9 +421,9 @@ def test_a_shape_that_changes_after_the_trace_is_an_error():
 def test_errors_come_when_the_graph_runs():
     f = tl.function(lambda a, i: np.linalg.inv(a)[i])
     f(np.eye(2), np.int64(0))
-    with pytest.raises(np.linalg.LinAlgError):
+    with pytest.raises(np.linalg.LinAlgError, match="Singular"):
         f(np.zeros((2, 2)), np.int64(0))
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError, match="index 2 is out of bounds"):
         f(np.eye(2), np.int64(2))
     assert_close(f(2 * np.eye(2), np.int64(1)), [0, 0.5])
 
@@ -436,7 +456,7 @@ def test_check_numerics_sees_the_functions_lines():
         f(X)
     inside = tl.function(tl.debug.check_numerics()(np.log))
     inside(X**2)
-    with pytest.raises(FloatingPointError):
+    with pytest.raises(FloatingPointError, match="log gave nan"):
         inside(X)
 
 

@@ -19,7 +19,7 @@ _WRITING_ITEM = frozenset({("STORE_SUBSCR", None), ("COPY", 2)})
 class Names(NamedTuple):
     variables: frozenset[str]
     attributes: frozenset[str]
-    # Those of both kinds that it binds, and None if it assigns to items.
+    # Those of both kinds that it binds, and the constant keys that it assigns to.
     stored: frozenset[str]
     # All that it reads, local ones too, except as the second item of a pair that it returns.
     used: frozenset[str]
@@ -62,21 +62,10 @@ def names_in(
                 stored.add(this.argval)
     used, returned = _reads(steps)
     left_out = rule if used.isdisjoint(returned) else None
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType) and inner is not left_out:
-            found = names_in(inner, logs, tallies, rule)
-            variables |= found.variables
-            attributes |= found.attributes
-            stored |= found.stored
-            used |= found.used
-            paths |= found.paths
-    return Names(
-        frozenset(variables),
-        frozenset(attributes),
-        frozenset(stored),
-        frozenset(used),
-        frozenset(paths),
-    )
+    parts = [x for x in code.co_consts if isinstance(x, types.CodeType) and x is not left_out]
+    inner = [names_in(part, logs, tallies, rule) for part in parts]
+    own = variables, attributes, stored, used, paths
+    return Names(*[frozenset[Any]().union(*sets) for sets in zip(own, *inner, strict=True)])
 
 
 def _path(steps: list[dis.Instruction], n: int) -> tuple[Any, str]:

@@ -149,9 +149,8 @@ class Past:
         return [place.value[0] for place in self.places if type(place) is TensorState]
 
     def tensor_keys(self) -> list[Key]:
-        return [
-            p.value[1] for p in self.places if type(p) is TensorState and p.value[1] is not None
-        ]
+        keys = [place.value[1] for place in self.places if type(place) is TensorState]
+        return [key for key in keys if key is not None]
 
     def holds_plain_floats(self) -> bool:
         values = [place.value for place in self.places]

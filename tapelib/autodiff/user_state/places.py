@@ -4,6 +4,7 @@ import copy
 import operator
 import pickle
 import random
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -225,19 +226,22 @@ class GeneratorState(SavedPlace):
     """The state of a `Generator`, a `RandomState` or a `random.Random`."""
 
     def read(self) -> Any:
-        if isinstance(self.owner, random.Random):
-            return pickle.dumps(self.owner.getstate())
-        if isinstance(self.owner, np.random.RandomState):
-            return pickle.dumps(self.owner.get_state(legacy=False))
-        return pickle.dumps(self.owner.bit_generator.state)
+        bits = getattr(self.owner, "bit_generator", None)
+        return pickle.dumps(self.owner.__getstate__() if bits is None else bits.state)
 
     def write(self, value: Any) -> None:
-        if isinstance(self.owner, random.Random):
-            self.owner.setstate(pickle.loads(value))
-        elif isinstance(self.owner, np.random.RandomState):
-            self.owner.set_state(pickle.loads(value))
-        else:
+        if hasattr(self.owner, "bit_generator"):
             self.owner.bit_generator.state = pickle.loads(value)
+        else:
+            self.owner.__setstate__(pickle.loads(value))
 
     def is_unchanged(self) -> bool:
         return self.read() == self.value
+
+
+def is_generator(item: Any) -> bool:
+    # The test of `sys.modules` spares a program that draws nothing the import of `numpy.random`.
+    return type(item) is random.Random or (
+        "numpy.random" in sys.modules
+        and isinstance(item, (np.random.Generator, np.random.RandomState))
+    )

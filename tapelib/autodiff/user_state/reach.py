@@ -3,7 +3,6 @@
 import collections
 import functools
 import math
-import random
 import sys
 import threading
 import traceback
@@ -90,7 +89,7 @@ class Reach:
                     self._follow_attributes(owner, names)
 
     def _is_foreign(self, module: Any) -> bool:
-        package = _package_of(module)
+        package = package_of(module)
         if package in _LIBRARIES:
             return True
         self._own_package = self._own_package or package
@@ -156,11 +155,11 @@ class Reach:
             self._pending += [item.func, item.args, *item.keywords.values()]
         elif isinstance(item, property):
             self._pending.append(item.fget)
-        elif _is_generator(item):
+        elif places.is_generator(item):
             if self._options.own_state:
                 self._note(places.GeneratorState, item)
         else:
-            self._follow_instance(item, _package_of(type(item).__module__))
+            self._follow_instance(item, package_of(type(item).__module__))
 
     def _follow_container(self, items: Collection[Any]) -> None:
         kind = places.DictContents if isinstance(items, dict) else places.ListContents
@@ -227,7 +226,7 @@ class Reach:
             # np.random.normal and random.random are methods of a hidden generator.
             if owner.__name__.endswith("random"):
                 found = [getattr(getattr(owner, name, None), "__self__", None) for name in names]
-                self._pending += filter(_is_generator, found)
+                self._pending += filter(places.is_generator, found)
             elif "random" in names and owner.__name__.endswith("numpy"):
                 self._pending.append(owner.random)
             return
@@ -303,21 +302,13 @@ def has_company(files: Collection[str]) -> bool:
 
 def _is_users(module: dict[str, Any]) -> bool:
     is_installed = "-packages" in str(module.get("__file__", "-packages"))
-    return not is_installed and _package_of(module.get("__name__")) not in _LIBRARIES
+    return not is_installed and package_of(module.get("__name__")) not in _LIBRARIES
 
 
-def _package_of(module: Any) -> str:
+def package_of(module: Any) -> str:
     return str(module).partition(".")[0]
 
 
 @functools.cache
 def _is_installed(package: str) -> bool:
     return "-packages" in str(getattr(sys.modules.get(package), "__path__", ""))
-
-
-def _is_generator(item: Any) -> bool:
-    # The test of `sys.modules` spares a program that draws nothing the import of `numpy.random`.
-    return type(item) is random.Random or (
-        "numpy.random" in sys.modules
-        and isinstance(item, (np.random.Generator, np.random.RandomState))
-    )

@@ -11,9 +11,9 @@ import numpy as np
 from tapelib.core.devices import placed_in
 from tapelib.core.op import Array, Op
 from tapelib.core.opaque import contents
-from tapelib.core.tensor import Tensor
 from tapelib.graph.backends.numpy_backend import Program
 from tapelib.graph.ir.body import CONSTANT, Body, Node, bodies_in, held, per_body
+from tapelib.graph.tracing.traced import value_in
 from tapelib.ops.elementwise.doubt import InDoubt, is_in_doubt
 from tapelib.ops.elementwise.singularities import is_traced
 
@@ -53,8 +53,7 @@ def may_doubt(body: Body) -> bool:
 
 
 def refuse_doubts(results: Iterable[Array]) -> None:
-    for result in results:
-        value = result._value if isinstance(result, Tensor) else result
+    for value in map(value_in, results):
         # To look at a value on a device would be to wait for it.
         if not (is_traced(value) or placed_in(value)) and is_in_doubt(contents(value)):
             raise InDoubt

@@ -43,6 +43,7 @@ from tapelib.graph.composites.replay import as_batched_function, replay
 from tapelib.graph.control.eager_control import chosen_examples
 from tapelib.graph.ir.body import Body
 from tapelib.graph.ir.control import LoopOp, has_open_loop
+from tapelib.graph.tracing.traced import value_in
 from tapelib.graph.tracing.tracer import trace_body
 from tapelib.ops.arrays import shapes
 from tapelib.ops.results.inference import ArrayType
@@ -168,7 +169,7 @@ class GraphOp(Op):
             return self._remembered[make.__name__, masks]
         except KeyError:
             pass
-        more = () if examples is None else (list(map(_value, examples)),)
+        more = () if examples is None else (list(map(value_in, examples)),)
         made = QUIET.copy().run(make, *masks, *more)
         with _forgetting:
             if len(self._remembered) >= _MOST_REMEMBERED:
@@ -246,7 +247,7 @@ class GraphOp(Op):
             trusted = sum(seeded[len(seeded) - self.residual_count :]) * self._has_seen_all
         rule = self._known(self._reverse, tuple(wanted), seeded, again, trusted, examples=operands)
         shares = rule([*results, *operands, *chosen(cotangents, seeded)])
-        if self._on_path is None or isinstance(outcomes := _value(results[-1]), Opaque):
+        if self._on_path is None or isinstance(outcomes := value_in(results[-1]), Opaque):
             return shares
         # What only the other branch uses is unconnected, though the rule has to give it zeros.
         reached = union(chosen(self._on_path(outcomes.tobytes()), seeded))
@@ -317,10 +318,6 @@ def _counts_as_tape(recorder: Recorder) -> bool:
     return isinstance(recorder, (Tape, FirstRun, Rerun)) or (
         isinstance(recorder, Fingerprinting) and recorder.mirrors_tape
     )
-
-
-def _value(x: Array) -> Array:
-    return x._value if isinstance(x, Tensor) else x
 
 
 def _share_at(place: int) -> Pull:

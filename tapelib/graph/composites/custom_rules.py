@@ -140,14 +140,13 @@ def _trace_custom_op(tracer: Tracer, op: CustomOp, keys: Keys, values: Values) -
             op.forward and traced(lambda ts: op.jvp(ts, saved, outputs), op.inputs, outputs),
         )
 
-    chain = EMPTY.extended([tracer.outside, tracer] if tracer.outside else [tracer])
-    params = (op.name, len(results), len(inputs), *chain.run(both))
+    params = (op.name, len(results), len(inputs), *tracer.chain(for_user=True).run(both))
     types = list(map(type_of, results))
     made = tracer.add(CUSTOM, list(map(tracer.value_of, operands)), params, types)
-    return tuple(
-        wrap(Traced(tracer, value, like, **{**Traced.traits_of(result), "weak": False}))
-        for value, like, result in zip(made, types, results, strict=True)
-    )
+    found = [
+        Traced(tracer, v, type_of(y)).resembling(y) for v, y in zip(made, results, strict=True)
+    ]
+    return tuple(wrap(y.as_numpy_scalar()) for y in found)
 
 
 Tracer.trace_custom_op = _trace_custom_op

@@ -169,9 +169,8 @@ def _is_view(node: Node, source: Node) -> bool:
     if "view" not in node.op.traits:
         return False
     index = node.params[1] if node.op.is_indexing else ()
-    if any(
-        type(p) in (np.ndarray, ArrayType) for p in (index if type(index) is tuple else [index])
-    ):
+    parts = index if type(index) is tuple else [index]
+    if any(type(part) in (np.ndarray, ArrayType) for part in parts):
         return False
     [whole] = (t for v, t in zip(source.outputs, source.types, strict=True) if v == node.inputs[0])
     is_large = 4 * math.prod(node.types[0].shape) >= math.prod(whole.shape)

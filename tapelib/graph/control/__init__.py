@@ -1,1 +1,5 @@
-"""`cond`, `while_loop` and `scan`: eager, as nodes with bodies, and in reverse with checkpoints."""
+"""`cond`, `while_loop` and `scan`, which begin in `control_flow`.
+
+Outside a trace they are Python (`eager_control`, `stepping`, `checkpoints`). Inside one, each is a
+node with bodies (`control_ops`, `scan_op`, `reversal`).
+"""

@@ -30,7 +30,7 @@ from tapelib.graph.control.loop_arguments import (
 from tapelib.graph.control.scan_op import SCAN
 from tapelib.graph.control.side_effects import traced_once
 from tapelib.graph.ir.body import Body, type_of
-from tapelib.graph.tracing.traced import Traced, is_weak, order_of
+from tapelib.graph.tracing.traced import Traced, is_weak, order_of, value_in
 from tapelib.graph.tracing.tracer import Tracer
 from tapelib.nest import Nest
 from tapelib.numpy._labelled.relabelling import with_labelled_rows
@@ -44,7 +44,7 @@ class _TracedPart:
     def __init__(self, function: Callable[..., Any], looping: bool, **arguments: Any) -> None:
         self.tracer = tracer = Tracer(looping)
         given = [
-            tracer.parameter_like(_value(x), name) for name, xs in arguments.items() for x in xs
+            tracer.parameter_like(value_in(x), name) for name, xs in arguments.items() for x in xs
         ]
         self.given = [parameter.id for parameter in given]
 
@@ -114,8 +114,8 @@ def _like(results: Sequence[Tensor], *originals: Sequence[Any]) -> Sequence[Tens
     """Give a node's results the layout, and the weak dtype, of what its bodies returned."""
     for result, *found in zip(results, *originals, strict=False):
         if type(value := result._value) is Traced:
-            value.order = order_of(_value(found[0]))
-            value.weak = all(is_weak(_value(original)) for original in found)
+            value.order = order_of(value_in(found[0]))
+            value.weak = all(is_weak(value_in(original)) for original in found)
     return results
 
 
@@ -123,13 +123,9 @@ def _present(leaf: Any) -> Any:
     return leaf if type(leaf) in PYTHON_SCALARS else as_tensor(leaf)
 
 
-def _value(leaf: Any) -> Any:
-    return leaf._value if isinstance(leaf, Tensor) else leaf
-
-
 def _as_number(leaf: Any) -> Any:
     """A Python number in the place of a leaf that stands for one, to work out dtypes with."""
-    return type_of(_value(leaf)).dtype.type(0).item() if is_weak(_value(leaf)) else leaf
+    return type_of(value_in(leaf)).dtype.type(0).item() if is_weak(value_in(leaf)) else leaf
 
 
 def cond(
@@ -145,7 +141,7 @@ def cond(
     array([2., 1.])
     """
     taken = predicate(pred, "The predicate of cond")
-    if type(taken) is bool or not (current().tracer and type(_value(taken)) is Traced):
+    if type(taken) is bool or not (current().tracer and type(value_in(taken)) is Traced):
         return eager_control.cond(taken, true_fn, false_fn, operands)
 
     leaves = nest.leaves(operands)

@@ -1,16 +1,14 @@
 """Refusing the side effects of a body that does not run once for each time it should."""
 
 import contextlib
-import pickle
 import random
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from tapelib.core.op import Array
+from tapelib.autodiff.user_state.places import ArrayContents, GeneratorState
 from tapelib.core.opaque import is_array
-from tapelib.core.snapshots import same_bits, snapshot
 from tapelib.core.storage import view_of
 from tapelib.core.tensor import Tensor
 from tapelib.errors import StateError
@@ -25,9 +23,8 @@ _ADVICE = "Pass the array as an operand or in the state, and return it."
 def traced_once(body: Any, tracer: Tracer) -> Iterator[None]:
     """For the trace of a body. The tracer itself sees the writes to tensors."""
     named = NamedState(body)
-    arrays = _snapshots(named)
-    generators = _generators(named) if tracer.looping else []
-    states = pickle.dumps(generators)
+    arrays = list(map(ArrayContents, named.arrays))
+    draws = list(map(GeneratorState, _generators(named))) if tracer.looping else []
     yield
     if _undo_writes(arrays):
         raise StateError(
@@ -35,23 +32,19 @@ def traced_once(body: Any, tracer: Tracer) -> Iterator[None]:
             f"is traced once, whether it would run many times or never. {_ADVICE}"
         )
     # A primitive is called in each step, and may draw what it likes.
-    if pickle.dumps(generators) != states and not calls_back(tracer.body(())):
+    if not all(state.is_unchanged() for state in draws) and not calls_back(tracer.body(())):
         raise StateError(
             "The body of a scan or while_loop drew random numbers. It is traced once, so every "
             "step would get the same ones. Draw them beforehand, and pass them in xs or index them."
         )
 
 
-def _snapshots(named: NamedState) -> list[tuple[Array, Array]]:
-    return [(array, snapshot(array)) for array in named.arrays]
-
-
-def _undo_writes(snapshots: list[tuple[Array, Array]]) -> bool:
+def _undo_writes(arrays: list[ArrayContents]) -> bool:
     """Whether there were any."""
-    changed = [pair for pair in snapshots if not same_bits(*pair)]
-    for array, before in changed:
-        if array.flags.writeable:
-            array[...] = before
+    changed = [array for array in arrays if not array.is_unchanged()]
+    for array in changed:
+        if array.owner.flags.writeable:
+            array.put_back()
     return bool(changed)
 
 
@@ -68,7 +61,7 @@ def run_for_all_examples(*bodies: Any) -> Iterator[None]:
     # Those that tapelib makes from graphs have no effects, and can be large to search.
     own = [f for f in bodies if not str(getattr(f, "__module__", "")).startswith("tapelib.")]
     named = NamedState(*own)
-    arrays = _snapshots(named)
+    arrays = list(map(ArrayContents, named.arrays))
     storages = [
         view_of(t).storage
         for t in named.tensors

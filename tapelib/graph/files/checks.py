@@ -48,7 +48,7 @@ def _without_index(op: Op, inputs: Sequence[Any], params: Params) -> Sequence[An
     _, index, flag = params
     require(flag is False, "its flag must be off, or it could write into the caller's array")
     require(type(index) is tuple or not isinstance(index, tuple), "its index is malformed")
-    count = 1 if op.name == "getitem" else 2
+    count = 1 if op.reach == "read" else 2
     parts = [part for part in index if type(part) is ArrayType] if type(index) is tuple else []
     require(list(map(type_of, inputs[count:])) == parts, "its inputs do not fit its index")
     return inputs[:count]

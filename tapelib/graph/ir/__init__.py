@@ -1,1 +1,1 @@
-"""A `Body`, which is a list of nodes, and the means to print, compare and rewrite one."""
+"""A `Body`, which is a list of nodes, and the means to analyse, rewrite and print one."""

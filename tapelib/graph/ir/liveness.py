@@ -38,15 +38,13 @@ def with_writes_in_place(body: Body, carried: int = 0) -> tuple[Body, list[int]]
     written = {node.outputs[0] for node in body.nodes if node.op.hands_down is not None}
     nodes = list(body.nodes)
 
+    def is_small_read(node: Node, value: int) -> bool:
+        if node.op.reach != "read" or value in node.inputs[1:]:
+            return False
+        return not node.types[0].shape or 4 * sizes[node.outputs[0]] < sizes[value]
+
     def only_small_reads(value: int, places: list[int]) -> bool:
-        return all(
-            nodes[place].op.name == "getitem"
-            and value not in nodes[place].inputs[1:]
-            and (
-                not nodes[place].types[0].shape or 4 * sizes[nodes[place].outputs[0]] < sizes[value]
-            )
-            for place in places
-        )
+        return all(is_small_read(nodes[place], value) for place in places)
 
     def set_flags(places: list[int]) -> None:
         for place in places:

@@ -109,7 +109,7 @@ def _expression(node: Node, inputs: Sequence[str]) -> str:
     part = f"{whole}[{', '.join(map(_param, parts))}]"
     if not value:
         return part
-    return f"{array} with {part} {'=' if node.op.name == 'setitem' else '+='} {value[0]}"
+    return f"{array} with {part} {'=' if node.op.reach == 'write' else '+='} {value[0]}"
 
 
 def _spelling(body: Body) -> tuple[dict[int, str], list[Node]]:

@@ -46,19 +46,18 @@ def _rule(*op_types: str, after: str = "") -> Callable[[Rewrite], Rewrite]:
     return enter
 
 
-def _source(value: int, op_type: str, user: Node, rewriter: Rewriter) -> Node | None:
-    """The node that gives `value`, if it is of this type and on the same device as its user."""
+def _source(value: int, op_types: str, user: Node, rewriter: Rewriter) -> Node | None:
+    """The node that gives `value`, if it is of such a type and on the same device as its user."""
     node = rewriter.producers[value]
-    fits = node.op.name == op_type and node.device == user.device
+    fits = node.op.name in op_types.split() and node.device == user.device
     return node if fits and not rewriter.is_weak(node.inputs[0]) else None
 
 
 def _just(value: int, node: Node, rewriter: Rewriter) -> Outcome:
     """`value` in place of the node, unless the node changes its type or moves it to a device."""
-    alike = (
-        rewriter.types[value] == node.types[0] and rewriter.producers[value].device == node.device
-    )
-    return [value] if alike and not rewriter.is_weak(value) else None
+    if rewriter.types[value] != node.types[0] or rewriter.producers[value].device != node.device:
+        return None
+    return None if rewriter.is_weak(value) else [value]
 
 
 def _as(ufunc: np.ufunc, node: Node, *inputs: int) -> Node:
@@ -115,10 +114,8 @@ def _casts(node: Node, rewriter: Rewriter) -> Outcome:
     if inner is None:
         return None
     # The dtype in the middle must round neither the value going out nor the cotangent coming back.
-    middle, ends = (
-        inner.types[0].dtype,
-        (rewriter.types[inner.inputs[0]].dtype, node.types[0].dtype),
-    )
+    middle = inner.types[0].dtype
+    ends = rewriter.types[inner.inputs[0]].dtype, node.types[0].dtype
     exact = all(end.kind == middle.kind and end.itemsize <= middle.itemsize for end in ends)
     return node._replace(inputs=inner.inputs) if exact else None
 
@@ -186,9 +183,7 @@ def _needless_broadcast(node: Node, rewriter: Rewriter) -> Outcome:
 
 
 def _unrepeated(value: int, user: Node, rewriter: Rewriter) -> int | None:
-    repeat = _source(value, "broadcast_to", user, rewriter) or _source(
-        value, "spread", user, rewriter
-    )
+    repeat = _source(value, "broadcast_to spread", user, rewriter)
     if repeat is None:
         return None
     # Broadcasting adds axes at the front only.

@@ -45,9 +45,8 @@ class SharedLoops:
         loops = map(
             rewriter.producers.__getitem__, sorted(earlier, key=rewriter.places.__getitem__)
         )
-        for first in itertools.islice(
-            (x for x in loops if _may_match(x, node, rewriter)), _MOST_TRIES
-        ):
+        likely = (loop for loop in loops if _may_match(loop, node, rewriter))
+        for first in itertools.islice(likely, _MOST_TRIES):
             if (ahead := rewriter.needed_ahead(first, node.inputs)) is None:
                 continue
             if (found := _merged(node.op, first, node)) is not None:

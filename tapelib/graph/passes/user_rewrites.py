@@ -4,12 +4,14 @@ NumPy calls on the values it sees are only noted down. They are traced once the 
 so a node that the pass leaves alone costs no trace.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 import numpy as np
 
+from tapelib import nest
 from tapelib.core.op import Array
 from tapelib.core.operands import as_tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError
@@ -17,6 +19,7 @@ from tapelib.graph.ir.body import CONSTANT, Body, Node, inlined
 from tapelib.graph.ir.printing import call_name, type_text
 from tapelib.graph.ir.rewriter import Outcome, Rewriter
 from tapelib.graph.tracing.tracer import trace_body
+from tapelib.nest import Nest
 
 
 class Formula(np.lib.mixins.NDArrayOperatorsMixin):
@@ -134,38 +137,29 @@ class UserRewrite:
         return results
 
 
-def _mapped(item: Any, change: Callable[[Formula], Any]) -> Any:
-    if isinstance(item, Formula):
-        return change(item)
-    if type(item) in (list, tuple):
-        return type(item)(_mapped(part, change) for part in item)
-    if type(item) is dict:
-        return {name: _mapped(part, change) for name, part in item.items()}
-    return item
-
-
 def _traced(answer: Any, rewriter: Rewriter) -> tuple[Body, list[int]]:
     """The body that computes a pass's answer, and the values to give its parameters."""
     used: dict[int, Formula] = {}
 
-    def collect(formula: Formula) -> None:
-        if id(formula) not in used:
-            if type(formula) is Formula:
-                _mapped(formula._call, collect)
-            used[id(formula)] = formula
+    def collect(item: Nest) -> None:
+        for leaf in nest.leaves(item):
+            if isinstance(leaf, Formula) and id(leaf) not in used:
+                collect(leaf._call if type(leaf) is Formula else None)
+                used[id(leaf)] = leaf
 
-    _mapped(answer, collect)
+    collect(answer)
     leaves = [x for x in used.values() if isinstance(x, Value) and not rewriter.is_weak(x._number)]
 
     def compute(*tensors: Array) -> list[Array]:
         known = dict(zip(map(id, leaves), tensors, strict=True))
+        resolved = functools.partial(nest.map_leaves, lambda x: known.get(id(x), x))
         for key, formula in used.items():
             if isinstance(formula, Value):
                 known.setdefault(key, formula.constant)
             else:
-                function, args, kwargs = _mapped(formula._call, lambda x: known[id(x)])
+                function, args, kwargs = resolved(formula._call)
                 known[key] = function(*args, **kwargs)
-        results = _mapped(answer, lambda x: known[id(x)])
+        results = resolved(answer)
         return list(map(as_tensor, results if isinstance(results, (list, tuple)) else [results]))
 
     inputs = [leaf._number for leaf in leaves]

@@ -1,1 +1,1 @@
-"""The tracer, which turns a call into a body, and the guards that say when that body is stale."""
+"""The `tracer`, which turns a call into a body, and the `guards` that say when that is stale."""

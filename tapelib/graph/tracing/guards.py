@@ -59,12 +59,9 @@ class Guards:
                 if key is not None:
                     return False
                 continue
-            changed = (value is not None and tensor._value is not value) or _writes(
-                tensor
-            ) != writes
-            if changed or (
-                observed and (tensor._read()._key is not key if key else _is_wanted(tensor))
-            ):
+            if (value is not None and tensor._value is not value) or _writes(tensor) != writes:
+                return False
+            if observed and (tensor._read()._key is not key if key else _is_wanted(tensor)):
                 return False
         for array_reference, copy in self.arrays:
             array = array_reference()
@@ -194,9 +191,8 @@ class TensorWrites:
     def undo(self) -> bool:
         """Restore those that have outlived the function, and return whether there were any."""
         if self._before:
-            # A tensor of its own may live on in a cycle, such as the closure of a recursive
-            # helper, and only a collection tells that from a write that must be refused. Without
-            # either of the two, every storage is gone by now and this is not reached.
+            # Rare: what the function made is freed by now, unless it raised or a cycle holds it,
+            # such as a recursive helper. Only a collection tells that from a write to refuse.
             gc.collect()
         survivors = self._before.items()
         for storage, (buffer, in_memory_order) in survivors:

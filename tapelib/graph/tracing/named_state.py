@@ -1,12 +1,10 @@
 """Finding what a function names. Python computes `2 * a` or `model.rate` without telling anyone."""
 
 import collections
-import contextlib
 import dis
 import functools
 import itertools
 import operator
-import random
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator
@@ -15,6 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tapelib.autodiff.user_state.places import ClosureCell, PandasContents, is_generator
+from tapelib.autodiff.user_state.reach import package_of
 from tapelib.core.operands import NUMERIC
 from tapelib.core.tensor import Tensor
 from tapelib.plumbing.wrappers import Wrapper
@@ -94,7 +94,7 @@ class NamedState:
             self.arrays += [item] * (item.dtype.kind in NUMERIC)
         elif isinstance(item, Tensor):
             self.tensors.append(item)
-        elif type(item) is random.Random or _is_numpy_generator(item):
+        elif is_generator(item):
             self.generators.append(item)
         elif len(self._seen) - len(self.arrays) - len(self.tensors) > _MOST_OBJECTS:
             return
@@ -112,7 +112,7 @@ class NamedState:
         elif isinstance(item, set):
             self._checks[id(item)] = functools.partial(operator.eq, item, item.copy())
         elif type(item).__module__.startswith("pandas") and hasattr(type(item), "equals"):
-            self._checks[id(item)] = functools.partial(item.equals, item.copy())
+            self._checks[id(item)] = PandasContents(item).is_unchanged
         elif isinstance(item, operator.attrgetter):
             self._own_names.add("attrgetter")
             self._pending += ".".join(item.__reduce__()[1]).split(".")
@@ -149,8 +149,8 @@ class NamedState:
     def _follow_function(self, function: types.FunctionType) -> None:
         self._pending += [function.__defaults__, function.__kwdefaults__]
         for cell in function.__closure__ or ():
-            self._follow(functools.partial(_contents, cell))
-        if str(function.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES:
+            self._follow(ClosureCell(cell).read)
+        if package_of(function.__globals__.get("__name__")) not in _LIBRARIES:
             codes = list(_parts_of(function.__code__))
             names = {name for code in codes for name in code.co_names}
             self.names |= names
@@ -203,34 +203,21 @@ def _same_items(items: Collection[Any]) -> Check:
     return lambda: len(items) == len(before) and all(map(operator.is_, items, before))
 
 
-def _is_numpy_generator(item: Any) -> bool:
-    # The first test spares a program that draws nothing the import of `numpy.random`.
-    return "numpy.random" in sys.modules and isinstance(
-        item, (np.random.Generator, np.random.RandomState)
-    )
-
-
 def _is_library(item: Any) -> bool:
     name = item.__name__ if isinstance(item, types.ModuleType) else item.__module__
-    return str(name).partition(".")[0] in _LIBRARIES
+    return package_of(name) in _LIBRARIES
 
 
 def _is_installed(module: Any) -> bool:
     """Other people's code uses `getattr` all over, and their objects lead to thousands more."""
     path = str(getattr(sys.modules.get(module), "__file__", ""))
-    return str(module).partition(".")[0] in _LIBRARIES or "-packages" in path
+    return package_of(module) in _LIBRARIES or "-packages" in path
 
 
 def _is_own_instance(item: Any) -> bool:
     return type(item).__name__.endswith("Namespace") or not (
         isinstance(item, type) or _is_installed(type(item).__module__)
     )
-
-
-def _contents(cell: types.CellType) -> Any:
-    with contextlib.suppress(ValueError):  # The cell is still empty.
-        return cell.cell_contents
-    return None
 
 
 def _parts_of(code: types.CodeType) -> Iterator[types.CodeType]:

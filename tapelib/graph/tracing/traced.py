@@ -5,7 +5,7 @@ Python float which dtype a product has. The traced function has to be told the s
 """
 
 import contextlib
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from tapelib.core.opaque import HiddenValueError, Opaque, is_array, is_python_nu
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.core.snapshots import compact_like
 from tapelib.core.storage import memory_order
+from tapelib.core.tensor import Tensor
 from tapelib.errors import StateError
 from tapelib.ops.arrays.shapes import inverse_permutation
 from tapelib.ops.declaring.batching import broadcasting_rule
@@ -73,9 +74,11 @@ class Traced(Opaque):
         # For a broadcast, an array with its strides of zero, which an order cannot express.
         self.repeated: NDArray[Any] | None = None
 
-    @staticmethod
-    def traits_of(value: Array) -> dict[str, Any]:
-        return {"scalar": not is_array(value), "order": order_of(value), "weak": is_weak(value)}
+    def resembling(self, value: Array) -> Self:
+        """Take on what `value` has besides its type."""
+        self.scalar = not (self.shape or is_array(value))
+        self.order, self.weak = order_of(value), is_weak(value)
+        return self
 
     def layout(self) -> NDArray[Any]:
         if self.order is None:
@@ -131,7 +134,7 @@ def order_of_result(op: Op, values: Values, params: Params, result: ArrayType) -
     if len(result.shape) < 2 or op.hands_down is not None:
         return None
     reorders = "reorders" in op.traits
-    if op.name == "getitem":
+    if op.reach == "read":
         window, index, copy = params
         if type(index) is tuple:
             parts = [np.zeros(*part) if type(part) is ArrayType else part for part in index]
@@ -155,3 +158,7 @@ def order_of_result(op: Op, values: Values, params: Params, result: ArrayType) -
 
 def is_weak(value: Any) -> bool:
     return type(value) in PYTHON_SCALARS or is_python_number(value)
+
+
+def value_in(x: Array) -> Array:
+    return x._value if isinstance(x, Tensor) else x

@@ -120,21 +120,22 @@ class Tracer(Tracing):
 
     # Running a function
 
-    def parameter(
-        self, like: ArrayType, name: str, argument: Array = None, **traits: Any
-    ) -> Traced:
+    def parameter(self, like: ArrayType, name: str, argument: Array = None) -> Traced:
         node = parameter(like, self._names.fresh(name))
         self.parameters.append(node)
         self._arguments[node.outputs[0]] = argument
-        return Traced(self, node.outputs[0], like, **traits)
+        return Traced(self, node.outputs[0], like)
 
     def parameter_like(self, value: Array, name: str) -> Traced:
-        return self.parameter(type_of(value), name, value, **Traced.traits_of(value))
+        return self.parameter(type_of(value), name, value).resembling(value)
+
+    def chain(self, for_user: bool = False) -> Chain:
+        """One that it ends. In the user's code, the recorders around the trace have a say too."""
+        return EMPTY.extended([self.outside, self] if for_user and self.outside else [self])
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
-        chain = EMPTY.extended([self.outside, self] if self.outside else [self])
         try:
-            result = chain.run(function, *args)
+            result = self.chain(for_user=True).run(function, *args)
         except ValueError as error:
             surface_refusal(error)
             raise
@@ -164,7 +165,7 @@ class Tracer(Tracing):
 
     def traced(self, tensor: Tensor) -> Traced:
         value = tensor._value
-        return Traced(self, self.value_of(tensor), type_of(value), **Traced.traits_of(value))
+        return Traced(self, self.value_of(tensor), type_of(value)).resembling(value)
 
     def body(self, outputs: Sequence[int], order: Sequence[int] | None = None) -> Body:
         """`order` lists the parameters, if not in that of their creation."""
@@ -199,7 +200,7 @@ class Tracer(Tracing):
         weak = [type(value) is Traced and value.weak for value in values]
         remains_weak = any(weak) and stays_weak(op, values)
         if any(weak):
-            EMPTY.extended([self]).run(add_checks, op, values)
+            self.chain().run(add_checks, op, values)
             # A graph has no weak values, so the cast that NumPy makes silently is spelt out.
             values = tuple(
                 self.cast(x, weak_dtype(op, x, values)) if flag else x
@@ -330,9 +331,7 @@ class Tracer(Tracing):
         slot = self.slot(variable)
         slot.is_read, value = True, slot.value
         if value is not slot.handle and value.dtype.kind in "fc":
-            value = (
-                EMPTY.extended([self]).run(apply, _REREAD, wrap(value), wrap(slot.handle))._value
-            )
+            value = self.chain().run(apply, _REREAD, wrap(value), wrap(slot.handle))._value
         return wrap(value, snapshot._key)
 
     def update_variable(self, variable: Variable, combine: Any, given: Array) -> None:
@@ -348,12 +347,10 @@ class Tracer(Tracing):
             new = shapes.stop_gradient(astype(new, variable.dtype))
             return Traced(self, self.value_of(new), type_of(variable._value))
 
-        slot.value = EMPTY.extended([self]).run(updated)
+        slot.value = self.chain().run(updated)
 
     def assigned(self) -> list[Variable]:
-        return [
-            variable for variable, slot in self.variables.items() if slot.value is not slot.start
-        ]
+        return [v for v, slot in self.variables.items() if slot.value is not slot.start]
 
     # Examples, for the calls whose results have no shape rule
 
@@ -362,9 +359,8 @@ class Tracer(Tracing):
         for node in self.parameters:
             if (made := node.outputs[0]) not in self.examples:
                 argument = example_of(self._arguments[made])
-                argument = (
-                    np.asarray(argument)[()] if type(argument) in PYTHON_SCALARS else argument
-                )
+                if type(argument) in PYTHON_SCALARS:
+                    argument = np.asarray(argument)[()]
                 self.examples[made] = np.ones(*node.types[0])[()] if argument is None else argument
         while value_id not in self.examples:
             node = self.nodes[self._evaluated]
