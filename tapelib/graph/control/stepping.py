@@ -116,7 +116,7 @@ class EagerScan(EagerLoop):
             return []
         if nesting.single and type(y) is Tensor:
             return [own(y, False)]
-        return [own(leaf, False) for leaf in nesting.numbers(y)]
+        return [own(nesting.numeric(leaf, n), False) for n, leaf in enumerate(nesting.leaves(y))]
 
     def run(self, visit: Visit | None = None) -> tuple[Leaves, Leaves]:
         """The final state and the stacked ys."""
