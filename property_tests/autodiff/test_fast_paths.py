@@ -7,7 +7,7 @@ from hypothesis.extra import numpy as hnp
 
 from tapelib.autodiff.accumulator import Accumulator
 from tapelib.autodiff.reverse.backward import backward
-from tapelib.autodiff.reverse.fast_paths import FastAccumulator, FastTape
+from tapelib.autodiff.reverse.fast_tape import FastAccumulator, FastTape
 from tapelib.autodiff.tape import Tape
 from tapelib.autodiff.walk import Walk
 from tapelib.core.operands import as_tensor

@@ -10,7 +10,7 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from tapelib.autodiff.custom.fingerprints import FingerprintingTape
-from tapelib.autodiff.reverse.fast_paths import FastTape
+from tapelib.autodiff.reverse.fast_tape import FastTape
 from tapelib.autodiff.reverse.jacobians import (
     in_turn,
     jacobians,

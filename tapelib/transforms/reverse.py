@@ -8,7 +8,7 @@ import numpy as np
 from tapelib import nest
 from tapelib.autodiff.arguments import seeds_for, zeros_like
 from tapelib.autodiff.reverse.backward import backward
-from tapelib.autodiff.reverse.fast_paths import FastTape, LargeTape
+from tapelib.autodiff.reverse.fast_tape import FastTape, LargeTape
 from tapelib.autodiff.reverse.latecomers import Backdrop
 from tapelib.autodiff.tape import Entry, copy_entry, leading_from
 from tapelib.core.chain import current

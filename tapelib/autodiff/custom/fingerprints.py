@@ -15,7 +15,7 @@ from weakref import ref
 import numpy as np
 
 from tapelib.autodiff.batching.batcher import Batched
-from tapelib.autodiff.reverse.fast_paths import FastTape
+from tapelib.autodiff.reverse.fast_tape import FastTape
 from tapelib.core.chain import Chain, Recorder, Tracing
 from tapelib.core.dispatch import pack, unpack
 from tapelib.core.keys import Key, Keys, lasting

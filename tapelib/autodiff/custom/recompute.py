@@ -15,7 +15,7 @@ from tapelib.autodiff.custom.custom_op import CustomOp
 from tapelib.autodiff.custom.fingerprints import Fingerprinting, large_ones, numbered
 from tapelib.autodiff.limits.enclosure import ENCLOSURE, Enclosure, Hidden
 from tapelib.autodiff.reverse.backward import backward
-from tapelib.autodiff.reverse.fast_paths import FastAccumulator, FastTape
+from tapelib.autodiff.reverse.fast_tape import FastAccumulator, FastTape
 from tapelib.autodiff.user_state.body_scope import BodyScope, frozen, name_of
 from tapelib.autodiff.user_state.past import Past, Unrepeated
 from tapelib.autodiff.user_state.repeatability import same_results

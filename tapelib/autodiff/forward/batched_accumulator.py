@@ -4,7 +4,7 @@ from typing import Any
 
 from tapelib.autodiff.batching.batcher import Batcher
 from tapelib.autodiff.limits.forward import LimitAccumulator
-from tapelib.autodiff.reverse.fast_paths import QUIET
+from tapelib.autodiff.reverse.fast_tape import QUIET
 from tapelib.core.chain import EMPTY, Chain, current
 from tapelib.core.devices import IN_USE
 from tapelib.core.keys import Key, Keys, new_id

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tapelib.autodiff.reverse.fast_paths import FastTape
+from tapelib.autodiff.reverse.fast_tape import FastTape
 from tapelib.core.keys import Key, new_id
 from tapelib.core.variable import Variable
 from tapelib.plumbing.frames import Line, user_line

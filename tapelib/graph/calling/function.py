@@ -13,7 +13,7 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, overl
 import numpy as np
 
 from tapelib import monitoring, nest
-from tapelib.autodiff.reverse.fast_paths import QUIET
+from tapelib.autodiff.reverse.fast_tape import QUIET
 from tapelib.core.absent import run_joined, with_guests
 from tapelib.core.chain import OPEN, current
 from tapelib.core.devices import IN_USE, devices

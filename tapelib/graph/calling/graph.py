@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.autodiff.reverse.fast_paths import QUIET
+from tapelib.autodiff.reverse.fast_tape import QUIET
 from tapelib.core.absent import guests_for, joined, run_joined
 from tapelib.core.chain import check_confinement, current
 from tapelib.core.devices import IN_USE, devices

@@ -16,7 +16,7 @@ from tapelib.autodiff.custom.fingerprints import Fingerprinting
 from tapelib.autodiff.custom.recompute import FirstRun, Rerun
 from tapelib.autodiff.limits.enclosure import Enclosure, Hidden, is_differentiated
 from tapelib.autodiff.limits.forward import LimitAccumulator
-from tapelib.autodiff.reverse.fast_paths import QUIET
+from tapelib.autodiff.reverse.fast_tape import QUIET
 from tapelib.autodiff.tape import Tape
 from tapelib.core.chain import Chain, Recorder, current
 from tapelib.core.dispatch import dispatch, pack, unpack

@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib.autodiff.reverse.fast_paths import QUIET
+from tapelib.autodiff.reverse.fast_tape import QUIET
 from tapelib.core.op import Array
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.graph.calling.graph_op import GraphOp

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapelib.autodiff.reverse.fast_paths import FastTape
+from tapelib.autodiff.reverse.fast_tape import FastTape
 from tapelib.autodiff.tape import Entry, Tape, output_ids
 from tapelib.core.keys import Key, Shape
 from tapelib.core.op import Op, Params, Saved
