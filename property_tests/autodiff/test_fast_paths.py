@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from tapelib.autodiff.accumulator import Accumulator
+from tapelib.autodiff.forward.fast_accumulator import FastAccumulator
 from tapelib.autodiff.reverse.backward import backward
-from tapelib.autodiff.reverse.fast_tape import FastAccumulator, FastTape
+from tapelib.autodiff.reverse.fast_tape import FastTape
 from tapelib.autodiff.tape import Tape
 from tapelib.autodiff.walk import Walk
 from tapelib.core.operands import as_tensor

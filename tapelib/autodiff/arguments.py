@@ -7,6 +7,7 @@ from tapelib import nest
 from tapelib.core.chain import Recorder
 from tapelib.core.devices import devices, key_for
 from tapelib.core.keys import Key, lineage
+from tapelib.core.op import Array
 from tapelib.core.operands import as_tensor, describe, is_opaque
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
@@ -111,10 +112,11 @@ def tangents_for(primals: Nest, tangents: Nest, cast: bool = False) -> list[Tens
     return checked
 
 
-def zeros_like(like: Tensor | Key) -> Tensor:
+def zeros_like(like: Array | Key) -> Tensor:
     return filled_like(like, 0)
 
 
-def filled_like(like: Tensor | Key, number: int) -> Tensor:
-    filled = devices().filled(number, like if isinstance(like, Key) else key_for(like._value))
+def filled_like(like: Array | Key, number: int) -> Tensor:
+    key = like if isinstance(like, Key) else key_for(getattr(like, "_value", like))
+    filled = devices().filled(number, key)
     return filled if isinstance(filled, Tensor) else wrap(filled)

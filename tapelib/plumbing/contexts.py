@@ -3,9 +3,11 @@
 import sys
 import threading
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
+
+import numpy as np
 
 Value = TypeVar("Value")
 Result = TypeVar("Result")
@@ -63,3 +65,9 @@ def _drop_if_inherited() -> None:
     if first.get(_LAST_USER) is not before:
         for variable, default in _DEFAULTS.items():
             variable.set(default)
+
+
+# A context with none of those variables set, and no floating-point warnings. Entering a copy of
+# it costs a tenth of what np.errstate does.
+QUIET = Context()
+QUIET.run(np.seterr, all="ignore")

@@ -5,7 +5,7 @@ from typing import Any, Concatenate
 
 from tapelib import nest
 from tapelib.autodiff.arguments import tangents_for, zeros_like
-from tapelib.autodiff.reverse.fast_tape import FastAccumulator
+from tapelib.autodiff.forward.fast_accumulator import FastAccumulator
 from tapelib.core.operands import describe
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError

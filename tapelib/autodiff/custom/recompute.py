@@ -13,9 +13,10 @@ from tapelib.autodiff.accumulator import Accumulator
 from tapelib.autodiff.batching.batcher import Batched
 from tapelib.autodiff.custom.custom_op import CustomOp
 from tapelib.autodiff.custom.fingerprints import Fingerprinting, large_ones, numbered
+from tapelib.autodiff.forward.fast_accumulator import FastAccumulator
 from tapelib.autodiff.limits.enclosure import ENCLOSURE, Enclosure, Hidden
 from tapelib.autodiff.reverse.backward import backward
-from tapelib.autodiff.reverse.fast_tape import FastAccumulator, FastTape
+from tapelib.autodiff.reverse.fast_tape import FastTape
 from tapelib.autodiff.user_state.body_scope import BodyScope, frozen, name_of
 from tapelib.autodiff.user_state.past import Past, Unrepeated
 from tapelib.autodiff.user_state.repeatability import same_results

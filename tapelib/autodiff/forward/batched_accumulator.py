@@ -4,7 +4,6 @@ from typing import Any
 
 from tapelib.autodiff.batching.batcher import Batcher
 from tapelib.autodiff.limits.forward import LimitAccumulator
-from tapelib.autodiff.reverse.fast_tape import QUIET
 from tapelib.core.chain import EMPTY, Chain, current
 from tapelib.core.devices import IN_USE
 from tapelib.core.keys import Key, Keys, new_id
@@ -13,6 +12,7 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.arrays.fitting import fit_tangent
 from tapelib.ops.declaring.batching import padded
 from tapelib.ops.declaring.rules import Elementwise
+from tapelib.plumbing.contexts import QUIET
 
 
 class BatchedAccumulator(LimitAccumulator):

@@ -15,7 +15,7 @@ from tapelib.autodiff.arguments import (
     unconnected_filler,
 )
 from tapelib.autodiff.forward.batched_accumulator import BatchedAccumulator
-from tapelib.autodiff.reverse.fast_tape import FastAccumulator
+from tapelib.autodiff.forward.fast_accumulator import FastAccumulator
 from tapelib.core.absent import gaps_in, refuse_gap
 from tapelib.core.chain import CURRENT, current
 from tapelib.core.conversions import surface_refusal

@@ -13,7 +13,6 @@ from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, overl
 import numpy as np
 
 from tapelib import monitoring, nest
-from tapelib.autodiff.reverse.fast_tape import QUIET
 from tapelib.core.absent import run_joined, with_guests
 from tapelib.core.chain import OPEN, current
 from tapelib.core.devices import IN_USE, devices
@@ -37,6 +36,7 @@ from tapelib.nest import Nest
 from tapelib.numpy._labelled.relabelling import opened, traits_of
 from tapelib.ops.elementwise.doubt import InDoubt
 from tapelib.plumbing import forking
+from tapelib.plumbing.contexts import QUIET
 from tapelib.plumbing.signatures import Arguments, Result
 from tapelib.plumbing.wrappers import Remade
 from tapelib.transforms.calling import arrange, export, holds_no_tensor, like

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.autodiff.reverse.fast_tape import QUIET
 from tapelib.core.absent import guests_for, joined, run_joined
 from tapelib.core.chain import check_confinement, current
 from tapelib.core.devices import IN_USE, devices
@@ -35,6 +34,7 @@ from tapelib.graph.tracing.guards import Guards
 from tapelib.nest import Nest
 from tapelib.numpy._labelled.relabelling import traits_of
 from tapelib.ops.results.inference import ArrayType
+from tapelib.plumbing.contexts import QUIET
 from tapelib.plumbing.dot import Dot
 from tapelib.transforms.calling import export
 

@@ -16,7 +16,6 @@ from tapelib.autodiff.custom.fingerprints import Fingerprinting
 from tapelib.autodiff.custom.recompute import FirstRun, Rerun
 from tapelib.autodiff.limits.enclosure import Enclosure, Hidden, is_differentiated
 from tapelib.autodiff.limits.forward import LimitAccumulator
-from tapelib.autodiff.reverse.fast_tape import QUIET
 from tapelib.autodiff.tape import Tape
 from tapelib.core.chain import Chain, Recorder, current
 from tapelib.core.dispatch import dispatch, pack, unpack
@@ -48,6 +47,7 @@ from tapelib.graph.tracing.tracer import trace_body
 from tapelib.ops.arrays import shapes
 from tapelib.ops.results.inference import ArrayType
 from tapelib.plumbing import forking
+from tapelib.plumbing.contexts import QUIET
 
 _MOST_REMEMBERED = 64
 _forgetting = forking.new_lock()

@@ -1,6 +1,6 @@
 """The recorders under which a checkpointed scan runs its steps.
 
-Each is usually alone in its chain, and takes short cuts as those of `fast_paths` do: every step
+Each is usually alone in its chain, and takes short cuts as `FastTape` does: every step
 runs several times, so an op must cost less here than it does on a tape.
 """
 

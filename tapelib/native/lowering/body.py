@@ -103,7 +103,7 @@ class Lowering:
         operands, name = self.operands(node), node.op.name
         shapes = [view.shape for view in operands] + [like.shape for like in node.types]
         is_empty = name not in TAKE_EMPTY_OPERANDS and any(0 in shape for shape in shapes)
-        if name in RULES and not (node.op.custom or is_empty):
+        if name in RULES and not is_empty:
             results = RULES[name](self, node, *operands)
             if results is not None:
                 return [results] if isinstance(results, LazyView) else list(results)
@@ -168,7 +168,7 @@ class Lowering:
     ) -> PythonCall:
         """The call of the node's kernel, for the caller to add. By default its results are new."""
         # The user's own code may keep what it is given, and the workspace is used again.
-        lends = not (has_effects(node) or node.op.custom)
+        lends = not has_effects(node)
 
         def function(*inputs: Array) -> Sequence[Array]:
             if not lends:

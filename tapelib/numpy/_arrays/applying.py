@@ -28,7 +28,7 @@ from tapelib.numpy._dispatch.declare import (
 )
 from tapelib.numpy._dispatch.namespace import ALWAYS_ROUTED, REPLACEMENTS
 from tapelib.ops.arrays import shapes
-from tapelib.ops.declaring.table import Call, Draw, call
+from tapelib.ops.declaring.table import Draw, Sample, call
 
 
 def _as_it_is_now(result: Any) -> Any:
@@ -77,7 +77,7 @@ def apply_over_axes(func: Any, a: Any, axes: Any) -> Array:
     return tensor_if_inexact(a)
 
 
-def _piecewise_samples(draw: Draw) -> list[Call]:
+def _piecewise_samples(draw: Draw) -> list[Sample]:
     first, second = np.array([True, True, False, False]), np.array([False, True, True, False])
     return [
         call(draw(4), [first, second], [np.sin, draw(), np.square]),

@@ -28,7 +28,7 @@ from tapelib.numpy._dispatch.declare import (
     write,
 )
 from tapelib.numpy._dispatch.namespace import ALWAYS_ROUTED
-from tapelib.ops.declaring.table import Call, Draw, call
+from tapelib.ops.declaring.table import Draw, Sample, call
 
 
 def _prototype(a: Any) -> Any:
@@ -120,7 +120,7 @@ def _holds_only_numbers(items: Any) -> bool:
     return isinstance(items, (Tensor, float)) or np.asarray(items).dtype.kind in NUMERIC
 
 
-def _array_samples(draw: Draw) -> list[Call]:
+def _array_samples(draw: Draw) -> list[Sample]:
     return [call([[draw(), 1], draw(2)]), call(draw(2, 3), complex), call(draw())]
 
 

@@ -13,7 +13,7 @@ from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.numpy._dispatch.arguments import check_cast, common_dtype, flattened, in_dtype, plain
 from tapelib.numpy._dispatch.declare import as_in_numpy, axes_of, blank, composite, unsupported
 from tapelib.ops.arrays import shapes
-from tapelib.ops.declaring.table import Call, Draw, Samples, call
+from tapelib.ops.declaring.table import Draw, Sample, Samples, call
 
 
 def _pieces(arrays: Any, out: Any, dtype: Any, casting: Any) -> list[Array]:
@@ -69,7 +69,7 @@ def stack(
     return shapes.stack(*pieces, *axes_of(axis, pieces[0].ndim + 1))
 
 
-def _stacking_samples(draw: Draw) -> list[Call]:
+def _stacking_samples(draw: Draw) -> list[Sample]:
     return [call([draw(), draw()]), call([draw(3), draw(3)]), call([draw(2, 3), draw(2, 3)])]
 
 
@@ -150,7 +150,7 @@ def _declare_split(function: Any, samples: Samples) -> None:
         return [ary[shapes.along(axis, slice(*pair))] for pair in pairwise(bounds)]
 
 
-def _splitting_samples(draw: Draw) -> list[Call]:
+def _splitting_samples(draw: Draw) -> list[Sample]:
     return [call(draw(4, 2, 2), 2), call(draw(3, 3, 3), [1, 5])]
 
 

@@ -15,7 +15,7 @@ from tapelib.numpy._dispatch.arguments import in_dtype, ordered_like, plain, sto
 from tapelib.numpy._dispatch.declare import composite
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.shapes import along
-from tapelib.ops.declaring.table import Call, Draw, call
+from tapelib.ops.declaring.table import Draw, Sample, call
 
 # border(a, axis, side, width): what goes before `a` (side 0) or after it, up to broadcasting.
 Border = Callable[[Array, int, int, int], Array]
@@ -155,7 +155,7 @@ def _by_function(array: Array, widths: Any, function: Any, options: dict[str, An
     return padded
 
 
-def _samples(draw: Draw) -> list[Call]:
+def _samples(draw: Draw) -> list[Sample]:
     return [
         call(draw(2, 2), ((1, 0), (2, 1)), constant_values=draw(2, 2)),
         call(draw(2, 2), (2, 1), "linear_ramp", end_values=draw(2)),

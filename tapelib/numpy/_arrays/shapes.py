@@ -16,7 +16,7 @@ from tapelib.numpy._dispatch.checks import complain_if
 from tapelib.numpy._dispatch.declare import as_in_numpy, axes_of, blank, composite
 from tapelib.ops.aliasing.views import read_only, view
 from tapelib.ops.arrays import casting, shapes
-from tapelib.ops.declaring.table import NONZERO, Call, Draw, call
+from tapelib.ops.declaring.table import NONZERO, Draw, Sample, call
 from tapelib.ops.elementwise import arithmetic
 
 
@@ -208,7 +208,7 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> A
 OPERATIONS.astype = _astype_method
 
 
-def _part_samples(draw: Draw) -> list[Call]:
+def _part_samples(draw: Draw) -> list[Sample]:
     return [call(draw(2, 3, domain=NONZERO)), call(draw(domain=NONZERO))]
 
 

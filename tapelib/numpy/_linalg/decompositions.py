@@ -13,7 +13,7 @@ from tapelib.numpy._dispatch.layouts import with_layout_of
 from tapelib.numpy._linalg.systems import require_square
 from tapelib.numpy._statistics.reductions import squared_modulus
 from tapelib.ops.arrays import shapes
-from tapelib.ops.declaring.table import Call, Draw, call
+from tapelib.ops.declaring.table import Draw, Sample, call
 from tapelib.ops.linalg import eigen, pseudoinverse, spectra
 from tapelib.ops.linalg import qr as qr_ops
 from tapelib.ops.linalg import svd as svd_ops
@@ -37,7 +37,7 @@ def eigvals(a: Any) -> Array:
     return eigen.eig(as_array(a))[0]
 
 
-def _triangle_samples(draw: Draw) -> list[Call]:
+def _triangle_samples(draw: Draw) -> list[Sample]:
     return [call(draw(2, 2)), call(draw(3, 3), UPLO="u")]
 
 

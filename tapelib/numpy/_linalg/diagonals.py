@@ -14,7 +14,7 @@ from tapelib.ops.aliasing.views import view
 from tapelib.ops.arrays.indexing import Patch, write_part
 from tapelib.ops.declaring.batching import stacking
 from tapelib.ops.declaring.declare import linear
-from tapelib.ops.declaring.table import Call, Draw, call
+from tapelib.ops.declaring.table import Draw, Sample, call
 from tapelib.ops.elementwise import logic
 from tapelib.ops.results.rearranging import on_diagonal
 
@@ -38,7 +38,7 @@ _diagonal = linear(
 )
 
 
-def _samples(draw: Draw) -> list[Call]:
+def _samples(draw: Draw) -> list[Sample]:
     return [call(draw(5, 2)), call(draw(3, 2, 4), 1, -1, 0), call(draw(2, 2), 3)]
 
 
@@ -86,7 +86,7 @@ def _up_to(m: Array, k: int) -> Array:
     return np.tri(m.shape[-2:][0], m.shape[-1], k, bool)
 
 
-def _triangle_samples(draw: Draw) -> list[Call]:
+def _triangle_samples(draw: Draw) -> list[Sample]:
     return [call(draw(3, 3)), call(draw(2, 3, 4), 1), call(draw(3), -1)]
 
 

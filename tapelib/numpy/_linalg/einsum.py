@@ -19,7 +19,7 @@ from tapelib.ops.arrays.indexing import Patch
 from tapelib.ops.arrays.reductions import sum_over
 from tapelib.ops.declaring.batching import with_params
 from tapelib.ops.declaring.declare import linear
-from tapelib.ops.declaring.table import Call, Draw, call
+from tapelib.ops.declaring.table import Draw, Sample, call
 from tapelib.ops.results.rearranging import on_labelled_diagonal
 
 derivative_free(np.einsum_path)
@@ -106,7 +106,7 @@ def _common_dtype(arrays: list[Array], out: Any, dtype: Any, casting: Any) -> np
     return dtype
 
 
-def _samples(draw: Draw) -> list[Call]:
+def _samples(draw: Draw) -> list[Sample]:
     return [
         call("ij,jk", draw(2, 3), draw(3, 2)),
         call("ii,ij->", draw(2, 2), draw(2, 3)),

@@ -14,7 +14,7 @@ from tapelib.numpy._linalg.systems import require_square
 from tapelib.ops.arrays import euclidean, shapes
 from tapelib.ops.arrays.casting import astype
 from tapelib.ops.arrays.reductions import Axes, sum_over
-from tapelib.ops.declaring.table import NONZERO, Call, Draw, call
+from tapelib.ops.declaring.table import NONZERO, Draw, Sample, call
 from tapelib.ops.linalg import systems
 from tapelib.ops.linalg.svd import singular_values
 
@@ -66,7 +66,7 @@ def _kept(result: Array, x: Array, axes: Axes, keepdims: Any) -> Array:
     return shapes.reshape(result, shapes.kept_shape(x.shape, axes)) if keepdims else result
 
 
-def _norm_samples(draw: Draw) -> list[Call]:
+def _norm_samples(draw: Draw) -> list[Sample]:
     return [
         call(draw(2, 2, 2)),
         call(draw(2, 3), keepdims=True),

@@ -13,7 +13,7 @@ from tapelib.numpy._dispatch.declare import UNSET, axes_of, composite
 from tapelib.ops.arrays import convolution, shapes
 from tapelib.ops.arrays.cumulative import part_along
 from tapelib.ops.declaring.rules import conjugate
-from tapelib.ops.declaring.table import POSITIVE, Call, Domain, Draw, call
+from tapelib.ops.declaring.table import POSITIVE, Domain, Draw, Sample, call
 from tapelib.ops.declaring.zero_wins import times
 
 
@@ -195,7 +195,7 @@ def _vector(a: Any, scalar_allowed: bool) -> Array:
     return flattened(a)
 
 
-def _filter_samples(draw: Draw) -> list[Call]:
+def _filter_samples(draw: Draw) -> list[Sample]:
     return [
         call(draw(left), draw(right), mode)
         for left, right in [(4, 2), (2, 3)]

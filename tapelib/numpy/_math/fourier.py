@@ -14,7 +14,7 @@ from tapelib.numpy._dispatch.declare import composite
 from tapelib.ops.arrays import fourier
 from tapelib.ops.declaring.declare import OpFunction
 from tapelib.ops.declaring.rules import conjugate
-from tapelib.ops.declaring.table import POSITIVE, Call, Draw, call
+from tapelib.ops.declaring.table import POSITIVE, Draw, Sample, call
 
 
 def _checked_norm(norm: Any) -> str:
@@ -30,7 +30,7 @@ def _along(op: OpFunction, a: Array, n: Any, axis: Any, norm: Any) -> Array:
     return op(a, operator.index(n), axis, _checked_norm(norm))
 
 
-def _samples(draw: Draw) -> list[Call]:
+def _samples(draw: Draw) -> list[Sample]:
     return [call(draw(5)), call(draw(3, 2), 6, 0, "ortho"), call(draw(2, 4), n=3, norm="forward")]
 
 
@@ -72,7 +72,7 @@ def _lengths_and_axes(a: Array, s: Any, axes: Any, op: OpFunction) -> list[tuple
     return [(a.shape[axis] if n == -1 else n, axis) for n, axis in zip(s, axes, strict=True)]
 
 
-def _several_axes_samples(draw: Draw) -> list[Call]:
+def _several_axes_samples(draw: Draw) -> list[Sample]:
     return [
         call(draw(2, 3, 3)),
         call(draw(3, 2, 2), (3, 2), (2, 0), "ortho"),

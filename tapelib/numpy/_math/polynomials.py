@@ -16,7 +16,7 @@ from tapelib.numpy._dispatch.declare import composite, holds_tracked, unsupporte
 from tapelib.ops.arrays import cumulative, shapes
 from tapelib.ops.declaring.declare import general
 from tapelib.ops.declaring.rules import Formula, conjugate
-from tapelib.ops.declaring.table import NONZERO, POSITIVE, Call, Draw, call
+from tapelib.ops.declaring.table import NONZERO, POSITIVE, Draw, Sample, call
 from tapelib.ops.declaring.zero_wins import over
 from tapelib.ops.linalg.matmul import product
 from tapelib.ops.results.basic import by_values
@@ -68,7 +68,7 @@ def vander(x: Any, N: Any = None, increasing: bool = False) -> Array:
     return powers if increasing else shapes.copy(powers[:, ::-1], "C")
 
 
-def _pair_samples(draw: Draw) -> list[Call]:
+def _pair_samples(draw: Draw) -> list[Sample]:
     return [call(draw(a), draw(b, domain=NONZERO)) for a, b in [(4, 2), (2, 3), (3, 1)]]
 
 
@@ -109,7 +109,7 @@ def polymul(a1: Any, a2: Any) -> Array:
     return np.convolve(first, second)
 
 
-def _division_samples(draw: Draw) -> list[Call]:
+def _division_samples(draw: Draw) -> list[Sample]:
     # Dividing by a leading 1 is exact. NumPy would keep what rounding leaves of a cancelled term.
     return [call(u, np.append(v.dtype.type(1), v[1:])) for (u, v), _ in _pair_samples(draw)]
 

@@ -18,7 +18,7 @@ from tapelib.numpy._statistics.sorting import gather
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.batching import stacking
 from tapelib.ops.declaring.declare import OpFunction, general, linear
-from tapelib.ops.declaring.table import Call, Domain, Draw, Samples, call
+from tapelib.ops.declaring.table import Domain, Draw, Sample, Samples, call
 from tapelib.ops.declaring.zero_wins import times
 from tapelib.ops.results.matrices import like_first
 
@@ -179,7 +179,7 @@ def _declare_quantile(function: Any, whole: int, skip_nans: bool) -> None:
     """`whole` is the level of the maximum: 1 or 100."""
     inner = Domain(0.4 * whole, 0.45 * whole)
 
-    def samples(draw: Draw) -> list[Call]:
+    def samples(draw: Draw) -> list[Sample]:
         return [
             call(draw(5), 0.3 * whole),
             call(draw(2, 4), draw(2, domain=inner), 1, keepdims=True),

@@ -16,10 +16,10 @@ from tapelib.ops.arrays import cumulative, reductions, shapes
 from tapelib.ops.arrays.casting import astype
 from tapelib.ops.arrays.euclidean import root_of_squares
 from tapelib.ops.declaring.declare import OpFunction
-from tapelib.ops.declaring.table import Call, Draw, call
+from tapelib.ops.declaring.table import Draw, Sample, call
 
 
-def reduction_samples(draw: Draw) -> list[Call]:
+def reduction_samples(draw: Draw) -> list[Sample]:
     return [
         call(draw(2, 3)),
         call(draw(2, 3, 2), axis=(0, -1)),
@@ -28,7 +28,7 @@ def reduction_samples(draw: Draw) -> list[Call]:
     ]
 
 
-def masked_samples(draw: Draw) -> list[Call]:
+def masked_samples(draw: Draw) -> list[Sample]:
     return [*reduction_samples(draw), call(draw(2, 3), 1, initial=0.1, where=draw.mask(3))]
 
 
@@ -44,7 +44,7 @@ def _selected(a: Array, where: Any, neutral: Any) -> Array:
     return a if where is True else np.where(np.broadcast_to(where, a.shape), a, neutral)
 
 
-def _total_samples(draw: Draw) -> list[Call]:
+def _total_samples(draw: Draw) -> list[Sample]:
     return [*masked_samples(draw), call(draw(7)), call(draw(0, 2), axis=0)]
 
 
@@ -177,7 +177,7 @@ def squared_modulus(x: Array) -> Array:
     return x.real**2 + x.imag**2 if x.dtype.kind == "c" else x**2
 
 
-def spread_samples(draw: Draw) -> list[Call]:
+def spread_samples(draw: Draw) -> list[Sample]:
     return [
         *reduction_samples(draw)[:3],
         call(draw(2, 4), 1, ddof=1, where=np.array([True, False, True, True])),
@@ -224,7 +224,7 @@ def std(
     return root_of_squares(var(a, axis, dtype, None, *args, **options))
 
 
-def running_samples(draw: Draw) -> list[Call]:
+def running_samples(draw: Draw) -> list[Sample]:
     return [call(draw(2, 3)), call(draw(2, 3), -1), call(draw(3, 2), 0), call(draw(0, 2), 0)]
 
 

@@ -16,7 +16,7 @@ from tapelib.numpy._dispatch.declare import (
     on_values,
 )
 from tapelib.ops.arrays import shapes
-from tapelib.ops.declaring.table import Call, Draw, call
+from tapelib.ops.declaring.table import Draw, Sample, call
 from tapelib.plumbing.frames import is_called_by
 
 
@@ -57,7 +57,7 @@ for _function in (np.unique_values, np.unique_all, np.unique_inverse, np.unique_
     as_in_numpy(_function, samples=lambda draw: [call(draw.real(2, 2))], real_only=True)
 
 
-def _pair_samples(draw: Draw) -> list[Call]:
+def _pair_samples(draw: Draw) -> list[Sample]:
     return [call(draw(2, 2), draw(3)), call([draw(), 5.0, 5.0], [5.0, draw()])]
 
 

@@ -24,7 +24,7 @@ from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.casting import astype
 from tapelib.ops.arrays.indices import normalise_index
 from tapelib.ops.declaring.declare import constant_valued, elementwise
-from tapelib.ops.declaring.table import Call, Domain, Draw, Samples, broadcasting, call, enter
+from tapelib.ops.declaring.table import Domain, Draw, Sample, Samples, broadcasting, call, enter
 
 
 def apply_ufunc(ufunc: np.ufunc, method: str, inputs: Any, kwargs: dict[str, Any]) -> Any:
@@ -186,7 +186,7 @@ def _enter_method(name: str, ufuncs: Iterable[np.ufunc], samples: Samples) -> No
         enter(qualified_name(method), method, samples, real_only="DD->D" not in ufunc.types)
 
 
-def _reduce_samples(draw: Draw) -> list[Call]:
+def _reduce_samples(draw: Draw) -> list[Sample]:
     return [
         call(draw(3, 2, domain=_NEAR_1)),
         call(draw(2, 3, domain=_NEAR_1), 1, keepdims=True, initial=0.9, where=draw.mask(2, 3)),

@@ -22,7 +22,7 @@ from tapelib.ops.arrays.indices import BASIC
 from tapelib.ops.arrays.precision import LONGEST_SUM, is_long, widened, wider
 from tapelib.ops.arrays.shapes import cast
 from tapelib.ops.declaring.declare import OpFunction, linear
-from tapelib.ops.declaring.table import Call, Draw, call
+from tapelib.ops.declaring.table import Draw, Sample, call
 from tapelib.ops.elementwise.logic import where
 from tapelib.ops.results.indexing import selected_part, written_to
 
@@ -104,7 +104,7 @@ def _surviving_writes(g: Array, window: Window | None, index: Any) -> Array:
     return where(read_part(last_writer, None, index, False) == writers, part, 0)
 
 
-def _samples(draw: Draw) -> list[Call]:
+def _samples(draw: Draw) -> list[Sample]:
     size = draw.dtype.itemsize
     columns = Window((4, 3), draw.dtype, 0, (size, 4 * size))
     return [

@@ -13,7 +13,7 @@ from tapelib.ops.arrays.precision import LONGEST_SUM, is_long, widened, wider
 from tapelib.ops.declaring.batching import Batch, along_axis, shifted, with_params
 from tapelib.ops.declaring.declare import OpFunction, general, linear
 from tapelib.ops.declaring.rules import Formula, conjugate
-from tapelib.ops.declaring.table import Call, Draw, call
+from tapelib.ops.declaring.table import Draw, Sample, call
 from tapelib.ops.declaring.zero_wins import times
 from tapelib.ops.elementwise.logic import where
 from tapelib.ops.elementwise.ratios import is_normal, times_ratio
@@ -26,7 +26,7 @@ from tapelib.ops.results.rearranging import spread_out
 Axes = tuple[int, ...]
 
 
-def _samples(draw: Draw) -> list[Call]:
+def _samples(draw: Draw) -> list[Sample]:
     return [call(draw(2, 3, 2), (0, 2)), call(draw(5), (0,)), call(draw(), ())]
 
 

@@ -59,18 +59,18 @@ class Draw:
         return factor @ factor.mT.conj()
 
 
-class Call(NamedTuple):
+class Sample(NamedTuple):
     """A sample call. Every float or complex ndarray among its arguments is differentiated."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
-def call(*args: Any, **kwargs: Any) -> Call:
-    return Call(args, kwargs)
+def call(*args: Any, **kwargs: Any) -> Sample:
+    return Sample(args, kwargs)
 
 
-Samples = Callable[[Draw], Iterable[Call]]
+Samples = Callable[[Draw], Iterable[Sample]]
 
 
 class Declaration(NamedTuple):

@@ -8,7 +8,7 @@ from tapelib.core.op import Array
 from tapelib.ops.declaring.batching import stacking
 from tapelib.ops.declaring.declare import constant_valued, general
 from tapelib.ops.declaring.rules import conjugate
-from tapelib.ops.declaring.table import Call, Draw, call
+from tapelib.ops.declaring.table import Draw, Sample, call
 from tapelib.ops.declaring.zero_wins import over
 from tapelib.ops.elementwise.logic import where
 from tapelib.ops.linalg import spectra
@@ -80,7 +80,7 @@ class _HermitianTies(Ties):
         return [product(self.vectors[0], (quotients[0] - adjoint(quotients[0])) / 2)]
 
 
-def _hermitian_samples(draw: Draw) -> list[Call]:
+def _hermitian_samples(draw: Draw) -> list[Sample]:
     return [call(draw(3, 3), "L"), call(draw(2, 3, 3), "U"), call(draw(1, 1), "L")]
 
 
@@ -187,7 +187,7 @@ class _GeneralTies(Ties):
         return [_normalised(v, product(v, quotients[0]))]
 
 
-def general_samples(draw: Draw) -> list[Call]:
+def general_samples(draw: Draw) -> list[Sample]:
     """Real spectra and complex ones, with well separated values."""
     stretch = np.diag([1, 5, 9]).astype(draw.dtype)
     rotation = np.array([[0, -9, 0], [4, 0, 0], [0, 0, 6]], draw.dtype)

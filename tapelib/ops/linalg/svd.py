@@ -12,7 +12,7 @@ from tapelib.core.op import Array
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.batching import stacking
 from tapelib.ops.declaring.declare import constant_valued, general
-from tapelib.ops.declaring.table import Call, Draw, call
+from tapelib.ops.declaring.table import Draw, Sample, call
 from tapelib.ops.declaring.zero_wins import over, times
 from tapelib.ops.elementwise.doubt import doubt
 from tapelib.ops.elementwise.logic import where
@@ -190,7 +190,7 @@ class _Ties(Ties):
         return [product(v, together - apart), du]
 
 
-def samples(draw: Draw) -> list[Call]:
+def samples(draw: Draw) -> list[Sample]:
     found = [call(draw(3, 3), True), call(draw(2, 4, 2), False), call(draw(2, 3), False)]
     # LAPACK has no convention for the phase of a complex vector that completes a basis.
     completed = [call(draw(3, 2), True), call(draw(2, 2, 3), True)]

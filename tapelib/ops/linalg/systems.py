@@ -12,7 +12,7 @@ from tapelib.ops.arrays.shapes import matrix_transpose, reshape
 from tapelib.ops.declaring.batching import solving, stacking
 from tapelib.ops.declaring.declare import OpFunction, general
 from tapelib.ops.declaring.rules import Formula, conjugate
-from tapelib.ops.declaring.table import Call, Draw, Samples, call
+from tapelib.ops.declaring.table import Draw, Sample, Samples, call
 from tapelib.ops.declaring.zero_wins import has_nan, times
 from tapelib.ops.elementwise.singularities import Pole
 from tapelib.ops.linalg import triangular
@@ -67,7 +67,7 @@ def _declare_inverse(name: str, kernel: Formula, samples: Samples) -> OpFunction
     )
 
 
-def square_samples(draw: Draw) -> list[Call]:
+def square_samples(draw: Draw) -> list[Sample]:
     return [call(draw.invertible(3, 3)), call(draw.invertible(2, 2, 2))]
 
 

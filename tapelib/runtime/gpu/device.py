@@ -8,13 +8,13 @@ import cupy
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib.autodiff.reverse.fast_tape import QUIET
 from tapelib.core.op import Array
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.graph.calling.graph_op import GraphOp
 from tapelib.graph.calling.preparation import for_values
 from tapelib.graph.ir.body import Node
 from tapelib.ops.declaring.registry import REGISTRY
+from tapelib.plumbing.contexts import QUIET
 from tapelib.plumbing.weak import WeakKeys
 from tapelib.runtime.devices.device import HOST, CustomDevice, Operation
 from tapelib.runtime.devices.names import LOCAL

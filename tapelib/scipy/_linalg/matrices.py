@@ -16,7 +16,7 @@ from tapelib.ops.arrays.casting import astype
 from tapelib.ops.arrays.indexing import write_part
 from tapelib.ops.declaring.registry import register
 from tapelib.ops.declaring.rules import conjugate
-from tapelib.ops.declaring.table import Call, Draw, call
+from tapelib.ops.declaring.table import Draw, Sample, call
 from tapelib.ops.linalg.matmul import adjoint
 from tapelib.ops.results.matrices import signs_of_vectors
 from tapelib.scipy._declare import version_of
@@ -136,7 +136,7 @@ def _standard_form(a: Array, b: Array, lower: bool) -> tuple[Array, Array]:
     return solve_triangle(factor, adjoint(left), True, False, False), factor
 
 
-def _eigen_samples(draw: Draw) -> list[Call]:
+def _eigen_samples(draw: Draw) -> list[Sample]:
     spread = np.diag([0, 5, 10]).astype(draw.dtype)
     return [
         call(draw(3, 3) + spread),

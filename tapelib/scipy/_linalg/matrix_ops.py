@@ -17,7 +17,7 @@ from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.batching import solving, stacking
 from tapelib.ops.declaring.declare import OpFunction, general, linear
 from tapelib.ops.declaring.rules import Formula, conjugate
-from tapelib.ops.declaring.table import Call, Draw, call
+from tapelib.ops.declaring.table import Draw, Sample, call
 from tapelib.ops.declaring.zero_wins import has_nan, times
 from tapelib.ops.linalg.eigen import hermitian_from
 from tapelib.ops.linalg.matmul import adjoint, product
@@ -145,7 +145,7 @@ def _lu_vjp(g: Array, out: Array) -> Array:
     return swap_rows(share, pivots.astype(np.int32), True)
 
 
-def pivoting_samples(draw: Draw) -> list[Call]:
+def pivoting_samples(draw: Draw) -> list[Sample]:
     return [call(draw.invertible(3, 3)[[2, 0, 1]]), call(draw.invertible(2, 2, 2)[:, ::-1])]
 
 

@@ -17,7 +17,7 @@ from tapelib.numpy._dispatch.declare import unsupported
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.casting import astype
 from tapelib.ops.declaring.declare import constant_valued
-from tapelib.ops.declaring.table import Call, Draw, call
+from tapelib.ops.declaring.table import Draw, Sample, call
 from tapelib.ops.linalg import systems
 from tapelib.ops.linalg.matmul import adjoint
 from tapelib.ops.results.basic import same_type
@@ -96,7 +96,7 @@ def solve_triangular(
     return _solution(x, is_vector)
 
 
-def _definite_samples(draw: Draw) -> list[Call]:
+def _definite_samples(draw: Draw) -> list[Sample]:
     return [call(draw.positive_definite(3, 3), lower) for lower in (False, True)]
 
 

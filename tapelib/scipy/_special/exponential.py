@@ -14,7 +14,7 @@ from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.casting import astype
 from tapelib.ops.declaring.declare import OpFunction
 from tapelib.ops.declaring.rules import Reciprocal
-from tapelib.ops.declaring.table import NONZERO, POSITIVE, REALS, Call, Domain, Draw, call
+from tapelib.ops.declaring.table import NONZERO, POSITIVE, REALS, Domain, Draw, Sample, call
 from tapelib.ops.declaring.zero_wins import over, times
 from tapelib.ops.elementwise.singularities import pole
 from tapelib.scipy._declare import unwrapped, version_of
@@ -119,7 +119,7 @@ def _log_of_sum(shifted: Array, axes: tuple[int, ...]) -> Array:
     return np.log1p(rest + (np.sum(ones, axes, keepdims=True) - 1))
 
 
-def _axis_samples(draw: Draw) -> list[Call]:
+def _axis_samples(draw: Draw) -> list[Sample]:
     return [call(draw(4)), call(draw(2, 3), axis=1), call(draw(2, 3, 2), (0, 2))]
 
 

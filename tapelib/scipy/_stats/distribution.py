@@ -13,7 +13,7 @@ from tapelib.core.operands import as_array
 from tapelib.errors import InvalidTypeError
 from tapelib.numpy._dispatch.arguments import in_dtype
 from tapelib.numpy._dispatch.declare import holds_tracked
-from tapelib.ops.declaring.table import POSITIVE, Call, Domain, Draw, Samples, call, enter
+from tapelib.ops.declaring.table import POSITIVE, Domain, Draw, Sample, Samples, call, enter
 from tapelib.scipy._declare import VERSIONS, Function, for_tensors, no_rule, version_named
 
 
@@ -166,7 +166,7 @@ class Continuous(Univariate):
 
         self.declare(method, implementation, self._samples)
 
-    def _samples(self, draw: Draw) -> list[Call]:
+    def _samples(self, draw: Draw) -> list[Sample]:
         x, shapes = draw(2, 3, domain=Domain(0.3, 0.8)), range(self._shape_count)
         loc, scale = draw(3, domain=Domain(-0.1, 0.1)), draw(domain=Domain(1.2, 2))
         return [call(x, *(draw(3, domain=POSITIVE) for _ in shapes), loc, scale=scale)]

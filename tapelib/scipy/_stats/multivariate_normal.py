@@ -11,7 +11,7 @@ from tapelib.errors import InvalidValueError
 from tapelib.numpy._dispatch.declare import unsupported
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.declare import constant_valued
-from tapelib.ops.declaring.table import Call, Draw, call
+from tapelib.ops.declaring.table import Draw, Sample, call
 from tapelib.ops.linalg import systems
 from tapelib.ops.results.matrices import gufunc
 from tapelib.scipy._linalg.matrix_ops import solve_triangle
@@ -73,7 +73,7 @@ def _pdf(x: Any, mean: Any = None, cov: Any = 1, allow_singular: bool = False) -
     return np.exp(_logpdf(x, mean, cov, allow_singular))
 
 
-def _samples(draw: Draw) -> list[Call]:
+def _samples(draw: Draw) -> list[Sample]:
     return [
         call(draw(2, 1, 3), draw(3), draw.positive_definite(3, 3)),
         call(draw(2), draw(2), draw(2) + 3),
