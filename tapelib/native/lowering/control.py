@@ -81,7 +81,7 @@ def _origins_in(body: Body) -> list[int | None]:
         for place, node in enumerate(body.nodes):
             if node.op is PARAMETER:
                 found[node.outputs[0]] = place
-            elif not node.op.custom:
+            else:
                 for value, position in zip(node.outputs, _origins(node), strict=True):
                     found[value] = None if position is None else found.get(node.inputs[position])
         body.cache["origins"] = [found.get(value) for value in body.outputs]
