@@ -13,7 +13,7 @@ from tapelib.core.operands import as_array, describe, is_inexact
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.nest import Nest
-from tapelib.testing.layout import Layout, Vector, flatten, raw
+from tapelib.testing.packing import Layout, Vector, flatten, raw
 from tapelib.testing.subject import BlackBox, Subject
 from tapelib.transforms.calling import arrange, outputs_from
 

@@ -4,9 +4,9 @@ import bisect
 
 import numpy as np
 
-from tapelib.testing.layout import Vector, flatten
+from tapelib.testing.inside import Step, differing_constants, first_steps, steps_at
+from tapelib.testing.packing import Vector, flatten
 from tapelib.testing.search import Probe
-from tapelib.testing.steps import Step, differing_constants, first_steps, steps_at
 from tapelib.testing.subject import BlackBox, Subject, halves
 from tapelib.testing.verdict import Finding, judge
 

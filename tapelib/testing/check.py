@@ -12,7 +12,7 @@ from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError,
 from tapelib.nest import Nest
 from tapelib.testing.arguments import Problem
 from tapelib.testing.blame import is_on_a_staircase
-from tapelib.testing.layout import flatten
+from tapelib.testing.packing import flatten
 from tapelib.testing.report import describe_doubt, describe_fault
 from tapelib.testing.search import search
 from tapelib.testing.subject import Subject, along, scattered

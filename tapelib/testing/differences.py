@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib.testing.layout import Vector
+from tapelib.testing.packing import Vector
 
 Mask = NDArray[np.bool]
 

@@ -10,7 +10,7 @@ from tapelib.errors import InvalidTypeError
 from tapelib.plumbing import extras
 from tapelib.testing.arguments import NothingToVary
 from tapelib.testing.check import MODES, Outcome, checked_modes, examine
-from tapelib.testing.layout import raw
+from tapelib.testing.packing import raw
 
 
 class _Failure(AssertionError):

@@ -5,7 +5,7 @@ import numpy as np
 from tapelib.numpy._dispatch.names import op_name
 from tapelib.testing.blame import culprit, with_single_entries
 from tapelib.testing.differences import MARGIN
-from tapelib.testing.layout import Layout, Vector
+from tapelib.testing.packing import Layout, Vector
 from tapelib.testing.subject import SEED, BlackBox, unit
 from tapelib.testing.verdict import Finding, Kind
 

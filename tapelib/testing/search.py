@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tapelib.testing.differences import MARGIN
-from tapelib.testing.layout import Vector
-from tapelib.testing.steps import rounding_error
+from tapelib.testing.inside import rounding_error
+from tapelib.testing.packing import Vector
 from tapelib.testing.subject import Subject, along, halves, scattered
 from tapelib.testing.verdict import Finding, Kind, finding, judge
 

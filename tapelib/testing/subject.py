@@ -14,7 +14,7 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.core.tensor import wrap
 from tapelib.testing.differences import Ladder
-from tapelib.testing.layout import Layout, Vector, flatten
+from tapelib.testing.packing import Layout, Vector, flatten
 from tapelib.transforms.forward import jvp
 from tapelib.transforms.reverse import vjp
 

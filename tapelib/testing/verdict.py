@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tapelib.testing.differences import MARGIN, Estimate
-from tapelib.testing.layout import Vector
-from tapelib.testing.steps import first_steps, rounding_error, spacing, steps_at
+from tapelib.testing.inside import first_steps, rounding_error, spacing, steps_at
+from tapelib.testing.packing import Vector
 from tapelib.testing.subject import BlackBox, Subject, scattered, unit
 
 

@@ -18,7 +18,7 @@ from tapelib.errors import TapelibError
 from tapelib.numpy._dispatch.names import op_name
 from tapelib.ops.arrays import shapes
 from tapelib.plumbing.frames import Line, user_line
-from tapelib.testing.layout import Layout, Vector, flatten
+from tapelib.testing.packing import Layout, Vector, flatten
 from tapelib.testing.subject import BlackBox, FlatFunction, Subject, unit
 
 
