@@ -13,7 +13,7 @@ from tapelib.core.operands import as_array, describe, is_inexact
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.nest import Nest
-from tapelib.testing.packing import Layout, Vector, flatten, raw
+from tapelib.testing.packing import Packing, Vector, flatten, raw
 from tapelib.testing.subject import BlackBox, Subject
 from tapelib.transforms.calling import arrange, outputs_from
 
@@ -51,7 +51,7 @@ class Problem:
 
     def subject(self, arrays: list[Array]) -> Subject:
         """The subject at these values of the leaves. What `f` raises for them is passed on."""
-        inputs = Layout(arrays, [self.names[place] for place in self.varied])
+        inputs = Packing(arrays, [self.names[place] for place in self.varied])
         runs = []
         for _ in range(2):
             given = inputs.arrays(flatten(arrays))
@@ -63,7 +63,7 @@ class Problem:
                 "derivative to check. Seed its random numbers, or pass them in as an argument."
             )
         paths = zip(nest.paths(returned, "output"), runs[1], strict=True)
-        outputs = Layout(
+        outputs = Packing(
             list(filter(is_inexact, runs[1])), [path for path, y in paths if is_inexact(y)]
         )
         if not outputs.examples:
@@ -81,7 +81,7 @@ class Problem:
         leaves = (given[n] if n in given else _copied(leaf) for n, leaf in enumerate(self.leaves))
         return function(*(nest.rebuild if self.grad else arrange)(self.args, leaves))
 
-    def _flat(self, arrays: list[Array]) -> list[Array]:
+    def _flat(self, *arrays: Array) -> list[Array]:
         return list(filter(is_inexact, outputs_from(self._call(self.f, arrays))))
 
     def _hold_fixed_what_grad_leaves_out(self) -> None:
@@ -106,7 +106,7 @@ class Problem:
                 return _blocks_like(self.args, returned, shape)
         return _blocks_like(self.args, [returned, *[None] * (len(self.args) - 1)], shape)
 
-    def _jacobian(self, arrays: list[Array], outputs: Layout) -> Vector:
+    def _jacobian(self, arrays: list[Array], outputs: Packing) -> Vector:
         [result] = outputs.examples
         blocks: Any = self._blocks(arrays, result.shape)
         columns = [

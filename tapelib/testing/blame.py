@@ -4,23 +4,17 @@ import bisect
 
 import numpy as np
 
-from tapelib.testing.inside import Step, differing_constants, first_steps, steps_at
+from tapelib.core.op import Array
+from tapelib.testing.inside import SeenOp, first_ops, ops_at
 from tapelib.testing.packing import Vector, flatten
 from tapelib.testing.search import Probe
 from tapelib.testing.subject import BlackBox, Subject, halves
 from tapelib.testing.verdict import Finding, judge
 
-Path = list[tuple[str, Vector]]
-
-
-def path_to(subject: Subject) -> Path:
-    """The modes and seeds that lead from the user's function to this derivative of it."""
-    return [*path_to(subject.origin[0]), subject.origin[1:]] if subject.origin else []
-
 
 def with_single_entries(fault: Finding) -> Finding:
     """The same fault with one entry in each seed, so that its numbers are partial derivatives."""
-    path = path_to(fault.subject)
+    path = fault.subject.path
 
     def subject_for(level: int, seed: Vector) -> Subject:
         subject = fault.subject.original
@@ -45,47 +39,53 @@ def with_single_entries(fault: Finding) -> Finding:
 
 def is_on_a_staircase(fault: Finding) -> bool:
     """Whether a step function's steps are too fine to see. From 2**52 on, `floor(x)` is `x`."""
-    original = fault.subject.original
-    steps = steps_at(original, original.point)
-    traits = {trait for step in steps for trait in step.op.traits}
+    ops = ops_at(fault.subject.original)
+    traits = {trait for seen in ops for trait in seen.op.traits}
     if "stairs" in traits:
         # The estimate came from steps up to thirty times as long as its shortest.
-        moved = original.point + 30 * fault.step * fault.direction[: len(original.point)]
         here, there = (
-            flatten([y for step in run if "stairs" in step.op.traits for y in step.results])
-            for run in (steps, steps_at(original, moved) if _is_defined(original, moved) else [])
+            [y for seen in run if "stairs" in seen.op.traits for y in seen.results]
+            for run in (ops, _ops_beside(fault, 30 * fault.step))
         )
-        if not np.array_equal(here, there, equal_nan=True):
+        if _differ(here, there):
             return True
-    step = culprit(fault)[0] if "saw" in traits else None
-    return step is not None and "saw" in step.op.traits
+    seen = culprit(fault)[0] if "saw" in traits else None
+    return seen is not None and "saw" in seen.op.traits
 
 
-def _is_defined(subject: Subject, point: Vector) -> bool:
-    return bool(np.isfinite(subject.value(point)).any())
+def _ops_beside(fault: Finding, distance: float) -> list[SeenOp]:
+    """The ops that the user's function runs this far along the fault's direction, if it can."""
+    original = fault.subject.original
+    moved = original.point + distance * fault.direction[: len(original.point)]
+    return ops_at(original, moved) if np.isfinite(original.value(moved)).any() else []
 
 
-def culprit(fault: Finding) -> tuple[Step | None, bool]:
+def _differ(ours: list[Array], theirs: list[Array]) -> bool:
+    return not np.array_equal(flatten(ours), flatten(theirs), equal_nan=True)
+
+
+def culprit(fault: Finding) -> tuple[SeenOp | None, bool]:
     """The first op whose result has the fault, and whether one of its operands was detached.
 
     If no op has it, the derivative was lost after the last one that carried it.
     """
     original = fault.subject.original
-    steps = steps_at(original, original.point)
     if isinstance(original, BlackBox):
         return None, False
 
     def has_fault(number: int) -> bool:
-        subject, random = first_steps(original, number + 1), np.random.default_rng(0)
-        for mode, seed in path_to(fault.subject):
+        subject, random = first_ops(original, number + 1), np.random.default_rng(0)
+        for mode, seed in fault.subject.path:
             own_seed = seed if mode == "forward" else subject.random_seed(mode, random)
             subject = subject.derivative(mode, own_seed)
         findings = Probe(subject, [fault.mode], fault.direction).findings()
         return any(found.is_fault for found in findings)
 
-    number = bisect.bisect_left(range(len(steps)), True, key=has_fault)
-    if number == len(steps):
+    ops = ops_at(original)
+    number = bisect.bisect_left(range(len(ops)), True, key=has_fault)
+    if number == len(ops):
         return None, True
-    moved = original.point + 1e-6 * fault.direction[: len(original.point)]
-    others = steps_at(original, moved)[number:] if _is_defined(original, moved) else []
-    return steps[number], bool(others) and differing_constants(steps[number], others[0])
+    # A detached operand carries no derivative, and yet changes with the input.
+    seen, again = ops[number], _ops_beside(fault, 1e-6)[number:]
+    is_same_op = bool(again) and again[0].op.name == seen.op.name
+    return seen, is_same_op and _differ(seen.constants, again[0].constants)

@@ -18,11 +18,11 @@ from tapelib.errors import TapelibError
 from tapelib.numpy._dispatch.names import op_name
 from tapelib.ops.arrays import shapes
 from tapelib.plumbing.frames import Line, user_line
-from tapelib.testing.packing import Layout, Vector, flatten
+from tapelib.testing.packing import Packing, Vector
 from tapelib.testing.subject import BlackBox, FlatFunction, Subject, unit
 
 
-class Step(NamedTuple):
+class SeenOp(NamedTuple):
     op: Op
     line: Line
     # Copies, since a later write may reuse a result's memory; and the keys of the originals.
@@ -32,12 +32,12 @@ class Step(NamedTuple):
     constants: list[Array]
 
 
-class _Follower(Recorder):
+class _Onlooker(Recorder):
     needs_each_op = True
 
     def __init__(self) -> None:
         super().__init__()
-        self.steps: list[Step] = []
+        self.ops: list[SeenOp] = []
 
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
@@ -54,34 +54,37 @@ class _Follower(Recorder):
         if not any(isinstance(handler, BodyScope) for handler in current().handlers):
             copies = [outer.run(shapes.copy, part, "C") for part in filter(is_inexact, outs)]
             constants = [np.array(x) for x, flag in zip(values, constant, strict=True) if flag]
-            self.steps.append(Step(op, user_line(), copies, out_keys, constants))
+            self.ops.append(SeenOp(op, user_line(), copies, out_keys, constants))
 
 
-def follow(f: FlatFunction, tensors: list[Tensor]) -> tuple[list[Array], list[Step]]:
+def _look_inside(f: FlatFunction, *tensors: Tensor) -> tuple[list[Array], list[SeenOp]]:
     """What `f` returns, and its ops on values that come from `tensors`."""
-    follower = _Follower()
+    onlooker = _Onlooker()
     for key in map(ensure_key, tensors):
-        follower.enrol(key)
-        follower.file(key, True)
-    return follower.around(f, tensors), follower.steps
+        onlooker.enrol(key)
+        onlooker.file(key, True)
+    return onlooker.around(f, *tensors), onlooker.ops
 
 
-def steps_at(subject: Subject, point: Vector) -> list[Step]:
+def ops_at(subject: Subject, point: Vector | None = None) -> list[SeenOp]:
+    """The ops that run at the subject's own point, or at another."""
     if isinstance(subject, BlackBox):
         return []
-    return follow(subject.f, list(map(wrap, subject.inputs.arrays(point))))[1]
+    arrays = subject.inputs.arrays(subject.point if point is None else point)
+    return _look_inside(subject.f, *map(wrap, arrays))[1]
 
 
-def first_steps(subject: Subject, count: int | None = None) -> Subject:
+def first_ops(subject: Subject, count: int | None = None) -> Subject:
     """The subject whose outputs are the results of the first ops of this one."""
 
-    def results(tensors: list[Tensor]) -> list[Array]:
-        return [result for step in follow(subject.f, tensors)[1][:count] for result in step.results]
+    def results(*tensors: Tensor) -> list[Array]:
+        _, ops = _look_inside(subject.f, *tensors)
+        return [result for seen in ops[:count] for result in seen.results]
 
-    steps = steps_at(subject, subject.point)[:count]
-    examples = [result for step in steps for result in step.results]
-    names = [f"{op_name(step.op)} ({step.line})" for step in steps for _ in step.results]
-    return Subject(results, subject.inputs, Layout(examples, names))
+    ops = ops_at(subject)[:count]
+    examples = [result for seen in ops for result in seen.results]
+    names = [f"{op_name(seen.op)} ({seen.line})" for seen in ops for _ in seen.results]
+    return Subject(results, subject.inputs, Packing(examples, names))
 
 
 def rounding_error(subject: Subject, output: int) -> float:
@@ -97,17 +100,18 @@ def rounding_error(subject: Subject, output: int) -> float:
         tape.watch(ensure_key(tensor))
     # A rule that cannot be differentiated leaves only the evidence of the samples.
     with contextlib.suppress(TapelibError):
-        outputs, steps = tape.around(follow, subject.f, tensors)
+        outputs, ops = tape.around(_look_inside, subject.f, *tensors)
         weights = subject.outputs.arrays(unit(output, len(subject.centre)))
         seeds = [(ensure_key(y), wrap(w)) for y, w in zip(outputs, weights, strict=True)]
-        influences = iter(backward(tape.entries(), seeds, [k for s in steps for k in s.keys]))
-        for step in steps:
-            for result, influence in zip(step.results, influences, strict=False):
+        keys = [key for seen in ops for key in seen.keys]
+        influences = iter(backward(tape.entries(), seeds, keys))
+        for seen in ops:
+            for result, influence in zip(seen.results, influences, strict=False):
                 if influence is not None:
                     precision = float(np.finfo(result.dtype).eps)
-                    error = spacing(result._value, precision, step.op.custom)
+                    error = spacing(result._value, precision, seen.op.custom)
                     # For complex numbers, NumPy computes log1p(z) as log(1 + z).
-                    error += precision * ((step.op.name, result.dtype.kind) == ("log1p", "c"))
+                    error += precision * ((seen.op.name, result.dtype.kind) == ("log1p", "c"))
                     own += float(np.nansum(np.abs(influence._value) * error))
     return own
 
@@ -123,9 +127,3 @@ def spacing(values: Array, precision: float, opaque: bool) -> Array:
     bits = np.ldexp(mantissa, 53).astype(np.int64)
     last_bit = np.where(bits, np.ldexp(bits & -bits, exponent - 53), np.inf)
     return np.maximum(error, np.minimum(2 * last_bit, precision))
-
-
-def differing_constants(step: Step, other: Step) -> bool:
-    """Whether the same op, in two runs, had different operands that carry no derivative."""
-    ours, theirs = flatten(step.constants), flatten(other.constants)
-    return step.op.name == other.op.name and not np.array_equal(ours, theirs, equal_nan=True)

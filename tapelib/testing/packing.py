@@ -29,7 +29,7 @@ def flatten(arrays: Sequence[Array]) -> Vector:
     return np.concatenate(parts)
 
 
-class Layout:
+class Packing:
     """Where the entries of arrays like `examples` lie in the vector, and what users call them."""
 
     def __init__(self, examples: Sequence[Array], names: Sequence[str]) -> None:

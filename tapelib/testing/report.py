@@ -5,7 +5,7 @@ import numpy as np
 from tapelib.numpy._dispatch.names import op_name
 from tapelib.testing.blame import culprit, with_single_entries
 from tapelib.testing.differences import MARGIN
-from tapelib.testing.packing import Layout, Vector
+from tapelib.testing.packing import Packing, Vector
 from tapelib.testing.subject import SEED, BlackBox, unit
 from tapelib.testing.verdict import Finding, Kind
 
@@ -34,17 +34,17 @@ class _Derivative:
             if place < len(subject.point)
         ]
 
-    def _add_input(self, inputs: Layout, direction: Vector) -> None:
+    def _add_input(self, inputs: Packing, direction: Vector) -> None:
         self.by.insert(0, self._name(inputs, direction))
         if np.count_nonzero(direction) == 1:
             self.places.insert(0, int(np.flatnonzero(direction)[0]))
 
-    def _name(self, layout: Layout, vector: Vector) -> str:
+    def _name(self, packing: Packing, vector: Vector) -> str:
         places = np.flatnonzero(vector).tolist()
         if len(places) == 1:
             self.factor *= vector[places[0]]
-            return layout.name(places[0])
-        return f"a random mix of {layout.name(places[0])} to {layout.name(places[-1])}"
+            return packing.name(places[0])
+        return f"a random mix of {packing.name(places[0])} to {packing.name(places[-1])}"
 
     def __str__(self) -> str:
         order = {1: "", 2: "second ", 3: "third "}.get(len(self.by), f"order-{len(self.by)} ")
@@ -66,7 +66,8 @@ class _Derivative:
 def _mode(found: Finding) -> str:
     if isinstance(found.subject, BlackBox):
         return "the given gradient"
-    return " over ".join([found.mode, *reversed(found.subject.modes)]) + " mode"
+    inner = [mode for mode, _ in reversed(found.subject.path)]
+    return " over ".join([found.mode, *inner]) + " mode"
 
 
 def describe_fault(fault: Finding) -> str:
@@ -86,20 +87,20 @@ def describe_fault(fault: Finding) -> str:
         )
     if fault.kind is Kind.WRONG_ONLY_HERE:
         lines.append("The function is smooth here, and the derivative is right close by.")
-    step, detached = culprit(fault)
-    if step is None and detached:
+    seen, detached = culprit(fault)
+    if seen is None and detached:
         lines.append(f"No op is at fault, so the derivative was dropped, as by {_DETACHING}.")
-    elif step is not None:
-        name = op_name(step.op)
+    elif seen is not None:
+        name = op_name(seen.op)
         if detached:
             lines.append(
                 f"An operand of {name} depends on the input but carries no derivative, as after "
                 f"{_DETACHING}:"
             )
         else:
-            kind = "the custom rule of" if step.op.custom else "the op"
+            kind = "the custom rule of" if seen.op.custom else "the op"
             lines.append(f"The first at fault is {kind} {name}:")
-        lines.append(f"  {step.line}")
+        lines.append(f"  {seen.line}")
     return "\n".join(lines)
 
 

@@ -14,15 +14,16 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.core.tensor import wrap
 from tapelib.testing.differences import Ladder
-from tapelib.testing.packing import Layout, Vector, flatten
+from tapelib.testing.packing import Packing, Vector, flatten
 from tapelib.transforms.forward import jvp
 from tapelib.transforms.reverse import vjp
 
-FlatFunction = Callable[[list[Array]], list[Array]]
+# It takes an array for each input.
+FlatFunction = Callable[..., list[Array]]
 
 
 class Subject:
-    def __init__(self, f: FlatFunction, inputs: Layout, outputs: Layout) -> None:
+    def __init__(self, f: FlatFunction, inputs: Packing, outputs: Packing) -> None:
         self.f, self.inputs, self.outputs = f, inputs, outputs
         self.point, self.centre = flatten(inputs.examples), flatten(outputs.examples)
         self.precision = outputs.precision()
@@ -34,9 +35,9 @@ class Subject:
         self.terms: tuple[Subject, Vector] | None = None
 
     @property
-    def modes(self) -> list[str]:
-        """The modes of the derivatives taken so far, innermost first."""
-        return [*self.origin[0].modes, self.origin[1]] if self.origin else []
+    def path(self) -> list[tuple[str, Vector]]:
+        """The modes and seeds that lead from the user's function to this derivative of it."""
+        return [*self.origin[0].path, self.origin[1:]] if self.origin else []
 
     @property
     def original(self) -> "Subject":
@@ -53,7 +54,7 @@ class Subject:
         return np.where(np.isfinite(self.point), np.where(self.point, np.abs(self.point), 1), 0)
 
     def call(self, point: Vector) -> list[Array]:
-        return self.f(list(map(wrap, self.inputs.arrays(point))))
+        return self.f(*map(wrap, self.inputs.arrays(point)))
 
     def value(self, point: Vector) -> Vector:
         # A step may leave the function's domain, and it may object to that in any way it likes.
@@ -72,18 +73,15 @@ class Subject:
 
     def forward(self, point: Vector, direction: Vector) -> Vector:
         primals, tangents = self.inputs.arrays(point), self.inputs.arrays(direction)
-        return flatten(jvp(self._spread, primals, tangents)[1])
+        return flatten(jvp(self.f, primals, tangents)[1])
 
     def pullback(self, point: Vector) -> Callable[[Vector], Vector]:
-        pull = vjp(self._spread, *self.inputs.arrays(point))[1]
+        pull = vjp(self.f, *self.inputs.arrays(point))[1]
         return lambda weights: flatten(pull(self.outputs.arrays(weights)))
 
     @functools.cached_property
     def pullback_here(self) -> Callable[[Vector], Vector]:
         return self.pullback(self.point)
-
-    def _spread(self, *arrays: Array) -> list[Array]:
-        return self.f(list(arrays))
 
     def slope(self, mode: str, point: Vector, direction: Vector, output: int) -> float:
         """What `mode` gives for the derivative of one output in one direction."""
@@ -99,17 +97,17 @@ class Subject:
         """
         seeds = (self.inputs if mode == "forward" else self.outputs).arrays(seed)
 
-        def product(arrays: list[Array]) -> list[Array]:
+        def product(*arrays: Array) -> list[Array]:
             *primals, factor = arrays
             scaled = [(factor * part).astype(part.dtype, copy=False) for part in seeds]
             if mode == "forward":
-                return list(jvp(self._spread, primals, scaled)[1])
-            return list(vjp(self._spread, *primals)[1](scaled))
+                return list(jvp(self.f, primals, scaled)[1])
+            return list(vjp(self.f, *primals)[1](scaled))
 
-        inputs = Layout([*self.inputs.examples, np.float64(1)], [*self.inputs.names, SEED])
-        results = product(list(map(wrap, inputs.arrays(flatten(inputs.examples)))))
+        inputs = Packing([*self.inputs.examples, np.float64(1)], [*self.inputs.names, SEED])
+        results = product(*map(wrap, inputs.arrays(flatten(inputs.examples))))
         names = (self.outputs if mode == "forward" else self.inputs).names
-        derived = Subject(product, inputs, Layout(results, names))
+        derived = Subject(product, inputs, Packing(results, names))
         derived.origin = (self, mode, seed)
         derived.precision = max(derived.precision, self.precision)
         derived.least_size = self.size if mode == "forward" else self.size / self.scales.max()
@@ -119,13 +117,12 @@ class Subject:
         """The sum of the outputs times `weights`, whose reverse rules get those as their seed."""
         factors = [np.conj(part) for part in self.outputs.arrays(weights)]
 
-        def total(arrays: list[Array]) -> list[Array]:
-            pairs = zip(factors, self.f(arrays), strict=True)
+        def total(*arrays: Array) -> list[Array]:
+            pairs = zip(factors, self.f(*arrays), strict=True)
             return [sum(np.sum(np.real(w * np.where(w != 0, y, 0))) for w, y in pairs)]
 
-        summed = Subject(
-            total, self.inputs, Layout([np.float64(along(self.centre, weights))], [""])
-        )
+        value = np.float64(along(self.centre, weights))
+        summed = Subject(total, self.inputs, Packing([value], [""]))
         summed.origin, summed.terms = self.origin, (self, weights)
         summed.precision, summed.least_size = self.precision, self.size * np.abs(weights).max()
         return summed
@@ -144,7 +141,7 @@ class BlackBox(Subject):
     jacobian: Callable[[list[Array]], Vector]
 
     def call(self, point: Vector) -> list[Array]:
-        return self.f(self.inputs.arrays(point))
+        return self.f(*self.inputs.arrays(point))
 
     def forward(self, point: Vector, direction: Vector) -> Vector:
         moved = direction != 0

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tapelib.testing.differences import MARGIN, Estimate
-from tapelib.testing.inside import first_steps, rounding_error, spacing, steps_at
+from tapelib.testing.inside import first_ops, ops_at, rounding_error, spacing
 from tapelib.testing.packing import Vector
 from tapelib.testing.subject import BlackBox, Subject, scattered, unit
 
@@ -180,7 +180,7 @@ def _at_a_special_point(found: Finding, gap: float, step: float) -> Finding:
     everywhere = scattered(subject.scales, random)
     moves = [1e-3 * step * scattered(subject.scales, random) for _ in range(8)]
     slopes = np.array([_slope_at(found, move, everywhere) for move in moves])
-    inside = subject if isinstance(subject, BlackBox) else first_steps(subject)
+    inside = subject if isinstance(subject, BlackBox) else first_ops(subject)
     ladder = inside.ladder(everywhere)
     estimate = ladder.estimate()
     for place in np.flatnonzero(estimate.kinked | ~ladder.conclusive(estimate))[:1]:
@@ -189,7 +189,7 @@ def _at_a_special_point(found: Finding, gap: float, step: float) -> Finding:
     size = gap + np.abs(slopes).max() * 0.01 + abs(subject.centre[found.output]) * 1e-3
     if np.ptp(slopes) > 0.1 * size:
         return found._replace(kind=Kind.KINK_INSIDE, where="the function")
-    own_rules = inside is subject or any(s.op.custom for s in steps_at(subject, subject.point))
+    own_rules = inside is subject or any(seen.op.custom for seen in ops_at(subject))
     if not (np.isfinite(found.actual) or own_rules):
         # As arctan2(x - x, 0) does, an op can rest on its singularity wherever the inputs go.
         return found._replace(kind=Kind.KINK_INSIDE, where="one of its ops")
