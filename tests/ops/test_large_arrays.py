@@ -60,8 +60,8 @@ def test_floating_point_errors_reach_the_caller_from_any_block():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("dimensions", [2, 3, 4])
 def test_distances_between_points(dimensions, dtype, order):
-    x, y = (random.normal(size=(count, dimensions)).astype(dtype, order) for count in (70, 50))
-    weights = random.normal(size=(70, 50)).astype(dtype)
+    x, y = (random.normal(size=(count, dimensions)).astype(dtype, order) for count in (170, 50))
+    weights = random.normal(size=(170, 50)).astype(dtype)
     plain = x[:, None] - y
 
     def squared_distances(x, y):
@@ -121,9 +121,9 @@ def test_log_determinant_of_a_symmetric_matrix(shift):
 
 
 @pytest.mark.parametrize("ufunc", [np.add, np.multiply, np.divide, np.hypot])
-@pytest.mark.parametrize("shape", [(3,), (3000, 1), (1, 3)])
+@pytest.mark.parametrize("shape", [(3,), (6000, 1), (1, 3)])
 def test_any_ufunc_on_short_rows(ufunc, shape):
-    x, y = random.normal(size=(3000, 3)).astype(np.float32), random.integers(1, 9, shape)
+    x, y = random.normal(size=(6000, 3)).astype(np.float32), random.integers(1, 9, shape)
     for pair in ((x, y), (y, x)):
         found = ufunc(tl.constant(pair[0]), pair[1]).numpy()
         np.testing.assert_array_equal(found, ufunc(*pair), strict=True)

@@ -147,8 +147,8 @@ def _gathered(
     outputs = tuple(value for value in made if value in needed)
 
     def of_block(value: int) -> tuple[ArrayType]:
-        # Any length will do that is not large: the kernels take blocks of all sizes.
-        return (ArrayType((2,) if types[value].shape else (), types[value].dtype),)
+        # The kernels take the last block too, which is shorter.
+        return (ArrayType((blocks.LENGTH,) if types[value].shape else (), types[value].dtype),)
 
     parameters = [Node(PARAMETER, (), (), (v,), of_block(v), "block") for v in inputs]
     inner = [node._replace(types=of_block(node.outputs[0])) for node in run]

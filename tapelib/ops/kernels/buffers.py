@@ -19,7 +19,7 @@ from tapelib.plumbing.contexts import context_variable, run_with
 Result = TypeVar("Result")
 
 # The number of elements from which an array's pages cost more than a look at the buffers.
-WORTH_REUSING = 1 << 13
+WORTH_REUSING = 1 << 14
 _MOST_BYTES = 1 << 26
 
 

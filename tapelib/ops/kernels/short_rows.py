@@ -6,6 +6,7 @@ arithmetic is the same.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -34,7 +35,7 @@ def repeat(x: Array, shape: Shape) -> Array:
     return result
 
 
-def broadcast(ufunc: np.ufunc, x: Array, y: Array, result: Array) -> Array:
+def broadcast(ufunc: np.ufunc, arrays: Sequence[Array], result: Array) -> Array:
     for column in range(result.shape[-1]):
-        ufunc(x[..., column % x.shape[-1]], y[..., column % y.shape[-1]], out=result[..., column])
+        ufunc(*[x[..., column % x.shape[-1]] for x in arrays], out=result[..., column])
     return result
