@@ -12,6 +12,7 @@ from tapelib.plumbing import forking
 from tapelib.plumbing.weak import WeakKeys, WeakValues
 from tapelib.runtime.devices.device import CustomDevice, cpu
 from tapelib.runtime.devices.names import LOCAL, full_name
+from tapelib.runtime.devices.values import drop_mirrors_on
 from tapelib.runtime.execution.executor import Executor
 from tapelib.runtime.execution.scope import AMBIENT, Changed, Scope, Scoped, current_scope
 from tapelib.runtime.gpu import gpu
@@ -74,6 +75,8 @@ class Context(Scoped):
 
     def __enter__(self) -> Self:
         super().__enter__()
+        # Other threads go on using it if the thread or task that entered it ends.
+        self._scope = self._scope.leased()
         AMBIENT.append(self._scope)
         return self
 
@@ -82,6 +85,7 @@ class Context(Scoped):
     ) -> None:
         super().__exit__(kind, error, traceback)
         AMBIENT.remove(self._scope)
+        self._scope = self._scope._replace(lease=None)
         # Each is done, last first, whatever the others raise.
         with contextlib.ExitStack() as ending:
             for device in self._devices.values():
@@ -126,6 +130,7 @@ def close(device: CustomDevice) -> None:
             device.close()
         finally:
             device._closed = True
+            drop_mirrors_on(device)
 
 
 def placement_policy(policy: Policy | int) -> contextlib.AbstractContextManager[Any]:

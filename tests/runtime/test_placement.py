@@ -400,3 +400,35 @@ def test_a_checkpointed_scan_whose_steps_alone_use_a_device():
             return tl.scan(step, x, length=5, checkpoints=2)[0]
 
     assert tl.grad(final)(0.0) == 1
+
+
+def test_a_closed_device_leaves_no_copy_behind():
+    run_python("""
+import tapelib as tl
+from tapelib.core.devices import IN_USE
+
+x = tl.constant([1.0, 2.0])
+with tl.runtime.Context():
+    with tl.device(tl.runtime.register_device(tl.runtime.CustomDevice(), "OWN:0")):
+        x + 1
+    assert IN_USE
+assert not IN_USE
+x[0] = 3
+assert x.numpy().tolist() == [3, 2]
+""")
+
+
+def test_a_context_holds_for_other_threads_after_the_task_that_entered_it():
+    run_python("""
+import asyncio
+import threading
+import tapelib as tl
+
+async def set_up():
+    tl.runtime.Context(asynchronous=True).__enter__()
+
+asyncio.run(set_up())
+y = tl.constant(1.0) + 1
+assert "tapelib executor" in [thread.name for thread in threading.enumerate()]
+assert y == 2
+""")

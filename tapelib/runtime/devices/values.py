@@ -203,6 +203,14 @@ def mirrors_of(value: Array) -> dict[Any, Any]:
     return LENT.setdefault(id(value), ({}, reference))[0]
 
 
+def drop_mirrors_on(device: CustomDevice) -> None:
+    """A plain array would keep them, and with them the runtime in use, for as long as it lives."""
+    for mirrors, _ in LENT.copy().values():
+        for place, mirror in mirrors.copy().items():
+            if device_of(mirror) is device:
+                mirrors.pop(place, None)
+
+
 def is_sound(mirror: Array | None) -> bool:
     return mirror is not None and not (type(mirror) is DeviceValue and mirror.has_failed)
 
