@@ -10,21 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.core.dispatch import apply
-from tapelib.core.op import Array, Op
+from tapelib.core.op import Array
 from tapelib.core.operands import as_operand, is_opaque
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.numpy._arrays import inspection  # noqa: F401
 from tapelib.numpy._dispatch.declare import axes_of
 from tapelib.ops.arrays import shapes
-from tapelib.ops.declaring.batching import (
-    Batch,
-    BatchRule,
-    along_axis,
-    broadcasting_rule,
-    in_a_loop,
-)
-from tapelib.ops.declaring.registry import register
+from tapelib.ops.declaring.batching import Batch, along_axis, in_a_loop
+from tapelib.ops.declaring.declare import OpFunction, constant_valued
 from tapelib.ops.results.basic import each_element, places_in_table, queried, same_shape
 from tapelib.ops.results.inference import ResultRule
 from tapelib.ops.results.params import AXES, AXIS, keywords
@@ -32,13 +25,16 @@ from tapelib.ops.results.params import AXES, AXIS, keywords
 _OWN_ARGUMENTS = frozenset({"a", "b", "v", "axis"})
 
 
-def _declare(function: Any, rule: BatchRule, result: ResultRule, call: Callable[..., Any]) -> None:
+def _declare(function: Any, result: ResultRule, call: Callable[..., Any], **batching: Any) -> None:
     """`call(op, **arguments)` applies the op. Its last param holds the other options."""
     on_values, signature = FUNCTIONS[function], inspect.signature(function)
     names = [{AXIS: "axis", AXES: "axes"}.get(allowed, "options") for allowed in result.params]
-    op = Op(function.__name__, lambda *args: function(*args[:-1], **dict(args[-1])), len(names))
-    op.batch = rule
-    register(op, result, 2 if call is _of_two else 1, names)
+
+    def kernel(*args: Any) -> Any:
+        return function(*args[:-1], **dict(args[-1]))
+
+    count = 2 if call is _of_two else 1
+    op = constant_valued(function, count, *names, kernel=kernel, result=result, **batching)
 
     def query(*args: Any, **kwargs: Any) -> Any:
         if any(map(is_opaque, args)):
@@ -51,23 +47,23 @@ def _declare(function: Any, rule: BatchRule, result: ResultRule, call: Callable[
     FUNCTIONS[function] = query
 
 
-def _over_axes(op: Op, a: Array, axis: Any = None, **options: Any) -> Array:
-    return apply(op, a, axes_of(axis, a.ndim), tuple(options.items()))
+def _over_axes(op: OpFunction, a: Array, axis: Any = None, **options: Any) -> Array:
+    return op(a, axes_of(axis, a.ndim), tuple(options.items()))
 
 
-def _along_one_axis(op: Op, a: Array, axis: Any = None, **options: Any) -> Array:
+def _along_one_axis(op: OpFunction, a: Array, axis: Any = None, **options: Any) -> Array:
     if axis is not None and a.ndim:
-        return apply(op, a, *axes_of(axis, a.ndim), tuple(options.items()))
-    found = apply(op, shapes.reshape(a, (a.size,)), 0, tuple(options.items()))
+        return op(a, *axes_of(axis, a.ndim), tuple(options.items()))
+    found = op(shapes.reshape(a, (a.size,)), 0, tuple(options.items()))
     return shapes.reshape(found, (1,) * a.ndim) if options.get("keepdims") else found
 
 
-def _order(op: Op, a: Array, axis: Any = -1, **options: Any) -> Array:
+def _order(op: OpFunction, a: Array, axis: Any = -1, **options: Any) -> Array:
     return _along_one_axis(op, a, axis, **options)
 
 
-def _of_two(op: Op, a: Any, b: Any = None, v: Any = None, **options: Any) -> Array:
-    return apply(op, as_operand(a), as_operand(b if v is None else v), tuple(options.items()))
+def _of_two(op: OpFunction, a: Any, b: Any = None, v: Any = None, **options: Any) -> Array:
+    return op(as_operand(a), as_operand(b if v is None else v), tuple(options.items()))
 
 
 def _in_one_table(batch: Batch) -> Array:
@@ -76,12 +72,10 @@ def _in_one_table(batch: Batch) -> Array:
 
 _function: Any
 for _function in (np.all, np.any, np.count_nonzero):
-    _declare(_function, along_axis(0), queried(AXES), _over_axes)
+    _declare(_function, queried(AXES), _over_axes, batch=along_axis(0))
 for _function in (np.argmax, np.argmin, np.nanargmax, np.nanargmin):
-    _declare(_function, along_axis(0), queried(AXIS), _along_one_axis)
+    _declare(_function, queried(AXIS), _along_one_axis, batch=along_axis(0))
 _SORTING = keywords("kind", "order", "stable", "descending")
-_declare(np.argsort, along_axis(0), same_shape(AXIS, _SORTING), _order)
-_declare(
-    np.isclose, broadcasting_rule, each_element(keywords("rtol", "atol", "equal_nan")), _of_two
-)
-_declare(np.searchsorted, _in_one_table, places_in_table, _of_two)
+_declare(np.argsort, same_shape(AXIS, _SORTING), _order, batch=along_axis(0))
+_declare(np.isclose, each_element(keywords("rtol", "atol", "equal_nan")), _of_two)
+_declare(np.searchsorted, places_in_table, _of_two, batch=_in_one_table)

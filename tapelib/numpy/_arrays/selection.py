@@ -12,7 +12,6 @@ from tapelib.numpy._dispatch.arguments import common_dtype, in_dtype
 from tapelib.numpy._dispatch.declare import UNSET, composite, unsupported
 from tapelib.numpy._labelled.labelled import dressed
 from tapelib.ops.arrays.casting import astype
-from tapelib.ops.declaring.batching import broadcasting_rule
 from tapelib.ops.declaring.declare import elementwise, general
 from tapelib.ops.declaring.table import Domain, call
 from tapelib.ops.elementwise import logic
@@ -146,7 +145,6 @@ _round = general(
     vjp=_flat,
     jvp=_flat,
     result=each_element(DECIMALS),
-    batch=broadcasting_rule,
     samples=lambda draw: [call(draw(3, domain=Domain(1.11, 1.14)), 1)],
     real_only=True,
     traits={"copies", "stairs"},

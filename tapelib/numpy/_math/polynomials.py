@@ -228,7 +228,6 @@ _characteristic = general(
     vjp=_pull_characteristic,
     jvp=lambda t, a, out: product(_adjugate_terms(a, out), flattened(t)),
     result=by_values("c", coefficients_of_matrix),
-    batch=None,
     samples=lambda draw: [call(draw(3, 3))],
 )
 

@@ -16,7 +16,6 @@ from tapelib.numpy._statistics.nan_functions import with_gaps
 from tapelib.numpy._statistics.reductions import as_rows, reduction_samples
 from tapelib.numpy._statistics.sorting import gather
 from tapelib.ops.arrays import shapes
-from tapelib.ops.declaring.batching import stacking
 from tapelib.ops.declaring.declare import OpFunction, general, linear
 from tapelib.ops.declaring.table import Domain, Draw, Sample, Samples, call
 from tapelib.ops.declaring.zero_wins import times
@@ -48,7 +47,6 @@ _even_out: OpFunction = linear(
     "x, opens_run",
     transpose=(lambda g, opens_run: _even_out(g, opens_run), None),
     result=like_first("(n),(n)->(n)"),
-    batch=stacking(1, 1),
     samples=lambda draw: [call(draw(2, 3), np.array([[True, False, True], [True, False, False]]))],
 )
 
@@ -66,7 +64,6 @@ _share_ties = general(
     vjp=_shared_within_ties,
     jvp=_shared_within_ties,
     result=like_first("(n)->(n)"),
-    batch=stacking(1),
     samples=lambda draw: [call(draw(2, 3))],
 )
 

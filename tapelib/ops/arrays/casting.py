@@ -6,22 +6,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tapelib.core.dispatch import apply
-from tapelib.core.op import Array, Op
+from tapelib.core.op import Array
 from tapelib.core.opaque import is_array
 from tapelib.core.operands import INEXACT, NUMERIC, as_array, as_tensor, holds_tensor, is_opaque
 from tapelib.core.overrides import OPERATIONS
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.ops.arrays import shapes
-from tapelib.ops.declaring.batching import broadcasting_rule
-from tapelib.ops.declaring.registry import register
+from tapelib.ops.declaring.declare import constant_valued
 from tapelib.ops.elementwise import arithmetic
 from tapelib.ops.results.basic import in_given_dtype
 
-_TRUNCATE = Op("truncate", lambda x, dtype: x.astype(dtype), param_count=1)
-_TRUNCATE.batch, _TRUNCATE.traits = broadcasting_rule, {"copies", "keeps kind"}
-register(_TRUNCATE, in_given_dtype, 1, ["dtype"])
+_truncate = constant_valued(
+    lambda x, dtype: x.astype(dtype),
+    1,
+    "dtype",
+    name="truncate",
+    result=in_given_dtype,
+    traits={"copies", "keeps kind"},
+)
 
 
 def astype(x: Array, dtype: DTypeLike) -> Array:
@@ -32,7 +35,7 @@ def astype(x: Array, dtype: DTypeLike) -> Array:
             f"A Tensor holds numbers, and cannot have dtype {dtype}. Convert t.numpy() instead."
         )
     if dtype.kind not in INEXACT:
-        return apply(_TRUNCATE, x, dtype)
+        return _truncate(x, dtype)
     if x.dtype.kind == "c" and dtype.kind != "c":
         message = "Casting complex values to real discards the imaginary part"
         warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=2)

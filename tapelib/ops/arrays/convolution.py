@@ -34,7 +34,6 @@ def _declare(name: str, kernel: Formula) -> OpFunction:
             lambda t, x, start, stop: _product(x, t, start, stop),
         ),
         result=convolved(numpys_modes=kernel is _in_numpys_modes),
-        batch=None,
         reach="convolution",
         samples=lambda draw: [call(draw(3), draw(5), cut, 7 - cut) for cut in range(3)],
     )

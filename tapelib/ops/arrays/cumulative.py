@@ -13,7 +13,7 @@ from tapelib.core.overrides import OPS
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.precision import widened
 from tapelib.ops.arrays.reductions import cumsum
-from tapelib.ops.declaring.batching import along_axis, stacking
+from tapelib.ops.declaring.batching import along_axis
 from tapelib.ops.declaring.declare import constant_valued, general
 from tapelib.ops.declaring.rules import conjugate
 from tapelib.ops.declaring.table import NONZERO, call
@@ -69,9 +69,7 @@ def _share_of_newcomer(x: Array, out: Array) -> Array:
     return (reached / (seen - outdone)).astype(x.dtype)
 
 
-_newcomers = constant_valued(
-    _share_of_newcomer, 2, batch=stacking(1, 1), result=like_first("(n),(n)->(n)")
-)
+_newcomers = constant_valued(_share_of_newcomer, 2, result=like_first("(n),(n)->(n)"))
 
 
 def _weights_of_scores(x: Array, scale: float, axis: int) -> tuple[Array, Array]:

@@ -48,13 +48,10 @@ length = general(
 )
 
 
-def _root_of_squares(x: Array) -> Array:
-    return np.sqrt(x)
-
-
 root_of_squares = elementwise(
-    _root_of_squares,
+    np.sqrt,
     Reciprocal(lambda out: np.where(out == 0, np.inf, out + out)),
+    name="_root_of_squares",
     domain=POSITIVE,
     kink=lambda out, x: root(out, steep=False),
 )

@@ -11,33 +11,15 @@ import numpy as np
 
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array
-from tapelib.ops.declaring.batching import (
-    Batch,
-    along_axis,
-    broadcasting_rule,
-    shifted,
-    with_params,
-)
+from tapelib.ops.declaring.batching import Batch, along_axis, shifted, with_params
 from tapelib.ops.declaring.declare import OpFunction, constant_valued, elementwise, linear
 from tapelib.ops.declaring.table import call
-from tapelib.ops.results.basic import in_given_dtype, same_type
-from tapelib.ops.results.params import MEMORY_ORDER
-from tapelib.ops.results.rearranging import (
-    concatenated,
-    each_row,
-    in_given_shape,
-    reshaped,
-    rolled,
-    stacked_up,
-    transposed,
-)
+from tapelib.ops.results import rearranging
+from tapelib.ops.results.basic import in_given_dtype, same_shape, same_type
+from tapelib.ops.results.params import AXIS, INTEGER, MEMORY_ORDER
 
 
 def _identity(x: Array) -> Array:
-    return x
-
-
-def _stop_gradient(x: Array) -> Array:
     return x
 
 
@@ -46,7 +28,7 @@ identity = elementwise(
     _identity, 1, traits={"moves", "restates", "view", "keeps kind", "additive", "passes NaN"}
 )
 stop_gradient = constant_valued(
-    _stop_gradient, 1, traits={"moves", "restates", "view", "keeps kind"}
+    _identity, 1, name="_stop_gradient", traits={"moves", "restates", "view", "keeps kind"}
 )
 
 
@@ -60,7 +42,7 @@ reshape: OpFunction = linear(
     lambda x, shape: x.reshape(shape),
     "x; shape",
     transpose=lambda g, like: reshape(g, like.shape),
-    result=reshaped,
+    result=rearranging.reshaped,
     batch=with_params(lambda batch, shape: ((batch.size, *_resolved(batch.shape(0), shape)),)),
     reach="gather",
     samples=lambda draw: [call(draw(2, 3), (3, -1)), call(draw(1), ())],
@@ -72,7 +54,7 @@ transpose: OpFunction = linear(
     lambda x, axes: x.transpose(axes),
     "x; axes",
     transpose=lambda g, axes: transpose(g, inverse_permutation(axes)),
-    result=transposed,
+    result=rearranging.transposed,
     batch=with_params(lambda batch, axes: ((0, *shifted(axes)),)),
     reach="gather",
     samples=lambda draw: [call(draw(2, 3, 4), (1, 2, 0))],
@@ -97,7 +79,7 @@ broadcast_to = linear(
     np.broadcast_to,
     "x; shape",
     transpose=lambda g: g,
-    result=in_given_shape,
+    result=rearranging.in_given_shape,
     batch=_broadcast_examples,
     reach="gather",
     samples=lambda draw: [call(draw(3, 1), (2, 3, 4))],
@@ -110,7 +92,6 @@ cast = linear(
     "x; dtype",
     transpose=lambda g: g,
     result=in_given_dtype,
-    batch=broadcasting_rule,
     samples=lambda draw: [call(draw(3), np.dtype(complex))],
     traits={"fresh", "copies", "keeps kind"},
 )
@@ -121,7 +102,6 @@ copy = linear(
     "x; order",
     transpose=lambda g: g,
     result=same_type(MEMORY_ORDER),
-    batch=broadcasting_rule,
     samples=lambda draw: [call(draw(2, 3), "F"), call(draw(), "C")],
     traits={"moves", "fresh", "reorders", "copies", "gives array"},
 )
@@ -139,7 +119,7 @@ _concatenate = linear(
     transpose=lambda g, axis, bounds, position: g[
         along(axis, slice(bounds[position], bounds[position + 1]))
     ],
-    result=concatenated,
+    result=rearranging.concatenated,
     batch=along_axis(0),
     reach="scatter",
     samples=lambda draw: [call(draw(2, 1), draw(2, 0), draw(2, 3), 1, (0, 1, 1, 4))],
@@ -165,7 +145,7 @@ stack = linear(
     _stack,
     "*arrays; axis",
     transpose=lambda g, axis, position: g[along(axis, position) if axis else position],
-    result=stacked_up,
+    result=rearranging.stacked_up,
     batch=along_axis(0),
     reach="scatter",
     samples=lambda draw: [call(draw(2), draw(2), draw(2), 1), call(draw(), draw(), 0)],
@@ -178,7 +158,7 @@ unstack = linear(
     tuple,
     "x",
     transpose=lambda g: stack(*g, 0),
-    result=each_row,
+    result=rearranging.each_row,
     batch=lambda batch: batch.run(
         transpose(batch.operands[0], (1, 0, *range(2, 1 + len(batch.shape(0)))))
     ),
@@ -208,7 +188,7 @@ roll: OpFunction = linear(
     "x; shift, axis",
     transpose=lambda g, shift, axis: roll(g, -shift, axis),
     keeps_shape=True,
-    result=rolled,
+    result=same_shape(INTEGER, AXIS),
     batch=along_axis(1),
     reach="gather",
     samples=lambda draw: [call(draw(2, 5), 7, 1), call(draw(0), 1, 0)],

@@ -35,9 +35,9 @@ class Signature:
 
     def __init__(self, text: str) -> None:
         operands, _, params = text.replace(",", " ").partition(";")
-        self.operands, self.params = operands.split(), params.split()
-        self.variadic = self.operands[0].startswith("*")
-        names = ["out", *self.params, *self.operands]
+        self.params = params.split()
+        self.operand_count = None if operands.startswith("*") else len(operands.split())
+        names = ["out", *self.params, *operands.split()]
         self.places = {name: place for place, name in enumerate(names)}
 
 
@@ -102,7 +102,7 @@ class General(Op):
         common: Formula | None = None,
     ) -> None:
         super().__init__(name, kernel, len(signature.params))
-        self.variadic = signature.variadic
+        self.variadic = signature.operand_count is None
         self.vjps = [formula and Rule(formula, signature) for formula in vjps]
         self.pushes = [
             formula and Rule(formula, signature).for_operand(position)

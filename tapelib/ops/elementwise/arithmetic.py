@@ -11,7 +11,6 @@ from tapelib.core.op import Array
 from tapelib.core.operands import SCALARS, as_array, as_operand
 from tapelib.core.overrides import OPS, UFUNCS
 from tapelib.core.tensor import Tensor
-from tapelib.ops.declaring.batching import broadcasting_rule
 from tapelib.ops.declaring.declare import constant_valued, elementwise, linear
 from tapelib.ops.declaring.rules import Reciprocal, Stepwise, conjugate
 from tapelib.ops.declaring.table import NONZERO, POSITIVE, REALS, Domain, broadcasting
@@ -253,7 +252,6 @@ UFUNCS[np.conjugate] = linear(
     "x",
     transpose=lambda g: conjugate(g),
     result=each_element(),
-    batch=broadcasting_rule,
     samples=broadcasting(REALS),
 )
 

@@ -4,7 +4,6 @@ import operator
 
 import numpy as np
 
-from tapelib.ops.declaring.batching import broadcasting_rule
 from tapelib.ops.declaring.declare import OpFunction, constant_valued, linear
 from tapelib.ops.declaring.table import call
 from tapelib.ops.results.basic import each_element
@@ -17,7 +16,7 @@ for _ufunc, _kernel in (
     (np.equal, operator.eq),
     (np.not_equal, operator.ne),
 ):
-    constant_valued(_ufunc, 2, _kernel)
+    constant_valued(_ufunc, 2, kernel=_kernel)
 
 for _name in """
     isfinite isinf isnan signbit logical_and logical_or logical_xor logical_not bitwise_and
@@ -35,7 +34,6 @@ where: OpFunction = linear(
         lambda g, condition: where(condition, 0, g),
     ),
     result=each_element(),
-    batch=broadcasting_rule,
     samples=lambda draw: [
         call(draw.mask(2, 3), draw(2, 3), draw(3)),
         call(draw.mask(2, 1), 1.5, draw(3)),

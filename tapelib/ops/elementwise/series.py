@@ -9,7 +9,6 @@ from collections.abc import Callable
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.ops.declaring.batching import broadcasting_rule
 from tapelib.ops.declaring.declare import OpFunction, general
 from tapelib.ops.declaring.table import Domain, call
 from tapelib.ops.declaring.zero_wins import times
@@ -33,7 +32,6 @@ def _with_derivatives(
         vjp=lambda g, x, order: times(g, op(x, order + 1), True),
         jvp=lambda t, x, order: times(t, op(x, order + 1)),
         result=each_element(DERIVATIVE_ORDER),
-        batch=broadcasting_rule,
         samples=lambda draw: [call(draw(4, domain=Domain(-1.2, 1.2)), n) for n in range(3)],
         real_only=real_only,
     )

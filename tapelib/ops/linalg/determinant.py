@@ -123,6 +123,5 @@ det = general(
     vjp=lambda g, a: times(shapes.reshape(g, (*g.shape, 1, 1)), conjugate(_slopes(a))),
     jvp=lambda t, a: sum_over(times(t, _slopes(a)), (a.ndim - 2, a.ndim - 1)),
     result=gufunc("(n,n)->()"),
-    batch=stacking(2),
     samples=lambda draw: [call(draw(2, 3, 3)), call(draw(1, 1)), call(draw(3, 1) * draw(1, 3))],
 )

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.ops.declaring.batching import stacking
 from tapelib.ops.declaring.declare import constant_valued, general
 from tapelib.ops.declaring.rules import conjugate
 from tapelib.ops.declaring.table import Draw, Sample, call
@@ -92,7 +91,6 @@ eigh = general(
     jvp=_eigh_jvp,
     several_outputs=True,
     result=gufunc("(n,n)->(n),(n,n)", TRIANGLE),
-    batch=stacking(2),
     samples=_hermitian_samples,
     singularity=_HermitianTies,
 )
@@ -116,7 +114,6 @@ eigvalsh = general(
     vjp=_eigvalsh_vjp,
     jvp=_eigvalsh_jvp,
     result=gufunc("(n,n)->(n)", TRIANGLE),
-    batch=stacking(2),
     samples=_hermitian_samples,
     singularity=lambda out, triangle, a: TiedValues(
         out, a, lambda a: _HermitianTies(eigh(a, triangle), triangle, a)
@@ -131,9 +128,7 @@ def _largest_real_entries(v: Array) -> Array:
     return best & (np.cumsum(best, -2) == 1)
 
 
-_pivots = constant_valued(
-    _largest_real_entries, 1, batch=stacking(2), result=gufunc("(m,n)->(m,n)")
-)
+_pivots = constant_valued(_largest_real_entries, 1, result=gufunc("(m,n)->(m,n)"))
 
 
 def _left_vectors(v: Array) -> Array:
@@ -202,7 +197,6 @@ eig = general(
     jvp=_eig_jvp,
     several_outputs=True,
     result=by_values("biuf", gufunc("(n,n)->(n),(n,n)")),
-    batch=stacking(2),
     samples=general_samples,
     singularity=_GeneralTies,
 )
@@ -216,6 +210,5 @@ general(
     vjp=(lambda g: g, None),
     jvp=(lambda t: t, None),
     result=like_first("(m,n),(n)->(m,n)"),
-    batch=stacking(2, 1),
     samples=lambda draw: [call(draw(2, 2), np.zeros(2, bool))],
 )

@@ -1,17 +1,17 @@
 """The matrix product."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from tapelib.core.keys import Key
-from tapelib.core.op import Array
+from tapelib.core.op import Array, Traits
 from tapelib.ops.arrays.precision import LONGEST_SUM
 from tapelib.ops.arrays.reductions import add_up
 from tapelib.ops.arrays.shapes import matrix_transpose, reshape, stack
 from tapelib.ops.declaring.batching import Batch, in_a_loop
-from tapelib.ops.declaring.declare import OpFunction, general
+from tapelib.ops.declaring.declare import OpFunction, general, hook_up
+from tapelib.ops.declaring.registry import REGISTRY
 from tapelib.ops.declaring.rules import Formula, conjugate
 from tapelib.ops.declaring.table import call
 from tapelib.ops.declaring.zero_wins import has_nan, in_haste, sum_of_products, times
@@ -130,7 +130,7 @@ def _products(batch: Batch) -> Array:
     return reshape(result, (*result.shape[:-2], *left[-2:-1], *right[1:][-1:]))
 
 
-def _declare(name: str, kernel: Formula, **options: Any) -> OpFunction:
+def _declare(name: str, kernel: Formula, traits: Traits) -> OpFunction:
     return general(
         name,
         kernel,
@@ -145,7 +145,7 @@ def _declare(name: str, kernel: Formula, **options: Any) -> OpFunction:
             for left in [(3,), (2, 3), (4, 1, 2, 3), (0, 3)]
             for right in [(3,), (3, 2), (2, 3, 4)]
         ],
-        **options,
+        traits=traits,
     )
 
 
@@ -168,7 +168,8 @@ def _matmul_where_zero_wins(x: Array, y: Array) -> Array:
     return result if in_haste() or not has_nan(result) else sum_of_products(np.matmul, x, y)
 
 
-_declare("matmul", _matmul, ufunc=np.matmul, traits={"fresh", "passes NaN"})
+_declare("matmul", _matmul, traits={"fresh", "passes NaN"})
+hook_up(np.matmul, REGISTRY["matmul"])
 
 # The product for rules to use: zero wins in it.
 product = _declare("times_matrix", _matmul_where_zero_wins, traits={"fresh", "zero wins"})

@@ -14,7 +14,6 @@ from tapelib.ops.arrays.shapes import stop_gradient
 from tapelib.ops.declaring.declare import OpFunction, general
 from tapelib.ops.declaring.table import call
 from tapelib.ops.elementwise.arithmetic import nonzero
-from tapelib.ops.linalg import spectra
 from tapelib.ops.linalg.matmul import adjoint, product
 from tapelib.ops.results.matrices import gufunc
 from tapelib.ops.results.params import FLAG, REAL, optional
@@ -61,11 +60,10 @@ def _exchange_jvp(
 # Solves `x = t + _exchange(kept, x, dropped)`, where `kept` is the adjoint of the pseudoinverse of
 # `a` and `dropped` the part of `a` that it leaves out. Where it matters to the pseudoinverse, `x`
 # is the tangent of `a - dropped` for the tangent `t` of `a`. The map is its own transpose.
-_with_exchange: OpFunction = spectra.op_for_rules(
+_with_exchange: OpFunction = general(
     "solve_exchange",
     _solve_exchange,
     "t, kept, dropped, a, rcond, rank",
-    result=gufunc("(m,n),(m,n),(m,n),(m,n),(),()->(m,n)"),
     common=lambda g, kept, dropped, a, rcond, rank: _with_exchange(
         g, kept, dropped, a, rcond, rank
     ),
@@ -85,6 +83,9 @@ _with_exchange: OpFunction = spectra.op_for_rules(
         ),
         *[None] * 3,
     ),
+    result=gufunc("(m,n),(m,n),(m,n),(m,n),(),()->(m,n)"),
+    batch=None,
+    samples=None,
 )
 
 
@@ -167,7 +168,6 @@ least_squares = general(
     ),
     several_outputs=True,
     result=gufunc("(m,n),(m,k)->(n,k),()", optional(REAL), FLAG, stacks=False),
-    batch=None,
     samples=lambda draw: [
         call(draw(4, 2), draw(4, 3), None, False),
         call(draw(2, 4), draw(2, 1), None, False),

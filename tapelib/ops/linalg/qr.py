@@ -4,14 +4,14 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.ops.arrays import shapes
-from tapelib.ops.declaring.batching import stacking
 from tapelib.ops.declaring.declare import constant_valued, general
 from tapelib.ops.declaring.table import call
 from tapelib.ops.elementwise.logic import where
 from tapelib.ops.linalg import spectra
 from tapelib.ops.linalg.matmul import adjoint, product
 from tapelib.ops.linalg.systems import inverse_or_nan
-from tapelib.ops.results.matrices import gufunc, qr_factors
+from tapelib.ops.results.matrices import factors, gufunc
+from tapelib.ops.results.params import one_of
 
 
 def _dependent_columns(r: Array) -> Array:
@@ -21,9 +21,7 @@ def _dependent_columns(r: Array) -> Array:
     return np.logical_or.accumulate(dependent, -1)[..., None, :]
 
 
-_dependent = constant_valued(
-    _dependent_columns, 1, batch=stacking(2), result=gufunc("(n,n)->(1,n)")
-)
+_dependent = constant_valued(_dependent_columns, 1, result=gufunc("(n,n)->(1,n)"))
 
 
 def _leading_inverse(r: Array) -> Array:
@@ -107,8 +105,10 @@ qr = general(
     vjp=_qr_vjp,
     jvp=_qr_jvp,
     several_outputs=True,
-    result=qr_factors,
-    batch=stacking(2),
+    result=factors(
+        one_of("reduced", "complete"),
+        {"reduced": "(m,n)->(m,min),(min,n)", "complete": "(m,n)->(m,m),(m,n)"},
+    ),
     samples=lambda draw: [
         call(draw.invertible(3, 3), "reduced"),
         call(draw(2, 4, 2), "reduced"),

@@ -5,27 +5,22 @@ for one. The formulas go column by column and let zero win, so the NaN reaches o
 that use that vector. For those, `tapelib.ops.linalg.ties` takes over.
 """
 
-from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tapelib.core.dispatch import apply
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.reductions import sum_over
-from tapelib.ops.declaring.batching import BatchRule, stacking, with_params
-from tapelib.ops.declaring.declare import OpFunction, constant_valued
-from tapelib.ops.declaring.registry import register
-from tapelib.ops.declaring.rules import Formula, General, Signature, conjugate
+from tapelib.ops.declaring.batching import with_params
+from tapelib.ops.declaring.declare import OpFunction, constant_valued, general
+from tapelib.ops.declaring.rules import conjugate
 from tapelib.ops.declaring.zero_wins import over, times
 from tapelib.ops.elementwise.doubt import doubt
 from tapelib.ops.elementwise.logic import where
 from tapelib.ops.elementwise.singularities import tolerance, unknown_slope
 from tapelib.ops.linalg.matmul import adjoint, product
-from tapelib.ops.results.inference import ResultRule
 from tapelib.ops.results.matrices import flags_beside_spectrum, gufunc
 
 
@@ -70,11 +65,7 @@ def _scales(a: Array, w: Array, left: Array, right: Array) -> Array:
 # the largest value, but LAPACK does far better for the small values of a matrix that falls into
 # blocks or is graded. A residual bounds the error, and so shows how well it did.
 scales = constant_valued(
-    _scales,
-    4,
-    batch=stacking(2, 1, 2, 2),
-    result=gufunc("(m,n),(k),(m,k),(n,k)->(k)"),
-    name="scales_of_spectrum",
+    _scales, 4, result=gufunc("(m,n),(k),(m,k),(n,k)->(k)"), name="scales_of_spectrum"
 )
 
 
@@ -160,28 +151,6 @@ def unknown_dependence(x: Array, shape: Shape) -> Array:
     return unknown_slope(shapes.broadcast_to(matrix_sums(unknown_slope(x)), shape))
 
 
-def op_for_rules(
-    name: str,
-    kernel: Formula,
-    signature: str,
-    *,
-    result: ResultRule,
-    common: Formula,
-    vjp: Sequence[Formula | None],
-    jvp: Sequence[Formula | None],
-    batch: BatchRule | None = None,
-) -> OpFunction:
-    """An op whose operands must fit together, such as a matrix and its eigenvectors.
-
-    They cannot be varied one at a time, so it has no samples. It is tested by the second
-    derivatives of the ops whose rules use it.
-    """
-    op = General(name, kernel, Signature(signature), vjp, jvp, common)
-    op.batch = batch
-    register(op, result, len(vjp))
-    return partial(apply, op)
-
-
 def _resolve(x: Array, h: Array, w: Array, v: Array, tied: Array) -> Array:
     return product(v, over(product(adjoint(v), x), divisors(w, tied)))
 
@@ -201,12 +170,10 @@ def _resolve_vectors_jvp(
 # v[:, j], and solves (w[j] - h) y = x[:, j] in the other directions. The kernel expands in all the
 # vectors, but the rules differentiate that equation, which has only vector j in it. So a simple
 # eigenvalue's vector has derivatives of every order, however degenerate the others are.
-resolve: OpFunction = op_for_rules(
+resolve: OpFunction = general(
     "resolve",
     _resolve,
     "x, h, w, v, tied",
-    result=gufunc("(n,k),(n,n),(k),(n,k),(k,k)->(n,k)"),
-    batch=stacking(2, 2, 1, 2, 2),
     common=lambda g, h, w, v, tied: (g, resolve(g, h, w, v, tied)),
     vjp=(
         lambda shared: shared[1],
@@ -222,4 +189,6 @@ resolve: OpFunction = op_for_rules(
         _resolve_vectors_jvp,
         None,
     ),
+    result=gufunc("(n,k),(n,n),(k),(n,k),(k,k)->(n,k)"),
+    samples=None,
 )

@@ -10,7 +10,6 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.ops.arrays import shapes
-from tapelib.ops.declaring.batching import stacking
 from tapelib.ops.declaring.declare import constant_valued, general
 from tapelib.ops.declaring.table import Draw, Sample, call
 from tapelib.ops.declaring.zero_wins import over, times
@@ -21,7 +20,8 @@ from tapelib.ops.linalg import spectra
 from tapelib.ops.linalg.matmul import adjoint, product
 from tapelib.ops.linalg.spectra import overlaps, scaled
 from tapelib.ops.linalg.ties import TiedValues, Ties
-from tapelib.ops.results.matrices import gufunc, svd_factors
+from tapelib.ops.results.matrices import factors, gufunc
+from tapelib.ops.results.params import FLAG
 
 
 def _largest_or_one(s: Array) -> Array:
@@ -29,7 +29,7 @@ def _largest_or_one(s: Array) -> Array:
     return np.where(largest > 0, largest, 1)
 
 
-_scale_of = constant_valued(_largest_or_one, 1, batch=stacking(1), result=gufunc("(n)->(1)"))
+_scale_of = constant_valued(_largest_or_one, 1, result=gufunc("(n)->(1)"))
 
 
 class _Factors:
@@ -204,8 +204,7 @@ svd = general(
     vjp=_svd_vjp,
     jvp=_svd_jvp,
     several_outputs=True,
-    result=svd_factors,
-    batch=stacking(2),
+    result=factors(FLAG, {False: "(m,n)->(m,min),(min),(min,n)", True: "(m,n)->(m,m),(min),(n,n)"}),
     samples=samples,
     singularity=_Ties,
 )
@@ -229,7 +228,6 @@ singular_values = general(
     vjp=_values_vjp,
     jvp=_values_jvp,
     result=gufunc("(m,n)->(min)"),
-    batch=stacking(2),
     samples=lambda draw: [call(draw(3, 3)), call(draw(2, 2, 4))],
     singularity=lambda out, a: TiedValues(out, a, lambda a: _Ties(svd(a, False), False, a)),
 )

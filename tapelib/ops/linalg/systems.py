@@ -9,7 +9,7 @@ from tapelib.core.op import Array
 from tapelib.ops.arrays.indexing import write_part
 from tapelib.ops.arrays.reductions import sum_over
 from tapelib.ops.arrays.shapes import matrix_transpose, reshape
-from tapelib.ops.declaring.batching import solving, stacking
+from tapelib.ops.declaring.batching import solving
 from tapelib.ops.declaring.declare import OpFunction, general
 from tapelib.ops.declaring.rules import Formula, conjugate
 from tapelib.ops.declaring.table import Draw, Sample, Samples, call
@@ -62,7 +62,6 @@ def _declare_inverse(name: str, kernel: Formula, samples: Samples) -> OpFunction
         vjp=lambda g, out: -product(product(adjoint(out), g), adjoint(out)),
         jvp=lambda t, out: -product(product(out, t), out),
         result=by_values(uncertain, gufunc("(n,n)->(n,n)")),
-        batch=stacking(2),
         samples=samples,
     )
 
@@ -101,7 +100,6 @@ slogdet = general(
     singularity=lambda out, a: Pole(out[0] == 0, output=1),
     several_outputs=True,
     result=gufunc("(n,n)->(),()"),
-    batch=stacking(2),
     samples=square_samples,
 )
 
@@ -161,7 +159,6 @@ cholesky = general(
     vjp=_cholesky_vjp,
     jvp=_cholesky_jvp,
     result=gufunc("(n,n)->(n,n)"),
-    batch=stacking(2),
     samples=lambda draw: [
         call(draw.positive_definite(3, 3)),
         call(draw.positive_definite(2, 2, 2)),

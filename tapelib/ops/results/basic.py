@@ -20,17 +20,15 @@ from tapelib.ops.results.params import AXES, AXIS, DTYPE, LENGTH, between, keywo
 
 def each_element(*params: Allowed, outputs: int = 1) -> ResultRule:
     """The operands broadcast together."""
-    return ResultRule(lambda use: use.typed(*[lengths.broadcast(use.shapes)] * outputs), params)
+    return ResultRule(lambda use: use.typed(*[lengths.broadcast(use.shapes)] * outputs), params, ())
 
 
 def same_type(*params: Allowed) -> ResultRule:
     """The type of the operand."""
-    return ResultRule(lambda use: (use.types[0],), params)
+    return ResultRule(lambda use: (use.types[0],), params, ())
 
 
-@taking(DTYPE)
-def in_given_dtype(use: Use) -> Types:
-    return (ArrayType(use.shapes[0], use.params[0]),)
+in_given_dtype = ResultRule(lambda use: (ArrayType(use.shapes[0], use.params[0]),), (DTYPE,), ())
 
 
 def same_shape(*params: Allowed) -> ResultRule:
@@ -57,7 +55,7 @@ def by_values(kinds: str, otherwise: ResultRule | None = None) -> ResultRule:
             )
         return types
 
-    return ResultRule(rule, fallback.params)
+    return fallback._replace(function=rule)
 
 
 @taking(AXES)

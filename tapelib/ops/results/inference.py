@@ -123,6 +123,8 @@ class Allowed(NamedTuple):
 class ResultRule(NamedTuple):
     function: Callable[[Use], Types]
     params: tuple[Allowed, ...]
+    # If the op takes stacks: how many last axes of each operand it works on. () if elementwise.
+    core_ranks: tuple[int, ...] | None = None
 
 
 def taking(*params: Allowed) -> Callable[[Callable[[Use], Types]], ResultRule]:

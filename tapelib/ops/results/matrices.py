@@ -1,7 +1,6 @@
 """Results of ops on stacks of vectors and matrices."""
 
 import re
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from tapelib.ops.results.inference import (
     shrunk,
     taking,
 )
-from tapelib.ops.results.params import FLAG, LENGTH, keywords, one_of
+from tapelib.ops.results.params import FLAG, LENGTH, keywords
 
 # The work of `cofactors` grows with the factorial of this.
 _MOST_DIRECTIONS = 8
@@ -55,36 +54,30 @@ def _match(use: Use, signature: str, stacks: bool = True) -> tuple[list[Lengths]
     return [(*batch, *map(known.get, core)) for core in outputs], tiny
 
 
-def gufunc(
-    signature: str | Callable[..., str], *params: Allowed, stacks: bool = True
-) -> ResultRule:
+def gufunc(signature: str, *params: Allowed, stacks: bool = True) -> ResultRule:
     """The last axes follow a signature such as "(n,n),(n,k)->(n,k)", and the others broadcast.
 
-    `min` is the smaller of `m` and `n`. The signature may be a function of the params.
+    `min` is the smaller of `m` and `n`.
     """
+    ranks = tuple(map(len, _labels(signature.partition("->")[0]))) if stacks else None
+    return ResultRule(lambda use: _mapped(use, signature, stacks), params, ranks)
 
-    def rule(use: Use) -> Types:
-        text = signature if isinstance(signature, str) else signature(*use.params)
-        shapes, tiny = _match(use, text, stacks)
-        return use.typed(*shapes, tiny=tiny)
 
-    return ResultRule(rule, params)
+def _mapped(use: Use, signature: str, stacks: bool = True) -> Types:
+    shapes, tiny = _match(use, signature, stacks)
+    return use.typed(*shapes, tiny=tiny)
 
 
 def like_first(signature: str, *params: Allowed) -> ResultRule:
     """Like `gufunc`, for a result with the dtype of the first operand."""
-    return ResultRule(
-        lambda use: (ArrayType(_match(use, signature)[0][0], use.types[0].dtype),), params
+    return gufunc(signature, *params)._replace(
+        function=lambda use: (ArrayType(_match(use, signature)[0][0], use.types[0].dtype),)
     )
 
 
-qr_factors = gufunc(
-    lambda mode: "(m,n)->(m,m),(m,n)" if mode == "complete" else "(m,n)->(m,min),(min,n)",
-    one_of("reduced", "complete"),
-)
-svd_factors = gufunc(
-    lambda full: "(m,n)->(m,m),(min),(n,n)" if full else "(m,n)->(m,min),(min),(min,n)", FLAG
-)
+def factors(form: Allowed, signatures: dict[Any, str]) -> ResultRule:
+    """Like `gufunc`, for a decomposition whose signature depends on its param."""
+    return ResultRule(lambda use: _mapped(use, signatures[use.params[0]]), (form,), (2,))
 
 
 @taking()

@@ -120,12 +120,6 @@ def each_row(use: Use) -> Types:
     return _in_shape(use, shape[1:]) * shape[0]
 
 
-@taking(INTEGER, AXIS)
-def rolled(use: Use) -> Types:
-    lengths.check_axes(use.params[1:], len(use.shapes[0]))
-    return (use.types[0],)
-
-
 @taking(LENGTH, AXIS)
 def in_windows(use: Use) -> Types:
     (shape,), (width, axis) = use.shapes, use.params

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 
-from tapelib.core.dispatch import apply
-from tapelib.core.op import Array, Op
+from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError
@@ -14,7 +13,7 @@ from tapelib.numpy._dispatch.declare import unsupported
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.casting import astype
 from tapelib.ops.arrays.indexing import write_part
-from tapelib.ops.declaring.registry import register
+from tapelib.ops.declaring.declare import constant_valued
 from tapelib.ops.declaring.rules import conjugate
 from tapelib.ops.declaring.table import Draw, Sample, call
 from tapelib.ops.linalg.matmul import adjoint
@@ -125,8 +124,9 @@ def _signs_kernel(vectors: Array, a: Array, b: Array, options: tuple[Any, ...]) 
 
 
 # NumPy and SciPy call different LAPACK routines, which choose the signs of eigenvectors apart.
-_SIGNS_OF_SCIPY = Op("scipy.linalg.eigenvector_signs", _signs_kernel, param_count=1)
-register(_SIGNS_OF_SCIPY, signs_of_vectors, 3, ["options"])
+_signs_of_scipy = constant_valued(
+    _signs_kernel, 3, "options", name="scipy.linalg.eigenvector_signs", result=signs_of_vectors
+)
 
 
 def _standard_form(a: Array, b: Array, lower: bool) -> tuple[Array, Array]:
@@ -178,7 +178,7 @@ def eigh(
     if factor is not None:
         vectors = solve_triangle(adjoint(factor), vectors, False, False, False)
     options = (("lower", lower), ("subset_by_index", subset), ("driver", driver))
-    signs = apply(_SIGNS_OF_SCIPY, vectors, a, np.False_ if b is None else b, options)
+    signs = _signs_of_scipy(vectors, a, np.False_ if b is None else b, options)
     return values[..., chosen], vectors * signs
 
 

@@ -14,7 +14,7 @@ from tapelib.core.op import Array
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._dispatch.arguments import as_floats
 from tapelib.ops.arrays import shapes
-from tapelib.ops.declaring.batching import solving, stacking
+from tapelib.ops.declaring.batching import solving
 from tapelib.ops.declaring.declare import OpFunction, general, linear
 from tapelib.ops.declaring.rules import Formula, conjugate
 from tapelib.ops.declaring.table import Draw, Sample, call
@@ -112,7 +112,6 @@ swap_rows: OpFunction = linear(
     "x, pivots; undo",
     transpose=(lambda g, pivots, undo: swap_rows(g, pivots, not undo), None),
     result=like_first("(n,k),(n)->(n,k)", FLAG),
-    batch=stacking(2, 1),
     samples=lambda draw: [call(draw(3, 2), np.array([[2, 2, 2], [1, 2, 2]]), False)],
 )
 
@@ -157,7 +156,6 @@ lu = general(
     jvp=_lu_jvp,
     several_outputs=True,
     result=gufunc("(n,n)->(n,n),(n)"),
-    batch=stacking(2),
     samples=pivoting_samples,
 )
 
@@ -247,7 +245,6 @@ sylvester: OpFunction = general(
         lambda t, a, b: sylvester(a, b, t),
     ),
     result=gufunc("(m,m),(n,n),(m,n)->(m,n)"),
-    batch=stacking(2, 2, 2),
     samples=lambda draw: [call(draw.invertible(2, 3, 3), draw.invertible(2, 2), draw(3, 2))],
 )
 
@@ -296,7 +293,6 @@ _expm_slope: OpFunction = general(
         lambda t, a: _expm_slope(a, t),
     ),
     result=gufunc("(n,n),(n,n)->(n,n)"),
-    batch=stacking(2, 2),
     samples=lambda draw: [call(draw(2, 2, 2), draw(2, 2, 2))],
 )
 
@@ -307,6 +303,5 @@ exponential = general(
     vjp=lambda g, a: _expm_slope(adjoint(a), g),
     jvp=lambda t, a: _expm_slope(a, t),
     result=gufunc("(n,n)->(n,n)"),
-    batch=stacking(2),
     samples=lambda draw: [call(draw(3, 3) / 2), call(draw(2, 2, 2) / 2)],
 )

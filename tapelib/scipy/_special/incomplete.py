@@ -11,7 +11,6 @@ from collections.abc import Callable
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.ops.declaring.batching import broadcasting_rule
 from tapelib.ops.declaring.declare import OpFunction, general
 from tapelib.ops.declaring.rules import Reciprocal
 from tapelib.ops.declaring.table import POSITIVE, Domain, call
@@ -89,7 +88,6 @@ _gamma_tail: OpFunction = general(
     vjp=(_gamma_tail_by_a, _gamma_tail_by_x),
     jvp=(_gamma_tail_by_a, _gamma_tail_by_x),
     result=each_element(DERIVATIVE_ORDER),
-    batch=broadcasting_rule,
     samples=lambda draw: [call(draw(2, 1, domain=POSITIVE), draw(3, domain=POSITIVE) * 2, 1)],
     real_only=True,
 )
@@ -178,7 +176,6 @@ _beta_tail: OpFunction = general(
     vjp=(_beta_tail_by_shape, _beta_tail_by_shape, _beta_tail_by_x),
     jvp=(_beta_tail_by_shape, _beta_tail_by_shape, _beta_tail_by_x),
     result=each_element(DERIVATIVE_ORDER, DERIVATIVE_ORDER),
-    batch=broadcasting_rule,
     samples=lambda draw: [call(draw(2, 1) + 3, draw() + 3, draw(3, domain=PROBABILITIES), 1, 1)],
     real_only=True,
 )

@@ -10,7 +10,6 @@ from tapelib.core.op import Array
 from tapelib.core.operands import as_operand
 from tapelib.numpy._dispatch.declare import holds_tracked
 from tapelib.numpy._dispatch.namespace import Ufunc
-from tapelib.ops.declaring.batching import broadcasting_rule
 from tapelib.ops.declaring.declare import OpFunction, elementwise, general
 from tapelib.ops.declaring.rules import Formula, Reciprocal
 from tapelib.ops.declaring.table import REALS, Domain, broadcasting
@@ -47,14 +46,9 @@ def op(
     """Like `elementwise`, with a name apart from NumPy's and with `Fixed` arguments."""
     name = f"scipy.special.{name}"
     fixed = {i: p.description for i, p in enumerate(partials) if isinstance(p, Fixed)}
-
-    def named(*operands: Array) -> Array:
-        return kernel(*operands)
-
-    named.__name__ = name
     rules = [_refusal(name, p.description) if isinstance(p, Fixed) else p for p in partials]
     declared = elementwise(
-        named, *rules, domain=domain, real_only=real_only, kernel=kernel, singularity=singularity
+        kernel, *rules, name=name, domain=domain, real_only=real_only, singularity=singularity
     )
     if not fixed:
         return declared
@@ -98,7 +92,6 @@ def ufunc_of_several(name: str, slopes: Formula, domain: Domain = REALS) -> None
         jvp=lambda t, x, out: [times(t, slope) for slope in slopes(x, out)],
         several_outputs=True,
         result=each_element(outputs=function.nout),
-        batch=broadcasting_rule,
         samples=broadcasting(domain),
     )
 

@@ -26,11 +26,7 @@ def _has_full_rank(cov: Array) -> Array:
 
 
 _full_rank = constant_valued(
-    _has_full_rank,
-    1,
-    batch=None,
-    result=gufunc("(n,n)->()", stacks=False),
-    name="scipy.stats.has_full_rank",
+    _has_full_rank, 1, result=gufunc("(n,n)->()", stacks=False), name="scipy.stats.has_full_rank"
 )
 
 
