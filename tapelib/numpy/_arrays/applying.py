@@ -17,15 +17,9 @@ from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor, new_tensor
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._arrays.creation import array
+from tapelib.numpy._dispatch import declare
 from tapelib.numpy._dispatch.arguments import created, flattened, ordered_like, plain, stored_as
-from tapelib.numpy._dispatch.declare import (
-    axes_of,
-    blank,
-    composite,
-    holds_tracked,
-    tensor_if_inexact,
-    write,
-)
+from tapelib.numpy._dispatch.declare import axes_of, blank, composite, holds_tracked, write
 from tapelib.numpy._dispatch.namespace import ALWAYS_ROUTED, REPLACEMENTS
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.table import Draw, Sample, call
@@ -74,7 +68,7 @@ def apply_over_axes(func: Any, a: Any, axes: Any) -> Array:
         if result.ndim not in (a.ndim, a.ndim - 1):
             raise InvalidValueError("function is not returning an array of the correct shape")
         a = result if result.ndim == a.ndim else np.expand_dims(result, axis)
-    return tensor_if_inexact(a)
+    return declare.tensor_if_inexact(a)
 
 
 def _piecewise_samples(draw: Draw) -> list[Sample]:

@@ -19,14 +19,9 @@ from tapelib.core.overrides import FUNCTIONS
 from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor, new_tensor
 from tapelib.errors import InvalidValueError
+from tapelib.numpy._dispatch import declare
 from tapelib.numpy._dispatch.arguments import copy_mode, created, in_dtype, in_order, plain
-from tapelib.numpy._dispatch.declare import (
-    composite,
-    derivative_free,
-    holds_tracked,
-    unsupported,
-    write,
-)
+from tapelib.numpy._dispatch.declare import composite, derivative_free, unsupported, write
 from tapelib.numpy._dispatch.namespace import ALWAYS_ROUTED
 from tapelib.ops.declaring.table import Draw, Sample, call
 
@@ -99,7 +94,7 @@ def _objects(items: Any) -> NDArray[Any]:
     result = np.empty(np.array(plain(items), object).shape, object)
     for index in np.ndindex(result.shape):
         item = functools.reduce(operator.getitem, index, items)
-        is_number = isinstance(item, Tensor) and not item.ndim and not holds_tracked(item)
+        is_number = isinstance(item, Tensor) and not item.ndim and not declare.holds_tracked(item)
         result[index] = item.item() if is_number else item
     return result
 

@@ -61,10 +61,6 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
     return result
 
 
-def _clip_between(x: Array, y: Array, z: Array) -> Array:
-    return np.clip(x, y, z)
-
-
 def _exceeds(x: Array, y: Array) -> Array:
     return np.where(x == y, x.dtype.type(0.5), x > y)
 
@@ -72,10 +68,11 @@ def _exceeds(x: Array, y: Array) -> Array:
 # For integers, whose bounds may be Python numbers that their dtype cannot hold. In a graph from a
 # file it may meet floats too, and then has the slopes of `maximum` followed by `minimum`.
 _clip = elementwise(
-    _clip_between,
+    np.clip,
     lambda x, y, z: _exceeds(x, y) * _exceeds(z, np.maximum(x, y)),
     lambda x, y, z: _exceeds(y, x) * _exceeds(z, np.maximum(x, y)),
     lambda x, y, z: _exceeds(np.maximum(x, y), z),
+    name="_clip_between",
     real_only=True,
 )
 

@@ -11,12 +11,7 @@ from tapelib.errors import InvalidTypeError
 from tapelib.numpy._dispatch.checks import complain_if
 from tapelib.numpy._dispatch.declare import UNSET, composite
 from tapelib.numpy._statistics import reductions
-from tapelib.numpy._statistics.reductions import (
-    masked_samples,
-    reduction_samples,
-    running_samples,
-    spread_samples,
-)
+from tapelib.numpy._statistics.reductions import masked_samples, running_samples, spread_samples
 from tapelib.ops.arrays.euclidean import root_of_squares
 from tapelib.ops.declaring.table import Samples, call
 
@@ -89,7 +84,7 @@ def _check_dtypes(a: Array, dtype: Any, out: Any) -> None:
         raise InvalidTypeError("The result may be NaN: `dtype` and `out` must be float or complex.")
 
 
-@composite(np.nanmean, samples=with_gaps(reduction_samples))
+@composite(np.nanmean, samples=with_gaps(reductions.reduction_samples))
 def nanmean(
     a: Any,
     axis: Any = None,

@@ -14,7 +14,7 @@ from tapelib.core.opaque import HiddenValueError, Opaque, OpenIndex
 from tapelib.core.operands import PYTHON_SCALARS, as_array, as_operand, as_tensor, is_inexact
 from tapelib.core.overrides import OPERATIONS, UFUNCS
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.errors import ConversionError, InvalidTypeError
+from tapelib.errors import ConversionError
 from tapelib.numpy._dispatch.arguments import flattened, in_dtype, plain
 from tapelib.numpy._dispatch.declare import deliver, plain_for_writing, qualified_name, without_rule
 from tapelib.numpy._ufuncs import reductions
@@ -91,11 +91,7 @@ def _cast_for_loop(ufunc: np.ufunc, operands: list[Array], dtype: Any, casting: 
 def _finish(ufunc: np.ufunc, result: Array, out: Any, where: Any, casting: Any, order: str) -> Any:
     if out is None:
         return result if order in "KA" or not result.ndim else np.copy(result, order)  # type: ignore[call-overload]
-    if not np.can_cast(result.dtype, out.dtype, casting):
-        raise InvalidTypeError(
-            f"Cannot cast the result of np.{ufunc.__name__} from {result.dtype} to {out.dtype} "
-            f"with casting rule {casting!r}. Create the array with the wider dtype."
-        )
+    writes.check_result_cast(ufunc.__name__, result.dtype, out.dtype, casting)
     if where is not True:
         result = np.where(where, result, out)
     if result.shape != out.shape and not ufunc.signature:
@@ -213,14 +209,10 @@ def _whole_part(x: Array) -> Array:
     return np.modf(x)[1]
 
 
-def _binary_exponent(x: Array) -> Array:
-    return np.frexp(x)[1]
-
-
 _BETWEEN_JUMPS = Domain(2.1, 2.9, signed=True)
 _fraction = elementwise(_fractional_part, 1, domain=_BETWEEN_JUMPS, real_only=True, traits={"saw"})
 _whole = elementwise(_whole_part, 0, domain=_BETWEEN_JUMPS, real_only=True, traits={"stairs"})
-_exponent = constant_valued(_binary_exponent, 1)
+_exponent = constant_valued(lambda x: np.frexp(x)[1], 1, name="_binary_exponent")
 
 
 def _modf(x: Any) -> tuple[Array, Array]:

@@ -5,6 +5,7 @@ written in place whenever nothing else holds its memory.
 """
 
 import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -154,13 +155,18 @@ def in_place(ufunc: np.ufunc, x: Tensor, y: Any) -> Tensor:
     return x
 
 
+def check_result_cast(name: str, source: Any, target: Any, casting: Any) -> None:
+    if not np.can_cast(source, target, casting):
+        raise InvalidTypeError(
+            f"Cannot cast the result of np.{name} from {source} to {target} with casting rule "
+            f"{casting!r}. Create the array with the wider dtype."
+        )
+
+
 def overwrite(x: Tensor, result: Array, name: str, casting: Any = "same_kind") -> None:
     """`x[...] = result`, for a `result` that nobody else holds, under NumPy's casting rules."""
-    if result.dtype != x.dtype and not np.can_cast(result.dtype, x.dtype, casting):
-        raise InvalidTypeError(
-            f"Cannot cast the result of np.{name} from {result.dtype} to {x.dtype} with casting "
-            f"rule {casting!r}. Create the array with the wider dtype."
-        )
+    if result.dtype != x.dtype:
+        check_result_cast(name, result.dtype, x.dtype, casting)
     if type(x) is Tensor and x._view is None and _same_layout(x, result) and not current().tracer:
         # Nothing aliases x, so it can simply become the result.
         x._value, x._key = result._value, result._key
@@ -168,15 +174,14 @@ def overwrite(x: Tensor, result: Array, name: str, casting: Any = "same_kind") -
         setitem(x, ..., result)
 
 
+_layout = operator.attrgetter("shape", "dtype", "strides")
+
+
 def _same_layout(x: Tensor, result: Array) -> bool:
     if type(result) is not Tensor or result._view is not None:
         return False
     old, new = x._value, result._value
-    return type(old) is type(new) is np.ndarray and (old.shape, old.dtype, old.strides) == (
-        new.shape,
-        new.dtype,
-        new.strides,
-    )
+    return type(old) is type(new) is np.ndarray and _layout(old) == _layout(new)
 
 
 OPERATIONS.setitem = setitem

@@ -66,6 +66,7 @@ def elementwise(
     A ufunc is hooked up to tensors as well, unless the op has a `name` of its own. `kernel` is a
     quicker way to compute the same values, such as an operator, which on scalars is ten times as
     fast as the ufunc. Unless `promote` is off, a formula gets its arguments in the output's dtype.
+    A ufunc that has no complex loop is `real_only` without saying so.
     """
     op = Elementwise(
         name or function.__name__, kernel or function, partials, (times, over), promote
@@ -77,6 +78,8 @@ def elementwise(
         if len(partials) == 1 and kernel is None:
             # These are costly enough to be worth the check wherever their operand came from.
             op.small_kernel = op.kernel
+    if isinstance(function, np.ufunc):
+        real_only |= not any("D->" in loop for loop in function.types)
     domains = [domain] * len(partials) if isinstance(domain, Domain) else domain
     declared = hook_up(ufunc, op) if ufunc else _callable(op, len(partials))
     enter(op.name, declared, broadcasting(*domains), real_only)

@@ -54,7 +54,6 @@ elementwise(
     np.cbrt,
     Reciprocal(lambda out: 3 * out * out),
     domain=NONZERO,
-    real_only=True,
     singularity=lambda out, x: pole(out),
 )
 
@@ -124,34 +123,28 @@ elementwise(
     kernel=operator.abs,
     kink=lambda out, x: corner(x, x),
 )
-elementwise(
-    np.fabs, lambda x: np.sign(x), domain=NONZERO, real_only=True, kink=lambda out, x: corner(x, x)
-)
+elementwise(np.fabs, lambda x: np.sign(x), domain=NONZERO, kink=lambda out, x: corner(x, x))
 elementwise(
     np.hypot,
     lambda x, out: per_length(x, out),
     lambda y, out: per_length(y, out),
     kink=lambda out, x, y: corner(out, x, y),
     domain=NONZERO,
-    real_only=True,
 )
-elementwise(
-    np.copysign, lambda x, y: np.sign(x) * np.copysign(1, y), 0, domain=NONZERO, real_only=True
-)
+elementwise(np.copysign, lambda x, y: np.sign(x) * np.copysign(1, y), 0, domain=NONZERO)
 elementwise(
     np.ldexp,
     Stepwise(lambda d, y: np.ldexp(d, y)),
     0,
     domain=(REALS, Domain(integer=True)),
-    real_only=True,
     promote=False,
 )
-elementwise(np.nextafter, 1, 0, real_only=True)
+elementwise(np.nextafter, 1, 0)
 _ufunc: np.ufunc
 for _ufunc in (np.deg2rad, np.radians):
-    elementwise(_ufunc, math.pi / 180, real_only=True)
+    elementwise(_ufunc, math.pi / 180)
 for _ufunc in (np.rad2deg, np.degrees):
-    elementwise(_ufunc, 180 / math.pi, real_only=True)
+    elementwise(_ufunc, 180 / math.pi)
 
 # Step functions are flat between their jumps, and are given the slope 0 at the jumps too.
 _BETWEEN_JUMPS = Domain(1.1, 1.4, signed=True)
@@ -159,33 +152,12 @@ _DIVISION = (Domain(2.3, 2.7, signed=True), Domain(0.95, 1.05, signed=True))
 for _ufunc in (np.floor, np.ceil, np.trunc, np.rint, np.spacing):
     elementwise(_ufunc, 0, domain=_BETWEEN_JUMPS, real_only=True, traits={"stairs"})
 elementwise(np.sign, 0, domain=_BETWEEN_JUMPS, real_only=True)
-elementwise(np.heaviside, 0, lambda x: x == 0, domain=NONZERO, real_only=True)
+elementwise(np.heaviside, 0, lambda x: x == 0, domain=NONZERO)
+elementwise(np.floor_divide, 0, 0, domain=_DIVISION, kernel=operator.floordiv, traits={"stairs"})
 elementwise(
-    np.floor_divide,
-    0,
-    0,
-    domain=_DIVISION,
-    real_only=True,
-    kernel=operator.floordiv,
-    traits={"stairs"},
+    np.remainder, 1, lambda x, y: -(x // y), domain=_DIVISION, kernel=operator.mod, traits={"saw"}
 )
-elementwise(
-    np.remainder,
-    1,
-    lambda x, y: -(x // y),
-    domain=_DIVISION,
-    real_only=True,
-    kernel=operator.mod,
-    traits={"saw"},
-)
-elementwise(
-    np.fmod,
-    1,
-    lambda x, y, out: np.rint((out - x) / y),
-    domain=_DIVISION,
-    real_only=True,
-    traits={"saw"},
-)
+elementwise(np.fmod, 1, lambda x, y, out: np.rint((out - x) / y), domain=_DIVISION, traits={"saw"})
 _real_sign = UFUNCS[np.sign]
 
 

@@ -44,14 +44,9 @@ def _logistic(x: Array) -> Array:
 
 
 logistic: OpFunction = elementwise(_logistic, lambda x, out: out * logistic(-x), real_only=True)
+elementwise(np.logaddexp, lambda x, y: logistic(x - y), lambda x, y: logistic(y - x))
 elementwise(
-    np.logaddexp, lambda x, y: logistic(x - y), lambda x, y: logistic(y - x), real_only=True
-)
-elementwise(
-    np.logaddexp2,
-    lambda x, y: logistic((x - y) * _LOG_2),
-    lambda x, y: logistic((y - x) * _LOG_2),
-    real_only=True,
+    np.logaddexp2, lambda x, y: logistic((x - y) * _LOG_2), lambda x, y: logistic((y - x) * _LOG_2)
 )
 
 
@@ -133,7 +128,6 @@ elementwise(
     Stepwise(lambda d, x, y: _times_slope_of_angle(d, -x, y)),
     singularity=lambda out, x, y: jump(abs(x) + abs(y)),
     domain=NONZERO,
-    real_only=True,
 )
 
 

@@ -22,13 +22,13 @@ from tapelib.ops.results.params import TRIANGLE
 
 def hermitian_from(a: Array, triangle: str) -> Array:
     """The matrix that LAPACK sees when it reads the "L" or the "U" triangle of `a`."""
-    half = spectra.lower_part(a if triangle == "L" else adjoint(a), 0.5)
+    half = spectra.lower_part(a if triangle == "L" else adjoint(a))
     return half + adjoint(half)
 
 
 def _into_triangle(g: Array, triangle: str) -> Array:
     """The transpose of `hermitian_from`."""
-    half = spectra.lower_part(g + adjoint(g), 0.5)
+    half = spectra.lower_part(g + adjoint(g))
     return half if triangle == "L" else adjoint(half)
 
 
@@ -38,7 +38,7 @@ def _ties(a: Array, w: Array, v: Array) -> Array:
 
 def _hermitian_phase_weights(v: Array, triangle: str) -> Array:
     # The reduction to a real tridiagonal matrix leaves the row that it starts from alone.
-    return spectra.phase_weights(v, spectra.row_mask(v, 0 if triangle == "L" else v.shape[-1] - 1))
+    return spectra.row_weights(v, 0 if triangle == "L" else v.shape[-1] - 1)
 
 
 def _eigh_jvp(t: Array, a: Array, out: Array, triangle: str) -> Array:
@@ -62,8 +62,8 @@ def _eigh_vjp(g: Array, a: Array, out: Array, triangle: str) -> Array:
 
 class _HermitianTies(Ties):
     def __init__(self, out: Array, triangle: str, a: Array) -> None:
-        super().__init__(out[0], [out[1]])
-        self.a, self.triangle = a, triangle
+        super().__init__(out, a)
+        self.triangle = triangle
 
     def matrix(self) -> Array:
         return hermitian_from(self.a, self.triangle)
@@ -166,10 +166,6 @@ def _eig_vjp(g: Array, a: Array, out: Array) -> Array:
 
 
 class _GeneralTies(Ties):
-    def __init__(self, out: Array, a: Array) -> None:
-        super().__init__(out[0], [out[1]])
-        self.a = a
-
     def phase_weights(self) -> Array:
         return spectra.phase_weights(self.vectors[0], _pivots(self.vectors[0]))
 

@@ -51,12 +51,6 @@ def _solve_exchange(t: Array, kept: Array, dropped: Array, *spectrum: Array) -> 
     return t + product(u, product(extra, vh))
 
 
-def _exchange_jvp(
-    t: Array, other: Array, kept: Array, dropped: Array, out: Array, *spectrum: Array
-) -> Array:
-    return _with_exchange(_exchange(t, out, other), kept, dropped, *spectrum)
-
-
 # Solves `x = t + _exchange(kept, x, dropped)`, where `kept` is the adjoint of the pseudoinverse of
 # `a` and `dropped` the part of `a` that it leaves out. Where it matters to the pseudoinverse, `x`
 # is the tangent of `a - dropped` for the tangent `t` of `a`. The map is its own transpose.
@@ -75,11 +69,11 @@ _with_exchange: OpFunction = general(
     ),
     jvp=(
         lambda t, kept, dropped, a, rcond, rank: _with_exchange(t, kept, dropped, a, rcond, rank),
-        lambda t, kept, dropped, a, rcond, rank, out: _exchange_jvp(
-            t, dropped, kept, dropped, out, a, rcond, rank
+        lambda t, kept, dropped, a, rcond, rank, out: _with_exchange(
+            _exchange(t, out, dropped), kept, dropped, a, rcond, rank
         ),
-        lambda t, kept, dropped, a, rcond, rank, out: _exchange_jvp(
-            t, kept, kept, dropped, out, a, rcond, rank
+        lambda t, kept, dropped, a, rcond, rank, out: _with_exchange(
+            _exchange(t, out, kept), kept, dropped, a, rcond, rank
         ),
         *[None] * 3,
     ),

@@ -5,6 +5,7 @@ for one. The formulas go column by column and let zero win, so the NaN reaches o
 that use that vector. For those, `tapelib.ops.linalg.ties` takes over.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,8 @@ def resolution(dtype: np.dtype[Any]) -> float:
 
 
 def _negligible(values: Array, spectrum: Array) -> Array:
-    largest = np.max(abs(spectrum), -1, initial=0)
-    largest = np.reshape(largest, largest.shape + (1,) * (values.ndim - largest.ndim))
-    return abs(values) <= resolution(spectrum.dtype) * largest
+    top = largest(spectrum).reshape(spectrum.shape[:-1] + (1,) * (values.ndim + 1 - spectrum.ndim))
+    return abs(values) <= resolution(spectrum.dtype) * top
 
 
 # Which `values` cannot be told from zero, beside the largest of their matrix's `spectrum`.
@@ -50,15 +50,24 @@ def rounding(like: Array) -> float:
     return 8 * float(np.finfo(like.dtype).eps)
 
 
+def largest(w: Array) -> Array:
+    return np.max(abs(w), -1, keepdims=True, initial=0)
+
+
+def crowded(w: Array, nearness: float) -> Array:
+    """At `[i, j]`, whether two values are relatively near; on the diagonal, a value and zero."""
+    gaps = where(np.eye(w.shape[-1], dtype=bool), w[..., None], differences(w))
+    return abs(gaps) <= nearness * largest(w)[..., None]
+
+
 def _scales(a: Array, w: Array, left: Array, right: Array) -> Array:
-    largest = np.max(abs(w), -1, keepdims=True, initial=0)
-    gaps = np.where(np.eye(w.shape[-1], dtype=bool), w[..., None], differences(w))
-    is_crowded = np.any(abs(gaps) <= rounding(w) ** 0.5 * largest[..., None], (-2, -1))[..., None]
+    top = largest(w)
+    is_crowded = np.any(crowded(w, rounding(w) ** 0.5), (-2, -1))[..., None]
     if not np.any(is_crowded):
-        return largest + np.zeros(w.shape, largest.dtype)
+        return top + np.zeros(w.shape, top.dtype)
     residuals = abs(a @ right - left * w[..., None, :]) / rounding(w)
     own = np.max(np.maximum(abs(a) @ abs(right), residuals), -2, initial=0)
-    return np.where(is_crowded, np.maximum(own, abs(w)), largest).astype(largest.dtype)
+    return np.where(is_crowded, np.maximum(own, abs(w)), top).astype(top.dtype)
 
 
 # For each value, the size of the numbers whose rounding errors it carries. That is at most about
@@ -99,11 +108,16 @@ def matrix_sums(x: Array) -> Array:
     return shapes.reshape(sum_over(x, (x.ndim - 2, x.ndim - 1)), (*x.shape[:-2], 1, 1))
 
 
-def lower_part(x: Array, diagonal_share: float) -> Array:
+def lower_part(x: Array, diagonal_share: float = 0.5) -> Array:
     """What lies below the diagonal of `x`, and a share of the diagonal."""
-    mask = np.tri(x.shape[-1], dtype=np.finfo(x.dtype).dtype)
+    return times(x, _lower_mask(x.shape[-1], x.dtype, diagonal_share))
+
+
+@functools.lru_cache(maxsize=4)
+def _lower_mask(size: int, dtype: np.dtype[Any], diagonal_share: float) -> Array:
+    mask = np.tri(size, dtype=np.finfo(dtype).dtype)
     np.fill_diagonal(mask, diagonal_share)
-    return times(x, mask)
+    return mask
 
 
 def phase_weights(vectors: Array, pivots: Array) -> Array:
@@ -127,8 +141,9 @@ def is_rounding_error(g_turn: Array, *gs: Array) -> Array:
     return abs(g_turn) <= tolerance(g_turn) * np.expand_dims(sum(sizes), -1)
 
 
-def row_mask(vectors: Array, row: int) -> Array:
-    return (np.arange(vectors.shape[-2]) == row)[:, None]
+def row_weights(vectors: Array, row: int) -> Array:
+    """`phase_weights` for pivots that are all in this row."""
+    return phase_weights(vectors, (np.arange(vectors.shape[-2]) == row)[:, None])
 
 
 def turn(tangent: Array, weights: Array) -> Array:

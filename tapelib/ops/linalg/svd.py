@@ -59,7 +59,7 @@ class _Factors:
 
     def phase_weights(self) -> Array:
         # The reduction to a real bidiagonal matrix leaves the first row of `v` alone.
-        return spectra.phase_weights(self.v, spectra.row_mask(self.v, 0))
+        return spectra.row_weights(self.v, 0)
 
 
 def _unknown(x: Array) -> Array:
@@ -139,12 +139,12 @@ class _Ties(Ties):
     values_at = 1
 
     def __init__(self, out: Array, full: bool, a: Array) -> None:
-        self.given, self.count, self.is_wide = a, out[1].shape[-1], a.shape[-2] < a.shape[-1]
-        self.is_square, self.out = a.shape[-2] == a.shape[-1], out
-        super().__init__(out[1], self.vectors_in(out))
+        rows, columns = a.shape[-2:]
+        self.count, self.is_wide, self.is_square = out[1].shape[-1], rows < columns, rows == columns
+        super().__init__(out, a)
 
     def matrix(self) -> Array:
-        return adjoint(self.given) if self.is_wide else self.given
+        return adjoint(self.a) if self.is_wide else self.a
 
     def vectors_in(self, outputs: Arrays) -> list[Array]:
         u, vh = outputs[0], outputs[2]
@@ -158,11 +158,8 @@ class _Ties(Ties):
         u = shapes.concatenate([u, old_u[..., self.count :]], u.ndim - 1)
         return u, ds, shapes.concatenate([adjoint(v), old_vh[..., self.count :, :]], v.ndim - 2)
 
-    def zeros(self) -> Arrays:
-        return [np.zeros(part.shape, part.dtype) for part in self.out]
-
     def phase_weights(self) -> Array:
-        return spectra.phase_weights(self.vectors[0], spectra.row_mask(self.vectors[0], 0))
+        return spectra.row_weights(self.vectors[0], 0)
 
     def gaps(self, w: Array) -> list[Array]:
         gaps = [spectra.differences(w), w[..., None, :] + w[..., :, None], w[..., None, :]]
@@ -170,7 +167,7 @@ class _Ties(Ties):
 
     def divides(self) -> list[Array]:
         # A real pair of vectors has no phase between them.
-        sums = ~self.eye | (self.vectors[0].dtype.kind == "c")
+        sums = ~self.eye | self.is_complex
         return [~self.eye, sums, np.True_][: 3 - self.is_square]
 
     def numerators(self, t: Array) -> list[Array]:

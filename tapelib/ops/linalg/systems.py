@@ -1,8 +1,5 @@
 """Linear systems, inverses, determinants and the Cholesky factor, for stacks of matrices."""
 
-import functools
-from typing import Any
-
 import numpy as np
 
 from tapelib.core.op import Array
@@ -12,11 +9,12 @@ from tapelib.ops.arrays.shapes import matrix_transpose, reshape
 from tapelib.ops.declaring.batching import solving
 from tapelib.ops.declaring.declare import OpFunction, general
 from tapelib.ops.declaring.rules import Formula, conjugate
-from tapelib.ops.declaring.table import Draw, Sample, Samples, call
+from tapelib.ops.declaring.table import Draw, Sample, call
 from tapelib.ops.declaring.zero_wins import has_nan, times
 from tapelib.ops.elementwise.singularities import Pole
 from tapelib.ops.linalg import triangular
 from tapelib.ops.linalg.matmul import adjoint, product
+from tapelib.ops.linalg.spectra import lower_part
 from tapelib.ops.results.basic import by_values
 from tapelib.ops.results.matrices import gufunc
 
@@ -42,17 +40,23 @@ def _declare_solve(name: str, kernel: Formula) -> OpFunction:
     )
 
 
-def _solve_where_zero_wins(a: Array, b: Array) -> Array:
-    x = triangular.solve(a, b)
+def zero_columns_win(x: Array, b: Array) -> Array:
+    """The solution `x` of a system, with zeros where a column of its right side `b` is zero."""
     return np.where(np.any(b, axis=-2, keepdims=True), x, 0) if has_nan(x) else x
 
 
 # `b` is always a matrix or a stack of them.
 solve = _declare_solve("solve", triangular.solve)
-solve_for_rules = _declare_solve("times_inverse", _solve_where_zero_wins)
+solve_for_rules = _declare_solve(
+    "times_inverse", lambda a, b: zero_columns_win(triangular.solve(a, b), b)
+)
 
 
-def _declare_inverse(name: str, kernel: Formula, samples: Samples) -> OpFunction:
+def square_samples(draw: Draw) -> list[Sample]:
+    return [call(draw.invertible(3, 3)), call(draw.invertible(2, 2, 2))]
+
+
+def _declare_inverse(name: str, kernel: Formula) -> OpFunction:
     # Our own kernels are for floats. For integers their dtype would change at a singular matrix.
     uncertain = "" if kernel is np.linalg.inv else "biu"
     return general(
@@ -62,19 +66,13 @@ def _declare_inverse(name: str, kernel: Formula, samples: Samples) -> OpFunction
         vjp=lambda g, out: -product(product(adjoint(out), g), adjoint(out)),
         jvp=lambda t, out: -product(product(out, t), out),
         result=by_values(uncertain, gufunc("(n,n)->(n,n)")),
-        samples=samples,
+        samples=square_samples,
     )
 
 
-def square_samples(draw: Draw) -> list[Sample]:
-    return [call(draw.invertible(3, 3)), call(draw.invertible(2, 2, 2))]
-
-
-inverse = _declare_inverse("inverse", np.linalg.inv, square_samples)
-inverse_or_nan = _declare_inverse(
-    "inverse_or_nan", triangular.likely_covariance_inverse, square_samples
-)
-lower_inverse = _declare_inverse("lower_inverse", triangular.lower_inverse, square_samples)
+inverse = _declare_inverse("inverse", np.linalg.inv)
+inverse_or_nan = _declare_inverse("inverse_or_nan", triangular.likely_covariance_inverse)
+lower_inverse = _declare_inverse("lower_inverse", triangular.lower_inverse)
 
 
 def _slogdet_vjp(g: Array, a: Array, out: Array) -> Array:
@@ -104,31 +102,13 @@ slogdet = general(
 )
 
 
-def _lower_half(x: Array) -> Array:
-    """The part of `x` below the diagonal, and half of the diagonal."""
-    return times(x, _half_mask(x.shape[-1], x.dtype))
-
-
-@functools.lru_cache(maxsize=4)
-def _half_mask(size: int, dtype: np.dtype[Any]) -> Array:
-    mask = np.tri(size, dtype=np.finfo(dtype).dtype)
-    np.fill_diagonal(mask, 0.5)
-    return mask
-
-
-def _cholesky_vjp(g: Array, out: Array) -> Array:
-    return _undo_cholesky(g, out, None)
-
-
 def _undo_cholesky(g: Array, factor: Array, inverse: Array | None) -> Array:
     """`inverse` is that of the factor, if it is at hand."""
     size = factor.shape[-1]
     if size <= 2 * triangular.BLOCK:
         inverse = lower_inverse(factor) if inverse is None else inverse
-        share = product(
-            adjoint(inverse), product(_lower_half(product(adjoint(factor), g)), inverse)
-        )
-        return _lower_half(share + adjoint(share))
+        share = product(adjoint(inverse), product(lower_part(product(adjoint(factor), g)), inverse))
+        return lower_part(share + adjoint(share))
 
     # The same with a quarter of the arithmetic, by undoing the three steps that factorise a
     # matrix by blocks: L11 = chol(A11), L21 = A21 L11^-H and L22 = chol(A22 - L21 L21^H).
@@ -146,9 +126,9 @@ def _undo_cholesky(g: Array, factor: Array, inverse: Array | None) -> Array:
 
 
 def _cholesky_jvp(t: Array, out: Array) -> Array:
-    whitener, half = lower_inverse(out), _lower_half(t)
+    whitener, half = lower_inverse(out), lower_part(t)
     whitened = product(product(whitener, half + adjoint(half)), adjoint(whitener))
-    return product(out, _lower_half(whitened))
+    return product(out, lower_part(whitened))
 
 
 # NumPy reads only the lower triangle, so only that has a derivative.
@@ -156,7 +136,7 @@ cholesky = general(
     "cholesky",
     np.linalg.cholesky,
     "a",
-    vjp=_cholesky_vjp,
+    vjp=lambda g, out: _undo_cholesky(g, out, None),
     jvp=_cholesky_jvp,
     result=gufunc("(n,n)->(n,n)"),
     samples=lambda draw: [

@@ -15,28 +15,17 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.ops.declaring.rules import conjugate
 from tapelib.ops.declaring.zero_wins import over
+from tapelib.ops.elementwise import singularities
 from tapelib.ops.elementwise.doubt import doubt
 from tapelib.ops.elementwise.logic import where
-from tapelib.ops.elementwise.singularities import (
-    Arrays,
-    Push,
-    Removable,
-    detached,
-    is_traced,
-    may_hold,
-    tolerance,
-)
+from tapelib.ops.elementwise.singularities import Arrays, Push, Removable, detached, may_hold
 from tapelib.ops.linalg import spectra
-from tapelib.ops.linalg.spectra import rounding, scaled
+from tapelib.ops.linalg.spectra import largest, rounding, scaled
 
 
 def _nearness(w: Array) -> float:
     """The relative gap at which a quotient and its limit are equally accurate."""
     return float(np.finfo(w.dtype).eps) ** 0.5
-
-
-def _largest(w: Array) -> Array:
-    return np.max(abs(w), -1, keepdims=True, initial=0)
 
 
 def _for_block(columns: Array, block: Array) -> Array:
@@ -54,12 +43,13 @@ class Ties(Removable):
 
     is_inexact, follows_path = True, False
     values_at = 0
-    a: Array
 
-    def __init__(self, w: Array, vectors: list[Array]) -> None:
-        self.w, self.vectors = w, vectors
-        self.eye = np.eye(w.shape[-1], dtype=bool)
-        self.is_complex = vectors[0].dtype.kind == "c"
+    def __init__(self, out: Arrays, a: Array) -> None:
+        self.out, self.a = out, a
+        self.w: Array = out[self.values_at]
+        self.vectors = self.vectors_in(out)
+        self.eye = np.eye(self.w.shape[-1], dtype=bool)
+        self.is_complex = self.vectors[0].dtype.kind == "c"
 
     # What a decomposition has to say
 
@@ -94,9 +84,9 @@ class Ties(Removable):
 
     def matters(self, tracked: Sequence[bool], forward: bool) -> bool:
         self.forward = forward
-        self._find(_largest(detached(self.w)) + np.zeros(self.w.shape[-1], self.w.real.dtype))
+        self._find(largest(detached(self.w)) + np.zeros(self.w.shape[-1], self.w.real.dtype))
         self.small_pivots = self.is_complex and spectra.has_small_pivot(self.phase_weights())
-        if forward and may_hold(self.flags) and not is_traced(self.flags):
+        if forward and may_hold(self.flags) and not singularities.is_traced(self.flags):
             # This mode cannot check a limit against the quotient. It must not take 1 and 3 for a
             # near tie because a third value is huge.
             self._find(self.scales)
@@ -119,8 +109,8 @@ class Ties(Removable):
     @functools.cached_property
     def units(self) -> Array:
         """The scales, with something in place of a zero."""
-        largest = _largest(detached(self.w))
-        return where(self.scales > 0, self.scales, where(largest > 0, largest, 1))
+        top = largest(detached(self.w))
+        return where(self.scales > 0, self.scales, where(top > 0, top, 1))
 
     def reached(self, lives: Arrays) -> Array:
         used = [live for live in self.vectors_in(lives) if live is not None]
@@ -154,7 +144,7 @@ class Ties(Removable):
         """Any way of parting the values will do, if ops on the same matrix choose the same."""
         if self.forward:
             speed = np.max(abs(velocities[0]), (-2, -1), initial=0)[..., None]
-            self.pace = speed / _largest(self.units)
+            self.pace = speed / largest(self.units)
         random, count = np.random.default_rng(path), self.w.shape[-1]
         steps = 1 + (random.permutation(count) + random.random(count) / 2) / max(count, 1)
         if self.w.dtype.kind == "c":
@@ -196,17 +186,15 @@ class Ties(Removable):
         if self.is_complex and self.forward:
             # Only whether they cancel is asked of them, and huge ones would leave huge errors.
             turns = over(turns, np.fmax(1, over(abs(detached(turns)), self.pace)))
-        vectors = self._phased(rotations, turns)
-        return self.with_vectors(vectors, self.zeros())
-
-    def zeros(self) -> Arrays:
-        return np.zeros(self.w.shape, self.w.dtype), None
+        zeros = [np.zeros(part.shape, part.dtype) for part in self.out]
+        return self.with_vectors(self._phased(rotations, turns), zeros)
 
     def quotients(self, factors: Arrays, limits: Sequence[Arrays], gs: Arrays) -> list[Array]:
         """The limit where it explains the factor, and the quotient is mostly rounding error."""
         g_vectors = list(map(detached, self.vectors_in(gs)))
         sizes = sum(np.max(abs(g), -2, initial=0) for g in g_vectors)
         w, eps = detached(self.w), rounding(self.w) * self.w.shape[-1]
+        tolerance = singularities.tolerance(w)
         found, self.limited = [], []
         for factor, limit, other, near, gaps in zip(
             factors, *limits, self.near, map(conjugate, self.gaps(self.w)), strict=False
@@ -217,7 +205,7 @@ class Ties(Removable):
             # back on, so the benefit of the doubt is greater.
             slack = where(
                 tied,
-                tolerance(w) * (size + abs(limit) * unit) + eps * _largest(sizes)[..., None],
+                tolerance * (size + abs(limit) * unit) + eps * largest(sizes)[..., None],
                 eps * (size + abs(limit) * _for_block(abs(w), gaps)),
             )
             explains = (abs(factor - limit * gap) <= slack) & (
@@ -249,10 +237,7 @@ class TiedValues(Removable):
         self.w, self.a, self.whole = detached(w), detached(a), whole
 
     def matters(self, tracked: Sequence[bool], forward: bool) -> bool:
-        gaps = where(
-            np.eye(self.w.shape[-1], dtype=bool), self.w[..., None], spectra.differences(self.w)
-        )
-        self.flags = np.any(abs(gaps) <= _nearness(self.w) * _largest(self.w)[..., None], -2)
+        self.flags = np.any(spectra.crowded(self.w, _nearness(self.w)), -2)
         self.forward = forward
         return may_hold(self.flags)
 

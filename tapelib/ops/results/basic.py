@@ -5,16 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from tapelib.errors import InvalidValueError
-from tapelib.ops.results import lengths
-from tapelib.ops.results.inference import (
-    Allowed,
-    ArrayType,
-    DependsOnValues,
-    ResultRule,
-    Types,
-    Use,
-    taking,
-)
+from tapelib.ops.results import inference, lengths
+from tapelib.ops.results.inference import Allowed, ArrayType, ResultRule, Types, Use, taking
 from tapelib.ops.results.params import AXES, AXIS, DTYPE, LENGTH, between, keywords, one_of
 
 
@@ -49,7 +41,7 @@ def by_values(kinds: str, otherwise: ResultRule | None = None) -> ResultRule:
         types = fallback.function(use)
         dtype = np.result_type(*[getattr(x, "dtype", x) for x in use.operands])
         if dtype.kind in kinds:
-            raise DependsOnValues(
+            raise inference.DependsOnValues(
                 f"The shape or dtype of the result of {use.op.name} depends on the elements of "
                 f"its {dtype} input." + ("" if "c" in kinds else " For complex input it does not.")
             )

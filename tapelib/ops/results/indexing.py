@@ -7,18 +7,9 @@ import numpy as np
 
 from tapelib.core.storage import Window
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.ops.results import lengths
-from tapelib.ops.results.inference import (
-    Allowed,
-    ArrayType,
-    DependsOnValues,
-    Lengths,
-    ResultRule,
-    Types,
-    Use,
-    check_type,
-    taking,
-)
+from tapelib.ops.results import inference, lengths
+from tapelib.ops.results.inference import Allowed, ArrayType, ResultRule, Types, Use, taking
+from tapelib.ops.results.lengths import Lengths
 from tapelib.ops.results.params import DTYPE, FLAG, INTEGER, LENGTH, SHAPE, optional, tuple_of
 
 _STRIDES = tuple_of(INTEGER)
@@ -42,7 +33,7 @@ def _seen_through(window: Window | None, x: ArrayType) -> ArrayType:
     if window.dtype not in (x.dtype, np.empty(0, x.dtype).real.dtype):
         raise InvalidValueError(f"An array of {x.dtype} has no window of {window.dtype}.")
     seen = ArrayType(window.shape, window.dtype)
-    check_type(seen)
+    inference.check_type(seen)
     first = end = window.offset
     if 0 not in window.shape:
         spans = [(n - 1) * stride for n, stride in zip(window.shape, window.strides, strict=True)]
@@ -61,7 +52,7 @@ def _axes_used(part: Any) -> int:
     if part is None or part is ...:
         return 0
     if kind is ArrayType:
-        check_type(part)
+        inference.check_type(part)
     if kind not in (ArrayType, np.ndarray) and not isinstance(part, np.integer):
         raise IndexError(
             "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) and integer or "
@@ -70,7 +61,7 @@ def _axes_used(part: Any) -> int:
     if part.dtype.kind not in "biu":
         raise IndexError("arrays used as indices must be of integer (or boolean) type")
     if part.dtype.kind == "b" and kind is ArrayType:
-        raise DependsOnValues("The shape of what a mask selects depends on the mask's elements.")
+        raise inference.DependsOnValues("The shape of what a mask selects depends on its elements.")
     return part.ndim if part.dtype.kind == "b" else 1
 
 

@@ -16,9 +16,7 @@ import numpy as np
 from tapelib.core.op import Array, Op, Params
 from tapelib.core.operands import NUMERIC, PYTHON_SCALARS
 from tapelib.errors import InvalidTypeError, InvalidValueError, NoRuleError
-
-# A shape in which None stands for a length that is not known.
-Lengths = tuple[Any, ...]
+from tapelib.ops.results.lengths import Lengths, shrunk
 
 MAX_RANK = 64
 
@@ -96,11 +94,6 @@ class Use(NamedTuple):
             # As NumPy's helpers for broadcasting say that there are too many axes.
             raise InvalidValueError(f"{self.op.name} cannot take these inputs: {error}") from error
         return list(map(np.result_type, found if self.op.several_outputs else [found]))
-
-
-def shrunk(shape: Lengths, longest: int = 1) -> Lengths:
-    """Empty axes stay empty, because kernels may refuse them or treat them apart."""
-    return tuple([longest if length is None else min(length, longest) for length in shape])
 
 
 def _stand_in(operand: Any, shape: Lengths) -> Array:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tapelib.errors import InvalidValueError
-from tapelib.ops.results.inference import Lengths
+
+Lengths = tuple[Any, ...]
 
 
 def agree(first: int | None, second: int | None) -> bool:
@@ -27,6 +28,11 @@ def shorter(first: int | None, second: int | None) -> int | None:
     if first is None or second is None:
         return 0 if 0 in (first, second) else None
     return min(first, second)
+
+
+def shrunk(shape: Lengths, longest: int = 1) -> Lengths:
+    """Empty axes stay empty, because kernels may refuse them or treat them apart."""
+    return tuple([longest if length is None else min(length, longest) for length in shape])
 
 
 def common(shapes: Iterable[Lengths], what: str) -> Lengths:

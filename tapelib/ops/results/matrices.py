@@ -7,16 +7,8 @@ import numpy as np
 
 from tapelib.errors import InvalidValueError
 from tapelib.ops.results import lengths
-from tapelib.ops.results.inference import (
-    Allowed,
-    ArrayType,
-    Lengths,
-    ResultRule,
-    Types,
-    Use,
-    shrunk,
-    taking,
-)
+from tapelib.ops.results.inference import Allowed, ArrayType, ResultRule, Types, Use, taking
+from tapelib.ops.results.lengths import Lengths, shrunk
 from tapelib.ops.results.params import FLAG, LENGTH, keywords
 
 # The work of `cofactors` grows with the factorial of this.

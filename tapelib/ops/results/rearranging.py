@@ -8,26 +8,10 @@ from itertools import accumulate
 import numpy as np
 
 from tapelib.errors import InvalidValueError
-from tapelib.ops.results import lengths
-from tapelib.ops.results.inference import (
-    Allowed,
-    ArrayType,
-    DependsOnValues,
-    Lengths,
-    Types,
-    Use,
-    taking,
-)
-from tapelib.ops.results.params import (
-    AXES,
-    AXIS,
-    INTEGER,
-    LENGTH,
-    SHAPE,
-    between,
-    optional,
-    tuple_of,
-)
+from tapelib.ops.results import lengths, params
+from tapelib.ops.results.inference import Allowed, ArrayType, DependsOnValues, Types, Use, taking
+from tapelib.ops.results.lengths import Lengths
+from tapelib.ops.results.params import AXES, AXIS, INTEGER, LENGTH, SHAPE, optional, tuple_of
 
 # A graph has a value for each row, so a file must not be able to ask for any number of them.
 _MOST_ROWS = 1 << 20
@@ -138,7 +122,7 @@ def overlapped(use: Use) -> Types:
     return _in_shape(use, lengths.with_length(shape[:-1], axis, length))
 
 
-@taking(between(np.iinfo(np.intc).min, np.iinfo(np.intc).max))
+@taking(params.between(np.iinfo(np.intc).min, np.iinfo(np.intc).max))
 def on_diagonal(use: Use) -> Types:
     shape, offset = use.shapes[0], int(use.params[0])
     if len(shape) < 2:

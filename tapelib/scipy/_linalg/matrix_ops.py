@@ -18,10 +18,10 @@ from tapelib.ops.declaring.batching import solving
 from tapelib.ops.declaring.declare import OpFunction, general, linear
 from tapelib.ops.declaring.rules import Formula, conjugate
 from tapelib.ops.declaring.table import Draw, Sample, call
-from tapelib.ops.declaring.zero_wins import has_nan, times
+from tapelib.ops.declaring.zero_wins import times
 from tapelib.ops.linalg.eigen import hermitian_from
 from tapelib.ops.linalg.matmul import adjoint, product
-from tapelib.ops.linalg.systems import square_samples
+from tapelib.ops.linalg.systems import square_samples, zero_columns_win
 from tapelib.ops.results.basic import by_values
 from tapelib.ops.results.matrices import banded_solution, gufunc, like_first
 from tapelib.ops.results.params import FLAG
@@ -49,10 +49,6 @@ def _for_stacks(kernel: Formula, count: int) -> Formula:
     return stacked
 
 
-def _zero_columns_win(x: Array, b: Array) -> Array:
-    return np.where(np.any(b, axis=0), x, 0) if has_nan(x) else x
-
-
 def triangle(a: Array, lower: bool, strict: bool = False) -> Array:
     return np.tril(a, -int(strict)) if lower else np.triu(a, int(strict))
 
@@ -63,7 +59,7 @@ def hermitian(a: Array, lower: bool) -> Array:
 
 def _triangular_kernel(a: Array, b: Array, lower: bool, unit: bool, in_rule: bool) -> Array:
     x = scipy.linalg.solve_triangular(a, b, lower=lower, unit_diagonal=unit, check_finite=False)
-    return _zero_columns_win(x, b) if in_rule else x
+    return zero_columns_win(x, b) if in_rule else x
 
 
 # Only one triangle of `a` is read, without the diagonal if `unit`. Zero wins if `in_rule`.
@@ -185,7 +181,7 @@ def _bands_share(shared: Array, out: Array, below: int, above: int) -> Array:
 
 def _banded_kernel(bands: Array, b: Array, below: int, above: int, in_rule: bool) -> Array:
     x = scipy.linalg.solve_banded((below, above), bands, b, check_finite=False)
-    return _zero_columns_win(x, b) if in_rule else x
+    return zero_columns_win(x, b) if in_rule else x
 
 
 def banded_matrix(draw: Draw, below: int, above: int, *shape: int) -> Array:

@@ -1,6 +1,5 @@
 """Declaring the ufuncs of `scipy.special`, and the elementwise ops that their rules need."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -35,21 +34,13 @@ Partial = Formula | Reciprocal | Fixed | complex
 ORDER = Fixed("its order")
 
 
-def op(
-    name: str,
-    kernel: Formula,
-    *partials: Partial,
-    domain: Domain | Sequence[Domain] = REALS,
-    real_only: bool = True,
-    singularity: Formula | None = None,
-) -> OpFunction:
+def op(name: str, kernel: Formula, *partials: Partial, **options: Any) -> OpFunction:
     """Like `elementwise`, with a name apart from NumPy's and with `Fixed` arguments."""
     name = f"scipy.special.{name}"
     fixed = {i: p.description for i, p in enumerate(partials) if isinstance(p, Fixed)}
     rules = [_refusal(name, p.description) if isinstance(p, Fixed) else p for p in partials]
-    declared = elementwise(
-        kernel, *rules, name=name, domain=domain, real_only=real_only, singularity=singularity
-    )
+    options.setdefault("real_only", not isinstance(kernel, np.ufunc))
+    declared = elementwise(kernel, *rules, name=name, **options)
     if not fixed:
         return declared
 
@@ -74,7 +65,6 @@ def _refusal(name: str, description: str) -> Formula:
 def ufunc(name: str, *partials: Partial, **options: Any) -> OpFunction:
     """Declare `scipy.special.<name>` by its partials. It is tested on what dtypes it takes."""
     function = unwrapped(scipy.special, name)
-    options.setdefault("real_only", not any("D->" in loop for loop in function.types))
     DECLARED[function] = op(name, function, *partials, **options)
     return DECLARED[function]
 
