@@ -2,14 +2,16 @@
 
 # The same value without its derivative, spelt so that the file needs no new import.
 FROZEN = "__import__('tapelib').stop_gradient"
+# With the lines after it, since `long_sum` has the same rule.
+SUM_RULE = "spread({}, axes, like.shape),\n    result=reduced,\n    batch=_SumOfExamples"
 
 FAULTS = [
     (
         "sign",
         "divide",
         "ops/elementwise/arithmetic.py",
-        "lambda y, out: -out / y",
-        "lambda y, out: out / y",
+        "times_ratio(d, -out, y)",
+        "times_ratio(d, out, y)",
     ),
     (
         "sign",
@@ -25,7 +27,7 @@ FAULTS = [
         "np.cos, lambda x: -_sine(x)",
         "np.cos, lambda x: _sine(x)",
     ),
-    ("sign", "arctan2", "ops/elementwise/transcendental.py", "radius(-x, x, y)", "radius(x, x, y)"),
+    ("sign", "arctan2", "ops/elementwise/transcendental.py", "angle(d, -x, y)", "angle(d, x, y)"),
     ("sign", "imag", "ops/elementwise/arithmetic.py", "np.imag, -1j", "np.imag, 1j"),
     ("sign", "roll", "ops/arrays/shapes.py", "roll(g, -shift, axis)", "roll(g, shift, axis)"),
     ("sign", "solve", "ops/linalg/systems.py", "product(-shared,", "product(shared,"),
@@ -44,7 +46,13 @@ FAULTS = [
         "lambda x: -_ERF_SLOPE",
         "lambda x: _ERF_SLOPE",
     ),
-    ("conjugate", "exp", "ops/declaring/rules.py", "{for_pull}, True)", "{for_pull})"),
+    (
+        "conjugate",
+        "exp",
+        "ops/declaring/rules.py",
+        "times(g, {call('g')}, True)",
+        "times(g, {call('g')})",
+    ),
     (
         "conjugate",
         "imag",
@@ -70,8 +78,8 @@ FAULTS = [
         "conjugate",
         "matmul",
         "ops/linalg/matmul.py",
-        "return product(g, conjugate(x))",
-        "return product(g, x)",
+        "_summed_product(g, conjugate(x))",
+        "_summed_product(g, x)",
     ),
     (
         "conjugate",
@@ -84,8 +92,8 @@ FAULTS = [
         "conjugate",
         "prod_over",
         "ops/arrays/reductions.py",
-        "conjugate(partials(x, out, axes))",
-        "partials(x, out, axes)",
+        "conjugate(times_partials(conjugate(g), x, out, axes))",
+        "times_partials(g, x, out, axes)",
     ),
     ("conjugate", "solve", "ops/linalg/systems.py", "(adjoint(a), g)", "(matrix_transpose(a), g)"),
     ("conjugate", "det", "ops/linalg/determinant.py", "conjugate(_slopes(a))", "_slopes(a)"),
@@ -101,15 +109,15 @@ FAULTS = [
         "conjugate",
         "euclidean_length",
         "ops/arrays/euclidean.py",
-        "times(t, x, True)",
-        "times(t, x)",
+        "times(t, unit_vectors, True)",
+        "times(t, unit_vectors)",
     ),
     (
         "unbroadcast",
         "add",
         "ops/arrays/fitting.py",
-        "g = reductions.sum_over(g, tuple(axes))",
-        "g = reductions.sum_over(g, tuple(axes)) / max(1, g.shape[axes[0]])",
+        "g = reductions.add_up(g, tuple(axes))",
+        "g = reductions.add_up(g, tuple(axes)) / max(1, g.shape[axes[0]])",
     ),
     (
         "unbroadcast",
@@ -143,7 +151,7 @@ FAULTS = [
         "unbroadcast",
         "spread",
         "ops/arrays/reductions.py",
-        "lambda g, axes: sum_over(g, axes)",
+        "lambda g, axes: add_up(g, axes)",
         "lambda g, axes: max_over(g, axes)",
     ),
     (
@@ -180,8 +188,8 @@ FAULTS = [
         "transpose",
         "cumsum_along",
         "ops/arrays/reductions.py",
-        "np.flip(cumsum(np.flip(g, axis), axis), axis)",
-        "cumsum(g, axis)",
+        "transpose=_sums_to_the_end",
+        "transpose=lambda g, axis: cumsum(g, axis)",
     ),
     (
         "transpose",
@@ -204,27 +212,27 @@ FAULTS = [
         "np.exp, lambda out: out)",
         "np.exp, lambda out: 1.0001 * out)",
     ),
-    ("factor", "log10", "ops/elementwise/transcendental.py", "x * _LOG_10", "1.0001 * x * _LOG_10"),
+    ("factor", "log10", "ops/elementwise/transcendental.py", "d / _LOG_10", "1.0001 * d / _LOG_10"),
     (
         "factor",
         "tanh",
         "ops/elementwise/transcendental.py",
-        "np.square(np.cosh(x))",
-        "1.0001 * np.square(np.cosh(x))",
+        "np.cosh(x), squared",
+        "1.0001 * np.cosh(x), squared",
     ),
     (
         "factor",
         "power",
         "ops/elementwise/arithmetic.py",
-        "np.power,\n    lambda x, y: times(x ** (y - 1), y)",
-        "np.power,\n    lambda x, y: times(x ** (y - 1), 1.0001 * y)",
+        "divisor), y)",
+        "divisor), 1.0001 * y)",
     ),
     (
         "factor",
         "sum_over",
         "ops/arrays/reductions.py",
-        "spread(g, axes, like.shape)",
-        "spread(1.0001 * g, axes, like.shape)",
+        SUM_RULE.format("g"),
+        SUM_RULE.format("1.0001 * g"),
     ),
     (
         "factor",
@@ -267,8 +275,8 @@ FAULTS = [
         "second order",
         "tan",
         "ops/elementwise/transcendental.py",
-        "1 + out * out",
-        f"1 + out * {FROZEN}(out)",
+        "Reciprocal(lambda x: _cosine(x),",
+        f"Reciprocal(lambda x: _cosine({FROZEN}(x)),",
     ),
     (
         "second order",
@@ -288,8 +296,8 @@ FAULTS = [
         "second order",
         "hypot",
         "ops/elementwise/arithmetic.py",
-        "x / nonzero(out)",
-        f"x / nonzero({FROZEN}(out))",
+        "per_length(x, out)",
+        f"per_length(x, {FROZEN}(out))",
     ),
     (
         "second order",
@@ -302,8 +310,8 @@ FAULTS = [
         "second order",
         "sum_over",
         "ops/arrays/reductions.py",
-        "spread(g, axes, like.shape)",
-        f"spread({FROZEN}(g), axes, like.shape)",
+        SUM_RULE.format("g"),
+        SUM_RULE.format(f"{FROZEN}(g)"),
     ),
     (
         "second order",
@@ -316,8 +324,8 @@ FAULTS = [
         "second order",
         "cholesky",
         "ops/linalg/systems.py",
-        "(g, out, lower_inverse(out))",
-        f"(g, out, lower_inverse({FROZEN}(out)))",
+        "lower_inverse(factor)",
+        f"lower_inverse({FROZEN}(factor))",
     ),
     (
         "second order",
@@ -351,8 +359,8 @@ FAULTS = [
         "negative input",
         "hypot",
         "ops/elementwise/arithmetic.py",
-        "y / nonzero(out)",
-        "abs(y) / nonzero(out)",
+        "per_length(y, out)",
+        "per_length(abs(y), out)",
     ),
     (
         "negative input",

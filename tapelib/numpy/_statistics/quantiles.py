@@ -13,9 +13,10 @@ from tapelib.numpy._dispatch.checks import complain_if
 from tapelib.numpy._dispatch.declare import axes_of, composite, on_values
 from tapelib.numpy._statistics.averages import aligned_weights
 from tapelib.numpy._statistics.nan_functions import with_gaps
-from tapelib.numpy._statistics.reductions import as_rows, reduction_samples
+from tapelib.numpy._statistics.reductions import reduction_samples
 from tapelib.numpy._statistics.sorting import gather
 from tapelib.ops.arrays import shapes
+from tapelib.ops.arrays.reductions import as_rows
 from tapelib.ops.declaring.declare import OpFunction, general, linear
 from tapelib.ops.declaring.table import Domain, Draw, Sample, Samples, call
 from tapelib.ops.declaring.zero_wins import times

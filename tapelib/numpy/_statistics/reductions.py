@@ -74,14 +74,6 @@ sum = _declare_total(np.sum, reductions.sum_over, operator.add, False)
 prod = _declare_total(np.prod, reductions.prod_over, operator.mul, True)
 
 
-def as_rows(a: Array, axes: tuple[int, ...]) -> Array:
-    """`a` with `axes` moved to the end and merged into one."""
-    kept = [axis for axis in range(a.ndim) if axis not in axes]
-    length = math.prod(a.shape[axis] for axis in axes)
-    moved = shapes.transpose(a, (*kept, *axes))
-    return shapes.reshape(moved, (*moved.shape[: len(kept)], length))
-
-
 def _declare_extreme(op: OpFunction, *functions: Any) -> Callable[..., Array]:
     @composite(*functions, samples=masked_samples)
     def extreme(
@@ -102,7 +94,7 @@ def _declare_extreme(op: OpFunction, *functions: Any) -> Callable[..., Array]:
         # As one more element of each reduction, `initial` shares in a tie like any other.
         axes = axes_of(axis, a.ndim)
         initial = in_dtype(as_array(initial), a.dtype)
-        rows = as_rows(_selected(a, where, initial), axes)
+        rows = reductions.as_rows(_selected(a, where, initial), axes)
         extra = np.broadcast_to(initial, (*rows.shape[:-1], 1))
         result = op(np.concatenate([rows, extra], -1), (rows.ndim - 1,))
         return shapes.reshape(result, shapes.kept_shape(a.shape, axes)) if keepdims else result

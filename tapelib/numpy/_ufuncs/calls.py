@@ -91,7 +91,7 @@ def _cast_for_loop(ufunc: np.ufunc, operands: list[Array], dtype: Any, casting: 
 def _finish(ufunc: np.ufunc, result: Array, out: Any, where: Any, casting: Any, order: str) -> Any:
     if out is None:
         return result if order in "KA" or not result.ndim else np.copy(result, order)  # type: ignore[call-overload]
-    writes.check_result_cast(ufunc.__name__, result.dtype, out.dtype, casting)
+    writes.check_result_cast(ufunc, result.dtype, out.dtype, casting)
     if where is not True:
         result = np.where(where, result, out)
     if result.shape != out.shape and not ufunc.signature:

@@ -15,10 +15,9 @@ from tapelib.numpy._dispatch.declare import UNSET, axes_of, deliver, on_values
 from tapelib.numpy._dispatch.layouts import with_layout_of
 from tapelib.numpy._statistics import reductions
 from tapelib.numpy._statistics.nan_functions import extreme_of_numbers
-from tapelib.numpy._statistics.reductions import as_rows
 from tapelib.numpy._statistics.sorting import gather
 from tapelib.ops.arrays import cumulative, shapes
-from tapelib.ops.arrays.reductions import Axes
+from tapelib.ops.arrays.reductions import Axes, as_rows
 from tapelib.ops.declaring.rules import Elementwise
 
 _REDUCTIONS: dict[np.ufunc, Callable[..., Array]] = {

@@ -5,7 +5,6 @@ written in place whenever nothing else holds its memory.
 """
 
 import functools
-import operator
 from typing import Any
 
 import numpy as np
@@ -151,37 +150,31 @@ def in_place(ufunc: np.ufunc, x: Tensor, y: Any) -> Tensor:
             f"The result of np.{ufunc.__name__}, of shape {result.shape}, does not fit into "
             f"{describe(x)}."
         )
-    overwrite(x, result, ufunc.__name__)
-    return x
-
-
-def check_result_cast(name: str, source: Any, target: Any, casting: Any) -> None:
-    if not np.can_cast(source, target, casting):
-        raise InvalidTypeError(
-            f"Cannot cast the result of np.{name} from {source} to {target} with casting rule "
-            f"{casting!r}. Create the array with the wider dtype."
-        )
-
-
-def overwrite(x: Tensor, result: Array, name: str, casting: Any = "same_kind") -> None:
-    """`x[...] = result`, for a `result` that nobody else holds, under NumPy's casting rules."""
     if result.dtype != x.dtype:
-        check_result_cast(name, result.dtype, x.dtype, casting)
+        check_result_cast(ufunc, result.dtype, x.dtype, "same_kind")
     if type(x) is Tensor and x._view is None and _same_layout(x, result) and not current().tracer:
-        # Nothing aliases x, so it can simply become the result.
+        # Nothing aliases x, and nobody else holds the result, so x can simply become that.
         x._value, x._key = result._value, result._key
     else:
         setitem(x, ..., result)
+    return x
 
 
-_layout = operator.attrgetter("shape", "dtype", "strides")
+def check_result_cast(ufunc: np.ufunc, source: Any, target: Any, casting: Any) -> None:
+    if not np.can_cast(source, target, casting):
+        raise InvalidTypeError(
+            f"Cannot cast the result of np.{ufunc.__name__} from {source} to {target} with casting "
+            f"rule {casting!r}. Create the array with the wider dtype."
+        )
 
 
 def _same_layout(x: Tensor, result: Array) -> bool:
+    """For a result of the shape of `x`."""
     if type(result) is not Tensor or result._view is not None:
         return False
     old, new = x._value, result._value
-    return type(old) is type(new) is np.ndarray and _layout(old) == _layout(new)
+    is_plain = type(old) is type(new) is np.ndarray
+    return is_plain and old.dtype == new.dtype and old.strides == new.strides
 
 
 OPERATIONS.setitem = setitem

@@ -22,17 +22,14 @@ def _length(x: Array, axes: Axes) -> Array:
     return np.sqrt(sum_over((x * x.conj()).real, axes))
 
 
-def _unit_vectors(x: Array, length: Array, axes: Axes) -> Array:
-    return per_length(x, shapes.reshape(length, shapes.kept_shape(x.shape, axes)))
-
-
 def _vjp(g: Array, x: Array, out: Array, axes: Axes) -> Array:
     g, out = (shapes.reshape(part, shapes.kept_shape(x.shape, axes)) for part in (g, out))
     return times_ratio(x, g, np.where(out == 0, np.inf, out))
 
 
 def _jvp(t: Array, x: Array, out: Array, axes: Axes) -> Array:
-    return np.real(add_up(times(t, _unit_vectors(x, out, axes), True), axes))
+    unit_vectors = per_length(x, shapes.reshape(out, shapes.kept_shape(x.shape, axes)))
+    return np.real(add_up(times(t, unit_vectors, True), axes))
 
 
 length = general(

@@ -32,9 +32,7 @@ def refuse_open_mask(index: Any) -> None:
 
 
 def _normalise_part(part: Any) -> Any:
-    if type(part) in BASIC:
-        return part
-    if isinstance(part, Opaque):
+    if type(part) in BASIC or isinstance(part, Opaque):
         return part
     if holds_tensor(part):
         part = as_operand(part)._read()._value

@@ -190,18 +190,19 @@ max_over, min_over = (
 
 def _times_others(d: Array, x: Array, out: Array, axes: Axes) -> Array:
     """Where the product of the others is out of range and that of all is not, it is `out / x`."""
-    others = _products_of_others(x, axes)
+    order = (*(axis for axis in range(x.ndim) if axis not in axes), *axes)
+    others = shapes.reshape(_others_in_row(as_rows(x, axes)), tuple(x.shape[i] for i in order))
+    others = shapes.transpose(others, shapes.inverse_permutation(order))
     strays = is_normal(out) & ~is_normal(others)
     return times_ratio(d, where(strays, out, others), where(strays, x, 1))
 
 
-def _products_of_others(x: Array, axes: Axes) -> Array:
-    order = (*(axis for axis in range(x.ndim) if axis not in axes), *axes)
-    moved = shapes.transpose(x, order)
-    kept = x.ndim - len(axes)
-    rows = shapes.reshape(moved, (*moved.shape[:kept], math.prod(moved.shape[kept:])))
-    others = shapes.reshape(_others_in_row(rows), moved.shape)
-    return shapes.transpose(others, shapes.inverse_permutation(order))
+def as_rows(x: Array, axes: Axes) -> Array:
+    """`x` with `axes` moved to the end and merged into one."""
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    length = math.prod(x.shape[axis] for axis in axes)
+    moved = shapes.transpose(x, (*kept, *axes))
+    return shapes.reshape(moved, (*moved.shape[: len(kept)], length))
 
 
 def _others_in_row(x: Array) -> Array:

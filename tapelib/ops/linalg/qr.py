@@ -70,9 +70,8 @@ def _qr_jvp(t: Array, out: Array) -> Array:
     d_mixed = adjoint(dq[..., count:, :]) - product(adjoint(dq[..., :count, :]), mixing)
     d_extra = product(dq, mixing) + product(lift, d_mixed)
     zeros = np.zeros((*t.shape[:-2], rows - count, columns), dr.dtype)
-    return shapes.concatenate([dq, d_extra], t.ndim - 1), shapes.concatenate(
-        [dr, zeros], t.ndim - 2
-    )
+    dq = shapes.concatenate([dq, d_extra], t.ndim - 1)
+    return dq, shapes.concatenate([dr, zeros], t.ndim - 2)
 
 
 def _qr_vjp(g: Array, out: Array) -> Array:

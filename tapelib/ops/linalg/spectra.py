@@ -35,10 +35,8 @@ def _negligible(values: Array, spectrum: Array) -> Array:
     return abs(values) <= resolution(spectrum.dtype) * top
 
 
-# Which `values` cannot be told from zero, beside the largest of their matrix's `spectrum`.
-negligible = constant_valued(
-    _negligible, 2, batch=with_params(lambda batch: ()), result=flags_beside_spectrum
-)
+# Only graph files hold it: which `values` cannot be told from zero, beside their `spectrum`.
+constant_valued(_negligible, 2, batch=with_params(lambda batch: ()), result=flags_beside_spectrum)
 
 
 def differences(w: Array) -> Array:
@@ -110,14 +108,17 @@ def matrix_sums(x: Array) -> Array:
 
 def lower_part(x: Array, diagonal_share: float = 0.5) -> Array:
     """What lies below the diagonal of `x`, and a share of the diagonal."""
-    return times(x, _lower_mask(x.shape[-1], x.dtype, diagonal_share))
+    make = _small_lower_mask if x.shape[-1] <= 256 else _lower_mask
+    return times(x, make(x.shape[-1], x.dtype, diagonal_share))
 
 
-@functools.lru_cache(maxsize=4)
 def _lower_mask(size: int, dtype: np.dtype[Any], diagonal_share: float) -> Array:
     mask = np.tri(size, dtype=np.finfo(dtype).dtype)
     np.fill_diagonal(mask, diagonal_share)
     return mask
+
+
+_small_lower_mask = functools.lru_cache(maxsize=8)(_lower_mask)
 
 
 def phase_weights(vectors: Array, pivots: Array) -> Array:

@@ -135,6 +135,6 @@ def _spherical(name: str, below: int, above: int, domain: Any) -> Formula:
 
 
 spherical_jn = _spherical("spherical_jn", 1, -1, _REGULAR)
-spherical_yn = _spherical("spherical_yn", 1, -1, _SINGULAR)
-spherical_in = _spherical("spherical_in", 1, 1, _REGULAR)
-spherical_kn = _spherical("spherical_kn", -1, -1, _SINGULAR)
+_spherical("spherical_yn", 1, -1, _SINGULAR)
+_spherical("spherical_in", 1, 1, _REGULAR)
+_spherical("spherical_kn", -1, -1, _SINGULAR)

@@ -18,6 +18,7 @@ from tapelib.ops.declaring.zero_wins import over, times
 from tapelib.ops.results.basic import each_element
 from tapelib.ops.results.params import DERIVATIVE_ORDER
 from tapelib.scipy._special import densities
+from tapelib.scipy._special.densities import beta_density, gamma_density
 from tapelib.scipy._special.exponential import PROBABILITIES
 from tapelib.scipy._special.gamma import digamma, digamma_step, trigamma
 from tapelib.scipy._special.ufuncs import ufunc
@@ -55,10 +56,8 @@ def _gamma_tail_kernel(a: Array, x: Array, power: int) -> Array:
     dtype, side = np.result_type(a, x), _gamma_side(a, x)
     a, x = np.asarray(a, float), np.asarray(x, float)
     with np.errstate(all="ignore"):
-        score, height = (
-            np.log(x) - digamma(a),
-            np.exp(densities.log_gamma_density(a, x) + np.log(x)),
-        )
+        score = np.log(x) - digamma(a)
+        height = np.exp(densities.log_gamma_density(a, x) + np.log(x))
         # The variable of integration is log(t), in which the density has no singularity.
         total = _tail_integral(
             lambda d: (score + d) ** power * np.exp(a * d - x * np.expm1(d)),
@@ -76,7 +75,7 @@ def _gamma_tail_by_a(g: Array, a: Array, x: Array, power: int) -> Array:
 
 def _gamma_tail_by_x(g: Array, a: Array, x: Array, power: int) -> Array:
     score = np.log(x) - digamma(a)
-    return times(g, -_gamma_side(a, x) * times(score**power, densities.gamma_density(a, x)))
+    return times(g, -_gamma_side(a, x) * times(score**power, gamma_density(a, x)))
 
 
 _gamma_tail: OpFunction = general(
@@ -99,19 +98,19 @@ def _declare_gamma(name: str, chi_square: str, sign: int) -> None:
     ufunc(
         name,
         lambda x, y: sign * _gammainc_by_a(x, y),
-        lambda x, y: sign * densities.gamma_density(x, y),
+        lambda x, y: sign * gamma_density(x, y),
         domain=POSITIVE,
     )
     ufunc(
         f"{name}inv",
-        lambda x, out: -over(_gammainc_by_a(x, out), densities.gamma_density(x, out)),
-        Reciprocal(lambda x, out: sign * densities.gamma_density(x, out)),
+        lambda x, out: -over(_gammainc_by_a(x, out), gamma_density(x, out)),
+        Reciprocal(lambda x, out: sign * gamma_density(x, out)),
         domain=(POSITIVE, PROBABILITIES),
     )
     ufunc(
         chi_square,
         lambda x, y: sign / 2 * _gammainc_by_a(x / 2, y / 2),
-        lambda x, y: sign / 2 * densities.gamma_density(x / 2, y / 2),
+        lambda x, y: sign / 2 * gamma_density(x / 2, y / 2),
         domain=POSITIVE,
     )
 
@@ -163,9 +162,7 @@ def _beta_tail_by_shape(
 
 def _beta_tail_by_x(g: Array, a: Array, b: Array, x: Array, m: int, n: int) -> Array:
     by_a, by_b = _beta_scores(a, b, x)
-    return times(
-        g, -_beta_side(a, b, x) * times(by_a**m * by_b**n, densities.beta_density(a, b, x))
-    )
+    return times(g, -_beta_side(a, b, x) * times(by_a**m * by_b**n, beta_density(a, b, x)))
 
 
 # `m` and `n` are the powers of the scores of `a` and `b`.
@@ -191,14 +188,14 @@ def _declare_beta(name: str, sign: int) -> None:
         name,
         lambda x, y, z: sign * _betainc_by_shape(x, y, z, 0),
         lambda x, y, z: sign * _betainc_by_shape(x, y, z, 1),
-        lambda x, y, z: sign * densities.beta_density(x, y, z),
+        lambda x, y, z: sign * beta_density(x, y, z),
         domain=domain,
     )
     ufunc(
         f"{name}inv",
-        lambda x, y, out: -over(_betainc_by_shape(x, y, out, 0), densities.beta_density(x, y, out)),
-        lambda x, y, out: -over(_betainc_by_shape(x, y, out, 1), densities.beta_density(x, y, out)),
-        Reciprocal(lambda x, y, out: sign * densities.beta_density(x, y, out)),
+        lambda x, y, out: -over(_betainc_by_shape(x, y, out, 0), beta_density(x, y, out)),
+        lambda x, y, out: -over(_betainc_by_shape(x, y, out, 1), beta_density(x, y, out)),
+        Reciprocal(lambda x, y, out: sign * beta_density(x, y, out)),
         domain=domain,
     )
 
