@@ -6,6 +6,7 @@ batch has no plain answer, and without these ops vmap would ask NumPy in a loop.
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from tapelib.core.overrides import FUNCTIONS
 from tapelib.numpy._arrays import inspection  # noqa: F401
 from tapelib.numpy._dispatch.declare import axes_of
 from tapelib.ops.arrays import shapes
-from tapelib.ops.declaring.batching import Batch, along_axis, in_a_loop
+from tapelib.ops.declaring.batching import Batch, in_a_loop
 from tapelib.ops.declaring.declare import OpFunction, constant_valued
 from tapelib.ops.results.basic import each_element, places_in_table, queried, same_shape
 from tapelib.ops.results.inference import ResultRule
@@ -58,10 +59,6 @@ def _along_one_axis(op: OpFunction, a: Array, axis: Any = None, **options: Any) 
     return shapes.reshape(found, (1,) * a.ndim) if options.get("keepdims") else found
 
 
-def _order(op: OpFunction, a: Array, axis: Any = -1, **options: Any) -> Array:
-    return _along_one_axis(op, a, axis, **options)
-
-
 def _of_two(op: OpFunction, a: Any, b: Any = None, v: Any = None, **options: Any) -> Array:
     return op(as_operand(a), as_operand(b if v is None else v), tuple(options.items()))
 
@@ -72,10 +69,10 @@ def _in_one_table(batch: Batch) -> Array:
 
 _function: Any
 for _function in (np.all, np.any, np.count_nonzero):
-    _declare(_function, queried(AXES), _over_axes, batch=along_axis(0))
+    _declare(_function, queried(AXES), _over_axes)
 for _function in (np.argmax, np.argmin, np.nanargmax, np.nanargmin):
-    _declare(_function, queried(AXIS), _along_one_axis, batch=along_axis(0))
+    _declare(_function, queried(AXIS), _along_one_axis)
 _SORTING = keywords("kind", "order", "stable", "descending")
-_declare(np.argsort, same_shape(AXIS, _SORTING), _order, batch=along_axis(0))
+_declare(np.argsort, same_shape(AXIS, _SORTING), partial(_along_one_axis, axis=-1))
 _declare(np.isclose, each_element(keywords("rtol", "atol", "equal_nan")), _of_two)
 _declare(np.searchsorted, places_in_table, _of_two, batch=_in_one_table)

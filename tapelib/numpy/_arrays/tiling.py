@@ -19,7 +19,6 @@ from tapelib.ops.aliasing.views import read_only, view
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.indexing import write_part
 from tapelib.ops.arrays.precision import is_long, wider
-from tapelib.ops.declaring.batching import along_axis
 from tapelib.ops.declaring.declare import OpFunction, linear
 from tapelib.ops.declaring.table import call
 from tapelib.ops.results.rearranging import in_windows, overlapped
@@ -156,7 +155,6 @@ _windows: OpFunction = linear(
     "x; width, axis",
     transpose=lambda g, axis: _overlap_add(g, axis),
     result=in_windows,
-    batch=along_axis(1),
     reach="gather",
     samples=lambda draw: [call(draw(2, 4), 2, 1), call(draw(4, 2), 3, 0)],
     traits={"moves", "view", "reorders"},
@@ -168,7 +166,6 @@ _overlap_add: OpFunction = linear(
     "windows; axis",
     transpose=lambda g, axis, like: _windows(g, like.shape[-1], axis),
     result=overlapped,
-    batch=along_axis(0),
     reach="scatter",
     samples=lambda draw: [call(draw(2, 3, 2), 1), call(draw(2, 2, 3), 0)],
 )

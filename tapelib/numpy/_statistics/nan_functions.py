@@ -86,20 +86,14 @@ def _check_dtypes(a: Array, dtype: Any, out: Any) -> None:
 
 @composite(np.nanmean, samples=with_gaps(reductions.reduction_samples))
 def nanmean(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    keepdims: Any = False,
-    *,
-    where: Any = True,
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, *args: Any, **options: Any
 ) -> Array:
     a = as_array(a)
     _check_dtypes(a, dtype, out)
-    numbers = _numbers(a, where)
+    numbers = _numbers(a, options.pop("where", True))
     complain_if(reductions.sum(numbers, axis) == 0, RuntimeWarning, "Mean of empty slice")
     with np.errstate(invalid="ignore"):
-        return reductions.mean(a, axis, dtype, None, keepdims, where=numbers)
+        return reductions.mean(a, axis, dtype, None, *args, where=numbers, **options)
 
 
 @composite(np.nanvar, samples=with_gaps(spread_samples))

@@ -13,7 +13,6 @@ from tapelib.core.overrides import OPS
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.precision import widened
 from tapelib.ops.arrays.reductions import cumsum
-from tapelib.ops.declaring.batching import along_axis
 from tapelib.ops.declaring.declare import constant_valued, general
 from tapelib.ops.declaring.rules import conjugate
 from tapelib.ops.declaring.table import NONZERO, call
@@ -124,7 +123,6 @@ _scan = general(
     vjp=lambda g, x, out, ufunc, axis: _pull(g, _partials(x, out, ufunc, axis), axis),
     jvp=lambda t, x, out, ufunc, axis: _push(t, _partials(x, out, ufunc, axis), axis),
     result=same_shape(BINARY_UFUNC, AXIS),
-    batch=along_axis(1),
     reach="scan",
     samples=lambda draw: [
         call(draw(7), np.multiply, 0),
@@ -149,7 +147,6 @@ _running_norm = general(
     vjp=lambda g, x, out, axis: _pull(g, _partials_of_norms(x, out, axis), axis),
     jvp=lambda t, x, out, axis: _push(t, _partials_of_norms(x, out, axis), axis),
     result=same_shape(AXIS),
-    batch=along_axis(0),
     reach="scan",
     samples=lambda draw: [call(draw(2, 3, domain=NONZERO), 1)],
     kink=lambda out, axis, x: corner(out, x, total=lambda terms: cumsum(terms, axis)),

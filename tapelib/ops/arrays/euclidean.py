@@ -5,7 +5,6 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.reductions import Axes, add_up, sum_over
-from tapelib.ops.declaring.batching import along_axis
 from tapelib.ops.declaring.declare import elementwise, general
 from tapelib.ops.declaring.rules import Reciprocal
 from tapelib.ops.declaring.table import POSITIVE, call
@@ -40,7 +39,6 @@ length = general(
     jvp=_jvp,
     kink=lambda out, axes, x: corner(out, x, axes=axes),
     result=reduced,
-    batch=along_axis(0),
     samples=lambda draw: [call(draw(2, 3), (0, 1)), call(draw(2, 3, 2), (1,)), call(draw(), ())],
 )
 

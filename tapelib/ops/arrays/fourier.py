@@ -7,7 +7,6 @@ import numpy as np
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.ops.arrays import shapes
-from tapelib.ops.declaring.batching import along_axis
 from tapelib.ops.declaring.declare import OpFunction, linear
 from tapelib.ops.declaring.rules import Formula
 from tapelib.ops.declaring.table import call
@@ -43,7 +42,6 @@ def _declare(name: str, kernel: Formula, adjoint: Formula, real_only: bool = Fal
         ),
         real_only=real_only,
         result=transformed(lambda n: n // 2 + 1 if name == "rfft" else n),
-        batch=along_axis(1),
         samples=lambda draw: [
             call(draw(4), 4, 0, "backward"),
             call(draw(2, 2), 7, 0, "forward"),

@@ -87,7 +87,6 @@ _long_sum: OpFunction = linear(
     "x; axes",
     transpose=lambda g, axes, like: spread(g, axes, like.shape),
     result=reduced,
-    batch=along_axis(0),
     samples=_samples,
     traits={"fresh"},
 )
@@ -153,7 +152,6 @@ def _reduction(name: str, ufunc: np.ufunc, times_partials: Formula, **options: A
         vjp=vjp,
         jvp=jvp,
         result=reduced,
-        batch=along_axis(0),
         samples=_samples,
         traits={"fresh"},
         **options,
@@ -234,7 +232,6 @@ cumsum: OpFunction = linear(
     "x; axis",
     transpose=_sums_to_the_end,
     result=same_shape(AXIS),
-    batch=along_axis(0),
     reach="scan",
     samples=lambda draw: [call(draw(2, 4), 1)],
     traits={"fresh"},

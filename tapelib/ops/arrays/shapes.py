@@ -11,7 +11,7 @@ import numpy as np
 
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array
-from tapelib.ops.declaring.batching import Batch, along_axis, shifted, with_params
+from tapelib.ops.declaring.batching import Batch, shifted, with_params
 from tapelib.ops.declaring.declare import OpFunction, constant_valued, elementwise, linear
 from tapelib.ops.declaring.table import call
 from tapelib.ops.results import rearranging
@@ -120,7 +120,6 @@ _concatenate = linear(
         along(axis, slice(bounds[position], bounds[position + 1]))
     ],
     result=rearranging.concatenated,
-    batch=along_axis(0),
     reach="scatter",
     samples=lambda draw: [call(draw(2, 1), draw(2, 0), draw(2, 3), 1, (0, 1, 1, 4))],
     traits={"moves", "fresh"},
@@ -146,7 +145,6 @@ stack = linear(
     "*arrays; axis",
     transpose=lambda g, axis, position: g[along(axis, position) if axis else position],
     result=rearranging.stacked_up,
-    batch=along_axis(0),
     reach="scatter",
     samples=lambda draw: [call(draw(2), draw(2), draw(2), 1), call(draw(), draw(), 0)],
     traits={"moves", "fresh"},
@@ -189,7 +187,6 @@ roll: OpFunction = linear(
     transpose=lambda g, shift, axis: roll(g, -shift, axis),
     keeps_shape=True,
     result=same_shape(INTEGER, AXIS),
-    batch=along_axis(1),
     reach="gather",
     samples=lambda draw: [call(draw(2, 5), 7, 1), call(draw(0), 1, 0)],
     traits={"moves", "fresh"},

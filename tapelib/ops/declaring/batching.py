@@ -2,7 +2,7 @@
 
 A rule gets a `Batch` and returns the results of all its examples, stacked along a first axis.
 Like a derivative rule it is made of ops, so it runs on raw arrays or on tensors. An op that
-declares no rule is run in a loop.
+has no rule is run in a loop.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,8 @@ from tapelib.core.dispatch import apply
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array, Op, Params
 from tapelib.ops.declaring.registry import REGISTRY
+from tapelib.ops.results.inference import ResultRule
+from tapelib.ops.results.params import AXES, AXIS
 
 
 def _run(name: str, *args: Any) -> Any:
@@ -112,6 +114,14 @@ class stacking:
             return in_a_loop(batch)
         operands = [batch.full(i, max(spare) + rank) for i, rank in enumerate(self.core_ranks)]
         return batch.run(*operands, *batch.params)
+
+
+def implied_by(result: ResultRule) -> BatchRule | None:
+    """The rule of an op that goes element by element, is a `gufunc`, or has an axis as a param."""
+    if result.core_ranks is not None:
+        return stacking(*result.core_ranks) if result.core_ranks else broadcasting_rule
+    places = [place for place, kind in enumerate(result.params) if kind in (AXIS, AXES)]
+    return along_axis(*places) if len(places) == 1 else None
 
 
 def solving(batch: Batch) -> Any:

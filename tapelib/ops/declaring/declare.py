@@ -18,7 +18,7 @@ from tapelib.core.op import Op, Reach, Traits
 from tapelib.core.operands import SCALARS
 from tapelib.core.overrides import OPS, UFUNCS
 from tapelib.core.tensor import Tensor
-from tapelib.ops.declaring.batching import BatchRule, broadcasting_rule, stacking
+from tapelib.ops.declaring.batching import BatchRule, implied_by
 from tapelib.ops.declaring.registry import register
 from tapelib.ops.declaring.rules import Elementwise, Formula, General, Linear, Partial, Signature
 from tapelib.ops.declaring.table import REALS, Domain, Samples, broadcasting, enter
@@ -34,9 +34,9 @@ _RAW = SCALARS | {np.ndarray}
 
 
 class Options(TypedDict, total=False):
-    # One of the rules in `batching`, or None for a loop over the examples. An op whose `result` is
-    # a `gufunc`, or goes element by element, needs none. Sparse Jacobians take the op's pattern
-    # from this rule too, unless it states a `reach`.
+    # One of the rules in `batching`, or None for a loop over the examples. Most ops need none; see
+    # `batching.implied_by`. Sparse Jacobians take the op's pattern from this rule too, unless it
+    # states a `reach`.
     batch: BatchRule | None
     # For an op with an infinite slope somewhere, and for one with a corner: a function of
     # `(out, *params, *operands)` from `elementwise.singularities`.
@@ -164,6 +164,8 @@ def _each(rules: Rules) -> Sequence[Formula | None]:
 
 
 def _set_options(op: Op, options: Options) -> None:
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"{op.name} is declared with the unknown options {unknown}")
     op.is_steep = options.get("singularity") is not None
     for name, value in options.items():
         setattr(op, "singularity" if name == "kink" else name, value)
@@ -172,8 +174,7 @@ def _set_options(op: Op, options: Options) -> None:
 def _declare(
     op: Op, result: ResultRule, operand_count: int | None, params: Sequence[str], options: Options
 ) -> OpFunction:
-    if (ranks := result.core_ranks) is not None:
-        op.batch = stacking(*ranks) if ranks else broadcasting_rule
+    op.batch = implied_by(result)
     _set_options(op, options)
     register(op, result, operand_count, params)
     return _callable(op, operand_count)

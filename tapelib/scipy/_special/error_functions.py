@@ -56,7 +56,6 @@ ufunc(
     "wofz",
     lambda x, out: _scaled_slope(x, out, -2, 1j * _ERF_SLOPE, (abs(x) > _FAR) & (np.imag(x) >= 0)),
     domain=Domain(-12, 12),
-    real_only=False,
 )
 
 
@@ -75,8 +74,4 @@ ndtri = ufunc(
     domain=PROBABILITIES,
     singularity=infinity,
 )
-ufunc(
-    "ndtri_exp",
-    Reciprocal(lambda x, out: _log_ndtr_slope(out, x)),
-    domain=Domain(-3, -0.3),
-)
+ufunc("ndtri_exp", Reciprocal(lambda x, out: _log_ndtr_slope(out, x)), domain=Domain(-3, -0.3))
