@@ -14,7 +14,6 @@ from tapelib.core.overrides import load as _load
 from tapelib.core.tensor import Tensor, constant, device
 from tapelib.core.variable import Variable
 from tapelib.plumbing import extras as _extras
-from tapelib.plumbing.forking import import_module as _import_module
 from tapelib.transforms.forward import hvp, jvp
 from tapelib.transforms.jacobian import hessian, jacobian
 from tapelib.transforms.reverse import grad, value_and_grad, vjp
@@ -54,13 +53,13 @@ __all__ = [
 # These are slow to import or need an extra, and are loaded on first use.
 _LAZY_MODULES = ("debug", "graph", "runtime", "scipy", "testing")
 _LAZY_FUNCTIONS = {
-    "cond": ("tapelib.graph", ".control.control_flow"),
-    "function": ("tapelib.graph", ".calling.function"),
-    "implicit_root": ("tapelib.transforms.implicit", ".rules"),
-    "scan": ("tapelib.graph", ".control.control_flow"),
-    "sparse_hessian": ("tapelib.transforms.sparse", ".derivatives"),
-    "sparse_jacobian": ("tapelib.transforms.sparse", ".derivatives"),
-    "while_loop": ("tapelib.graph", ".control.control_flow"),
+    "cond": ("graph", "control.control_flow"),
+    "function": ("graph", "calling.function"),
+    "implicit_root": ("transforms.implicit", "rules"),
+    "scan": ("graph", "control.control_flow"),
+    "sparse_hessian": ("transforms.sparse", "derivatives"),
+    "sparse_jacobian": ("transforms.sparse", "derivatives"),
+    "while_loop": ("graph", "control.control_flow"),
 }
 
 if _typing.TYPE_CHECKING:
@@ -81,8 +80,8 @@ else:
         if name in _LAZY_FUNCTIONS:
             package, module = _LAZY_FUNCTIONS[name]
             # The package first, or two threads could each wait for the other's half of it.
-            _import_module(package)
-            globals()[name] = getattr(_import_module(module, package), name)
+            _load(package)
+            globals()[name] = getattr(_load(f"{package}.{module}"), name)
             return globals()[name]
         raise AttributeError(f"module 'tapelib' has no attribute {name!r}")
 

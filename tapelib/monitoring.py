@@ -4,14 +4,14 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, SupportsFloat
+from typing import Any, Generic, NamedTuple, SupportsFloat, TypeVar
 
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.plumbing import forking
 
 Labels = tuple[str, ...]
 
-_METRICS: dict[str, "_Metric"] = {}
+_METRICS: dict[str, "_Metric[Any]"] = {}
 # Re-entrant, since a finalizer that updates a metric may run in the middle of an update.
 _LOCK = forking.new_lock()
 
@@ -21,15 +21,19 @@ class _Cell:
         self.value = value
 
 
-class _Metric:
-    def __init__(self, name: str, labels: Sequence[str], start: Any, cell: type[_Cell]) -> None:
+Cell = TypeVar("Cell", bound=_Cell)
+
+
+class _Metric(Generic[Cell]):
+    def __init__(self, name: str, labels: Sequence[str], start: Any, cell: type[Cell]) -> None:
         self.name, self.labels = name, (labels,) if isinstance(labels, str) else tuple(labels)
         self._start, self._new_cell = start, cell
-        self._cells: dict[Labels, Any] = {}
+        self._cells: dict[Labels, Cell] = {}
         if _METRICS.setdefault(name, self) is not self:
             raise InvalidValueError(f"There is already a metric named {name!r}.")
 
-    def _cell(self, labels: Labels) -> Any:
+    def cell(self, *labels: str) -> Cell:
+        """The cell for these values of the labels."""
         if len(labels) != len(self.labels):
             raise InvalidValueError(
                 f"{self.name} has the labels {list(self.labels)}, but got {len(labels)} value(s)."
@@ -50,7 +54,7 @@ class CounterCell(_Cell):
             self.value += amount
 
 
-class Counter(_Metric):
+class Counter(_Metric[CounterCell]):
     """A count that only goes up, with one cell for each combination of values of its `labels`.
 
     As for every metric, its `name` must be unused, and is how a `Reader` finds it.
@@ -64,10 +68,6 @@ class Counter(_Metric):
     def __init__(self, name: str, labels: Sequence[str] = ()) -> None:
         super().__init__(name, labels, 0, CounterCell)
 
-    def cell(self, *labels: str) -> CounterCell:
-        """The cell, which has a `value` and `increment(amount=1)`."""
-        return self._cell(labels)
-
 
 class GaugeCell(_Cell):
     """One `value` of a `Gauge`."""
@@ -80,7 +80,7 @@ class GaugeCell(_Cell):
         self.value = plain
 
 
-class Gauge(_Metric):
+class Gauge(_Metric[GaugeCell]):
     """A present value of one `kind`: int, str or bool. It starts as 0, "" or False.
 
     `name` and `labels` are as for a `Counter`.
@@ -95,10 +95,6 @@ class Gauge(_Metric):
         if kind not in (int, str, bool):
             raise InvalidValueError(f"The kind of a gauge is int, str or bool, not {kind!r}.")
         super().__init__(name, labels, kind(), GaugeCell)
-
-    def cell(self, *labels: str) -> GaugeCell:
-        """The cell, which has a `value` and `set(value)`."""
-        return self._cell(labels)
 
 
 class Histogram(NamedTuple):
@@ -147,7 +143,7 @@ class SamplerCell(_Cell):
             )
 
 
-class Sampler(_Metric):
+class Sampler(_Metric[SamplerCell]):
     """A histogram between rising `limits`, with a bucket for overflow. A boundary value goes up.
 
     `name` and `labels` are as for a `Counter`.
@@ -172,10 +168,6 @@ class Sampler(_Metric):
             raise InvalidValueError("Exponential limits need scale > 0, growth > 1 and count > 0.")
         return [scale * growth**i for i in range(count)]
 
-    def cell(self, *labels: str) -> SamplerCell:
-        """The cell, which has `add(sample)`, and a `Histogram` as its `value`."""
-        return self._cell(labels)
-
 
 class Reader:
     """Reads the metric of this name, counting from now.
@@ -196,7 +188,7 @@ class Reader:
     def read(self, *labels: str) -> Any:
         """A gauge's value, or the change in any other metric since this reader was made."""
         metric = self._metric
-        value = metric._cell(labels).value
+        value = metric.cell(*labels).value
         return value if type(metric) is Gauge else value - self._first.get(labels, metric._start)
 
     def delta(self, *labels: str) -> Any:
@@ -205,7 +197,7 @@ class Reader:
         if isinstance(metric._start, (str, bool)):
             raise InvalidTypeError(f"{metric.name} holds no number, so it has no delta. Use read.")
         with _LOCK:
-            value = metric._cell(labels).value
+            value = metric.cell(*labels).value
             before, self._latest[labels] = self._latest.get(labels, metric._start), value
         return value - before
 

@@ -30,16 +30,14 @@ class Wrapper:
         raise NotImplementedError
 
 
-def _children(node: Nest) -> dict[Any, Nest] | None:
-    """The children of `node` by position, key or field name, or None for a leaf."""
-    if is_leaf(node):
-        return None
+def named_children(node: Nest) -> dict[Any, Nest]:
+    """The children of `node` by position, key or field name."""
+    if node is None or is_leaf(node):
+        return {}
     if isinstance(node, (tuple, list)):
         return dict(enumerate(node))
     if isinstance(node, dict):
         return node
-    if node is None:
-        return {}
     if isinstance(node, Wrapper):
         return {None: node._inner()}
     return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
@@ -90,7 +88,7 @@ def leaves(nest: Nest) -> list[Any]:
     if _is_leaf_type(type(nest)):
         return [nest]
     found = []
-    for child in nest if isinstance(nest, (tuple, list)) else (_children(nest) or {}).values():
+    for child in nest if isinstance(nest, (tuple, list)) else named_children(nest).values():
         if _is_leaf_type(type(child)):
             found.append(child)
         else:
@@ -118,10 +116,6 @@ def unwrapped(nest: Nest) -> Nest:
     return map_wrappers(lambda wrapper: wrapper._inner(), nest)
 
 
-def named_children(node: Nest) -> dict[Any, Nest]:
-    return _children(node) or {}
-
-
 def own_extra_attributes(node: Nest) -> list[str]:
     """The attributes of a dataclass that are no fields, and so are copied unchanged."""
     if not dataclasses.is_dataclass(node):
@@ -138,12 +132,10 @@ def extra_attributes(nest: Nest) -> Iterator[tuple[Any, str]]:
 
 def paths(nest: Nest, root: str) -> Iterator[str]:
     """How the user would spell each leaf, such as `params['w'][0]`."""
-    children = _children(nest)
-    if children is None:
+    if is_leaf(nest):
         yield root
-    else:
-        for name, child in children.items():
-            yield from paths(child, root + _step(nest, name))
+    for name, child in named_children(nest).items():
+        yield from paths(child, root + _step(nest, name))
 
 
 def map_leaves(function: Callable[[Any], Any], nest: Nest) -> Nest:
@@ -151,10 +143,8 @@ def map_leaves(function: Callable[[Any], Any], nest: Nest) -> Nest:
         return function(nest)
     if type(nest) is tuple:
         return tuple([map_leaves(function, child) for child in nest])
-    children = _children(nest) or {}
-    return with_children(
-        nest, {name: map_leaves(function, child) for name, child in children.items()}
-    )
+    children = named_children(nest).items()
+    return with_children(nest, {name: map_leaves(function, child) for name, child in children})
 
 
 def rebuild(template: Nest, new_leaves: Iterable[Any]) -> Nest:
@@ -172,9 +162,10 @@ def leaves_like(template: Nest, nest: Nest, root: str, expected: str) -> list[An
     """
     if is_leaf(template) or isinstance(template, Wrapper):
         return [nest]
+    pairs = paired_children(template, nest, root, expected)
     return [
         leaf
-        for name, child, part in _matched(template, nest, root, expected)
+        for name, (child, part) in zip(named_children(template), pairs, strict=True)
         for leaf in leaves_like(child, part, root + _step(template, name), expected)
     ]
 
@@ -183,24 +174,18 @@ def paired_children(
     template: Nest, nest: Nest, root: str, expected: str
 ) -> list[tuple[Nest, Nest]]:
     """Each child of `template` with that of `nest`, matched as in `leaves_like`."""
-    return [(child, part) for _, child, part in _matched(template, nest, root, expected)]
-
-
-def _matched(template: Nest, nest: Nest, root: str, expected: str) -> list[tuple[Any, Nest, Nest]]:
-    wanted, given = _children(template), _children(nest)
-    if wanted is None or given is None or given.keys() != wanted.keys():
+    wanted, given = named_children(template), named_children(nest)
+    if is_leaf(template) or is_leaf(nest) or given.keys() != wanted.keys():
         raise InvalidValueError(
             f"{root} must mirror {expected}: expected {_outline(template)}, got {_outline(nest)}."
         )
-    return [(name, child, given[name]) for name, child in wanted.items()]
+    return [(child, given[name]) for name, child in wanted.items()]
 
 
 def _outline(node: Nest) -> str:
-    children, kind = _children(node), type(node).__name__
-    if node is None:
-        return "None"
-    if children is None:
+    children, kind = named_children(node), type(node).__name__
+    if is_leaf(node):
         return f"a single {kind}"
     if isinstance(node, (tuple, list)):
         return f"a {kind} of {len(children)}"
-    return f"a {kind} with {list(children)}"
+    return "None" if node is None else f"a {kind} with {list(children)}"

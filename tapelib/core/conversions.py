@@ -85,8 +85,7 @@ def report_cut(key: Key | None, how: str, rule: str = "") -> None:
     """Tell those who track a value that its derivative is dropped here, to explain a None later."""
     while key is not None:
         for watcher in key.watchers:
-            recorder = watcher()
-            if recorder is not None:
+            if (recorder := watcher()) is not None:
                 recorder.note_cut(key, how, rule)
         key = key.behind
 

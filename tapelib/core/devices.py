@@ -52,8 +52,6 @@ class Placed(Opaque):
     __slots__ = ()
     # Has a `device`, and is all that a key keeps of the value.
     place: Any
-    # As for a traced value: the order of its axes in memory, or None for C order.
-    order: tuple[int, ...] | None
 
     def is_true(self) -> bool:
         """For one flag, which does not count as a copy: whether it is set, in any component."""
@@ -193,7 +191,7 @@ _HOST_ALONE = Devices()
 
 @functools.cache
 def runtime() -> Devices:
-    return load("runtime hooks").Runtime()
+    return load("runtime.hooks").Runtime()
 
 
 def devices() -> Devices:

@@ -98,15 +98,6 @@ def _giving_tensor(function: Any) -> Callable[..., Tensor]:
     return _method(function)
 
 
-def _operation(name: str) -> Callable[..., Any]:
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return getattr(OPERATIONS, name)(self, *args, **kwargs)
-
-    method.__name__ = name
-    method.__doc__ = f"As `numpy.ndarray.{name}`."
-    return method
-
-
 def _part(function: Any) -> Any:
     return property(function, lambda self, value: function(self).__setitem__(..., value))
 
@@ -307,8 +298,6 @@ class ArrayMethods:
     flags = _attribute("flags")
     strides = _attribute("strides")
     flat = _attribute("flat").setter(lambda self, values: self.flat.__setitem__(..., values))
-    setflags = _operation("setflags")
-    view = _operation("view")
     dump = _converting("dump", TO_BYTES)
     dumps = _converting("dumps", TO_BYTES)
     tobytes = _converting("tobytes", TO_BYTES)
@@ -318,6 +307,14 @@ class ArrayMethods:
     getfield = _refused("getfield", "Use t.real, t.imag or t.numpy().getfield.")
     setfield = _refused("setfield", "Assign to t.real, t.imag or t[...].")
     resize = _refused("resize", "Write t = np.resize(t, shape), which repeats, or use np.pad.")
+
+    def setflags(self, *args: Any, **kwargs: Any) -> None:
+        """As `numpy.ndarray.setflags`."""
+        OPERATIONS.setflags(self, *args, **kwargs)
+
+    def view(self, *args: Any, **kwargs: Any) -> Any:
+        """As `numpy.ndarray.view`."""
+        return OPERATIONS.view(self, *args, **kwargs)
 
     def byteswap(self: Any, inplace: bool = False) -> Any:
         """As `numpy.ndarray.byteswap`. It is refused for a tracked tensor."""

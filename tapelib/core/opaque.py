@@ -35,6 +35,9 @@ class Opaque:
     # The value and key by which the handlers outside its owner know it.
     data: Any
     key: Key | None
+    # Its axes from the slowest in memory to the fastest, or None for C order. A batch leaves this
+    # unset, and has a `layout` of its own.
+    order: tuple[int, ...] | None
     # True if it stands for a Python number, which takes on the dtype of the other operands.
     weak = False
     # False if its elements are only elsewhere, and can be fetched.
@@ -60,7 +63,10 @@ class Opaque:
 
     def layout(self) -> NDArray[Any]:
         """A new ndarray that lies in memory as the array it stands for would."""
-        raise NotImplementedError
+        if self.order is None:
+            return np.empty(self.shape, self.dtype)
+        array = np.empty([self.shape[axis] for axis in self.order], self.dtype)
+        return np.empty_like(array.transpose(np.argsort(self.order).tolist()))
 
     def refuse(self, use: str) -> NoReturn:
         """Raise a `HiddenValueError` for an attempt to `use` it, such as "branch on"."""

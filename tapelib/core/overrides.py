@@ -73,19 +73,7 @@ class _Operations:
 
 OPERATIONS = _Operations()
 
-# By name: the parts of tapelib that are imported on first use, being slow to load or optional.
-LAZY = {
-    "array_api": "tapelib.numpy._array_api",
-    "debug": "tapelib.debug",
-    "graph": "tapelib.graph",
-    "runtime": "tapelib.runtime",
-    "runtime hooks": "tapelib.runtime.hooks",
-    "scipy": "tapelib.scipy",
-    "scipy.special": "tapelib.scipy.special",
-    "testing": "tapelib.testing",
-}
-
 
 def load(name: str) -> ModuleType:
-    """One of `LAZY`. If another thread is importing it, the import system waits for that."""
-    return forking.import_module(LAZY[name])
+    """A part of tapelib that is imported on first use, being slow to load or optional."""
+    return forking.import_module(f"tapelib.{name}")

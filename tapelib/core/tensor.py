@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tapelib.core import conversions
+from tapelib.core import conversions, overrides
 from tapelib.core.chain import check_confinement, current
 from tapelib.core.devices import CPU, IN_USE, devices, placed_in, runtime
 from tapelib.core.elsewhere import call_anyway
@@ -23,14 +23,7 @@ from tapelib.core.keys import Key, Shape
 from tapelib.core.looks import ONLOOKERS, note_look
 from tapelib.core.methods import ArrayMethods
 from tapelib.core.opaque import HiddenValueError, Opaque, is_hidden, is_python_number, revealed
-from tapelib.core.overrides import (
-    FUNCTIONS,
-    OPERATIONS,
-    UFUNCS,
-    NotAnOperand,
-    UnsupportedOption,
-    load,
-)
+from tapelib.core.overrides import FUNCTIONS, OPERATIONS, UFUNCS, NotAnOperand, UnsupportedOption
 from tapelib.errors import InvalidTypeError, InvalidValueError, NoRuleError
 
 if TYPE_CHECKING:
@@ -135,7 +128,7 @@ class Tensor(ArrayMethods):
         if any(map(is_foreign, (*inputs, *kwargs.get("out", ())))):
             return offer_ufunc(ufunc, method, inputs, kwargs)
         if ufunc not in UFUNCS and sys.modules.get("scipy.special") is not None:
-            load("scipy.special")
+            overrides.load("scipy.special")
         if (monitor := current().monitor) is not None:
             function = ufunc if method == "__call__" else getattr(ufunc, method)
             if monitor.wants(function):
@@ -178,7 +171,7 @@ class Tensor(ArrayMethods):
     def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
         # The namespace is built on NumPy's, and so serves the versions that NumPy accepts.
         np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]
-        return load("array_api")
+        return overrides.load("numpy._array_api")
 
     @property
     def device(self) -> str:
@@ -302,8 +295,7 @@ class Tensor(ArrayMethods):
     def __int__(self) -> int:
         return int(self._peek("take an integer from"))
 
-    def __trunc__(self) -> int:
-        return int(self._peek("take an integer from"))
+    __trunc__ = __int__
 
     def __floor__(self) -> int:
         return math.floor(self._peek())

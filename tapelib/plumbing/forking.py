@@ -58,9 +58,9 @@ def importing() -> Iterator[None]:
             _importers.remove(threading.get_ident())
 
 
-def import_module(name: str, package: str | None = None) -> ModuleType:
+def import_module(name: str) -> ModuleType:
     with importing():
-        return importlib.import_module(name, package)
+        return importlib.import_module(name)
 
 
 def _before() -> None:

@@ -50,10 +50,8 @@ def is_called_by(function: Any) -> bool:
 
 def user_stack_level() -> int:
     """The `stacklevel` with which the caller's warning points at `user_line`."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
-        frame, level = frame.f_back, level + 1
-    return level
+    stack = enumerate(traceback.walk_stack(sys._getframe(1)), 1)
+    return next((level for level, (frame, _) in stack if is_the_users(frame.f_code)), 1)
 
 
 def user_lines(most: int = 8) -> list[Line]:

@@ -21,8 +21,8 @@ from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.arrays import shapes
 from tapelib.runtime.devices.device import HOST, CustomDevice
-from tapelib.runtime.devices.moves import UNPACK, home_of, is_parallel, moved, packed, unpacked
-from tapelib.runtime.devices.values import settled
+from tapelib.runtime.devices.moves import UNPACK, is_parallel, moved, packed, unpacked
+from tapelib.runtime.devices.values import home_of, settled
 from tapelib.runtime.execution.executor import Executor
 from tapelib.runtime.execution.scope import current_scope
 from tapelib.runtime.parallel.collectives import combined_on, total_of
@@ -131,9 +131,6 @@ def _gets_a_lane(device: CustomDevice, devices: set[CustomDevice]) -> bool:
 
 class _Onlooker(Recorder):
     """Tracks nothing, but makes all rules run on tensors, as any recorder would."""
-
-    def tracks(self, key: Key) -> bool:
-        return False
 
     def record(
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any

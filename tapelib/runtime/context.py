@@ -3,8 +3,6 @@
 import contextlib
 import operator
 import re
-from collections.abc import Callable
-from types import TracebackType
 from typing import Any, Literal, Self, get_args
 
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
@@ -20,9 +18,6 @@ from tapelib.runtime.gpu import gpu
 Policy = Literal["explicit", "warn", "silent", "silent_for_int32"]
 _POLICIES = list(get_args(Policy))
 _registering = forking.new_lock()
-
-# By the type of device: makes the local one of this number, when it is first named.
-BUILT_IN: dict[str, Callable[[int], CustomDevice]] = {"GPU": gpu}
 
 
 def _checked_policy(policy: Any) -> str:
@@ -80,9 +75,7 @@ class Context(Scoped):
         AMBIENT.append(self._scope)
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         super().__exit__(kind, error, traceback)
         AMBIENT.remove(self._scope)
         self._scope = self._scope._replace(lease=None)
@@ -183,6 +176,6 @@ def device_named(name: Any) -> CustomDevice:
             if number < context._cpu_count:
                 return cpu(number)
             advice = f" For more CPUs, enter tapelib.runtime.Context(cpu_devices={number + 1})."
-        elif kind in BUILT_IN:
-            return BUILT_IN[kind](number)
+        elif kind == "GPU":
+            return gpu(number)
     raise InvalidValueError(f"There is no device {name}. There are: {context.devices()}.{advice}")

@@ -16,9 +16,9 @@ from tapelib.ops.arrays.casting import astype
 from tapelib.runtime.backward import Derivatives
 from tapelib.runtime.context import device_named
 from tapelib.runtime.devices.device import HOST, Cpu
-from tapelib.runtime.devices.moves import home_of, is_parallel, moved
+from tapelib.runtime.devices.moves import is_parallel, moved
 from tapelib.runtime.devices.placement import is_concerned, is_ragged, place_and_dispatch
-from tapelib.runtime.devices.values import LENT, copy_on, device_of, or_else
+from tapelib.runtime.devices.values import LENT, copy_on, home_of, or_else
 from tapelib.runtime.execution.scope import SCOPE, Changed, current_scope
 from tapelib.runtime.parallel.collectives import refusing_collectives
 from tapelib.runtime.parallel.device import RAGGED, ParallelDevice, own_tensor, refuse_in_trace
@@ -151,7 +151,7 @@ def _present(operand: Any) -> Array:
 
 
 def _on_own_device(value: Array, compute: Callable[[], Tensor]) -> Array:
-    return EMPTY.run(current_scope()._replace(device=device_of(value)).run, compute)._value
+    return EMPTY.run(current_scope()._replace(device=home_of(value)).run, compute)._value
 
 
 class _Components:

@@ -256,9 +256,8 @@ def _trace(f: Any, arguments: Nest, arrays: list[Array], flags: Any, back_end: s
         returned = nest.map_leaves(opened, f(*args, **kwargs))
         results = nest.leaves(returned)
         outputs = [tracer.value_of(leaf) for leaf in results if _is_result(leaf)]
-        return like(
-            returned, [Placeholder() if _is_result(y) else _plain(y) for y in results]
-        ), outputs
+        places = [Placeholder() if _is_result(y) else _plain(y) for y in results]
+        return like(returned, places), outputs
 
     collector.expect(NamedState(f, *[leaf for leaf in leaves if not is_traced(leaf)]))
     results, outputs = tracer.run(run)

@@ -26,18 +26,11 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.graph.backends.doubts import singular_nodes
 from tapelib.graph.backends.numpy_backend import Program
 from tapelib.graph.calling.preparation import lowered
-from tapelib.graph.composites import derivatives
+from tapelib.graph.composites import dependence, derivatives
 from tapelib.graph.composites.callbacks import LIBRARY_CALL
 from tapelib.graph.composites.composite import Mask, calls_back, chosen, has_linear_rules, merged
 from tapelib.graph.composites.custom_rules import CUSTOM
-from tapelib.graph.composites.dependence import (
-    as_mask,
-    deciding_predicates,
-    sources_of_results,
-    sources_on_path,
-    through,
-    union,
-)
+from tapelib.graph.composites.dependence import as_mask, through, union
 from tapelib.graph.composites.replay import as_batched_function, replay
 from tapelib.graph.control.eager_control import chosen_examples
 from tapelib.graph.ir.body import Body
@@ -190,7 +183,7 @@ class GraphOp(Op):
         return has_linear_rules(self.body)
 
     def operands_behind(self, outputs: Sequence[bool]) -> Mask:
-        reached = union(chosen(sources_of_results(self.body, True), outputs))
+        reached = union(chosen(dependence.sources_of_results(self.body, True), outputs))
         return tuple(bool(reached >> place & 1) for place in range(len(self.body.parameters)))
 
     # Reverse mode
@@ -203,13 +196,13 @@ class GraphOp(Op):
             derivative = Enclosure().run(derivatives.reverse, self.body, useful, seeded, examples)
         except Exception:
             return None
-        predicates = deciding_predicates(self.body)
+        predicates = dependence.deciding_predicates(self.body)
         body, derivative = derivatives.with_loops_ahead(self.body, derivative)
         op = self._of(derivatives.with_residuals(body, derivative, predicates))
         op.residual_count, op._taped = len(op.body.outputs) - len(self.body.outputs), wanted
         if predicates:
             op._on_path = functools.lru_cache(
-                functools.partial(sources_on_path, op.body, predicates)
+                functools.partial(dependence.sources_on_path, op.body, predicates)
             )
         # This is the likeliest request, and need not be traced again.
         seeded += (False,) * (len(op.body.outputs) - len(seeded))

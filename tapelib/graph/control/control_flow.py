@@ -15,18 +15,9 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
 from tapelib.graph.composites.composite import chosen, merged
-from tapelib.graph.control import eager_control
+from tapelib.graph.control import eager_control, loop_arguments
 from tapelib.graph.control.control_ops import COND, WHILE
-from tapelib.graph.control.loop_arguments import (
-    Nesting,
-    branch_dtypes,
-    branch_nesting,
-    count,
-    next_leaf,
-    predicate,
-    sequences,
-    state_and_y,
-)
+from tapelib.graph.control.loop_arguments import Nesting, branch_dtypes, branch_nesting, predicate
 from tapelib.graph.control.scan_op import SCAN
 from tapelib.graph.control.side_effects import traced_once
 from tapelib.graph.ir.body import Body, type_of
@@ -190,7 +181,7 @@ def _settled(before: Any, after: Any, nesting: Nesting, position: int) -> Any:
     if {type(old), type(new)} <= PYTHON_SCALARS:
         wider = type(old + new) if type(old) is not type(new) else type(old)
         return before if wider is type(old) else before * wider(1)
-    like = type_of(next_leaf(old, new, nesting, position))
+    like = type_of(loop_arguments.next_leaf(old, new, nesting, position))
     if like == type_of(before) and type(old) not in PYTHON_SCALARS:
         return before
     converted = astype(as_tensor(before), like.dtype)
@@ -256,8 +247,8 @@ def scan(
     (np.float64(6.0), array([0., 1., 3.]))
     """
     step = with_labelled_rows(step, xs)
-    slots = None if checkpoints is None else count(checkpoints, "checkpoints", 1)
-    xs, length = sequences(xs, length)
+    slots = None if checkpoints is None else loop_arguments.count(checkpoints, "checkpoints", 1)
+    xs, length = loop_arguments.sequences(xs, length)
     if current().tracer is None:
         return eager_control.scan(step, init, xs, length, slots)
     arrays = list(map(as_tensor, nest.leaves(xs)))
@@ -266,7 +257,7 @@ def scan(
     def advance(*leaves: Tensor) -> list[Any]:
         split = len(leaves) - len(arrays)
         before, x = nesting.build(leaves[:split]), nest.rebuild(xs, leaves[split:])
-        state, y = state_and_y(step(before, x))
+        state, y = loop_arguments.state_and_y(step(before, x))
         y_nestings.append(Nesting(y, "y", "the first step's"))
         return [*nesting.numbers(state), *y_nestings[-1].numbers(y)]
 

@@ -16,17 +16,8 @@ from tapelib.core.op import Array, Params
 from tapelib.core.operands import as_tensor
 from tapelib.core.tensor import Tensor
 from tapelib.graph.backends.numpy_backend import compiled
-from tapelib.graph.composites.composite import (
-    Composite,
-    FlatFunction,
-    Mask,
-    calls_back,
-    check_types,
-    chosen,
-    merged,
-    pulled,
-    pushed,
-)
+from tapelib.graph.composites import composite
+from tapelib.graph.composites.composite import FlatFunction, Mask, check_types, chosen, merged
 from tapelib.graph.composites.dependence import as_mask, through, through_loop
 from tapelib.graph.composites.replay import as_batched_function, as_function, replay
 from tapelib.graph.control.eager_control import chosen_examples
@@ -51,11 +42,11 @@ def owning(state: Sequence[Array], owned: list[int]) -> list[Array]:
     return [np.array(x, order="C") if place in owned else x for place, x in enumerate(state)]
 
 
-class Control(Composite):
+class Control(composite.Composite):
     # The public function, which runs eagerly or makes a node, as the chain requires.
     front: Callable[..., Any]
     # What `front` calls.
-    node = Composite.__call__
+    node = composite.Composite.__call__
 
     def __call__(self, operands: Sequence[Array], *params: Any) -> Sequence[Tensor]:
         if not chosen_examples():
@@ -83,10 +74,10 @@ class _Cond(Control, BranchOp):
         return params[0].output_types
 
     def gradients(self, xs: list[Array], gs: list[Array], wanted: Mask, params: Params) -> Any:
-        return self._choose(xs[0], params, lambda f: pulled(f, xs[1:], gs, wanted[1:]))
+        return self._choose(xs[0], params, lambda f: composite.pulled(f, xs[1:], gs, wanted[1:]))
 
     def tangents(self, xs: list[Array], ts: list[Array], given: Mask, params: Params) -> Any:
-        return self._choose(xs[0], params, lambda f: pushed(f, xs[1:], ts, given[1:])[1])
+        return self._choose(xs[0], params, lambda f: composite.pushed(f, xs[1:], ts, given[1:])[1])
 
     def batched(self, batch: Batch) -> Any:
         (pred, *xs), axes = batch.operands, [0 if flag else None for flag in batch.mapped]
@@ -136,7 +127,7 @@ class Loop(Control, LoopOp):
             state, row = arguments[:width], arguments[width:][: len(rows) + len(t_rows)]
             operands = [*state[:carried], *row[: len(rows)], *shared]
             seeds = [*state[carried:], *row[len(rows) :], *t_shared]
-            results, found = pushed(advance, operands, seeds, (*moving, *given[carried:]))
+            results, found = composite.pushed(advance, operands, seeds, (*moving, *given[carried:]))
             return [*results[:carried], *chosen(found[:carried], moving), *found[carried:]]
 
         results = self.repeat(step, ([*init, *t_init], [*rows, *t_rows], shared), params)
@@ -162,7 +153,7 @@ class Loop(Control, LoopOp):
             """The totals are the cotangents of the state, and the sums for what is shared."""
             g_ys = [row_at(g, number) for g in chosen(gs, reached)[count:]]
             seeds, mask = [*totals[:count], *g_ys], (*moving, *wanted[carried:])
-            found = pulled(
+            found = composite.pulled(
                 lambda *x: chosen(step(*x), reached), operands(state, number), seeds, mask
             )
             g_rows, shares = found[count:][: sum(of_rows)], found[count + sum(of_rows) :]
@@ -239,7 +230,7 @@ class _While(Loop):
         return [sources | steps for sources in state]
 
     def gradients(self, xs: list[Array], gs: list[Array], wanted: Mask, params: Params) -> Any:
-        if calls_back(*params):
+        if composite.calls_back(*params):
             return super().gradients(xs, gs, wanted, params)
         init, _, shared = self.split(xs, params)
 

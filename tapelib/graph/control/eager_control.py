@@ -15,13 +15,9 @@ from tapelib.core.operands import PYTHON_SCALARS, as_array, is_opaque
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
+from tapelib.graph.control import loop_arguments
 from tapelib.graph.control.checkpoints import checkpointed
-from tapelib.graph.control.loop_arguments import (
-    branch_dtypes,
-    branch_nesting,
-    common_dtype,
-    predicate,
-)
+from tapelib.graph.control.loop_arguments import branch_dtypes, branch_nesting, predicate
 from tapelib.graph.control.side_effects import run_for_all_examples
 from tapelib.graph.control.stepping import EagerLoop, EagerScan, Leaves, own, wants_tensors
 from tapelib.nest import Nest
@@ -146,7 +142,7 @@ def _only_for(chosen: Tensor, value: Any, stand_in: Any) -> Any:
 def _select(chosen: Tensor, a: Array, b: Array, dtype: np.dtype[Any] | None = None) -> Array:
     """`a` for the chosen examples and `b` for the others, by default in the dtype of `a`."""
     if dtype is None:
-        dtype = common_dtype((a, b)) if type(a) in PYTHON_SCALARS else a.dtype
+        dtype = loop_arguments.common_dtype((a, b)) if type(a) in PYTHON_SCALARS else a.dtype
     a, b = (np.asarray(x, dtype) if type(x) in PYTHON_SCALARS else x for x in (a, b))
     result = where(chosen, a, b if b.dtype == dtype else astype(b, dtype))
     return result if result.shape else result[()]

@@ -7,19 +7,11 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
+from tapelib.core import operands
 from tapelib.core.foreign import is_foreign
 from tapelib.core.op import Array
 from tapelib.core.opaque import is_hidden
-from tapelib.core.operands import (
-    PYTHON_SCALARS,
-    SCALARS,
-    as_array,
-    as_operand,
-    as_tensor,
-    describe,
-    is_inexact,
-    is_numeric,
-)
+from tapelib.core.operands import PYTHON_SCALARS, SCALARS, as_array, describe, is_numeric
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.nest import Nest
@@ -73,7 +65,7 @@ class Nesting:
                 f"{self.path(position)} must be a number or an array, but is {describe(leaf)}. "
                 f"Keep the structure of {self.origin}, and close over whatever is not numeric."
             )
-        return as_operand(leaf)
+        return operands.as_operand(leaf)
 
     def numbers(self, value: Nest) -> list[Array]:
         """The `leaves` of `value`, each made `numeric`."""
@@ -94,7 +86,7 @@ def predicate(value: Any, name: str) -> bool | Tensor:
     if not (isinstance(value, Tensor) and is_hidden(value._read()._value)):
         return bool(value)
     scalar = shapes.reshape(value, ()) if value.shape else value
-    return as_tensor(scalar) if scalar.dtype == bool else scalar != 0
+    return operands.as_tensor(scalar) if scalar.dtype == bool else scalar != 0
 
 
 def count(value: Any, name: str, least: int) -> int:
@@ -126,10 +118,10 @@ def sequences(xs: Nest, length: Any) -> tuple[Nest, int]:
 
 
 def _with_arrays(node: Nest) -> Nest:
-    children = nest._children(node)
-    if children is None or _is_table(node):
+    if nest.is_leaf(node) or _is_table(node):
         return as_array(node)
-    return nest.with_children(node, {name: _with_arrays(x) for name, x in children.items()})
+    children = nest.named_children(node).items()
+    return nest.with_children(node, {name: _with_arrays(child) for name, child in children})
 
 
 def _is_table(node: Nest) -> bool:
@@ -161,7 +153,7 @@ def next_leaf(before: Array, after: Any, nesting: Nesting, position: int) -> Arr
         return after
     if type(after) in PYTHON_SCALARS:
         after = np.result_type(before.dtype, after).type(after)
-    promoted = is_inexact(after) and not is_inexact(before)
+    promoted = operands.is_inexact(after) and not operands.is_inexact(before)
     if after.shape != before.shape or not (after.dtype == before.dtype or promoted):
         raise InvalidValueError(
             f"A loop's state must keep its shapes and dtypes, but {nesting.path(position)} went "

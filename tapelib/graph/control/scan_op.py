@@ -14,15 +14,8 @@ from tapelib.core.op import Array, Params
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError
 from tapelib.graph.backends.numpy_backend import compiled
-from tapelib.graph.composites.composite import (
-    FlatFunction,
-    Mask,
-    calls_back,
-    check_types,
-    chosen,
-    inexact,
-    merged,
-)
+from tapelib.graph.composites import composite
+from tapelib.graph.composites.composite import FlatFunction, Mask, check_types, chosen, merged
 from tapelib.graph.composites.linearise import forward_and_backward
 from tapelib.graph.composites.replay import as_function, replay
 from tapelib.graph.control.control_ops import Loop, Parts, empty_sums, owning
@@ -86,11 +79,11 @@ class _Scan(Loop):
     def gradients(self, xs: list[Array], gs: list[Array], wanted: Mask, params: Params) -> Any:
         body, carried, scanned, length, checkpoints = params
         if checkpoints is not None:
-            if not length or calls_back(body):
+            if not length or composite.calls_back(body):
                 return super().gradients(xs, gs, wanted, params)
             return self.by_schedule(xs, gs, wanted, params, length, min(checkpoints, length))
         init, rows, shared = self.split(xs, params)
-        floats, (_, of_rows, of_shared) = inexact(init), self.split(wanted, params)
+        floats, (_, of_rows, of_shared) = composite.inexact(init), self.split(wanted, params)
         totals = empty_sums(chosen(shared, of_shared), length)
 
         mask = (*floats, *of_rows, *of_shared)

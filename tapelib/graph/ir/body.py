@@ -95,11 +95,9 @@ class Body:
     def types(self) -> dict[int, ArrayType]:
         return {v: t for node in self.nodes for v, t in zip(node.outputs, node.types, strict=True)}
 
-    @property
+    @functools.cached_property
     def output_types(self) -> tuple[ArrayType, ...]:
-        if "output_types" not in self.cache:
-            self.cache["output_types"] = tuple(map(self.types().__getitem__, self.outputs))
-        return self.cache["output_types"]
+        return tuple(map(self.types().__getitem__, self.outputs))
 
     def all_nodes(self) -> Iterator[Node]:
         """Its nodes, and those of the bodies in their params."""
@@ -148,6 +146,11 @@ def _holds_effects(body: Body) -> bool:
     return any(map(has_effects, body.nodes))
 
 
+def is_fixed(node: Node) -> bool:
+    """Whether every pass must leave the node where it is."""
+    return node.op is PARAMETER or has_effects(node)
+
+
 def with_bodies(params: Params, change: Callable[[Body], Body]) -> Params:
     return tuple(
         change(p) if type(p) is Body else with_bodies(p, change) if type(p) is tuple else p
@@ -189,10 +192,8 @@ def inlined(body: Body, arguments: Sequence[int], names: NodeNames) -> tuple[lis
     new = {node.outputs[0]: x for node, x in zip(body.parameters, arguments, strict=True)}
     nodes = []
     for node in body.nodes[len(arguments) :]:
-        inputs, made = (
-            tuple([new[v] for v in node.inputs]),
-            tuple([new_value() for _ in node.types]),
-        )
+        inputs = tuple([new[v] for v in node.inputs])
+        made = tuple([new_value() for _ in node.types])
         nodes.append(node._replace(inputs=inputs, outputs=made, name=names.fresh(node.name)))
         new.update(zip(node.outputs, made, strict=True))
     return nodes, [new[value] for value in body.outputs]

@@ -11,16 +11,7 @@ from collections.abc import Callable, Sequence
 
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS
-from tapelib.graph.ir.body import (
-    CONSTANT,
-    PARAMETER,
-    Body,
-    Node,
-    NodeNames,
-    constant,
-    has_effects,
-    held,
-)
+from tapelib.graph.ir.body import CONSTANT, Body, Node, NodeNames, constant, held, is_fixed
 from tapelib.graph.ir.constants import Constants
 from tapelib.ops.results.inference import ArrayType
 
@@ -136,8 +127,3 @@ def changed_to(body: Body, nodes: Sequence[Node], outputs: tuple[int, ...]) -> B
     """A body of these nodes. If nothing differs it is `body`, which keeps its cache."""
     same = len(nodes) == len(body.nodes) and all(map(operator.is_, nodes, body.nodes))
     return body if same and outputs == body.outputs else Body(tuple(nodes), outputs)
-
-
-def is_fixed(node: Node) -> bool:
-    """Whether every pass must leave the node where it is."""
-    return node.op is PARAMETER or has_effects(node)

@@ -8,9 +8,9 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS
-from tapelib.graph.ir.body import CONSTANT, Body, Node, type_of
+from tapelib.graph.ir.body import CONSTANT, Body, Node, is_fixed, type_of
 from tapelib.graph.ir.constants import stored
-from tapelib.graph.ir.rewriter import Outcome, Rewriter, changed_to, is_fixed
+from tapelib.graph.ir.rewriter import Outcome, Rewriter, changed_to
 from tapelib.ops.declaring.registry import REGISTRY
 
 # A folded result may have this many elements, or as many as its operands together.

@@ -9,15 +9,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from tapelib.graph.ir.body import (
-    CONSTANT,
-    Body,
-    Node,
-    NodeNames,
-    bodies_in,
-    inlined,
-    parameter,
-)
+from tapelib.graph.ir.body import CONSTANT, Body, Node, NodeNames, bodies_in, inlined, parameter
 from tapelib.graph.ir.control import LoopOp
 from tapelib.graph.ir.rewriter import Outcome, Rewriter
 from tapelib.graph.passes.pruning import CommonSubexpressions

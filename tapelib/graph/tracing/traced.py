@@ -18,7 +18,6 @@ from tapelib.core.snapshots import compact_like
 from tapelib.core.storage import memory_order
 from tapelib.core.tensor import Tensor
 from tapelib.errors import StateError
-from tapelib.ops.arrays.shapes import inverse_permutation
 from tapelib.ops.declaring.batching import broadcasting_rule
 from tapelib.ops.declaring.rules import Linear
 from tapelib.ops.results.inference import ArrayType
@@ -80,12 +79,6 @@ class Traced(Opaque):
         self.order, self.weak = order_of(value), is_weak(value)
         return self
 
-    def layout(self) -> NDArray[Any]:
-        if self.order is None:
-            return np.empty(self.shape, self.dtype)
-        array = np.empty([self.shape[axis] for axis in self.order], self.dtype)
-        return np.empty_like(array.transpose(inverse_permutation(self.order)))
-
     def contents(self) -> Any:
         return self.owner.example(self.id)
 
@@ -123,7 +116,7 @@ def is_repeated(value: Any) -> bool:
     return type(value) is Traced and value.repeated is not None
 
 
-def with_strides(value: Any) -> Any:
+def stand_in(value: Any) -> Any:
     """An array that lies in memory as the value does, and has no contents to speak of."""
     if is_repeated(value):
         return value.repeated
@@ -145,7 +138,7 @@ def order_of_result(op: Op, values: Values, params: Params, result: ArrayType) -
     if not (reorders or any(map(order_of, values))):
         return None
     # NumPy itself is asked.
-    arrays = list(map(with_strides, values))
+    arrays = list(map(stand_in, values))
     if op.batch is broadcasting_rule and "copies" not in op.traits:
         return order_of(np.nditer([*arrays, None], ["zerosize_ok"]).operands[-1])
     with contextlib.suppress(Exception), np.errstate(all="ignore"):

@@ -30,13 +30,7 @@ from tapelib.errors import StateError
 from tapelib.graph.ir.body import CONSTANT, Body, Node, NodeNames, new_value, parameter, type_of
 from tapelib.graph.tracing.guards import GuardCollector, TensorWrites
 from tapelib.graph.tracing.python_numbers import add_checks, stays_weak, weak_dtype
-from tapelib.graph.tracing.traced import (
-    Traced,
-    is_repeated,
-    order_of,
-    order_of_result,
-    with_strides,
-)
+from tapelib.graph.tracing.traced import Traced, is_repeated, order_of, order_of_result, stand_in
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.casting import astype
 from tapelib.ops.declaring.registry import op_named
@@ -242,7 +236,7 @@ class Tracer(Tracing):
             weak=remains_weak,
         )
         if op.name == "broadcast_to" and made.ndim > 1:
-            made.repeated = np.broadcast_to(with_strides(values[0]), made.shape)
+            made.repeated = np.broadcast_to(stand_in(values[0]), made.shape)
         return wrap(made)
 
     def cast(self, value: Traced, dtype: np.dtype[Any]) -> Traced:

@@ -16,8 +16,7 @@ from distributed import Future
 
 from tapelib.errors import DeviceLostError
 from tapelib.plumbing import forking
-from tapelib.runtime.execution.cancellation import cancelled, wait_for
-from tapelib.runtime.execution.scope import current_scope
+from tapelib.runtime.execution.cancellation import cancelled, on_cancel, wait_for
 
 _PREFIX = "tapelib"
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -121,15 +120,10 @@ class Cluster:
         """Have the op run even if its result is dropped, and cancel it with the present scope."""
         entry = _Pending(future, self.new_ticket(), is_check, concurrent.futures.Future())
         self._pending[future.key] = entry
-        manager, token = current_scope().cancellation, 0
-        if manager is not None:
-            token = manager.new_token()
-            if not manager.register_callback(token, lambda: self._cancel(future)):
-                self._cancel(future)
+        withdraw = on_cancel(lambda: self._cancel(future))
 
         def note(_: Future) -> None:
-            if manager is not None:
-                manager.try_deregister_callback(token)
+            withdraw()
             first = self._failed.get(is_check)
             if has_failed(future) and (first is None or first.ticket <= self.told_up_to):
                 self._failed[is_check] = entry

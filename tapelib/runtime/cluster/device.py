@@ -14,15 +14,9 @@ from tapelib.graph.ir.body import type_of
 from tapelib.monitoring import REMOTE_TASKS
 from tapelib.plumbing import forking
 from tapelib.plumbing.weak import WeakKeys
+from tapelib.runtime.cluster import shipping
 from tapelib.runtime.cluster.client import Cluster, has_failed, new_key
-from tapelib.runtime.cluster.shipping import (
-    Job,
-    Parcel,
-    aligned,
-    checked_shard,
-    part_of,
-    shape_and_dtype,
-)
+from tapelib.runtime.cluster.shipping import Parcel
 from tapelib.runtime.devices.device import CustomDevice, Operation
 
 # Up to this size, data travels inside a task. That needs no wait and can be done again after a
@@ -62,16 +56,17 @@ class RemoteDevice(CustomDevice):
         if type(handle := peer._usable(handle)) is not _Handle:
             return handle
         # By way of a second key. If two workers had the first, Dask might drop it from either.
-        return self._handle(self._submit(aligned, peer._part(handle)))
+        return self._handle(self._submit(shipping.aligned, peer._part(handle)))
 
     def type_of(self, handle: Any) -> tuple[Any, np.dtype[Any]]:
         if type(handle := self._usable(handle)) is not _Handle:
             return type_of(handle)
-        return self.cluster.read(self._submit(shape_and_dtype, handle.future, handle.position))
+        asked = self._submit(shipping.shape_and_dtype, handle.future, handle.position)
+        return self.cluster.read(asked)
 
     def execute(self, operation: Operation, inputs: Sequence[Any]) -> Sequence[Any]:
         op, types, handles = operation._op, operation.output_types, list(map(self._usable, inputs))
-        job = Job(
+        job = shipping.Job(
             [x.position if type(x) is _Handle else None for x in handles],
             len(types) == 1 if types is not None else not op.several_outputs,
             {k: mode if mode in ("ignore", "raise") else "warn" for k, mode in np.geterr().items()},
@@ -116,7 +111,7 @@ class RemoteDevice(CustomDevice):
 
     def _copy_chunks(self, array: Any) -> Any:
         joined = self._client.compute(array, **self.cluster.preferring(self._worker))
-        return self._handle(self._submit(checked_shard, joined, type_of(array)))
+        return self._handle(self._submit(shipping.checked_shard, joined, type_of(array)))
 
     def _handle(self, future: Future, position: int | None = None) -> _Handle:
         handle = _Handle(future, position, self.cluster.new_ticket())
@@ -140,7 +135,7 @@ class RemoteDevice(CustomDevice):
         return self._client.submit(function, *args, key=new_key(), **options)
 
     def _part(self, handle: _Handle) -> Future:
-        return self._submit(part_of, handle.future, handle.position)
+        return self._submit(shipping.part_of, handle.future, handle.position)
 
     def _placed(self, data: Any) -> Future:
         if data.nbytes > _SMALL_BYTES:
@@ -149,7 +144,7 @@ class RemoteDevice(CustomDevice):
             named, workers = {new_key(): data}, self.cluster.preferring(self._worker).get("workers")
             scatter = functools.partial(self._client.scatter, named, workers, asynchronous=True)
             [data] = self.cluster.outcome(scatter).values()
-        return self._submit(aligned, data)
+        return self._submit(shipping.aligned, data)
 
     def _parcel(self, operation: Operation) -> Any:
         """A traced function is sent once, and stays for as long as it lives here."""

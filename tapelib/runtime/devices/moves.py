@@ -7,20 +7,13 @@ back the way its value came, and that of a replicated tensor is the sum over its
 from collections.abc import Sequence
 from typing import Any
 
-from tapelib.core.devices import Lease, placed_in
+from tapelib.core.devices import Lease
 from tapelib.core.dispatch import apply
 from tapelib.core.op import Array, Op
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.declaring.batching import with_params
 from tapelib.ops.declaring.rules import Linear, Signature
-from tapelib.runtime.devices.device import HOST, CustomDevice
-from tapelib.runtime.devices.values import copy_on, handle_of
-
-
-def home_of(value: Array) -> CustomDevice:
-    """The device of a tensor's value, which may be one example of a batch."""
-    placed = placed_in(value)
-    return HOST if placed is None else placed.device
+from tapelib.runtime.devices.values import copy_on, handle_of, home_of
 
 
 def is_parallel(device: Any) -> bool:

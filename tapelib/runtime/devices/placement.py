@@ -10,7 +10,7 @@ from tapelib.autodiff.custom.custom_op import CustomOp
 from tapelib.core.chain import Chain
 from tapelib.core.devices import placed_in
 from tapelib.core.dispatch import apply, dispatch
-from tapelib.core.keys import BORROWED, Keys
+from tapelib.core.keys import BORROWED, Key, Keys
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.opaque import Opaque, OpenIndex
 from tapelib.core.operands import PYTHON_SCALARS
@@ -20,9 +20,9 @@ from tapelib.errors import PlacementError
 from tapelib.ops.arrays.indices import as_index, normalise_index
 from tapelib.plumbing.frames import user_line, user_stack_level
 from tapelib.runtime.devices.device import HOST, Cpu, CustomDevice, Operation
-from tapelib.runtime.devices.moves import MOVES, home_of, is_parallel, moved
+from tapelib.runtime.devices.moves import MOVES, is_parallel, moved
 from tapelib.runtime.devices.running import opened, run
-from tapelib.runtime.devices.values import DeviceValue, copy_on, handle_of
+from tapelib.runtime.devices.values import DeviceValue, copy_on, handle_of, home_of
 from tapelib.runtime.execution.scope import Scope, current_scope
 
 
@@ -60,25 +60,22 @@ def place_and_dispatch(chain: Chain, op: Op, keys: Keys, values: Values, params:
     if is_parallel(device) and _needs_components(inputs, parts):
         return chain.run(_on_each_component, device, op, keys, values, params)
 
-    new_keys, new_values = list(keys), list(values)
-    for position, (key, value) in enumerate(zip(keys, values, strict=True)):
-        if type(value) in PYTHON_SCALARS:
-            continue
+    # Then the op gets plain arrays, and a tape which saves them needs no runtime to walk back.
+    is_ordinary = device is HOST and not (scope.executor or scope.lanes)
+
+    def brought(key: Key | None, value: Array) -> tuple[Key | None, Array]:
         if key is BORROWED:
-            if device is not HOST or scope.executor or scope.lanes:
-                new_keys[position], new_values[position] = None, copy_on(device, snapshot(value))
-        elif home_of(value) is not device:
+            return (key, value) if is_ordinary else (None, copy_on(device, snapshot(value)))
+        if type(value) not in PYTHON_SCALARS and home_of(value) is not device:
             _obey_policy(scope, op, value, device)
             tensor = chain.run(moved, wrap(value, key if op.differentiable else None), device)
-            new_keys[position], new_values[position] = tensor._key, tensor._value
-    if parts:
-        index = [_index_part_on(device, chain, scope, op, part) for part in params[1]]
-        params = (params[0], as_index(tuple(index)), params[2])
+            key, value = tensor._key, tensor._value
+        return key, handle_of(value) if is_ordinary else value
 
-    is_ordinary = device is HOST and not (scope.executor or scope.lanes)
-    if is_ordinary:
-        # Plain arrays, so that a tape which saves them needs no runtime to walk back.
-        new_values = list(map(handle_of, new_values))
+    new_keys, new_values = zip(*map(brought, keys, values), strict=True) if values else ((), ())
+    if parts:
+        index = [brought(None, x)[1] if isinstance(x, Opaque) else x for x in params[1]]
+        params = (params[0], as_index(tuple(index)), params[2])
     if op.hands_down is not None and new_values[1] is not values[1]:
         params = (*params[:-1], False)
 
@@ -88,7 +85,7 @@ def place_and_dispatch(chain: Chain, op: Op, keys: Keys, values: Values, params:
 
     # The rules of accumulators and batchers run inside this, and belong where the op does.
     inner = scope._replace(device=device, policy="silent")
-    out = inner.run(dispatch, chain, op, new_keys, tuple(new_values), params, True, kernel)
+    out = inner.run(dispatch, chain, op, new_keys, new_values, params, True, kernel)
     return _noting_places(out)
 
 
@@ -139,15 +136,6 @@ def _obey_policy(scope: Scope, op: Op, value: Array, device: CustomDevice) -> No
             f"to_device, or run the op there with tl.device.\n  {user_line()}"
         )
     warnings.warn(f"{finding}, which is copied.", PlacementWarning, user_stack_level())
-
-
-def _index_part_on(device: CustomDevice, chain: Chain, scope: Scope, op: Op, part: Any) -> Any:
-    if not isinstance(part, Opaque):
-        return part
-    if home_of(part) is not device:
-        _obey_policy(scope, op, part, device)
-        part = chain.run(moved, wrap(part), device)._value
-    return handle_of(part) if device is HOST and not (scope.executor or scope.lanes) else part
 
 
 def is_ragged(value: Any) -> bool:

@@ -16,13 +16,7 @@ from tapelib.graph.tracing.traced import Order, order_of_result
 from tapelib.ops.results.inference import infer
 from tapelib.plumbing.frames import user_lines
 from tapelib.runtime.devices.device import Cpu, CustomDevice, Operation
-from tapelib.runtime.devices.values import (
-    DeviceValue,
-    executor_for,
-    finished,
-    handle_of,
-    mirrors_of,
-)
+from tapelib.runtime.devices.values import DeviceValue, finished, handle_of, mirrors_of
 from tapelib.runtime.execution.scope import Scope, current_scope
 from tapelib.runtime.execution.worker import result_of
 
@@ -44,7 +38,7 @@ def run(device: CustomDevice, op: Op, values: Values, params: Params) -> list[Ar
     inputs = [*values, *parts]
     if device._closed:
         raise StateError(f"The device {device.name} has been closed.")
-    executor = executor_for(device, bool(scope.lanes) and _is_quick(op, inputs))
+    executor = scope.executor_for(device, bool(scope.lanes) and _is_quick(op, inputs))
     if op.hands_down is not None and params[-1] and not _may_overwrite(values[1], executor):
         params = (*params[:-1], False)
     is_direct = executor is None and type(device) is Cpu
@@ -58,10 +52,7 @@ def run(device: CustomDevice, op: Op, values: Values, params: Params) -> list[Ar
     if types is not None and not (op.several_outputs or parts):
         order = order_of_result(op, values, params, types[0])
     if executor is None:
-        handles = work()
-        likes = types or [None] * len(handles)
-        pairs = zip(handles, likes, strict=True)
-        return [finished(device, handle, like, maybe_scalar, order) for handle, like in pairs]
+        return results_of(device, operation, work(), maybe_scalar, order)
 
     for value in inputs:
         if type(value) is DeviceValue:
@@ -72,6 +63,13 @@ def run(device: CustomDevice, op: Op, values: Values, params: Params) -> list[Ar
     for result in results:
         result.executor = executor
     return results
+
+
+def results_of(
+    device: CustomDevice, operation: Operation, handles: Sequence[Any], *traits: Any
+) -> list[Array]:
+    pairs = zip(handles, operation.output_types or [None] * len(handles), strict=True)
+    return [finished(device, handle, like, *traits) for handle, like in pairs]
 
 
 def pending(
@@ -104,13 +102,12 @@ def execute(device: CustomDevice, operation: Operation, inputs: Sequence[Array])
     """Wait for the inputs, and give the handles of the results."""
     scope, before = current_scope(), THIS_THREAD.cancellation
     handles = list(map(handle_of, inputs))
-    if scope.cancellation is not None:
-        scope.cancellation.check()
     # Whatever the kernel does with tensors is its own affair, and happens at once, on the host.
     inner = Scope(scope.context, step_id=scope.step_id)
     if type(device) is not Cpu:
         inner = inner._replace(cancellation=scope.cancellation, member=scope.member)
     if scope.cancellation is not None:
+        scope.cancellation.check()
         THIS_THREAD.cancellation = _Either(scope.cancellation, before or scope.cancellation)
     try:
         results = EMPTY.run(inner.run, device.execute, operation, handles)

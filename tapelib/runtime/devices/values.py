@@ -10,14 +10,13 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib.core.devices import Lease, Placed
+from tapelib.core.devices import Lease, Placed, placed_in
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array
 from tapelib.core.opaque import HiddenValueError, is_array
 from tapelib.errors import InvalidValueError, PlacementError, StateError
 from tapelib.graph.tracing.traced import Order, order_of
 from tapelib.monitoring import COPIED_BYTES, COPIES
-from tapelib.ops.arrays.shapes import inverse_permutation
 from tapelib.ops.results.inference import ArrayType
 from tapelib.plumbing.frames import user_line
 from tapelib.runtime.devices.device import HOST, Cpu, CustomDevice
@@ -125,14 +124,11 @@ class DeviceValue(Placed):
         return self.shape
 
     def layout(self) -> NDArray[Any]:
-        shape, order = self._whole_shape("write to"), self.order
-        if order is None:
-            return np.empty(shape, self.dtype)
-        array = np.empty([shape[axis] for axis in order], self.dtype)
-        return np.empty_like(array.transpose(inverse_permutation(order)))
+        self._whole_shape("write to")
+        return super().layout()
 
     def reveal(self, use: str) -> Any:
-        return self.refuse(use) if self.hidden else copy_on(HOST, self, at_once=True)
+        return self.refuse(use) if self.hidden else handle_of(copy_on(HOST, self, at_once=True))
 
     def refuse(self, use: str) -> NoReturn:
         raise ComponentsError(
@@ -162,8 +158,10 @@ class DeviceValue(Placed):
         return f"<components: {', '.join(map(str, self.handle()))}>"
 
 
-def device_of(value: Array) -> CustomDevice:
-    return value.device if type(value) is DeviceValue else HOST
+def home_of(value: Array) -> CustomDevice:
+    """The device of a tensor's value, which may be one example of a batch."""
+    placed = placed_in(value)
+    return HOST if placed is None else placed.device
 
 
 def handle_of(value: Array) -> Any:
@@ -207,7 +205,7 @@ def drop_mirrors_on(device: CustomDevice) -> None:
     """A plain array would keep them, and with them the runtime in use, for as long as it lives."""
     for mirrors, _ in LENT.copy().values():
         for place, mirror in mirrors.copy().items():
-            if device_of(mirror) is device:
+            if home_of(mirror) is device:
                 mirrors.pop(place, None)
 
 
@@ -222,19 +220,19 @@ def count_copy(source: str, destination: str, like: Any) -> None:
 
 def copy_on(device: CustomDevice, value: Array, at_once: bool = False) -> Array:
     """The value on `device`: itself, a mirror that was made before, or a new one."""
-    source = device_of(value)
+    source = home_of(value)
     if source is device:
-        return handle_of(value) if at_once and device is HOST else value
+        return value
     if device._closed:
         raise StateError(f"The device {device.name} has been closed.")
     if type(value) is DeviceValue and value.hidden:
         value.refuse(f"copy to {device.name}")
     mirrors, is_free = mirrors_of(value), type(source) is Cpu and type(device) is Cpu
     if is_sound(mirror := mirrors.get(device)):
-        return handle_of(mirror) if at_once and device is HOST else mirror
+        return mirror
 
-    is_ready = type(value) is not DeviceValue or value.is_ready
-    executor = None if at_once else executor_for(device, is_ready and type(source) is Cpu)
+    is_quick = type(source) is Cpu and (type(value) is not DeviceValue or value.is_ready)
+    executor = None if at_once else current_scope().executor_for(device, is_quick)
     if type(value) is DeviceValue:
         value.executor = False
     if device._components:
@@ -251,7 +249,7 @@ def copy_on(device: CustomDevice, value: Array, at_once: bool = False) -> Array:
 
 
 def _copied(device: CustomDevice, value: Array) -> list[Any]:
-    source, handle = device_of(value), handle_of(value)
+    source, handle = home_of(value), handle_of(value)
     if type(source) is not Cpu and type(device) is not Cpu and device.is_peer(source):
         handle = device.copy_from(source, handle)
     else:
@@ -265,14 +263,6 @@ def _copied(device: CustomDevice, value: Array) -> list[Any]:
         handle = device.copy_on(array if is_array(value) else array[()])
     count_copy(source.name, device.name, value)
     return [handle]
-
-
-def executor_for(device: CustomDevice, is_quick: bool) -> Any:
-    """Who is to do some work on a device, or None for this thread, now."""
-    scope = current_scope()
-    if scope.lanes:
-        return None if is_quick else scope.lanes.get(device)
-    return scope.executor
 
 
 def or_else(value: Array, fallback: Array) -> Array:

@@ -6,7 +6,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -87,7 +87,7 @@ class CancellationManager(Scoped):
                 call()
             except BaseException as error:
                 errors.append(error)
-        self._callbacks = dict.fromkeys(self._callbacks, _nothing)
+        self._callbacks = {}
         self._told_all.set()
         if errors:
             raise errors[0]
@@ -124,28 +124,19 @@ class CancellationManager(Scoped):
         return False
 
 
-def _nothing() -> None:
-    pass
-
-
 def cancelled() -> CancelledError:
     return CancelledError("The work was cancelled.")
 
 
-@contextlib.contextmanager
-def on_cancel(callback: Callable[[], Any]) -> Iterator[None]:
-    """In this block, the callback runs if the scope's work is, or has been, cancelled."""
+def on_cancel(callback: Callable[[], Any]) -> Callable[..., Any]:
+    """Call back if the scope's work is, or has been, cancelled. Calling the result ends that."""
     manager = current_scope().cancellation
     if manager is None:
-        yield
-        return
+        return lambda *_: None
     token = manager.new_token()
     if not manager.register_callback(token, callback):
         callback()
-    try:
-        yield
-    finally:
-        manager.try_deregister_callback(token)
+    return lambda *_: manager.try_deregister_callback(token)
 
 
 def wait_for(future: Future[Any], seconds: float = math.inf) -> bool:
@@ -155,11 +146,14 @@ def wait_for(future: Future[Any], seconds: float = math.inf) -> bool:
     # Unlike an Event, it has no lock that a fork could leave held.
     woken, end = queue.SimpleQueue[Any](), time.monotonic() + seconds
     future.add_done_callback(woken.put)
-    with on_cancel(lambda: woken.put(None)):
+    withdraw = on_cancel(lambda: woken.put(None))
+    try:
         while (left := end - time.monotonic()) > 0:
             with contextlib.suppress(queue.Empty):
                 woken.get(timeout=min(left, LONGEST_SLEEP))
                 if not future.done():
                     raise cancelled()
                 break
+    finally:
+        withdraw()
     return future.done()

@@ -3,13 +3,12 @@
 import operator
 from collections.abc import Callable
 from concurrent.futures import Future
-from types import TracebackType
 from typing import Any, cast
 
 from tapelib.core.devices import THIS_THREAD
 from tapelib.errors import InvalidValueError, StateError
 from tapelib.plumbing.frames import note_lines, user_lines
-from tapelib.runtime.execution.cancellation import cancelled
+from tapelib.runtime.execution.cancellation import cancelled, on_cancel
 from tapelib.runtime.execution.scope import Scope, Scoped, current_scope
 from tapelib.runtime.execution.worker import Failure, Worker, new_future, settle
 
@@ -52,9 +51,7 @@ class Executor(Scoped):
         self._refuse_if_closed()
         return outside._replace(executor=self if self._asynchronous else None)
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         super().__exit__(kind, error, traceback)
         self._finish(error)
 
@@ -93,11 +90,8 @@ class Executor(Scoped):
 
         if manager is not None:
             manager.check()
-            token = manager.new_token()
-            manager.register_callback(
-                token, lambda: settle(future, Failure(note_lines(cancelled(), lines)))
-            )
-            future.add_done_callback(lambda _: manager.try_deregister_callback(token))
+            withdraw = on_cancel(lambda: settle(future, Failure(note_lines(cancelled(), lines))))
+            future.add_done_callback(withdraw)
         self._worker.submit(run, future)
         return future
 

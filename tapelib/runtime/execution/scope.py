@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Callable
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from tapelib.core.chain import CURRENT, Handler, current
@@ -40,6 +39,12 @@ class Scope(NamedTuple):
     def is_plain(self) -> bool:
         """Whether an op on ordinary tensors runs as it would without the runtime."""
         return not (self.executor or self.device or self.cancellation or self.lanes)
+
+    def executor_for(self, device: CustomDevice, is_quick: bool) -> Any:
+        """Who is to do some work on a device, or None for this thread, now."""
+        if self.lanes:
+            return None if is_quick else self.lanes.get(device)
+        return self.executor
 
     def leased(self) -> Scope:
         return self if self.lease else self._replace(lease=Lease())
@@ -88,9 +93,7 @@ class Scoped:
             raise
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         blocks = _OPEN.get()
         if not blocks or blocks[-1][0] is not self:
             raise StateError(

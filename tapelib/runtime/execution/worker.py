@@ -12,13 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 from tapelib.core.devices import THIS_THREAD
 from tapelib.monitoring import QUEUE_DEPTH
 from tapelib.plumbing import forking
-from tapelib.runtime.execution.cancellation import (
-    LONGEST_SLEEP,
-    CancellationManager,
-    cancelled,
-    on_cancel,
-    wait_for,
-)
+from tapelib.runtime.execution import cancellation
+from tapelib.runtime.execution.cancellation import CancellationManager, cancelled, wait_for
 from tapelib.runtime.execution.scope import Scope, current_scope
 
 # An idle thread ends after this many seconds, so that a worker which nobody closes leaks nothing.
@@ -106,12 +101,14 @@ class Worker:
             self._changed.notify_all()
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
-        manager = current_scope().cancellation
-        with on_cancel(self._wake):
+        manager, withdraw = current_scope().cancellation, cancellation.on_cancel(self._wake)
+        try:
             while not condition():
                 if manager is not None:
                     manager.check()
-                self._changed.wait(LONGEST_SLEEP)
+                self._changed.wait(cancellation.LONGEST_SLEEP)
+        finally:
+            withdraw()
 
     def _wake(self) -> None:
         with self._changed:

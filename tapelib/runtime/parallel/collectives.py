@@ -15,7 +15,8 @@ from tapelib.errors import InvalidValueError, StateError
 from tapelib.nest import Nest
 from tapelib.plumbing.contexts import context_variable, run_with
 from tapelib.runtime.devices.device import CustomDevice
-from tapelib.runtime.devices.moves import home_of, is_parallel, moved, packed, unpacked
+from tapelib.runtime.devices.moves import is_parallel, moved, packed, unpacked
+from tapelib.runtime.devices.values import home_of
 from tapelib.runtime.execution.scope import current_scope
 from tapelib.runtime.parallel.device import own_tensor, refuse_in_trace
 from tapelib.transforms.calling import like

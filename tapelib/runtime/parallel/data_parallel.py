@@ -18,8 +18,8 @@ from tapelib.numpy._labelled.labelled import dressed
 from tapelib.ops.arrays import shapes
 from tapelib.plumbing.wrappers import wraps
 from tapelib.runtime.devices.device import HOST, CustomDevice
-from tapelib.runtime.devices.moves import home_of, is_parallel, moved
-from tapelib.runtime.devices.values import Place
+from tapelib.runtime.devices.moves import is_parallel, moved
+from tapelib.runtime.devices.values import Place, home_of
 from tapelib.runtime.execution.scope import current_scope
 from tapelib.runtime.parallel.collectives import combined_on, total_of
 from tapelib.runtime.parallel.device import ParallelDevice, own_tensor, refuse_in_trace

@@ -25,10 +25,10 @@ from tapelib.ops.aliasing.views import read_only
 from tapelib.plumbing import forking
 from tapelib.runtime.context import UNREGISTERED, device_named
 from tapelib.runtime.devices.device import CustomDevice, Operation
-from tapelib.runtime.devices.moves import home_of, is_parallel, moved, packed, unpacked
+from tapelib.runtime.devices.moves import is_parallel, moved, packed, unpacked
 from tapelib.runtime.devices.names import LOCAL
-from tapelib.runtime.devices.running import execute, pending
-from tapelib.runtime.devices.values import DeviceValue, Place, copy_on, finished
+from tapelib.runtime.devices.running import execute, pending, results_of
+from tapelib.runtime.devices.values import DeviceValue, Place, copy_on, home_of
 from tapelib.runtime.execution.executor import checked_limit
 from tapelib.runtime.execution.scope import Scope, Scoped, current_scope
 from tapelib.runtime.execution.worker import Failure, Worker
@@ -190,7 +190,7 @@ class ParallelDevice(Scoped, CustomDevice):
             pairs = zip(self._components, team.futures, strict=True)
             return list(zip(*[pending(c, operation, future) for c, future in pairs], strict=True))
         rows = [
-            [finished(component, *pair) for pair in _with_types(handles, operation)]
+            results_of(component, operation, handles)
             for component, handles in zip(self._components, team.join(), strict=True)
         ]
         return list(zip(*rows, strict=True))
@@ -284,7 +284,3 @@ class ParallelDevice(Scoped, CustomDevice):
             nest.leaves_like(results[0], r, "A component's result", "the first") for r in results
         ]
         return like(results[0], map(joined, zip(*rows, strict=True)))
-
-
-def _with_types(handles: Sequence[Any], operation: Operation) -> Any:
-    return zip(handles, operation.output_types or [None] * len(handles), strict=True)

@@ -10,9 +10,9 @@ from tapelib.core.tensor import Computed, Tensor, wrap
 from tapelib.errors import InvalidValueError
 from tapelib.plumbing.weak import WeakValues
 from tapelib.runtime.devices.device import CustomDevice
-from tapelib.runtime.devices.moves import home_of, is_parallel
+from tapelib.runtime.devices.moves import is_parallel
 from tapelib.runtime.devices.names import LOCAL
-from tapelib.runtime.devices.values import DeviceValue, handle_of
+from tapelib.runtime.devices.values import DeviceValue, handle_of, home_of
 from tapelib.runtime.parallel.device import ParallelDevice, own_tensor
 
 # One for each list of devices, so that tensors which were packed alike can meet in an op.

@@ -13,8 +13,8 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.graph.ir.body import type_of
 from tapelib.runtime.devices.device import Cpu, CustomDevice
-from tapelib.runtime.devices.moves import home_of, is_parallel, moved, unpacked
-from tapelib.runtime.devices.values import count_copy, finished, is_sound, mirrors_of
+from tapelib.runtime.devices.moves import is_parallel, moved, unpacked
+from tapelib.runtime.devices.values import count_copy, finished, home_of, is_sound, mirrors_of
 from tapelib.runtime.parallel.collectives import combined_on
 from tapelib.runtime.parallel.device import ParallelDevice, own_tensor
 
