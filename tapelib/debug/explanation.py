@@ -17,7 +17,7 @@ from tapelib.debug.inspection import recorder_of
 from tapelib.nest import Nest
 from tapelib.numpy._dispatch.names import op_name, real_op
 
-_WATCH_FIRST = "UserCall tape.watch(source) before its first use."
+_WATCH_FIRST = "Call tape.watch(source) before its first use."
 _CONNECTED = "Connected: the target depends on the source, so the gradient is not None."
 
 
@@ -33,7 +33,7 @@ class Explanation(str):
 def explain(tape: GradientTape, target: Nest, source: Nest) -> str:
     """Text that says why `tape.gradient(target, source)` is None, or that it is not.
 
-    UserCall it before `gradient` or after, even if that consumed the tape; it changes nothing. What
+    Call it before `gradient` or after, even if that consumed the tape; it changes nothing. What
     the tape cannot prove is given as a list of possible causes. A nest of sources gets an answer
     for each.
 
@@ -41,7 +41,7 @@ def explain(tape: GradientTape, target: Nest, source: Nest) -> str:
     >>> with tl.GradientTape() as tape:
     ...     y = x * x
     >>> tl.debug.explain(tape, y, x)
-    The source was never watched by this tape. UserCall tape.watch(source) before ...
+    The source was never watched by this tape. Call tape.watch(source) before ...
     """
     recorder_of(tape)
     targets, sources = nest.leaves(target), nest.leaves(source)
