@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.autodiff.tape import Tape
-from tapelib.core.chain import CURRENT, Chain, Recorder, current
+from tapelib.core.chain import Chain, Recorder, current
 from tapelib.core.dispatch import pack
 from tapelib.core.keys import Key, Keys
 from tapelib.core.op import Array, Op, Params, Saved, Values
@@ -61,14 +61,10 @@ class Accumulator(Recorder):
             return
         # Only the outer recorders see the tangent arithmetic. This one would recurse for ever,
         # and to an inner one it is part of the op, not something that the user computed.
-        before = current()
-        try:
-            CURRENT.set(outer)
-            # A slope that is infinite where the tangent is zero is no cause for a warning.
-            with np.errstate(all="ignore"):
-                self._push_forward(op, keys, tangents, (*params, *map(pack, values, keys)), out)
-        finally:
-            CURRENT.set(before)
+        arguments = (*params, *map(pack, values, keys))
+        # A slope that is infinite where the tangent is zero is no cause for a warning.
+        with np.errstate(all="ignore"):
+            outer.run(self._push_forward, op, keys, tangents, arguments, out)
 
     def _push_forward(
         self, op: Op, keys: Keys, tangents: list[Array], arguments: tuple[Any, ...], out: Any
@@ -81,9 +77,8 @@ class Accumulator(Recorder):
         else:
             outs = [self.adopt(out)]
             saved = (wrap(out._value, out._key), *arguments)
-        for key, tangent in zip(
-            outs, self.tangents_of(op, keys, tangents, saved, outs), strict=True
-        ):
+        results = self.tangents_of(op, keys, tangents, saved, outs)
+        for key, tangent in zip(outs, results, strict=True):
             if isinstance(tangent, Tensor):
                 if tangent._key is None:
                     tangent = tangent._value

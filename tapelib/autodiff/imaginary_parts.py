@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from tapelib.autodiff.accumulator import Accumulator
+from tapelib.autodiff.entry_parts import first_id, tracked_inputs
 from tapelib.autodiff.reverse.backward import backward
-from tapelib.autodiff.tape import Entry, Tape, output_ids
+from tapelib.autodiff.tape import Entry, Tape
 from tapelib.core.chain import Chain, Recorder, current
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
@@ -100,14 +101,13 @@ def _random_gradient(tape: Tape, through: str, x: Tensor) -> Tensor | None:
         entry = tape.entry_of(key)
         if entry is None or (key is not x._key and key.dtype.kind not in through):
             sources[key.id] = key
-        elif (op_id := output_ids(entry)[0]) not in entries:
-            _, steps, keys, *_ = entries[op_id] = entry
-            pending += filter(None, (keys[position] for position, _ in steps))
+        elif first_id(entry) not in entries:
+            entries[first_id(entry)] = entry
+            pending += tracked_inputs(entry).values()
     mix = wrap(np.random.default_rng(0).uniform(1, 2, x.shape).astype(x.dtype))
+    in_order = [entries[op_id] for op_id in sorted(entries)]
     with np.errstate(all="ignore"):
-        shares = backward(
-            [entries[n] for n in sorted(entries)], [(x._key, mix)], [*sources.values()]
-        )
+        shares = backward(in_order, [(x._key, mix)], [*sources.values()])
     rows: list[Array] = [share.ravel() for share in shares if share is not None]
     return shapes.concatenate(rows, 0) if rows else None
 

@@ -45,12 +45,9 @@ class Operand:
 
     def entry(self, flaw: Flaw) -> Any:
         """The element that an elementwise op used where `flaw` is, or None if there is none."""
+        data = self.data()
         try:
-            return (
-                None
-                if (a := self.data()) is None
-                else np.broadcast_to(a, flaw.shape)[flaw.position]
-            )
+            return None if data is None else np.broadcast_to(data, flaw.shape)[flaw.position]
         except ValueError:
             return None
 

@@ -7,6 +7,7 @@ only where the tape's entries or its rare events prove it, and otherwise as a su
 from typing import Any
 
 from tapelib import nest
+from tapelib.autodiff.entry_parts import tracked_inputs
 from tapelib.autodiff.reverse.gradient_tape import GradientTape
 from tapelib.autodiff.reverse.rare_events import MOST_CUTS, MOST_WATCHES, Results
 from tapelib.core.keys import Key
@@ -104,19 +105,19 @@ class _Inquiry:
         stops: dict[str, None] = {}
         visited = set()
         while pending:
-            entry: Any = self.tape.entry_of(key := pending.pop())
+            entry = self.tape.entry_of(key := pending.pop())
             if entry is None or id(entry) in visited:
                 continue
-            op, positions = real_op(entry[0]), [position for position, _ in entry[1]]
+            op, inputs = real_op(entry[0]), tracked_inputs(entry)
+            parents = list(inputs.values())
             if op.selective:
                 behind = op.operands_behind([output == key.id for output in entry[4]])
-                positions = [position for position in positions if behind[position]]
+                parents = [parent for position, parent in inputs.items() if behind[position]]
             else:
                 visited.add(id(entry))
-            if op.custom and positions and not through_custom:
+            if op.custom and parents and not through_custom:
                 stops[op_name(entry[0])] = None
                 continue
-            parents = [entry[2][position] for position in positions]
             pending += [parent for parent in parents if parent.id not in found]
             found.update(parent.id for parent in parents)
         return found, stops
@@ -213,11 +214,8 @@ class _Inquiry:
 
     def _unconnected(self, key: Key) -> str:
         watch = self.events.watches.get(key.id)
-        if (
-            watch
-            and not (watch.in_block or self.tape.entered)
-            and watch.time > self.tape.entry_number
-        ):
+        was_outside = watch and not (watch.in_block or self.tape.entered)
+        if watch and was_outside and watch.time > self.tape.entry_number:
             return f"The source was watched too late: the `with` block had ended. {_WATCH_FIRST}"
         # An untracked target got its id when somebody asked for it, which may be much later.
         made = max((target.id for target in self.tracked), default=None)

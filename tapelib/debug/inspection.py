@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.autodiff.entry_parts import output_likes, tracked_inputs
 from tapelib.autodiff.reverse.gradient_tape import GradientTape
 from tapelib.autodiff.reverse.rare_events import ExplainableTape
 from tapelib.autodiff.tape import Entry, output_ids
@@ -148,13 +149,13 @@ def to_dot(tape: GradientTape) -> Dot:
     """
     recorder = recorder_of(tape)
     entries, graph = recorder.entries(), Digraph()
-    inputs: dict[int, Any] = {e[2][i].id: e[2][i] for e in entries for i, _ in e[1]}  # type: ignore[union-attr]
+    inputs = {key.id: key for entry in entries for key in tracked_inputs(entry).values()}
     # By tensor id: its node, numbered so that equal tapes give equal text, and its edges' options.
     nodes: dict[int, tuple[int, dict[str, str]]] = {}
     watched = [key.id for key in recorder.tracked_keys() if recorder.entry_of(key) is None]
     for tensor_id in sorted(watched):
         variable = recorder.variables.get(tensor_id)
-        like = inputs.get(tensor_id, variable)
+        like: Any = inputs.get(tensor_id, variable)
         title = "watched" if variable is None else str(variable.name or "Variable")
         label = [title, "unused" if like is None else array_type(like.shape, like.dtype)]
         graph.node(len(nodes), label, fillcolor="#d6e6f7" if variable is None else "#d8efd3")
@@ -165,17 +166,16 @@ def to_dot(tape: GradientTape) -> Dot:
         ids, node = output_ids(entry), len(nodes)
         if op.name == "_identity" and not op.custom and ids[0] in inputs:
             # It only gives a value a new key, which is nothing that the user wrote.
-            nodes[ids[0]] = nodes[entry[2][0].id]  # type: ignore[union-attr]
+            nodes[ids[0]] = nodes[tracked_inputs(entry)[0].id]
             continue
-        types = zip(entry[5], entry[6], strict=True) if op.several_outputs else [entry[5:]]
         style = {"fillcolor": "#fdf0c4"} if op.custom else {}
         if not any(tensor_id in inputs for tensor_id in ids):
             style["penwidth"] = "2.5"
-        outputs = [array_type(*pair) for pair in types]
+        outputs = [array_type(out.shape, out.dtype) for out in output_likes(entry)]
         label = [op_name(op) + _constants(entry), *outputs[:4], *["..."] * (len(outputs) > 4)]
         graph.node(node, label, **style)
-        for position, _ in entry[1]:
-            tail, options = nodes[entry[2][position].id]  # type: ignore[union-attr]
+        for key in tracked_inputs(entry).values():
+            tail, options = nodes[key.id]
             graph.edge(tail, node, **options)
         for position, tensor_id in enumerate(ids):
             nodes[tensor_id] = (node, {"label": f" [{position}]"} if len(ids) > 1 else {})
@@ -191,7 +191,7 @@ def _constants(entry: Entry) -> str:
         return "(·, 2)"
     if len(steps) == len(keys) or len(keys) > 3:
         return ""
-    tracked = {position for position, _ in steps}
+    tracked = tracked_inputs(entry)
     operands = [
         "·" if position in tracked else f"{value:.4g}" if type(value) in SCALARS else "const"
         for position, value in enumerate(saved[1 + op.param_count :])

@@ -7,21 +7,14 @@ import numpy as np
 
 from tapelib import nest
 from tapelib.autodiff.user_state.body_scope import refuse_captured
+from tapelib.core import operands
 from tapelib.core.chain import Recorder, check_confinement, current
 from tapelib.core.conversions import surface_refusal
 from tapelib.core.devices import IN_USE, Placed, devices, key_for
 from tapelib.core.keys import Key
 from tapelib.core.losses import refuse_if_lost
 from tapelib.core.op import Array
-from tapelib.core.operands import (
-    INEXACT,
-    SCALARS,
-    as_array,
-    as_tensor,
-    describe,
-    is_inexact,
-    is_numeric,
-)
+from tapelib.core.operands import as_tensor, describe, is_inexact, is_numeric
 from tapelib.core.snapshots import compact_copy
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
@@ -78,7 +71,7 @@ class Inputs:
         # Under a recorder even plain arguments give tensors: the function may close over some.
         self.plain = not current().observed()
         for leaf in nest.leaves(primals):
-            if type(leaf) is np.ndarray and leaf.dtype.kind in INEXACT and not IN_USE:
+            if type(leaf) is np.ndarray and leaf.dtype.kind in operands.INEXACT and not IN_USE:
                 value, key = compact_copy(leaf), None
             else:
                 self.plain &= not isinstance(leaf, Tensor)
@@ -189,7 +182,7 @@ def arrange(primals: Nest, tensors: Any) -> Nest:
     if type(primals) not in (list, tuple):
         return _without_stale_attributes(rebuilt(primals, tensors))
     items = [arrange(item, tensors) for item in primals]
-    if SCALARS.issuperset(map(type, primals)) or _HOOKED.issuperset(map(type, items)):
+    if operands.SCALARS.issuperset(map(type, primals)) or _HOOKED.issuperset(map(type, items)):
         return _NumberList(items) if type(primals) is list else _NumberTuple(items)
     return type(primals)(items)
 
@@ -197,7 +190,7 @@ def arrange(primals: Nest, tensors: Any) -> Nest:
 def _without_stale_attributes(argument: Nest) -> Nest:
     for owner, name in nest.extra_attributes(argument):
         leaves = filter(is_numeric, nest.leaves(getattr(owner, name)))
-        if any(is_inexact(as_array(leaf)) for leaf in leaves):
+        if any(is_inexact(operands.as_array(leaf)) for leaf in leaves):
             raise InvalidTypeError(
                 f"{type(owner).__name__}.{name} is no field of that dataclass. If it was computed "
                 "from the fields, their derivative through it would be lost. Make it a property, "

@@ -32,15 +32,8 @@ from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.fitting import fit_dtype
 from tapelib.plumbing.signatures import Arguments, ByFirst
 from tapelib.plumbing.wrappers import wraps
-from tapelib.transforms.calling import (
-    ArgNums,
-    Inputs,
-    Selection,
-    export_gradients,
-    like,
-    outputs_from,
-    settled,
-)
+from tapelib.transforms import calling
+from tapelib.transforms.calling import ArgNums, Inputs, Selection, like, outputs_from
 from tapelib.transforms.columns import push_many
 from tapelib.transforms.repeating import Calls
 from tapelib.transforms.reverse import record
@@ -81,7 +74,7 @@ def jacobian(
         call = Selection(f, argnums, args, kwargs)
         inputs = Inputs(call.primals)
         inputs.refuse_complex()
-        return _nested(*_MODES[mode](call, inputs), inputs, inputs.plain)
+        return _nested(_MODES[mode](call, inputs), inputs, inputs.plain)
 
     return derivative
 
@@ -108,25 +101,24 @@ def hessian(f: Callable[..., Any], argnums: ArgNums = 0) -> Callable[..., Any]:
         tape.watch(*inputs.keys)
 
         def first_derivative(primals: Nest) -> Nest:
-            returned = settled(call(primals), tape)
-            return _nested(*_walk_rows(returned, tape, inputs), inputs, plain=False)
+            returned = calling.settled(call(primals), tape)
+            return _nested(_walk_rows(returned, tape, inputs), inputs, plain=False)
 
         blocks = _walk_rows(inputs.call(first_derivative, tape), tape, inputs)
-        return _nested(*blocks, inputs, inputs.plain)
+        return _nested(blocks, inputs, inputs.plain)
 
     return second_derivative
 
 
-def _nested(
-    returned: Nest, outputs: list[Tensor], blocks: Any, inputs: Inputs, plain: bool
-) -> Nest:
+def _nested(found: Blocks, inputs: Inputs, plain: bool) -> Nest:
     """The blocks in a nest like the result, of nests like the arguments."""
+    returned, outputs, blocks = found
     results = [
         _finish(block, output, x)
         for row, output in zip(blocks, outputs, strict=True)
         for block, x in zip(row, inputs.keys, strict=True)
     ]
-    exported = iter(export_gradients(results, plain))
+    exported = iter(calling.export_gradients(results, plain))
     return like(returned, [like(inputs.mirrored(inputs.keys), exported) for _ in outputs])
 
 
@@ -155,10 +147,11 @@ def _walk_rows(returned: Nest, tape: Tape, inputs: Inputs) -> Blocks:
 
 
 def _forward(call: Selection, inputs: Inputs) -> Blocks:
-    return _columns(Calls(call, inputs), inputs)
+    return _columns(Calls(call, inputs))
 
 
-def _columns(calls: Calls, inputs: Inputs) -> Blocks:
+def _columns(calls: Calls) -> Blocks:
+    inputs = calls.inputs
     sizes = [size_of(x.shape) for x in inputs.keys]
     if not sum(sizes):
         return _reverse(calls.f, inputs)
@@ -201,12 +194,12 @@ def _auto(call: Selection, inputs: Inputs) -> Blocks:
     more_rows = sum(y.size for y in outputs) - sum(value.size for value in inputs.values)
     if more_rows > 0 and _outweigh_another_call(more_rows, tape.entries()):
         with contextlib.suppress(NoRuleError, StateError):
-            return _columns(calls, inputs)
+            return _columns(calls)
         return _rows(returned, tape, inputs)
     try:
         return _rows(returned, tape, inputs)
     except NoRuleError:
-        return _columns(calls, inputs)
+        return _columns(calls)
 
 
 # Running an op again in forward mode takes about as long as a rule takes for this many elements.

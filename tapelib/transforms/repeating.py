@@ -3,12 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tapelib.autodiff.custom.fingerprints import (
-    Fingerprinting,
-    FingerprintingTape,
-    large_ones,
-    numbered,
-)
+from tapelib.autodiff.custom import fingerprints
+from tapelib.autodiff.custom.fingerprints import Fingerprinting, FingerprintingTape
 from tapelib.autodiff.tape import Tape
 from tapelib.autodiff.user_state.past import Past, Unrepeated
 from tapelib.autodiff.user_state.repeatability import same_results
@@ -29,7 +25,7 @@ class Calls:
         self.f, self.inputs = f, inputs
         others = [argument for argument in f.args if argument is not f.primals]
         self._past = Past.for_rerun(f.f, *others, *f.kwargs.values())
-        self._lasting = numbered(large_ones(self._past.tensor_values()))
+        self._lasting = fingerprints.numbered(fingerprints.large_ones(self._past.tensor_values()))
         self._first: tuple[int | None, bool, bool] | None = None
         self.returned: Nest = None
         self.outputs: list[Tensor] = []

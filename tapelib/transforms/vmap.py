@@ -125,12 +125,13 @@ def _examples_first(leaf: Any, axis: int, args: Nest, number: int) -> Tensor:
             f"vmap cannot map over axis {axis} of {_path(args, number)}, which is {describe(leaf)}."
             " For an argument that all examples share, put None in in_axes."
         )
-    axis %= whole.ndim
-    return (
-        shapes.transpose(whole, (axis, *range(axis), *range(axis + 1, whole.ndim)))
-        if axis
-        else whole
-    )
+    return _moved(whole, axis, 0)
+
+
+def _moved(x: Tensor, source: int, destination: int) -> Tensor:
+    order = list(range(x.ndim))
+    order.insert(destination % x.ndim, order.pop(source))
+    return x if order == sorted(order) else shapes.transpose(x, tuple(order))
 
 
 def _common_size(wholes: dict[int, Tensor], args: Nest) -> int:
@@ -165,9 +166,7 @@ def _stacked(output: Tensor, axis: int | None, batcher: Batcher) -> Tensor:
         raise InvalidValueError(
             f"out_axes is {axis} for a result whose examples have the shape {output.shape}."
         )
-    whole, axis = batcher.whole(output), axis % (output.ndim + 1)
-    order = (*range(1, axis + 1), 0, *range(axis + 1, whole.ndim))
-    return shapes.transpose(whole, order) if axis else whole
+    return _moved(batcher.whole(output), 0, axis)
 
 
 def _exported(results: list[Tensor], axes: list[int | None]) -> list[Any]:

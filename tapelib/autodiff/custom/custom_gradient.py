@@ -10,12 +10,8 @@ import numpy as np
 from tapelib import nest
 from tapelib.autodiff.custom.custom_op import CustomOp
 from tapelib.autodiff.custom.hidden_slopes import constants_move, is_frozen_slope
-from tapelib.autodiff.user_state.body_scope import (
-    BodyScope,
-    frozen,
-    name_of,
-    refuse_tracked_keywords,
-)
+from tapelib.autodiff.user_state import body_scope
+from tapelib.autodiff.user_state.body_scope import BodyScope, frozen, name_of
 from tapelib.autodiff.user_state.past import Past
 from tapelib.core.chain import Recorder, current
 from tapelib.core.conversions import is_tracked, report_cut
@@ -91,6 +87,11 @@ def as_sequence(returned: Any) -> Sequence[Any]:
     return returned if isinstance(returned, (tuple, list)) else [returned]
 
 
+def accepts(rule: Callable[..., Any], keyword: str) -> bool:
+    parameters = inspect.signature(rule).parameters.values()
+    return any(each.name == keyword or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
 def custom_gradient(
     f: Callable[Arguments, tuple[Result, Callable[..., Any]]],
 ) -> Callable[Arguments, Result]:
@@ -117,11 +118,10 @@ def custom_gradient(
         return call(f, args, kwargs)
 
     def call(body: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        refuse_tracked_keywords(name, kwargs, allow_variables=True)
+        body_scope.refuse_tracked_keywords(name, kwargs, allow_variables=True)
         # Under new keys, the arguments can be told from the same tensors reached by a closure.
         aliases = nest.map_leaves(shapes.identity, args)
         scope = VariableScope(name, current().active_recorders())
-        scope.has_own_rule = True
         inputs = list(filter(is_numeric, nest.leaves(aliases)))
         for tensor in inputs:
             scope.allow(getattr(tensor, "_key", None))
@@ -148,14 +148,9 @@ def custom_gradient(
             function=(body, args, kwargs),
         )
         if scope.has_detached:
-
-            def again(moved: list[Any]) -> list[Any]:
-                found = iter(moved)
-                others = nest.map_leaves(lambda x: next(found) if is_numeric(x) else x, args)
-                return nest.leaves(call(body, others, kwargs))
-
+            again = functools.partial(call, body, kwargs=kwargs)
             given = [*map(frozen, inputs), *variables]
-            op.suspicion = given, lambda places: constants_move(again, given, places, body)
+            op.suspicion = given, lambda places: constants_move(again, args, given, places, body)
         recorded = op.record(leaves, [*inputs, *variables])
         op.past.variables.update(scope.values)
         return nest.rebuild(outputs, recorded)
@@ -164,6 +159,8 @@ def custom_gradient(
 
 
 class VariableScope(BodyScope):
+    has_own_rule = True
+
     def __init__(self, name: str, recorders: Sequence[Recorder]) -> None:
         super().__init__(name, recorders)
         self.variables: dict[int, Variable] = {}
@@ -189,9 +186,8 @@ class VariableScope(BodyScope):
 
 
 def _writable(output: Any) -> Any:
-    return (
-        output.copy() if isinstance(output, np.ndarray) and not output.flags.writeable else output
-    )
+    is_frozen = isinstance(output, np.ndarray) and not output.flags.writeable
+    return output.copy() if is_frozen else output
 
 
 def _outputs_and_rule(name: str, returned: Any) -> tuple[Nest, Callable[..., Any]]:
@@ -210,10 +206,7 @@ def _flat_rule(
     if not variables:
         return lambda gradients: _per_input(name, grad(*gradients), numeric)
 
-    parameters = inspect.signature(grad).parameters
-    if "variables" not in parameters and not any(
-        parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
-    ):
+    if not accepts(grad, "variables"):
         raise InvalidTypeError(
             f"{name} reads {len(variables)} trainable variable(s) that are not among its "
             "arguments, so its grad function must accept `variables=` and return "

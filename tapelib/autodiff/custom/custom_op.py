@@ -14,11 +14,11 @@ import numpy as np
 from tapelib import nest
 from tapelib.autodiff.batching.batcher import Batcher
 from tapelib.autodiff.batching.per_example import batcher_of, joined, results_per_example
-from tapelib.autodiff.custom.linearity import Audit, Trial, filled, is_linear
+from tapelib.autodiff.custom.linearity import Audit, Derivatives, Trial, filled, is_linear
 from tapelib.autodiff.reverse.backward import backward
 from tapelib.autodiff.tape import Tape
 from tapelib.autodiff.user_state.past import NoAssignments, Past
-from tapelib.core.chain import Chain, Recorder, current
+from tapelib.core.chain import Chain, current
 from tapelib.core.conversions import DIFFERENTIATING_RULE, is_tracked
 from tapelib.core.devices import IN_USE, devices, key_for
 from tapelib.core.dispatch import dispatch, pack, unpack
@@ -29,10 +29,13 @@ from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, NoRuleError
 from tapelib.ops.arrays.fitting import fit_tangent
+from tapelib.plumbing.contexts import run_with
 
 # rule(op, derivatives, saved) takes a Tensor or None per output and returns a derivative or None
 # per input, or the other way round for forward mode.
 CustomRule = Callable[["CustomOp", list[Any], Saved], Sequence[Any]]
+# A derivative, or None, for each input or for each output.
+Found = list[Tensor | None]
 
 
 class CustomOp(Op):
@@ -76,10 +79,11 @@ class CustomOp(Op):
             ) from None
         unpacked = list(map(unpack, inputs))
         values, keys = tuple(pair[0] for pair in unpacked), [pair[1] for pair in unpacked]
-        self.inputs = [key_for(x) for x in map(_with_shape, values)]
+        self.inputs = [key_for(x if hasattr(x, "shape") else np.asarray(x)) for x in values]
         self.origins = [ref(y._key) if isinstance(y, Tensor) and y._key else None for y in outputs]
         # Only a tape runs a rule later.
-        if self.written and any(keys) and any(map(_is_tape, current().active_recorders())):
+        recorders = current().active_recorders() if self.written and any(keys) else ()
+        if any(isinstance(recorder, Tape) for recorder in recorders):
             self.past = Past.for_rule(*self.written, function=self._function)
         self._function = ()
         self.kernel = lambda *_: results
@@ -106,7 +110,8 @@ class CustomOp(Op):
 
         def batched(rule: Callable[..., Any], likes: Sequence[Key]) -> CustomRule:
             def on_examples(op: CustomOp, derivatives: list[Any], saved: Saved) -> list[Any]:
-                found = batcher.run(rule, *nest.map_leaves(_example(batcher), (derivatives, saved)))
+                given = nest.map_leaves(_own_tensor, (derivatives, saved))
+                found = batcher.run(rule, *nest.map_leaves(batcher.example, given))
                 return [
                     batcher.whole(result) if result is not None and is_inexact(like) else None
                     for result, like in zip(found, likes, strict=True)
@@ -164,7 +169,7 @@ class CustomOp(Op):
         # As views, which nobody takes for arrays that the walk made and may give away.
         return [None if result is None else result._value[...] for result in results]
 
-    def vjp(self, cotangents: Sequence[Array], saved: Saved) -> list[Tensor | None]:
+    def vjp(self, cotangents: Sequence[Array], saved: Saved) -> Found:
         if self.backward is not None:
             return self._guarded(self._pull(cotangents, saved))
         outputs = [Key(out.shape, out.dtype) for out in saved[0]]
@@ -172,36 +177,36 @@ class CustomOp(Op):
             Tape(), lambda ts: self._push(ts, saved, outputs), self.inputs, _own_tensors(cotangents)
         )
 
-    def jvp(self, tangents: Sequence[Array | None], saved: Saved, out: Any) -> list[Tensor | None]:
+    def jvp(self, tangents: Sequence[Array | None], saved: Saved, out: Any) -> Found:
         return self._guarded(self._push(tangents, saved, out))
 
     def jvp_from_backward(
-        self, tape: Tape, tangents: Sequence[Tensor | None], saved: Saved, outputs: list[Key]
-    ) -> list[Tensor | None]:
+        self, tape: Tape, tangents: Derivatives, saved: Saved, outputs: list[Key]
+    ) -> Found:
         if IN_USE:
             # Their own keys learn where they are only when all the recorders are done.
             outputs = [key_for(as_tensor(y)._value) for y in saved[0]]
         return self._transposed(tape, lambda gs: self._pull(gs, saved), outputs, tangents)
 
-    def _pull(self, gs: Sequence[Array], saved: Saved) -> list[Tensor | None]:
+    def _pull(self, gs: Sequence[Array], saved: Saved) -> Found:
         self.past.leave_names_of(*self._ids)
         return self.past.run_rule(
             lambda: self._call(self.backward, _own_tensors(gs), saved, self.inputs, "input")
         )
 
-    def _push(self, ts: Sequence[Array], saved: Saved, out: Any) -> list[Tensor | None]:
+    def _push(self, ts: Sequence[Array], saved: Saved, out: Any) -> Found:
         return self.past.run_rule(
             lambda: self._call(self.forward, _own_tensors(ts), saved, out, "output")
         )
 
-    def zeros_for_absent(self, tangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def zeros_for_absent(self, tangents: Derivatives) -> Found:
         """`tangents`, in which every float or complex input has one."""
         return [
             _zeros(like) if t is None and is_inexact(like) else t
             for t, like in zip(tangents, self.inputs, strict=True)
         ]
 
-    def _guarded(self, results: list[Tensor | None]) -> list[Tensor | None]:
+    def _guarded(self, results: Found) -> Found:
         """The results plus a zero, whose derivative raises if theirs would be wrong."""
         if self.suspicion is None:
             return results
@@ -229,20 +234,18 @@ class CustomOp(Op):
 
     def _call(
         self, rule: Any, given: list[Any], saved: Saved, likes: Sequence[Key], role: str
-    ) -> list[Tensor | None]:
-        before = DIFFERENTIATING_RULE.get()
+    ) -> Found:
+        recorders = current().active_recorders()
         batcher = batcher_of((given, saved)) if current().interceptor else None
         try:
-            DIFFERENTIATING_RULE.set(current().active_recorders())
             # The rule may write to what it is given, and may have to be given it again.
-            returned = rule(self, nest.map_leaves(as_tensor, given) if batcher else given, saved)
+            own = nest.map_leaves(as_tensor, given) if batcher else given
+            returned = run_with(DIFFERENTIATING_RULE, recorders, rule, self, own, saved)
         except Exception:
             # Code for plain arrays fails on a batched tensor in any number of ways.
             if batcher is None:
                 raise
             returned = None
-        finally:
-            DIFFERENTIATING_RULE.set(before)
         if returned is None:
             assert batcher is not None
             return self._call_per_example(rule, (given, saved), likes, role, batcher)
@@ -264,8 +267,8 @@ class CustomOp(Op):
 
     def _call_per_example(
         self, rule: CustomRule, arguments: Any, likes: Sequence[Key], role: str, batcher: Batcher
-    ) -> list[Tensor | None]:
-        def call(example: Any) -> list[Tensor | None]:
+    ) -> Found:
+        def call(example: Any) -> Found:
             return self._call(rule, example[0], example[1], likes, role)
 
         rows = results_per_example(f"The rule of {self.name}", call, arguments, batcher)
@@ -277,12 +280,8 @@ class CustomOp(Op):
         ]
 
     def _transposed(
-        self,
-        tape: Tape,
-        rule: Callable[[list[Any]], list[Tensor | None]],
-        likes: Sequence[Key],
-        seeds: Sequence[Tensor | None],
-    ) -> list[Tensor | None]:
+        self, tape: Tape, rule: Callable[..., Found], likes: Sequence[Key], seeds: Derivatives
+    ) -> Found:
         """Apply the transpose of `rule` to `seeds`, which turns either mode into the other.
 
         A rule is linear in the derivatives that it is given, and the gradient of a linear function
@@ -337,20 +336,8 @@ def is_differentiated_outside(batcher: Batcher, outer: Chain, keys: Keys) -> boo
     return outer.tracer is not None or any(r.tracks(key) for r in recorders for key in known)
 
 
-def _is_tape(recorder: Recorder) -> bool:
-    return isinstance(recorder, Tape)
-
-
 def _zeros(like: Key) -> Tensor:
     return wrap(np.zeros(like.shape, like.dtype)[()])
-
-
-def _with_shape(value: Array) -> Array:
-    return value if hasattr(value, "shape") else np.asarray(value)
-
-
-def _example(batcher: Batcher) -> Callable[[Array], Tensor]:
-    return lambda whole: batcher.example(_own_tensor(whole))
 
 
 def _no_kernel(*values: Array) -> Any:

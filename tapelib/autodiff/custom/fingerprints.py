@@ -144,12 +144,10 @@ def hashed(item: Any) -> int:
     """A hash of a constant or a param. By Python's own, -1 equals -2, and NaN differs from NaN."""
     if type(item) is float:
         return hash(item.hex())
-    if item is None or type(item) in (int, bool, str, complex):
+    if item is None or type(item) in (int, bool, str, complex, slice):
         return hash(repr(item))
     if isinstance(item, (tuple, list)):
         return hash(tuple(map(hashed, item)))
-    if type(item) is slice:
-        return hash(repr(item))
     if isinstance(item, (np.ndarray, np.generic)):
         array = np.asarray(item, order="C")
         if array.dtype.char in "gG":

@@ -4,11 +4,12 @@ Such a slope gives the right first derivative, and passes for a constant in the 
 is also what the slope of a linear function is, so only another point can tell the two apart.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from tapelib import nest
 from tapelib.autodiff.custom.custom_op import CustomOp
 from tapelib.autodiff.custom.fingerprints import FingerprintingTape
 from tapelib.autodiff.custom.linearity import filled
@@ -20,7 +21,7 @@ from tapelib.core.dispatch import unpack
 from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.opaque import contents
-from tapelib.core.operands import is_inexact
+from tapelib.core.operands import is_inexact, is_numeric
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
@@ -44,9 +45,12 @@ class _Nearby(FingerprintingTape):
 
 
 def constants_move(
-    call: Callable[[list[Any]], Sequence[Any]], inputs: list[Any], places: list[int], function: Any
+    call: Callable[[Any], Any], args: Any, inputs: list[Any], places: list[int], function: Any
 ) -> bool:
-    """Whether the rule of `call(inputs)` uses other constants when the inputs at `places` move."""
+    """Whether the rule of `call(args)` uses other constants when the inputs at `places` move.
+
+    The `inputs` begin with the numeric leaves of `args`.
+    """
 
     def fingerprint(to_scale: bool) -> list[int]:
         moved = {id(inputs[n]): wrap(_moved(contents(inputs[n]._value), to_scale)) for n in places}
@@ -58,8 +62,9 @@ def constants_move(
             outer.set_print(key, number)
         outer.enter()
         inner.enter()
-        given = [x if isinstance(x, Variable) else moved.get(id(x), x) for x in inputs]
-        outputs = [y._key for y in call(given) if isinstance(y, Tensor) and y._key]
+        given = (x if isinstance(x, Variable) else moved.get(id(x), x) for x in inputs)
+        returned = call(nest.map_leaves(lambda x: next(given) if is_numeric(x) else x, args))
+        outputs = [y._key for y in nest.leaves(returned) if isinstance(y, Tensor) and y._key]
         inner.exit()
         gradients = backward(inner.entries(), [(y, _seed(y)) for y in outputs], keys)
         return [outer.print_of(*unpack(g)) for g in gradients if g is not None]
@@ -92,13 +97,8 @@ def is_frozen_slope(op: CustomOp, inputs: list[Tensor], outputs: list[Array]) ->
     tape = Tape()
     tape.watch(*op.past.tensor_keys())
     seeds = [_seed(Key(y.shape, y.dtype)) for y in outputs]
-
-    def run() -> Sequence[Tensor | None]:
-        tape.enter()
-        return op.vjp(seeds, ())
-
     with op.rehearsal():
-        gradients = EMPTY.run(run)
+        gradients = EMPTY.run(tape.around, op.vjp, seeds, ())
     if any(g is not None and g._key and tape.tracks(g._key) for g in gradients):
         return False
     pairs = [*zip(seeds, outputs, strict=True)]

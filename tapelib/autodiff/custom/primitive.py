@@ -1,23 +1,17 @@
 """Giving derivative rules to code that runs on plain arrays."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tapelib import nest
-from tapelib.autodiff.custom.custom_gradient import as_sequence
+from tapelib.autodiff.custom.custom_gradient import accepts, as_sequence
 from tapelib.autodiff.custom.custom_op import CustomOp
 from tapelib.autodiff.custom.hidden_slopes import constants_move
-from tapelib.autodiff.user_state.body_scope import (
-    BodyScope,
-    StandIn,
-    frozen,
-    name_of,
-    refuse_tracked_keywords,
-)
+from tapelib.autodiff.user_state import body_scope
+from tapelib.autodiff.user_state.body_scope import BodyScope, StandIn, frozen, name_of
 from tapelib.autodiff.user_state.reach import Reach, SearchOptions
 from tapelib.core.chain import Chain, current, hushed
 from tapelib.core.conversions import is_tracked
@@ -67,18 +61,18 @@ def primitive(
     cleared: set[int] = set()
 
     def leaves_slope(args: Any, kwargs: Any, inputs: list[Any], places: list[int]) -> bool:
-        def again(moved: list[Any]) -> list[Any]:
-            found = iter(moved)
-            others = nest.map_leaves(lambda x: next(found) if is_numeric(x) else x, args)
-            return nest.leaves(with_rules(*others, **kwargs))
+        def again(others: Any) -> Any:
+            return with_rules(*others, **kwargs)
 
-        if cleared.issuperset(places) or not constants_move(again, inputs, places, (fn, vjp, jvp)):
+        if not cleared.issuperset(places):
+            if constants_move(again, args, inputs, places, (fn, vjp, jvp)):
+                return True
             cleared.update(places)
-        return not cleared.issuperset(places)
+        return False
 
     @wraps(fn, primitive, fn, vjp, jvp)
     def with_rules(*args: Any, **kwargs: Any) -> Any:
-        refuse_tracked_keywords(name, kwargs, allow_variables=False)
+        body_scope.refuse_tracked_keywords(name, kwargs, allow_variables=False)
         if (interceptor := interceptor_for((args, kwargs))) is not None:
             return interceptor.call_elsewhere(with_rules, (args, kwargs), None)
         args, kwargs = nest.map_leaves(_present, (args, kwargs))
@@ -184,9 +178,7 @@ class _RuleArguments:
 
     def forward(self, jvp: Any, op: CustomOp, tangents: list[Any], saved: Saved) -> list[Any]:
         filled = iter(op.zeros_for_absent(tangents))
-        per_argument = nest.map_leaves(
-            lambda leaf: next(filled) if leaf is _ARRAY else None, self.args
-        )
+        per_argument = nest.map_leaves(lambda x: next(filled) if x is _ARRAY else None, self.args)
         returned = self._run(jvp, per_argument, saved)
         if self.outputs is _ARRAY and isinstance(returned, (list, tuple)) and len(returned) == 1:
             in_a_list = np.shape(returned[0]) == saved[OUT][0].shape
@@ -204,12 +196,6 @@ class _RuleArguments:
         arrays = iter(saved[1:])
         args = nest.map_leaves(lambda leaf: next(arrays) if leaf is _ARRAY else leaf, self.args)
         given = (derivatives, nest.rebuild(self.outputs, saved[OUT]), *args)
-        kwargs = nest.map_leaves(_plain, _accepted(rule, self.kwargs))
+        accepted = {name: value for name, value in self.kwargs.items() if accepts(rule, name)}
+        kwargs = nest.map_leaves(_plain, accepted)
         return rule(*nest.map_leaves(_plain_unless_tracked, given), **kwargs)
-
-
-def _accepted(rule: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(rule).parameters if kwargs else {}
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return kwargs
-    return {keyword: value for keyword, value in kwargs.items() if keyword in parameters}

@@ -11,7 +11,7 @@ import numpy as np
 from tapelib import nest
 from tapelib.autodiff.accumulator import Accumulator
 from tapelib.autodiff.batching.batcher import Batched
-from tapelib.autodiff.custom.custom_op import CustomOp
+from tapelib.autodiff.custom.custom_op import CustomOp, Found
 from tapelib.autodiff.custom.fingerprints import Fingerprinting, large_ones, numbered
 from tapelib.autodiff.forward.fast_accumulator import FastAccumulator
 from tapelib.autodiff.limits.enclosure import ENCLOSURE, Enclosure, Hidden
@@ -33,8 +33,6 @@ from tapelib.ops.arrays import shapes
 from tapelib.plumbing.contexts import run_with
 from tapelib.plumbing.signatures import Arguments, Result
 from tapelib.plumbing.wrappers import wraps
-
-Found = list[Tensor | None]
 
 
 def recompute_grad(f: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -265,8 +263,7 @@ class Checkpoint:
             for output, gradient in zip(self._rerun(tape), gradients, strict=True)
             if output._key is not None and gradient is not None
         ]
-        entries = tape.take_entries()
-        return backward(entries, seeds, self.input_keys)
+        return backward(tape.take_entries(), seeds, self.input_keys)
 
     def _forward(self, past: Past, tangents: list[Any]) -> Found:
         accumulator = FastAccumulator()

@@ -1,19 +1,12 @@
 """`ForwardAccumulator`: the accumulator as users hold it."""
 
 import functools
-from types import TracebackType
 from typing import Any, Self
 
 from tapelib import nest
+from tapelib.autodiff import arguments
 from tapelib.autodiff.accumulator import BUSY, IDLE
-from tapelib.autodiff.arguments import (
-    Unconnected,
-    present_key,
-    refuse_if_batched_inside,
-    tangents_for,
-    tensors_in,
-    unconnected_filler,
-)
+from tapelib.autodiff.arguments import Unconnected, tensors_in, unconnected_filler
 from tapelib.autodiff.forward.batched_accumulator import BatchedAccumulator
 from tapelib.autodiff.forward.fast_accumulator import FastAccumulator
 from tapelib.core.absent import gaps_in, refuse_gap
@@ -58,9 +51,7 @@ class ForwardAccumulator:
         self._accumulator.enter()
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         try:
             self._accumulator.exit()
         except BaseException:
@@ -82,9 +73,9 @@ class ForwardAccumulator:
             if isinstance(tangent, Tensor):
                 ensure_key(tangent)
         likes = nest.rebuild(primals, map(self._like_tangent, leaves))
-        for primal, tangent in zip(leaves, tangents_for(likes, tangents), strict=True):
+        for primal, tangent in zip(leaves, arguments.tangents_for(likes, tangents), strict=True):
             if is_inexact(primal):
-                refuse_if_batched_inside(primal, self._accumulator)
+                arguments.refuse_if_batched_inside(primal, self._accumulator)
                 with watching(primal):
                     self._accumulator.watch(key_to_watch(primal), tangent)
                     watch_aliases(primal, functools.partial(self._carry, tangent))
@@ -110,8 +101,8 @@ class ForwardAccumulator:
         leaves = tensors_in(outputs, "outputs")
         # In a forward rule, the accumulator's own tangents are batched.
         for leaf in leaves if self._accumulator.states == [IDLE] else ():
-            refuse_if_batched_inside(leaf, self._accumulator)
-        keys = list(map(present_key, leaves))
+            arguments.refuse_if_batched_inside(leaf, self._accumulator)
+        keys = list(map(arguments.present_key, leaves))
         refuse_if_lost(self._accumulator, keys)
         for gap in gaps_in(self._accumulator, keys):
             refuse_gap(gap)
@@ -126,7 +117,9 @@ class ForwardAccumulator:
         """
         state = self._accumulator.states[-1]
         decider = self._accumulator if isinstance(state, str) else state
-        keys = [present_key(leaf) for leaf in nest.leaves(inputs) if isinstance(leaf, Tensor)]
+        keys = [
+            arguments.present_key(leaf) for leaf in nest.leaves(inputs) if isinstance(leaf, Tensor)
+        ]
         return state != BUSY and any(decider.tracks(key) for key in keys if key is not None)
 
     def push_state(self) -> None:

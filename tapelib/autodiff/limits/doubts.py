@@ -6,21 +6,14 @@ result is the limit taken. A graph keeps the NaN, and `tl.function` then runs th
 """
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from tapelib.autodiff.entry_parts import first_id, listed, tracked_in, tracked_inputs
 from tapelib.autodiff.limits.enclosure import ENCLOSURE, Enclosure, Hidden
-from tapelib.autodiff.limits.entries import (
-    Seeds,
-    changing,
-    first_id,
-    listed,
-    tracked_in,
-    with_rules,
-)
+from tapelib.autodiff.limits.entries import Seeds, changing, with_rules
 from tapelib.autodiff.limits.structure import Liveness
 from tapelib.autodiff.tape import Entry, output_ids
 from tapelib.autodiff.walk import unkeyed
@@ -80,10 +73,9 @@ class Doubts:
     def _after_points(self) -> set[int]:
         """The ids of the values that depend on a singular op's."""
         found: set[int] = set()
-        keys: Any
         for entry in self.entries:
-            _, steps, keys = entry[:3]
-            if first_id(entry) in self.points or any(keys[p].id in found for p, _ in steps):
+            inputs = tracked_inputs(entry).values()
+            if first_id(entry) in self.points or any(key.id in found for key in inputs):
                 found.update(output_ids(entry))
         return found
 
@@ -176,14 +168,12 @@ class Doubts:
         lives = {place: self._lives.get(i, np.True_) for place, i in _saved_ids(entry)}
         guarded = {place: live for place, live in lives.items() if live is not np.True_}
 
-        def guard(place: int, x: Array) -> Array:
-            if place not in guarded:
-                return x
-            dead = shapes.stop_gradient(x)
-            return dead if guarded[place] is None else where(guarded[place], x, dead)
-
         def change(saved: Saved) -> Saved:
-            return tuple(map(guard, itertools.count(), saved))
+            items = list(saved)
+            for place, live in guarded.items():
+                dead = shapes.stop_gradient(saved[place])
+                items[place] = dead if live is None else where(live, saved[place], dead)
+            return tuple(items)
 
         return changing(entry, saved=change) if guarded else entry
 

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.autodiff.accumulator import Accumulator
 from tapelib.autodiff.arguments import filled_like
+from tapelib.autodiff.entry_parts import listed, tracked_in, tracked_inputs
 from tapelib.autodiff.tape import Entry, Tape, copy_entry, output_ids
 from tapelib.autodiff.walk import Walk, keyed, siblings
 from tapelib.core.chain import EMPTY, Chain
@@ -19,10 +21,6 @@ from tapelib.ops.declaring.rules import Elementwise, Linear
 from tapelib.ops.elementwise.singularities import Arrays, may_hold, unknown_slope
 
 Seeds = Sequence[tuple[Key, Tensor]]
-
-
-def listed(op: Op, outputs: Any) -> list[Any]:
-    return list(outputs) if op.several_outputs else [outputs]
 
 
 def without_recorders(chain: Chain) -> Chain:
@@ -39,13 +37,10 @@ def with_unknown_slopes(derivative: Array, flags: Array, sources: Iterable[Key |
     return derivative + unknown_slope(total, flags).astype(derivative.dtype)
 
 
-def first_id(entry: Entry) -> int:
-    return output_ids(entry)[0]
-
-
-def tracked_in(entry: Entry) -> list[bool]:
-    positions = {position for position, _ in entry[1]}
-    return [position in positions for position in range(len(entry[2]))]
+def rate_of(probe: Accumulator, array: Array) -> Tensor:
+    """The tangent that `probe` has for an array, or else zeros."""
+    rate = probe.tangent(array._key) if isinstance(array, Tensor) else None
+    return wrap(np.zeros(array.shape, array.dtype)[()]) if rate is None else rate
 
 
 def changing(
@@ -114,10 +109,9 @@ class Recorded:
         self.op, _, self.keys, saved = entry[:4]
         self.tracked = tracked_in(entry)
         outs = [known.get(tensor_id) for tensor_id in output_ids(entry)]
-        if self.op.several_outputs:
-            outs = siblings(outs)
-        self.outs: list[Any] = outs
-        self.saved: Saved = keyed(self.op, self.keys, saved, outs)
+        self.outs: list[Any] = siblings(outs) if self.op.several_outputs else outs
+        self.saved: Saved = keyed(self.op, self.keys, saved, self.outs)
+        self.tracked_keys = list(tracked_inputs(entry).values())
 
     def inputs(self, find: Callable[[Key], Array | None]) -> list[Array | None]:
         pairs = zip(self.keys, self.tracked, strict=True)
@@ -130,8 +124,8 @@ class Recorded:
             return [None] * len(self.outs)
         if op.hands_down is not None:
             value, whole = tangents
-            zeros = np.zeros(self.outs[0].shape, self.outs[0].dtype) if whole is None else None
-            tangents = [0 if value is None else value, whole if zeros is None else zeros]
+            whole = np.zeros(self.outs[0].shape, self.outs[0].dtype) if whole is None else whole
+            tangents = [0 if value is None else value, whole]
         has_all = isinstance(op, Linear) and not any(t is None for t in tangents)
         if not (has_all or isinstance(op, Elementwise) or (op.singularity and not op.selective)):
             return self._transposed_pull(tangents)
@@ -176,15 +170,14 @@ def steps_of(entries: list[Entry], seeds: Seeds) -> list[Recorded]:
     for entry in reversed(entries):
         if not known.keys().isdisjoint(output_ids(entry)):
             steps.append(Recorded(entry, known))
-            keys: Any = entry[2]
-            known.update((keys[position].id, keys[position]) for position, _ in entry[1])
+            known.update((key.id, key) for key in tracked_inputs(entry).values())
     return steps[::-1]
 
 
 def unfolded(step: Recorded) -> list[Entry]:
     """The entries of the ops that this one stands for."""
     tape = Tape()
-    tape.watch(*filter(None, step.inputs(lambda key: key)))
+    tape.watch(*step.tracked_keys)
     assert step.op.unfold is not None
     results = step.op.unfold(tape, step.saved[1 + step.op.param_count :])
     entries = tape.entries()

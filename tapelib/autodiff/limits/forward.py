@@ -9,17 +9,17 @@ If there is no limit to be had, the tangent is *lost*: it is infinite or NaN, an
 every slope that is zero by chance. In a graph, which cannot look at values, all of them are lost.
 """
 
-import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tapelib.autodiff.accumulator import Accumulator
+from tapelib.autodiff.entry_parts import listed
 from tapelib.autodiff.limits.enclosure import ENCLOSURE, Hidden, is_differentiated
-from tapelib.autodiff.limits.entries import added, listed, with_unknown_slopes
+from tapelib.autodiff.limits.entries import added, rate_of, with_unknown_slopes
 from tapelib.autodiff.limits.structure import lost_through
 from tapelib.core.chain import current
 from tapelib.core.keys import Key, Keys, SiblingKey
@@ -30,6 +30,7 @@ from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.zero_wins import over
+from tapelib.ops.elementwise import singularities
 from tapelib.ops.elementwise.doubt import beyond_doubt, doubt
 from tapelib.ops.elementwise.logic import where
 from tapelib.ops.elementwise.singularities import (
@@ -37,11 +38,8 @@ from tapelib.ops.elementwise.singularities import (
     Pole,
     Removable,
     detached,
-    differ,
     is_traced,
     may_hold,
-    tolerance,
-    unknown_slope,
 )
 from tapelib.ops.linalg.spectra import rounding
 from tapelib.plumbing.weak import WeakKeys
@@ -70,7 +68,7 @@ class LimitAccumulator(Accumulator):
     def __init__(self) -> None:
         super().__init__()
         self.troubles: WeakKeys[Key, Trouble] | None = None
-        self.sources: list[weakref.ref[Key]] = []
+        self._sources: list[weakref.ref[Key]] = []
         self._ops_advanced = 0
 
     def trouble(self, key: Key | None) -> Trouble | None:
@@ -85,14 +83,9 @@ class LimitAccumulator(Accumulator):
 
     def watch(self, key: Key, tangent: Tensor) -> None:
         super().watch(key, tangent)
-        self.sources.append(weakref.ref(key))
-        enclosure = ENCLOSURE.get()
-        if (
-            enclosure
-            and enclosure.seeds_may_be_lost
-            and self.tracks(key)
-            and may_hold(_is_lost(tangent))
-        ):
+        self._sources.append(weakref.ref(key))
+        may_be_lost = (enclosure := ENCLOSURE.get()) and enclosure.seeds_may_be_lost
+        if may_be_lost and self.tracks(key) and may_hold(_is_lost(tangent)):
             self._note(key, Trouble(is_lost=True))
 
     def final_tangent(self, key: Key | None) -> Tensor | None:
@@ -108,9 +101,9 @@ class LimitAccumulator(Accumulator):
         if trouble and offset is not None and trouble.pole_size:
             tangent = where(offset != 0, doubt(tangent), tangent)
             if is_differentiated():
-                sources = [source() for source in self.sources]
+                sources = [source() for source in self._sources]
                 tangent = with_unknown_slopes(tangent, offset != 0, sources)
-        return tangent if pole is None else tangent + unknown_slope(pole)
+        return tangent if pole is None else tangent + singularities.unknown_slope(pole)
 
     def change_jets(self, change: Callable[[Array], Array]) -> None:
         for key, trouble in self.troubles.items() if self.troubles else ():
@@ -159,9 +152,8 @@ class LimitAccumulator(Accumulator):
         if current().tracer is None and (has_jets or _starts_jets(point, results)):
             self._ops_advanced += 1
             removable = point if isinstance(point, Removable) else None
-            jets = _Advance(
-                removable, keys, tangents, troubles, outs, push, self._ops_advanced
-            ).all_paths()
+            advance = _Advance(removable, keys, tangents, troubles, outs, push, self._ops_advanced)
+            jets = advance.all_paths()
         if jets:
             given = [
                 t.jets[0].limit if t.jets else x for t, x in zip(troubles, tangents, strict=True)
@@ -193,7 +185,7 @@ class LimitAccumulator(Accumulator):
             results = point.doubted_tangents(results, tangents)
         if not (point.is_steep and is_differentiated()):
             return results
-        sources = [source() for source in self.sources] if current().tracer is None else []
+        sources = [source() for source in self._sources] if current().tracer is None else []
         return [
             t if t is None else with_unknown_slopes(t, _is_lost(detached(t)), [*sources, y._key])
             for t, y in zip(results, values, strict=True)
@@ -209,10 +201,16 @@ class LimitAccumulator(Accumulator):
             jets = [_without_rounding_errors(jet, value, pole_size) for jet in jets]
             limit = jets[0].limit
             cancelled = np.True_ if jets[0].pole is None else jets[0].pole == 0
-            if len(jets) > 1 and may_hold(
-                apart := cancelled & differ(jets[1].limit, jets[2].limit)
-            ):
-                tangent, cancelled = tangent + unknown_slope(limit, apart), cancelled & ~apart
+            apart = (
+                cancelled & singularities.differ(jets[1].limit, jets[2].limit)
+                if jets[1:]
+                else np.False_
+            )
+            if may_hold(apart):
+                tangent, cancelled = (
+                    tangent + singularities.unknown_slope(limit, apart),
+                    cancelled & ~apart,
+                )
             tangent = where(cancelled, limit, tangent)
         pending = [x for jet in jets for x in jet[:2] if x is not None]
         # The pole of a tie may be zero and still have a derivative.
@@ -258,7 +256,9 @@ def _without_rounding_errors(jet: Jet, value: Array, pole_size: float) -> Jet:
     if not pole_size or jet.pole is None:
         return jet
     limit = detached(jet.limit)
-    slack = tolerance(limit) * np.max(where(np.isfinite(limit), abs(limit), 0), initial=0)
+    slack = singularities.tolerance(limit) * np.max(
+        where(np.isfinite(limit), abs(limit), 0), initial=0
+    )
     slack = slack + 8 * rounding(limit) * pole_size * _largest(value)
     return jet._replace(pole=where((abs(jet.pole) <= slack) & (jet.pole != 0), 0, jet.pole))
 
@@ -306,11 +306,11 @@ class _Advance(NamedTuple):
             if key is not None and offset is not None:
                 probe.store(key, offset)
         poles, numerators = probe.around(self.split, [_times_epsilon(probe, jet) for jet in given])
-        rate = functools.partial(_rate, probe)
-        limits: Arrays = list(map(rate, poles))
+        limits: Arrays = [pole if pole is None else rate_of(probe, pole) for pole in poles]
         if point is not None and numerators:
-            pairs: Any = zip(map(rate, numerators), point.openings(own, whole), strict=True)
-            poles = added(poles, point.turned([over(n + stand_in, gap) for n, gap in pairs]))
+            pairs = zip(numerators, point.openings(own, whole), strict=True)
+            quotients = [over(rate_of(probe, n) + stand_in, gap) for n, gap in pairs]
+            poles = added(poles, point.turned(quotients))
             if is_differentiated():
                 limits = added(limits, point.turned(point.unknown([np.True_] * len(self.outs))))
                 if not point.is_steep:
@@ -326,10 +326,3 @@ def _times_epsilon(probe: Accumulator, jet: Jet) -> Tensor | None:
     pole = shapes.identity(pole)
     probe.watch(ensure_key(pole), as_tensor(jet.limit))
     return pole
-
-
-def _rate(probe: Accumulator, array: Array | None) -> Array | None:
-    if array is None:
-        return None
-    rate = probe.tangent(array._key) if isinstance(array, Tensor) else None
-    return wrap(np.zeros(array.shape, array.dtype)[()]) if rate is None else rate

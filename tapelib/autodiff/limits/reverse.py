@@ -18,15 +18,15 @@ from typing import Any
 import numpy as np
 
 from tapelib.autodiff.accumulator import Accumulator
+from tapelib.autodiff.entry_parts import first_id, listed, tracked_inputs
 from tapelib.autodiff.limits.doubts import Doubts, Points, shows_doubt
 from tapelib.autodiff.limits.enclosure import ENCLOSURE, Enclosure
 from tapelib.autodiff.limits.entries import (
     Recorded,
     Seeds,
     added,
-    first_id,
     linearised,
-    listed,
+    rate_of,
     steps_of,
     unfolded,
     with_rules,
@@ -47,28 +47,22 @@ from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.fitting import fitted
 from tapelib.ops.declaring.rules import conjugate
 from tapelib.ops.declaring.zero_wins import over
+from tapelib.ops.elementwise import singularities
 from tapelib.ops.elementwise.doubt import beyond_doubt, doubt
 from tapelib.ops.elementwise.logic import where
-from tapelib.ops.elementwise.singularities import (
-    Arrays,
-    Pole,
-    Removable,
-    both,
-    detached,
-    is_traced,
-    may_hold,
-)
+from tapelib.ops.elementwise.singularities import Arrays, Pole, Removable, detached, may_hold
 from tapelib.ops.linalg.ties import Ties
 from tapelib.plumbing.contexts import run_with
 
 Gradients = list[Tensor | None]
 Walker = Callable[[list[Entry], Seeds], Gradients]
+Removables = dict[Recorded, Removable]
 
 
 def through_points(
     entries: list[Entry],
     seeds: Seeds,
-    sources: Sequence[Key | None],
+    sources: Keys,
     points: Points,
     is_differentiated: bool,
     walk: Walker,
@@ -81,10 +75,12 @@ def through_points(
         plain = additive_kinks(points, entries, seeds)
         if not (points := {first: point for first, point in points.items() if first not in plain}):
             return walk(entries, seeds)
-    gradients = _with_limits(entries, seeds, sources, points, is_differentiated, walk)
+    gradients = _with_limits(Doubts(entries, seeds, points, is_differentiated), sources, walk)
     if current().tracer is not None:
         is_final = ENCLOSURE.get() is None
-        return [beyond_doubt(g) if is_final and is_traced(g) else g for g in gradients]
+        return [
+            beyond_doubt(g) if is_final and singularities.is_traced(g) else g for g in gradients
+        ]
     if not is_differentiated:
         return gradients
     return [
@@ -93,22 +89,14 @@ def through_points(
     ]
 
 
-def _with_limits(
-    entries: list[Entry],
-    seeds: Seeds,
-    sources: Sequence[Key | None],
-    points: Points,
-    is_differentiated: bool,
-    walk: Walker,
-) -> Gradients:
-    doubts, enclosure = Doubts(entries, seeds, points, is_differentiated), ENCLOSURE.get()
-    reached = doubts.reached()
+def _with_limits(doubts: Doubts, sources: Keys, walk: Walker) -> Gradients:
+    reached, enclosure = doubts.reached(), doubts.enclosure
 
     def with_doubts() -> Gradients:
         changed = list(map(doubts.cast_on, doubts.entries))
-        return run_with(ENCLOSURE, None, walk, changed, seeds)
+        return run_with(ENCLOSURE, None, walk, changed, doubts.seeds)
 
-    if current().tracer is not None and any(map(is_traced, reached)):
+    if current().tracer is not None and any(map(singularities.is_traced, reached)):
         gradients = with_doubts()
         if enclosure is None or not enclosure.is_inspected:
             return gradients
@@ -122,8 +110,7 @@ def _with_limits(
     try:
         left = doubts
         while True:
-            limits = Limits(left.entries, seeds, sources, is_differentiated, left.within)
-            gradients, left = limits.gradients(walk)
+            gradients, left = Limits(left, sources).gradients(walk)
             if not left.within:
                 return gradients
     except (ConversionError, NoRuleError):
@@ -141,12 +128,7 @@ class Path:
         self.own: dict[Recorded, Arrays] = {}
         self.openings: dict[Recorded, list[Array]] = {}
 
-    def find_offsets(
-        self,
-        steps: list[Recorded],
-        points: dict[Recorded, Removable],
-        sources: Sequence[Key | None],
-    ) -> None:
+    def find_offsets(self, steps: list[Recorded], points: Removables, sources: Keys) -> None:
         """Call it with no recorders. One accumulator inside another gives the accelerations."""
         outer, inner = Accumulator(), Accumulator()
         random = np.random.default_rng(self.number)
@@ -155,9 +137,8 @@ class Path:
             direction = direction[0] + 1j * direction[1] if key.dtype.kind == "c" else direction[0]
             outer.store(key, wrap(direction.astype(key.dtype)))
             inner.store(key, wrap(direction.astype(key.dtype)))
-        last = max(
-            (n for n, step in enumerate(steps) if _follows_path(points.get(step))), default=-1
-        )
+        followers = {step for step, point in points.items() if point.follows_path}
+        last = max((n for n, step in enumerate(steps) if step in followers), default=-1)
         for number, step in enumerate(steps):
             point = points.get(step)
             own: Arrays = [None] * len(step.outs)
@@ -166,21 +147,20 @@ class Path:
                 accelerations = [v if v is None else outer.tangent(v._key) for v in velocities]
                 rates = [list(map(_denoised, found)) for found in (velocities, accelerations)]
                 self.own[step] = point.follow(rates[0], rates[1], self.number)
-                own = self.own[step] if _follows_path(point) else own
+                own = self.own[step] if step in followers else own
             if number < last:
                 _advance(outer, step, point, own)
                 outer.around(_advance, inner, step, point, own)
 
-    def carry_offsets(self, steps: list[Recorded], points: dict[Recorded, Removable]) -> None:
+    def carry_offsets(self, steps: list[Recorded], points: Removables) -> None:
         for step in steps:
             point, own = points.get(step), self.own.get(step, [None] * len(step.outs))
             whole = _advance(self.probe, step, point, own)
             if point is not None and not point.is_passive:
                 self.openings[step] = point.openings(own, whole)
 
-    def rate(self, array: Array) -> Array:
-        rate = self.probe.tangent(array._key) if isinstance(array, Tensor) else None
-        return np.zeros(array.shape, array.dtype)[()] if rate is None else rate
+    def rates(self, arrays: Arrays) -> list[Tensor]:
+        return [rate_of(self.probe, array) for array in arrays]
 
 
 def _denoised(rates: Array | None) -> Array | None:
@@ -194,10 +174,6 @@ def _denoised(rates: Array | None) -> Array | None:
 
 def _is_live(seed: Tensor, enclosure: Enclosure | None) -> Array:
     return np.True_ if enclosure is not None and enclosure.zeros_may_count() else seed != 0
-
-
-def _follows_path(point: Removable | None) -> bool:
-    return point is not None and point.follows_path
 
 
 def _advance(
@@ -234,19 +210,12 @@ class _SideBySide(Recorder):
 
 
 class Limits:
-    def __init__(
-        self,
-        entries: list[Entry],
-        seeds: Seeds,
-        sources: Sequence[Key | None],
-        is_differentiated: bool,
-        in_doubt: set[int],
-    ) -> None:
-        """The ops that stand for a function, and are `in_doubt`, give way to its own ops."""
-        self.seeds, self.sources, self.is_differentiated = seeds, sources, is_differentiated
-        self.chain, self.paths = current(), (Path(0), Path(1))
-        self.steps = steps_of(entries, seeds)
-        self._unfold(lambda step: step.op.is_short or first_id(step.entry) in in_doubt)
+    def __init__(self, earlier: Doubts, sources: Keys) -> None:
+        """The ops that stand for a function, and gave the `earlier` pass a doubt, are unfolded."""
+        self.seeds, self.is_differentiated = earlier.seeds, earlier.is_differentiated
+        self.sources, self.chain, self.paths = sources, current(), (Path(0), Path(1))
+        self.steps = steps_of(earlier.entries, self.seeds)
+        self._unfold(lambda step: step.op.is_short or first_id(step.entry) in earlier.within)
         # Tied values that are hidden in such an op would not move in step with the others.
         if any(isinstance(p, Removable) and not p.follows_path for p in self.points.values()):
             while any(step.op.unfold and step.op.singularity for step in self.steps):
@@ -312,7 +281,7 @@ class Limits:
     def _escapes(self, enclosure: Enclosure) -> Array:
         """Whether an offset leaves the enclosure. How any seed changes with it is unknown."""
         flags = [
-            np.any(both(_is_live(seed, enclosure), offset != 0))
+            np.any(singularities.both(_is_live(seed, enclosure), offset != 0))
             for target, seed in self.seeds
             for path in self.paths
             if (offset := path.probe.tangent(target)) is not None
@@ -330,16 +299,14 @@ class Limits:
         point = self.points.get(step)
         if not isinstance(point, Removable) or point.is_passive:
             return doubts.cast_on(step.entry)
-        places = {position: place for place, (position, _) in enumerate(step.entry[1])}
+        places = {position: place for place, position in enumerate(tracked_inputs(step.entry))}
         return with_rules(
             step.entry,
             lambda g, _: self._shares(step, point, g, doubts.lives(step.entry)),
             lambda position, _: lambda shares, saved, like: shares[places[position]],
         )
 
-    def _shares(
-        self, step: Recorded, point: Removable, g: Any, lives: Arrays
-    ) -> list[Tensor | None]:
+    def _shares(self, step: Recorded, point: Removable, g: Any, lives: Arrays) -> Gradients:
         gs, numerators = listed(step.op, g), []
 
         def split(dummies: list[Tensor]) -> Arrays:
@@ -348,7 +315,7 @@ class Limits:
             numerators.extend(found)
             return [*regular, *found]
 
-        _, transposed = linearised(split, list(filter(None, step.inputs(lambda key: key))))
+        _, transposed = linearised(split, step.tracked_keys)
         factors = linearised(point.turned, numerators)[1](gs)
         # Only the recorders outside are to see this. How a limit itself changes is not known.
         quotients = self.chain.run(self._quotients, step, point, factors, gs, lives)
@@ -360,7 +327,7 @@ class Limits:
         self, step: Recorded, point: Removable, factors: Arrays, gs: Arrays, lives: Arrays
     ) -> Arrays:
         limits = [
-            list(map(over, map(path.rate, factors), map(conjugate, path.openings[step])))
+            list(map(over, path.rates(factors), map(conjugate, path.openings[step])))
             for path in self.paths
         ]
         quotients = point.quotients(factors, limits, gs)

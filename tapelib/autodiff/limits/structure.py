@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.autodiff.entry_parts import first_id, output_likes, tracked_in, tracked_inputs
 from tapelib.autodiff.limits.enclosure import Enclosure
-from tapelib.autodiff.limits.entries import Seeds, first_id, listed, tracked_in, without_recorders
+from tapelib.autodiff.limits.entries import Seeds, without_recorders
 from tapelib.autodiff.tape import Entry, output_ids
 from tapelib.autodiff.walk import Walk, unkeyed
 from tapelib.core.chain import current
@@ -73,7 +74,8 @@ class Liveness(Walk):
         rough: set[int] | None,
     ) -> None:
         self.chain = without_recorders(current())
-        super().__init__((), True, self.chain.observed() or is_placed(entries))
+        placed = (hasattr(key, "place") for entry in entries for key in entry[2])
+        super().__init__((), True, self.chain.observed() or any(placed))
         self.entries, self.seeds, self.thorough = entries, list(seeds), thorough
         self.enclosure, self.rough = enclosure, rough
         # The ids whose whole cotangent is live. They need no pattern, and no nodes in a graph.
@@ -143,13 +145,11 @@ class Liveness(Walk):
         if not steps:
             self.cotangents.pop(ids[0], None)
             return
-        shapes, dtypes = (listed(op, part) for part in outputs[1:])
-        for tensor_id, like in zip(ids, map(Key, shapes, dtypes), strict=True):
+        for tensor_id, like in zip(ids, output_likes(entry), strict=True):
             if tensor_id in self.whole and is_inexact(like):
                 self.owned.discard(tensor_id)
-                self.cotangents[tensor_id] = (
-                    wrap(_all_nan(like)) if self.observed else _all_nan(like)
-                )
+                pattern = _all_nan(like)
+                self.cotangents[tensor_id] = wrap(pattern) if self.observed else pattern
         super().step((op, steps, keys, saved, *outputs))  # type: ignore[arg-type]
 
     def _has_pattern(self, tensor_id: int) -> bool:
@@ -177,11 +177,10 @@ def are_guarded(points: Mapping[int, Pole], entries: list[Entry], seeds: Seeds) 
 
     That is the usual guard, and this test of raw arrays is much quicker than `Liveness`.
     """
-    keys: Any
     singular: dict[int, Array] = {}
     for entry in entries:
-        op, steps, keys, saved = entry[:4]
-        met = [(p, singular[keys[p].id]) for p, _ in steps if keys[p].id in singular]
+        op, inputs, saved = entry[0], tracked_inputs(entry), entry[3]
+        met = [(p, singular[key.id]) for p, key in inputs.items() if key.id in singular]
         point = points.get(first_id(entry))
         if met and op.name == "select":
             condition = np.asarray(saved[1], bool)
@@ -201,16 +200,15 @@ def additive_kinks(points: Mapping[int, Pole], entries: list[Entry], seeds: Seed
 
     No other op can make such a one smooth, so its convention is all there is to it.
     """
-    keys: Any
     # The ids of the values that are not affine in the sources, or in which the result is not.
     curved, bent = set[int](), {key.id for key, seed in seeds if seed._key is not None}
     found = {first for first, point in points.items() if isinstance(point, Kink)}
     edges = []
     for entry in entries if found else ():
-        op, steps, keys = entry[:3]
-        ids, tracked = [keys[position].id for position, _ in steps], tracked_in(entry)
+        op, inputs, tracked = entry[0], tracked_inputs(entry), tracked_in(entry)
+        ids = [key.id for key in inputs.values()]
         is_linear = not op.selects or isinstance(op, Linear)
-        is_linear = is_linear and all(has_fixed_slope(op, p, tracked) for p, _ in steps)
+        is_linear = is_linear and all(has_fixed_slope(op, p, tracked) for p in inputs)
         if not curved.isdisjoint(ids):
             found.discard(first_id(entry))
         if not (is_linear and curved.isdisjoint(ids)):
@@ -220,10 +218,6 @@ def additive_kinks(points: Mapping[int, Pole], entries: list[Entry], seeds: Seed
         if not (is_linear and bent.isdisjoint(outputs)):
             bent.update(ids)
     return found - bent
-
-
-def is_placed(entries: list[Entry]) -> bool:
-    return any(hasattr(key, "place") for entry in entries for key in entry[2])
 
 
 def lost_through(

@@ -3,31 +3,24 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from types import TracebackType
 from typing import Any, Self, overload
 
 import numpy as np
 
 from tapelib import nest
-from tapelib.autodiff.arguments import (
-    Unconnected,
-    present_key,
-    refuse_if_batched_inside,
-    seeds_for,
-    tensors_in,
-    unconnected_filler,
-)
+from tapelib.autodiff import arguments
+from tapelib.autodiff.arguments import Unconnected, tensors_in, unconnected_filler
 from tapelib.autodiff.reverse.backward import backward
 from tapelib.autodiff.reverse.jacobians import jacobians, refuse_to_mix_components
 from tapelib.autodiff.reverse.latecomers import Backdrop
-from tapelib.autodiff.reverse.op_tape import OpTape, OpTapeEntry, TensorTape
+from tapelib.autodiff.reverse.op_tape import OpTapeEntry, views_of
 from tapelib.autodiff.reverse.rare_events import ExplainableTape, RareEvents
 from tapelib.autodiff.reverse.row_jacobians import row_jacobians
 from tapelib.autodiff.tape import Entry, leading_from
 from tapelib.core.absent import gaps_in, refuse_gap
 from tapelib.core.chain import EMPTY, current
 from tapelib.core.conversions import surface_refusal
-from tapelib.core.keys import Key, new_id
+from tapelib.core.keys import Key, Keys, new_id
 from tapelib.core.losses import refuse_if_lost
 from tapelib.core.operands import as_tensor, is_inexact
 from tapelib.core.overrides import OPS
@@ -36,13 +29,7 @@ from tapelib.core.tensor import Computed, Tensor
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.nest import Nest
-from tapelib.ops.aliasing.watching import (
-    keep_on_path,
-    key_to_watch,
-    source_key,
-    watch_aliases,
-    watching,
-)
+from tapelib.ops.aliasing import watching
 
 
 class GradientTape:
@@ -76,9 +63,7 @@ class GradientTape:
         self._tape.recording = not self._pauses
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         try:
             self._tape.exit()
         except BaseException:
@@ -108,22 +93,21 @@ class GradientTape:
                 self._tape.note_watch(tensor._key)
                 self._tape.watch_variable(tensor)
             elif is_inexact(tensor):
-                refuse_if_batched_inside(tensor, self._tape)
-                with watching(tensor):
+                arguments.refuse_if_batched_inside(tensor, self._tape)
+                with watching.watching(tensor):
                     self._watch_value(tensor)
 
     def _watch_value(self, tensor: Tensor) -> None:
-        tape, key = self._tape, key_to_watch(tensor)
+        tape, key = self._tape, watching.key_to_watch(tensor)
         if not tape.tracks(key):
             tape.note_watch(key)
             tape.watch(key)
-            watch_aliases(
-                tensor, partial(tape.record, EMPTY, OPS[np.positive], (key,), (None,), ())
-            )
+            record_copy = partial(tape.record, EMPTY, OPS[np.positive], (key,), (None,), ())
+            watching.watch_aliases(tensor, record_copy)
         elif self._pinned(tensor):
             return
         else:
-            keep_on_path(tensor)
+            watching.keep_on_path(tensor)
         with tape.watching:
             pins = getattr(tensor, "_watched_as", {})
             alive = {watcher: pin for watcher, pin in pins.items() if watcher() is not None}
@@ -141,7 +125,9 @@ class GradientTape:
 
     def should_record(self, inputs: Nest) -> bool:
         """Whether the tape wants an op on these inputs: one is tracked, and it is not paused."""
-        keys = [present_key(leaf) for leaf in nest.leaves(inputs) if isinstance(leaf, Tensor)]
+        keys = [
+            arguments.present_key(leaf) for leaf in nest.leaves(inputs) if isinstance(leaf, Tensor)
+        ]
         return not self._pauses and any(self._tape.tracks(key) for key in keys if key is not None)
 
     @contextmanager
@@ -178,8 +164,8 @@ class GradientTape:
         self._update_recording()
 
     @cached_property
-    def _views(self) -> tuple[TensorTape, OpTape]:
-        return TensorTape(self._tape), OpTape(self._tape)
+    def _views(self) -> tuple[Mapping[int, int], Mapping[int, OpTapeEntry]]:
+        return views_of(self._tape)
 
     @property
     def tensor_tape(self) -> Mapping[int, int]:
@@ -253,7 +239,7 @@ class GradientTape:
         """
         self._refuse_if_consumed()
         outputs, inputs = _targets_in(targets), tensors_in(sources, "sources")
-        self._refuse_examples(outputs)
+        target_keys, source_keys = self._keys_of(outputs, inputs)
         given = [None] * len(outputs) if output_gradients is None else output_gradients
         if not isinstance(given, (list, tuple)):
             given = [given]
@@ -262,10 +248,7 @@ class GradientTape:
                 f"output_gradients has {len(given)} seeds for {len(outputs)} targets. Give one "
                 "for each target, or None in its place for ones."
             )
-        seeds = seeds_for(outputs, given, "output_gradients")
-        # A target that nobody tracks gets a key too, so that it can be its own source.
-        target_keys = list(map(ensure_key, outputs))
-        source_keys = list(map(self._source_key, inputs))
+        seeds = arguments.seeds_for(outputs, given, "output_gradients")
         backdrop = Backdrop(target_keys)
         entries = self._entries(target_keys, source_keys, backdrop)
         seeded = zip(map(backdrop.key, target_keys), seeds, strict=True)
@@ -290,9 +273,8 @@ class GradientTape:
         >>> tape.jacobian(y, w).tolist()
         [[2.0, 0.0], [2.0, 1.0]]
         """
-        blocks = self._jacobians(
-            _targets_in(target), tensors_in(sources, "sources"), unconnected_gradients, 0
-        )
+        targets, leaves = _targets_in(target), tensors_in(sources, "sources")
+        blocks = self._jacobians(targets, leaves, unconnected_gradients, by_rows=False)
         return nest.rebuild(target, [nest.rebuild(sources, row) for row in blocks])
 
     def batch_jacobian(
@@ -317,55 +299,42 @@ class GradientTape:
                 f"first ones are equal, but got shapes {target.shape} and {source.shape}. Add an "
                 "axis with x[:, None], or use jacobian."
             )
-        return self._jacobians([target], [source], unconnected_gradients, 1)[0][0]
+        return self._jacobians([target], [source], unconnected_gradients, by_rows=True)[0][0]
 
     def _jacobians(
-        self,
-        targets: list[Tensor],
-        sources: list[Tensor],
-        unconnected: Unconnected,
-        batch_axes: int,
+        self, targets: list[Tensor], sources: list[Tensor], unconnected: Unconnected, by_rows: bool
     ) -> list[list[Tensor | None]]:
         fill = unconnected_filler(unconnected)
         self._refuse_if_consumed()
-        self._refuse_examples(targets)
+        target_keys, source_keys = self._keys_of(targets, sources)
         refuse_to_mix_components(targets, sources, "reverse")
-        target_keys = list(map(ensure_key, targets))
-        source_keys = list(map(self._source_key, sources))
         backdrop = Backdrop(target_keys)
         entries = self._entries(target_keys, source_keys, backdrop)
-        wanted = list(map(backdrop.key, source_keys))
-        rows = [
-            [row_jacobians(entries, y, wanted[0])]
-            if batch_axes
-            else jacobians(entries, [y], wanted)[0]
-            for y in map(backdrop.key, target_keys)
-        ]
-        rows = [list(map(backdrop.marked, row)) for row in rows]
-        for target, row in zip(target_keys, rows, strict=True):
-            self._tape.note_results([target], source_keys, row)
-        return [
-            [
-                fill(block, Key(target.shape + source.shape[batch_axes:], source.dtype))
-                for block, source in zip(row, sources, strict=True)
-            ]
-            for target, row in zip(target_keys, rows, strict=True)
-        ]
 
-    def _refuse_examples(self, targets: Sequence[Tensor]) -> None:
+        def blocks_of(target: Key) -> list[Tensor | None]:
+            y, xs = backdrop.key(target), list(map(backdrop.key, source_keys))
+            found = [row_jacobians(entries, y, *xs)] if by_rows else jacobians(entries, [y], xs)[0]
+            blocks = list(map(backdrop.marked, found))
+            self._tape.note_results([target], source_keys, blocks)
+            likes = [Key(y.shape + (x.shape[1:] if by_rows else x.shape), x.dtype) for x in sources]
+            return list(map(fill, blocks, likes))
+
+        return list(map(blocks_of, target_keys))
+
+    def _keys_of(self, targets: list[Tensor], sources: list[Tensor]) -> tuple[list[Key], Keys]:
         for target in targets:
-            refuse_if_batched_inside(target, self._tape)
+            arguments.refuse_if_batched_inside(target, self._tape)
+        # A target that nobody tracks gets a key too, so that it can be its own source.
+        return list(map(ensure_key, targets)), list(map(self._source_key, sources))
 
     def _source_key(self, source: Tensor) -> Key | None:
         if not is_inexact(source):
             return None
         if (pinned := self._pinned(source)) is not None:
             return pinned
-        return source._key if source._view is None else source_key(source, self._tape)
+        return source._key if source._view is None else watching.source_key(source, self._tape)
 
-    def _entries(
-        self, targets: list[Key], sources: list[Key | None], backdrop: Backdrop
-    ) -> list[Entry]:
+    def _entries(self, targets: list[Key], sources: Keys, backdrop: Backdrop) -> list[Entry]:
         tape, source_ids = self._tape, {key.id for key in sources if key is not None}
         refuse_if_lost(tape, targets)
         for gap in gaps_in(tape, targets):

@@ -8,13 +8,14 @@ from typing import Any, Literal
 import numpy as np
 
 from tapelib.autodiff.batching.batcher import Batcher
+from tapelib.autodiff.entry_parts import tracked_inputs
 from tapelib.autodiff.reverse.backward import backward
 from tapelib.autodiff.reverse.diagonals import rows_of_diagonal, without_elementwise_end
 from tapelib.autodiff.reverse.latecomers import Backdrop
-from tapelib.autodiff.tape import Entry
+from tapelib.autodiff.tape import Entry, output_ids
 from tapelib.core.chain import current
 from tapelib.core.devices import devices, placed_in
-from tapelib.core.keys import Key, Shape
+from tapelib.core.keys import Key, Keys, Shape
 from tapelib.core.op import Array
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import NoRuleError, PlacementError
@@ -35,7 +36,7 @@ def size_of(shape: Shape) -> int:
 
 
 def batched_backward(
-    entries: list[Entry], seeds: Sequence[tuple[Key, Tensor]], sources: Sequence[Key | None]
+    entries: list[Entry], seeds: Sequence[tuple[Key, Tensor]], sources: Keys
 ) -> list[Tensor | None]:
     """`backward` for seeds, and so for results, that have one more axis in front."""
     batcher = Batcher(len(seeds[0][1]))
@@ -44,23 +45,20 @@ def batched_backward(
     return [None if result is None else batcher.whole(result) for result in results]
 
 
-def rows_at_once(
-    entries: list[Entry], targets: Sequence[Key], sources: Sequence[Key | None]
-) -> int:
+def rows_at_once(entries: list[Entry], targets: Sequence[Key], sources: Keys) -> int:
     """How many rows fit into a chunk, given the most cotangents that a walk holds at one time."""
     kept = {key.id for key in sources if key is not None}
     sizes = {key.id: size_of(key.shape) for key in targets}
     peak = live = sum(sizes.values())
-    keys: Any
-    for op, steps, keys, _, out_id, _, _ in reversed(entries):
-        for position, _ in steps:
-            if (key := keys[position]).id not in sizes:
+    for entry in reversed(entries):
+        for key in tracked_inputs(entry).values():
+            if key.id not in sizes:
                 sizes[key.id] = size = size_of(key.shape)
                 live += size
-        for tensor_id in out_id if op.several_outputs else (out_id,):
+        for tensor_id in output_ids(entry):
             size = sizes.get(tensor_id, 0)
             # A rule's temporaries are about as large as the cotangent that it is given.
-            peak = max(peak, live + 2 * size + 3 * op.working_size)
+            peak = max(peak, live + 2 * size + 3 * entry[0].working_size)
             live -= 0 if tensor_id in kept else size
     return max(1, CHUNK_ELEMENTS // max(peak, 1))
 
@@ -103,7 +101,7 @@ Rows = Literal["together", "in turn", None]
 
 
 def jacobians(
-    entries: list[Entry], targets: Sequence[Key], sources: Sequence[Key | None], rows: Rows = None
+    entries: list[Entry], targets: Sequence[Key], sources: Keys, rows: Rows = None
 ) -> list[list[Tensor | None]]:
     """The derivative of each target by each source, or None if no target depends on that source."""
 
@@ -137,7 +135,7 @@ def in_turn(
 def _blocks(
     entries: list[Entry],
     targets: Sequence[Key],
-    sources: Sequence[Key | None],
+    sources: Keys,
     rows: Rows,
     seed: Callable[[Array], Tensor],
 ) -> list[list[Tensor | None]]:
@@ -177,33 +175,21 @@ def _blocks(
             for real, imag in zip(parts, walk(start, stop, 1j), strict=True)
         ]
 
+    def own_rows(start: int, stop: int) -> list[Tensor | None]:
+        """Of each element's gradient, only the row that the element is in."""
+        own = (np.arange(stop - start), np.arange(start, stop) // math.prod(targets[0].shape[1:]))
+        return [g if g is None else read_part(g, None, own, False) for g in chunk(start, stop)]
+
     seeded = [key for key, _ in diagonals] or targets
     step = rows_at_once(entries, seeded, sources) if count > 1 else 1
     bounds = [(start, min(start + step, count)) for start in range(0, count or 1, step)]
-    if rows == "in turn":
-        return [_own_rows(chunk, bounds, targets[0].shape)]
-    chunks = [chunk(*pair) for pair in bounds]
+    chunks = [(own_rows if rows == "in turn" else chunk)(*pair) for pair in bounds]
     lengths = [stop - start for start, stop in bounds]
     tables = [joined_chunks(parts, lengths) for parts in zip(*chunks, strict=True)]
     return [
         [None if t is None else _block(t, first, target.shape, batch_axes) for t in tables]
         for target, first in zip(targets, itertools.accumulate([0, *sizes]), strict=False)
     ]
-
-
-def _own_rows(
-    chunk: Callable[[int, int], list[Tensor | None]], bounds: list[tuple[int, int]], target: Shape
-) -> list[Tensor | None]:
-    """Of each element's gradient, only the row that the element is in."""
-    chunks = []
-    for start, stop in bounds:
-        own = (np.arange(stop - start), np.arange(start, stop) // math.prod(target[1:]))
-        chunks.append(
-            [g if g is None else read_part(g, None, own, False) for g in chunk(start, stop)]
-        )
-    lengths = [stop - start for start, stop in bounds]
-    tables = [joined_chunks(parts, lengths) for parts in zip(*chunks, strict=True)]
-    return [t if t is None else shapes.reshape(t, (*target, *t.shape[1:])) for t in tables]
 
 
 def joined_chunks(chunks: Sequence[Tensor | None], lengths: Sequence[int]) -> Tensor | None:

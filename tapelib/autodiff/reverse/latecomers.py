@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tapelib.autodiff.accumulator import Accumulator
+from tapelib.autodiff.entry_parts import listed, output_likes, tracked_inputs
 from tapelib.autodiff.tape import Entry, Tape, output_ids
 from tapelib.core.absent import Gap, Gaps, followers_of, gaps_of, refuse_gap
 from tapelib.core.chain import EMPTY, Recorder, check_confinement, current
@@ -66,10 +67,8 @@ class Backdrop:
         if missed.isdisjoint(ids):
             return (op, steps, keys, *entry[3:])
         # Where no rule reads an output, its shape and dtype will do.
-        if op.several_outputs:
-            outs = tuple(map(wrap, saved[OUT] or map(Key, shapes, dtypes)))
-        else:
-            outs = (wrap(Key(shapes, dtypes) if saved[OUT] is None else saved[OUT]),)
+        results = output_likes(entry) if saved[OUT] is None else listed(op, saved[OUT])
+        outs = tuple(map(wrap, results))
         params, values = saved[1 : 1 + op.param_count], saved[1 + op.param_count :]
         tape.record(EMPTY, op, keys, values, params, outs if op.several_outputs else outs[0])
         new: Any = [out._key for out in outs]
@@ -143,7 +142,7 @@ def _can_be_shown(
         wanted = {i for i, key in inputs if key and (key.id in missed or tape.tracks(key))}
         # The rule of a custom op may hold values under their old keys.
         if not missed.isdisjoint(output_ids(entry)) and (
-            entry[0].custom or not wanted <= {position for position, _ in entry[1]}
+            entry[0].custom or not wanted.issubset(tracked_inputs(entry))
         ):
             return False
     return True

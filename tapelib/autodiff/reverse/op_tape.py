@@ -7,8 +7,9 @@ from weakref import ref
 import numpy as np
 
 from tapelib.autodiff.arguments import derivative_like
+from tapelib.autodiff.entry_parts import first_id, listed, output_likes
 from tapelib.autodiff.reverse.backward import backward
-from tapelib.autodiff.tape import Tape, output_ids
+from tapelib.autodiff.tape import Tape
 from tapelib.core.chain import EMPTY
 from tapelib.core.keys import BORROWED, Key, Shape
 from tapelib.core.tensor import Tensor
@@ -33,12 +34,13 @@ class OpTapeEntry(NamedTuple):
 
 
 class _ById(Mapping[int, Item]):
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
-        self._keys: dict[int, ref[Key]] = {}
+    """`item_for` each key that the tape tracks, under `id_for` that key unless that is None."""
 
-    def _id_for(self, key: Key) -> int | None:
-        raise NotImplementedError
+    def __init__(
+        self, tape: Tape, id_for: Callable[[Key], int | None], item_for: Callable[[Any], Item]
+    ) -> None:
+        self._tape, self._id_for, self._item_for = tape, id_for, item_for
+        self._keys: dict[int, ref[Key]] = {}
 
     def _present_keys(self) -> dict[int, ref[Key]]:
         pairs = [(self._id_for(key), ref(key)) for key in self._tape.tracked_keys()]
@@ -51,47 +53,38 @@ class _ById(Mapping[int, Item]):
     def __iter__(self) -> Iterator[int]:
         return iter(self._present_keys())
 
-    def _key(self, number: int) -> Key:
+    def __getitem__(self, number: int) -> Item:
         key = (self._keys.get(number) or self._present_keys()[number])()
-        if key is None or not self._tape.tracks(key):
+        if key is None or not self._tape.tracks(key) or self._id_for(key) is None:
             raise KeyError(number)
-        return key
-
-    def _op_id(self, key: Key) -> int | None:
-        entry = self._tape.entry_of(key)
-        return None if entry is None else output_ids(entry)[0]
+        return self._item_for(key)
 
 
-class TensorTape(_ById[int]):
-    def _id_for(self, key: Key) -> int:
-        return key.id
+def views_of(tape: Tape) -> tuple[Mapping[int, int], Mapping[int, OpTapeEntry]]:
+    """By each tensor's id that of its op, or -1, and by each op's id its entry."""
 
-    def __getitem__(self, tensor_id: int) -> int:
-        op_id = self._op_id(self._key(tensor_id))
-        return -1 if op_id is None else op_id
+    def op_id(key: Key, default: Any = None) -> Any:
+        entry = tape.entry_of(key)
+        return default if entry is None else first_id(entry)
+
+    tensors = _ById(tape, lambda key: key.id, lambda key: op_id(key, -1))
+    return tensors, _ById(tape, op_id, lambda key: _described(tape.entry_of(key)))
 
 
-class OpTape(_ById[OpTapeEntry]):
-    def _id_for(self, key: Key) -> int | None:
-        return self._op_id(key)
+def _described(entry: Any) -> OpTapeEntry:
+    op, steps, keys, saved, _, shapes, dtypes = entry
 
-    def __getitem__(self, op_id: int) -> OpTapeEntry:
-        if (recorded := self._tape.entry_of(self._key(op_id))) is None:
-            raise KeyError(op_id)
-        op, steps, keys, saved, *outputs = recorded
-        ids, shapes, dtypes = outputs if op.several_outputs else [(part,) for part in outputs]
+    def backward_function(*gradients: Any) -> list[Tensor | None]:
+        # A walk over this one entry. New keys keep the two inputs of x * x apart.
+        inputs, outs = [key and Key(key.shape, key.dtype) for key in keys], output_likes(entry)
+        seeds = [
+            (out, derivative_like(gradient, out, "A gradient", "its output"))
+            for out, gradient in zip(outs, gradients, strict=True)
+        ]
+        out_id = tuple(out.id for out in outs) if op.several_outputs else outs[0].id
+        renamed = (op, steps, inputs, saved, out_id, shapes, dtypes)
+        return EMPTY.run(backward, [renamed], seeds, inputs)
 
-        def backward_function(*gradients: Any) -> list[Tensor | None]:
-            # A walk over this one entry. New keys keep the two inputs of x * x apart.
-            inputs = [key and Key(key.shape, key.dtype) for key in keys]
-            outs = list(map(Key, shapes, dtypes))
-            seeds = [
-                (out, derivative_like(gradient, out, "A gradient", "its output"))
-                for out, gradient in zip(outs, gradients, strict=True)
-            ]
-            out_id = tuple(out.id for out in outs) if op.several_outputs else outs[0].id
-            entry = (op, steps, inputs, saved, out_id, outputs[1], outputs[2])
-            return EMPTY.run(backward, [entry], seeds, inputs)
-
-        input_ids = tuple(None if key is None or key is BORROWED else key.id for key in keys)
-        return OpTapeEntry(op.name, input_ids, ids, shapes, dtypes, backward_function)
+    input_ids = tuple(None if key is None or key is BORROWED else key.id for key in keys)
+    ids, all_shapes, all_dtypes = (tuple(listed(op, part)) for part in entry[4:])
+    return OpTapeEntry(op.name, input_ids, ids, all_shapes, all_dtypes, backward_function)

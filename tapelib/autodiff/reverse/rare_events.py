@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tapelib.autodiff.entry_parts import tracked_inputs
 from tapelib.autodiff.reverse.fast_tape import FastTape
 from tapelib.core.keys import Key, new_id
 from tapelib.core.variable import Variable
@@ -87,11 +88,11 @@ class ExplainableTape(FastTape):
     def _ancestors(self, key: Key) -> tuple[frozenset[int], bool]:
         found, pending = {key.id}, [key]
         while pending:
-            entry: Any = self.entry_of(pending.pop())
-            for position, _ in entry[1] if entry else ():
+            entry = self.entry_of(pending.pop())
+            for parent in tracked_inputs(entry).values() if entry else ():
                 if len(found) == _MOST_ANCESTORS:
                     return frozenset(found), False
-                if (parent := entry[2][position]).id not in found:
+                if parent.id not in found:
                     found.add(parent.id)
                     pending.append(parent)
         return frozenset(found), True
@@ -100,7 +101,5 @@ class ExplainableTape(FastTape):
         self, targets: Sequence[Key], sources: Sequence[Key | None], gradients: Sequence[Any]
     ) -> None:
         reached = {key.id: g is not None for key, g in zip(sources, gradients, strict=True) if key}
-        events = self.events
-        events.results.append(
-            Results({key.id for key in targets}, reached, (*events.silent_rules,))
-        )
+        silent_rules = tuple(self.events.silent_rules)
+        self.events.results.append(Results({key.id for key in targets}, reached, silent_rules))

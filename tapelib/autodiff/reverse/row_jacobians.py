@@ -23,9 +23,7 @@ def row_jacobians(entries: list[Entry], target: Key, source: Key | None) -> Tens
     def blocks(apart: bool) -> Tensor | None:
         return jacobians(entries, [target], [source], "together" if apart else "in turn")[0][0]
 
-    if source is None or None in (*target.shape, *source.shape):
-        return blocks(True)
-    if source.shape[0] < 2 or 0 in (*target.shape, *source.shape):
+    if source is None or not all((*target.shape, *source.shape)) or source.shape[0] < 2:
         return blocks(True)
     if (apart := keeps_rows_apart(entries, target, source)) is not None:
         return blocks(apart)

@@ -8,6 +8,7 @@ size of a row, and a reshape leaves it as it is.
 import math
 from typing import Any
 
+from tapelib.autodiff.entry_parts import listed, tracked_inputs
 from tapelib.autodiff.tape import Entry, output_ids
 from tapelib.core.keys import Key, Shape
 from tapelib.ops.declaring.batching import along_axis, broadcasting_rule, solving, stacking
@@ -21,11 +22,9 @@ def keeps_rows_apart(entries: list[Entry], target: Key, source: Key) -> bool | N
     rows = source.shape[0]
     runs = {source.id: math.prod(source.shape[1:])}
     for entry in entries:
-        op, steps, keys, _, _, out_shapes, _ = entry
-        given = [(i, key, runs[key.id]) for i, _ in steps if (key := keys[i]) and key.id in runs]
-        for out_id, shape in zip(
-            output_ids(entry), out_shapes if op.several_outputs else [out_shapes], strict=True
-        ):
+        inputs = tracked_inputs(entry).items()
+        given = [(i, key, runs[key.id]) for i, key in inputs if key.id in runs]
+        for out_id, shape in zip(output_ids(entry), listed(entry[0], entry[5]), strict=True):
             found = {_run_after(entry, i, key.shape, run, shape, rows) for i, key, run in given}
             if found:
                 runs[out_id] = min(found) if len(found) == 1 else min(*found, UNKNOWN)
