@@ -5,13 +5,13 @@ with the cotangent, because a later rule of the same call may still multiply it 
 that were recorded outside the scope the calls are unknown, and the blame travels to a source.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple, cast
 
 from tapelib.autodiff.tape import Entry, output_ids
 from tapelib.autodiff.walk import Walk
 from tapelib.core.chain import EMPTY
-from tapelib.core.keys import BORROWED, Key
+from tapelib.core.keys import BORROWED, Key, Keys
 from tapelib.core.op import OUT, Array
 from tapelib.core.tensor import Tensor
 from tapelib.debug.calls import MOST_OPERANDS, STRETCH, Noted, Operand, Stretch, UserCall, run_in
@@ -34,9 +34,7 @@ class _Visit(NamedTuple):
 
 
 class CheckedWalk(Walk):
-    def __init__(
-        self, sources: Sequence[Key | None], default_zeros: bool, observed: bool, in_scope: bool
-    ) -> None:
+    def __init__(self, sources: Keys, default_zeros: bool, observed: bool, in_scope: bool) -> None:
         super().__init__(sources, default_zeros, observed)
         self.in_scope = in_scope
         # A walk inside a rule is part of that rule, which is checked as a whole.
@@ -128,7 +126,7 @@ class CheckedWalk(Walk):
 
     def _blame(self, visit: _Visit, share: Any, key: Key, flaw: Flaw) -> str:
         entry, call, stretch, received = visit
-        op, _, keys, saved, _, _, _ = entry
+        op, _, keys, saved = entry[:4]
         if call.line is None and not call.operands:
             operands = list(zip(saved[1 + op.param_count :], keys, strict=True))[:MOST_OPERANDS]
             call.operands = [

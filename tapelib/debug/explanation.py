@@ -103,18 +103,15 @@ class _Inquiry:
         """The ids that the targets were computed from, and the custom ops that ended the search."""
         found, pending = set(self.ids), list(self.keys)
         stops: dict[str, None] = {}
-        visited = set()
         while pending:
             entry = self.tape.entry_of(key := pending.pop())
-            if entry is None or id(entry) in visited:
+            if entry is None:
                 continue
             op, inputs = real_op(entry[0]), tracked_inputs(entry)
             parents = list(inputs.values())
             if op.selective:
                 behind = op.operands_behind([output == key.id for output in entry[4]])
                 parents = [parent for position, parent in inputs.items() if behind[position]]
-            else:
-                visited.add(id(entry))
             if op.custom and parents and not through_custom:
                 stops[op_name(entry[0])] = None
                 continue

@@ -5,7 +5,7 @@ import gc
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -117,20 +117,12 @@ def _held_by(item: Any) -> list[Any]:
     """What a saved item holds. A custom rule keeps its arrays in closures."""
     if isinstance(item, Tensor):
         return [item._value]
-    if isinstance(item, (tuple, list)):
-        return list(item)
-    if isinstance(item, dict):
-        return list(item.values())
     if isinstance(item, FunctionType):
-        # Unlike `cell_contents`, this does not raise for a name that has no value.
-        return [*gc.get_referents(*item.__closure__ or ()), item.__defaults__]
-    if isinstance(item, MethodType):
-        return [item.__self__]
-    if isinstance(item, functools.partial):
-        return [item.func, item.args, item.keywords]
-    if type(item).__module__.startswith("tapelib.") and not isinstance(
-        item, (Recorder, GradientTape)
-    ):
+        return [item.__closure__, item.__defaults__]
+    if isinstance(item, (tuple, list, dict, CellType, MethodType, functools.partial)):
+        return gc.get_referents(item)
+    is_ours = type(item).__module__.startswith("tapelib.")
+    if is_ours and not isinstance(item, (Recorder, GradientTape)):
         return list(getattr(item, "__dict__", {}).values())
     return []
 

@@ -91,9 +91,8 @@ class Checker(Monitor):
             if type(warning) is not RuntimeWarning:
                 raise
             _describe_operands(call, given)
-            raise NumericsError(
-                call.report(f"{call.name} would give nan: {warning}", None)
-            ) from None
+            headline = f"{call.name} would give nan: {warning}"
+            raise NumericsError(call.report(headline, None)) from None
         outputs = nest.leaves(args[:1] if result is None else result) if stretch.computed else []
         _finish(call, stretch, given, [out for out in outputs if isinstance(out, Tensor)])
         return result
@@ -160,9 +159,8 @@ def _check_write(call: UserCall, value: Any, buffer: Any) -> None:
         flaw = flaw_in(np.asarray(value, buffer.dtype))
     if flaw:
         call.operands = [Operand("value", value), Operand("array", None, buffer)]
-        cause = (
-            "was already in the value" if flaw_in(value) else f"is an overflow of {buffer.dtype}"
-        )
+        overflow = f"is an overflow of {buffer.dtype}"
+        cause = "was already in the value" if flaw_in(value) else overflow
         headline = f"An assignment would write {flaw.number!s}, which {cause}."
         raise NumericsError(call.report(headline, None, advice="The array is unchanged."))
 

@@ -7,7 +7,6 @@ from tapelib import nest
 from tapelib.autodiff.arguments import tangents_for, zeros_like
 from tapelib.autodiff.forward.fast_accumulator import FastAccumulator
 from tapelib.core.operands import describe
-from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError
 from tapelib.nest import Nest
 from tapelib.plumbing.signatures import Arguments, ByFirst
@@ -16,25 +15,15 @@ from tapelib.transforms.calling import Inputs, export, holds_no_tensor, like, ou
 from tapelib.transforms.reverse import grad
 
 
-def push_forward(
-    f: Callable[[Nest], Any], inputs: Inputs, tangents: Sequence[Tensor | None]
-) -> tuple[Nest, list[Tensor], list[Tensor]]:
-    """What `f` returns under an accumulator of its own, the leaves of that, and their tangents."""
-    accumulator = FastAccumulator(has_duals=True)
-    for key, tangent in zip(inputs.keys, tangents, strict=True):
-        if tangent is not None:
-            accumulator.watch(key, tangent)
+def _jvp(f: Callable[[Nest], Any], primals: Nest, tangents: Nest, cast: bool) -> tuple[Any, Any]:
+    inputs, accumulator = Inputs(primals), FastAccumulator(has_duals=True)
+    checked = tangents_for(nest.rebuild(primals, inputs.keys), tangents, cast)
+    for key, tangent in zip(inputs.keys, checked, strict=True):
+        accumulator.watch(key, tangent)
     returned = inputs.call(f, accumulator)
     outputs = outputs_from(returned)
     found = [accumulator.final_tangent(output._key) for output in outputs]
-    filled = [zeros_like(y) if t is None else t for y, t in zip(outputs, found, strict=True)]
-    return returned, outputs, filled
-
-
-def _jvp(f: Callable[[Nest], Any], primals: Nest, tangents: Nest, cast: bool) -> tuple[Any, Any]:
-    inputs = Inputs(primals)
-    checked = tangents_for(nest.rebuild(primals, inputs.keys), tangents, cast)
-    returned, outputs, results = push_forward(f, inputs, checked)
+    results = [zeros_like(y) if t is None else t for y, t in zip(outputs, found, strict=True)]
     plain = inputs.plain and holds_no_tensor(tangents)
     return (
         like(returned, [export(output, plain) for output in outputs]),

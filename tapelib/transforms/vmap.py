@@ -42,9 +42,7 @@ def vmap(f: Callable[..., Any], in_axes: Nest = 0, out_axes: Nest = 0) -> Callab
     def batched(*args: Any, **kwargs: Any) -> Any:
         args = with_arrays_for_lists(args, in_axes)
         leaves = nest.leaves(args)
-        plain = (
-            holds_no_tensor([*leaves, kwargs] if kwargs else leaves) and not current().observed()
-        )
+        plain = holds_no_tensor([*leaves, *kwargs.values()]) and not current().observed()
         axes = _axis_of_each_leaf(args, in_axes, "in_axes", "the arguments")
         wholes = {
             number: _examples_first(leaves[number], axis, args, number)
@@ -160,8 +158,6 @@ def _stacked(output: Tensor, axis: int | None, batcher: Batcher) -> Tensor:
                 "out_axes is None for a result that differs between the examples. Give it an axis."
             )
         return output
-    if axis == 0:
-        return batcher.whole(output)
     if not -output.ndim - 1 <= axis <= output.ndim:
         raise InvalidValueError(
             f"out_axes is {axis} for a result whose examples have the shape {output.shape}."

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.autodiff.custom.custom_op import CustomOp
+from tapelib.autodiff.custom.custom_op import CustomOp, CustomRule
 from tapelib.autodiff.custom.hidden_slopes import constants_move, is_frozen_slope
 from tapelib.autodiff.user_state import body_scope
 from tapelib.autodiff.user_state.body_scope import BodyScope, frozen, name_of
@@ -17,6 +17,7 @@ from tapelib.core.chain import Recorder, current
 from tapelib.core.conversions import is_tracked, report_cut
 from tapelib.core.dispatch import unpack
 from tapelib.core.keys import Key
+from tapelib.core.op import Saved
 from tapelib.core.operands import as_tensor, describe, is_inexact, is_numeric
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
@@ -140,13 +141,7 @@ def custom_gradient(
         rule = _flat_rule(name, grad, nest.map_leaves(is_numeric, args), variables)
         if not any(isinstance(leaf, Tensor) for leaf in (*inputs, *variables, *leaves)):
             return nest.map_leaves(_writable, outputs)
-        op = CustomOp(
-            name,
-            lambda op, gradients, saved: rule(gradients),
-            None,
-            written=[grad],
-            function=(body, args, kwargs),
-        )
+        op = CustomOp(name, rule, None, written=[grad], function=(body, args, kwargs))
         if scope.has_detached:
             again = functools.partial(call, body, kwargs=kwargs)
             given = [*map(frozen, inputs), *variables]
@@ -201,10 +196,10 @@ def _outputs_and_rule(name: str, returned: Any) -> tuple[Nest, Callable[..., Any
 
 def _flat_rule(
     name: str, grad: Callable[..., Any], numeric: Nest, variables: list[Variable]
-) -> Callable[[list[Any]], list[Any]]:
-    """`grad` as a function from a list to a list. `numeric` mirrors the positional arguments."""
+) -> CustomRule:
+    """`grad` as the rule of an op. `numeric` mirrors the positional arguments."""
     if not variables:
-        return lambda gradients: _per_input(name, grad(*gradients), numeric)
+        return lambda op, gradients, saved: _per_input(name, grad(*gradients), numeric)
 
     if not accepts(grad, "variables"):
         raise InvalidTypeError(
@@ -213,7 +208,7 @@ def _flat_rule(
             "(argument_gradients, variable_gradients). Or pass the variables as arguments."
         )
 
-    def rule(gradients: list[Any]) -> list[Any]:
+    def rule(op: CustomOp, gradients: list[Any], saved: Saved) -> list[Any]:
         returned = as_sequence(grad(*gradients, variables=list(variables)))
         if len(returned) != 2 or len(as_sequence(returned[1])) != len(variables):
             raise InvalidValueError(

@@ -12,6 +12,7 @@ from weakref import ref
 import numpy as np
 
 from tapelib import nest
+from tapelib.autodiff.arguments import zeros_like
 from tapelib.autodiff.batching.batcher import Batcher
 from tapelib.autodiff.batching.per_example import batcher_of, joined, results_per_example
 from tapelib.autodiff.custom.linearity import Audit, Derivatives, Trial, filled, is_linear
@@ -110,8 +111,9 @@ class CustomOp(Op):
 
         def batched(rule: Callable[..., Any], likes: Sequence[Key]) -> CustomRule:
             def on_examples(op: CustomOp, derivatives: list[Any], saved: Saved) -> list[Any]:
-                given = nest.map_leaves(_own_tensor, (derivatives, saved))
-                found = batcher.run(rule, *nest.map_leaves(batcher.example, given))
+                wholes = (derivatives, saved)
+                examples = map(batcher.example, _own(nest.leaves(wholes)))
+                found = batcher.run(rule, *nest.rebuild(wholes, examples))
                 return [
                     batcher.whole(result) if result is not None and is_inexact(like) else None
                     for result, like in zip(found, likes, strict=True)
@@ -174,7 +176,7 @@ class CustomOp(Op):
             return self._guarded(self._pull(cotangents, saved))
         outputs = [Key(out.shape, out.dtype) for out in saved[0]]
         return self._transposed(
-            Tape(), lambda ts: self._push(ts, saved, outputs), self.inputs, _own_tensors(cotangents)
+            Tape(), lambda ts: self._push(ts, saved, outputs), self.inputs, _own(cotangents)
         )
 
     def jvp(self, tangents: Sequence[Array | None], saved: Saved, out: Any) -> Found:
@@ -190,19 +192,15 @@ class CustomOp(Op):
 
     def _pull(self, gs: Sequence[Array], saved: Saved) -> Found:
         self.past.leave_names_of(*self._ids)
-        return self.past.run_rule(
-            lambda: self._call(self.backward, _own_tensors(gs), saved, self.inputs, "input")
-        )
+        return self.past.run_rule(self._call, self.backward, gs, saved, self.inputs, "input")
 
     def _push(self, ts: Sequence[Array], saved: Saved, out: Any) -> Found:
-        return self.past.run_rule(
-            lambda: self._call(self.forward, _own_tensors(ts), saved, out, "output")
-        )
+        return self.past.run_rule(self._call, self.forward, ts, saved, out, "output")
 
     def zeros_for_absent(self, tangents: Derivatives) -> Found:
         """`tangents`, in which every float or complex input has one."""
         return [
-            _zeros(like) if t is None and is_inexact(like) else t
+            zeros_like(like) if t is None and is_inexact(like) else t
             for t, like in zip(tangents, self.inputs, strict=True)
         ]
 
@@ -233,14 +231,13 @@ class CustomOp(Op):
         return [y + zero if y is not None and is_inexact(y) else y for y in results]
 
     def _call(
-        self, rule: Any, given: list[Any], saved: Saved, likes: Sequence[Key], role: str
+        self, rule: Any, given: Values, saved: Saved, likes: Sequence[Key], role: str
     ) -> Found:
         recorders = current().active_recorders()
         batcher = batcher_of((given, saved)) if current().interceptor else None
         try:
             # The rule may write to what it is given, and may have to be given it again.
-            own = nest.map_leaves(as_tensor, given) if batcher else given
-            returned = run_with(DIFFERENTIATING_RULE, recorders, rule, self, own, saved)
+            returned = run_with(DIFFERENTIATING_RULE, recorders, rule, self, _own(given), saved)
         except Exception:
             # Code for plain arrays fails on a batched tensor in any number of ways.
             if batcher is None:
@@ -273,7 +270,7 @@ class CustomOp(Op):
 
         rows = results_per_example(f"The rule of {self.name}", call, arguments, batcher)
         return [
-            joined(self.name, [_zeros(like) if x is None else x for x in column], batcher)
+            joined(self.name, [zeros_like(like) if x is None else x for x in column], batcher)
             if is_inexact(like) and any(x is not None for x in column)
             else None
             for column, like in zip(zip(*rows, strict=True), likes, strict=True)
@@ -296,12 +293,11 @@ class CustomOp(Op):
             raise self._underivable("cannot be differentiated") from error
 
         pairs = [
-            (result, fit_tangent(seed, ensure_key(result)))
+            (ensure_key(result), fit_tangent(seed, ensure_key(result)))
             for result, seed in zip(results, seeds, strict=True)
             if result is not None and seed is not None and is_inexact(seed) and is_inexact(result)
         ]
-        entries = tape.take_entries()
-        transposed = backward(entries, [(ensure_key(y), seed) for y, seed in pairs], keys)
+        transposed = backward(tape.take_entries(), pairs, keys)
         if not audit.is_linear:
             with self.rehearsal():
                 trial = Trial(rule, likes, [seed is not None for seed in seeds])
@@ -336,18 +332,12 @@ def is_differentiated_outside(batcher: Batcher, outer: Chain, keys: Keys) -> boo
     return outer.tracer is not None or any(r.tracks(key) for r in recorders for key in known)
 
 
-def _zeros(like: Key) -> Tensor:
-    return wrap(np.zeros(like.shape, like.dtype)[()])
-
-
 def _no_kernel(*values: Array) -> Any:
     raise AssertionError("a custom op is recorded once, by CustomOp.record")
 
 
-def _own_tensors(derivatives: Sequence[Array | None]) -> list[Any]:
-    return [None if x is None else _own_tensor(x) for x in derivatives]
-
-
-def _own_tensor(derivative: Array) -> Tensor:
-    """A tensor that a rule may write to without harm to anybody else's."""
-    return as_tensor(derivative) if isinstance(derivative, Tensor) else wrap(derivative)
+def _own(derivatives: Sequence[Array | None]) -> list[Any]:
+    """Tensors that a rule may write to without harm to anybody else's."""
+    return [
+        x if x is None else as_tensor(x) if isinstance(x, Tensor) else wrap(x) for x in derivatives
+    ]

@@ -117,6 +117,19 @@ class Recorded:
         pairs = zip(self.keys, self.tracked, strict=True)
         return [find(key) if key is not None and flag else None for key, flag in pairs]
 
+    def unfolded(self) -> list[Entry]:
+        """The entries of the ops that this one stands for, or else its own."""
+        if self.op.unfold is None:
+            return [self.entry]
+        tape = Tape()
+        tape.watch(*self.tracked_keys)
+        results = self.op.unfold(tape, self.saved[1 + self.op.param_count :])
+        entries = tape.entries()
+        for result, out in zip(results, self.outs, strict=True):
+            if isinstance(result, Tensor) and result._key is not None and tape.tracks(result._key):
+                entries.append(copy_entry(result._key, out))
+        return entries
+
     def push(self, tangents: Arrays) -> Arrays:
         """The op's forward rule, from no more than the tape has kept for its reverse rule."""
         op = self.op
@@ -172,16 +185,3 @@ def steps_of(entries: list[Entry], seeds: Seeds) -> list[Recorded]:
             steps.append(Recorded(entry, known))
             known.update((key.id, key) for key in tracked_inputs(entry).values())
     return steps[::-1]
-
-
-def unfolded(step: Recorded) -> list[Entry]:
-    """The entries of the ops that this one stands for."""
-    tape = Tape()
-    tape.watch(*step.tracked_keys)
-    assert step.op.unfold is not None
-    results = step.op.unfold(tape, step.saved[1 + step.op.param_count :])
-    entries = tape.entries()
-    for result, out in zip(results, step.outs, strict=True):
-        if isinstance(result, Tensor) and result._key is not None and tape.tracks(result._key):
-            entries.append(copy_entry(result._key, out))
-    return entries

@@ -22,7 +22,7 @@ from tapelib.autodiff.limits.enclosure import ENCLOSURE, Hidden, is_differentiat
 from tapelib.autodiff.limits.entries import added, rate_of, with_unknown_slopes
 from tapelib.autodiff.limits.structure import lost_through
 from tapelib.core.chain import current
-from tapelib.core.keys import Key, Keys, SiblingKey
+from tapelib.core.keys import Key, Keys, lasting
 from tapelib.core.op import Array, Op, Saved
 from tapelib.core.opaque import contents
 from tapelib.core.operands import as_tensor
@@ -33,18 +33,10 @@ from tapelib.ops.declaring.zero_wins import over
 from tapelib.ops.elementwise import singularities
 from tapelib.ops.elementwise.doubt import beyond_doubt, doubt
 from tapelib.ops.elementwise.logic import where
-from tapelib.ops.elementwise.singularities import (
-    Arrays,
-    Pole,
-    Removable,
-    detached,
-    is_traced,
-    may_hold,
-)
+from tapelib.ops.elementwise.singularities import Arrays, Pole, Removable, detached, may_hold
 from tapelib.ops.linalg.spectra import rounding
 from tapelib.plumbing.weak import WeakKeys
 
-Push = Callable[..., Arrays]
 _TINY = sys.float_info.min
 
 
@@ -77,7 +69,7 @@ class LimitAccumulator(Accumulator):
     def _note(self, key: Key, trouble: Trouble) -> None:
         if self.troubles is None:
             self.troubles = WeakKeys()
-        self.troubles[key.member if type(key) is SiblingKey else key] = trouble
+        self.troubles[lasting(key)] = trouble
         # An equal tuple that is not the same one keeps the value off the fast paths.
         key.watchers = (*key.watchers,)
 
@@ -91,7 +83,7 @@ class LimitAccumulator(Accumulator):
     def final_tangent(self, key: Key | None) -> Tensor | None:
         """The tangent as the user gets it."""
         tangent = self.tangent(key)
-        is_marked = self.trouble(key) and is_traced(tangent) and not ENCLOSURE.get()
+        is_marked = self.trouble(key) and singularities.is_traced(tangent) and not ENCLOSURE.get()
         return beyond_doubt(tangent) if is_marked else tangent
 
     def tangent_at_end(self, key: Key | None) -> Tensor | None:
@@ -216,7 +208,7 @@ class LimitAccumulator(Accumulator):
         # The pole of a tie may be zero and still have a derivative.
         is_pending = (pole_size and is_differentiated()) or any(may_hold(x != 0) for x in pending)
         jets = jets if is_pending else []
-        is_lost = is_traced(tangent) or may_hold(_is_lost(tangent))
+        is_lost = singularities.is_traced(tangent) or may_hold(_is_lost(tangent))
         if jets or is_lost:
             self._note(key, Trouble(jets, is_lost, pole_size))
         return tangent
@@ -224,7 +216,7 @@ class LimitAccumulator(Accumulator):
 
 def _is_lost(tangent: Array) -> Array:
     # A graph cannot tell an overflow, over which zero wins, from an infinite slope.
-    return np.isnan(tangent) if is_traced(tangent) else ~np.isfinite(tangent)
+    return np.isnan(tangent) if singularities.is_traced(tangent) else ~np.isfinite(tangent)
 
 
 def _lost_with_pole(limit: Array | None, jet: Jet) -> Array | None:
@@ -271,7 +263,7 @@ class _Advance(NamedTuple):
     tangents: Arrays
     troubles: Sequence[Trouble]
     outs: list[Key]
-    push: Push
+    push: Callable[..., Arrays]
     seed: int
 
     def all_paths(self) -> list[list[Jet]]:

@@ -28,7 +28,6 @@ from tapelib.autodiff.limits.entries import (
     linearised,
     rate_of,
     steps_of,
-    unfolded,
     with_rules,
     with_unknown_slopes,
     without_recorders,
@@ -159,8 +158,10 @@ class Path:
             if point is not None and not point.is_passive:
                 self.openings[step] = point.openings(own, whole)
 
-    def rates(self, arrays: Arrays) -> list[Tensor]:
-        return [rate_of(self.probe, array) for array in arrays]
+    def limits(self, step: Recorded, factors: Arrays) -> list[Array]:
+        """L'Hôpital's rule: the rate of each factor, over that at which its gap opens."""
+        pairs = zip(factors, self.openings[step], strict=True)
+        return [over(rate_of(self.probe, factor), conjugate(gap)) for factor, gap in pairs]
 
 
 def _denoised(rates: Array | None) -> Array | None:
@@ -222,17 +223,13 @@ class Limits:
                 self._unfold(lambda step: bool(step.op.singularity))
 
     def _unfold(self, is_wanted: Callable[[Recorded], bool]) -> None:
-        parts = [
-            unfolded(step) if step.op.unfold is not None and is_wanted(step) else [step.entry]
-            for step in self.steps
-        ]
+        parts = [step.unfolded() if is_wanted(step) else [step.entry] for step in self.steps]
         self.steps = steps_of(list(itertools.chain(*parts)), self.seeds)
-        points = {s: s.op.singularity(*s.saved) for s in self.steps if s.op.singularity}
-        self.points: dict[Recorded, Pole] = {
-            step: point
-            for step, point in points.items()
-            if point and point.matters(step.tracked, False)
-        }
+        self.points: dict[Recorded, Pole] = {}
+        for step in self.steps:
+            point = step.op.singularity(*step.saved) if step.op.singularity else None
+            if point and point.matters(step.tracked, False):
+                self.points[step] = point
 
     def gradients(self, walk: Walker) -> tuple[Gradients, Doubts]:
         removable = {s: point for s, point in self.points.items() if isinstance(point, Removable)}
@@ -271,11 +268,8 @@ class Limits:
 
     def _is_cut_at_tie(self) -> Array:
         """If tied values are themselves targets, the seeds may stand for more of the function."""
-        ids = {
-            step.outs[point.values_at].id
-            for step, point in self.points.items()
-            if isinstance(point, Ties)
-        }
+        pairs = self.points.items()
+        ids = {step.outs[point.values_at].id for step, point in pairs if isinstance(point, Ties)}
         return np.bool_(any(target.id in ids for target, _ in self.seeds))
 
     def _escapes(self, enclosure: Enclosure) -> Array:
@@ -326,10 +320,7 @@ class Limits:
     def _quotients(
         self, step: Recorded, point: Removable, factors: Arrays, gs: Arrays, lives: Arrays
     ) -> Arrays:
-        limits = [
-            list(map(over, path.rates(factors), map(conjugate, path.openings[step])))
-            for path in self.paths
-        ]
+        limits = [path.limits(step, factors) for path in self.paths]
         quotients = point.quotients(factors, limits, gs)
         if not point.follows_path and self.is_differentiated:
             return added(quotients, point.unknown(lives))

@@ -9,6 +9,8 @@ import numpy as np
 
 from tapelib.autodiff.batching.batcher import Batcher
 from tapelib.autodiff.entry_parts import tracked_inputs
+from tapelib.autodiff.limits.entries import Seeds
+from tapelib.autodiff.limits.reverse import Gradients
 from tapelib.autodiff.reverse.backward import backward
 from tapelib.autodiff.reverse.diagonals import rows_of_diagonal, without_elementwise_end
 from tapelib.autodiff.reverse.latecomers import Backdrop
@@ -35,9 +37,7 @@ def size_of(shape: Shape) -> int:
     return math.prod(shape)
 
 
-def batched_backward(
-    entries: list[Entry], seeds: Sequence[tuple[Key, Tensor]], sources: Keys
-) -> list[Tensor | None]:
+def batched_backward(entries: list[Entry], seeds: Seeds, sources: Keys) -> Gradients:
     """`backward` for seeds, and so for results, that have one more axis in front."""
     batcher = Batcher(len(seeds[0][1]))
     examples = [(key, batcher.example(seed)) for key, seed in seeds]
@@ -98,15 +98,17 @@ def refuse_to_mix_components(seeded: Iterable[Tensor], found: Iterable[Tensor], 
 # For the blocks of each row of one target by the same row of the sources: whether one seed may
 # serve all the rows. None stands for whole Jacobians.
 Rows = Literal["together", "in turn", None]
+# What makes a seed of an array.
+Seeding = Callable[[Array], Tensor]
 
 
 def jacobians(
     entries: list[Entry], targets: Sequence[Key], sources: Keys, rows: Rows = None
-) -> list[list[Tensor | None]]:
+) -> list[Gradients]:
     """The derivative of each target by each source, or None if no target depends on that source."""
 
-    def by_components(target: Key) -> list[Tensor | None]:
-        def own(seed: Callable[[Array], Tensor]) -> list[Tensor | None]:
+    def by_components(target: Key) -> Gradients:
+        def own(seed: Seeding) -> Gradients:
             return _blocks(entries, [target], sources, rows, seed)[0]
 
         components = devices().components_in_turn(entries, target, sources)
@@ -120,9 +122,7 @@ def jacobians(
     return [list(map(marked, row)) for row in blocks]
 
 
-def in_turn(
-    components: list[Tensor], compute: Callable[[Tensor], list[Tensor | None]]
-) -> list[Tensor | None]:
+def in_turn(components: list[Tensor], compute: Callable[[Tensor], Gradients]) -> Gradients:
     """Where a collective joins the components of a parallel tensor, each needs its own seeds."""
     found: list[Any] = []
     for is_mine in components:
@@ -133,12 +133,8 @@ def in_turn(
 
 
 def _blocks(
-    entries: list[Entry],
-    targets: Sequence[Key],
-    sources: Keys,
-    rows: Rows,
-    seed: Callable[[Array], Tensor],
-) -> list[list[Tensor | None]]:
+    entries: list[Entry], targets: Sequence[Key], sources: Keys, rows: Rows, seed: Seeding
+) -> list[Gradients]:
     batch_axes = int(rows == "together")
     if len(targets) == 1 and not targets[0].shape and targets[0].dtype.kind == "f":
         return [backward(list(entries), [(targets[0], seed(targets[0].dtype.type(1)))], sources)]
@@ -151,7 +147,7 @@ def _blocks(
     if is_one_real_array and not (batch_axes or current().handlers or on_devices):
         entries, diagonals = without_elementwise_end(entries, targets[0], sources)
 
-    def walk(start: int, stop: int, unit: complex) -> list[Tensor | None]:
+    def walk(start: int, stop: int, unit: complex) -> Gradients:
         units = (
             [(key, rows_of_diagonal(diagonal, start, stop)) for key, diagonal in diagonals]
             or unit_vectors(targets, start, stop, batch_axes)
@@ -165,7 +161,7 @@ def _blocks(
         results = backward(list(entries), [(key, seed(part[0])) for key, part in seeds], sources)
         return [None if g is None else shapes.reshape(g, (1, *g.shape)) for g in results]
 
-    def chunk(start: int, stop: int) -> list[Tensor | None]:
+    def chunk(start: int, stop: int) -> Gradients:
         parts = walk(start, stop, 1)
         if all(target.dtype.kind != "c" for target in targets):
             return parts
@@ -175,7 +171,7 @@ def _blocks(
             for real, imag in zip(parts, walk(start, stop, 1j), strict=True)
         ]
 
-    def own_rows(start: int, stop: int) -> list[Tensor | None]:
+    def own_rows(start: int, stop: int) -> Gradients:
         """Of each element's gradient, only the row that the element is in."""
         own = (np.arange(stop - start), np.arange(start, stop) // math.prod(targets[0].shape[1:]))
         return [g if g is None else read_part(g, None, own, False) for g in chunk(start, stop)]

@@ -193,9 +193,9 @@ class Past:
             ]
         return Visit(places, self._may_write)
 
-    def run_rule(self, rule: Callable[[], Result]) -> Result:
+    def run_rule(self, rule: Callable[..., Result], *args: Any) -> Result:
         """The result of `rule` in the past. Its effects, such as a running total, are real."""
-        run, reruns = functools.partial(self._run_rule, rule), _underway.reruns
+        run, reruns = functools.partial(self._run_rule, lambda: rule(*args)), _underway.reruns
         if not (self._is_replayed and reruns) or _underway.is_rehearsal or _is_replaying():
             return run()
         # A checkpoint repeats the call, but the rule runs for the first time.
