@@ -55,7 +55,7 @@ class CounterCell(_Cell):
 
 
 class Counter(_Metric[CounterCell]):
-    """A count that only goes up, with one cell for each combination of values of its `labels`.
+    """A count that only goes up. `cell(*values)` gives its `CounterCell` for these `labels`.
 
     As for every metric, its `name` must be unused, and is how a `Reader` finds it.
 
@@ -83,7 +83,7 @@ class GaugeCell(_Cell):
 class Gauge(_Metric[GaugeCell]):
     """A present value of one `kind`: int, str or bool. It starts as 0, "" or False.
 
-    `name` and `labels` are as for a `Counter`.
+    `name`, `labels` and `cell`, which gives a `GaugeCell`, are as for a `Counter`.
 
     >>> phase = tl.runtime.Gauge("/example/phase", kind=str)
     >>> phase.cell().set("warm-up")
@@ -146,7 +146,7 @@ class SamplerCell(_Cell):
 class Sampler(_Metric[SamplerCell]):
     """A histogram between rising `limits`, with a bucket for overflow. A boundary value goes up.
 
-    `name` and `labels` are as for a `Counter`.
+    `name`, `labels` and `cell`, which gives a `SamplerCell`, are as for a `Counter`.
 
     >>> limits = tl.runtime.Sampler.exponential_limits(1, 2, 3)
     >>> seconds = tl.runtime.Sampler("/example/seconds", limits)

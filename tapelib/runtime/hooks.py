@@ -1,7 +1,7 @@
 """The runtime's side of the seam `core.devices.Devices`, which says what each method is for."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tapelib import nest
 from tapelib.core.chain import EMPTY, Chain, current
@@ -154,11 +154,10 @@ def _on_own_device(value: Array, compute: Callable[[], Tensor]) -> Array:
     return EMPTY.run(current_scope()._replace(device=home_of(value)).run, compute)._value
 
 
-class _Components:
+class _Components(NamedTuple):
     """Makes the calls that cannot be made on a parallel tensor as a whole."""
 
-    def __init__(self, device: ParallelDevice) -> None:
-        self.device = device
+    device: ParallelDevice
 
     def call_elsewhere(self, function: Any, arguments: Any, error: Exception | None) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:

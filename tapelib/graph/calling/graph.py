@@ -63,15 +63,12 @@ class Graph:
         self._traced, self._interface, self._back_end = body, interface, back_end
         self._flags = flags
         self._guards = guards or None
-        self._optimised: Body | None = None
         self._program: Any = None
         self._fill = _filler(interface.results)
 
-    @property
+    @functools.cached_property
     def _body(self) -> Body:
-        if self._optimised is None:
-            self._optimised = optimizer.optimise(self._traced, self._flags)
-        return self._optimised
+        return optimizer.optimise(self._traced, self._flags)
 
     @property
     def nodes(self) -> tuple[Node, ...]:

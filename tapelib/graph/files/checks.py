@@ -115,15 +115,13 @@ def _check_arguments(template: Nest, count: int) -> None:
 def _check_holes(template: Nest, count: int) -> None:
     leaves = nest.leaves(template)
     require(not any(isinstance(x, (Body, Op, np.ndarray)) for x in leaves), "a nest is malformed")
-    require(
-        sum(type(x) is Placeholder for x in leaves) == count,
-        "a nest has the wrong number of arrays",
-    )
+    holes = sum(type(x) is Placeholder for x in leaves)
+    require(holes == count, "a nest has the wrong number of arrays")
 
 
 def check_interface(interface: Interface, body: Body) -> None:
     captured, assigned = interface.captured, interface.assigned
-    taken, given = [node.types[0] for node in body.parameters], list(body.output_types)
+    taken, given = body.parameter_types, list(body.output_types)
     _check_arguments(interface.arguments, len(taken) - len(captured))
     _check_holes(interface.results, len(given) - len(assigned))
     for variables, types in ((captured, taken), (assigned, given)):

@@ -64,7 +64,7 @@ class Value(Formula):
     """
 
     def __init__(self, number: int, rewriter: Rewriter, values: dict[int, "Value"]) -> None:
-        self._number, self._sweep, self._values = number, rewriter, values
+        self._number, self._rewriter, self._values = number, rewriter, values
         self.shape, self.dtype = rewriter.types[number]
         self.ndim = len(self.shape)
         self.constant = rewriter.constant(number)
@@ -74,15 +74,15 @@ class Value(Formula):
     @property
     def producer(self) -> "NodeView":
         """The node that gives this value."""
-        return NodeView(self._sweep.producers[self._number], self._sweep, self._values)
+        return NodeView(self._rewriter.producers[self._number], self._rewriter, self._values)
 
     def is_all(self, number: complex) -> bool:
         """Whether every element is known to equal `number`."""
-        fill = self._sweep.fill(self._number)
+        fill = self._rewriter.fill(self._number)
         return fill is not None and bool(fill == number)
 
     def __repr__(self) -> str:
-        return f"<value {self.producer.name}: {type_text(self._sweep.types[self._number])}>"
+        return f"<value {self.producer.name}: {type_text(self._rewriter.types[self._number])}>"
 
 
 class NodeView:

@@ -108,9 +108,7 @@ class Tracer(Tracing):
         # The fingerprints of the values of the first so many nodes.
         self._prints: dict[int, int] = {}
         self._printed = 0
-        self._device_outside: str | None = (
-            parent._device_outside if parent else devices().device_asked_for()
-        )
+        self._device_outside = parent._device_outside if parent else devices().device_asked_for()
 
     # Running a function
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tapelib.core.devices import Lease, Placed, placed_in
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array
-from tapelib.core.opaque import HiddenValueError, is_array
+from tapelib.core.opaque import HiddenValueError, contents, is_array
 from tapelib.errors import InvalidValueError, PlacementError, StateError
 from tapelib.graph.tracing.traced import Order, order_of
 from tapelib.monitoring import COPIED_BYTES, COPIES
@@ -141,7 +141,7 @@ class DeviceValue(Placed):
         """Those of a parallel value have one more axis, like a batch's."""
         if not self.hidden:
             return self.reveal("read")
-        parts = [x.contents() if isinstance(x, Placed) else x for x in self.handle()]
+        parts = list(map(contents, self.handle()))
         return np.stack(parts) if self.place.shapes is None else parts[0]
 
     def is_true(self) -> bool:

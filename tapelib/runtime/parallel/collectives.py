@@ -21,7 +21,7 @@ from tapelib.runtime.execution.scope import current_scope
 from tapelib.runtime.parallel.device import own_tensor, refuse_in_trace
 from tapelib.transforms.calling import like
 
-Combine = Callable[[list[Tensor]], Tensor]
+Combine = Callable[[list[Tensor]], Any]
 
 # True in the rule of an op that ran on a component.
 _IN_A_COMPONENTS_RULE = context_variable("tapelib.in_a_components_rule", False)
@@ -66,11 +66,7 @@ def all_gather(x: Nest) -> Nest:
     >>> tl.runtime.unpack(tl.runtime.all_gather(x))[0]
     Tensor([1., 2., 3.], dtype=float64)
     """
-    return _collective("all_gather", _joined, x)
-
-
-def _joined(parts: list[Tensor]) -> Any:
-    return np.concatenate([np.atleast_1d(part) for part in parts])
+    return _collective("all_gather", lambda parts: np.concatenate([*map(np.atleast_1d, parts)]), x)
 
 
 def _collective(name: str, combine: Combine, x: Nest) -> Nest:

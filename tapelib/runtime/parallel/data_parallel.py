@@ -79,17 +79,14 @@ def _summing(f: Callable[..., Any], parallel: ParallelDevice) -> Callable[..., A
         data = with_arrays_for_lists(data, 0)
         columns = splitter.shards(nest.leaves(data))
         originals = nest.wrapped_leaves(data)
-        jobs = [
-            functools.partial(
-                run,
-                _replicas(params, device),
-                nest.rebuild(data, map(dressed, originals, shard, repeat(None), repeat(rows))),
-                {name: _option(value, device) for name, value in options.items()},
-            )
-            for device, shard, rows in zip(
-                parallel._components, zip(*columns, strict=True), _rows(columns[0]), strict=False
-            )
-        ]
+
+        def job(device: CustomDevice, rows: slice, *shards: Tensor) -> Callable[[], Any]:
+            replicas = _replicas(params, device)
+            own = nest.rebuild(data, map(dressed, originals, shards, repeat(None), repeat(rows)))
+            keywords = {name: _option(value, device) for name, value in options.items()}
+            return functools.partial(run, replicas, own, keywords)
+
+        jobs = list(map(job, parallel._components, _rows(columns[0]), *columns))
         returned, outputs = zip(*parallel._start(jobs).join(), strict=True)
         for other in returned[1:]:
             nest.leaves_like(returned[0], other, "The result for a shard", "that for the first")

@@ -187,12 +187,9 @@ class ParallelDevice(Scoped, CustomDevice):
         if self._asynchronous:
             for future in team.futures:
                 future.add_done_callback(self._note)
-            pairs = zip(self._components, team.futures, strict=True)
-            return list(zip(*[pending(c, operation, future) for c, future in pairs], strict=True))
-        rows = [
-            results_of(component, operation, handles)
-            for component, handles in zip(self._components, team.join(), strict=True)
-        ]
+            rows = map(pending, self._components, itertools.repeat(operation), team.futures)
+        else:
+            rows = map(results_of, self._components, itertools.repeat(operation), team.join())
         return list(zip(*rows, strict=True))
 
     def type_of(self, handle: Any) -> tuple[Any, np.dtype[Any]]:
