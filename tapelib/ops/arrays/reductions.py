@@ -188,8 +188,8 @@ max_over, min_over = (
 
 def _times_others(d: Array, x: Array, out: Array, axes: Axes) -> Array:
     """Where the product of the others is out of range and that of all is not, it is `out / x`."""
-    order = (*(axis for axis in range(x.ndim) if axis not in axes), *axes)
-    others = shapes.reshape(_others_in_row(as_rows(x, axes)), tuple(x.shape[i] for i in order))
+    order = (*[axis for axis in range(x.ndim) if axis not in axes], *axes)
+    others = shapes.reshape(_others_in_row(as_rows(x, axes)), tuple([x.shape[i] for i in order]))
     others = shapes.transpose(others, shapes.inverse_permutation(order))
     strays = is_normal(out) & ~is_normal(others)
     return times_ratio(d, where(strays, out, others), where(strays, x, 1))
@@ -198,9 +198,8 @@ def _times_others(d: Array, x: Array, out: Array, axes: Axes) -> Array:
 def as_rows(x: Array, axes: Axes) -> Array:
     """`x` with `axes` moved to the end and merged into one."""
     kept = [axis for axis in range(x.ndim) if axis not in axes]
-    length = math.prod(x.shape[axis] for axis in axes)
-    moved = shapes.transpose(x, (*kept, *axes))
-    return shapes.reshape(moved, (*moved.shape[: len(kept)], length))
+    moved, count = shapes.transpose(x, (*kept, *axes)), len(kept)
+    return shapes.reshape(moved, (*moved.shape[:count], math.prod(moved.shape[count:])))
 
 
 def _others_in_row(x: Array) -> Array:

@@ -54,7 +54,7 @@ def largest(w: Array) -> Array:
 
 def crowded(w: Array, nearness: float) -> Array:
     """At `[i, j]`, whether two values are relatively near; on the diagonal, a value and zero."""
-    gaps = where(np.eye(w.shape[-1], dtype=bool), w[..., None], differences(w))
+    gaps = np.where(np.eye(w.shape[-1], dtype=bool), w[..., None], differences(w))
     return abs(gaps) <= nearness * largest(w)[..., None]
 
 
