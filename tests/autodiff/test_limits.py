@@ -583,6 +583,17 @@ def test_a_zero_in_the_data_keeps_an_operand_on_its_pole(name, way):
     np.testing.assert_allclose(found, derive(lambda p: np.sum(CURVES[name](p, TIMES[1:])))(p))
 
 
+@pytest.mark.parametrize("outer", ["forward", "reverse"])
+def test_a_traced_tie_whose_operand_is_at_rest_keeps_its_curvature(outer):
+    def sum_of_square(x):
+        w, v = np.linalg.eigh(np.eye(2) + x * x * (1 - np.eye(2)))
+        return np.sum(v * w**2 @ v.T)
+
+    # That is 2 (1 + x²)².
+    second = tl.jacobian(tl.jacobian(sum_of_square, mode="forward"), mode=outer)
+    np.testing.assert_allclose(tl.function(second)(np.array(0.0)), 8)
+
+
 def test_rounding_errors_do_not_move_a_point_away_from_itself():
     points = np.random.default_rng(1).normal(size=(3, 2))
 

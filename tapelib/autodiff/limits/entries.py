@@ -27,13 +27,16 @@ def without_recorders(chain: Chain) -> Chain:
     return EMPTY.extended(chain.interceptors())
 
 
-def with_unknown_slopes(derivative: Array, flags: Array, sources: Iterable[Key | None]) -> Array:
-    """A derivative that is unknown at these entries, so that its own derivatives are too."""
+def with_unknown_slopes(derivative: Array, flags: Array, sources: Iterable[Any]) -> Array:
+    """A derivative that is unknown at these entries, so that its own derivatives are too.
+
+    The `sources` that those are taken by are keys or tensors, or None.
+    """
     if not may_hold(flags):
         return derivative
-    stand_ins = [wrap(np.zeros(key.shape, key.dtype)[()], key) for key in filter(None, sources)]
+    arrays = [wrap(np.zeros(x.shape, x.dtype)[()], x) if isinstance(x, Key) else x for x in sources]
     # Once before the sum and once after it, so that in neither mode can terms cancel.
-    total = sum(np.sum(unknown_slope(x)).real for x in stand_ins)
+    total = sum(np.sum(unknown_slope(x)).real for x in arrays if x is not None)
     return derivative + unknown_slope(total, flags).astype(derivative.dtype)
 
 

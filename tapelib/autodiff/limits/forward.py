@@ -177,7 +177,13 @@ class LimitAccumulator(Accumulator):
             results = point.doubted_tangents(results, tangents)
         if not (point.is_steep and is_differentiated()):
             return results
-        sources = [source() for source in self._sources] if current().tracer is None else []
+        sources: Arrays = []
+        if current().tracer is None:
+            sources = [source() for source in self._sources]
+        elif isinstance(point, Removable) and not point.follows_path:
+            # A tie is in doubt even if its operand is at rest, as x * x is at 0. A slope of zero
+            # then stops the NaN on its way back from the output, but not from the tangent.
+            sources = tangents
         return [
             t if t is None else with_unknown_slopes(t, _is_lost(detached(t)), [*sources, y._key])
             for t, y in zip(results, values, strict=True)
