@@ -16,6 +16,7 @@ from tapelib.core.operands import as_operand, describe
 from tapelib.core.tensor import Tensor, shown, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.plumbing import forking
+from tapelib.plumbing.workspace import Workspace
 
 
 class Variable(Tensor):
@@ -31,7 +32,7 @@ class Variable(Tensor):
     Variable([0.5, 1. ], dtype=float64)
     """
 
-    __slots__ = ("name", "trainable")
+    __slots__ = ("_workspace", "name", "trainable")
     _key: Key
 
     # An update reads the value and then replaces it; two threads must not interleave those.
@@ -45,6 +46,8 @@ class Variable(Tensor):
         self._view = None
         self.trainable = trainable
         self.name = name
+        # For the tapes of a training loop, each of which lasts only one step.
+        self._workspace = Workspace()
 
     def _read(self) -> Tensor:
         snapshot = wrap(self._value, self._key)

@@ -31,6 +31,7 @@ from tapelib.nest import Nest
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.fitting import fit_dtype
 from tapelib.plumbing.signatures import Arguments, ByFirst
+from tapelib.plumbing.workspace import Workspace
 from tapelib.plumbing.wrappers import wraps
 from tapelib.transforms import calling
 from tapelib.transforms.calling import ArgNums, Inputs, Selection, like, outputs_from
@@ -68,9 +69,11 @@ def jacobian(
     """
     if mode not in _MODES:
         raise InvalidValueError(f"mode must be 'auto', 'forward' or 'reverse', not {mode!r}.")
+    workspace = Workspace()
 
     @wraps(f, jacobian, f, argnums, mode)
     def derivative(*args: Any, **kwargs: Any) -> Any:
+        workspace.note_call()
         call = Selection(f, argnums, args, kwargs)
         inputs = Inputs(call.primals)
         inputs.refuse_complex()
@@ -90,9 +93,11 @@ def hessian(f: Callable[..., Any], argnums: ArgNums = 0) -> Callable[..., Any]:
     array([[4., 2.],
            [2., 0.]])
     """
+    workspace = Workspace()
 
     @wraps(f, hessian, f, argnums)
     def second_derivative(*args: Any, **kwargs: Any) -> Any:
+        workspace.note_call()
         call = Selection(f, argnums, args, kwargs)
         inputs = Inputs(call.primals)
         inputs.refuse_complex()

@@ -8,19 +8,18 @@ import numpy as np
 from tapelib import nest
 from tapelib.autodiff.arguments import seeds_for, zeros_like
 from tapelib.autodiff.reverse.backward import backward
-from tapelib.autodiff.reverse.fast_tape import FastTape, LargeTape
+from tapelib.autodiff.reverse.fast_tape import FastTape
 from tapelib.autodiff.reverse.latecomers import Backdrop
 from tapelib.autodiff.tape import Entry, copy_entry, leading_from
 from tapelib.core.chain import current
-from tapelib.core.devices import IN_USE
 from tapelib.core.keys import Key
 from tapelib.core.operands import describe, is_inexact
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError
 from tapelib.nest import Nest
-from tapelib.ops.kernels.buffers import Buffers, are_worthwhile
 from tapelib.plumbing.signatures import Arguments, ByFirst
+from tapelib.plumbing.workspace import Workspace
 from tapelib.plumbing.wrappers import wraps
 from tapelib.transforms.calling import (
     ArgNums,
@@ -71,51 +70,32 @@ def value_and_grad(
     >>> tl.value_and_grad(lambda x: np.sum(x**2))(np.array([1.0, 2.0]))
     (np.float64(5.0), array([2., 4.]))
     """
-    memory = _Memory()
+    workspace = Workspace()
 
     @wraps(f, value_and_grad, f, argnums, has_aux)
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        workspace.note_call()
         call = Selection(f, argnums, args, kwargs)
-        if memory.buffers is None:
-            return _value_and_gradient(call, has_aux, memory)
-        return memory.buffers.run(_value_and_gradient, call, has_aux, memory)
+        inputs = Inputs(call.primals)
+        returned, tape = record(call, inputs, FastTape, has_aux)
+        returned, aux = _split_aux(returned) if has_aux else (returned, None)
+        value = _scalar(returned)
+        seeds = [] if value._key is None else [(value._key, wrap(value._key.dtype.type(1)))]
+        entries, plain = tape.entries(), inputs.plain
+        # With the tape gone, the keys have nobody to tell as the walk lets go of them.
+        del tape
+        gradients = _gradients(entries, seeds, inputs.keys)
+        if plain:
+            gradients = export_gradients(gradients, plain)
+        else:
+            gradients = list(map(Backdrop([key for key, _ in seeds]).marked, gradients))
+        gradient = inputs.mirrored(gradients)
+        if has_aux:
+            aux = like(aux, [export(leaf, plain) for leaf in nest.leaves(aux)])
+            return (export(value, plain), aux), gradient
+        return export(value, plain), gradient
 
     return value_and_gradient
-
-
-def _value_and_gradient(call: Selection, has_aux: bool, memory: "_Memory") -> tuple[Any, Any]:
-    inputs = Inputs(call.primals)
-    returned, tape = record(call, inputs, LargeTape if memory.buffers else FastTape, has_aux)
-    returned, aux = _split_aux(returned) if has_aux else (returned, None)
-    value = _scalar(returned)
-    seeds = [] if value._key is None else [(value._key, wrap(value._key.dtype.type(1)))]
-    entries, plain = tape.entries(), inputs.plain
-    # With the tape gone, the keys have nobody to tell as the walk lets go of them.
-    del tape
-    if plain and not IN_USE:
-        memory.note(entries)
-    gradients = _gradients(entries, seeds, inputs.keys)
-    if plain:
-        gradients = export_gradients(gradients, plain)
-    else:
-        gradients = list(map(Backdrop([key for key, _ in seeds]).marked, gradients))
-    gradient = inputs.mirrored(gradients)
-    if has_aux:
-        aux = like(aux, [export(leaf, plain) for leaf in nest.leaves(aux)])
-        return (export(value, plain), aux), gradient
-    return export(value, plain), gradient
-
-
-class _Memory:
-    """A gradient that is called a second time, and makes large arrays, keeps their memory."""
-
-    calls = 0
-    buffers: Buffers | None = None
-
-    def note(self, entries: list[Entry]) -> None:
-        self.calls += 1
-        if self.calls == 2 and are_worthwhile(e[5] for e in entries if not e[0].several_outputs):
-            self.buffers = Buffers()
 
 
 @overload

@@ -1,13 +1,10 @@
 """The routes that only large arrays take: blocks, threads, and structured linear algebra."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import tapelib as tl
 from tapelib.core.keys import LARGE
-from tapelib.ops.kernels.buffers import WORTH_REUSING
 from tapelib.ops.linalg.matmul import OUTERS_AT_ONCE
 from tests.support.numerical import assert_close
 
@@ -134,38 +131,3 @@ def test_solving_a_stack_of_triangular_systems(triangle):
     a = triangle(random.normal(size=(2, 1, 101, 101))) + 20 * np.eye(101)
     b = random.normal(size=(3, 101, 2))
     assert_close(np.linalg.solve(tl.constant(a), b), np.linalg.solve(a, b))
-
-
-@pytest.mark.parametrize("size", [WORTH_REUSING, LARGE])
-@pytest.mark.parametrize("around", [lambda f: f, tl.function], ids=["eager", "traced"])
-def test_later_calls_leave_alone_what_earlier_ones_made(size, around):
-    kept = []
-
-    def f(x):
-        y = np.exp(x) * x + 1
-        kept.append(y[::2])
-        return np.sum(y * y), y
-
-    gradient, points = around(tl.grad(f, has_aux=True)), random.normal(size=(5, size))
-    found = [gradient(x) for x in points]
-    for x, (slope, y) in zip(points, found, strict=True):
-        assert_close(y, np.exp(x) * x + 1)
-        assert_close(slope, 2 * y * np.exp(x) * (x + 1))
-        assert slope.flags.owndata and y.flags.owndata
-    if len(kept) > 1:
-        assert_close(np.stack(kept), (np.exp(points) * points + 1)[:, ::2])
-
-
-def test_buffers_are_reused_and_go_with_their_function(no_cycle_collector):
-    gradient, x = tl.grad(lambda x: np.sum(np.sin(np.sin(x) * x))), np.ones(4 * WORTH_REUSING)
-    tracemalloc.start()
-    try:
-        held = []
-        for _ in range(6):
-            gradient(x)
-            held.append(tracemalloc.get_traced_memory()[0] // x.nbytes)
-        del gradient
-        assert held[0] == 0 < held[3] == held[5]
-        assert tracemalloc.get_traced_memory()[0] < x.nbytes
-    finally:
-        tracemalloc.stop()

@@ -12,6 +12,8 @@ or index, which with no interceptor in the chain is one on a device.
 from typing import Any
 from weakref import ref
 
+import numpy as np
+
 from tapelib.autodiff.tape import Tape
 from tapelib.core.chain import current
 from tapelib.core.devices import IN_USE
@@ -26,8 +28,6 @@ _new = object.__new__
 
 
 class FastTape(Tape):
-    expects_large_arrays = False
-
     def unary(self, op: Op, x: Any, params: Params) -> Tensor:
         if type(x) is Tensor and x._view is None:
             a, x_key = x._value, x._key
@@ -61,7 +61,7 @@ class FastTape(Tape):
     def binary(self, op: Op, x: Any, y: Any) -> Tensor:
         a: Any
         b: Any
-        kernel = op.kernel if self.expects_large_arrays else op.small_kernel
+        kernel = op.small_kernel
         if type(x) is float:
             a, x_key = x, None
         elif type(x) is Tensor and x._view is None:
@@ -70,6 +70,9 @@ class FastTape(Tape):
             return super().binary(op, x, y)
         else:
             a, x_key = unpack(x)
+            # A small view such as x[:, None] may be about to be broadcast to any size.
+            if type(a) is np.ndarray and a.ndim > 1:
+                kernel = op.kernel
         if type(y) is Tensor and y._view is None:
             b, y_key = y._value, y._key
         elif type(y) is float:
@@ -113,9 +116,3 @@ class FastTape(Tape):
         keys = (x_key, y_key)
         self.notes[ref(key, self.drop_note)] = (op, steps, keys, saved, op_id, shape, dtype)
         return out
-
-
-class LargeTape(FastTape):
-    """Small operands too may give a large result, as in `x[:, None] - x`."""
-
-    expects_large_arrays = True

@@ -18,7 +18,6 @@ from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, has_effects
 from tapelib.graph.ir.liveness import last_uses, with_writes_in_place
 from tapelib.ops.declaring.rules import Elementwise, Linear
 from tapelib.ops.declaring.zero_wins import IN_HASTE, again_on_nan
-from tapelib.ops.kernels.buffers import are_worthwhile
 from tapelib.plumbing.contexts import run_with
 
 Program = Callable[..., Sequence[Array]]
@@ -84,10 +83,6 @@ def _hasty_products(body: Body) -> tuple[set[int], list[int]]:
         if not hasty.isdisjoint(node.outputs) or not affected.isdisjoint(node.inputs):
             affected.update(node.outputs)
     return hasty, [position for position, value in enumerate(body.outputs) if value in affected]
-
-
-def _out_of_buffers(result: Array) -> Array:
-    return result if result.base is None else compact_copy(result)
 
 
 def is_fresh(node: Node) -> bool:
@@ -167,8 +162,6 @@ class _Writer:
                 name += "[()]"
             elif owned_results and (value not in self.private or value in given):
                 name = f"{self._global(compact_copy)}({name})"
-            elif owned_results and are_worthwhile([self.types[value].shape]):
-                name = f"{self._global(_out_of_buffers)}({name})"
             results.append(f"{name}, ")
             given.add(value)
         return f"return ({''.join(results)})"
@@ -236,8 +229,6 @@ class _Writer:
         spare = [
             v for v in dead if v in self.private and v in node.inputs and self.types[v] == result
         ]
-        if not spare and name != "_squared" and are_worthwhile([result.shape]):
-            return None  # The op's kernel has buffers.
         out = [self.locals[spare[0]]] if spare else []
         keyword = "" if name in _OPERATORS else "out="
         return f"{self._global(ufunc)}({', '.join(operands + [keyword + x for x in out])})"

@@ -18,17 +18,21 @@ from tapelib.monitoring import COMPILATIONS
 from tapelib.ops.declaring.rules import Elementwise
 from tapelib.ops.elementwise.doubt import BEYOND_DOUBT
 from tapelib.ops.kernels import blocks
-from tapelib.ops.kernels.buffers import Buffers, are_worthwhile
 from tapelib.ops.kernels.runs import Member, with_runs
 from tapelib.ops.results.inference import ArrayType
 from tapelib.plumbing import forking
+from tapelib.plumbing.workspace import Workspace
 
 
 def _for_numpy(body: Body) -> Program:
-    if not are_worthwhile(like.shape for like in body.types().values()):
-        return numpy_backend.compiled(body, owned_results=True)[0]
     program, _ = numpy_backend.compiled(_with_blocks(body), owned_results=True)
-    return functools.partial(Buffers().run, program)
+    workspace = Workspace()
+
+    def run(*arguments: Array) -> Sequence[Array]:
+        workspace.note_call()
+        return program(*arguments)
+
+    return run
 
 
 def _for_llvm(body: Body) -> Program:
@@ -119,6 +123,8 @@ BLOCKWISE.several_outputs, BLOCKWISE.traits = True, {"fresh"}
 def _with_blocks(body: Body) -> Body:
     """Gather elementwise nodes on large arrays into runs, which go by blocks that fit the cache."""
     types = body.types()
+    if not any(math.prod(like.shape) >= LARGE for like in types.values()):
+        return body
     constants = {node.outputs[0]: node for node in body.nodes if node.op is CONSTANT}
     ordered = with_runs(
         Member(n, n.inputs, n.outputs, _block_shape(n, types), has_effects(n)) for n in body.nodes
@@ -147,8 +153,8 @@ def _gathered(
     outputs = tuple(value for value in made if value in needed)
 
     def of_block(value: int) -> tuple[ArrayType]:
-        # The kernels take the last block too, which is shorter.
-        return (ArrayType((blocks.LENGTH,) if types[value].shape else (), types[value].dtype),)
+        # Any length will do that is not large: the kernels take blocks of all sizes.
+        return (ArrayType((2,) if types[value].shape else (), types[value].dtype),)
 
     parameters = [Node(PARAMETER, (), (), (v,), of_block(v), "block") for v in inputs]
     inner = [node._replace(types=of_block(node.outputs[0])) for node in run]

@@ -1,1 +1,1 @@
-"""Running NumPy's kernels on large arrays: by blocks, on several threads, into reused memory."""
+"""Running NumPy's kernels on large arrays: by blocks that fit the cache, and on several threads."""

@@ -14,11 +14,10 @@ from tapelib.core.keys import LARGE, Shape
 from tapelib.core.op import Array
 from tapelib.core.operands import SCALARS
 from tapelib.ops.kernels import short_rows
-from tapelib.ops.kernels.buffers import WORTH_REUSING, empty
 from tapelib.ops.kernels.threads import for_each
 
 # Smaller blocks would suit the cache better, but the threads would then queue for the GIL.
-LENGTH = 1 << 16
+_BLOCK = 1 << 16
 
 
 def can_split(array: Array, shape: Shape) -> bool:
@@ -35,60 +34,44 @@ def split(array: Array, part: slice) -> Array:
 
 def by_blocks(compute: Callable[[slice], dict[Any, Array]], shape: Shape) -> dict[Any, Array]:
     """Named arrays of this shape, put together from what `compute` gives for each flat slice."""
-    firsts = compute(slice(LENGTH))
-    results = {name: empty(shape, first.dtype) for name, first in firsts.items()}
+    firsts = compute(slice(_BLOCK))
+    results = {name: np.empty(shape, first.dtype) for name, first in firsts.items()}
 
     def work(start: int) -> None:
-        part = slice(start, start + LENGTH)
+        part = slice(start, start + _BLOCK)
         for name, block in (compute(part) if start else firsts).items():
             split(results[name], part)[...] = block
 
-    for_each(work, range(0, math.prod(shape), LENGTH))
+    for_each(work, range(0, math.prod(shape), _BLOCK))
     return results
 
 
 def for_large_arrays(ufunc: np.ufunc, kernel: Callable[..., Array]) -> Callable[..., Array]:
-    """`kernel`, or for large operands in C order its `ufunc`, run in whichever way is quickest."""
-    # The operator has short cuts for some exponents, which only threads make up for.
-    least = LARGE if ufunc is np.power else WORTH_REUSING
+    """`kernel`, or for large operands its `ufunc` on several threads, or by columns."""
 
     def unary(x: Array) -> Array:
-        if type(x) is np.ndarray and x.size >= least and x.flags.c_contiguous:
-            return _into_buffer(ufunc, (x,), x.shape)
+        if type(x) is np.ndarray and x.size >= LARGE and x.flags.c_contiguous:
+            return _ufunc_on_threads(ufunc, [x], x.shape)
         return kernel(x)
 
     def binary(x: Array, y: Array) -> Array:
         lead = x if type(x) is np.ndarray else y
         if type(lead) is not np.ndarray:
             return kernel(x, y)
-        shape, size = lead.shape, lead.size
-        if type(x) is type(y) and shape != y.shape and size * y.size >= least:
-            try:
-                size = math.prod(shape := np.broadcast(x, y).shape)
-            except ValueError:
-                return kernel(x, y)  # For the error in its usual words.
-        if size >= least and _gives_c_order(x) and _gives_c_order(y):
-            return _into_buffer(ufunc, (x, y), shape)
+        large = lead.size >= LARGE and lead.flags.c_contiguous
+        if large and can_split(x, lead.shape) and can_split(y, lead.shape):
+            return _ufunc_on_threads(ufunc, [x, y], lead.shape)
+        if type(x) is type(y) and x.shape != y.shape and (shape := short_rows.shape_of(x, y)):
+            return short_rows.broadcast(ufunc, x, y, shape)
         return kernel(x, y)
 
     return unary if ufunc.nin == 1 else binary
 
 
-def _gives_c_order(x: Array) -> bool:
-    if type(x) is not np.ndarray:
-        return type(x) in SCALARS
-    return x.flags.c_contiguous or not any(x.strides)
-
-
-def _into_buffer(ufunc: np.ufunc, operands: Sequence[Array], shape: Shape) -> Array:
-    kinds = [np.dtype(bool) if type(x) is bool else getattr(x, "dtype", type(x)) for x in operands]
-    result = empty(shape, ufunc.resolve_dtypes((*kinds, None))[-1])
-    if short_rows.suit(shape) and any(np.shape(x) not in (shape, ()) for x in operands):
-        return short_rows.broadcast(ufunc, operands, result)
-    if result.size < LARGE or not all(can_split(x, shape) for x in operands):
-        return ufunc(*operands, out=result)
+def _ufunc_on_threads(ufunc: np.ufunc, operands: Sequence[Array], shape: Shape) -> Array:
+    result = np.empty(shape, ufunc(*[split(array, slice(0)) for array in operands]).dtype)
     # No temporaries need fit the cache here, so the blocks can be larger.
-    length = 2 * LENGTH
+    length = 2 * _BLOCK
 
     def work(start: int) -> None:
         part = slice(start, start + length)

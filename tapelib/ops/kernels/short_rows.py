@@ -6,18 +6,18 @@ arithmetic is the same.
 """
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from tapelib.core.keys import Shape
 from tapelib.core.op import Array
-from tapelib.ops.kernels.buffers import empty
+
+# Each column takes a pass over the whole memory, and a call of its own.
+_LONGEST = 4
 
 
 def suit(shape: Shape) -> bool:
-    """Each column takes a pass over the whole memory, and a call of its own."""
-    return len(shape) > 1 and 1 < shape[-1] <= 4 and math.prod(shape[:-1]) >= 1024
+    return len(shape) > 1 and 1 < shape[-1] <= _LONGEST and math.prod(shape[:-1]) >= 1024
 
 
 def add_up(x: Array) -> Array:
@@ -29,13 +29,26 @@ def add_up(x: Array) -> Array:
 
 
 def repeat(x: Array, shape: Shape) -> Array:
-    result = empty(shape, x.dtype)
+    result = np.empty(shape, x.dtype)
     for column in range(shape[-1]):
         result[..., column] = x
     return result
 
 
-def broadcast(ufunc: np.ufunc, arrays: Sequence[Array], result: Array) -> Array:
-    for column in range(result.shape[-1]):
-        ufunc(*[x[..., column % x.shape[-1]] for x in arrays], out=result[..., column])
+def shape_of(x: Array, y: Array) -> Shape | None:
+    """That of two arrays broadcast together, if it suits."""
+    if not (x.ndim and y.ndim and x.shape[-1] <= _LONGEST >= y.shape[-1]):
+        return None
+    try:
+        shape = np.broadcast(x, y).shape
+    except ValueError:
+        return None  # The kernel says so in the usual words.
+    # The result of any others would have another memory order.
+    return shape if suit(shape) and x.flags.c_contiguous and y.flags.c_contiguous else None
+
+
+def broadcast(ufunc: np.ufunc, x: Array, y: Array, shape: Shape) -> Array:
+    result = np.empty(shape, ufunc.resolve_dtypes((x.dtype, y.dtype, None))[-1])
+    for column in range(shape[-1]):
+        ufunc(x[..., column % x.shape[-1]], y[..., column % y.shape[-1]], out=result[..., column])
     return result

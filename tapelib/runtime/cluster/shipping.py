@@ -21,6 +21,7 @@ from tapelib.graph.ir.body import Body, Node, new_value
 from tapelib.ops.declaring.registry import REGISTRY
 from tapelib.ops.results.inference import ArrayType
 from tapelib.plumbing.frames import note_lines
+from tapelib.plumbing.workspace import Workspace
 from tapelib.runtime.devices.device import HOST, Operation
 from tapelib.runtime.devices.running import execute
 from tapelib.runtime.execution.scope import Scope, current_scope
@@ -83,6 +84,10 @@ class _TaskCancellation:
             raise distributed.Reschedule
 
 
+# Dask's nanny has glibc give all freed memory back at once, so a worker needs one more than most.
+_WORKSPACE = Workspace()
+
+
 @dataclasses.dataclass(frozen=True)
 class Job:
     """One run of an operation. It gives a lone result as it is, and others as a tuple."""
@@ -94,6 +99,7 @@ class Job:
     issued_at: Sequence[str]
 
     def __call__(self, parcel: Parcel, *inputs: Any) -> Any:
+        _WORKSPACE.note_call()
         arrays = list(map(part_of, inputs, self.positions))
         # A worker may be a thread of the user's own process, and must not use its executor.
         plain = Scope(current_scope().context)

@@ -85,7 +85,11 @@ def structure_of(
         first_operand = 1 + op.param_count
         operands = tuple([None if key is None else numbers.get(key.id) for key in keys])
         operand_shapes = [
-            key.shape if key and number is not None else None if value is None else np.shape(value)
+            key.shape
+            if key and number is not None
+            else None
+            if value is None
+            else getattr(value, "shape", ())
             for key, number, value in zip(keys, operands, saved[first_operand:], strict=True)
         ]
         rule = _rule_of(op, saved, shapes, dtypes) if op.custom and read_rules else None

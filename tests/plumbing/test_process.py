@@ -1,0 +1,69 @@
+"""tapelib leaves its process alone, and a function reuses its memory all the same."""
+
+import gc
+import platform
+import warnings
+
+import numpy as np
+import pytest
+
+import tapelib as tl
+from tests.support.scipy_checks import run_python
+
+PRELUDE = """
+import resource
+import numpy as np
+import tapelib as tl
+
+def loss(x):
+    for _ in range(20):
+        x = np.sin(x)
+    return np.sum(x)
+
+def faults(job):
+    for _ in range(8):
+        job()
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    job()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+x = np.ones(30_000)
+pages = 20 * x.nbytes // resource.getpagesize()
+
+def memory_goes_back():
+    return faults(lambda: [x + 1 for _ in range(20)]) > pages // 2
+"""
+
+on_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc's behaviour")
+
+
+@on_glibc
+def test_a_repeated_gradient_reuses_its_memory_until_it_is_dropped():
+    run_python(f"""{PRELUDE}
+assert memory_goes_back()
+w = tl.Variable(x)
+
+def on_a_tape():
+    with tl.GradientTape() as tape:
+        y = loss(w)
+    tape.gradient(y, w)
+
+assert faults(on_a_tape) < pages // 10
+del w
+assert memory_goes_back()
+gradient = tl.grad(loss)
+assert faults(lambda: gradient(x)) < pages // 10
+del gradient
+assert memory_goes_back()
+""")
+
+
+def test_compiling_changes_neither_the_collector_nor_the_warning_filters(monkeypatch):
+    calls, filters = [], list(warnings.filters)
+    for module, name in ((gc, "disable"), (warnings, "simplefilter"), (warnings, "catch_warnings")):
+        monkeypatch.setattr(module, name, lambda *args, name=name, **kwargs: calls.append(name))
+    graph = tl.function(tl.grad(lambda x: np.sum(np.log(2 + 0 * x) * x)))
+    np.testing.assert_allclose(graph(np.ones(2)), np.log([2, 2]))
+    monkeypatch.undo()
+    assert not calls
+    assert warnings.filters == filters
