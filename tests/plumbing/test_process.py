@@ -2,6 +2,7 @@
 
 import gc
 import platform
+import sys
 import warnings
 
 import numpy as np
@@ -58,12 +59,16 @@ assert memory_goes_back()
 """)
 
 
-def test_compiling_changes_neither_the_collector_nor_the_warning_filters(monkeypatch):
-    calls, filters = [], list(warnings.filters)
-    for module, name in ((gc, "disable"), (warnings, "simplefilter"), (warnings, "catch_warnings")):
-        monkeypatch.setattr(module, name, lambda *args, name=name, **kwargs: calls.append(name))
-    graph = tl.function(tl.grad(lambda x: np.sum(np.log(2 + 0 * x) * x)))
-    np.testing.assert_allclose(graph(np.ones(2)), np.log([2, 2]))
-    monkeypatch.undo()
-    assert not calls
-    assert warnings.filters == filters
+def test_compiling_changes_neither_the_collector_nor_the_warning_filters():
+    def compiled():
+        return tl.function(tl.grad(lambda x: np.sum(np.log(2 + 0 * x) * x)))(np.ones(2))
+
+    compiled()  # The packages that it imports may add filters of their own.
+    seen, before = set(), (True, len(warnings.filters))
+    sys.setprofile(lambda *_: seen.add((gc.isenabled(), len(warnings.filters))))
+    try:
+        gradient = compiled()
+    finally:
+        sys.setprofile(None)
+    np.testing.assert_allclose(gradient, np.log([2, 2]))
+    assert seen == {before}

@@ -432,3 +432,10 @@ y = tl.constant(1.0) + 1
 assert "tapelib executor" in [thread.name for thread in threading.enumerate()]
 assert y == 2
 """)
+
+
+def test_a_sparse_jacobian_through_a_checkpoint_that_uses_a_device():
+    with runtime.Context():
+        name = runtime.register_device(Boxes(), "OWN:0")
+        block = tl.recompute_grad(lambda x: np.sin(x.to_device(name)).to_device("CPU:0"))
+        np.testing.assert_allclose(tl.sparse_jacobian(block)(np.zeros(2)).toarray(), np.eye(2))

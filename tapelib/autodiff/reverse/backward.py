@@ -16,13 +16,13 @@ from tapelib.autodiff.limits.reverse import Gradients, through_points
 from tapelib.autodiff.reverse.fast_walk import FastWalk
 from tapelib.autodiff.tape import Entry
 from tapelib.autodiff.user_state.body_scope import refuse_captured
-from tapelib.autodiff.walk import Walk
+from tapelib.autodiff.walk import Walk, unkeyed
 from tapelib.core.chain import Chain, current
 from tapelib.core.devices import IN_USE, devices
-from tapelib.core.keys import Key
-from tapelib.core.op import Array
-from tapelib.core.opaque import contents
-from tapelib.core.tensor import Tensor
+from tapelib.core.keys import Key, Keys
+from tapelib.core.op import Array, Op, Saved
+from tapelib.core.opaque import Opaque, contents
+from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import NumericsError
 from tapelib.ops.declaring.zero_wins import IN_HASTE, again_on_nan
 from tapelib.ops.elementwise.singularities import detached, is_traced, may_hold
@@ -60,10 +60,10 @@ def backward(
     def here(entries: list[Entry], seeds: Seeds, monitor: Any) -> Gradients:
         if monitor:
             return monitor.backward(entries, seeds, sources, default_zeros)
-        observed = current().observed()
-        return (Walk if observed else FastWalk)(sources, default_zeros, observed).gradients(
-            entries, seeds
-        )
+        chain = current()
+        observed = chain.observed()
+        kind = FastWalk if not observed else _UnrecordedWalk if _lone_batcher(chain) else Walk
+        return kind(sources, default_zeros, observed).gradients(entries, seeds)
 
     def with_limits(entries: list[Entry], notable: list[Entry], again: bool) -> Gradients | None:
         points = points_in(notable, again)
@@ -90,6 +90,15 @@ def backward(
         hasty = partial(run_with, IN_HASTE, True, walk, entries.copy())
         return again_on_nan(hasty, partial(walk, entries), _elements, seeds)
     return walk(entries, seeds)
+
+
+class _UnrecordedWalk(Walk):
+    """Under a batcher alone nobody needs keys, and a slope that the examples share can be raw."""
+
+    def _as_tensors(self, op: Op, keys: Keys, saved: Saved, ids: tuple[int, ...]) -> Saved:
+        if not op.plain:
+            return unkeyed(op, saved)
+        return tuple([wrap(x) if isinstance(x, Opaque) else x for x in saved])
 
 
 def _elements(gradients: Gradients) -> list[Array]:
