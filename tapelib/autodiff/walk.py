@@ -50,11 +50,16 @@ class Walk:
     ) -> list[Tensor | None]:
         # A slope that is infinite where the cotangent is zero is no cause for a warning.
         with np.errstate(all="ignore"):
-            for key, seed in seeds:
-                self.add(seed if self.observed else seed._value, key)
-                self.met[key.id] = key
-            self.run(entries)
-            return list(map(self._result, self.sources))
+            return self.from_seeds(entries, seeds)
+
+    def from_seeds(
+        self, entries: list[Entry], seeds: Iterable[tuple[Key, Tensor]]
+    ) -> list[Tensor | None]:
+        for key, seed in seeds:
+            self.add(seed if self.observed else seed._value, key)
+            self.met[key.id] = key
+        self.run(entries)
+        return list(map(self._result, self.sources))
 
     def run(self, entries: list[Entry]) -> None:
         # Popping lets each saved array go as soon as it has served.

@@ -1,6 +1,6 @@
 """The backward pass: choosing how to walk a tape's entries."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import compress
 from operator import itemgetter
@@ -26,9 +26,11 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import NumericsError
 from tapelib.ops.declaring.zero_wins import IN_HASTE, again_on_nan
 from tapelib.ops.elementwise.singularities import detached, is_traced, may_hold
-from tapelib.plumbing.contexts import run_with
+from tapelib.plumbing.contexts import QUIET, run_with
 
 _OP = itemgetter(0)
+_QUIETLY_IN_HASTE = QUIET.copy()
+_QUIETLY_IN_HASTE.run(IN_HASTE.set, True)
 
 
 def backward(
@@ -47,49 +49,68 @@ def backward(
     notable = list(compress(entries, map(ops.__contains__, map(_OP, entries)))) if ops else []
     # None stands for the user's rules, and a monitor for the ops that were recorded under it.
     unusual = notable and {entry[0].monitor for entry in notable if entry[0].custom}
-    monitor = chain.monitor or (unusual and next(filter(None, unusual), None))
-    placed = IN_USE and devices().met_by(entries, seeds, sources)
+    monitor = chain.monitor or (next(filter(None, unusual), None) if unusual else None)
+    placed = devices().met_by(entries, seeds, sources) if IN_USE else ()
+    walks = _Walks(sources, default_zeros, placed)
+    if notable and (results := walks.with_limits(entries, notable, seeds, monitor)) is not None:
+        return results
+    # A pass in haste may be followed by another, which nobody must notice.
+    if placed or monitor or unusual or (chain.observed() and not _lone_batcher(chain)):
+        return walks.walk(entries, seeds, monitor)
+    return again_on_nan(walks.in_haste, walks.walk, _elements, entries, seeds)
 
-    def walk(entries: list[Entry], seeds: Seeds, monitor: Any = None) -> Gradients:
-        if placed:
-            return devices().walking(
-                placed, seeds, sources, partial(here, entries, monitor=monitor)
-            )
-        return here(entries, seeds, monitor)
 
-    def here(entries: list[Entry], seeds: Seeds, monitor: Any) -> Gradients:
+class _Walks:
+    """The ways of getting to these sources."""
+
+    def __init__(self, sources: Keys, default_zeros: bool, placed: Collection[Any]) -> None:
+        self.sources, self.default_zeros, self.placed = sources, default_zeros, placed
+
+    def walk(self, entries: list[Entry], seeds: Seeds, monitor: Any = None) -> Gradients:
+        if not self.placed:
+            return self._here(entries, monitor, seeds)
+        here = partial(self._here, entries, monitor)
+        return devices().walking(self.placed, seeds, self.sources, here)
+
+    def _here(self, entries: list[Entry], monitor: Any, seeds: Seeds) -> Gradients:
         if monitor:
-            return monitor.backward(entries, seeds, sources, default_zeros)
+            return monitor.backward(entries, seeds, self.sources, self.default_zeros)
         chain = current()
         observed = chain.observed()
         kind = FastWalk if not observed else _UnrecordedWalk if _lone_batcher(chain) else Walk
-        return kind(sources, default_zeros, observed).gradients(entries, seeds)
+        return kind(self.sources, self.default_zeros, observed).gradients(entries, seeds)
 
-    def with_limits(entries: list[Entry], notable: list[Entry], again: bool) -> Gradients | None:
-        points = points_in(notable, again)
-        return through_points(entries, seeds, sources, points, again, walk) if points else None
+    def in_haste(self, entries: list[Entry], seeds: Seeds) -> Gradients:
+        if current().handlers:
+            return run_with(IN_HASTE, True, self.walk, entries.copy(), seeds)
+        walk = FastWalk(self.sources, self.default_zeros)
+        return _QUIETLY_IN_HASTE.copy().run(walk.from_seeds, entries.copy(), seeds)
 
-    if notable:
-        attempt = partial(with_limits, entries, notable, again := is_differentiated())
-        if monitor:
-            attempt = partial(_unmonitored, partial(with_limits, again=again), entries)
-        if (results := devices().following(attempt) if placed else attempt()) is not None:
-            if monitor and _may_have(results, lambda g: ~np.isfinite(g)):
+    def with_limits(
+        self, entries: list[Entry], notable: list[Entry], seeds: Seeds, monitor: Any
+    ) -> Gradients | None:
+        """None if no op is at a singular point."""
+        again = is_differentiated()
+
+        def limits(entries: list[Entry], notable: list[Entry]) -> Gradients | None:
+            if not (points := points_in(notable, again)):
+                return None
+            return through_points(entries, seeds, self.sources, points, again, self.walk)
+
+        run = (
+            partial(_unmonitored, limits, entries) if monitor else partial(limits, entries, notable)
+        )
+        results = devices().following(run) if self.placed else run()
+        if monitor and results is not None:
+            if _may_have(results, lambda g: ~np.isfinite(g)):
                 # The ordinary walk may be able to name the op.
-                walk(entries, seeds, monitor)
-            if monitor and _may_have(results, np.isnan):
+                self.walk(entries, seeds, monitor)
+            if _may_have(results, np.isnan):
                 raise NumericsError(
                     "The gradient is NaN: an infinite slope, such as that of cbrt or log at 0, has "
                     "met a slope of zero, and their limit is out of reach. Cancel them by hand."
                 )
-            return results
-    if placed or monitor:
-        return walk(entries, seeds, monitor)
-    # A pass in haste may be followed by another, which nobody must notice.
-    if not unusual and (not chain.observed() or _lone_batcher(chain)):
-        hasty = partial(run_with, IN_HASTE, True, walk, entries.copy())
-        return again_on_nan(hasty, partial(walk, entries), _elements, seeds)
-    return walk(entries, seeds)
+        return results
 
 
 class _UnrecordedWalk(Walk):

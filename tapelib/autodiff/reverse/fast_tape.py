@@ -27,6 +27,13 @@ from tapelib.core.tensor import Tensor
 _new = object.__new__
 
 
+class _BlankKey(Key):
+    """Calling this class is the quickest way to get a key whose fields are yet to be set."""
+
+    __slots__ = ()
+    __init__ = object.__init__
+
+
 class FastTape(Tape):
     def unary(self, op: Op, x: Any, params: Params) -> Tensor:
         if type(x) is Tensor and x._view is None:
@@ -50,7 +57,7 @@ class FastTape(Tape):
             value = out._value = op.small_kernel(a)
             saved = (value if keeps_out else None, a if keeps_x else None)
         out._view = None
-        key = out._key = _new(Key)
+        key = out._key = _BlankKey()
         key.watchers = self.alone
         key.id = op_id = new_id()
         key.shape = shape = value.shape
@@ -99,7 +106,7 @@ class FastTape(Tape):
         out = _new(Tensor)
         value = out._value = kernel(a, b)
         out._view = None
-        key = out._key = _new(Key)
+        key = out._key = _BlankKey()
         key.watchers = alone
         key.id = op_id = new_id()
         key.shape = shape = value.shape
