@@ -48,9 +48,11 @@ def by_blocks(compute: Callable[[slice], dict[Any, Array]], shape: Shape) -> dic
 
 def for_large_arrays(ufunc: np.ufunc, kernel: Callable[..., Array]) -> Callable[..., Array]:
     """`kernel`, or for large operands its `ufunc` on several threads, or by columns."""
+    # What has an operator is so cheap that threads take longer to pay for their start.
+    least = LARGE if kernel is ufunc else 2 * LARGE
 
     def unary(x: Array) -> Array:
-        if type(x) is np.ndarray and x.size >= LARGE and x.flags.c_contiguous:
+        if type(x) is np.ndarray and x.size >= least and x.flags.c_contiguous:
             return _ufunc_on_threads(ufunc, [x], x.shape)
         return kernel(x)
 
@@ -58,7 +60,7 @@ def for_large_arrays(ufunc: np.ufunc, kernel: Callable[..., Array]) -> Callable[
         lead = x if type(x) is np.ndarray else y
         if type(lead) is not np.ndarray:
             return kernel(x, y)
-        large = lead.size >= LARGE and lead.flags.c_contiguous
+        large = lead.size >= least and lead.flags.c_contiguous
         if large and can_split(x, lead.shape) and can_split(y, lead.shape):
             return _ufunc_on_threads(ufunc, [x, y], lead.shape)
         if type(x) is type(y) and x.shape != y.shape and (shape := short_rows.shape_of(x, y)):
