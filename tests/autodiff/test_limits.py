@@ -621,3 +621,9 @@ def test_the_kinks_of_a_lasso_stay_in_compiled_code():
     product = tl.function(tl.hvp(loss), jit_compile=True)
     np.testing.assert_allclose(product(np.array([0.0, 0.0, 1.0]), WEIGHTS), 2 * WEIGHTS)
     assert len(runs) == 1
+
+
+def test_a_pole_whose_cotangent_is_known_adds_nothing_to_a_graph():
+    graph = tl.function(tl.grad(lambda x: np.sum(np.log(x)))).trace(np.ones(3))
+    assert "select" not in [node.op_type for node in graph.nodes]
+    np.testing.assert_array_equal(graph(np.array([0.0, 1.0, 2.0])), [np.inf, 1, 0.5])

@@ -439,3 +439,26 @@ def test_a_sparse_jacobian_through_a_checkpoint_that_uses_a_device():
         name = runtime.register_device(Boxes(), "OWN:0")
         block = tl.recompute_grad(lambda x: np.sin(x.to_device(name)).to_device("CPU:0"))
         np.testing.assert_allclose(tl.sparse_jacobian(block)(np.zeros(2)).toarray(), np.eye(2))
+
+
+@pytest.mark.parametrize("x", [0.0, 4.0])
+def test_a_graph_on_a_device_is_looked_into_only_at_a_singular_point(x):
+    ops = []
+
+    class Listing(runtime.CustomDevice):
+        def execute(self, operation, inputs):
+            ops.append(operation.op_type)
+            return operation(*inputs)
+
+    with runtime.Context():
+        name, graph = (
+            runtime.register_device(Listing(), "OWN:0"),
+            tl.function(lambda x: np.sqrt(x) ** 2),
+        )
+
+        def f(x):
+            with tl.device(name):
+                return graph(x)
+
+        assert tl.grad(f)(x) == 1
+    assert (ops == ["call", "call"]) == (x > 0)

@@ -152,12 +152,17 @@ class Doubts:
 
             enclosure = Enclosure(self.is_differentiated, False, zeros_may_count)
             shares = enclosure.run(op.common, g, *more)
-            if op.unfold is not None and any(map(shows_doubt, shares)):
+            if op.unfold is not None and any(map(self._may_show_doubt, shares)):
                 self.within.add(first_id(entry))
                 self.were_cast = True
             return shares
 
         return with_rules(entry, common)
+
+    def _may_show_doubt(self, share: Array | None) -> bool:
+        """To look at a share on a device would be to wait for it, and the results will tell."""
+        is_placed = isinstance(share, Tensor) and placed_in(share._value) is not None
+        return (is_placed and not self.thorough) or shows_doubt(share)
 
     def _without_dead_values(self, entry: Entry) -> Entry:
         """What a guard keeps from the function is kept from its gradient too.

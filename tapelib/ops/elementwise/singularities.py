@@ -123,7 +123,9 @@ class Pole:
         """The cotangents, with NaN where the ordinary rule could give a wrong number."""
         gs = list(gs)
         g: Array = gs[self.output]
-        suspects = self.flags if self.is_inexact else both(self.flags, g == 0)
+        zeros = np.True_ if self.is_inexact else g == 0
+        # In a graph the flags are unknown, but the cotangent of a sum is not.
+        suspects = both(self.flags, zeros) if may_hold(zeros) else np.False_
         live = lives()[self.output] if may_hold(suspects) else None
         if live is not None and may_hold(suspects := both(suspects, live)):
             gs[self.output] = where(suspects, doubt(g), g)
