@@ -37,5 +37,10 @@ class Workspace:
             return
         before, self._faults = self._faults, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         if calls > 2 and (self._faults - before) * resource.getpagesize() > calls * _PIECE:
+            self.reserve()
+
+    def reserve(self) -> None:
+        """In the heap of the calling thread."""
+        if self._roof is None:
             pieces = [np.empty(_PIECE, np.uint8) for _ in range(_BYTES // _PIECE)]
             self._roof = max(pieces, key=lambda piece: piece.__array_interface__["data"])

@@ -131,3 +131,13 @@ def test_solving_a_stack_of_triangular_systems(triangle):
     a = triangle(random.normal(size=(2, 1, 101, 101))) + 20 * np.eye(101)
     b = random.normal(size=(3, 101, 2))
     assert_close(np.linalg.solve(tl.constant(a), b), np.linalg.solve(a, b))
+
+
+def test_a_graph_by_blocks_with_comparisons_and_choices():
+    def f(x, limit):
+        inside = (abs(x) < limit) & (x != 0)
+        return np.where(inside, np.sin(x), 2 * x), inside
+
+    x = random.normal(size=(LARGE // 100 + 7, 100))
+    for found, wanted in zip(tl.function(f)(x, 1.0), f(x, 1.0), strict=True):
+        np.testing.assert_array_equal(found, wanted, strict=True)

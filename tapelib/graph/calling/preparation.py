@@ -15,7 +15,7 @@ from tapelib.graph.composites.custom_rules import CUSTOM
 from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, has_effects, with_bodies
 from tapelib.graph.passes.optimizer import optimise
 from tapelib.monitoring import COMPILATIONS
-from tapelib.ops.declaring.rules import Elementwise
+from tapelib.ops.declaring.batching import broadcasting_rule
 from tapelib.ops.elementwise.doubt import BEYOND_DOUBT
 from tapelib.ops.kernels import blocks
 from tapelib.ops.kernels.runs import Member, with_runs
@@ -137,7 +137,8 @@ def _with_blocks(body: Body) -> Body:
 
 
 def _block_shape(node: Node, types: dict[int, ArrayType]) -> Shape | None:
-    if not isinstance(node.op, Elementwise) or math.prod(shape := node.types[0].shape) < LARGE:
+    is_elementwise = node.op.batch is broadcasting_rule and not (node.params or has_effects(node))
+    if not is_elementwise or len(node.types) > 1 or math.prod(shape := node.types[0].shape) < LARGE:
         return None
     return shape if all(types[value].shape in (shape, ()) for value in node.inputs) else None
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import io
 import pickle
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -84,8 +85,8 @@ class _TaskCancellation:
             raise distributed.Reschedule
 
 
-# Dask's nanny has glibc give all freed memory back at once, so a worker needs one more than most.
-_WORKSPACE = Workspace()
+# Dask's nanny has glibc give all freed memory back at once, so each thread needs a workspace.
+_THREAD = threading.local()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Job:
     issued_at: Sequence[str]
 
     def __call__(self, parcel: Parcel, *inputs: Any) -> Any:
-        _WORKSPACE.note_call()
+        vars(_THREAD).setdefault("workspace", Workspace()).reserve()
         arrays = list(map(part_of, inputs, self.positions))
         # A worker may be a thread of the user's own process, and must not use its executor.
         plain = Scope(current_scope().context)
