@@ -16,7 +16,7 @@ from tapelib.core.operands import as_operand, describe
 from tapelib.core.tensor import Tensor, shown, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.plumbing import forking
-from tapelib.plumbing.workspace import Workspace
+from tapelib.plumbing.reserve import Reserve
 
 
 class Variable(Tensor):
@@ -32,7 +32,7 @@ class Variable(Tensor):
     Variable([0.5, 1. ], dtype=float64)
     """
 
-    __slots__ = ("_workspace", "name", "trainable")
+    __slots__ = ("_reserve", "name", "trainable")
     _key: Key
 
     # An update reads the value and then replaces it; two threads must not interleave those.
@@ -47,7 +47,7 @@ class Variable(Tensor):
         self.trainable = trainable
         self.name = name
         # For the tapes of a training loop, each of which lasts only one step.
-        self._workspace = Workspace()
+        self._reserve = Reserve()
 
     def _read(self) -> Tensor:
         snapshot = wrap(self._value, self._key)

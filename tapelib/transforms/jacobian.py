@@ -30,8 +30,8 @@ from tapelib.errors import InvalidValueError, NoRuleError, StateError
 from tapelib.nest import Nest
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.fitting import fit_dtype
+from tapelib.plumbing.reserve import Reserve
 from tapelib.plumbing.signatures import Arguments, ByFirst
-from tapelib.plumbing.workspace import Workspace
 from tapelib.plumbing.wrappers import wraps
 from tapelib.transforms import calling
 from tapelib.transforms.calling import ArgNums, Inputs, Selection, like, outputs_from
@@ -69,11 +69,11 @@ def jacobian(
     """
     if mode not in _MODES:
         raise InvalidValueError(f"mode must be 'auto', 'forward' or 'reverse', not {mode!r}.")
-    workspace = Workspace()
+    reserve = Reserve()
 
     @wraps(f, jacobian, f, argnums, mode)
     def derivative(*args: Any, **kwargs: Any) -> Any:
-        workspace.note_call()
+        reserve.note_call()
         call = Selection(f, argnums, args, kwargs)
         inputs = Inputs(call.primals)
         inputs.refuse_complex()
@@ -93,11 +93,11 @@ def hessian(f: Callable[..., Any], argnums: ArgNums = 0) -> Callable[..., Any]:
     array([[4., 2.],
            [2., 0.]])
     """
-    workspace = Workspace()
+    reserve = Reserve()
 
     @wraps(f, hessian, f, argnums)
     def second_derivative(*args: Any, **kwargs: Any) -> Any:
-        workspace.note_call()
+        reserve.note_call()
         call = Selection(f, argnums, args, kwargs)
         inputs = Inputs(call.primals)
         inputs.refuse_complex()

@@ -18,8 +18,8 @@ from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError
 from tapelib.nest import Nest
+from tapelib.plumbing.reserve import Reserve
 from tapelib.plumbing.signatures import Arguments, ByFirst
-from tapelib.plumbing.workspace import Workspace
 from tapelib.plumbing.wrappers import wraps
 from tapelib.transforms.calling import (
     ArgNums,
@@ -70,11 +70,11 @@ def value_and_grad(
     >>> tl.value_and_grad(lambda x: np.sum(x**2))(np.array([1.0, 2.0]))
     (np.float64(5.0), array([2., 4.]))
     """
-    workspace = Workspace()
+    reserve = Reserve()
 
     @wraps(f, value_and_grad, f, argnums, has_aux)
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        workspace.note_call()
+        reserve.note_call()
         call = Selection(f, argnums, args, kwargs)
         inputs = Inputs(call.primals)
         returned, tape = record(call, inputs, FastTape, has_aux)

@@ -19,7 +19,7 @@ from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.nest import Nest
 from tapelib.numpy._labelled.labelled import dressed
 from tapelib.ops.arrays import shapes
-from tapelib.plumbing.workspace import Workspace
+from tapelib.plumbing.reserve import Reserve
 from tapelib.plumbing.wrappers import wraps
 from tapelib.transforms.calling import export, holds_no_tensor, like, outputs_from
 
@@ -38,11 +38,11 @@ def vmap(f: Callable[..., Any], in_axes: Nest = 0, out_axes: Nest = 0) -> Callab
     array([[2., 0.],
            [0., 2.]])
     """
-    workspace = Workspace()
+    reserve = Reserve()
 
     @wraps(f, vmap, f, in_axes, out_axes)
     def batched(*args: Any, **kwargs: Any) -> Any:
-        workspace.note_call()
+        reserve.note_call()
         args = with_arrays_for_lists(args, in_axes)
         leaves = nest.leaves(args)
         plain = holds_no_tensor([*leaves, *kwargs.values()]) and not current().observed()

@@ -338,7 +338,7 @@ class GradientTape:
         tape, source_ids = self._tape, {key.id for key in sources if key is not None}
         refuse_if_lost(tape, targets)
         if tape.variables:
-            next(iter(tape.variables.values()))._workspace.note_call()
+            next(iter(tape.variables.values()))._reserve.note_call()
         for gap in gaps_in(tape, targets):
             is_source = any(key.id in source_ids for key in gap.origins)
             if is_source or tape.entries_between(gap.origins, source_ids):

@@ -21,15 +21,15 @@ from tapelib.ops.kernels import blocks
 from tapelib.ops.kernels.runs import Member, with_runs
 from tapelib.ops.results.inference import ArrayType
 from tapelib.plumbing import forking
-from tapelib.plumbing.workspace import Workspace
+from tapelib.plumbing.reserve import Reserve
 
 
 def _for_numpy(body: Body) -> Program:
     program, _ = numpy_backend.compiled(_with_blocks(body), owned_results=True)
-    workspace = Workspace()
+    reserve = Reserve()
 
     def run(*arguments: Array) -> Sequence[Array]:
-        workspace.note_call()
+        reserve.note_call()
         return program(*arguments)
 
     return run

@@ -22,7 +22,7 @@ from tapelib.graph.ir.body import Body, Node, new_value
 from tapelib.ops.declaring.registry import REGISTRY
 from tapelib.ops.results.inference import ArrayType
 from tapelib.plumbing.frames import note_lines
-from tapelib.plumbing.workspace import Workspace
+from tapelib.plumbing.reserve import Reserve
 from tapelib.runtime.devices.device import HOST, Operation
 from tapelib.runtime.devices.running import execute
 from tapelib.runtime.execution.scope import Scope, current_scope
@@ -85,7 +85,7 @@ class _TaskCancellation:
             raise distributed.Reschedule
 
 
-# Dask's nanny has glibc give all freed memory back at once, so each thread needs a workspace.
+# Dask's nanny has glibc give all freed memory back at once, so each thread needs a reserve.
 _THREAD = threading.local()
 
 
@@ -100,7 +100,7 @@ class Job:
     issued_at: Sequence[str]
 
     def __call__(self, parcel: Parcel, *inputs: Any) -> Any:
-        vars(_THREAD).setdefault("workspace", Workspace()).reserve()
+        vars(_THREAD).setdefault("reserve", Reserve()).take()
         arrays = list(map(part_of, inputs, self.positions))
         # A worker may be a thread of the user's own process, and must not use its executor.
         plain = Scope(current_scope().context)

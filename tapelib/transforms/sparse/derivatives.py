@@ -14,8 +14,8 @@ from tapelib.core.operands import NUMERIC, describe
 from tapelib.core.tensor import Tensor
 from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, StateError
 from tapelib.plumbing import extras
+from tapelib.plumbing.reserve import Reserve
 from tapelib.plumbing.signatures import Arguments, ByFirst
-from tapelib.plumbing.workspace import Workspace
 from tapelib.plumbing.wrappers import wraps
 from tapelib.transforms.calling import ArgNums, Inputs, Selection
 from tapelib.transforms.repeating import Calls
@@ -63,11 +63,11 @@ def sparse_jacobian(
     _scipy_sparse()
     given = None if sparsity is None else _ColouredPattern(_as_pattern(sparsity))
     recent: _Recent = []
-    workspace = Workspace()
+    reserve = Reserve()
 
     @wraps(f, functools.partial(sparse_jacobian, sparsity=sparsity), f, argnums)
     def derivative(*args: Any, **kwargs: Any) -> Any:
-        workspace.note_call()
+        reserve.note_call()
         call = Selection(f, argnums, args, kwargs)
         inputs = Inputs(call.primals)
         inputs.refuse_complex()

@@ -17,7 +17,7 @@ _BYTES = 1 << 26
 _PIECE = 120 << 10
 
 
-class Workspace:
+class Reserve:
     """Room for a function's arrays, once it is seen to need some. It goes when the function does.
 
     The room is taken in pieces, of which only the highest is kept. So NumPy can allocate in the
@@ -37,9 +37,9 @@ class Workspace:
             return
         before, self._faults = self._faults, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         if calls > 2 and (self._faults - before) * resource.getpagesize() > calls * _PIECE:
-            self.reserve()
+            self.take()
 
-    def reserve(self) -> None:
+    def take(self) -> None:
         """In the heap of the calling thread."""
         if self._roof is None:
             pieces = [np.empty(_PIECE, np.uint8) for _ in range(_BYTES // _PIECE)]
