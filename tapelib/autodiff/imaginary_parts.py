@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from tapelib.autodiff.accumulator import Accumulator
-from tapelib.autodiff.entry_parts import first_id, tracked_inputs
 from tapelib.autodiff.reverse.backward import backward
-from tapelib.autodiff.tape import Entry, Tape
+from tapelib.autodiff.tape import Entry, Tape, first_id, tracked_inputs
 from tapelib.core.chain import Chain, Recorder, current
 from tapelib.core.keys import Key
 from tapelib.core.op import Array

@@ -36,6 +36,30 @@ def output_ids(entry: Entry) -> tuple[int, ...]:
     return entry[4] if entry[0].several_outputs else (entry[4],)
 
 
+def listed(op: Op, outputs: Any) -> list[Any]:
+    return list(outputs) if op.several_outputs else [outputs]
+
+
+def first_id(entry: Entry) -> int:
+    return output_ids(entry)[0]
+
+
+def output_likes(entry: Entry) -> list[Key]:
+    """New keys with the shapes and dtypes of its outputs."""
+    return list(map(Key, listed(entry[0], entry[5]), listed(entry[0], entry[6])))
+
+
+def tracked_inputs(entry: Entry) -> dict[int, Key]:
+    """The keys of the inputs that it has a rule for, by their positions."""
+    keys: Any = entry[2]
+    return {position: keys[position] for position, _ in entry[1]}
+
+
+def tracked_in(entry: Entry) -> list[bool]:
+    positions = tracked_inputs(entry)
+    return [position in positions for position in range(len(entry[2]))]
+
+
 def copy_entry(original: Key, copy: Key) -> Entry:
     """The entry that says of a value that it is another one under a new key."""
     op = OPS[np.positive]
@@ -138,9 +162,9 @@ class Tape(Recorder):
         pending: list[Any] = list(targets)
         while pending:
             entry = self.entry_of(pending.pop())
-            if entry is not None and (op_id := output_ids(entry)[0]) not in upstream:
+            if entry is not None and (op_id := first_id(entry)) not in upstream:
                 upstream[op_id] = entry
-                pending += [entry[2][position] for position, _ in entry[1]]
+                pending += tracked_inputs(entry).values()
         return [upstream[op_id] for op_id in sorted(upstream)]
 
 

@@ -54,9 +54,7 @@ class Gaps(Recorder):
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
     ) -> None:
         if (gap := self.behind(keys)) is not None:
-            for key in self.adopt_all(out) if op.several_outputs else [self.adopt(out)]:
-                if key.dtype.kind in "fc":
-                    self.file(key, gap)
+            self.file_outputs(op, out, gap)
 
     def behind(self, keys: Keys) -> Gap | None:
         """The gap of what is computed from these values, here and now."""

@@ -282,6 +282,14 @@ class Recorder(Handler):
         # An integer output has a key, as part of its family, but nobody tracks it.
         return [self.adopt(out) if out.dtype.kind in "fc" else out._key for out in outs]  # type: ignore[misc]
 
+    def file_outputs(self, op: Op, out: Any, note: Any = True) -> list[Key]:
+        """Keep this note on each float or complex output of an op, and return their keys."""
+        keys = self.adopt_all(out) if op.several_outputs else [self.adopt(out)]
+        inexact = [key for key in keys if key.dtype.kind in "fc"]
+        for key in inexact:
+            self.file(key, note)
+        return inexact
+
     def enrol(self, key: Key) -> None:
         """Become a watcher of a value that already exists."""
         with self.watching:

@@ -7,9 +7,9 @@ only where the tape's entries or its rare events prove it, and otherwise as a su
 from typing import Any
 
 from tapelib import nest
-from tapelib.autodiff.entry_parts import tracked_inputs
 from tapelib.autodiff.reverse.gradient_tape import GradientTape
 from tapelib.autodiff.reverse.rare_events import MOST_CUTS, MOST_WATCHES, Results
+from tapelib.autodiff.tape import tracked_inputs
 from tapelib.core.keys import Key
 from tapelib.core.operands import describe, is_inexact
 from tapelib.core.tensor import Tensor

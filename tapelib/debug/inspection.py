@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.autodiff.entry_parts import output_likes, tracked_inputs
 from tapelib.autodiff.reverse.gradient_tape import GradientTape
 from tapelib.autodiff.reverse.rare_events import ExplainableTape
-from tapelib.autodiff.tape import Entry, output_ids
+from tapelib.autodiff.tape import Entry, output_ids, output_likes, tracked_inputs
 from tapelib.core.chain import Recorder
 from tapelib.core.operands import SCALARS, describe
 from tapelib.core.tensor import Tensor

@@ -46,10 +46,7 @@ class _Onlooker(Recorder):
         if all(constant):
             return
         outs = out if op.several_outputs else (out,)
-        out_keys = self.adopt_all(out) if op.several_outputs else [self.adopt(out)]
-        out_keys = list(filter(is_inexact, out_keys))
-        for key in out_keys:
-            self.file(key, True)
+        out_keys = self.file_outputs(op, out)
         # The body of a function with a rule of its own does not make its derivative.
         if not any(isinstance(handler, BodyScope) for handler in current().handlers):
             copies = [outer.run(shapes.copy, part, "C") for part in filter(is_inexact, outs)]

@@ -60,9 +60,7 @@ class Audit(Recorder):
     ) -> None:
         if places := [position for position, key in enumerate(keys) if self.tracks(key)]:
             self.is_linear = self.is_linear and _is_linear_in(op, places, values)
-            outputs = self.adopt_all(out) if op.several_outputs else [self.adopt(out)]
-            for key in filter(is_inexact, outputs):
-                self.file(key, True)
+            self.file_outputs(op, out)
 
 
 def _is_linear_in(op: Op, places: list[int], values: Values) -> bool:

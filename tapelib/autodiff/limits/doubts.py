@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.autodiff.entry_parts import first_id, listed, tracked_in, tracked_inputs
 from tapelib.autodiff.limits.enclosure import ENCLOSURE, Enclosure, Hidden
 from tapelib.autodiff.limits.entries import Seeds, changing, with_rules
 from tapelib.autodiff.limits.structure import Liveness
-from tapelib.autodiff.tape import Entry, output_ids
+from tapelib.autodiff.tape import Entry, first_id, listed, output_ids, tracked_in, tracked_inputs
 from tapelib.autodiff.walk import unkeyed
 from tapelib.core.chain import current
 from tapelib.core.devices import IN_USE, placed_in

@@ -7,8 +7,15 @@ import numpy as np
 
 from tapelib.autodiff.accumulator import Accumulator
 from tapelib.autodiff.arguments import filled_like
-from tapelib.autodiff.entry_parts import listed, tracked_in, tracked_inputs
-from tapelib.autodiff.tape import Entry, Tape, copy_entry, output_ids
+from tapelib.autodiff.tape import (
+    Entry,
+    Tape,
+    copy_entry,
+    listed,
+    output_ids,
+    tracked_in,
+    tracked_inputs,
+)
 from tapelib.autodiff.walk import Walk, keyed, siblings
 from tapelib.core.chain import EMPTY, Chain
 from tapelib.core.keys import Key

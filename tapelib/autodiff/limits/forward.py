@@ -17,10 +17,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tapelib.autodiff.accumulator import Accumulator
-from tapelib.autodiff.entry_parts import listed
 from tapelib.autodiff.limits.enclosure import ENCLOSURE, Hidden, is_differentiated
 from tapelib.autodiff.limits.entries import added, rate_of, with_unknown_slopes
 from tapelib.autodiff.limits.structure import lost_through
+from tapelib.autodiff.tape import listed
 from tapelib.core.chain import current
 from tapelib.core.keys import Key, Keys, lasting
 from tapelib.core.op import Array, Op, Saved

@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 
 from tapelib.autodiff.accumulator import Accumulator
-from tapelib.autodiff.entry_parts import first_id, listed, tracked_inputs
 from tapelib.autodiff.limits.doubts import Doubts, Points, shows_doubt
 from tapelib.autodiff.limits.enclosure import ENCLOSURE, Enclosure
 from tapelib.autodiff.limits.entries import (
@@ -33,7 +32,7 @@ from tapelib.autodiff.limits.entries import (
     without_recorders,
 )
 from tapelib.autodiff.limits.structure import additive_kinks, are_guarded
-from tapelib.autodiff.tape import Entry
+from tapelib.autodiff.tape import Entry, first_id, listed, tracked_inputs
 from tapelib.core.chain import Chain, Recorder, current
 from tapelib.core.devices import IN_USE
 from tapelib.core.keys import Key, Keys

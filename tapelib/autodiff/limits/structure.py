@@ -12,10 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.autodiff.entry_parts import first_id, output_likes, tracked_in, tracked_inputs
 from tapelib.autodiff.limits.enclosure import Enclosure
 from tapelib.autodiff.limits.entries import Seeds, without_recorders
-from tapelib.autodiff.tape import Entry, output_ids
+from tapelib.autodiff.tape import (
+    Entry,
+    first_id,
+    output_ids,
+    output_likes,
+    tracked_in,
+    tracked_inputs,
+)
 from tapelib.autodiff.walk import Walk, unkeyed
 from tapelib.core.chain import current
 from tapelib.core.keys import Key

@@ -8,8 +8,8 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from tapelib.autodiff.tape import Entry, output_ids
-from tapelib.core.keys import LARGE, Shape
+from tapelib.autodiff.tape import Entry, output_ids, tracked_inputs
+from tapelib.core.keys import LARGE, Key, Shape
 from tapelib.core.op import Array, Op
 from tapelib.ops.arrays.fitting import fit_dtype
 from tapelib.ops.declaring.rules import Elementwise
@@ -32,8 +32,8 @@ def by_blocks(entries: list[Entry], sources: Collection[int]) -> list[Entry]:
     ]
 
 
-def _inputs(entry: Any) -> dict[int, Any]:
-    return {entry[2][position].id: entry[2][position] for position, _ in entry[1]}
+def _inputs(entry: Entry) -> dict[int, Key]:
+    return {key.id: key for key in tracked_inputs(entry).values()}
 
 
 def _shape(entry: Entry, sources: Collection[int]) -> Shape | None:

@@ -8,13 +8,12 @@ from typing import Any, Literal
 import numpy as np
 
 from tapelib.autodiff.batching.batcher import Batcher
-from tapelib.autodiff.entry_parts import tracked_inputs
 from tapelib.autodiff.limits.entries import Seeds
 from tapelib.autodiff.limits.reverse import Gradients
 from tapelib.autodiff.reverse.backward import backward
 from tapelib.autodiff.reverse.diagonals import rows_of_diagonal, without_elementwise_end
 from tapelib.autodiff.reverse.latecomers import Backdrop
-from tapelib.autodiff.tape import Entry, output_ids
+from tapelib.autodiff.tape import Entry, output_ids, tracked_inputs
 from tapelib.core.chain import current
 from tapelib.core.devices import devices, placed_in
 from tapelib.core.keys import Key, Keys, Shape

@@ -9,8 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tapelib.autodiff.accumulator import Accumulator
-from tapelib.autodiff.entry_parts import listed, output_likes, tracked_inputs
-from tapelib.autodiff.tape import Entry, Tape, output_ids
+from tapelib.autodiff.tape import Entry, Tape, listed, output_ids, output_likes, tracked_inputs
 from tapelib.core.absent import Gap, Gaps, followers_of, gaps_of, refuse_gap
 from tapelib.core.chain import EMPTY, Recorder, check_confinement, current
 from tapelib.core.keys import Key, lineage

@@ -7,9 +7,8 @@ from weakref import ref
 import numpy as np
 
 from tapelib.autodiff.arguments import derivative_like
-from tapelib.autodiff.entry_parts import first_id, listed, output_likes
 from tapelib.autodiff.reverse.backward import backward
-from tapelib.autodiff.tape import Tape
+from tapelib.autodiff.tape import Tape, first_id, listed, output_likes
 from tapelib.core.chain import EMPTY
 from tapelib.core.keys import BORROWED, Key, Shape
 from tapelib.core.tensor import Tensor

@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tapelib.autodiff.entry_parts import tracked_inputs
 from tapelib.autodiff.reverse.fast_tape import FastTape
+from tapelib.autodiff.tape import tracked_inputs
 from tapelib.core.keys import Key, new_id
 from tapelib.core.variable import Variable
 from tapelib.plumbing.frames import Line, user_line

@@ -8,8 +8,7 @@ size of a row, and a reshape leaves it as it is.
 import math
 from typing import Any
 
-from tapelib.autodiff.entry_parts import listed, tracked_inputs
-from tapelib.autodiff.tape import Entry, output_ids
+from tapelib.autodiff.tape import Entry, listed, output_ids, tracked_inputs
 from tapelib.core.keys import Key, Shape
 from tapelib.ops.declaring.batching import along_axis, broadcasting_rule, solving, stacking
 

@@ -11,7 +11,6 @@ from tapelib.core.conversions import is_tracked, surface_refusal
 from tapelib.core.dispatch import unpack
 from tapelib.core.keys import Key, Keys, lineage
 from tapelib.core.op import Op, Params, Values
-from tapelib.core.operands import is_inexact
 from tapelib.core.snapshots import snapshot
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
@@ -54,9 +53,7 @@ class BodyScope(Recorder):
         self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
     ) -> None:
         if sum(map(self.meet, values, keys)):
-            outputs = self.adopt_all(out) if op.several_outputs else [self.adopt(out)]
-            for key in filter(is_inexact, outputs):
-                self.file(key, True)
+            self.file_outputs(op, out)
 
     def meet(self, value: Any, key: Key | None) -> bool:
         """Note that the body uses this value, and return whether it is tracked."""
