@@ -28,7 +28,8 @@ def rows():
     """(module, status, names) for each row of the table."""
     for module in (np, np.linalg, np.fft, np.emath):
         found = {"Differentiable": [], "Derivative-free": [], None: []}
-        for name in sorted(set(module.__all__)):
+        # The page must hold for every NumPy, and the newest lack that alias.
+        for name in sorted(set(module.__all__) - {"row_stack"}):
             if callable(function := getattr(module, name)):
                 found[status(function)].append(name)
         title = "numpy.emath" if module is np.emath else module.__name__

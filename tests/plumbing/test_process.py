@@ -3,6 +3,7 @@
 import gc
 import platform
 import sys
+import sysconfig
 import warnings
 
 import numpy as np
@@ -35,7 +36,10 @@ def memory_goes_back():
     return faults(lambda: [x + 1 for _ in range(20)]) > pages // 2
 """
 
-on_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc's behaviour")
+on_glibc = pytest.mark.skipif(
+    platform.libc_ver()[0] != "glibc" or bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+    reason="arrays come from another allocator than glibc's",
+)
 
 
 @on_glibc
