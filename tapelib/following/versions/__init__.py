@@ -1,0 +1,1 @@
+"""What followed code calls in place of a function that a tensor cannot hook into."""
