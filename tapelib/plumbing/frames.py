@@ -10,11 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tapelib.plumbing.weak import WeakIdentities
+
 # With the separator, so that a directory such as tapelib_experiments is the user's.
 _TAPELIB = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NUMPY = os.path.dirname(np.__file__) + os.sep
 RULE_FILENAME = "<rule>"
 _NOT_THE_USERS = (_TAPELIB, _NUMPY, RULE_FILENAME)
+
+# The front end fills these: the code of its rewritten copies, and why other code has no copy, in
+# words that follow the function's name, such as "has no source".
+FOLLOWED: WeakIdentities[CodeType, None] = WeakIdentities()
+UNFOLLOWED: WeakIdentities[CodeType, str] = WeakIdentities()
 
 
 class Line(NamedTuple):
@@ -33,6 +40,10 @@ class Line(NamedTuple):
 
 def is_the_users(code: CodeType) -> bool:
     return not code.co_filename.startswith(_NOT_THE_USERS)
+
+
+def is_followed(code: CodeType) -> bool:
+    return code in FOLLOWED
 
 
 def user_line() -> Line:

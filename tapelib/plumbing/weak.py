@@ -87,3 +87,22 @@ class WeakValues(Generic[Name, Item]):
     def get(self, key: Name) -> Item | None:
         reference = self._table.get(key)
         return None if reference is None else reference()
+
+
+class WeakIdentities(Generic[Name, Item]):
+    """As `WeakKeys`, for keys that must be told apart although they are equal, as code can be."""
+
+    def __init__(self) -> None:
+        self._table: dict[int, tuple[weakref.ref[Name], Any]] = {}
+
+    def __setitem__(self, key: Name, item: Item | None) -> None:
+        self._table[id(key)] = weakref.ref(key, functools.partial(self._table.pop, id(key))), item
+
+    def add(self, key: Name) -> None:
+        self[key] = None
+
+    def get(self, key: Name) -> Item | None:
+        return self._table.get(id(key), (None, None))[1]
+
+    def __contains__(self, key: Name) -> bool:
+        return id(key) in self._table
