@@ -2,48 +2,32 @@
 
 from collections.abc import Sequence
 from contextvars import ContextVar
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from tapelib.core.causes import cause_and_remedy
 from tapelib.core.chain import Recorder, check_confinement, current
 from tapelib.core.keys import Key, lineage
 from tapelib.errors import ConversionError, TapelibError
 from tapelib.plumbing.contexts import context_variable
+from tapelib.plumbing.frames import user_line
 
-_WRITABLE = (
-    "To write tensors into an array, create it with np.zeros(shape, like=t) or np.zeros_like(t), "
-    "or `import tapelib.numpy as np`. There, np.array(a) also converts a float array that is still "
-    "plain, such as a random draw or np.arange(n) * dx."
-)
-TO_ARRAY = (
-    "to a plain ndarray",
-    "For np.array([t, u]), np.asarray(t) or a list of tensors, write np.stack([t, u]) or use "
-    "tapelib.numpy; for a.dot(t), a @ t; for np.float64(t), t.astype(np.float64); for a sparse "
-    "matrix, A.toarray() @ t; for a DataFrame, frame.to_numpy() @ t; for a DataArray, pass its "
-    f".data. {_WRITABLE} A function that converts its argument itself needs a "
-    "rule: use that of tapelib.scipy if it has one, or give one with tl.primitive. To drop the "
-    "derivative on purpose, call t.numpy().",
-)
-TO_NUMBER = (
-    "to a Python number",
-    "This happens in float(t), math.sin(t), '%f' % t and a[i] = t. Write np.sin(t), and log "
-    f"t.item(). {_WRITABLE} To drop the derivative on purpose, call t.numpy().",
-)
-INTO_ARRAY = (
-    "into a plain ndarray",
-    "This happens in a += t, out=a, np.add.at(a, i, t) and np.copyto(a, t). You can write "
-    f"a = a + t. {_WRITABLE}",
-)
-INTO_INTEGERS = (
-    "into an integer or boolean array",
-    "Create the array with a float dtype. To round on purpose, write t.astype(int).",
-)
-TO_EXPORT = (
-    "for export through pickle or DLPack",
-    "To drop the derivative on purpose, export t.numpy().",
-)
-TO_NEW_VARIABLE = (
-    "to a new Variable",
-    "Use w.copy() for a Tensor that carries the derivative, or tl.Variable(w) to drop it.",
-)
+
+class Conversion(NamedTuple):
+    target: str
+    remedy: str
+    # True if followed code seldom needs it, so that the stack has a better remedy as a rule.
+    is_avoidable: bool = False
+
+
+TO_ARRAY = Conversion("to a plain ndarray", "Wrap this step in tl.primitive.", True)
+TO_NUMBER = Conversion("to a Python number", "To drop the derivative, take t.numpy().", True)
+INTO_ARRAY = Conversion("into a plain ndarray", "Make that array a Tensor, with tl.constant.", True)
+INTO_INTEGERS = Conversion("into an integer or boolean array", "Give that array a float dtype.")
+TO_BYTES = Conversion("to raw bytes", "To drop it on purpose, use t.numpy().")
+TO_EXPORT = Conversion("for pickle or DLPack", "To drop it on purpose, export t.numpy().")
+TO_NEW_VARIABLE = Conversion("to a new Variable", "Use w.copy(), which is a Tensor and keeps it.")
 
 # The recorders that were active when the user's rule that is now running was called.
 DIFFERENTIATING_RULE: ContextVar[Sequence[Recorder]] = context_variable("tapelib.rule", ())
@@ -62,13 +46,21 @@ def is_tracked(key: Key | None) -> bool:
     return any(recorder.tracks(k) for recorder in current().active_recorders() for k in keys)
 
 
-def refuse_if_tracked(key: Key | None, conversion: tuple[str, str]) -> None:
+def refuse_if_tracked(key: Key | None, conversion: Conversion) -> None:
     if key is not None and is_tracked(key):
-        target, advice = conversion
-        raise ConversionError(
-            f"Cannot convert a tracked Tensor (shape {key.shape}, dtype {key.dtype}) {target}: "
-            f"its derivative would be lost. {advice}"
-        )
+        target, remedy, is_avoidable = conversion
+        if is_avoidable:
+            why = cause_and_remedy(remedy)
+        else:
+            why = f"its derivative would be lost. {remedy}\n  {user_line()}"
+        tensor = f"a tracked Tensor (shape {key.shape}, dtype {key.dtype})"
+        raise ConversionError(f"Cannot convert {tensor} {target}: {why}")
+
+
+def why_hidden_is_needed(dtype: np.dtype[Any]) -> str:
+    """The end of the refusal to convert a traced or batched value."""
+    as_index = "To index with it, make the array a Tensor: tl.constant(a)[t]."
+    return cause_and_remedy(as_index if dtype.kind in "biu" else TO_ARRAY.remedy)
 
 
 def refuse_inside_rule(key: Key | None) -> None:
@@ -88,12 +80,3 @@ def report_cut(key: Key | None, how: str, rule: str = "") -> None:
             if (recorder := watcher()) is not None:
                 recorder.note_cut(key, how, rule)
         key = key.behind
-
-
-def surface_refusal(error: BaseException | None) -> None:
-    """Raise the refusal that NumPy hid, if `error` hides one.
-
-    For `a[i] = t`, NumPy replaces ours with "setting an array element with a sequence".
-    """
-    if type(error) is ValueError and isinstance(error.__cause__, ConversionError):
-        raise error.__cause__.with_traceback(error.__traceback__) from None

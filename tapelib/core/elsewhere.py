@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
+from tapelib.core.causes import cause_and_remedy
 from tapelib.core.chain import current
+from tapelib.core.conversions import INTO_ARRAY
 from tapelib.core.devices import IN_USE, Elsewhere, devices
 from tapelib.core.opaque import Opaque
 from tapelib.errors import ConversionError
-from tapelib.plumbing.frames import user_line
 
 _WRITE_TO_FIRST = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
 
@@ -44,7 +45,6 @@ def call_anyway(function: Any, args: Any, kwargs: Any, error: Exception) -> Any:
 def plain_target_error() -> ConversionError:
     """No `HiddenValueError`, for which the write would be tried again where the values are seen."""
     return ConversionError(
-        "Cannot write to a plain ndarray with a Tensor that is traced, parallel or under vmap: the "
-        "array cannot hold a value for each call, device or example. Create it as a Tensor, with "
-        f"np.zeros(shape, like=t), or tl.constant if it holds integers.\n  {user_line()}"
+        "Cannot write to a plain ndarray with a Tensor that is traced, parallel or under vmap: "
+        + cause_and_remedy(INTO_ARRAY.remedy)
     )

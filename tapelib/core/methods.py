@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tapelib.core.chain import current
-from tapelib.core.conversions import TO_NUMBER, report_cut
+from tapelib.core.conversions import TO_BYTES, TO_NUMBER, Conversion, report_cut
 from tapelib.core.foreign import ForeignOperand, is_foreign, operate
 from tapelib.core.opaque import is_scalar
 from tapelib.core.overrides import FUNCTIONS, OPERATIONS, OPS, UFUNCS
@@ -19,12 +19,6 @@ if TYPE_CHECKING:
     from tapelib.core.tensor import Tensor
 
     Binary = Callable[[Any, Any], Tensor]
-
-TO_BYTES = (
-    "to raw bytes",
-    "This happens in tobytes, tofile, dump, byteswap and view with a dtype. To change the dtype, "
-    "write t.astype(dtype). To drop the derivative on purpose, use t.numpy().",
-)
 
 
 class _NoSuchAttribute(TapelibError, AttributeError):
@@ -106,7 +100,7 @@ def _attribute(name: str) -> Any:
     return property(lambda self: getattr(OPERATIONS, name)(self), doc=f"As `numpy.ndarray.{name}`.")
 
 
-def _converting(name: str, conversion: tuple[str, str]) -> Callable[..., Any]:
+def _converting(name: str, conversion: Conversion) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         return getattr(self._convert(conversion), name)(*args, **kwargs)
 

@@ -24,6 +24,11 @@ if TYPE_CHECKING:
 class HiddenValueError(ConversionError):
     """Something needed the elements of an opaque value."""
 
+    def __init__(self, message: str, owner_number: int | None = None) -> None:
+        super().__init__(message)
+        # The `entry_number` of the interceptor that hides them, for a refused conversion.
+        self.owner_number = owner_number
+
 
 class Opaque:
     __slots__ = ("data", "dtype", "key", "owner", "scalar", "shape")

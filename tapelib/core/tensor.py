@@ -239,7 +239,7 @@ class Tensor(ArrayMethods):
 
     # Conversions that could lose a derivative unnoticed
 
-    def _convert(self, conversion: tuple[str, str]) -> Any:
+    def _convert(self, conversion: conversions.Conversion) -> Any:
         tensor = self._read()
         value = revealed(tensor._value, "convert")
         conversions.refuse_if_tracked(tensor._key, conversion)

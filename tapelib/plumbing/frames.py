@@ -42,6 +42,10 @@ def is_the_users(code: CodeType) -> bool:
     return not code.co_filename.startswith(_NOT_THE_USERS)
 
 
+def is_tapelibs(code: CodeType) -> bool:
+    return code.co_filename.startswith((_TAPELIB, RULE_FILENAME))
+
+
 def is_followed(code: CodeType) -> bool:
     return code in FOLLOWED
 

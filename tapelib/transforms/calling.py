@@ -8,8 +8,8 @@ import numpy as np
 from tapelib import nest
 from tapelib.autodiff.user_state.body_scope import refuse_captured
 from tapelib.core import operands
+from tapelib.core.causes import surface_refusal
 from tapelib.core.chain import Recorder, check_confinement, current
-from tapelib.core.conversions import surface_refusal
 from tapelib.core.devices import IN_USE, Placed, devices, key_for
 from tapelib.core.keys import Key
 from tapelib.core.losses import refuse_if_lost

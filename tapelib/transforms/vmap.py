@@ -9,8 +9,8 @@ import numpy as np
 from tapelib import nest
 from tapelib.autodiff.batching.batcher import Batcher
 from tapelib.core.absent import with_guests
+from tapelib.core.causes import surface_refusal
 from tapelib.core.chain import OPEN, current
-from tapelib.core.conversions import surface_refusal
 from tapelib.core.opaque import Opaque
 from tapelib.core.operands import SCALARS, as_array, as_tensor, describe, is_numeric
 from tapelib.core.tensor import Tensor

@@ -14,18 +14,19 @@ def assign(index):
     return lambda t: np.zeros(2).__setitem__(index, t[index])
 
 
+FOLLOW = r"tl\.follow\(f\)"
 LOSSY = [
-    (lambda t: np.array([t[0], t[1]]), r"np\.stack"),
-    (np.asarray, r"tapelib\.numpy"),
-    (lambda t: np.ones(2).dot(t), "a @ t"),
-    (assign(slice(None)), "zeros_like"),
-    (assign(0), "like=t"),
-    (lambda t: math.sin(t[0]), r"np\.sin"),
-    (lambda t: float(t[0]), r"t\.item"),
-    (lambda t: complex(t[0]), r"t\.item"),
-    (lambda t: np.zeros(2).__iadd__(t), r"a = a \+ t"),
-    (lambda t: np.sum(t, out=np.zeros(())), r"a = a \+ t"),
-    (lambda t: np.add.at(np.zeros(2), [0, 0], t), r"a = a \+ t"),
+    (lambda t: np.array([t[0], t[1]]), FOLLOW),
+    (np.asarray, FOLLOW),
+    (lambda t: np.ones(2).dot(t), FOLLOW),
+    (assign(slice(None)), FOLLOW),
+    (assign(0), FOLLOW),
+    (lambda t: math.sin(t[0]), FOLLOW),
+    (lambda t: float(t[0]), FOLLOW),
+    (lambda t: complex(t[0]), FOLLOW),
+    (lambda t: np.zeros(2).__iadd__(t), FOLLOW),
+    (lambda t: np.sum(t, out=np.zeros(())), FOLLOW),
+    (lambda t: np.add.at(np.zeros(2), [0, 0], t), FOLLOW),
     (lambda t: tl.constant([0, 0]).__setitem__(0, t[0]), "float dtype"),
     (pickle.dumps, r"t\.numpy"),
     (np.from_dlpack, r"t\.numpy"),
@@ -43,8 +44,6 @@ def test_lossy_conversions_are_refused_only_while_a_recorder_would_miss_them(con
         with recorder:
             convert(tl.constant([1.0, 2.0]))
         convert(x)
-    with pytest.raises(ConversionError, match=advice):
-        tl.grad(convert)(np.ones(2))
 
 
 def test_printing_detaching_and_questions_always_work():

@@ -34,7 +34,7 @@ def on_two_devices(f):
 )
 def test_the_write_is_refused_and_leaves_the_array_alone(write, run):
     target = np.zeros(3)
-    with pytest.raises(ConversionError, match="Create it as a Tensor"):
+    with pytest.raises(ConversionError, match="Cannot write to a plain ndarray"):
         run(lambda x: WRITES[write](target, x))
     assert not target.any()
 

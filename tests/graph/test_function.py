@@ -375,10 +375,10 @@ class TestVariables:
         ("np.unique(x)", "depends on the data"),
         ("np.where(x > 0)", "depends on the data"),
         ("x[: np.argmax(x)]", "cannot depend on the data"),
-        ("X[np.argmax(x)]", r"tl.constant\(a\)\[t\]"),
-        ("math.sin(x[0])", "np.sin"),
+        ("X[np.argmax(x)]", "Cannot convert"),
+        ("math.sin(x[0])", "Cannot convert"),
         ("x.numpy()", r"\.numpy\(\)"),
-        ("np.zeros(3).__setitem__(0, x[0])", "like="),
+        ("np.zeros(3).__setitem__(0, x[0])", "Cannot convert"),
     ],
 )
 def test_what_needs_the_values_says_so(code, advice):

@@ -359,7 +359,7 @@ def test_errors_are_numpys(expression):
 )
 def test_plain_target_takes_only_untracked_values(write):
     actual, expected = numpy.zeros((2, 2)), numpy.zeros((2, 2))
-    with pytest.raises(ConversionError, match=r"a plain ndarray.*like=t"):
+    with pytest.raises(ConversionError, match=r"a plain ndarray"):
         tl.jvp(lambda t: write(actual, t), (VALUES[0, :2],), (VALUES[1, :2],))
     assert not actual.any()
     write(actual, tl.constant(VALUES[0, :2]))

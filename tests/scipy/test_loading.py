@@ -59,7 +59,7 @@ def test_nothing_else_loads_scipy():
 def test_other_names_are_scipys():
     assert tl.scipy.optimize is scipy.optimize
     assert tl.scipy.linalg.logm is scipy.linalg.logm
-    with pytest.raises(ConversionError, match="needs a rule"):
+    with pytest.raises(ConversionError, match="has no rule"):
         tl.jacobian(tl.scipy.linalg.logm)(np.eye(2))
     for module in (tl, tl.scipy, tl.scipy.special):
         assert not hasattr(module, "no_such_name")

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tapelib.core.chain import Chain, Interceptor, current
+from tapelib.core.conversions import why_hidden_is_needed
 from tapelib.core.devices import IN_USE, devices
 from tapelib.core.dispatch import dispatch, pack
 from tapelib.core.keys import Key, Keys, LinkedKey, SiblingKey, new_id
@@ -41,13 +42,10 @@ _ADVICE = {
         "To index with it, the array must be a Tensor: tl.constant(table)[i]. A slice, a shape "
         "or a loop count must be the same for all examples."
     ),
+    "run code in a loop that closes over": "Pass it to that code as an argument.",
     "assign": "Return it from the function, and assign after vmap.",
 }
-_GENERAL_ADVICE = (
-    "Keep it a Tensor: write np.stack([t, u]) for np.array([t, u]), tl.constant(a)[t] for a[t], "
-    "and np.zeros(shape, like=t) for an array to write into, or import tapelib.numpy as np. Wrap "
-    "code that needs plain arrays in tl.primitive, which is run in a loop."
-)
+_GENERAL_ADVICE = "Keep it a Tensor, or wrap the code that needs its value in tl.primitive."
 
 
 class Batched(Opaque):
@@ -63,6 +61,11 @@ class Batched(Opaque):
     def refuse(self, use: str) -> NoReturn:
         if self.owner.finished:
             raise self.escape_error()
+        if use == "convert":
+            why = why_hidden_is_needed(self.dtype)
+            raise HiddenValueError(
+                f"Cannot convert a Tensor that vmap has batched: {why}", self.owner.entry_number
+            )
         raise HiddenValueError(
             f"Cannot {use} a Tensor that vmap has batched: it has a value for each of "
             f"{self.owner.size} examples. {_ADVICE.get(use, _GENERAL_ADVICE)}\n  {user_line()}"

@@ -13,7 +13,7 @@ from tapelib.autodiff.custom.hidden_slopes import constants_move
 from tapelib.autodiff.user_state import body_scope
 from tapelib.autodiff.user_state.body_scope import BodyScope, StandIn, frozen, name_of
 from tapelib.autodiff.user_state.reach import Reach, SearchOptions
-from tapelib.core.chain import Chain, current, hushed
+from tapelib.core.chain import Chain, Recorder, current, hushed
 from tapelib.core.conversions import is_tracked
 from tapelib.core.dispatch import unpack
 from tapelib.core.elsewhere import interceptor_for
@@ -24,6 +24,7 @@ from tapelib.core.tensor import Tensor
 from tapelib.errors import ConversionError, InvalidValueError, NoRuleError
 from tapelib.nest import Nest
 from tapelib.numpy._labelled.relabelling import rebuilt
+from tapelib.plumbing.frames import user_line
 from tapelib.plumbing.wrappers import wraps
 
 
@@ -124,9 +125,21 @@ def _call_opaque(name: str, fn: Callable[..., Any], args: Any, kwargs: Any, copy
     if copy or any(isinstance(leaf, Tensor) for leaf in nest.leaves(kwargs)):
         args, kwargs = nest.map_leaves(_plain, (args, kwargs))
     chain = current()
-    recorders = chain.active_recorders()
-    if not recorders:
+    try:
+        if recorders := chain.active_recorders():
+            return _call_in_scope(name, fn, args, kwargs, recorders)
         return fn(*args, **kwargs)
+    except HiddenValueError as error:
+        if all(error.owner_number != outer.entry_number for outer in chain.interceptors()):
+            raise
+        raise HiddenValueError(
+            f"{name} runs on plain values, but closes over a Tensor that is traced or under vmap. "
+            f"Pass it as an argument.\n  {user_line()}"
+        ) from error
+
+
+def _call_in_scope(name: str, fn: Any, args: Any, kwargs: Any, recorders: list[Recorder]) -> Any:
+    chain = current()
     # Under vmap, `fn` may close over a batch, and the whole chain has to follow that.
     if chain.interceptor is None:
         scope: BodyScope = StandIn(name, recorders)
@@ -142,6 +155,8 @@ def _call_opaque(name: str, fn: Callable[..., Any], args: Any, kwargs: Any, copy
     for leaf in nest.leaves(outputs):
         if isinstance(leaf, Tensor):
             scope.meet(*unpack(leaf))
+            if chain.interceptor is None and getattr(leaf._value, "owner", None) is not None:
+                raise leaf._value.escape_error()
     return outputs
 
 

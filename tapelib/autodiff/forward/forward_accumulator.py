@@ -10,8 +10,8 @@ from tapelib.autodiff.arguments import Unconnected, tensors_in, unconnected_fill
 from tapelib.autodiff.forward.batched_accumulator import BatchedAccumulator
 from tapelib.autodiff.forward.fast_accumulator import FastAccumulator
 from tapelib.core.absent import gaps_in, refuse_gap
+from tapelib.core.causes import surface_refusal
 from tapelib.core.chain import CURRENT, current
-from tapelib.core.conversions import surface_refusal
 from tapelib.core.keys import Key
 from tapelib.core.losses import refuse_if_lost
 from tapelib.core.operands import as_array, is_inexact

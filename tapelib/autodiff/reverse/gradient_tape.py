@@ -18,8 +18,8 @@ from tapelib.autodiff.reverse.rare_events import ExplainableTape, RareEvents
 from tapelib.autodiff.reverse.row_jacobians import row_jacobians
 from tapelib.autodiff.tape import Entry, leading_from
 from tapelib.core.absent import gaps_in, refuse_gap
+from tapelib.core.causes import surface_refusal
 from tapelib.core.chain import EMPTY, current
-from tapelib.core.conversions import surface_refusal
 from tapelib.core.keys import Key, Keys, new_id
 from tapelib.core.losses import refuse_if_lost
 from tapelib.core.operands import as_tensor, is_inexact

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
+from tapelib.core.causes import surface_refusal
 from tapelib.core.chain import Chain, Recorder, current
-from tapelib.core.conversions import is_tracked, surface_refusal
+from tapelib.core.conversions import is_tracked
 from tapelib.core.dispatch import unpack
 from tapelib.core.keys import Key, Keys, lineage
 from tapelib.core.op import Op, Params, Values

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tapelib.core.overrides import load
+from tapelib.core.overrides import OPERATIONS, load
 
 Version = TypeVar("Version", bound=Callable[..., Any])
 
@@ -27,3 +27,15 @@ def version_of(*originals: Any) -> Callable[[Version], Version]:
 def load_versions_for(module: str) -> None:
     for start in filter(module.startswith, list(_UNLOADED)):
         load(f"following.versions.{_UNLOADED[start]}")
+
+
+def _may_have_version(callee: Any) -> bool:
+    """Whether following its caller might get a tensor through it. None is an unknown callee."""
+    module = str(getattr(callee, "__module__", None))
+    if not module.startswith("scipy"):
+        return True
+    load_versions_for(module)
+    return any(callee is original for original in list(VERSIONS))
+
+
+OPERATIONS.may_have_version = _may_have_version

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from tapelib.core.chain import current
+from tapelib.core.conversions import why_hidden_is_needed
 from tapelib.core.devices import Placed
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.opaque import HiddenValueError, Opaque, is_array, is_python_number
@@ -21,7 +23,7 @@ from tapelib.errors import StateError
 from tapelib.ops.declaring.batching import broadcasting_rule
 from tapelib.ops.declaring.rules import Linear
 from tapelib.ops.results.inference import ArrayType
-from tapelib.plumbing.frames import user_line
+from tapelib.plumbing.frames import is_called_by, user_line
 
 if TYPE_CHECKING:
     from tapelib.graph.tracing.tracer import Tracer
@@ -46,11 +48,11 @@ _ADVICE = {
     ),
     "assign": "Create the Variable before the function is traced.",
 }
-_GENERAL_ADVICE = (
-    "Keep it a Tensor: write np.sin(t) for math.sin(t), np.stack([t, u]) for np.array([t, u]), "
-    "tl.constant(a)[t] for a[t], and np.zeros(shape, like=t) for an array to write into, or import "
-    "tapelib.numpy as np. Wrap code that needs plain arrays in tl.primitive."
+_CAPTURED = (
+    "A function that runs on plain values, such as a tl.primitive, closes over a traced Tensor, "
+    "which has no value yet. Pass it as an argument."
 )
+_GENERAL_ADVICE = "Keep it a Tensor, or wrap the code that needs its value in tl.primitive."
 
 
 class Traced(Opaque):
@@ -85,12 +87,27 @@ class Traced(Opaque):
     def refuse(self, use: str) -> NoReturn:
         if self.owner.finished:
             raise self.escape_error()
+        if self._is_captured():
+            raise HiddenValueError(f"{_CAPTURED}\n  {user_line()}")
+        if use == "convert":
+            why = why_hidden_is_needed(self.dtype)
+            raise HiddenValueError(
+                f"Cannot convert a traced Tensor, which has no value yet: {why}",
+                self.owner.entry_number,
+            )
         raise HiddenValueError(
             f"Cannot {use} a traced Tensor: its value is not known while the function is traced, "
             f"and may be another in each call. {_ADVICE.get(use, _GENERAL_ADVICE)}\n  {user_line()}"
         )
 
+    def _is_captured(self) -> bool:
+        """Whether its trace is waiting, in this thread, for code that runs outside it."""
+        is_outside = current().tracer is None and not self.owner.finished
+        return is_outside and is_called_by(type(self.owner).run)
+
     def escape_error(self) -> StateError:
+        if self._is_captured():
+            return StateError(f"{_CAPTURED}\n  {user_line()}")
         return StateError(
             "A traced Tensor was used after its trace had ended, or from another thread. It has no "
             "value. Return it from the function instead of storing it, or assign it to a Variable."

@@ -14,8 +14,8 @@ import numpy as np
 
 from tapelib import nest
 from tapelib.autodiff.custom.fingerprints import hashed
+from tapelib.core.causes import surface_refusal
 from tapelib.core.chain import EMPTY, Chain, Recorder, Tracing, current
-from tapelib.core.conversions import surface_refusal
 from tapelib.core.devices import devices
 from tapelib.core.dispatch import apply, dispatch
 from tapelib.core.keys import BORROWED, Key, Keys, lineage

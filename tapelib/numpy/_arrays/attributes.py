@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib.core.methods import TO_BYTES
+from tapelib.core.conversions import TO_BYTES
 from tapelib.core.op import Array
 from tapelib.core.opaque import is_array
 from tapelib.core.overrides import OPERATIONS

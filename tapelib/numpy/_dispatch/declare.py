@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from tapelib import nest
 from tapelib.core import conversions
+from tapelib.core.causes import lacking_rule
 from tapelib.core.elsewhere import plain_target_error
 from tapelib.core.op import Array
 from tapelib.core.opaque import HiddenValueError
@@ -135,10 +136,9 @@ def holds_tracked(value: Any) -> bool:
 def without_rule(function: Any, args: Any, kwargs: dict[str, Any], option: str = "") -> Any:
     """Let NumPy compute `function`, provided that no derivative is lost by it."""
     if holds_tracked((args, kwargs)):
+        name = qualified_name(function)
         raise NoRuleError(
-            f"{qualified_name(function)}{option} has no derivative rule, and got a tracked "
-            "Tensor. Write it with other NumPy functions, give it a rule with tl.primitive, "
-            "or use tl.stop_gradient on its arguments if no derivative should pass through."
+            f"{name}{option} has no derivative rule, and got a tracked Tensor. {lacking_rule(name)}"
         )
     return on_values(function, args, kwargs)
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
+from tapelib.core.causes import surface_refusal
 from tapelib.core.chain import current
-from tapelib.core.conversions import surface_refusal
 from tapelib.core.operands import as_array, describe, is_numeric
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError

@@ -1,0 +1,148 @@
+"""Reading from the stack why a tensor has met code that needs plain values, and what to do."""
+
+import ast
+import itertools
+import re
+from typing import Any, NamedTuple
+
+from tapelib.core.overrides import OPERATIONS
+from tapelib.errors import ConversionError, TapelibError
+from tapelib.plumbing.frames import UNFOLLOWED, is_followed, is_tapelibs
+from tapelib.plumbing.sites import Site, sites
+
+# Their functions get versions or rules. To follow their code would not help.
+_WITH_RULES = ("numpy", "scipy")
+_MAYBE = "A Tensor in place of an ndarray may be the cause:"
+# As in "argument 1 must be numpy.ndarray, not Tensor".
+_NOT_AN_ARRAY = re.compile(r"(?=.*(?<!torch\.)\bTensor\b).*(ndarray|buffer|bytes-like)")
+
+
+class _Calls(NamedTuple):
+    """Those that led here since tapelib last called other code, innermost first."""
+
+    # Inside NumPy or SciPy.
+    library: list[Site]
+    # The rest. There are none if a transform was given the library's function itself.
+    callers: list[Site]
+
+
+def cause_and_remedy(otherwise: str) -> str:
+    """Why the running code needs a plain value, the one thing to do, and the user's line.
+
+    `otherwise` is the remedy for followed code that needs it for no call.
+    """
+    return _explained(sites(), otherwise)
+
+
+def lacking_rule(name: str) -> str:
+    """The remedy for a function that is known to have no rule, and the user's line."""
+    stack = sites()
+    return f"{_give_rule(name, stack)}\n  {_users_site(stack).line}"
+
+
+def surface_refusal(error: BaseException | None) -> None:
+    """Raise the refusal that `error` hides or amounts to. If it only might, say so in a note."""
+    if not isinstance(error, Exception) or isinstance(error, TapelibError):
+        return
+    if isinstance(error.__cause__, ConversionError) and type(error) in (ValueError, SystemError):
+        # For `a[i] = t`, NumPy replaces ours with "setting an array element with a sequence".
+        raise error.__cause__.with_traceback(error.__traceback__) from None
+    if any(note.startswith(_MAYBE) for note in getattr(error, "__notes__", ())):
+        return
+    if isinstance(error.__context__, ConversionError):
+        error.add_note(f"{_MAYBE} {error.__context__}")
+        return
+    stack = sites(error.__traceback__)
+    innermost = next((site for site in stack if not _is_passing_on(site)), stack[0])
+    if _is_ours(innermost) or not isinstance(error, (TypeError, ValueError, AttributeError)):
+        return
+    if innermost.package not in _WITH_RULES and not innermost.callee_name():
+        return
+    tensors = _tensors_given(_calls(stack))
+    # Followed code would have passed ndarrays in place of untracked tensors.
+    cause = _explained(stack, "", following_helps=not any(x._key for x in tensors))
+    if type(error) is TypeError and _NOT_AN_ARRAY.match(str(error)):
+        refusal = ConversionError(f"Cannot pass a Tensor for an ndarray: {cause}")
+        raise refusal.with_traceback(error.__traceback__) from error
+    if tensors:
+        error.add_note(f"{_MAYBE} {cause}")
+
+
+def _explained(stack: list[Site], otherwise: str, following_helps: bool = False) -> str:
+    return f"{_explanation(stack, otherwise, following_helps)}\n  {_users_site(stack).line}"
+
+
+def _explanation(stack: list[Site], otherwise: str, following_helps: bool) -> str:
+    library, callers = _calls(stack)
+    unfollowed = list(itertools.takewhile(lambda site: not is_followed(site.frame.f_code), callers))
+    for site in reversed(unfollowed):
+        if reason := UNFOLLOWED.get(site.frame.f_code):
+            return f"{site.own_name()} {reason}, so tapelib cannot follow it. {_cure(reason)}"
+    name = _name_of(library[-1], stack) if library else None
+    if callers and not library:
+        name = callers[0].callee_name()
+    if unfollowed and (following_helps or OPERATIONS.may_have_version(callers[0].callee())):
+        return (
+            f"{name or 'this line'} takes a Tensor only in code that tapelib follows. Put the "
+            "computation in a function f, and call tl.follow(f)."
+        )
+    if name:
+        kind = "has no rule" if library else "is compiled code, and has no rule"
+        return f"{name} {kind}. {_give_rule(name, stack)}"
+    return f"this line needs its plain value. {otherwise}"
+
+
+def _cure(reason: str) -> str:
+    if "edited" in reason:
+        return "Reload its module, or start Python again."
+    return "Define it in a file." if "source" in reason else "Give it a rule with tl.primitive."
+
+
+def _give_rule(name: str, stack: list[Site]) -> str:
+    """The user can wrap only what the user's own code calls."""
+    inside = [site for site in stack[: stack.index(_users_site(stack))] if not _is_ours(site)]
+    if inside and (outermost := _name_of(inside[-1], stack)) != name:
+        return f"Give one to {outermost}, which calls it, with tl.primitive."
+    return "Give it one with tl.primitive."
+
+
+def _calls(stack: list[Site]) -> _Calls:
+    outside = (site for site in itertools.dropwhile(_is_ours, stack) if not _is_passing_on(site))
+    run = list(itertools.takewhile(lambda site: not _is_ours(site), outside))
+    # What the library calls, such as an integrand, is not followed either.
+    unfollowed = itertools.takewhile(lambda site: not is_followed(site.frame.f_code), run)
+    ends = [n + 1 for n, site in enumerate(unfollowed) if site.package in _WITH_RULES]
+    end = max(ends, default=0)
+    return _Calls(run[:end], run[end:])
+
+
+def _tensors_given(calls: _Calls) -> list[Any]:
+    """Those among the arguments of the call that failed, as far as they can still be seen."""
+    values = [value for site in calls.library for value in site.frame.f_locals.values()]
+    if calls.callers and isinstance(node := calls.callers[0].expression(), ast.Call):
+        arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+        values += map(calls.callers[0].value_of, arguments)
+    return [value for value in values if hasattr(type(value), "_watched_as")]
+
+
+def _users_site(stack: list[Site]) -> Site:
+    """The innermost one that the user can change, or else the innermost outside tapelib."""
+    others = [site for site in stack if not _is_ours(site)] or stack
+    return next((site for site in others if not site.is_installed), others[0])
+
+
+def _name_of(site: Site, stack: list[Site]) -> str:
+    """The caller knows it better than the frame does, which may be a decorator's."""
+    callers = [other for other in stack[stack.index(site) + 1 :] if not _is_passing_on(other)]
+    if not callers or _is_ours(callers[0]):
+        return site.own_name()
+    return callers[0].callee_name() or callers[0].operation() or site.own_name()
+
+
+def _is_ours(site: Site) -> bool:
+    return is_tapelibs(site.frame.f_code)
+
+
+def _is_passing_on(site: Site) -> bool:
+    """Whether it only stands between followed code and what that calls."""
+    return site.frame.f_globals.get("__package__") == "tapelib.following"
