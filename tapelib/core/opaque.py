@@ -66,6 +66,10 @@ class Opaque:
         scalar.weak = False
         return scalar
 
+    def as_python_number(self) -> Opaque:
+        """A scalar as a weak value, if its owner has those."""
+        return self
+
     def layout(self) -> NDArray[Any]:
         """A new ndarray that lies in memory as the array it stands for would."""
         if self.order is None:

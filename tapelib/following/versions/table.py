@@ -13,7 +13,11 @@ Version = TypeVar("Version", bound=Callable[..., Any])
 VERSIONS: dict[Any, Callable[..., Any]] = {}
 
 # By the start of a module's name: the file here that declares its versions, and is slow to load.
-_UNLOADED: dict[str, str] = {}
+_UNLOADED = {
+    "math": "math_functions",
+    "cmath": "math_functions",
+    "statistics": "statistics_functions",
+}
 
 
 def version_of(*originals: Any) -> Callable[[Version], Version]:

@@ -5,6 +5,7 @@ Python float which dtype a product has. The traced function has to be told the s
 """
 
 import contextlib
+import copy
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
@@ -80,6 +81,11 @@ class Traced(Opaque):
         self.scalar = not (self.shape or is_array(value))
         self.order, self.weak = order_of(value), is_weak(value)
         return self
+
+    def as_python_number(self) -> Self:
+        number = copy.copy(self)
+        number.weak = True
+        return number
 
     def contents(self) -> Any:
         return self.owner.example(self.id)

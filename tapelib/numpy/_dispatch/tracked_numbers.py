@@ -24,6 +24,9 @@ from tapelib.core.tensor import Tensor
 from tapelib.numpy._dispatch.unhooked import reaches_unhooked_reader
 from tapelib.ops.arrays import shapes
 
+_DOUBLE = np.dtype(float)
+_NONE = (None, None)
+
 
 def _arithmetic(operation: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
@@ -32,15 +35,44 @@ def _arithmetic(operation: Callable[..., Any], reflected: bool = False) -> Calla
             # Arrays come back through the ufunc. Anything else, such as a Fraction, knows floats.
             other = operands[0 if reflected else 1]
             if isinstance(other, Tensor) or hasattr(other, "__array_ufunc__"):
-                return operation(*map(_operand, operands))
+                return operation(*map(tensor_or_plain, operands))
             return NotImplemented
         # First as Python does it, with its errors and its complex roots of negative numbers.
         plain = operation(*[x._plain if isinstance(x, _Number) else x for x in operands])
-        given = list(map(_operand, operands))
+        given = list(map(tensor_or_plain, operands))
         if not any(isinstance(x, Tensor) for x in given):
             return plain
         with np.errstate(all="ignore"):
-            return _number(plain, operation(*[_widened(x, np.result_type(plain)) for x in given]))
+            return tracked_number(
+                plain, operation(*[_widened(x, np.result_type(plain)) for x in given])
+            )
+
+    return method
+
+
+def _quick(operation: Callable[[Any, Any], Any], reflected: bool) -> Callable[[Any, Any], Any]:
+    """`_arithmetic`, with a short cut for Python's real numbers under a single recorder."""
+    general = _arithmetic(operation, reflected)
+
+    def method(self: "_Number", other: Any) -> Any:
+        kind, mine = type(other), self._ready()
+        if kind is float or kind is int:
+            theirs = plain_other = other
+        elif kind is Tensor and mine is not None:
+            return operation(other, mine) if reflected else operation(mine, other)
+        else:
+            theirs, plain_other = (other._ready(), other._plain) if kind is TrackedFloat else _NONE
+        if mine is None or theirs is None:
+            return general(self, other)
+        plain = operation(
+            *((plain_other, self._plain) if reflected else (self._plain, plain_other))
+        )
+        # Near the ends of the range NumPy would warn, where Python does not.
+        if type(plain) is not float or not 1e-300 < abs(plain) < 1e300:
+            return general(self, other)
+        tensor = operation(theirs, mine) if reflected else operation(mine, theirs)
+        _note_unhooked_readers(tensor)
+        return _new(plain, tensor)
 
     return method
 
@@ -51,7 +83,7 @@ def _widened(x: Any, result: Any) -> Any:
 
 
 def _both(operation: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
-    return _arithmetic(operation), _arithmetic(operation, reflected=True)
+    return _quick(operation, reflected=False), _quick(operation, reflected=True)
 
 
 def _losing(how: str, read: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,7 +102,18 @@ class _Number(nest.Wrapper):
     _source: Tensor
     _index: tuple[int, ...]
 
+    def _ready(self) -> Tensor | None:
+        """Its tensor, if that is a float64 which the only recorder tracks, and nobody else."""
+        source, recorder = self._source, current().entrance
+        key = source._key
+        if key is None or self._index or key.watchers is not getattr(recorder, "alone", None):
+            return None
+        is_ready = key.dtype is _DOUBLE and recorder.recording and recorder.tracks(key)  # type: ignore[attr-defined]
+        return source if is_ready else None
+
     def _is_followed(self, even_if_stopped: bool = False) -> bool:
+        if self._ready() is not None:
+            return True
         # Its recorder may be outside this chain, as it is while a rule or another thread runs.
         return is_tracked(self._source._key) or any(
             recorder is not None
@@ -120,7 +163,7 @@ class _Number(nest.Wrapper):
         """Those of a NumPy scalar, if that is what this stands for."""
         if name.startswith("_") or not hasattr(self._plain, name):
             raise AttributeError(f"{type(self._plain).__name__!r} object has no attribute {name!r}")
-        return getattr(_operand(self), name)
+        return getattr(tensor_or_plain(self), name)
 
     __float__ = _losing("float(v), np.array([v]) or a[i] = v", float)
     __complex__ = _losing("complex(v), cmath, or an array or Series made from it", complex)
@@ -172,7 +215,8 @@ class TrackedComplex(_Number):
         return bool(self._plain)
 
 
-def _operand(value: Any) -> Any:
+def tensor_or_plain(value: Any) -> Any:
+    """The tensor behind a tracked number, while that is recorded, and else the plain value."""
     if not isinstance(value, _Number):
         return value
     return value._inner() if value._is_followed() else value._plain
@@ -185,7 +229,7 @@ def _new(plain: Any, source: Tensor, index: tuple[int, ...] = ()) -> _Number:
     return number
 
 
-def _number(plain: Any, tensor: Tensor) -> Any:
+def tracked_number(plain: Any, tensor: Tensor) -> Any:
     """`plain`, which is the value of the scalar `tensor`, with its derivative."""
     if is_hidden(tensor._value) or not isinstance(plain, (float, complex)):
         return tensor
@@ -202,13 +246,13 @@ def _note_unhooked_readers(tensor: Tensor) -> None:
 def _by_numpy(function: Any, args: Any, kwargs: Any) -> Any:
     """NumPy's call, on tensors. A scalar that came from no Tensor is again a number."""
     from_tensor = any(isinstance(x, Tensor) for x in nest.wrapped_leaves((args, kwargs)))
-    args, kwargs = nest.map_wrappers(_operand, (args, kwargs))
+    args, kwargs = nest.map_wrappers(tensor_or_plain, (args, kwargs))
     result = function(*args, **kwargs)
     if from_tensor or not isinstance(result, Tensor) or is_hidden(result._value):
         return result
     if not is_inexact(result):
         return result.numpy()[()]
-    return result if result.ndim else _number(result._peek()[()], result)
+    return result if result.ndim else tracked_number(result._peek()[()], result)
 
 
 def tracked_numbers(plain: Any, tensor: Tensor) -> Any:
@@ -224,7 +268,7 @@ def tracked_numbers(plain: Any, tensor: Tensor) -> Any:
         if recorder.has_own_rule and source._key is not None:
             recorder.note_cut(source._key, ".item() or .tolist()")
     if not source.ndim:
-        return _number(plain, source[()])
+        return tracked_number(plain, source[()])
     if source.dtype.kind == "f":
         _note_unhooked_readers(source)
 

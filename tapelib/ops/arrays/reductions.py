@@ -104,6 +104,27 @@ def add_up(x: Array, axes: Axes) -> Array:
     return (_long_sum if _is_long(x, axes) else sum_over)(x, axes)
 
 
+def _exact_sum(x: Array, axes: Axes) -> Array:
+    rows = np.moveaxis(x, axes, range(-len(axes), 0))
+    totals = np.empty(rows.shape[: x.ndim - len(axes)], x.dtype)
+    for index in np.ndindex(totals.shape):
+        totals[index] = math.fsum(np.ravel(rows[index]).tolist())
+    return totals[()]
+
+
+# Not `linear`, since `math.fsum` would raise for a tangent that holds both infinities.
+exact_sum = general(
+    "exact_sum",
+    _exact_sum,
+    "x; axes",
+    vjp=lambda g, axes, like: spread(g, axes, like.shape),
+    jvp=lambda t, axes: add_up(t, axes),
+    result=reduced,
+    samples=_samples,
+    real_only=True,
+)
+
+
 def _spread(x: Array, axes: Axes, shape: Shape) -> Array:
     if x.ndim:
         x = x.reshape(shapes.kept_shape(shape, axes))
