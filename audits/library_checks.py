@@ -1,0 +1,147 @@
+"""Holding one call's value to the plain call, and both its derivatives to finite differences."""
+
+import copy
+import traceback
+
+import numpy as np
+from library_calls import TooSlow, inputs_of, prepared, time_limit
+
+import tapelib as tl
+
+STEPS = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8)
+MOST_DIRECTIONS = 8
+# A difference counts if the next smaller step confirms it to the first of these. A derivative is
+# right if it is within the second.
+SETTLED, RIGHT = 1e-6, 1e-4
+
+
+def flat(outputs):
+    parts = [np.ravel(np.asarray(y, complex)) for y in outputs]
+    return np.concatenate([[], *(p.real for p in parts), *(p.imag for p in parts)])
+
+
+def plain(call, inputs):
+    return flat(prepared(call)(copy.deepcopy(inputs)))
+
+
+def moved(inputs, direction, step):
+    pairs = zip(inputs, direction, strict=True)
+    return [
+        np.asarray(x + step * v, x.dtype) if type(x) is np.ndarray else type(x)(x + step * v)
+        for x, v in pairs
+    ]
+
+
+def random_move(x, draw):
+    """In proportion to each element."""
+    move = draw.uniform(0.5, 1, np.shape(x)) * draw.choice([-1, 1], np.shape(x))
+    move = move * np.exp(1j * draw.uniform(0, 6, np.shape(x))) if np.iscomplexobj(x) else move
+    return np.asarray(move * np.where(x == 0, np.max(np.abs(x)) or 1, np.abs(x)), np.result_type(x))
+
+
+def directions(inputs, draw):
+    """One for each input, or for each of several groups of them."""
+    for group in range(min(len(inputs), MOST_DIRECTIONS)):
+        yield [
+            random_move(x, draw) * (place % MOST_DIRECTIONS == group)
+            for place, x in enumerate(inputs)
+        ]
+
+
+def differences(call, inputs, direction, value):
+    """The slope of each output with its margin, or NaN where there is a kink, a jump or noise."""
+    slope, margin = np.full((2, len(value)), np.nan)
+    before = None
+    for step in STEPS:
+        try:
+            ahead, behind = (plain(call, moved(inputs, direction, s)) for s in (step, -step))
+            central, bend = (ahead - behind) / (2 * step), abs(ahead + behind - 2 * value) / step
+        except Exception:
+            before = None
+            continue
+        if before is not None:
+            noise = 1e-15 * np.maximum(abs(value), 1e-3 * np.nanmax(abs(value))) / step
+            gap = SETTLED * abs(central) + noise
+            # At a kink the two sides disagree by as much at each step.
+            is_smooth = bend <= 0.3 * before[1] + gap
+            is_new = np.isnan(slope) & is_smooth & (abs(central - before[0]) <= gap)
+            slope[is_new], margin[is_new] = central[is_new], (100 * gap)[is_new]
+        if not np.isnan(slope[np.isfinite(value)]).any():
+            break
+        before = central, bend
+    return slope, margin
+
+
+def compare(call, inputs):
+    draw, value = np.random.default_rng(0), plain(call, inputs)
+    if not np.array_equal(value, plain(call, inputs), equal_nan=True):
+        return "not checkable", "it is random"
+
+    def as_floats():
+        run = prepared(call)
+        return lambda xs: [y * 1.0 for y in run(xs)]
+
+    outputs, pullback = tl.vjp(as_floats(), copy.deepcopy(inputs))
+    found = flat(outputs)
+    size = 1e-9 * np.max(abs(value), initial=0, where=np.isfinite(value))
+    if found.shape != value.shape or not np.allclose(found, value, 1e-7, size, equal_nan=True):
+        return "wrong", f"the value is {found[:4]}, not {value[:4]}"
+
+    checked = 0
+    for direction in directions(inputs, draw):
+        slope, margin = differences(call, inputs, direction, value)
+        if not (known := np.isfinite(slope)).any():
+            continue
+        tangents = flat(tl.jvp(as_floats(), (copy.deepcopy(inputs),), (direction,))[1])
+        if (off := known & ~(abs(tangents - slope) <= margin)).any():
+            return "wrong", f"forward mode gives {tangents[off][:4]}, not {slope[off][:4]}"
+        weights = np.where(known & (margin > 0), draw.uniform(0.5, 1, len(slope)) / margin, 0)
+        weights = weights / (weights.max() or 1)
+        [gradient] = pullback(_like(outputs, weights))
+        pairs = [(g, v) for g, v in zip(gradient, direction, strict=True) if np.any(v)]
+        backward = sum(np.vdot(g, v).real for g, v in pairs)
+        expected, allowed = (np.sum(weights[known] * x[known]) for x in (slope, margin))
+        if not abs(backward - expected) <= allowed:
+            return "wrong", f"reverse mode gives {backward}, not {expected}"
+        checked += np.any(abs(slope) > margin)
+    return ("right", "") if checked else ("not checkable", "flat, or a kink or noise")
+
+
+def _like(outputs, weights):
+    """The inverse of `flat`."""
+    real, imaginary = np.split(weights, 2)
+    parts = np.split(real + 1j * imaginary, np.cumsum([np.size(y) for y in outputs])[:-1])
+    return [
+        (part if np.iscomplexobj(y) else part.real).reshape(np.shape(y)).astype(np.result_type(y))
+        for y, part in zip(outputs, parts, strict=True)
+    ]
+
+
+def judge(call, show=False):
+    """A verdict, and its reason."""
+    inputs = inputs_of(call)
+    try:
+        with time_limit(60):
+            verdict, reason = compare(call, inputs)
+            return (verdict, reason) if verdict != "wrong" else _nearby(call, inputs, reason)
+    except TooSlow:
+        return "too slow", ""
+    except Exception as error:
+        if show:
+            traceback.print_exc()
+        reason = f"{type(error).__name__}: {' '.join(str(error).split())}"
+        if not isinstance(error, tl.errors.TapelibError):
+            return "other error", reason
+        return "no rule" if isinstance(error, tl.errors.NoRuleError) else "refused", reason
+
+
+def _nearby(call, inputs, reason):
+    """An example may sit on a special case, such as `if x == 0`, which has a slope of its own."""
+    draw = np.random.default_rng(1)
+    nearby = moved(inputs, [random_move(x, draw) for x in inputs], 1e-3)
+    try:
+        plain(call, nearby)
+    except Exception:
+        return "wrong", reason
+    is_right = "value" not in reason and compare(call, nearby)[0] == "right"
+    return "special case" if is_right else "wrong", reason
