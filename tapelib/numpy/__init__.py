@@ -1,8 +1,9 @@
 """A drop-in for `numpy`, for the calls that NumPy cannot hand over to a tensor.
 
 With `import tapelib.numpy as np`, `np.array([t, u])` and `np.sum([t, u])` keep their derivatives,
-and `np.zeros(n)` gives a Tensor, which tracked values can be written into. Integer and boolean
-arrays of plain data stay ndarrays, and every other name is NumPy's own.
+also in code that tapelib does not follow. Under a tape or a transform, `np.zeros(n)` gives a
+Tensor, which tracked values can be written into. Outside them it gives an ndarray. Integer and
+boolean arrays of plain data are always ndarrays, and every other name is NumPy's own.
 
 Importing this package is also what teaches stock NumPy's functions about tensors.
 """

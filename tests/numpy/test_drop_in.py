@@ -1,15 +1,19 @@
 """Ordinary scripts give the same results when only their import changes to `tapelib.numpy`."""
 
 import array
+import contextlib
 import io
 import math
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pandas as pd
 import pytest
 import scipy.integrate
+import scipy.ndimage
 import scipy.optimize
+import scipy.sparse.linalg
 from matplotlib.figure import Figure
 
 import tapelib as tl
@@ -194,8 +198,11 @@ def grids_and_windows(np):
 
 
 @pytest.mark.parametrize("run", SCRIPTS)
-def test_script_gives_the_same_results(run):
-    for got, wanted in zip(nest.leaves(run(tnp)), nest.leaves(run(numpy)), strict=True):
+@pytest.mark.parametrize("block", [contextlib.nullcontext, tl.GradientTape])
+def test_script_gives_the_same_results(run, block):
+    with block():
+        results = run(tnp)
+    for got, wanted in zip(nest.leaves(results), nest.leaves(run(numpy)), strict=True):
         assert numpy.asarray(got).dtype == numpy.asarray(wanted).dtype
         if numpy.asarray(wanted).dtype.kind == "f":
             assert_close(got, wanted)
@@ -217,27 +224,26 @@ def test_every_form_of_import():
     assert_close(tl.grad(names["f"])(2.0), 1)
 
 
-@pytest.mark.parametrize(
-    "expression",
-    [
-        "np.zeros(2)",
-        "np.array([1.0, 2.0])",
-        "np.asarray([1, 2], float)",
-        "np.full(2, 0.5)",
-        "np.arange(2.0)",
-        "np.linspace(0, 1, 2)",
-        "np.hanning(2)",
-        "np.indices([2], float)[0]",
-        "np.mgrid[0:1:2j]",
-        "np.r_[1, 2.0]",
-        "np.sin([1, 2])",
-        "np.fromiter(range(2), float)",
-        "np.fromfunction(lambda i: i + 1, (2,))",
-        "np.vectorize(float)([1, 2])",
-        "np.loadtxt(['1 2'])",
-        "np.take(numpy.ones(3), tl.constant([0, 1]))",
-    ],
-)
+NEW_ARRAYS = [
+    "np.zeros(2)",
+    "np.array([1.0, 2.0])",
+    "np.asarray([1, 2], float)",
+    "np.full(2, 0.5)",
+    "np.arange(2.0)",
+    "np.linspace(0, 1, 2)",
+    "np.hanning(2)",
+    "np.indices([2], float)[0]",
+    "np.mgrid[0:1:2j]",
+    "np.r_[1, 2.0]",
+    "np.sin([1, 2])",
+    "np.fromiter(range(2), float)",
+    "np.fromfunction(lambda i: i + 1, (2,))",
+    "np.vectorize(float)([1, 2])",
+    "np.loadtxt(['1 2'])",
+]
+
+
+@pytest.mark.parametrize("expression", [*NEW_ARRAYS, "np.take(numpy.ones(3), tl.constant([0, 1]))"])
 def test_new_float_arrays_accept_tracked_values(expression):
     def f(x):
         target = eval(expression, {**globals(), "np": tnp})
@@ -245,6 +251,66 @@ def test_new_float_arrays_accept_tracked_values(expression):
         return target.sum()
 
     assert tl.grad(f)(3.0) == 6
+    x = tl.constant(3.0)
+    with tl.GradientTape() as tape:
+        tape.watch(x)
+        y = f(x)
+    assert tape.gradient(y, x) == 6
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        *NEW_ARRAYS,
+        "np.ndarray(2)",
+        "np.add.outer([1.0], [2.0])",
+        "np.linalg.inv([[2.0]])",
+        "np.piecewise(np.ones(2), [[True, False]], [1, 2])",
+        "np.apply_along_axis(sum, 0, [[1.0]])",
+    ],
+)
+def test_new_arrays_are_ndarrays_where_nothing_records(expression):
+    assert type(eval(expression, {**globals(), "np": tnp})) is numpy.ndarray
+
+
+def compiled_routines(np):
+    smooth, draws = np.zeros(5), np.empty(5)
+    scipy.ndimage.gaussian_filter(np.arange(5.0), 1, output=smooth)
+    np.random.default_rng(0).random(out=draws)
+    matrix = scipy.sparse.diags(np.linspace(1, 2, 5))
+    return smooth + draws + scipy.sparse.linalg.splu(matrix.tocsc()).solve(np.ones(5))
+
+
+def test_compiled_routines_get_real_arrays():
+    assert_close(compiled_routines(tnp), compiled_routines(numpy))
+
+
+def test_a_primitive_computes_with_real_arrays():
+    scaled = tl.primitive(lambda x: x * compiled_routines(tnp), lambda g, out, x: [g * out / x])
+    assert_close(tl.grad(lambda x: scaled(x).sum())(numpy.ones(5)), compiled_routines(numpy))
+
+
+def test_an_array_from_before_a_tape_never_loses_a_derivative():
+    x, workspace = tl.constant(3.0), tnp.zeros(2)
+    with pytest.raises(ValueError, match=r"tl\.constant"):
+        tl.GradientTape().watch(workspace)
+    with pytest.raises(ConversionError, match=r"tl\.follow"), tl.GradientTape() as tape:
+        tape.watch(x)
+        workspace[0] = x
+
+
+def test_an_array_from_a_pause_or_another_thread_takes_tracked_values():
+    def filled(target):
+        target[0] = x * x
+        return target.sum()
+
+    x = tl.constant(3.0)
+    with tl.GradientTape() as tape, ThreadPoolExecutor(1) as pool:
+        tape.watch(x)
+        with tape.stop_recording():
+            workspace = tnp.zeros(2)
+        y = filled(workspace) + pool.submit(lambda: filled(tnp.zeros(2))).result()
+    assert tape.gradient(y, x) == 12
 
 
 def test_memory_that_others_hold_stays_plain():
@@ -255,8 +321,9 @@ def test_memory_that_others_hold_stays_plain():
             return self.values
 
     for owner in (numpy.zeros(2), array.array("d", [0, 0]), Holder()):
-        tnp.asarray(owner)[0] = 1
-        tnp.reshape(owner, (2, 1))[1] = 2
+        with tl.GradientTape():
+            tnp.asarray(owner)[0] = 1
+            tnp.reshape(owner, (2, 1))[1] = 2
         assert numpy.asarray(owner).tolist() == [1, 2]
 
 

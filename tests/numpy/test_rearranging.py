@@ -447,7 +447,7 @@ def test_windows_cannot_be_made_writeable():
 
 
 def test_small_reads_and_writes_do_not_touch_the_whole_array():
-    x = tnp.zeros((1000, 1000)).T
+    x = tl.constant(numpy.zeros((1000, 1000))).T
     x[0, 0] = 1
     tracemalloc.start()
     try:

@@ -20,7 +20,7 @@ from tapelib.numpy._arrays.creation import array
 from tapelib.numpy._dispatch import declare
 from tapelib.numpy._dispatch.arguments import created, flattened, ordered_like, plain, stored_as
 from tapelib.numpy._dispatch.declare import axes_of, blank, composite, holds_tracked, write
-from tapelib.numpy._dispatch.namespace import ALWAYS_ROUTED, REPLACEMENTS
+from tapelib.numpy._dispatch.namespace import ALWAYS_ROUTED, REPLACEMENTS, makes_tensors
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.table import Draw, Sample, call
 
@@ -111,8 +111,10 @@ class vectorize(np.vectorize):
     """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not callable(self.pyfunc):
-            # `vectorize(otypes=...)` as a decorator, which is now given its function.
+        # Without a function it is `vectorize(otypes=...)` as a decorator, and is now given one.
+        if not callable(self.pyfunc) or not (
+            makes_tensors() or holds_tensor([*args, *kwargs.values()])
+        ):
             return super().__call__(*args, **kwargs)
         given: dict[Any, Any] = dict(enumerate(args)) | kwargs
         try:

@@ -1,6 +1,7 @@
 """New arrays. Those of floats are tensors, so that tracked values can be written into them.
 
-Stock NumPy gets here through `like=t` and the `_like` functions, and `tapelib.numpy` always.
+Stock NumPy gets here through `like=t` and the `_like` functions, and `tapelib.numpy` under a tape
+or a transform.
 """
 
 import functools

@@ -13,7 +13,7 @@ from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError
 from tapelib.numpy._arrays.ranges import arange, linspace, meshgrid
 from tapelib.numpy._dispatch.arguments import common_dtype, created, flattened, in_dtype
-from tapelib.numpy._dispatch.namespace import REPLACEMENTS
+from tapelib.numpy._dispatch.namespace import REPLACEMENTS, makes_tensors
 from tapelib.ops.arrays import shapes
 
 
@@ -39,7 +39,7 @@ class _CountingTensors(type):
         if cls is not ndarray:
             return super().__call__(*args, **kwargs)
         array = np.ndarray(*args, **kwargs)
-        return created(array) if array.base is None else array
+        return created(array) if array.base is None and makes_tensors() else array
 
 
 class ndarray(np.ndarray[Any, Any], metaclass=_CountingTensors):
@@ -99,7 +99,8 @@ class _Indexed:
     def __getitem__(self, key: Any) -> Any:
         if any(map(_holds_tensor, key if isinstance(key, (tuple, list)) else [key])):
             return nest.map_leaves(created, self._for_tensors(self._original, key))
-        return nest.map_leaves(created, self._original[key])
+        result = self._original[key]
+        return nest.map_leaves(created, result) if makes_tensors() else result
 
 
 REPLACEMENTS.extend(

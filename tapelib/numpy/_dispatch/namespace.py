@@ -1,7 +1,8 @@
 """Making a drop-in for a NumPy module.
 
 NumPy hands a call over only if a tensor is an argument itself. The functions made here also see
-tensors inside lists, and return new float arrays as tensors so that those can be written to.
+tensors inside lists. Under a recorder or a transform they return new float arrays as tensors, so
+that those can be written to. Anywhere else those are ndarrays, which compiled code insists on.
 """
 
 import functools
@@ -13,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.core.chain import current
+from tapelib.core.chain import OPEN, Recorder, current
+from tapelib.core.devices import IN_USE, devices
 from tapelib.core.foreign import ForeignOperand
 from tapelib.core.operands import INEXACT, holds_tensor
 from tapelib.core.overrides import FUNCTIONS, UFUNCS
@@ -29,6 +31,14 @@ REPLACEMENTS: list[tuple[Any, Any]] = []
 ALWAYS_ROUTED: set[Any] = set()
 
 _HOOKS = wrap(None)
+
+
+def makes_tensors() -> bool:
+    """Whether a new array might have to take in a value that an ndarray cannot hold."""
+    # A tape that is open in another thread records this one's work on its tensors too.
+    if OPEN or (IN_USE and devices().has_scope()):
+        return True
+    return any(not isinstance(h, Recorder) or h.observes for h in current().handlers)
 
 
 def mirror(module: ModuleType, names: dict[str, Any]) -> None:
@@ -69,7 +79,10 @@ def _drop_in(original: Any, module_name: str, name: str) -> Any:
 
     @functools.wraps(original)
     def function(*args: Any, **kwargs: Any) -> Any:
-        if always or any(map(holds_tensor, args)) or any(map(holds_tensor, kwargs.values())):
+        has_tensors = any(map(holds_tensor, args)) or any(map(holds_tensor, kwargs.values()))
+        if not (has_tensors or makes_tensors()):
+            return original(*args, **kwargs)
+        if always or has_tensors:
             kwargs.pop("like", None)
             if not always and args and isinstance(foreign := args[0], Labelled):
                 return foreign.__array_function__(original, (type(foreign),), args, kwargs)
@@ -136,6 +149,8 @@ class Ufunc:
         return self._call(ufunc, *inputs, **kwargs)
 
     def _call(self, method: Callable[..., Any], *inputs: Any, **kwargs: Any) -> Any:
+        if not (holds_tensor(inputs) or makes_tensors()):
+            return method(*inputs, **kwargs)
         # The second input of `at` and `reduceat` is an index, in which a tuple is no list.
         index = 1 if method.__name__ in ("at", "reduceat") else None
         arrays = [
