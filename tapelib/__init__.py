@@ -13,7 +13,7 @@ from tapelib.autodiff.reverse.gradient_tape import GradientTape
 from tapelib.core.overrides import load as _load
 from tapelib.core.tensor import Tensor, constant, device
 from tapelib.core.variable import Variable
-from tapelib.following.versions import table as _table  # noqa: F401
+from tapelib.following.entry import follow
 from tapelib.plumbing import extras as _extras
 from tapelib.transforms.forward import hvp, jvp
 from tapelib.transforms.jacobian import hessian, jacobian
@@ -31,6 +31,7 @@ __all__ = [
     "constant",
     "custom_gradient",
     "device",
+    "follow",
     "function",
     "grad",
     "hessian",

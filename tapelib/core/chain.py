@@ -12,9 +12,10 @@ task has its own.
 from __future__ import annotations
 
 import math
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -28,7 +29,7 @@ from tapelib.core.overrides import OPERATIONS
 from tapelib.errors import InvalidValueError, StateError
 from tapelib.plumbing import forking
 from tapelib.plumbing.contexts import context_variable
-from tapelib.plumbing.weak import Emptier, remover
+from tapelib.plumbing.weak import Emptier, WeakKeys, remover
 
 if TYPE_CHECKING:
     from tapelib.core.op import Op, Params, Values
@@ -40,6 +41,16 @@ Result = TypeVar("Result")
 
 
 class Handler:
+    # The plain arrays that got a tensor while it was innermost; see `tapelib.ops.aliasing.adoption`.
+    adoptions: WeakKeys[Any, None] | None = None
+    # Who is told what followed code reads and changes; see `tapelib.following.state`.
+    journal: Any = None
+
+    def release_adopted(self) -> None:
+        """Call it on leaving the chain, from a `finally` clause."""
+        if self.adoptions is not None:
+            OPERATIONS.release(self, sys.exception() is not None)
+
     # Differentiable ops with one operand or two start here. A handler that is alone in its chain
     # gets them itself, and may take a short cut.
 
@@ -59,6 +70,9 @@ class Handler:
 
 
 class Interceptor(Handler):
+    # For the batcher of a `vmap`: by their ids, the random generators that its function has seeded.
+    own_generators: dict[int, Any] | None = None
+
     def __init__(self) -> None:
         self.entry_number = new_id()
         # True once the function that it served has returned. Its values are then of no use.
@@ -142,6 +156,8 @@ class Recorder(Handler):
     # follows the values that it has missed. See `tapelib.core.absent`.
     thread: int | None = None
     gaps: Any = None
+    # For a transform's: the keys of the arguments that were Python's numbers.
+    python_numbers: Sequence[Key] = ()
 
     def __init__(self) -> None:
         self.recording = False
@@ -212,6 +228,8 @@ class Recorder(Handler):
             RUNNING.set(tuple(others))
             if self.thread is not None:
                 OPEN.pop(self.alone[0], None)
+        if self.adoptions is not None:
+            self.release_adopted()
 
     def around(self, function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
         """Call `function` while this recorder is entered."""
@@ -314,6 +332,7 @@ class Chain:
         "forced",
         "handlers",
         "interceptor",
+        "journal",
         "monitor",
         "recorders",
         "tracer",
@@ -331,6 +350,7 @@ class Chain:
         self.entrance = _NO_SHORT_CUTS
         self.monitor: Monitor | None = None
         self.tracer: Tracing | None = None
+        self.journal: Any = None
 
     def extended(self, handlers: Iterable[Handler]) -> Chain:
         outer = self
@@ -339,6 +359,7 @@ class Chain:
             chain.handlers = (*outer.handlers, handler)
             chain.monitor = handler if isinstance(handler, Monitor) else outer.monitor
             chain.tracer = handler if isinstance(handler, Tracing) else outer.tracer
+            chain.journal = handler.journal or outer.journal
             if isinstance(handler, Interceptor):
                 chain.interceptor, chain.beyond = handler, outer
             else:
@@ -424,6 +445,8 @@ def hushed() -> AbstractContextManager[Any]:
 RUNNING: ContextVar[tuple[Recorder, ...]] = context_variable("tapelib.running", ())
 # Those of the `with` blocks in all threads, oldest first.
 OPEN: dict[weakref.ref[Recorder], None] = {}
+# By the id of the array that owns the memory: the plain arrays that have a tensor behind them.
+ADOPTED: dict[int, Any] = {}
 
 
 def check_confinement(keys: Keys) -> bool:

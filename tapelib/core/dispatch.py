@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.absent import joined, run_joined
-from tapelib.core.chain import Chain, check_confinement, current, notice
+from tapelib.core.chain import ADOPTED, Chain, check_confinement, current, notice
 from tapelib.core.devices import IN_USE, devices
 from tapelib.core.foreign import ForeignOperand, is_foreign, refusal
 from tapelib.core.keys import BORROWED, Key, Keys
@@ -44,6 +44,8 @@ def unpack(operand: Any) -> tuple[Array, Key | None]:
         tensor = operand._read()
         return tensor._value, tensor._key
     if kind is np.ndarray and operand.dtype.kind in NUMERIC:
+        if ADOPTED and (tensor := OPERATIONS.behind(operand)) is not operand:
+            return unpack(tensor)
         notice(operand)
         return operand, BORROWED
     if is_foreign(operand):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.core.chain import current, notice
+from tapelib.core.chain import ADOPTED, current, notice
 from tapelib.core.foreign import numbers_of
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque
@@ -69,6 +69,8 @@ def as_tensor(value: Any) -> Tensor:
     kind = type(value)
     is_ready = kind is Tensor or (kind is np.ndarray and value.dtype.kind in NUMERIC)
     array = value if is_ready else as_array(value)
+    if ADOPTED and type(array) is np.ndarray:
+        array = OPERATIONS.behind(array)
     if isinstance(array, Tensor):
         tensor = array._read()
         return wrap(tensor._value, tensor._key)

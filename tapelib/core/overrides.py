@@ -50,6 +50,8 @@ class _Operations:
     setitem: Callable[[Any, Any, Any], None]
     in_place: Callable[[np.ufunc, Tensor, Any], Tensor]
     refresh: Callable[[Tensor], None]
+    behind: Callable[[Any], Any]
+    release: Callable[[Any, bool], None]
     # ops.elementwise.builtins
     round_number: Callable[[Tensor, int], Tensor]
     modular_power: Callable[[Any, Any, Any], Tensor]

@@ -12,6 +12,7 @@ from tapelib.core.opaque import OpenIndex, is_array
 from tapelib.core.operands import as_tensor
 from tapelib.core.storage import Storage, Window, view_of
 from tapelib.core.tensor import Tensor, call_on_tensors, wrap
+from tapelib.following.entry import run_followed
 from tapelib.ops.arrays.casting import astype
 from tapelib.runtime.backward import Derivatives
 from tapelib.runtime.context import device_named
@@ -54,7 +55,7 @@ class Runtime(Derivatives):
 
         def placed(*args: Any, **kwargs: Any) -> Any:
             with Changed(device=device):
-                return function(*args, **kwargs)
+                return run_followed(function, *args, **kwargs)
 
         return function if device is None else placed
 

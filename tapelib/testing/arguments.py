@@ -12,6 +12,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import as_array, describe, is_inexact
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
+from tapelib.following.entry import run_followed
 from tapelib.nest import Nest
 from tapelib.testing.packing import Packing, Vector, flatten, raw
 from tapelib.testing.subject import BlackBox, Subject
@@ -79,7 +80,9 @@ class Problem:
     def _call(self, function: Callable[..., Any], arrays: Iterable[Array]) -> Any:
         given = dict(zip(self.varied, arrays, strict=True))
         leaves = (given[n] if n in given else _copied(leaf) for n, leaf in enumerate(self.leaves))
-        return function(*(nest.rebuild if self.grad else arrange)(self.args, leaves))
+        if self.grad:
+            return function(*nest.rebuild(self.args, leaves))
+        return run_followed(function, *arrange(self.args, leaves))
 
     def _flat(self, *arrays: Array) -> list[Array]:
         return list(filter(is_inexact, outputs_from(self._call(self.f, arrays))))

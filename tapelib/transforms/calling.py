@@ -18,6 +18,7 @@ from tapelib.core.operands import as_tensor, describe, is_inexact, is_numeric
 from tapelib.core.snapshots import compact_copy
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.following.entry import run_followed
 from tapelib.nest import Nest
 from tapelib.numpy._labelled.relabelling import rebuilt
 from tapelib.ops.arrays import shapes
@@ -54,7 +55,7 @@ class Selection:
                 args[number] = primal
         else:
             args[argnums] = primals  # type: ignore[index]
-        return self.f(*args, **self.kwargs)
+        return run_followed(self.f, *args, **self.kwargs)
 
 
 class Inputs:
@@ -68,6 +69,7 @@ class Inputs:
         self.primals = primals
         self.values: list[Array] = []
         self.keys: list[Key] = []
+        self.python_numbers: list[Key] = []
         # Under a recorder even plain arguments give tensors: the function may close over some.
         self.plain = not current().observed()
         for leaf in nest.leaves(primals):
@@ -79,6 +81,8 @@ class Inputs:
                 value, key = tensor._value, tensor._key
             self.values.append(value)
             self.keys.append(key or key_for(value))
+            if type(leaf) in (float, complex):
+                self.python_numbers.append(self.keys[-1])
 
     def _convert(self, leaf: Any) -> Tensor:
         try:
@@ -111,7 +115,7 @@ class Inputs:
     def call(self, f: Callable[[Nest], Any], recorder: Recorder, has_aux: bool = False) -> Any:
         """`f` of the inputs, while `recorder` records. It may write to the tensors it gets."""
         arguments = arrange(self.primals, map(wrap, self.values, self.keys))
-        recorder.confined = True
+        recorder.confined, recorder.python_numbers = True, self.python_numbers
         try:
             return recorder.around(_call, f, arguments, recorder, has_aux)
         except ValueError as error:

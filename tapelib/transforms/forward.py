@@ -8,6 +8,7 @@ from tapelib.autodiff.arguments import tangents_for, zeros_like
 from tapelib.autodiff.forward.fast_accumulator import FastAccumulator
 from tapelib.core.operands import describe
 from tapelib.errors import InvalidTypeError
+from tapelib.following.entry import run_followed
 from tapelib.nest import Nest
 from tapelib.plumbing.signatures import Arguments, ByFirst
 from tapelib.plumbing.wrappers import wraps
@@ -45,7 +46,7 @@ def jvp(
                 f"{name} must be a tuple with one item for each argument of the function, but "
                 f"is {describe(given)}. For a single argument, write tl.jvp(f, (x,), (v,))."
             )
-    return _jvp(lambda arguments: f(*arguments), primals, tangents, cast=False)
+    return _jvp(lambda arguments: run_followed(f, *arguments), primals, tangents, cast=False)
 
 
 def hvp(f: ByFirst[Arguments, Any]) -> Callable[Concatenate[Any, Any, Arguments], Any]:

@@ -17,6 +17,7 @@ from tapelib.core.operands import describe, is_inexact
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError
+from tapelib.following.entry import run_followed
 from tapelib.nest import Nest
 from tapelib.plumbing.reserve import Reserve
 from tapelib.plumbing.signatures import Arguments, ByFirst
@@ -161,7 +162,7 @@ def vjp(f: Callable[..., Any], *primals: Nest) -> tuple[Any, Callable[[Nest], tu
     (array([ 2., 40.]),)
     """
     inputs = Inputs(primals)
-    returned, tape = record(lambda arguments: f(*arguments), inputs)
+    returned, tape = record(lambda arguments: run_followed(f, *arguments), inputs)
     outputs = outputs_from(returned)
     entries, sources = tape.entries(), inputs.keys
     # Both nests are copied now, since their owners may change them before the pullback runs.

@@ -16,6 +16,7 @@ from tapelib.core.operands import SCALARS, as_array, as_tensor, describe, is_num
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.following.entry import run_followed
 from tapelib.nest import Nest
 from tapelib.numpy._labelled.labelled import dressed
 from tapelib.ops.arrays import shapes
@@ -53,6 +54,7 @@ def vmap(f: Callable[..., Any], in_axes: Nest = 0, out_axes: Nest = 0) -> Callab
             if axis is not None
         }
         batcher = Batcher(_common_size(wholes, args))
+        batcher.own_generators = {}
         examples = [
             dressed(original, batcher.example(wholes[number]), axes[number])
             if number in wholes
@@ -71,7 +73,7 @@ def vmap(f: Callable[..., Any], in_axes: Nest = 0, out_axes: Nest = 0) -> Callab
 
 def _call(f: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Nest, list[Tensor]]:
     try:
-        returned = f(*args, **kwargs)
+        returned = run_followed(f, *args, **kwargs)
     except ValueError as error:
         surface_refusal(error)
         raise

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import tapelib as tl
-from tapelib.autodiff.user_state import past, places, visits
+from tapelib.autodiff.user_state import past, visits
+from tapelib.following.state import places
 
 
 def as_primitive(rule):

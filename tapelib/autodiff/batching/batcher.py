@@ -102,6 +102,8 @@ class Batcher(Interceptor):
             self.finished, self._running = not was_running, was_running
             if was_running:
                 self.entry_number = number
+            else:
+                self.release_adopted()
 
     def owns(self, value: Any) -> bool:
         return type(value) is Batched and value.owner is self

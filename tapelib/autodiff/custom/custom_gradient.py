@@ -22,6 +22,7 @@ from tapelib.core.operands import as_tensor, describe, is_inexact, is_numeric
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError
+from tapelib.following.entry import run_followed
 from tapelib.nest import Nest
 from tapelib.ops.arrays import shapes
 from tapelib.plumbing.signatures import Arguments, Result
@@ -128,7 +129,10 @@ def custom_gradient(
             scope.allow(getattr(tensor, "_key", None))
 
         outputs, grad = _outputs_and_rule(
-            name, scope.run(body, *nest.map_leaves(frozen, (aliases, kwargs)))
+            name,
+            scope.run(
+                functools.partial(run_followed, body), *nest.map_leaves(frozen, (aliases, kwargs))
+            ),
         )
         leaves = nest.leaves(outputs)
         for leaf in leaves:
@@ -199,7 +203,9 @@ def _flat_rule(
 ) -> CustomRule:
     """`grad` as the rule of an op. `numeric` mirrors the positional arguments."""
     if not variables:
-        return lambda op, gradients, saved: _per_input(name, grad(*gradients), numeric)
+        return lambda op, gradients, saved: _per_input(
+            name, run_followed(grad, *gradients), numeric
+        )
 
     if not accepts(grad, "variables"):
         raise InvalidTypeError(
@@ -209,7 +215,7 @@ def _flat_rule(
         )
 
     def rule(op: CustomOp, gradients: list[Any], saved: Saved) -> list[Any]:
-        returned = as_sequence(grad(*gradients, variables=list(variables)))
+        returned = as_sequence(run_followed(grad, *gradients, variables=list(variables)))
         if len(returned) != 2 or len(as_sequence(returned[1])) != len(variables):
             raise InvalidValueError(
                 f"The grad function of {name} must return (argument_gradients, "

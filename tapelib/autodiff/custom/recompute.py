@@ -29,6 +29,7 @@ from tapelib.core.operands import is_numeric
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
+from tapelib.following.entry import run_followed
 from tapelib.ops.arrays import shapes
 from tapelib.plumbing.contexts import run_with
 from tapelib.plumbing.signatures import Arguments, Result
@@ -52,10 +53,10 @@ def recompute_grad(f: Callable[Arguments, Result]) -> Callable[Arguments, Result
     def recomputed(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         # A graph would merge the second run with the first.
         if not current().active_recorders() or current().tracer:
-            return f(*args, **kwargs)
+            return run_followed(f, *args, **kwargs)
         arguments = nest.map_leaves(frozen, (args, kwargs))
         if not wants_checkpoints():
-            return nest.map_leaves(shapes.identity, f(*arguments[0], **arguments[1]))
+            return nest.map_leaves(shapes.identity, run_followed(f, *arguments[0], **arguments[1]))
         return Checkpoint(f, arguments).record()
 
     return recomputed
@@ -197,7 +198,7 @@ class Checkpoint:
         # New containers each time, in case the function changes them.
         args, kwargs = nest.map_leaves(lambda leaf: leaf, self.arguments)
         # `identity` makes an input that is returned as it is count as used.
-        outputs = nest.map_leaves(shapes.identity, self.function(*args, **kwargs))
+        outputs = nest.map_leaves(shapes.identity, run_followed(self.function, *args, **kwargs))
         scope.add_results(nest.leaves(outputs))
         return outputs
 

@@ -14,7 +14,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tapelib.autodiff.user_state.places import (
+from tapelib.autodiff.user_state.reach import Reach, SearchOptions, has_company
+from tapelib.autodiff.user_state.visits import Visit, visited
+from tapelib.core.chain import Handler, current
+from tapelib.core.keys import Key
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.variable import Variable
+from tapelib.errors import StateError
+from tapelib.following.state.places import (
     UNBOUND,
     Binding,
     ClosureCell,
@@ -25,13 +32,6 @@ from tapelib.autodiff.user_state.places import (
     SavedPlace,
     TensorState,
 )
-from tapelib.autodiff.user_state.reach import Reach, SearchOptions, has_company
-from tapelib.autodiff.user_state.visits import Visit, visited
-from tapelib.core.chain import Handler, current
-from tapelib.core.keys import Key
-from tapelib.core.tensor import Tensor, wrap
-from tapelib.core.variable import Variable
-from tapelib.errors import StateError
 
 Result = TypeVar("Result")
 

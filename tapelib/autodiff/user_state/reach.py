@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapelib.autodiff.user_state import places
 from tapelib.autodiff.user_state.names import names_in
-from tapelib.autodiff.user_state.places import SavedPlace
 from tapelib.autodiff.user_state.visits import visited
 from tapelib.core.operands import NUMERIC, SCALARS
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
+from tapelib.following.state import places
+from tapelib.following.state.places import SavedPlace
 from tapelib.plumbing.weak import WeakValues
 
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "scipy", "tapelib"}

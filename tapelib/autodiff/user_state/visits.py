@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
-from tapelib.autodiff.user_state.places import SavedPlace
+from tapelib.following.state.places import SavedPlace
 
 Result = TypeVar("Result")
 

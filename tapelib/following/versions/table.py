@@ -9,28 +9,43 @@ Version = TypeVar("Version", bound=Callable[..., Any])
 
 # By a function or a class: what takes its calls, if a derivative is at stake in them. That is so if
 # an argument is, or is a nest with, a tracked or hidden Tensor or a number from `.item()` of one.
-# By the function of a method, such as `np.ndarray.dot`: the same, with the instance coming first.
+# By the Python function of a method: the same, with the instance coming first.
 VERSIONS: dict[Any, Callable[..., Any]] = {}
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+# A call that is ready to be made.
+Prepared = Callable[[], Any]
+# It is asked about every call, with the callee, and gives None for one that needs nothing special.
+Preparer = Callable[[Any, Arguments, Keywords], Prepared | None]
+# By a function or a class; by the class of a method's instance; by that of a callable object.
+PREPARERS: dict[Any, Preparer] = {}
+METHOD_PREPARERS: dict[type, Preparer] = {}
+CALLABLE_PREPARERS: dict[type, Preparer] = {}
 
 # By the start of a module's name: the file here that declares its versions, and is slow to load.
 _UNLOADED = {
     "math": "math_functions",
     "cmath": "math_functions",
     "statistics": "statistics_functions",
+    "numpy.random": "numpy_generators",
 }
+_LOADED_FOR: set[str] = set()
 
 
-def version_of(*originals: Any) -> Callable[[Version], Version]:
+def version_of(*originals: Any, table: Any = VERSIONS) -> Callable[[Version], Version]:
     def declare(version: Version) -> Version:
-        VERSIONS.update(dict.fromkeys(originals, version))
+        table.update(dict.fromkeys(originals, version))
         return version
 
     return declare
 
 
 def load_versions_for(module: str) -> None:
-    for start in filter(module.startswith, list(_UNLOADED)):
-        load(f"following.versions.{_UNLOADED[start]}")
+    if module not in _LOADED_FOR:
+        for start in filter(f"{module}.".startswith, [f"{name}." for name in _UNLOADED]):
+            load(f"following.versions.{_UNLOADED[start[:-1]]}")
+        _LOADED_FOR.add(module)
 
 
 def _may_have_version(callee: Any) -> bool:

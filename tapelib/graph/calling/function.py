@@ -21,6 +21,7 @@ from tapelib.core.operands import as_tensor, is_numeric
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
+from tapelib.following.entry import run_followed
 from tapelib.graph.backends.doubts import may_doubt, refusing_doubts
 from tapelib.graph.calling.graph import Graph
 from tapelib.graph.calling.preparation import check_back_end
@@ -213,7 +214,7 @@ class Function(Remade, Generic[Arguments, Result]):
             for leaf in nest.leaves((args, kwargs))
         ]
         args, kwargs = arrange((args, kwargs), iter(given))
-        returned = nest.map_leaves(opened, self._f(*args, **kwargs))
+        returned = nest.map_leaves(opened, run_followed(self._f, *args, **kwargs))
         results = [as_tensor(y) if _is_result(y) else y for y in nest.leaves(returned)]
         return like(returned, [export(result, plain) for result in results])
 
@@ -253,7 +254,7 @@ def _trace(f: Any, arguments: Nest, arrays: list[Array], flags: Any, back_end: s
     def run() -> tuple[Nest, list[int]]:
         args, kwargs = arrange(arguments, iter(given))
         given.clear()
-        returned = nest.map_leaves(opened, f(*args, **kwargs))
+        returned = nest.map_leaves(opened, run_followed(f, *args, **kwargs))
         results = nest.leaves(returned)
         outputs = [tracer.value_of(leaf) for leaf in results if _is_result(leaf)]
         places = [Placeholder() if _is_result(y) else _plain(y) for y in results]

@@ -14,6 +14,7 @@ from tapelib.core.operands import PYTHON_SCALARS, as_tensor, is_numeric
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
+from tapelib.following.entry import run_followed
 from tapelib.graph.composites.composite import chosen, merged
 from tapelib.graph.control import eager_control, loop_arguments
 from tapelib.graph.control.control_ops import COND, WHILE
@@ -145,7 +146,7 @@ def cond(
 
     def flat(branch: Callable[..., Any], *tensors: Tensor) -> list[Any]:
         nonlocal nesting
-        returned = branch(*nest.rebuild(operands, merged(leaves, is_array, tensors)))
+        returned = run_followed(branch, *nest.rebuild(operands, merged(leaves, is_array, tensors)))
         nesting = nesting or branch_nesting(returned)
         return nesting.numbers(returned)
 
@@ -206,10 +207,10 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
     nesting = Nesting(init, "state", "init")
 
     def advance(*state: Tensor) -> list[Any]:
-        return nesting.numbers(body_fn(nesting.build(state)))
+        return nesting.numbers(run_followed(body_fn, nesting.build(state)))
 
     def goes_on(*state: Tensor) -> list[Any]:
-        running = predicate(cond_fn(nesting.build(state)), "The result of cond_fn")
+        running = predicate(run_followed(cond_fn, nesting.build(state)), "The result of cond_fn")
         return [functools.reduce(operator.and_, eager_control.chosen_examples(), running)]
 
     part, state = _settled_step(advance, nesting, init)
@@ -246,7 +247,7 @@ def scan(
     >>> tl.scan(lambda total, x: (total + x, total), 0.0, [1.0, 2.0, 3.0])
     (np.float64(6.0), array([0., 1., 3.]))
     """
-    step = with_labelled_rows(step, xs)
+    step = with_labelled_rows(step, xs, run_followed)
     slots = None if checkpoints is None else loop_arguments.count(checkpoints, "checkpoints", 1)
     xs, length = loop_arguments.sequences(xs, length)
     if current().tracer is None:
@@ -257,7 +258,7 @@ def scan(
     def advance(*leaves: Tensor) -> list[Any]:
         split = len(leaves) - len(arrays)
         before, x = nesting.build(leaves[:split]), nest.rebuild(xs, leaves[split:])
-        state, y = loop_arguments.state_and_y(step(before, x))
+        state, y = loop_arguments.state_and_y(run_followed(step, before, x))
         y_nestings.append(Nesting(y, "y", "the first step's"))
         return [*nesting.numbers(state), *y_nestings[-1].numbers(y)]
 

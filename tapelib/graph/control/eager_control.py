@@ -15,6 +15,7 @@ from tapelib.core.operands import PYTHON_SCALARS, as_array, is_opaque
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
+from tapelib.following.entry import run_followed
 from tapelib.graph.control import loop_arguments
 from tapelib.graph.control.checkpoints import checkpointed
 from tapelib.graph.control.loop_arguments import branch_dtypes, branch_nesting, predicate
@@ -31,12 +32,12 @@ def cond(
 ) -> Any:
     if isinstance(taken, bool):
         # A copy, as it must be in a batch or a trace, even of an array that the branch closes over.
-        return _copies((true_fn if taken else false_fn)(*_copies(operands)), False)
+        return _copies(run_followed(true_fn if taken else false_fn, *_copies(operands)), False)
 
     def branch(function: Callable[..., Any], chosen: Tensor) -> Nest:
         given = nest.map_leaves(lambda x: _only_for(chosen, x, x), _copies(operands))
         # The other branch may write to an array that this one returns.
-        return _copies(_Masked(chosen).run(function, *given))
+        return _copies(_Masked(chosen).run(run_followed, function, *given))
 
     with run_for_all_examples(true_fn, false_fn):
         results = branch(true_fn, taken), branch(false_fn, ~taken)
@@ -50,10 +51,10 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
     loop = EagerLoop(init, wants_tensors(init))
 
     def goes_on(state: Leaves) -> bool | Tensor:
-        return predicate(cond_fn(loop.nesting.build(state)), "The result of cond_fn")
+        return predicate(run_followed(cond_fn, loop.nesting.build(state)), "The result of cond_fn")
 
     def advance(state: Leaves) -> Leaves:
-        return loop.carry(state, body_fn(loop.nesting.build(state)))
+        return loop.carry(state, run_followed(body_fn, loop.nesting.build(state)))
 
     state = loop.init
     while (running := goes_on(state)) is True:

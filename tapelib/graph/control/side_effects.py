@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.autodiff.user_state.places import ArrayContents, GeneratorState
 from tapelib.core.opaque import is_array
 from tapelib.core.storage import view_of
 from tapelib.core.tensor import Tensor
 from tapelib.errors import StateError
+from tapelib.following.state.places import ArrayContents, GeneratorState
 from tapelib.graph.composites.composite import calls_back
 from tapelib.graph.tracing.named_state import NamedState
 from tapelib.graph.tracing.tracer import Tracer

@@ -15,6 +15,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS, as_tensor, is_numeric
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidValueError
+from tapelib.following.entry import run_followed
 from tapelib.graph.control.loop_arguments import Nesting, common_dtype, next_leaf, state_and_y
 from tapelib.nest import Nest
 from tapelib.ops.arrays import shapes
@@ -99,7 +100,7 @@ class EagerScan(EagerLoop):
         elif self.xs:
             x = self.x_nesting.build([row_of(rows, index, self.as_tensors) for rows in self.xs])
         before = state[0] if self.nesting.single else self.nesting.build(state)
-        pair = self.function(before, x)
+        pair = run_followed(self.function, before, x)
         returned, y = pair if type(pair) is tuple and len(pair) == 2 else state_and_y(pair)
         if type(returned) is Tensor is type(before) and returned._view is None:
             # As in `carry`, whose loop takes as long as an op does.

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib.autodiff.user_state.places import ClosureCell, PandasContents, is_generator
 from tapelib.autodiff.user_state.reach import package_of
 from tapelib.core.operands import NUMERIC
 from tapelib.core.tensor import Tensor
+from tapelib.following.state.places import ClosureCell, PandasContents, is_generator
 from tapelib.plumbing.wrappers import Wrapper
 
 # A search of everything that a function can reach might never end. The nearest things come first.

@@ -133,7 +133,10 @@ class Tracer(Tracing):
             raise
         finally:
             self.finished = True
-            outlived = self._writes.undo()
+            try:
+                self.release_adopted()
+            finally:
+                outlived = self._writes.undo()
         if outlived:
             raise StateError(
                 "A traced function, or a body of cond, scan or while_loop in one, wrote to a "

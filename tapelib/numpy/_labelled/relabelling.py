@@ -61,7 +61,7 @@ def refuse_other_labels(first: Any, second: Any, name: str) -> None:
         )
 
 
-def with_labelled_rows(step: Callable[[Any, Any], Any], xs: Nest) -> Callable[[Any, Any], Any]:
+def with_labelled_rows(step: Any, xs: Nest, call: Callable[..., Any]) -> Callable[[Any, Any], Any]:
     """The step of a scan, which gets the rows of a frame or a DataArray with their labels."""
     originals = nest.wrapped_leaves(xs)
     if not any(is_foreign(x) and getattr(x, "ndim", 0) > 1 for x in originals):
@@ -69,7 +69,8 @@ def with_labelled_rows(step: Callable[[Any, Any], Any], xs: Nest) -> Callable[[A
 
     def labelled_step(state: Any, row: Any) -> Any:
         pairs = zip(originals, nest.leaves(row), strict=True)
-        return step(state, nest.rebuild(row, [dressed(*pair, without_axis=0) for pair in pairs]))
+        leaves = [dressed(*pair, without_axis=0) for pair in pairs]
+        return call(step, state, nest.rebuild(row, leaves))
 
     return labelled_step
 

@@ -13,6 +13,7 @@ from tapelib.core.chain import current
 from tapelib.core.operands import as_array, describe, is_numeric
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError
+from tapelib.following.entry import run_followed
 from tapelib.nest import Nest
 from tapelib.numpy._labelled.labelled import dressed
 from tapelib.ops.arrays import shapes
@@ -67,7 +68,7 @@ def _summing(f: Callable[..., Any], parallel: ParallelDevice) -> Callable[..., A
 
     def run(params: Nest, shard: Nest, options: dict[str, Any]) -> tuple[Nest, list[Tensor]]:
         try:
-            returned = f(params, *shard, **options)
+            returned = run_followed(f, params, *shard, **options)
         except ValueError as error:
             surface_refusal(error)
             raise

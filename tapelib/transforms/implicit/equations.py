@@ -19,6 +19,7 @@ from tapelib.core.operands import SCALARS, as_array, as_tensor, describe, is_ine
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, NoRuleError
+from tapelib.following.entry import run_followed
 from tapelib.nest import Nest
 from tapelib.plumbing.contexts import run_with
 
@@ -77,7 +78,7 @@ class Equations:
         x = nest.rebuild(self.x, map(_argument, from_vector(z, nest.leaves(self.x))))
         # The residual is the user's function, not a rule, and may call .item().
         params = nest.rebuild(self.params, map(_argument, values))
-        returned = run_with(DIFFERENTIATING_RULE, (), self.residual, x, *params)
+        returned = run_with(DIFFERENTIATING_RULE, (), run_followed, self.residual, x, *params)
         parts = [as_tensor(_numbers(leaf, "residual")) for leaf in nest.leaves(returned)]
         vector = as_tensor(as_vector(parts))
         if vector.size != self.z.size:

@@ -1,0 +1,258 @@
+"""Attributes and items in followed code.
+
+Most objects are accessed as they are. One that has Python code to run for it, a plain array that
+may have to be adopted, or one that a journal must hear of, is put into a stand-in first.
+"""
+
+import functools
+import operator
+import types
+from typing import Any
+
+import numpy as np
+
+from tapelib.core.chain import ADOPTED, current
+from tapelib.core.operands import NUMERIC, SCALARS, as_tensor, is_opaque
+from tapelib.core.tensor import Tensor
+from tapelib.following.calls import MISSING, is_followable, member, prepare
+from tapelib.following.operands import ARITHMETIC, special, unseen, update
+from tapelib.following.stakes import is_at_stake, resolved, used
+from tapelib.following.state.locating import item_place
+from tapelib.following.state.places import SavedPlace
+from tapelib.numpy._dispatch.namespace import REPLACEMENTS
+from tapelib.ops.aliasing.adoption import adopt, behind
+
+# The types whose attributes, and whose items, need no help outside a trace.
+BARE = SCALARS | {Tensor, types.ModuleType, str, list, dict, tuple}
+INDEXED = frozenset({list, tuple, dict, str, Tensor})
+_PARTS_OF_ARRAYS = ("flat", "imag", "real")
+_ACCESS = ("__getattribute__", "__getattr__", "__setattr__", "__delattr__")
+
+
+# Attributes
+
+
+def _runs_python(kind: type, name: str) -> bool:
+    found = member(kind, name)
+    return (
+        kind is super
+        or issubclass(kind, type)
+        or isinstance(found, property)
+        or is_followable(member(type(found), "__get__"))
+        or any(is_followable(member(kind, hook)) for hook in _ACCESS)
+    )
+
+
+# A class that gets a property later merely has that run as it is.
+_may_run_python = functools.lru_cache(maxsize=4096)(_runs_python)
+
+
+def owner(value: Any, name: str) -> Any:
+    if current().journal is None and not _may_run_python(type(value), name):
+        return value
+    return value if type(value) is Tensor else _Owner(value)
+
+
+def changed_owner(value: Any, name: str) -> Any:
+    return _Owner(value) if type(value) is np.ndarray else owner(value, name)
+
+
+def _descriptor(instance: Any, name: str) -> tuple[Any, Any]:
+    """What the class has under this name, and the instance for which that is asked."""
+    if type(instance) is super and instance.__self_class__ is not None:
+        bases = instance.__self_class__.__mro__
+        later = bases[bases.index(instance.__thisclass__) + 1 :]
+        return member(type(instance), name, later), instance.__self__
+    return member(type(instance), name), instance
+
+
+def get_attribute(instance: Any, name: str) -> Any:
+    try:
+        if method := special(instance, "__getattribute__"):
+            return prepare(method, (instance, name), {})()
+        return stored_attribute(instance, name)
+    except AttributeError:
+        if (method := member(type(instance), "__getattr__")) is MISSING:
+            raise
+    return prepare(method, (instance, name), {})()
+
+
+def stored_attribute(instance: Any, name: str) -> Any:
+    """`object.__getattribute__`, or that of the built-in class from which its own derives."""
+    found, subject = _descriptor(instance, name)
+    if type(found) is property and found.fget is not None and not isinstance(subject, type):
+        return prepare(found.fget, (subject,), {})()
+    journal = current().journal
+    getter = member(type(found), "__get__")
+    takes_precedence = hasattr(type(found), "__set__") or name not in _own_dict(instance)
+    if type(getter) is types.FunctionType and takes_precedence:
+        return prepare(getter, (found, subject, type(subject)), {})()
+    if journal is not None:
+        journal.read_attribute(instance, name, found)
+    return _built_in(type(instance), "__getattribute__")(instance, name)
+
+
+def _own_dict(instance: Any) -> Any:
+    return object.__getattribute__(instance, "__dict__") if type(instance).__dictoffset__ else ()
+
+
+def _built_in(kind: type, name: str) -> Any:
+    methods = (vars(base).get(name) for base in kind.__mro__)
+    return next(x for x in methods if x is not None and not is_followable(x))
+
+
+def set_attribute(instance: Any, name: str, *value: Any) -> None:
+    """Without a value, it is deleted."""
+    if method := special(instance, "__setattr__" if value else "__delattr__"):
+        prepare(method, (instance, name, *value), {})()
+    else:
+        store_attribute(instance, name, *value)
+
+
+def store_attribute(instance: Any, name: str, *value: Any) -> None:
+    found = member(type(instance), name)
+    if type(found) is property and (method := found.fset if value else found.fdel):
+        prepare(method, (instance, *value), {})()
+    elif method := special(found, "__set__" if value else "__delete__"):
+        prepare(method, (found, instance, *value), {})()
+    elif type(instance) is np.ndarray and name in _PARTS_OF_ARRAYS and value:
+        setattr(_for_writing(instance, value), name, used(*value))
+    else:
+        if (journal := current().journal) is not None:
+            journal.write_attribute(instance, name, found)
+        _built_in(type(instance), "__setattr__" if value else "__delattr__")(instance, name, *value)
+
+
+def _held(stand_in: Any) -> Any:
+    return object.__getattribute__(stand_in, "value")
+
+
+class _Owner:
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        object.__setattr__(self, "value", value)
+
+    __getattribute__ = unseen(lambda self, name: get_attribute(_held(self), name))
+    __setattr__ = unseen(lambda self, name, value: set_attribute(_held(self), name, value))
+    __delattr__ = unseen(lambda self, name: set_attribute(_held(self), name))
+
+
+# Items
+
+
+def container(value: Any) -> Any:
+    kind = type(value)
+    if kind is np.ndarray and current().interceptor is None:
+        return behind(value) if ADOPTED else value
+    return value if kind in INDEXED and current().journal is None else _Container(value)
+
+
+def changed_container(value: Any) -> Any:
+    return value if type(value) in INDEXED and current().journal is None else _Container(value)
+
+
+def get_item(value: Any, index: Any) -> Any:
+    for original, replacement in REPLACEMENTS:
+        if value is original:
+            index = used(index)
+            return (replacement if is_at_stake(index) else original)[index]
+    if method := special(value, "__getitem__"):
+        return prepare(method, (value, index), {})()
+    index = used(index)
+    if (journal := current().journal) is not None:
+        journal.read_item(value, index)
+    if isinstance(value, (np.ndarray, np.flatiter)):
+        value = resolved(value)
+        parts = index if type(index) is tuple else (index,)
+        if type(value) is np.ndarray and value.dtype.kind in NUMERIC and any(map(is_opaque, parts)):
+            value = as_tensor(value)
+    return value[index]
+
+
+def set_item(value: Any, index: Any, *item: Any) -> None:
+    """Without an item, the one that is there is deleted."""
+    if type(value) is np.ndarray and item and value.dtype != object:
+        _for_writing(value, (item, index))[used(index)] = used(*item)
+    elif type(value) is np.flatiter and item:
+        _for_writing(value.base, item).flat[used(index)] = used(*item)
+    elif method := special(value, "__setitem__" if item else "__delitem__"):
+        prepare(method, (value, index, *item), {})()
+    else:
+        if (journal := current().journal) is not None:
+            journal.write_item(value, index)
+        if isinstance(value, (list, dict)):
+            item = (list(used(*item)),) if type(index) is slice and item else item
+        else:
+            item = used(item)
+        (operator.setitem if item else operator.delitem)(value, used(index), *item)
+
+
+def _for_writing(array: Any, written: Any) -> Any:
+    if (tensor := behind(array) if ADOPTED else array) is array and is_at_stake(written):
+        return adopt(array)
+    return tensor
+
+
+class _Container:
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    __getitem__ = unseen(lambda self, index: get_item(self.value, index))
+    __setitem__ = unseen(lambda self, index, item: set_item(self.value, index, item))
+    __delitem__ = unseen(lambda self, index: set_item(self.value, index))
+
+
+# Augmented assignments to either
+
+
+class updating(_Owner):
+    """Stands for `x` in `x.a += y` and `x[i] += y`."""
+
+    __slots__ = ()
+
+    @unseen
+    def __getattribute__(self, name: str) -> Any:
+        instance = _held(self)
+        if current().journal is None:
+            return _Updated(getattr(owner(instance, name), name))
+        is_stored = not _runs_python(type(instance), name) or type(instance) is type
+        place = current().journal.place_for_attribute(instance, name) if is_stored else None
+        return _counter(place) or _Updated(get_attribute(instance, name))
+
+    @unseen
+    def __getitem__(self, index: Any) -> Any:
+        value = _held(self)
+        if current().journal is None:
+            return _Updated(container(value)[index])
+        place = None if special(value, "__getitem__") else item_place(value, index)
+        return _counter(place) or _Updated(get_item(value, index))
+
+    __setitem__ = unseen(lambda self, index, item: set_item(_held(self), index, item))
+
+
+class _Updated:
+    __slots__ = ("place", "value")
+
+    def __init__(self, value: Any, place: SavedPlace | None = None) -> None:
+        self.value, self.place = value, place
+
+
+def _counter(place: SavedPlace | None) -> _Updated | None:
+    return _Updated(place.value, place) if place and type(place.value) in SCALARS else None
+
+
+def update_place(place: SavedPlace | None, name: str, target: Any, value: Any) -> Any:
+    if place is not None and (journal := current().journal) is not None:
+        journal.advance(place, name, value)
+    return update(name, target, value)
+
+
+def _in_place(name: str) -> Any:
+    return unseen(lambda self, other: update_place(self.place, name, self.value, other))
+
+
+for _name in ARITHMETIC:
+    setattr(_Updated, f"__i{_name}__", _in_place(_name))

@@ -1,0 +1,133 @@
+"""Which functions are followed, and the rewritten code of each, which is made on first use."""
+
+import enum
+import functools
+import os
+import sys
+import types
+import weakref
+
+from tapelib.core.overrides import load
+from tapelib.following.reporting import ReportingRewriter
+from tapelib.following.rewriting import Rewriter, with_hooks
+from tapelib.following.source import NoSource, source_of
+from tapelib.plumbing import frames
+
+
+class Origin(enum.Enum):
+    """Whose code something is, which decides what a call of it means."""
+
+    # Followed. That is all code but what is listed below.
+    ANYBODYS = enum.auto()
+    # tapelib's. It follows the functions that it is given by itself.
+    OWN = enum.auto()
+    # Followed if a derivative is at stake in the arguments, and else a routine for plain arrays.
+    NUMERICAL = enum.auto()
+    # Never followed: for plain arrays only. Differentiating a solver's steps gives wrong slopes.
+    SOLVER = enum.auto()
+    # Run as it is. It has a way of its own with tensors, or no use for their derivatives.
+    APART = enum.auto()
+    # Run as it is, to tell somebody something. No result depends on that.
+    MESSENGER = enum.auto()
+
+
+_ORIGINS = {
+    name: origin
+    for origin, names in {
+        Origin.ANYBODYS: "contextlib functools",
+        Origin.OWN: "tapelib",
+        Origin.NUMERICAL: "colorsys copy dataclasses numpy scipy statistics",
+        Origin.SOLVER: """
+            numba numpy.ma scipy.integrate._bvp scipy.integrate._ivp scipy.integrate._ode
+            scipy.integrate._odepack_py scipy.integrate._quad_vec scipy.integrate._quadpack_py
+            scipy.integrate._tanhsinh scipy.differentiate scipy.odr scipy.optimize scipy.sparse
+        """,
+        Origin.APART: """
+            _pytest array_api_compat autograd cloudpickle cupy dask distributed hypothesis jax
+            joblib llvmlite pandas pint polars pytest sympy tensorflow torch xarray
+        """,
+        Origin.MESSENGER: """
+            IPython bdb debugpy ipykernel logging loguru matplotlib numpy.testing pdb pprint rich
+            structlog tqdm traceback warnings _py_warnings _warnings
+        """,
+    }.items()
+    for name in names.split()
+}
+_STANDARD_LIBRARY = (os.path.join(os.path.dirname(os.__file__), ""), "<frozen ")
+
+
+@functools.lru_cache(maxsize=4096)
+def origin_of_module(name: str, filename: str = "") -> Origin:
+    is_standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
+    while name and name not in _ORIGINS:
+        name = name.rpartition(".")[0]
+    return _ORIGINS.get(name, Origin.APART if is_standard else Origin.ANYBODYS)
+
+
+class Copies:
+    """What is known of one code object. `codes` has its copy for eager code, and for a trace."""
+
+    __slots__ = ("_reference", "codes", "origin", "positional")
+
+    def __init__(self, function: types.FunctionType) -> None:
+        code = function.__code__
+        self.origin = origin_of_module(str(function.__globals__.get("__name__")), code.co_filename)
+        if not frames.is_the_users(code) and self.origin is Origin.ANYBODYS:
+            self.origin = Origin.OWN
+        elif self.origin is Origin.OWN and code.co_filename.startswith("<doctest"):
+            self.origin = Origin.ANYBODYS
+        elif code.co_name == "array_namespace":
+            # Code for the Array API has to be given tapelib's namespace, and not NumPy's.
+            self.origin = Origin.APART
+        self.codes: list[types.CodeType | None] = [None, None]
+        # The number of arguments that a call by position alone must have.
+        self.positional = code.co_argcount
+        self._reference = weakref.ref(code, functools.partial(KNOWN.pop, id(code)))
+        KNOWN[id(code)] = self
+
+    def code_for(self, function: types.FunctionType, reporting: bool) -> types.CodeType | None:
+        """None if the function cannot be followed."""
+        original = function.__code__
+        if self.codes[reporting] is None and frames.UNFOLLOWED.get(original) is None:
+            try:
+                self.codes[reporting] = _rewritten(function, reporting)
+            except NoSource as reason:
+                frames.UNFOLLOWED[original] = str(reason)
+            except RecursionError:
+                # Not remembered, since the stack may only be too deep at this moment.
+                return None
+        return self.codes[reporting]
+
+
+# By the id of a code object, since its own hash takes as long as a call and ignores its file.
+KNOWN: dict[int, Copies] = {}
+
+
+def copies_of(function: types.FunctionType) -> Copies:
+    return KNOWN.get(id(function.__code__)) or Copies(function)
+
+
+def _rewritten(function: types.FunctionType, reporting: bool) -> types.CodeType:
+    source = source_of(function)
+    rewriter = (ReportingRewriter if reporting else Rewriter)(source)
+    code = source.compiled(rewriter.rewritten(source.definition))
+    code = with_hooks(code, load("following.hooks"))
+    _mark(code)
+    return code
+
+
+def _mark(code: types.CodeType) -> None:
+    frames.FOLLOWED.add(code)
+    for part in code.co_consts:
+        is_comprehension = isinstance(part, types.CodeType) and part.co_name.endswith(
+            ("comp>", "expr>")
+        )
+        if is_comprehension:
+            _mark(part)
+
+
+def origin_of_class(kind: type) -> Origin:
+    name = str(kind.__module__)
+    # A module with no file is built into the interpreter, or else a notebook's or made by `exec`.
+    filename = "<frozen " if name in sys.builtin_module_names else ""
+    return origin_of_module(name, getattr(sys.modules.get(name), "__file__", None) or filename)

@@ -1,0 +1,38 @@
+"""All that rewritten code calls. This module is a constant of that code."""
+
+# ruff: noqa: F401
+
+import builtins
+
+from tapelib.following.access import (
+    BARE,
+    INDEXED,
+    changed_container,
+    changed_owner,
+    container,
+    owner,
+    update_place,
+    updating,
+)
+from tapelib.following.blocks import handling, manager
+from tapelib.following.calls import call
+from tapelib.following.iteration import each_unpacked, iterated, unpacked
+from tapelib.following.operands import DIRECT, compared, operand, remainder, shown, update
+from tapelib.following.stakes import used
+from tapelib.following.state.reports import (
+    attempt,
+    cell,
+    global_variable,
+    imported,
+    mapping,
+    may_write,
+    read,
+    subject,
+    tested,
+)
+from tapelib.following.versions import arrays, higher_order, plain_arrays, scalars
+from tapelib.following.versions.kinds import class_of, matches
+from tapelib.following.versions.protocols import searched
+
+# The user's module may have its own things under these names.
+type, BaseException = builtins.type, builtins.BaseException

@@ -1,0 +1,85 @@
+"""All that code which is not followed could read, given some objects."""
+
+import gc
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tapelib.core.operands import SCALARS
+from tapelib.following.copies import Origin, copies_of, origin_of_class, origin_of_module
+
+_HOLD_NOTHING = SCALARS | {str, bytes, type(None), type(...), range, np.ufunc, types.CodeType}
+
+
+def names_in(code: types.CodeType) -> set[str]:
+    inner = [names_in(part) for part in code.co_consts if isinstance(part, types.CodeType)]
+    return set(code.co_names).union(*inner)
+
+
+def is_anybodys(module: types.ModuleType) -> bool:
+    filename = getattr(module, "__dict__", {}).get("__file__")
+    is_built_in = (
+        filename is None and module.__spec__ is not None and not module.__spec__.has_location
+    )
+    return (
+        origin_of_module(module.__name__, "<frozen " if is_built_in else filename or "")
+        is Origin.ANYBODYS
+    )
+
+
+def named_by(function: types.FunctionType) -> Iterator[tuple[dict[str, Any], str]]:
+    """The globals that its code names, and the attributes that it names of the modules in them."""
+    if copies_of(function).origin is not Origin.ANYBODYS:
+        return
+    names, spaces = names_in(function.__code__), [function.__globals__]
+    for space in spaces:
+        for name in names & space.keys():
+            yield space, name
+            if isinstance(module := space[name], types.ModuleType) and is_anybodys(module):
+                spaces += [vars(module)] * all(vars(module) is not known for known in spaces)
+
+
+def parts_of(item: Any) -> list[Any]:
+    """What it holds itself. A library's modules, classes and functions are taken to hold nothing."""
+    kind = type(item)
+    if isinstance(item, types.ModuleType):
+        return []
+    if isinstance(item, type):
+        own = [base for base in item.__mro__ if origin_of_class(base) is Origin.ANYBODYS]
+        return [x for base in own for name, x in vars(base).items() if not _is_bookkeeping(name)]
+    if kind is types.FunctionType:
+        named = [space[name] for space, name in named_by(item)]
+        return [*(item.__closure__ or ()), item.__defaults__, item.__kwdefaults__, *named]
+    if isinstance(item, np.ndarray):
+        held = item.ravel().tolist() if kind is np.ndarray and item.dtype == object else []
+        return [*held, *getattr(item, "__dict__", {}).values()]
+    if isinstance(item, (list, tuple, set, frozenset)) and kind.__module__ == "builtins":
+        return list(item)
+    if kind is dict:
+        return [*item, *item.values()]
+    origin = origin_of_class(kind)
+    if origin is Origin.MESSENGER or kind in (types.FrameType, types.TracebackType):
+        return []
+    if origin is Origin.OWN:
+        return list(getattr(item, "__dict__", {}).get("_recipe", ((), ()))[1])
+    # Asking for its dictionary makes one, which the collector then reports in place of its values.
+    getattr(item, "__dict__", None)
+    return gc.get_referents(item)
+
+
+def _is_bookkeeping(name: Any) -> bool:
+    return name in ("__annotations__", "__dataclass_fields__", "__slotnames__", "_abc_impl")
+
+
+def reachable(*roots: Any) -> Iterator[Any]:
+    seen: dict[int, Any] = {}
+    pending = list(roots)
+    while pending:
+        item = pending.pop()
+        if type(item) not in _HOLD_NOTHING and id(item) not in seen:
+            seen[id(item)] = item
+            yield item
+            if not _HOLD_NOTHING.issuperset(map(type, parts := parts_of(item))):
+                pending += parts

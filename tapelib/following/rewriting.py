@@ -1,0 +1,285 @@
+"""Rewriting a function's syntax tree, so that it asks `hooks` about whatever could leave it.
+
+The operation itself stays in the user's frame, on the user's line: `g(a)` becomes
+`hooks.call(g, a)()`, and `a * b` becomes `hooks.operand(a, 1) * hooks.operand(b, 1)`. The hooks
+are a constant of the new code, so it has the original's variables and needs nothing in its globals.
+
+A function that is defined inside is left as it is, and gets a copy of its own when it is called.
+"""
+
+import ast
+import copy
+import types
+from typing import Any
+
+from tapelib.following.source import Definition, Source
+
+# The constant that the compiler is given in place of the hooks.
+_PLACEHOLDER = "\0tapelib's hooks"
+_IDENTITY = (ast.Is, ast.IsNot)
+_MEMBERSHIP = (ast.In, ast.NotIn)
+_UPDATES = {
+    ast.Add: "add",
+    ast.BitAnd: "and",
+    ast.BitOr: "or",
+    ast.BitXor: "xor",
+    ast.Div: "truediv",
+    ast.FloorDiv: "floordiv",
+    ast.LShift: "lshift",
+    ast.MatMult: "matmul",
+    ast.Mod: "mod",
+    ast.Mult: "mul",
+    ast.Pow: "pow",
+    ast.RShift: "rshift",
+    ast.Sub: "sub",
+}
+
+
+def at(place: Any, node: Any) -> Any:
+    return ast.copy_location(node, place)
+
+
+def member(place: Any, name: str) -> ast.expr:
+    """`hooks.name`. The compiler would put a call of it on the last line of its position."""
+    position = {"lineno": place.lineno, "col_offset": place.col_offset}
+    return ast.Attribute(ast.Constant(_PLACEHOLDER, **position), name, ast.Load(), **position)
+
+
+def hook(name: str, place: Any, *arguments: Any) -> ast.Call:
+    given = [x if isinstance(x, ast.AST) else at(place, ast.Constant(x)) for x in arguments]
+    return at(place, ast.Call(member(place, name), given, []))
+
+
+def replaced(node: Any, **fields: Any) -> Any:
+    """A changed copy, since a part of the tree may be used twice."""
+    duplicate = copy.copy(node)
+    vars(duplicate).update(fields)
+    return duplicate
+
+
+def with_hooks(code: types.CodeType, hooks: types.ModuleType) -> types.CodeType:
+    """`code` with the hooks in the place that was kept for them, in its comprehensions too."""
+
+    def filled(constant: Any) -> Any:
+        if isinstance(constant, types.CodeType):
+            return with_hooks(constant, hooks)
+        return hooks if type(constant) is str and constant == _PLACEHOLDER else constant
+
+    return code.replace(co_consts=tuple(map(filled, code.co_consts)))
+
+
+class Rewriter:
+    """Each `on_X` gives what takes the place of a node of the class `ast.X`."""
+
+    def __init__(self, source: Source) -> None:
+        self.code, self.class_name = source.code, source.class_name
+
+    def rewritten(self, definition: Definition) -> Definition:
+        return replaced(definition, body=self.visit(definition.body))
+
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, list):
+            visited = map(self.visit, node)
+            return [x for item in visited for x in (item if isinstance(item, list) else [item])]
+        if not isinstance(node, ast.AST):
+            return node
+        return getattr(self, f"on_{type(node).__name__}", self.with_children)(node)
+
+    def with_children(self, node: Any, **fields: Any) -> Any:
+        rest = {name: self.visit(x) for name, x in ast.iter_fields(node) if name not in fields}
+        return replaced(node, **rest, **fields)
+
+    def mangled(self, name: str) -> str:
+        prefix = (self.class_name or "").lstrip("_")
+        is_private = prefix and name.startswith("__") and not name.endswith("__")
+        return f"_{prefix}{name}" if is_private else name
+
+    def through(self, name: str, node: Any, *arguments: Any, unless: str = "DIRECT") -> ast.expr:
+        """`hooks.name(node, ...)`, which would return a value of the types `unless` as it is."""
+        value = self.visit(node)
+        asked = hook(name, node, value, *arguments)
+        if isinstance(value, ast.Constant):
+            return value
+        if not isinstance(value, ast.Name):
+            return asked
+        # A name can be read twice, which saves the call.
+        test = ast.Compare(hook("type", node, value), [ast.In()], [member(node, unless)])
+        return at(node, ast.IfExp(at(node, test), value, asked))
+
+    # Definitions
+
+    def on_Lambda(self, node: Any) -> Any:
+        given = node.args
+        defaults = {name: self.visit(getattr(given, name)) for name in ("defaults", "kw_defaults")}
+        return replaced(node, args=replaced(given, **defaults))
+
+    def on_FunctionDef(self, node: Any) -> Any:
+        return replaced(self.on_Lambda(node), decorator_list=self.visit(node.decorator_list))
+
+    on_AsyncFunctionDef = on_FunctionDef
+
+    def on_ClassDef(self, node: ast.ClassDef) -> Any:
+        outer, self.class_name = self.class_name, node.name
+        body, self.class_name = self.visit(node.body), outer
+        return replaced(node, body=body)
+
+    def on_AnnAssign(self, node: ast.AnnAssign) -> Any:
+        return self.with_children(node, annotation=node.annotation)
+
+    def on_TypeAlias(self, node: Any) -> Any:
+        return node
+
+    # Calls
+
+    def on_Call(self, node: ast.Call) -> ast.expr:
+        prepared = hook("call", node, self.visit(node.func), *self.visit(node.args))
+        prepared.keywords = self.visit(node.keywords)
+        call = at(node, ast.Call(prepared, [], []))
+        if isinstance(method := node.func, ast.Attribute) and method.end_lineno != node.lineno:
+            # Where the compiler reports the call of a method, in a chain over several lines.
+            call.lineno = method.end_lineno
+            call.col_offset = max(0, (method.end_col_offset or 0) - len(method.attr))
+        return call
+
+    # Operators
+
+    def operand(self, node: ast.expr, depth: int) -> ast.expr:
+        """An expression whose value will go through so many operators."""
+        if isinstance(node, ast.BinOp) and not isinstance(node.op, ast.Mod):
+            left, right = self.operand(node.left, depth + 1), self.operand(node.right, depth + 1)
+            return replaced(node, left=left, right=right)
+        if isinstance(node, ast.UnaryOp) and not isinstance(node.op, ast.Not):
+            return replaced(node, operand=self.operand(node.operand, depth + 1))
+        return self.through("operand", node, depth)
+
+    def on_BinOp(self, node: ast.BinOp) -> ast.expr:
+        if not isinstance(node.op, ast.Mod):
+            return self.operand(node, 0)
+        # Text on the left would format whatever stood in for the value on the right.
+        return hook("remainder", node, self.visit(node.left), self.visit(node.right))
+
+    def on_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        return self.with_children(node) if isinstance(node.op, ast.Not) else self.operand(node, 0)
+
+    def on_Compare(self, node: ast.Compare) -> ast.expr:
+        [first, *others], [right, *_] = node.ops, node.comparators
+        if all(isinstance(op, _IDENTITY) for op in node.ops):
+            return self.with_children(node)
+        if others:
+            left, *rest = [self.through("used", x) for x in (node.left, *node.comparators)]
+        elif isinstance(first, _MEMBERSHIP):
+            left, rest = self.through("used", node.left), [self.through("searched", right)]
+        else:
+            left, rest = self.through("operand", node.left, 1), [self.through("compared", right)]
+        return replaced(node, left=left, comparators=rest)
+
+    def on_AugAssign(self, node: ast.AugAssign) -> Any:
+        target, value = node.target, self.visit(node.value)
+        if isinstance(target, ast.Name):
+            before = replaced(target, ctx=ast.Load())
+            after = self.updated(node, before, _UPDATES[type(node.op)], value)
+            return at(node, ast.Assign([target], after))
+        owner = hook("updating", target, self.visit(target.value))
+        return replaced(node, target=self.with_children(target, value=owner), value=value)
+
+    def updated(self, place: Any, name: ast.Name, operator: str, value: ast.expr) -> ast.expr:
+        return hook("update", place, operator, name, value)
+
+    # Attributes and items
+
+    def on_Attribute(self, node: ast.Attribute) -> ast.expr:
+        if isinstance(node.ctx, ast.Load) and node.attr == "__class__":
+            return hook("class_of", node, self.visit(node.value))
+        name = "owner" if isinstance(node.ctx, ast.Load) else "changed_owner"
+        owner = self.through(name, node.value, self.mangled(node.attr), unless="BARE")
+        return replaced(node, value=owner)
+
+    def on_Subscript(self, node: ast.Subscript) -> ast.expr:
+        name = "container" if isinstance(node.ctx, ast.Load) else "changed_container"
+        return self.with_children(node, value=self.through(name, node.value, unless="INDEXED"))
+
+    # Iteration
+
+    def iterated(self, node: ast.expr) -> ast.expr:
+        is_display = isinstance(node, (ast.Tuple, ast.List))
+        return self.visit(node) if is_display else hook("iterated", node, self.visit(node))
+
+    def on_For(self, node: Any) -> Any:
+        items = self.iterated(node.iter)
+        if unpacking := _unpacking(node.target):
+            items = hook("each_unpacked", node.iter, items, unpacking)
+        return self.with_children(node, iter=items)
+
+    def on_comprehension(self, node: ast.comprehension) -> Any:
+        return self.with_children(node) if node.is_async else self.on_For(node)
+
+    def on_YieldFrom(self, node: Any) -> Any:
+        return replaced(node, value=self.iterated(node.value))
+
+    def on_Starred(self, node: ast.Starred) -> Any:
+        is_read = isinstance(node.ctx, ast.Load)
+        return self.on_YieldFrom(node) if is_read else self.with_children(node)
+
+    def on_Assign(self, node: ast.Assign) -> Any:
+        value, shapes = self.visit(node.value), list(map(_unpacking, node.targets))
+        is_pairing = isinstance(value, ast.Tuple) and not any(map(any, shapes))
+        if all(shapes) and len(shapes) == 1 and not is_pairing:
+            value = hook("unpacked", node.value, value, shapes[0])
+        elif any(shapes) and not is_pairing:
+            value = hook("used", node.value, value)
+        return self.with_children(node, value=value)
+
+    # Other statements and expressions
+
+    def on_FormattedValue(self, node: Any) -> Any:
+        return self.with_children(node, value=hook("shown", node.value, self.visit(node.value)))
+
+    def on_With(self, node: ast.With) -> Any:
+        def managed(item: Any) -> Any:
+            manager = hook("manager", item.context_expr, self.visit(item.context_expr))
+            return self.with_children(item, context_expr=manager)
+
+        return self.with_children(node, items=list(map(managed, node.items)))
+
+    def on_ExceptHandler(self, node: ast.ExceptHandler) -> Any:
+        kinds = self.visit(node.type) or member(node, "BaseException")
+        block = ast.With([ast.withitem(hook("handling", node, kinds))], self.visit(node.body))
+        return self.with_children(node, body=[at(node, block)])
+
+    def on_match_case(self, node: ast.match_case) -> Any:
+        if (test := _class_test(node.pattern)) is None:
+            return self.with_children(node, pattern=node.pattern)
+        # Python's own test of the class would not take a Tensor for what it stands for.
+        place, (name, classes) = node.pattern, test
+        subject = at(place, ast.Name(".subject", ast.Load()))
+        steps: list[ast.expr] = [hook("matches", place, subject, *self.visit(classes))]
+        if name:
+            bound = at(place, ast.NamedExpr(at(place, ast.Name(name, ast.Store())), subject))
+            steps.append(at(place, ast.List([bound], ast.Load())))
+        steps += [self.visit(node.guard)] if node.guard else []
+        guard = at(place, ast.BoolOp(ast.And(), steps)) if steps[1:] else steps[0]
+        pattern = at(place, ast.MatchAs(None, ".subject"))
+        return self.with_children(node, pattern=pattern, guard=guard)
+
+
+def _unpacking(target: Any) -> tuple[Any, ...]:
+    """For `a, (b, c)` it is `((), ((), ()))`. One with a starred part is taken for flat."""
+    if not isinstance(target, (ast.Tuple, ast.List)):
+        return ()
+    is_flat = any(isinstance(part, ast.Starred) for part in target.elts)
+    return tuple(() if is_flat else _unpacking(part) for part in target.elts)
+
+
+def _class_test(pattern: Any) -> tuple[str | None, list[ast.expr]] | None:
+    """For a pattern such as `int() | float() as x` or `float(x)`: the name, and the classes."""
+    if isinstance(pattern, ast.MatchAs) and (test := _class_test(pattern.pattern)):
+        return None if test[0] else (pattern.name, test[1])
+    if isinstance(pattern, ast.MatchOr):
+        tests: Any = list(map(_class_test, pattern.patterns))
+        return (tests[0][0], [c for _, classes in tests for c in classes]) if all(tests) else None
+    match pattern:
+        case ast.MatchClass(cls, [], [], []):
+            return None, [cls]
+        case ast.MatchClass(ast.Name("float" | "int") as cls, [ast.MatchAs(None, name)], [], []):
+            return name, [cls]
+    return None

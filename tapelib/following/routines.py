@@ -1,0 +1,208 @@
+"""Calls of code that is not followed: NumPy's, tapelib's own, and compiled routines.
+
+Each must get the tensors behind adopted arrays. A routine for plain arrays must get real ones in
+place of the tensors that carry no derivative.
+"""
+
+import sys
+import types
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tapelib import nest
+from tapelib.core.chain import ADOPTED, current
+from tapelib.core.foreign import is_foreign
+from tapelib.core.operands import SCALARS, as_operand, holds_tensor
+from tapelib.core.overrides import FUNCTIONS
+from tapelib.core.snapshots import same_bits
+from tapelib.core.storage import layout_of
+from tapelib.core.tensor import Tensor, call_on_tensors
+from tapelib.errors import ConversionError
+from tapelib.following.copies import Origin, origin_of_module
+from tapelib.following.reachable import reachable
+from tapelib.following.stakes import ATOMS, is_at_stake, resolved
+from tapelib.following.versions.table import Arguments, Keywords, Prepared
+from tapelib.numpy._dispatch.tracked_numbers import TrackedComplex, TrackedFloat
+from tapelib.ops.aliasing.adoption import adopt, behind
+from tapelib.plumbing import frames
+
+_DISPATCHER = type(np.sum)
+_SIMPLE = ATOMS | {Tensor, np.ndarray}
+_NUMBERS = (TrackedFloat, TrackedComplex)
+# NumPy's functions that write to their first argument, with its name.
+_WRITERS = {
+    np.copyto: "dst",
+    np.fill_diagonal: "a",
+    np.place: "arr",
+    np.put: "a",
+    np.put_along_axis: "arr",
+    np.putmask: "a",
+}
+
+
+def is_hooked(function: Any) -> bool:
+    """Whether tapelib has a version of this function of NumPy's."""
+    return (
+        type(function) in (types.FunctionType, types.BuiltinFunctionType) and function in FUNCTIONS
+    )
+
+
+def unfollowed(function: Any, args: Arguments, kwargs: Keywords, origin: Origin) -> Prepared:
+    if is_hooked(function):
+        return numpy_call(function, args, kwargs)
+    if (journal := current().journal) is not None:
+        journal.call(function, args, kwargs, origin)
+    if ADOPTED:
+        args, kwargs = resolved(args), resolved(kwargs)
+        if origin not in (Origin.OWN, Origin.MESSENGER):
+            _refuse_adopted_within(function, (args, kwargs))
+    if origin in (Origin.NUMERICAL, Origin.SOLVER) and holds_tensor((*args, *kwargs.values())):
+        return partial(_on_real_arrays, function, args, kwargs)
+    return partial(function, *args, **kwargs)
+
+
+def without_source(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
+    return unfollowed(function, _with_tensors(args), _with_tensors(kwargs), Origin.ANYBODYS)
+
+
+def compiled(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
+    instance = getattr(function, "__self__", None)
+    if type(instance) is np.ufunc:
+        return numpy_call(function, args, kwargs)
+    name = getattr(function, "__module__", None) or type(instance).__module__
+    package = name.partition(".")[0]
+    if instance is not None and package in sys.stdlib_module_names:
+        origin = origin_of_module(name, "<frozen ")
+        if package in ("_decimal", "_struct"):
+            args = _with_tensors(args)
+        return unfollowed(
+            function, args, kwargs, Origin.APART if origin is Origin.ANYBODYS else origin
+        )
+    origin = origin_of_module(name)
+    if origin not in (Origin.OWN, Origin.APART, Origin.MESSENGER):
+        args, kwargs, origin = _with_tensors(args), _with_tensors(kwargs), Origin.SOLVER
+    return unfollowed(function, args, kwargs, origin)
+
+
+def constructor(kind: type, args: Arguments, kwargs: Keywords, origin: Origin) -> Prepared:
+    """For a class with no Python code of its own to follow."""
+    if origin is Origin.ANYBODYS and (issubclass(kind, (tuple, list, dict, BaseException))):
+        if (journal := current().journal) is not None:
+            journal.call(kind, args, kwargs, Origin.OWN)
+        return partial(kind, *args, **kwargs)
+    if origin in (Origin.ANYBODYS, Origin.SOLVER) or kind.__module__ in (
+        "array",
+        "decimal",
+        "ctypes",
+    ):
+        args, kwargs = _with_tensors(args), _with_tensors(kwargs)
+    return unfollowed(kind, args, kwargs, origin)
+
+
+def _with_tensors(arguments: Any) -> Any:
+    """Compiled code would read a number from `.item()` unnoticed, while a Tensor can refuse."""
+    if type(arguments) in _NUMBERS:
+        return arguments._inner() if is_at_stake(arguments) else arguments
+    if type(arguments) not in (tuple, list, dict) or not is_at_stake(arguments):
+        return arguments
+    children = nest.named_children(arguments)
+    found = {name: _with_tensors(child) for name, child in children.items()}
+    is_same = all(found[name] is child for name, child in children.items())
+    return arguments if is_same else nest.with_children(arguments, found)
+
+
+def _refuse_adopted_within(function: Any, arguments: Any) -> None:
+    """An object that holds such an array cannot be given the tensor in its place."""
+    for item in reachable(function, arguments):
+        if isinstance(item, np.ndarray) and behind(item) is not item:
+            why = frames.UNFOLLOWED.get(getattr(function, "__code__", None)) or "is not followed"
+            raise ConversionError(
+                f"{getattr(function, '__qualname__', type(function).__name__)} {why}, and can reach "
+                "a plain array that holds tracked values, whose derivative it would lose. Pass it "
+                f"that array as an argument of its own.\n  {frames.user_line()}"
+            )
+
+
+def _on_real_arrays(function: Any, args: Arguments, kwargs: Keywords) -> Any:
+    lent: dict[int, tuple[Tensor, Any, Any]] = {}
+
+    def real(x: Any) -> Any:
+        if type(x) in (tuple, list) and holds_tensor(x):
+            return type(x)(map(real, x))
+        if type(x) is not Tensor or x._is_followed():
+            return x
+        if id(x) not in lent:
+            value = x._peek()
+            copy = value if type(value) in SCALARS else np.empty_like(layout_of(x))
+            if copy is not value:
+                copy[...] = value
+            lent[id(x)] = x, copy, value
+        return lent[id(x)][1]
+
+    result = function(*map(real, args), **{name: real(x) for name, x in kwargs.items()})
+    for tensor, copy, value in lent.values():
+        if copy is not value and not same_bits(copy, value):
+            tensor[...] = copy
+            result = tensor if result is copy else result
+    return result
+
+
+def numpy_call(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
+    """A ufunc, a method of one, or a function that tapelib has a version of."""
+    if (journal := current().journal) is not None:
+        journal.call(function, args, kwargs, Origin.NUMERICAL)
+    if ADOPTED:
+        args, kwargs = resolved(args), resolved(kwargs)
+    if type(function) is _DISPATCHER and args and type(args[0]) is Tensor and not kwargs:
+        if _SIMPLE.issuperset(map(type, args)):
+            # NumPy's own search would find just this hook.
+            return partial(args[0].__array_function__, function, (), args, kwargs)
+    if not is_at_stake((args, kwargs)):
+        return partial(function, *args, **kwargs)
+    args, kwargs = _with_targets_adopted(function, args, kwargs)
+    if isinstance(getattr(function, "__self__", function), np.ufunc):
+        # The second input of `at` and `reduceat` is an index, in which a tuple is no list.
+        index = 1 if function.__name__ in ("at", "reduceat") else None
+        args = tuple(x if n == index else _as_one_tensor(x) for n, x in enumerate(args))
+        return partial(function, *args, **kwargs)
+    leaves = nest.wrapped_leaves((args, kwargs))
+    has_own_way = any(is_foreign(x) or isinstance(x, nest.Wrapper) for x in leaves)
+    if function not in FUNCTIONS or (
+        type(function) is _DISPATCHER and has_own_way and _finds_hook(args)
+    ):
+        return partial(function, *args, **kwargs)
+    kwargs.pop("like", None)
+    args = tuple(x.tolist() if _is_object_array(x) and is_at_stake(x) else x for x in args)
+    return partial(call_on_tensors, function, args, kwargs)
+
+
+def _finds_hook(args: Arguments) -> bool:
+    """Whether NumPy's own search would find one, as it does at the top and in a list to join."""
+    leaves = nest.wrapped_leaves(args)
+    return any(map(is_foreign, leaves)) or any(isinstance(x, nest.Wrapper) for x in args)
+
+
+def _is_object_array(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype == object
+
+
+def _as_one_tensor(value: Any) -> Any:
+    is_nested = isinstance(value, (list, tuple)) or _is_object_array(value)
+    return as_operand(value) if is_nested and is_at_stake(value) else value
+
+
+def _with_targets_adopted(function: Any, args: Arguments, kwargs: Keywords) -> Any:
+    targets = range(0)
+    if type(function) is np.ufunc:
+        targets = range(function.nin, len(args))
+    elif function.__name__ == "at" or function in _WRITERS:
+        targets = range(1)
+    elif function is np.dot:
+        targets = range(2, 3)
+    names = ("out", _WRITERS.get(function))
+    args = tuple(nest.map_leaves(adopt, x) if n in targets else x for n, x in enumerate(args))
+    kwargs = {name: nest.map_leaves(adopt, x) if name in names else x for name, x in kwargs.items()}
+    # The inputs may be views of the same array.
+    return resolved(args), resolved(kwargs)

@@ -1,0 +1,82 @@
+"""The hooks that only code in a trace calls. That code may outlive the trace, as a generator can."""
+
+import contextlib
+import importlib.util
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tapelib.core.chain import current
+from tapelib.following.stakes import used
+from tapelib.following.state.places import Binding, ClosureCell, SavedPlace
+
+# The errors that an op may raise for some data and not for other.
+_OF_DATA = (FloatingPointError, IndexError, np.linalg.LinAlgError, OverflowError, ZeroDivisionError)
+
+
+def global_variable(name: str) -> SavedPlace:
+    names = sys._getframe(1).f_globals
+    if (journal := current().journal) is not None:
+        journal.know_globals(names)
+    return Binding(names, name)
+
+
+def cell(closure: types.FunctionType) -> SavedPlace | None:
+    """In the body of a class, the name may be no variable of a function."""
+    return ClosureCell(closure.__closure__[0]) if closure.__closure__ else None
+
+
+def read(place: SavedPlace | None, value: Any) -> Any:
+    if place is not None and (journal := current().journal) is not None:
+        journal.read(place)
+    return value
+
+
+def may_write(place: SavedPlace) -> None:
+    if (journal := current().journal) is not None:
+        journal.write(place)
+
+
+def imported(module_name: str, names: tuple[str, ...]) -> None:
+    if (journal := current().journal) is not None:
+        package = sys._getframe(1).f_globals.get("__package__")
+        module = sys.modules[importlib.util.resolve_name(module_name, package)]
+        for name in names:
+            journal.read_attribute(module, name, None)
+
+
+def tested(value: Any) -> Any:
+    """For a test of its truth."""
+    if (journal := current().journal) is not None and not isinstance(
+        value, (type, types.FunctionType)
+    ):
+        if hasattr(type(value), "__bool__"):
+            journal.use(value)
+        elif hasattr(type(value), "__len__"):
+            journal.measure(value)
+    return used(value) if isinstance(value, np.ndarray) else value
+
+
+def mapping(value: Any) -> Any:
+    if (journal := current().journal) is not None:
+        journal.look_into(value)
+    return value
+
+
+def subject(value: Any, *constants: Any) -> Any:
+    """That of a `match` statement, whose patterns may look at any part of it."""
+    if (journal := current().journal) is not None:
+        journal.use(value)
+    return value
+
+
+def attempt(kinds: Callable[[], tuple[Any, ...]]) -> contextlib.nullcontext[None]:
+    """Around the body of a `try` statement, with the kinds of error that it catches."""
+    if (journal := current().journal) is not None:
+        with contextlib.suppress(Exception):
+            if any(issubclass(error, kinds()) for error in _OF_DATA):
+                journal.root().catches = True
+    return contextlib.nullcontext()

@@ -1,0 +1,110 @@
+"""Questions about a value's type, which a tensor answers as the plain value would."""
+
+import sys
+import types
+import typing
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tapelib.core.chain import RUNNING
+from tapelib.core.opaque import is_array, is_python_number
+from tapelib.core.tensor import Tensor
+from tapelib.following.access import get_attribute, owner
+from tapelib.following.calls import MISSING
+from tapelib.following.versions.table import PREPARERS, Arguments, Keywords, Prepared, version_of
+from tapelib.numpy._dispatch.tracked_numbers import TrackedComplex, TrackedFloat
+
+_AN_ARRAY = np.empty(0)
+
+
+def _plain_example(tensor: Tensor, may_be_python: bool = False) -> Any:
+    """A value of the type that the plain call would have had in its place.
+
+    A transform knows which arguments were Python's numbers, but not what was computed from them.
+    """
+    value = tensor._value
+    if is_array(value):
+        return _AN_ARRAY
+    numbers = [key for recorder in RUNNING.get() for key in recorder.python_numbers]
+    is_given = any(key is tensor._key for key in numbers)
+    is_likely = may_be_python and numbers and value.dtype in (float, complex)
+    scalar = value.dtype.type(0)
+    return scalar.item() if is_python_number(value) or is_given or is_likely else scalar
+
+
+def _alternatives(kinds: Any) -> list[Any]:
+    if isinstance(kinds, types.UnionType) or typing.get_origin(kinds) is typing.Union:
+        kinds = typing.get_args(kinds)
+    return [x for kind in kinds for x in _alternatives(kind)] if type(kinds) is tuple else [kinds]
+
+
+def matches(value: Any, *kinds: Any) -> bool:
+    """`isinstance`. A tensor is a Tensor too."""
+    if not isinstance(value, Tensor):
+        return isinstance(value, kinds)
+    own = [k for k in _alternatives(kinds) if isinstance(k, type) and issubclass(k, Tensor)]
+    return isinstance(value, tuple(own)) or isinstance(_plain_example(value), kinds)
+
+
+@version_of(isinstance, table=PREPARERS)
+def _isinstance(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
+    is_ours = len(args) == 2 and not kwargs and isinstance(args[0], Tensor)
+    return partial(matches if is_ours else isinstance, *args, **kwargs)
+
+
+def _plain_type(value: Any, frame: Any) -> Any:
+    while frame.f_back and str(frame.f_globals.get("__package__")).startswith("tapelib.following"):
+        frame = frame.f_back
+    # Code that names tapelib's classes means to tell them apart.
+    if {"Tensor", "Variable"}.isdisjoint(frame.f_code.co_names):
+        if isinstance(value, Tensor):
+            return type(_plain_example(value, may_be_python=True))
+        if type(value) in (TrackedFloat, TrackedComplex):
+            return type(value._plain)
+    return None
+
+
+def class_of(value: Any) -> Any:
+    return _plain_type(value, sys._getframe(1)) or value.__class__
+
+
+@version_of(type, table=PREPARERS)
+def _type(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
+    if len(args) == 1 and (kind := _plain_type(args[0], sys._getframe(1))):
+        return lambda: kind
+    return partial(type, *args, **kwargs)
+
+
+def _has(value: Any, name: str) -> bool:
+    if not isinstance(value, Tensor):
+        return _get(value, name, MISSING) is not MISSING
+    is_numpys = hasattr(np.ndarray, name) or hasattr(float, name)
+    return (not is_numpys or hasattr(_plain_example(value), name)) and hasattr(value, name)
+
+
+def _get(value: Any, name: str, *default: Any) -> Any:
+    if default and isinstance(value, Tensor) and not _has(value, name):
+        return default[0]
+    try:
+        return (
+            get_attribute(value, name) if owner(value, name) is not value else getattr(value, name)
+        )
+    except AttributeError:
+        if default:
+            return default[0]
+        raise
+
+
+@version_of(hasattr, getattr, table=PREPARERS)
+def _attribute(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    if kwargs or len(args) not in (2, 2 + (function is getattr)) or not isinstance(args[1], str):
+        return None
+    return partial(_has if function is hasattr else _get, *args)
+
+
+@version_of(np.isscalar, table=PREPARERS)
+def _isscalar(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
+    given = [_plain_example(x) if isinstance(x, Tensor) else x for x in args]
+    return partial(np.isscalar, *given, **kwargs)

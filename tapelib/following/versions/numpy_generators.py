@@ -1,0 +1,16 @@
+"""Entering NumPy's generators in the tables, which has to wait until the program imports them."""
+
+import numpy as np
+
+from tapelib.following.calls import prepare
+from tapelib.following.versions import draws
+from tapelib.following.versions.table import METHOD_PREPARERS, PREPARERS
+
+_GLOBAL = np.random.random.__self__  # type: ignore[attr-defined]
+
+for _kind in (np.random.Generator, np.random.RandomState):
+    METHOD_PREPARERS[_kind] = draws.of_a_generator
+    PREPARERS[_kind] = draws.creating
+PREPARERS[np.random.default_rng] = draws.creating
+# Unlike the other functions of its module, this is no method.
+PREPARERS[np.random.seed] = lambda function, args, kwargs: prepare(_GLOBAL.seed, args, kwargs)

@@ -1,0 +1,41 @@
+"""The methods of a plain array, when it is adopted or is given a tensor."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tapelib.core.operands import NUMERIC, as_operand, as_tensor
+from tapelib.following.calls import prepare
+from tapelib.following.stakes import is_at_stake, used
+from tapelib.following.versions.table import (
+    METHOD_PREPARERS,
+    Arguments,
+    Keywords,
+    Prepared,
+    version_of,
+)
+from tapelib.ops.aliasing.adoption import adopt
+
+# These take their arguments as NumPy's functions of the same names do.
+_AS_FUNCTIONS = ("choose", "dot", "put", "repeat", "searchsorted", "take")
+
+
+@version_of(np.ndarray, np.generic, table=METHOD_PREPARERS)
+def _of_an_array(method: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    name, array = method.__name__, method.__self__
+    if isinstance(array, np.ndarray) and type(array) is not np.ndarray:
+        return None
+    subject, args, kwargs = used(array), used(args), used(kwargs)
+    if array.dtype == object and name == "astype" and is_at_stake(array):
+        subject = as_operand(array)
+    elif subject is array:
+        if array.dtype.kind not in NUMERIC or not is_at_stake((args, kwargs)):
+            return partial(method, *args, **kwargs)
+        if name in _AS_FUNCTIONS:
+            return prepare(getattr(np, name), (array, *args), kwargs)
+        is_write = name in ("fill", "__setitem__") or name.startswith("__i")
+        subject = adopt(array) if is_write else as_tensor(array)
+    if "out" in kwargs:
+        kwargs = {**kwargs, "out": adopt(kwargs["out"])}
+    return partial(getattr(subject, name), *args, **kwargs)

@@ -1,0 +1,133 @@
+"""The built-in functions that call a special method, which is followed as under an operator."""
+
+import collections
+import operator
+import types
+from functools import partial
+from typing import Any
+
+from tapelib.core.chain import current
+from tapelib.core.tensor import Tensor
+from tapelib.following import access, operands
+from tapelib.following.calls import prepare
+from tapelib.following.iteration import iterated
+from tapelib.following.operands import special
+from tapelib.following.stakes import used
+from tapelib.following.versions import draws
+from tapelib.following.versions.table import (
+    METHOD_PREPARERS,
+    PREPARERS,
+    Arguments,
+    Keywords,
+    Prepared,
+    version_of,
+)
+
+_SPECIAL = {
+    function: f"__{function.__name__}__"
+    for function in (abs, bool, complex, divmod, float, format, int, len, next, repr, round, str)
+} | {operator.index: "__index__"}
+
+
+@version_of(*_SPECIAL, table=PREPARERS)
+def _by_special_method(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    if not args or type(args[0]) in operands.DIRECT:
+        return None
+    if (method := special(args[0], _SPECIAL[function])) and not kwargs:
+        if len(args) == (2 if function in (divmod, format) else 1):
+            return prepare(method, args, {})
+    if function is len:
+        if (journal := current().journal) is not None:
+            journal.measure(args[0])
+        return partial(len, *args, **kwargs)
+    return None
+
+
+def _by_name(implementation: Any, count: int, *names: str) -> Any:
+    def preparer(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+        return partial(implementation, *names, *args) if len(args) == count and not kwargs else None
+
+    return preparer
+
+
+for _name in (*operands.ARITHMETIC, *operands.MIRRORED):
+    PREPARERS[getattr(operator, f"__{_name}__")] = _by_name(operands.binary, 2, _name)
+for _name in operands.ARITHMETIC:
+    PREPARERS[getattr(operator, f"__i{_name}__")] = _by_name(operands.update, 2, _name)
+for _name in operands.UNARY:
+    PREPARERS[getattr(operator, f"__{_name}__")] = _by_name(operands.unary, 1, _name)
+PREPARERS[pow] = PREPARERS[operator.pow]
+PREPARERS[operator.mod] = _by_name(operands.remainder, 2)
+PREPARERS[operator.getitem] = _by_name(access.get_item, 2)
+PREPARERS[operator.setitem] = _by_name(access.set_item, 3)
+PREPARERS[setattr] = _by_name(access.set_attribute, 3)
+PREPARERS[delattr] = _by_name(access.set_attribute, 2)
+
+_OF_ANY_OBJECT = {
+    "__delattr__": access.store_attribute,
+    "__getattribute__": access.stored_attribute,
+    "__setattr__": access.store_attribute,
+}
+
+
+@version_of(object, table=METHOD_PREPARERS)
+def _of_any_object(method: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    """Such as `super().__setattr__(name, value)`, and `super().__init__()`, which reads nothing."""
+    name, is_slot = getattr(method, "__name__", ""), type(method) is types.MethodWrapperType
+    if name == "rvs":
+        return draws.sample(method, args, kwargs)
+    if is_slot and name in _OF_ANY_OBJECT and not isinstance(method.__self__, (type, Tensor)):
+        return partial(_OF_ANY_OBJECT[name], method.__self__, *args)
+    is_idle = name == "__new__" or (is_slot and name == "__init__" and not args)
+    return partial(method, *args, **kwargs) if is_idle else None
+
+
+_STORING = (
+    *(callable, id, issubclass, locals, slice, super, types.MethodType, types.SimpleNamespace),
+    *(classmethod, partial, property, staticmethod),
+)
+
+
+@version_of(*_STORING, table=PREPARERS)
+def _as_given(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
+    """These look into no argument, so an adopted array stays the ndarray that it is."""
+    return partial(function, *args, **kwargs)
+
+
+@version_of(list, dict, set, collections.deque, table=METHOD_PREPARERS)
+def _of_a_container(method: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    name = method.__name__
+    if type(method) is types.MethodType or name == "sort":
+        return None
+    if name in ("extend", "__iadd__") and len(args) == 1:
+        args = (list(iterated(args[0])),)
+    if (journal := current().journal) is not None:
+        journal.call_on_container(method.__self__, name, args)
+    return partial(method, *args, **kwargs)
+
+
+@version_of(dict, table=PREPARERS)
+def _dict(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
+    if (journal := current().journal) is not None and args:
+        journal.look_into(args[0])
+    return partial(dict, *args, **kwargs)
+
+
+def searched(value: Any) -> Any:
+    """What stands for `value` in `x in value`."""
+    is_ready = type(value) in access.INDEXED and current().journal is None
+    return value if is_ready else _Searched(value)
+
+
+class _Searched:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    @operands.unseen
+    def __contains__(self, item: Any) -> Any:
+        if method := special(self.value, "__contains__"):
+            return prepare(method, (self.value, item), {})()
+        if isinstance(self.value, dict) and (journal := current().journal) is not None:
+            journal.read_item(self.value, item)
+            return item in self.value
+        return item in used(self.value)

@@ -1,0 +1,192 @@
+"""Putting a tensor behind a plain array, when followed code writes a tracked value into that.
+
+The array stays what it is, wherever it is kept, and followed code finds the tensor `behind` it and
+behind each of its views. Meanwhile its own memory holds a marked NaN, so that code which is not
+followed cannot take the elements for constants. The final values are put back once nobody follows
+the tensor any more.
+"""
+
+import functools
+import gc
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tapelib.core.chain import ADOPTED, Handler, Interceptor, Recorder, current
+from tapelib.core.keys import lineage
+from tapelib.core.opaque import Opaque, contents, is_hidden, revealed
+from tapelib.core.overrides import OPERATIONS
+from tapelib.core.storage import Window, memory_order, view_of
+from tapelib.core.tensor import Tensor, new_tensor
+from tapelib.errors import ConversionError, StateError
+from tapelib.ops.aliasing.views import unread
+from tapelib.plumbing.weak import WeakKeys
+
+# Its payload survives arithmetic, and a cast to float32.
+_BITS = 0x7FFA_B000_0000_0000
+_ABSENT = np.uint64(_BITS).view(np.float64)
+
+
+def root_of(array: NDArray[Any]) -> NDArray[Any]:
+    """The array whose memory this one shows."""
+    # `as_strided` puts an object of its own between the two.
+    base = array.base
+    while base is not None:
+        array = base if isinstance(base, np.ndarray) else array
+        base = getattr(base, "base", None)
+    return array
+
+
+def _address(array: NDArray[Any]) -> int:
+    return array.__array_interface__["data"][0]
+
+
+class Adoption:
+    """It lasts no longer than the array, which may be one of many in a loop."""
+
+    def __init__(self, root: NDArray[Any], tensor: Tensor) -> None:
+        self.root = weakref.ref(root, functools.partial(ADOPTED.pop, id(root)))
+        self.tensor, self.address = tensor, _address(root)
+        self.before = root.copy("K")
+        self.storage = view_of(tensor).storage
+        self._whole = root.shape, root.strides, root.dtype
+        ADOPTED[id(root)] = self
+        root[...] = _ABSENT
+
+    def alias(self, array: NDArray[Any]) -> Tensor:
+        offset = _address(array) - self.address if array.base is not None and array.size else 0
+        is_whole = not offset and (array.shape, array.strides, array.dtype) == self._whole
+        if is_whole and array.flags.writeable:
+            return self.tensor
+        origin = self.storage.origin
+        window = Window(array.shape, array.dtype, offset, array.strides)
+        template = window.onto(origin.transpose(memory_order(origin)))
+        template.flags.writeable = array.flags.writeable
+        return unread(self.storage, template)
+
+    def end(self, values: Any) -> None:
+        """Let the array be plain again, with these elements."""
+        if (root := self.root()) is None or ADOPTED.pop(id(root), None) is None:
+            return
+        # Otherwise its callback would end a later adoption of the same array.
+        self.root = weakref.ref(root)
+        whole = np.lib.stride_tricks.as_strided(root, *self._whole[:2], writeable=True)
+        is_intact = np.isnan(whole).all()
+        whole[...] = values
+        if not is_intact:
+            raise ConversionError(
+                "Code that tapelib does not follow wrote to a plain array while that held tracked "
+                "values, and the write was lost. Give that code an array of its own."
+            )
+
+    def is_followed(self) -> bool:
+        buffer = self.storage.buffer
+        if is_hidden(buffer._value) and buffer._value.owner is not None:
+            return True
+        watchers = [(watcher(), key) for key in lineage(buffer._key) for watcher in key.watchers]
+        return any(
+            recorder and recorder.entered and recorder.tracks(key) for recorder, key in watchers
+        )
+
+
+def behind(array: Any) -> Any:
+    """The tensor behind a plain array, or the array itself if there is none."""
+    adoption = ADOPTED.get(id(array if array.base is None else root_of(array)))
+    if adoption is None:
+        return array
+    if type(array) is not np.ndarray or array.dtype.kind not in "fc":
+        raise ConversionError(
+            f"A {type(array).__name__} of dtype {array.dtype} shows the memory of an array that "
+            "holds tracked values, and cannot carry their derivative. Use that array itself."
+        )
+    return adoption.alias(array)
+
+
+def can_adopt(array: Any) -> bool:
+    if type(array) is not np.ndarray or not array.flags.writeable or _holder() is None:
+        return False
+    root = root_of(array)
+    return (
+        array.dtype.kind in "fc"
+        and type(root) is np.ndarray
+        and root.flags.writeable
+        and root.dtype.kind in "fc"
+        and root.dtype.isnative
+        and np.finfo(root.dtype) == np.finfo(array.dtype)
+        and root.transpose(memory_order(root)).flags.c_contiguous
+    )
+
+
+def adopt(array: Any, start: Tensor | None = None) -> Any:
+    """The tensor behind an array from now on, if it can have one. `start` is that of its root."""
+    if not can_adopt(array):
+        return array
+    if id(root := root_of(array)) not in ADOPTED:
+        _hold(Adoption(root, new_tensor(root.copy("K")) if start is None else start))
+    return behind(array)
+
+
+def _holder() -> Handler | None:
+    """The innermost handler that is going to end."""
+    for handler in reversed(current().handlers):
+        if isinstance(handler, Interceptor) or (isinstance(handler, Recorder) and handler.entered):
+            return handler
+    return None
+
+
+def _hold(adoption: Adoption) -> bool:
+    if (holder := _holder()) is not None:
+        if holder.adoptions is None:
+            holder.adoptions = WeakKeys()
+        holder.adoptions.add(adoption)
+    return holder is not None
+
+
+def _has_escaped(adoption: Adoption) -> bool:
+    value = adoption.storage.buffer._value
+    return isinstance(value, Opaque) and value.has_escaped and adoption.root() is not None
+
+
+def release(handler: Handler, has_failed: bool = False) -> None:
+    """End the adoptions of a handler that has left the chain, or pass them on to the next."""
+    assert handler.adoptions is not None
+    adoptions, handler.adoptions = list(handler.adoptions), None
+    if not has_failed and any(map(_has_escaped, adoptions)):
+        # Only a collection tells an array that a cycle holds from one that the caller does.
+        gc.collect()
+    errors: list[Exception] = []
+    for adoption in adoptions:
+        try:
+            if _has_escaped(adoption):
+                adoption.end(adoption.before)
+                raise StateError(
+                    "A function that runs once for many examples or steps (under vmap, or as a "
+                    "body of cond, scan or while_loop) wrote to a plain array that outlives it. "
+                    "The array is unchanged. Create it inside the function, and return it."
+                )
+            if not (adoption.is_followed() and _hold(adoption)):
+                adoption.end(revealed(adoption.tensor._read()._value))
+        except (ConversionError, StateError) as error:
+            errors.append(error)
+    if errors and not has_failed:
+        raise errors[0]
+
+
+def refuse_absent(tensor: Any) -> None:
+    """Raise if a result was computed from the memory of an adopted array."""
+    value = tensor._read()._value if isinstance(tensor, Tensor) else tensor
+    if current().tracer is None and np.result_type(value := contents(value)).kind in "fc":
+        parts = np.concatenate([np.real(value), np.imag(value)], axis=None)
+        bits = np.abs(parts[np.isnan(parts)].astype(float)).view(np.uint64)
+        if np.any(bits == _BITS):
+            raise ConversionError(
+                "The result comes from a plain array that holds tracked values, and that was read "
+                "by code which tapelib does not follow, so their derivative would be lost. Pass "
+                "the array to that code as an argument, or give the code a rule with tl.primitive."
+            )
+
+
+OPERATIONS.behind = behind
+OPERATIONS.release = release
