@@ -95,8 +95,7 @@ def _outline(text: str) -> tuple[list[tuple[int, int]], tuple[str, ...]]:
 def _statement_at(line: int, lines: list[str], statements: list[tuple[int, int]]) -> ast.Module:
     first, last = next((span for span in statements if span[0] <= line <= span[1]), (1, 0))
     text = "".join(lines[first - 1 : last])
-    return ast.parse(("if 1:" if text[:1] in " 	" else "") + "
-" * (first - 1) + text)
+    return ast.parse(("if 1:" if text[:1].isspace() else "") + "\n" * (first - 1) + text)
 
 
 def _imported(node: ast.AST) -> Iterator[str]:
