@@ -76,8 +76,8 @@ class Copies:
             self.origin = Origin.OWN
         elif self.origin is Origin.OWN and code.co_filename.startswith("<doctest"):
             self.origin = Origin.ANYBODYS
-        elif code.co_name == "array_namespace":
-            # Code for the Array API has to be given tapelib's namespace, and not NumPy's.
+        elif str(function.__module__).startswith("scipy.") and os.environ.get("SCIPY_ARRAY_API"):
+            # It then asks a Tensor for its namespace.
             self.origin = Origin.APART
         self.codes: list[types.CodeType | None] = [None, None]
         # The number of arguments that a call by position alone must have.
@@ -111,7 +111,7 @@ def _rewritten(function: types.FunctionType, reporting: bool) -> types.CodeType:
     source = source_of(function)
     rewriter = (ReportingRewriter if reporting else Rewriter)(source)
     code = source.compiled(rewriter.rewritten(source.definition))
-    code = with_hooks(code, load("following.hooks"))
+    code = with_hooks(code, load("following.hooks"), source.code)
     _mark(code)
     return code
 

@@ -57,15 +57,26 @@ def replaced(node: Any, **fields: Any) -> Any:
     return duplicate
 
 
-def with_hooks(code: types.CodeType, hooks: types.ModuleType) -> types.CodeType:
-    """`code` with the hooks in the place that was kept for them, in its comprehensions too."""
+def with_hooks(
+    code: types.CodeType, hooks: types.ModuleType, original: types.CodeType
+) -> types.CodeType:
+    """`code` with the hooks in the place that was kept for them, in its comprehensions too.
+
+    The functions that it defines get the original's own code objects, by which others know them.
+    """
+    known = {part: part for part in _codes_in(original)}
 
     def filled(constant: Any) -> Any:
         if isinstance(constant, types.CodeType):
-            return with_hooks(constant, hooks)
+            return known.get(constant) or with_hooks(constant, hooks, original)
         return hooks if type(constant) is str and constant == _PLACEHOLDER else constant
 
     return code.replace(co_consts=tuple(map(filled, code.co_consts)))
+
+
+def _codes_in(code: types.CodeType) -> list[types.CodeType]:
+    parts = [x for x in code.co_consts if isinstance(x, types.CodeType)]
+    return parts + [inner for part in parts for inner in _codes_in(part)]
 
 
 class Rewriter:
