@@ -90,18 +90,25 @@ def _library_function(function: Any, args: Arguments, kwargs: Keywords, copies: 
     if found := _by_table(function, args, kwargs):
         return found
     if copies.origin is Origin.NUMERICAL and not routines.is_hooked(function):
-        journal = current().journal
-        if is_at_stake((args, kwargs)) and (code := copies.code_for(function, journal is not None)):
-            if journal is not None:
-                journal.enter(function)
-            return _bound(function, code, args, kwargs)
+        if is_at_stake((args, kwargs)) and (found := by_own_code(function, args, kwargs)):
+            return found
     return routines.unfollowed(function, args, kwargs, copies.origin)
 
 
+def by_own_code(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    """A followed call of a library's Python function, whether or not that has a version."""
+    journal = current().journal
+    if (code := copies_of(function).code_for(function, journal is not None)) is None:
+        return None
+    if journal is not None:
+        journal.enter(function)
+    return _bound(function, code, args, kwargs)
+
+
 def _by_table(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    load_versions_for(getattr(function, "__module__", None) or "")
     if (preparer := PREPARERS.get(function)) and (found := preparer(function, args, kwargs)):
         return found
-    load_versions_for(getattr(function, "__module__", None) or "")
     if function in VERSIONS and is_at_stake((args, kwargs)):
         return routines.unfollowed(VERSIONS[function], args, kwargs, Origin.OWN)
     return None

@@ -30,7 +30,7 @@ from tapelib.following.state.reports import (
     subject,
     tested,
 )
-from tapelib.following.versions import arrays, higher_order, plain_arrays, scalars
+from tapelib.following.versions import arrays, higher_order, plain_arrays, polynomials, scalars
 from tapelib.following.versions.kinds import class_of, matches
 from tapelib.following.versions.protocols import searched
 

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from tapelib.core.chain import current
 from tapelib.core.elsewhere import call_anyway
 from tapelib.core.opaque import HiddenValueError
@@ -76,6 +78,12 @@ def publish(module: ModuleType, names: dict[str, Any]) -> Callable[[str], Any]:
     """Fill the globals of the drop-in for `module` with its versions. Gives its `__getattr__`."""
     names.update(VERSIONS[module], __all__=sorted(VERSIONS[module]))
     return passing_through(module, names["__name__"])
+
+
+def by_original(module: ModuleType) -> dict[Any, Function]:
+    """The versions of a module's Python functions. Its ufuncs have a hook."""
+    pairs = [(getattr(module, name), version) for name, version in VERSIONS[module].items()]
+    return {original: version for original, version in pairs if not isinstance(original, np.ufunc)}
 
 
 def no_rule(function: str, argument: str) -> NoRuleError:

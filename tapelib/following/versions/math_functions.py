@@ -14,9 +14,12 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.core.operands import as_array, holds_tensor
+from tapelib.core.operands import as_array
 from tapelib.core.overrides import load
 from tapelib.core.tensor import Tensor
+from tapelib.following.calls import prepare
+from tapelib.following.iteration import iterated
+from tapelib.following.operands import DIRECT, binary, special
 from tapelib.following.versions.scalars import (
     are_known,
     as_python_number,
@@ -25,12 +28,20 @@ from tapelib.following.versions.scalars import (
     plain_call,
     value_of,
 )
-from tapelib.following.versions.table import VERSIONS, version_of
+from tapelib.following.versions.table import (
+    PREPARERS,
+    VERSIONS,
+    Arguments,
+    Keywords,
+    Prepared,
+    version_of,
+)
 from tapelib.numpy._dispatch.checks import complain_if
 from tapelib.ops.arrays.casting import astype
 from tapelib.ops.arrays.reductions import exact_sum
 
 Formula = Callable[..., Any]
+_HOLDERS = (list, tuple, np.ndarray, Tensor)
 
 
 def _is_ordinary(result: Any) -> bool:
@@ -260,9 +271,6 @@ def from_vectors(result: Array, *items: list[Any]) -> Any:
 
 @version_of(math.fsum)
 def _fsum(numbers: Iterable[Any], /) -> Any:
-    numbers = numbers if isinstance(numbers, Tensor) else list(numbers)
-    if not holds_tensor(numbers):
-        return math.fsum(numbers)
     vector, items = vector_of(numbers)
     return from_vectors(exact_sum(vector, (0,)), items)
 
@@ -272,3 +280,39 @@ def _dist(p: Iterable[Any], q: Iterable[Any], /) -> Any:
     (first, some), (second, others) = vector_of(p), vector_of(q)
     math.dist(np.zeros(len(first)), np.zeros(len(second)))
     return from_vectors(_hypot(*(first - second)) if len(first) else np.float64(0), some, others)
+
+
+@version_of(math.prod)
+def _prod(factors: Iterable[Any], /, *, start: Any = 1) -> Any:
+    return functools.reduce(functools.partial(binary, "mul"), factors, start)
+
+
+def _as_number(x: Any, module: str) -> Any:
+    if module == "cmath" and special(x, "__complex__"):
+        return prepare(complex, (x,), {})()
+    return prepare(float, (x,), {})() if special(x, "__float__") else x
+
+
+def _with_objects_converted(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    """An object that has a `__float__` may hold a tensor, as an angle with its unit does."""
+    if DIRECT.issuperset(map(type, args)):
+        return None
+    numbers = tuple(_as_number(x, function.__module__) for x in args)
+    return None if all(map(operator.is_, numbers, args)) else prepare(function, numbers, kwargs)
+
+
+def with_items_read(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    """Nobody can tell whether a derivative is at stake in a generator before it has run."""
+    is_lazy = [isinstance(x, Iterable) and not isinstance(x, _HOLDERS) for x in args]
+    if not any(is_lazy):
+        return None
+    read = [list(iterated(x)) if lazy else x for x, lazy in zip(args, is_lazy, strict=True)]
+    return prepare(function, tuple(read), kwargs)
+
+
+_OF_ITERABLES = (math.dist, math.fsum, math.prod)
+for _function in filter(callable, [*vars(math).values(), *vars(cmath).values()]):
+    if _function in VERSIONS and _function not in (math.ceil, math.floor, math.trunc):
+        PREPARERS[_function] = (
+            with_items_read if _function in _OF_ITERABLES else _with_objects_converted
+        )

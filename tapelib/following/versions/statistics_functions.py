@@ -7,26 +7,21 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.core.operands import holds_tensor
-from tapelib.core.tensor import Tensor
-from tapelib.following.versions.math_functions import from_vectors, vector_of
+from tapelib.following.versions.math_functions import from_vectors, vector_of, with_items_read
 from tapelib.following.versions.scalars import converted
-from tapelib.following.versions.table import VERSIONS
+from tapelib.following.versions.table import PREPARERS, VERSIONS
 from tapelib.ops.arrays.reductions import exact_sum
 
 
 def _declare(function: Callable[..., Any], formula: Callable[..., Array]) -> None:
     def version(data: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
-        data, centres = data if isinstance(data, Tensor) else list(data), [*args, *kwargs.values()]
-        if not holds_tensor([data, centres]):
-            return function(data, *args, **kwargs)
-        vector, items = vector_of(data)
+        (vector, items), centres = vector_of(data), [*args, *kwargs.values()]
         # For its errors, which depend only on how many there are of each.
         function([0.0] * len(vector), *[0.0] * len(args), **dict.fromkeys(kwargs, 0.0))
         given = [converted(centre, float) for centre in centres if centre is not None]
         return from_vectors(formula(vector, *given), items, centres)
 
-    VERSIONS[function] = version
+    VERSIONS[function], PREPARERS[function] = version, with_items_read
 
 
 def _mean(x: Array) -> Array:
@@ -45,3 +40,7 @@ def _declare_spread(variance: Any, deviation: Any, lost: int) -> None:
 _declare(statistics.mean, _mean)
 _declare_spread(statistics.variance, statistics.stdev, 1)
 _declare_spread(statistics.pvariance, statistics.pstdev, 0)
+# Their own code can be followed.
+PREPARERS.update(
+    dict.fromkeys([statistics.fmean, statistics.geometric_mean, statistics.median], with_items_read)
+)

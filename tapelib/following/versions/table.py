@@ -29,6 +29,9 @@ _UNLOADED = {
     "cmath": "math_functions",
     "statistics": "statistics_functions",
     "numpy.random": "numpy_generators",
+    "scipy.linalg": "scipy_linalg",
+    "scipy.special": "scipy_special",
+    "scipy.stats": "scipy_stats",
 }
 _LOADED_FOR: set[str] = set()
 
@@ -54,7 +57,7 @@ def _may_have_version(callee: Any) -> bool:
     if not module.startswith("scipy"):
         return True
     load_versions_for(module)
-    return any(callee is original for original in list(VERSIONS))
+    return any(callee is original for original in [*VERSIONS, *PREPARERS])
 
 
 OPERATIONS.may_have_version = _may_have_version
