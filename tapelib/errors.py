@@ -65,7 +65,8 @@ class StateError(TapelibError, RuntimeError):
 class ConversionError(TapelibError, TypeError):
     """A tracked tensor was about to become a plain value, which cannot carry its derivative.
 
-    >>> tl.grad(float)(1.0)
+    >>> with tl.GradientTape():
+    ...     float(tl.Variable(1.0))
     Traceback (most recent call last):
     tapelib.errors.ConversionError: ...
     """

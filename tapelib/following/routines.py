@@ -52,6 +52,8 @@ def is_hooked(function: Any) -> bool:
 def unfollowed(function: Any, args: Arguments, kwargs: Keywords, origin: Origin) -> Prepared:
     if is_hooked(function):
         return numpy_call(function, args, kwargs)
+    if origin is Origin.OWN and hasattr(function, "stands_for") and is_at_stake((args, kwargs)):
+        args, kwargs = _with_targets_adopted(function.stands_for, args, kwargs)
     if (journal := current().journal) is not None:
         journal.call(function, args, kwargs, origin)
     if ADOPTED:
@@ -156,7 +158,7 @@ def numpy_call(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     if ADOPTED:
         args, kwargs = resolved(args), resolved(kwargs)
     if type(function) is _DISPATCHER and args and type(args[0]) is Tensor and not kwargs:
-        if _SIMPLE.issuperset(map(type, args)):
+        if _SIMPLE.issuperset(map(type, args)) and len(args) <= _position_of_out(function):
             # NumPy's own search would find just this hook.
             return partial(args[0].__array_function__, function, (), args, kwargs)
     if not is_at_stake((args, kwargs)):
@@ -193,14 +195,17 @@ def _as_one_tensor(value: Any) -> Any:
     return as_operand(value) if is_nested and is_at_stake(value) else value
 
 
+def _position_of_out(function: Any) -> int:
+    return getattr(FUNCTIONS.get(function), "position_of_out", sys.maxsize)
+
+
 def _with_targets_adopted(function: Any, args: Arguments, kwargs: Keywords) -> Any:
-    targets = range(0)
     if type(function) is np.ufunc:
         targets = range(function.nin, len(args))
     elif function.__name__ == "at" or function in _WRITERS:
         targets = range(1)
-    elif function is np.dot:
-        targets = range(2, 3)
+    else:
+        targets = range(len(args))[_position_of_out(function) :][:1]
     names = ("out", _WRITERS.get(function))
     args = tuple(nest.map_leaves(adopt, x) if n in targets else x for n, x in enumerate(args))
     kwargs = {name: nest.map_leaves(adopt, x) if name in names else x for name, x in kwargs.items()}

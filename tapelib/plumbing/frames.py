@@ -59,8 +59,12 @@ def user_line() -> Line:
 
 
 def is_called_by(function: Any) -> bool:
-    stack = traceback.walk_stack(sys._getframe(1))
-    return any(frame.f_code is function.__code__ for frame, _ in stack)
+    """By its name and module, which a rewritten copy shares with it."""
+    name, stack = function.__code__.co_qualname, traceback.walk_stack(sys._getframe(1))
+    return any(
+        frame.f_globals is function.__globals__ and frame.f_code.co_qualname == name
+        for frame, _ in stack
+    )
 
 
 def user_stack_level() -> int:

@@ -92,8 +92,11 @@ def test_copies_carry_the_derivative(duplicate):
 
 
 def test_a_float_tensor_cannot_key_a_cache():
-    with pytest.raises(TypeError, match="unhashable"):
-        tl.grad(functools.cache(np.sin))(1.0)
+    sine = functools.cache(np.sin)
+    with tl.GradientTape(), pytest.raises(TypeError, match="unhashable"):
+        sine(tl.Variable(1.0) * 1)
+    # Followed code goes around the cache, which has this value without its derivative.
+    assert tl.grad(sine)(sine(0.0)) == 1
     assert {1: "found"}[tl.constant([1, 2])[0]] == "found"
 
 

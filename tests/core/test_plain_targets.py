@@ -1,10 +1,10 @@
-"""A plain array holds one value, so it cannot be written with one for each call or example."""
+"""A plain array holds one value, so it cannot be left with one for each example or device."""
 
 import numpy as np
 import pytest
 
 import tapelib as tl
-from tapelib.errors import ConversionError
+from tapelib.errors import ConversionError, StateError
 from tests.support.numerical import assert_close
 
 BINS, X = np.array([2, 0, 2]), np.array([1.0, 2.0, 4.0])
@@ -28,15 +28,33 @@ def on_two_devices(f):
         return f(both.pack([tl.constant(X), tl.constant(X + 1)]))
 
 
+def for_each_example(f):
+    return tl.vmap(f)(np.stack([X, X + 1]))
+
+
 @pytest.mark.parametrize("write", WRITES)
-@pytest.mark.parametrize(
-    "run", [lambda f: tl.function(f)(X), lambda f: tl.vmap(f)(np.stack([X, X + 1])), on_two_devices]
-)
-def test_the_write_is_refused_and_leaves_the_array_alone(write, run):
+@pytest.mark.parametrize("run", [for_each_example, on_two_devices])
+def test_a_write_to_an_array_from_outside_is_refused_and_leaves_it_alone(write, run):
+    def f(x):
+        WRITES[write](target, x)
+        return x
+
     target = np.zeros(3)
-    with pytest.raises(ConversionError, match="Cannot write to a plain ndarray"):
-        run(lambda x: WRITES[write](target, x))
+    with pytest.raises((ConversionError, StateError), match=r"(write|wrote) to a plain (nd)?array"):
+        run(f)
     assert not target.any()
+
+
+@pytest.mark.parametrize("write", sorted(WRITES.keys() - {"subclass"}))
+def test_followed_code_can_write_to_an_array_of_its_own(write):
+    def filled(x):
+        target = np.zeros(3)
+        WRITES[write](target, x)
+        return target
+
+    traced, expected = tl.function(filled), [filled(X), filled(X + 1)]
+    assert_close([traced(X), traced(X + 1)], expected)
+    assert_close(for_each_example(filled), expected)
 
 
 def test_the_advice_works():

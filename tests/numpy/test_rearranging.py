@@ -357,14 +357,19 @@ def test_errors_are_numpys(expression):
         lambda a, t: tnp.fill_diagonal(a, t),
     ],
 )
-def test_plain_target_takes_only_untracked_values(write):
-    actual, expected = numpy.zeros((2, 2)), numpy.zeros((2, 2))
-    with pytest.raises(ConversionError, match=r"a plain ndarray"):
-        tl.jvp(lambda t: write(actual, t), (VALUES[0, :2],), (VALUES[1, :2],))
+def test_a_plain_target_takes_tracked_values_only_in_followed_code(write):
+    def filled(t):
+        target = numpy.zeros((2, 2))
+        write(target, t)
+        return target
+
+    x, direction, actual = VALUES[0, :2], VALUES[1, :2], numpy.zeros((2, 2))
+    assert_close(tl.jvp(filled, (x,), (direction,)), [filled(x), filled(direction)])
+    with tl.GradientTape(), pytest.raises(ConversionError, match=r"a plain ndarray"):
+        write(actual, tl.Variable(x))
     assert not actual.any()
-    write(actual, tl.constant(VALUES[0, :2]))
-    write(expected, VALUES[0, :2])
-    assert_close(actual, expected)
+    write(actual, tl.constant(x))
+    assert_close(actual, filled(x))
 
 
 @pytest.mark.parametrize(

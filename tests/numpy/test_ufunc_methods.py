@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tapelib as tl
+import tapelib.numpy as tnp
 from tapelib.core.overrides import UFUNCS
 from tapelib.errors import ConversionError
 from tests.support.like_numpy import assert_jacobian, assert_like_numpy
@@ -244,16 +245,26 @@ def test_at_keeps_no_copy_of_the_target_for_each_call():
         lambda plain, x: np.add.accumulate(x, out=plain),
         lambda plain, x: np.add.reduceat(x, [0, 1], out=plain),
         lambda plain, x: np.add.reduce(x[None], out=plain),
+        lambda plain, x: tnp.add.at(plain, [0, 1], x),
+        lambda plain, x: tnp.multiply(x, 2, plain),
     ],
 )
-def test_a_plain_target_takes_only_untracked_values(write):
-    x, target, expected = np.array([1.0, 2.0]), np.zeros(2), np.zeros(2)
-    with pytest.raises(ConversionError, match="into a plain ndarray"):
-        tl.vjp(lambda x: write(target, x), x)
+def test_a_plain_target_takes_tracked_values_only_in_followed_code(write):
+    def filled(x):
+        plain = np.zeros(2)
+        write(plain, x)
+        return plain
+
+    def energy(x):
+        return filled(x) ** 2 @ [1.0, 3.0]
+
+    x, target = np.array([1.0, 2.0]), np.zeros(2)
+    assert_close(tl.grad(energy)(x), numerical_gradient(energy, x), 1e-9)
+    with tl.GradientTape(), pytest.raises(ConversionError, match="into a plain ndarray"):
+        write(target, tl.Variable(x))
     assert not target.any()
     write(target, tl.constant(x))
-    write(expected, x)
-    assert_close(target, expected)
+    assert_close(target, filled(x))
 
 
 @pytest.mark.parametrize("ufunc", [np.add, np.maximum])

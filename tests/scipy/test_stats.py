@@ -10,7 +10,7 @@ import scipy.stats
 import tapelib as tl
 from tapelib.errors import ConversionError, NoRuleError
 from tapelib.scipy import stats
-from tests.support.numerical import assert_close
+from tests.support.numerical import assert_close, numerical_gradient
 from tests.support.scipy_checks import assert_gradient, slopes
 
 POINTS = np.array([-3, -0.5, 0, 0.3, 1, 2, 5, 7.5, np.nan])[:, None, None]
@@ -93,16 +93,20 @@ def test_counts_and_singular_covariances_are_refused(f):
 @pytest.mark.parametrize(
     "f",
     [
-        lambda x: stats.gamma.rvs(x),
         lambda x: stats.norm(x).mean(),
         lambda x: stats.gamma(x).cdf(1.0),
         lambda x: stats.weibull_min.logpdf(x, 2),
     ],
 )
-def test_other_methods_are_scipys_and_cannot_convert_a_tracked_tensor(f):
-    assert np.isfinite(f(2.0))
+def test_other_methods_are_scipys_and_have_to_be_followed(f):
+    assert_close(tl.grad(f)(2.0), numerical_gradient(f, 2.0), 1e-9)
+    with tl.GradientTape(), pytest.raises(ConversionError, match="to a plain ndarray"):
+        f(tl.Variable(2.0))
+
+
+def test_a_draw_with_a_tracked_shape_parameter_is_refused():
     with pytest.raises(ConversionError, match="to a plain ndarray"):
-        tl.grad(f)(2.0)
+        tl.grad(stats.gamma.rvs)(2.0)
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,14 @@ from tapelib.core.operands import NUMERIC, as_operand, as_tensor
 from tapelib.following.calls import prepare
 from tapelib.following.stakes import is_at_stake, used
 from tapelib.following.versions.table import (
+    CALLABLE_PREPARERS,
     METHOD_PREPARERS,
     Arguments,
     Keywords,
     Prepared,
     version_of,
 )
+from tapelib.numpy._dispatch.namespace import Ufunc
 from tapelib.ops.aliasing.adoption import adopt
 
 # These take their arguments as NumPy's functions of the same names do.
@@ -39,3 +41,16 @@ def _of_an_array(method: Any, args: Arguments, kwargs: Keywords) -> Prepared | N
     if "out" in kwargs:
         kwargs = {**kwargs, "out": adopt(kwargs["out"])}
     return partial(getattr(subject, name), *args, **kwargs)
+
+
+@version_of(Ufunc, table=CALLABLE_PREPARERS)
+def _of_our_ufunc(ufunc: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    """NumPy's own does the same with a tensor, and has its plain targets adopted."""
+    may_write = kwargs or len(args) > ufunc._ufunc.nin
+    return prepare(ufunc._ufunc, args, kwargs) if may_write and is_at_stake(args) else None
+
+
+@version_of(Ufunc, table=METHOD_PREPARERS)
+def _of_its_method(method: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    is_ours = method.__name__ == "_call" and is_at_stake(args)
+    return prepare(args[0], args[1:], kwargs) if is_ours else None

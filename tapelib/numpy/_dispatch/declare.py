@@ -93,6 +93,7 @@ def _writing_to_out(implementation: Callable[..., Any]) -> Callable[..., Any]:
         out = args[position] if position < len(args) else kwargs.get("out")
         return result if out is None else deliver(result, out)
 
+    with_out.position_of_out = position  # type: ignore[attr-defined]
     return with_out
 
 

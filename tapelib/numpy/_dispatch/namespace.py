@@ -95,6 +95,7 @@ def _drop_in(original: Any, module_name: str, name: str) -> Any:
 
     # Pickle stores a function as its name, and checks that the name leads back to it.
     function.__module__, function.__qualname__ = module_name, name
+    function.stands_for = original  # type: ignore[attr-defined]
     return function
 
 
