@@ -5,22 +5,23 @@ import itertools
 import re
 from typing import Any, NamedTuple
 
-from tapelib.core.overrides import OPERATIONS
+import numpy as np
+
+from tapelib.core.overrides import FUNCTIONS, OPERATIONS
 from tapelib.errors import ConversionError, TapelibError
 from tapelib.plumbing.frames import UNFOLLOWED, is_followed, is_tapelibs
 from tapelib.plumbing.sites import Site, sites
 
-# Their functions get versions or rules. To follow their code would not help.
-_WITH_RULES = ("numpy", "scipy")
 _MAYBE = "A Tensor in place of an ndarray may be the cause:"
 # As in "argument 1 must be numpy.ndarray, not Tensor".
 _NOT_AN_ARRAY = re.compile(r"(?=.*(?<!torch\.)\bTensor\b).*(ndarray|buffer|bytes-like)")
+_BAD_CALL = re.compile("keyword argument|positional argument|required argument|not callable")
 
 
 class _Calls(NamedTuple):
     """Those that led here since tapelib last called other code, innermost first."""
 
-    # Inside NumPy or SciPy.
+    # Inside the library function that has no rule. Compiled code has none.
     library: list[Site]
     # The rest. There are none if a transform was given the library's function itself.
     callers: list[Site]
@@ -40,6 +41,15 @@ def lacking_rule(name: str) -> str:
     return f"{_give_rule(name, stack)}\n  {_users_site(stack).line}"
 
 
+def is_writing_to_integers() -> bool:
+    """Whether the running code is at `a[i] = ...`, for a plain `a` of integers or booleans."""
+    site = next((site for site in sites() if not _is_ours(site)), None)
+    if site is None or not isinstance(node := site.expression(), ast.Subscript):
+        return False
+    target = site.value_of(node.value)
+    return isinstance(target, np.ndarray) and target.dtype.kind in "biu"
+
+
 def surface_refusal(error: BaseException | None) -> None:
     """Raise the refusal that `error` hides or amounts to. If it only might, say so in a note."""
     if not isinstance(error, Exception) or isinstance(error, TapelibError):
@@ -53,10 +63,14 @@ def surface_refusal(error: BaseException | None) -> None:
         error.add_note(f"{_MAYBE} {error.__context__}")
         return
     stack = sites(error.__traceback__)
-    innermost = next((site for site in stack if not _is_passing_on(site)), stack[0])
-    if _is_ours(innermost) or not isinstance(error, (TypeError, ValueError, AttributeError)):
+    if not isinstance(error, (TypeError, ValueError, AttributeError)) or _BAD_CALL.search(
+        str(error)
+    ):
         return
-    if innermost.package not in _WITH_RULES and not innermost.callee_name():
+    innermost = next((site for site in stack if not _is_passing_on(site)), stack[0])
+    if not (
+        _needs_real_arrays(innermost) or (_is_passing_on(stack[0]) and _given_to_transform(stack))
+    ):
         return
     tensors = _tensors_given(_calls(stack))
     # Followed code would have passed ndarrays in place of untracked tensors.
@@ -64,8 +78,19 @@ def surface_refusal(error: BaseException | None) -> None:
     if type(error) is TypeError and _NOT_AN_ARRAY.match(str(error)):
         refusal = ConversionError(f"Cannot pass a Tensor for an ndarray: {cause}")
         raise refusal.with_traceback(error.__traceback__) from error
-    if tensors:
+    if tensors and getattr(stack[0].callee(), "__module__", None) != "builtins":
         error.add_note(f"{_MAYBE} {cause}")
+
+
+def _needs_real_arrays(site: Site) -> bool:
+    """Whether an error that starts here comes from code that knows nothing of tensors."""
+    if _is_ours(site):
+        return False
+    if _is_numerical(site) and not _is_followed(site):
+        return True
+    callee = site.callee()
+    takes_tensors = isinstance(callee, np.ufunc) or any(callee is known for known in FUNCTIONS)
+    return not takes_tensors and site.callee_name() is not None
 
 
 def _explained(stack: list[Site], otherwise: str, following_helps: bool = False) -> str:
@@ -73,18 +98,21 @@ def _explained(stack: list[Site], otherwise: str, following_helps: bool = False)
 
 
 def _explanation(stack: list[Site], otherwise: str, following_helps: bool) -> str:
+    if name := _given_to_transform(stack):
+        return f"{name} has no rule. {_give_rule(name, stack)}"
     library, callers = _calls(stack)
-    unfollowed = list(itertools.takewhile(lambda site: not is_followed(site.frame.f_code), callers))
+    unfollowed = list(itertools.takewhile(lambda site: not _is_followed(site), callers))
     for site in reversed(unfollowed):
         if reason := UNFOLLOWED.get(site.frame.f_code):
             return f"{site.own_name()} {reason}, so tapelib cannot follow it. {_cure(reason)}"
     name = _name_of(library[-1], stack) if library else None
     if callers and not library:
         name = callers[0].callee_name()
-    if unfollowed and (following_helps or OPERATIONS.may_have_version(callers[0].callee())):
+    if unfollowed and (following_helps or OPERATIONS.is_worth_following(callers[0].callee())):
+        what = f"{name} is called from" if name else "this is"
         return (
-            f"{name or 'this line'} takes a Tensor only in code that tapelib follows. Put the "
-            "computation in a function f, and call tl.follow(f)."
+            f"{what} code that tapelib does not follow. Put the computation in a function f, and "
+            "call tl.follow(f)."
         )
     if name:
         kind = "has no rule" if library else "is compiled code, and has no rule"
@@ -106,12 +134,26 @@ def _give_rule(name: str, stack: list[Site]) -> str:
     return "Give it one with tl.primitive."
 
 
+def _given_to_transform(stack: list[Site]) -> str | None:
+    """The name of a routine that no line of the user's calls, as in `tl.grad(routine)`."""
+    for site in itertools.takewhile(_is_ours, stack):
+        if site.frame.f_code.co_name == "run_followed":
+            return getattr(site.frame.f_locals["function"], "__name__", None)
+    return None
+
+
 def _calls(stack: list[Site]) -> _Calls:
     outside = (site for site in itertools.dropwhile(_is_ours, stack) if not _is_passing_on(site))
     run = list(itertools.takewhile(lambda site: not _is_ours(site), outside))
-    # What the library calls, such as an integrand, is not followed either.
-    unfollowed = itertools.takewhile(lambda site: not is_followed(site.frame.f_code), run)
-    ends = [n + 1 for n, site in enumerate(unfollowed) if site.package in _WITH_RULES]
+    # What a library calls, such as an integrand, is not followed either.
+    below = list(itertools.takewhile(lambda s: _is_numerical(s) or not _is_followed(s), run))
+    # Followed code may also have called a library that tapelib leaves alone.
+    is_left_alone = len(below) < len(run)
+    ends = [
+        position + 1
+        for position, site in enumerate(below)
+        if _is_numerical(site) or (is_left_alone and _is_library_with_source(site))
+    ]
     end = max(ends, default=0)
     return _Calls(run[:end], run[end:])
 
@@ -137,6 +179,19 @@ def _name_of(site: Site, stack: list[Site]) -> str:
     if not callers or _is_ours(callers[0]):
         return site.own_name()
     return callers[0].callee_name() or callers[0].operation() or site.own_name()
+
+
+def _is_numerical(site: Site) -> bool:
+    """Whether it is in NumPy or SciPy, whose inner functions mean nothing to the user."""
+    return site.package in ("numpy", "scipy")
+
+
+def _is_library_with_source(site: Site) -> bool:
+    return site.is_installed and site.frame.f_code not in UNFOLLOWED
+
+
+def _is_followed(site: Site) -> bool:
+    return is_followed(site.frame.f_code)
 
 
 def _is_ours(site: Site) -> bool:

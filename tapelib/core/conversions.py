@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapelib.core.causes import cause_and_remedy
+from tapelib.core.causes import cause_and_remedy, is_writing_to_integers
 from tapelib.core.chain import Recorder, check_confinement, current
 from tapelib.core.keys import Key, lineage
 from tapelib.errors import ConversionError, TapelibError
@@ -48,7 +48,7 @@ def is_tracked(key: Key | None) -> bool:
 
 def refuse_if_tracked(key: Key | None, conversion: Conversion) -> None:
     if key is not None and is_tracked(key):
-        target, remedy, is_avoidable = conversion
+        target, remedy, is_avoidable = INTO_INTEGERS if is_writing_to_integers() else conversion
         if is_avoidable:
             why = cause_and_remedy(remedy)
         else:

@@ -69,8 +69,8 @@ class _Operations:
     setflags: Callable[..., None]
     strides: Callable[[Tensor], tuple[int, ...]]
     view: Callable[..., Any]
-    # following.versions.table
-    may_have_version: Callable[[Any], bool]
+    # following.entry
+    is_worth_following: Callable[[Any], bool]
     # autodiff.imaginary_parts
     is_real: Callable[[Any, Callable[[], Any]], bool]
 

@@ -1,11 +1,15 @@
 """`follow`."""
 
 from collections.abc import Callable
+from typing import Any
 
 from tapelib.core.operands import describe
+from tapelib.core.overrides import OPERATIONS
 from tapelib.errors import InvalidTypeError
 from tapelib.following import hooks  # noqa: F401
 from tapelib.following.calls import run_followed
+from tapelib.following.copies import Origin, origin_of_module
+from tapelib.following.versions.table import PREPARERS, VERSIONS, load_versions_for
 from tapelib.plumbing.signatures import Arguments, Result
 from tapelib.plumbing.wrappers import wraps
 
@@ -32,3 +36,15 @@ def follow(f: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         return run_followed(f, *args, **kwargs)
 
     return followed
+
+
+def _is_worth_following(callee: Any) -> bool:
+    """Whether a tensor might get through a call of it in followed code. None is an unknown one."""
+    module = str(getattr(callee, "__module__", None))
+    if origin_of_module(module) not in (Origin.SOLVER, Origin.APART):
+        return True
+    load_versions_for(module)
+    return any(callee is original for original in [*VERSIONS, *PREPARERS])
+
+
+OPERATIONS.is_worth_following = _is_worth_following

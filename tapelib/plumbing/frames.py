@@ -33,9 +33,12 @@ class Line(NamedTuple):
     def source(self) -> str:
         return linecache.getline(self.filename, self.number).strip()
 
+    @property
+    def place(self) -> str:
+        return f'File "{self.filename}", line {self.number}, in {self.function}'
+
     def __str__(self) -> str:
-        place = f'File "{self.filename}", line {self.number}, in {self.function}'
-        return f"{place}: {self.source}" if self.source else place
+        return f"{self.place}: {self.source}" if self.source else self.place
 
 
 def is_the_users(code: CodeType) -> bool:

@@ -25,8 +25,11 @@ class Site(NamedTuple):
     number: int
 
     @property
-    def line(self) -> Line:
-        return Line(self.frame.f_code.co_filename, self.number, self.frame.f_code.co_name)
+    def line(self) -> str:
+        code = self.frame.f_code
+        line = Line(code.co_filename, self.number, code.co_name)
+        # What an edited file has there is not what is running.
+        return line.place if code in UNFOLLOWED else str(line)
 
     @property
     def package(self) -> str:

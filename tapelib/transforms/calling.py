@@ -118,11 +118,9 @@ class Inputs:
         recorder.confined, recorder.python_numbers = True, self.python_numbers
         try:
             return recorder.around(_call, f, arguments, recorder, has_aux)
-        except ValueError as error:
+        except Exception as error:
             surface_refusal(error)
-            raise
-        except (TypeError, AttributeError) as error:
-            if "_Number" in str(error):
+            if isinstance(error, (TypeError, AttributeError)) and "_Number" in str(error):
                 error.add_note(
                     "A list or tuple is a nest, and reaches the function as a sequence of "
                     "scalars. To pass an array, convert it first: np.array(values, dtype=float)."

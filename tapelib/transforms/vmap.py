@@ -74,7 +74,7 @@ def vmap(f: Callable[..., Any], in_axes: Nest = 0, out_axes: Nest = 0) -> Callab
 def _call(f: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Nest, list[Tensor]]:
     try:
         returned = run_followed(f, *args, **kwargs)
-    except ValueError as error:
+    except Exception as error:
         surface_refusal(error)
         raise
     return returned, outputs_from(returned)

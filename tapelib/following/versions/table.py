@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tapelib.core.overrides import OPERATIONS, load
+from tapelib.core.overrides import load
 
 Version = TypeVar("Version", bound=Callable[..., Any])
 
@@ -49,15 +49,3 @@ def load_versions_for(module: str) -> None:
         for start in filter(f"{module}.".startswith, [f"{name}." for name in _UNLOADED]):
             load(f"following.versions.{_UNLOADED[start[:-1]]}")
         _LOADED_FOR.add(module)
-
-
-def _may_have_version(callee: Any) -> bool:
-    """Whether following its caller might get a tensor through it. None is an unknown callee."""
-    module = str(getattr(callee, "__module__", None))
-    if not module.startswith("scipy"):
-        return True
-    load_versions_for(module)
-    return any(callee is original for original in [*VERSIONS, *PREPARERS])
-
-
-OPERATIONS.may_have_version = _may_have_version

@@ -128,7 +128,7 @@ class Tracer(Tracing):
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
             result = self.chain(for_user=True).run(function, *args)
-        except ValueError as error:
+        except Exception as error:
             surface_refusal(error)
             raise
         finally:

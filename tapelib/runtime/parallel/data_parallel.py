@@ -69,7 +69,7 @@ def _summing(f: Callable[..., Any], parallel: ParallelDevice) -> Callable[..., A
     def run(params: Nest, shard: Nest, options: dict[str, Any]) -> tuple[Nest, list[Tensor]]:
         try:
             returned = run_followed(f, params, *shard, **options)
-        except ValueError as error:
+        except Exception as error:
             surface_refusal(error)
             raise
         return returned, outputs_from(returned)
