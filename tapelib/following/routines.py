@@ -4,6 +4,7 @@ Each must get the tensors behind adopted arrays. A routine for plain arrays must
 place of the tensors that carry no derivative.
 """
 
+import builtins
 import sys
 import types
 from functools import partial
@@ -30,6 +31,7 @@ from tapelib.plumbing import frames
 
 _DISPATCHER = type(np.sum)
 _SIMPLE = ATOMS | {Tensor, np.ndarray}
+_PYTHONS_OWN = {x for x in [*vars(builtins).values(), *vars(types).values()] if type(x) is type}
 _NUMBERS = (TrackedFloat, TrackedComplex)
 # NumPy's functions that write to their first argument, with its name.
 _WRITERS = {
@@ -75,7 +77,9 @@ def compiled(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
         return numpy_call(function, args, kwargs)
     name = getattr(function, "__module__", None) or type(instance).__module__
     package = name.partition(".")[0]
-    if instance is not None and package in sys.stdlib_module_names:
+    # An extension's class that names no module, such as SciPy's SuperLU, passes for a built-in.
+    is_extension = name == "builtins" and _PYTHONS_OWN.isdisjoint(type(instance).__mro__[:-1])
+    if instance is not None and package in sys.stdlib_module_names and not is_extension:
         origin = origin_of_module(name, "<frozen ")
         if package in ("_decimal", "_struct"):
             args = _with_tensors(args)
