@@ -62,15 +62,10 @@ def surface_refusal(error: BaseException | None) -> None:
     if isinstance(error.__context__, ConversionError):
         error.add_note(f"{_MAYBE} {error.__context__}")
         return
-    stack = sites(error.__traceback__)
-    if not isinstance(error, (TypeError, ValueError, AttributeError)) or _BAD_CALL.search(
-        str(error)
-    ):
+    is_about_kinds = isinstance(error, (TypeError, ValueError, AttributeError))
+    if not is_about_kinds or _BAD_CALL.search(str(error)):
         return
-    innermost = next((site for site in stack if not _is_passing_on(site)), stack[0])
-    if not (
-        _needs_real_arrays(innermost) or (_is_passing_on(stack[0]) and _given_to_transform(stack))
-    ):
+    if not _needs_real_arrays(stack := sites(error.__traceback__)):
         return
     tensors = _tensors_given(_calls(stack))
     # Followed code would have passed ndarrays in place of untracked tensors.
@@ -82,10 +77,11 @@ def surface_refusal(error: BaseException | None) -> None:
         error.add_note(f"{_MAYBE} {cause}")
 
 
-def _needs_real_arrays(site: Site) -> bool:
-    """Whether an error that starts here comes from code that knows nothing of tensors."""
+def _needs_real_arrays(stack: list[Site]) -> bool:
+    """Whether an error with this stack comes from code that knows nothing of tensors."""
+    site = next((site for site in stack if not _is_passing_on(site)), stack[0])
     if _is_ours(site):
-        return False
+        return site is not stack[0] and _given_to_transform(stack) is not None
     if _is_numerical(site) and not _is_followed(site):
         return True
     callee = site.callee()
