@@ -1,17 +1,16 @@
 """Estimate a noisy oscillator's frequency, damping and noise levels by maximum likelihood.
 
 The likelihood comes from a Kalman filter. It builds matrices from lists, fills arrays entry by
-entry and calls SciPy, so its two imports are tapelib's. Nothing else in it differs from NumPy.
+entry and calls SciPy, all as it would without tapelib.
 
 Usage: python examples/kalman_filter.py
 """
 
-import numpy
+import numpy as np
+from scipy import linalg, stats
 from scipy.optimize import minimize
 
 import tapelib as tl
-import tapelib.numpy as np
-from tapelib.scipy import linalg, stats
 
 NAMES = ["frequency", "damping", "forcing", "sensor noise"]
 TRUTH = [2.0, 0.15, 0.8, 0.2]
@@ -47,9 +46,9 @@ def negative_log_likelihood(parameters, readings):
 
 
 def simulate(count):
-    random = numpy.random.default_rng(0)
-    transition, process_noise = map(numpy.asarray, discretise(*TRUTH[:3]))
-    state, positions = numpy.zeros(2), []
+    random = np.random.default_rng(0)
+    transition, process_noise = discretise(*TRUTH[:3])
+    state, positions = np.zeros(2), []
     for _ in range(count):
         state = random.multivariate_normal(transition @ state, process_noise)
         positions.append(state[0])
@@ -58,10 +57,10 @@ def simulate(count):
 
 def fit(readings):
     objective = tl.value_and_grad(lambda logs: negative_log_likelihood(np.exp(logs), readings))
-    start = numpy.log([1.5, 0.3, 0.5, 0.3])
-    estimates = numpy.exp(minimize(objective, start, jac=True, method="L-BFGS-B").x)
+    start = np.log([1.5, 0.3, 0.5, 0.3])
+    estimates = np.exp(minimize(objective, start, jac=True, method="L-BFGS-B").x)
     information = tl.hessian(negative_log_likelihood)(estimates, readings)
-    return estimates, numpy.sqrt(numpy.diag(numpy.linalg.inv(information)))
+    return estimates, np.sqrt(np.diag(np.linalg.inv(information)))
 
 
 def main():

@@ -1,6 +1,7 @@
+import types
+
 import numpy as np
 import pytest
-import scipy
 
 import tapelib as tl
 import tapelib.numpy
@@ -8,16 +9,15 @@ import tapelib.scipy
 from tests.support.numerical import assert_close, directional_derivative, numerical_gradient
 from tests.support.science_programs import PROGRAMS
 
+each_program = pytest.mark.parametrize(("f", "x"), PROGRAMS, ids=[f.__name__ for f, _ in PROGRAMS])
 
-@pytest.mark.parametrize(("program", "x"), PROGRAMS, ids=[f.__name__ for f, _ in PROGRAMS])
-def test_with_only_the_imports_changed(program, x):
-    """Every expected value comes from the program run on NumPy and SciPy themselves."""
+
+@each_program
+def test_with_stock_imports(f, x):
+    """Every expected value comes from the program run on plain arrays."""
 
     def original(x):
-        return program(np, scipy, x.copy())
-
-    def f(x):
-        return program(tapelib.numpy, tapelib.scipy, x)
+        return f(x.copy())
 
     v = np.cos(np.arange(len(x)))
     expected = numerical_gradient(original, x, 1e-5)
@@ -31,3 +31,13 @@ def test_with_only_the_imports_changed(program, x):
     )
     assert_close(tl.hvp(f)(x, v), curvature, 1e-4)
     assert_close(tl.hessian(f)(x) @ v, curvature, 1e-4)
+
+
+@each_program
+def test_with_the_drop_ins_in_code_that_is_not_followed(f, x):
+    changed = types.FunctionType(f.__code__, {"np": tapelib.numpy, "scipy": tapelib.scipy})
+    source = tl.constant(x)
+    with tl.GradientTape() as tape:
+        tape.watch(source)
+        y = changed(source)
+    assert_close(tape.gradient(y, source), numerical_gradient(lambda x: f(x.copy()), x, 1e-5), 1e-7)

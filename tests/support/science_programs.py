@@ -1,23 +1,21 @@
-"""Small programs from different sciences, in everyday style.
+"""Small programs from different sciences, in everyday style: scalar functions of `x`."""
 
-Each is a scalar function of `x`, and takes NumPy and SciPy, or their drop-ins, as `np` and `sp`.
-"""
-
-import numpy
+import numpy as np
+import scipy
 
 PROGRAMS = []
 
 
 def program(*x):
     def register(function):
-        PROGRAMS.append((function, numpy.array(x, float)))
+        PROGRAMS.append((function, np.array(x, float)))
         return function
 
     return register
 
 
 @program(0.9, 0.25, 0.3)
-def epidemic(np, sp, x):
+def epidemic(x):
     beta, gamma, reported = x
     state = np.zeros((16, 3))
     state[0] = [990, 10, 0]
@@ -27,11 +25,11 @@ def epidemic(np, sp, x):
         state[day + 1] = state[day] + np.array([-infections, infections - recoveries, recoveries])
     cases = -np.diff(state[:, 0]) * reported
     counts = [3, 4, 8, 11, 17, 25, 33, 40, 41, 35, 26, 18, 11, 7, 4]
-    return sp.stats.poisson.logpmf(counts, cases).sum()
+    return scipy.stats.poisson.logpmf(counts, cases).sum()
 
 
 @program(1.0, 0.1, 0.05, 1.1, 0.3)
-def three_bodies(np, sp, x):
+def three_bodies(x):
     masses = np.array([1.0, x[4], 0.01])
     position = np.array([[0, 0], [x[0], x[1]], [-2.0, 0.5]])
     velocity = np.zeros_like(position)
@@ -46,7 +44,7 @@ def three_bodies(np, sp, x):
 
 
 @program(1.0, 0.8, 1.2, 0.9, 0.4)
-def huckel_molecule(np, sp, x):
+def huckel_molecule(x):
     h = np.zeros((5, 5))
     for atom, bond in enumerate(x[:4]):
         h[atom, atom + 1] = h[atom + 1, atom] = -bond
@@ -57,7 +55,7 @@ def huckel_molecule(np, sp, x):
 
 
 @program(0.3, -0.5, 0.2)
-def lens_aberration(np, sp, x):
+def lens_aberration(x):
     u, v = np.meshgrid(np.linspace(-1, 1, 9), np.linspace(-1, 1, 9))
     radius = np.sqrt(u**2 + v**2)
     pupil = np.exp(1j * (x[0] * radius**2 + x[1] * u * radius**2 + x[2] * u * v))
@@ -68,7 +66,7 @@ def lens_aberration(np, sp, x):
 
 
 @program(100.0, 0.03, 0.25)
-def american_option(np, sp, x):
+def american_option(x):
     spot, rate, volatility = x
     steps, strike = 12, 103.0
     up = np.exp(volatility / np.sqrt(steps))
@@ -80,11 +78,11 @@ def american_option(np, sp, x):
         prices *= up
         np.maximum(values[:n], strike - prices[:n], out=values[:n])
     d = (np.log(spot / strike) + rate) / volatility
-    return values[0] - strike * sp.stats.norm.cdf(-d)
+    return values[0] - strike * scipy.stats.norm.cdf(-d)
 
 
 @program(1.0, 1.5, 0.7, 1.2, 0.9, 1.3)
-def truss(np, sp, x):
+def truss(x):
     nodes = np.array([[0, 0], [2, 0], [1, x[5]], [3, 1.0]])
     stiffness = np.zeros((8, 8))
     for area, (a, b) in zip(x, [(0, 2), (1, 2), (2, 3), (1, 3), (0, 3)], strict=False):
@@ -94,35 +92,35 @@ def truss(np, sp, x):
         freedoms = [2 * a, 2 * a + 1, 2 * b, 2 * b + 1]
         stiffness[np.ix_(freedoms, freedoms)] += area / length * np.outer(direction, direction)
     load = np.array([0, -0.2, 0, -1.0])
-    return load @ sp.linalg.solve(stiffness[4:, 4:], load, assume_a="pos")
+    return load @ scipy.linalg.solve(stiffness[4:, 4:], load, assume_a="pos")
 
 
 @program(0.1, 0.3, 0.25, 2.0)
-def phylogeny(np, sp, x):
+def phylogeny(x):
     rates = np.ones((4, 4))
     rates[[0, 2, 1, 3], [2, 0, 3, 1]] = x[3]
     rates[np.diag_indices(4)] = 0
     rates -= np.diag(rates.sum(axis=1))
     partial = np.ones((4, 6))
     for length, sequence in zip(x, ["ACGTAC", "ACGTTC", "GCGAAC"], strict=False):
-        partial *= sp.linalg.expm(rates * length)[:, ["ACGT".index(base) for base in sequence]]
+        partial *= scipy.linalg.expm(rates * length)[:, ["ACGT".index(base) for base in sequence]]
     return np.log(partial.mean(axis=0)).sum()
 
 
 @program(0.5, -0.3, 1.0, -1.0, 0.8)
-def hidden_markov_model(np, sp, x):
-    transitions = sp.special.log_softmax(np.array([[x[0], 0], [0, x[1]]]), axis=1)
+def hidden_markov_model(x):
+    transitions = scipy.special.log_softmax(np.array([[x[0], 0], [0, x[1]]]), axis=1)
     signal = np.array([1.2, 0.7, -0.9, np.nan, -1.4, 0.3])
-    emissions = sp.stats.norm.logpdf(signal[:, None], loc=x[2:4], scale=x[4])
+    emissions = scipy.stats.norm.logpdf(signal[:, None], loc=x[2:4], scale=x[4])
     emissions[np.isnan(emissions)] = 0
     forward = np.log([0.5, 0.5])
     for row in emissions:
-        forward = sp.special.logsumexp(forward[:, None] + transitions, axis=0) + row
+        forward = scipy.special.logsumexp(forward[:, None] + transitions, axis=0) + row
     return np.logaddexp.reduce(forward)
 
 
 @program(1.5, 2.2, 1.8, 2.6)
-def seismic_trace(np, sp, x):
+def seismic_trace(x):
     speed = np.interp(np.arange(24), [0, 8, 15, 23], x)
     time = np.linspace(-1, 1, 9)
     wavelet = (1 - 8 * time**2) * np.exp(-4 * time**2)
@@ -137,8 +135,8 @@ def seismic_trace(np, sp, x):
 
 
 @program(0.4, -0.7, 0.2)
-def survival_analysis(np, sp, x):
-    random = numpy.random.default_rng(1)
+def survival_analysis(x):
+    random = np.random.default_rng(1)
     covariates, times = random.normal(size=(12, 3)), random.exponential(size=12)
     died = random.random(12) < 0.7
     order = np.argsort(-times)
@@ -149,20 +147,20 @@ def survival_analysis(np, sp, x):
 
 
 @program(0.8, 0.3, 0.05)
-def groundwater(np, sp, x):
+def groundwater(x):
     conductance = x[0] * np.exp(-x[1] * np.linspace(0, 1, 9))
     bands = np.zeros((3, 8))
     bands[0, 1:] = bands[2, :-1] = -conductance[1:-1]
     bands[1] = 1 + conductance[:-1] + conductance[1:]
     head = np.full(8, 1.0)
     for rain in (0.0, 2.0, 0.5):
-        head = sp.linalg.solve_banded((1, 1), bands, head + x[2] * rain)
-    drawdown = sp.special.exp1(0.1 / x[0]) + sp.special.k0(x[1])
+        head = scipy.linalg.solve_banded((1, 1), bands, head + x[2] * rain)
+    drawdown = scipy.special.exp1(0.1 / x[0]) + scipy.special.k0(x[1])
     return np.std(np.gradient(head, 0.5)) + np.clip(head, 0.6, 2).mean() * drawdown
 
 
 @program(0.3, 0.7, 0.1, 0.9, 0.45, 0.2, 0.62, 0.85)
-def particles_in_cells(np, sp, x):
+def particles_in_cells(x):
     position, speed = x[:4].copy(), x[4:] - 0.5
     wavenumbers = 2 * np.pi * np.fft.rfftfreq(7, 1 / 7)
     for _ in range(3):
@@ -180,8 +178,8 @@ def particles_in_cells(np, sp, x):
 
 
 @program(0.3, -0.2, 0.5, 0.1)
-def protein_alignment(np, sp, x):
-    reference = numpy.random.default_rng(2).normal(size=(5, 3))
+def protein_alignment(x):
+    reference = np.random.default_rng(2).normal(size=(5, 3))
     c, s = np.cos(x[0]), np.sin(x[0])
     moved = np.asarray(reference @ np.array([[c, -s, 0], [s, c, 0], [0, 0, 1]]))
     moved[2] += x[1:]
