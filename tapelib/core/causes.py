@@ -1,6 +1,7 @@
 """Reading from the stack why a tensor has met code that needs plain values, and what to do."""
 
 import ast
+import inspect
 import itertools
 import re
 from typing import Any, NamedTuple
@@ -111,7 +112,8 @@ def _explanation(stack: list[Site], otherwise: str, following_helps: bool) -> st
             "call tl.follow(f)."
         )
     if name:
-        kind = "has no rule" if library else "is compiled code, and has no rule"
+        is_python = library or hasattr(inspect.unwrap(callers[0].callee()), "__code__")
+        kind = "has no rule" if is_python else "is compiled code, and has no rule"
         return f"{name} {kind}. {_give_rule(name, stack)}"
     return f"this line needs its plain value. {otherwise}"
 

@@ -25,6 +25,9 @@ TO_ARRAY = Conversion("to a plain ndarray", "Wrap this step in tl.primitive.", T
 TO_NUMBER = Conversion("to a Python number", "To drop the derivative, take t.numpy().", True)
 INTO_ARRAY = Conversion("into a plain ndarray", "Make that array a Tensor, with tl.constant.", True)
 INTO_INTEGERS = Conversion("into an integer or boolean array", "Give that array a float dtype.")
+TO_RECORDS = Conversion(
+    "to a plain ndarray of text or records", "Keep the numbers in an array of their own."
+)
 TO_BYTES = Conversion("to raw bytes", "To drop it on purpose, use t.numpy().")
 TO_EXPORT = Conversion("for pickle or DLPack", "To drop it on purpose, export t.numpy().")
 TO_NEW_VARIABLE = Conversion("to a new Variable", "Use w.copy(), which is a Tensor and keeps it.")

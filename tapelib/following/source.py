@@ -77,7 +77,9 @@ def source_of(function: types.FunctionType) -> Source:
             pass
         # The lines may be older than the code, if the module was loaded again.
         linecache.checkcache(code.co_filename)
-    raise NoSource("was edited after it was imported")
+    # All code from `exec` shares this name, under which Python keeps the text of `python -c`.
+    is_foreign = code.co_filename == "<string>"
+    raise NoSource("has no source" if is_foreign else "was edited after it was imported")
 
 
 @functools.lru_cache(maxsize=256)

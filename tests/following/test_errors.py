@@ -183,6 +183,10 @@ def test_a_write_into_integers():
     assert "counts[:] = x[:2]" in line
 
 
+def test_an_array_of_text():
+    refusal(differentiated, lambda x: np.array([x[0], "a"]), "text.* an array of their own")
+
+
 def test_an_export():
     refusal(differentiated, lambda x: pickle.dumps(x), r"export t\.numpy\(\)")
 

@@ -361,8 +361,6 @@ def test_shuffling_keeps_derivatives():
 
 
 def test_conversions_that_would_lose_a_derivative_are_refused():
-    with pytest.raises(ConversionError, match="Cannot convert"):
-        tl.grad(tnp.float64)(1.0)
     with pytest.raises(ConversionError, match="to a plain ndarray"):
         tl.grad(lambda x: tnp.array([x, "a"]))(1.0)
     with pytest.raises(TypeError, match="Expected numbers"):

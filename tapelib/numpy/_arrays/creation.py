@@ -105,7 +105,7 @@ def _other_than_numbers(items: Any, dtype: Any) -> Any:
     if np.dtype(object) == dtype:
         return _objects(items)
     return nest.map_leaves(
-        lambda leaf: leaf._convert(conversions.TO_ARRAY) if isinstance(leaf, Tensor) else leaf,
+        lambda leaf: leaf._convert(conversions.TO_RECORDS) if isinstance(leaf, Tensor) else leaf,
         items,
     )
 
