@@ -211,7 +211,7 @@ class TestPrimitive:
 
         airy = tl.primitive(lambda x: scipy.special.airy(x)[0], lambda g, out, x: g * slope(x))
         assert_close(derive(airy)(X), slope(X))
-        with pytest.raises(ConversionError, match="asarray takes a Tensor only"):
+        with pytest.raises(ConversionError, match="asarray is called from code"):
             reverse(reverse(airy))(X)
 
     def test_a_rule_that_is_opaque_in_the_gradient_serves_its_own_mode_only(self):

@@ -139,6 +139,17 @@ def test_code_under_a_tape_is_told_to_follow(f, cause, slope):
     assert_close(taped(tl.follow(f)), [slope, 0, 0])
 
 
+def test_a_rule_that_is_differentiated_is_told_to_follow():
+    def rule(g, out, x):
+        return [g * math.cos(x)]
+
+    def curvature(vjp):
+        return tl.grad(tl.grad(tl.primitive(math.sin, vjp)))(1.0)
+
+    refusal(curvature, rule, "math.cos is called from code that")
+    assert_close(curvature(tl.follow(rule)), -math.sin(1))
+
+
 def test_following_is_not_advised_where_it_cannot_help():
     text, _ = refusal(taped, WITHOUT_RULE[0][0], "quad has no rule")
     assert "tl.follow" not in text
