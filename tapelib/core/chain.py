@@ -102,8 +102,8 @@ class Tracing(Interceptor):
     # `tapelib.cond`, for a derivative that depends on a traced flag.
     cond: ClassVar[Callable[..., Any]]
 
-    def notice(self, array: Any) -> None:
-        """Hear that an array or a tensor is being used."""
+    def notice(self, tensor: Tensor) -> None:
+        """Hear that a tensor is being used."""
         raise NotImplementedError
 
     def is_unknown(self, value: Any, key: Key | None) -> bool:
@@ -427,12 +427,6 @@ def chain_of_watchers(*tensors: Tensor) -> Chain:
     found.update(*[handler.within for handler in found if isinstance(handler, Recorder)])
     handlers = sorted(found, key=lambda handler: handler.entry_number)
     return Chain(forced=True).extended(handlers) if handlers else EMPTY
-
-
-def notice(array: Any) -> None:
-    """Tell the tracer, if this context has one, that an array or a tensor is being used."""
-    if (tracer := current().tracer) is not None:
-        tracer.notice(array)
 
 
 def hushed() -> AbstractContextManager[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.absent import joined, run_joined
-from tapelib.core.chain import ADOPTED, Chain, check_confinement, current, notice
+from tapelib.core.chain import ADOPTED, Chain, check_confinement, current
 from tapelib.core.devices import IN_USE, devices
 from tapelib.core.foreign import ForeignOperand, is_foreign, refusal
 from tapelib.core.keys import BORROWED, Key, Keys
@@ -46,7 +46,6 @@ def unpack(operand: Any) -> tuple[Array, Key | None]:
     if kind is np.ndarray and operand.dtype.kind in NUMERIC:
         if ADOPTED and (tensor := OPERATIONS.behind(operand)) is not operand:
             return unpack(tensor)
-        notice(operand)
         return operand, BORROWED
     if is_foreign(operand):
         raise ForeignOperand(refusal(operand))

@@ -37,6 +37,7 @@ Reach = Literal["gather", "scatter", "scan", "matmul", "convolution", "read", "w
 
 # What passes, back ends and checks know of an op beyond its rules.
 Trait = Literal[
+    "raises",  # It raises for some numbers, so a program may run it just to find out.
     "moves",  # It makes no new numbers.
     "restates",  # It gives its first operand as it is, under another key or on another device.
     "view",  # Its result may share the memory of its operand.

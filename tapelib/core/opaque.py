@@ -83,7 +83,12 @@ class Opaque:
 
     def reveal(self, use: str) -> Any:
         """The elements as a plain array, unless they are hidden."""
-        self.refuse(use)
+        if (known := self.known()) is None:
+            self.refuse(use)
+        return known
+
+    def known(self) -> Any:
+        """The elements of a hidden value that can be had after all, at a price, or else None."""
 
     def contents(self) -> Any:
         return contents(self.data)
@@ -131,6 +136,11 @@ def is_python_number(value: Any) -> bool:
 
 def is_hidden(value: Any) -> bool:
     return isinstance(value, Opaque) and value.hidden
+
+
+def if_known(value: Any) -> Any:
+    """The elements of a hidden value where they can be had, and else the value."""
+    return value if not is_hidden(value) or (known := value.known()) is None else known
 
 
 def revealed(value: Any, use: str = "read the elements of") -> Any:

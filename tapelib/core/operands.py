@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tapelib import nest
-from tapelib.core.chain import ADOPTED, current, notice
+from tapelib.core.chain import ADOPTED, current
 from tapelib.core.foreign import numbers_of
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque
@@ -75,7 +75,6 @@ def as_tensor(value: Any) -> Tensor:
         tensor = array._read()
         return wrap(tensor._value, tensor._key)
     if isinstance(array, np.ndarray):
-        notice(array)
         array = compact_copy(array)
     return new_tensor(array)
 

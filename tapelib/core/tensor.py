@@ -22,7 +22,14 @@ from tapelib.core.foreign import ForeignOperand, has_own_hook, is_foreign, offer
 from tapelib.core.keys import Key, Shape
 from tapelib.core.looks import ONLOOKERS, note_look
 from tapelib.core.methods import ArrayMethods
-from tapelib.core.opaque import HiddenValueError, Opaque, is_hidden, is_python_number, revealed
+from tapelib.core.opaque import (
+    HiddenValueError,
+    Opaque,
+    if_known,
+    is_hidden,
+    is_python_number,
+    revealed,
+)
 from tapelib.core.overrides import FUNCTIONS, OPERATIONS, UFUNCS, NotAnOperand, UnsupportedOption
 from tapelib.errors import InvalidTypeError, InvalidValueError, NoRuleError
 
@@ -327,7 +334,8 @@ class Tensor(ArrayMethods):
 
     def __hash__(self) -> int:
         # A cache keyed by a float's value would hand back another tensor's derivative.
-        value = self._value if self.shape or is_hidden(self._value) else revealed(self._value)
+        value = self._value if self.shape else if_known(self._value)
+        value = value if self.shape or is_hidden(value) else revealed(value)
         if not isinstance(value, (np.integer, np.bool)):
             raise InvalidTypeError("unhashable type: 'Tensor' (only integer scalars have a hash)")
         return hash(value)
@@ -339,7 +347,7 @@ class Tensor(ArrayMethods):
         return str(self._read()._value)
 
     def __format__(self, spec: str) -> str:
-        value = self._read()._value
+        value = if_known(self._read()._value)
         return str(value) if is_hidden(value) else format(revealed(value), spec)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tapelib.core import conversions
 from tapelib.core.absent import guests_for
-from tapelib.core.chain import OPEN, Tracing, current, hushed, notice
+from tapelib.core.chain import OPEN, Tracing, current, hushed
 from tapelib.core.devices import Placed, devices, key_for
 from tapelib.core.keys import Key
 from tapelib.core.opaque import Opaque
@@ -112,10 +112,7 @@ class Variable(Tensor):
 def _plain(value: Any, use: str, tracer: Tracing | None = None) -> Any:
     operand = as_operand(value)
     if not isinstance(operand, Tensor):
-        if tracer and isinstance(operand, np.ndarray):
-            notice(operand)
-            return operand.copy()
-        return operand
+        return operand.copy() if tracer and isinstance(operand, np.ndarray) else operand
     tensor = operand._read()
     conversions.report_cut(tensor._key, use)
     value = tensor._value

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.chain import ADOPTED, current
+from tapelib.core.opaque import if_known, is_hidden
 from tapelib.core.operands import NUMERIC, SCALARS, as_tensor, is_opaque
-from tapelib.core.tensor import Tensor
+from tapelib.core.tensor import Tensor, wrap
 from tapelib.following.calls import MISSING, is_followable, member, prepare
 from tapelib.following.operands import ARITHMETIC, special, unseen, update
 from tapelib.following.stakes import is_at_stake, resolved, used
@@ -162,12 +163,19 @@ def get_item(value: Any, index: Any) -> Any:
     index = used(index)
     if (journal := current().journal) is not None:
         journal.read_item(value, index)
+        index = tuple(map(_known_mask, index)) if type(index) is tuple else _known_mask(index)
     if isinstance(value, (np.ndarray, np.flatiter)):
         value = resolved(value)
         parts = index if type(index) is tuple else (index,)
         if type(value) is np.ndarray and value.dtype.kind in NUMERIC and any(map(is_opaque, parts)):
             value = as_tensor(value)
     return value[index]
+
+
+def _known_mask(part: Any) -> Any:
+    """The length of what a mask selects has to be known, as it can be for one that was drawn."""
+    is_mask = type(part) is Tensor and part.dtype.kind == "b" and is_hidden(part._value)
+    return wrap(if_known(part._read()._value)) if is_mask else part
 
 
 def set_item(value: Any, index: Any, *item: Any) -> None:

@@ -1,5 +1,6 @@
 """All that code which is not followed could read, given some objects."""
 
+import functools
 import gc
 import types
 from collections.abc import Iterator
@@ -63,7 +64,9 @@ def parts_of(item: Any) -> list[Any]:
     if origin is Origin.MESSENGER or kind in (types.FrameType, types.TracebackType):
         return []
     if origin is Origin.OWN:
-        return list(getattr(item, "__dict__", {}).get("_recipe", ((), ()))[1])
+        if "_recipe" in getattr(item, "__dict__", ()):
+            return list(item._recipe[1])
+        return [item.func, item.args] if isinstance(item, functools.partial) else []
     # Asking for its dictionary makes one, which the collector then reports in place of its values.
     getattr(item, "__dict__", None)
     return gc.get_referents(item)

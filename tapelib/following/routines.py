@@ -15,6 +15,7 @@ import numpy as np
 from tapelib import nest
 from tapelib.core.chain import ADOPTED, current
 from tapelib.core.foreign import is_foreign
+from tapelib.core.opaque import if_known, is_hidden
 from tapelib.core.operands import SCALARS, as_operand, holds_tensor
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.core.snapshots import same_bits
@@ -137,6 +138,8 @@ def _on_real_arrays(function: Any, args: Arguments, kwargs: Keywords) -> Any:
     def real(x: Any) -> Any:
         if type(x) in (tuple, list) and holds_tensor(x):
             return type(x)(map(real, x))
+        if type(x) is Tensor and x._key is None and is_hidden(x._value):
+            return x if is_hidden(known := if_known(x._read()._value)) else known.copy()
         if type(x) is not Tensor or x._is_followed():
             return x
         if id(x) not in lent:

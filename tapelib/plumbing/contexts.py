@@ -71,3 +71,5 @@ def _drop_if_inherited() -> None:
 # it costs a tenth of what np.errstate does.
 QUIET = Context()
 QUIET.run(np.seterr, all="ignore")
+# The variable in which NumPy keeps that setting. It is unset unless somebody has made one.
+[ERROR_STATE] = QUIET

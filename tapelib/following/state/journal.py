@@ -24,15 +24,16 @@ from tapelib.core.chain import ADOPTED
 from tapelib.core.operands import SCALARS
 from tapelib.core.tensor import Tensor
 from tapelib.errors import StateError
-from tapelib.following.copies import Origin, origin_of_class
+from tapelib.following.copies import Origin, copies_of, origin_of_class
 from tapelib.following.reachable import named_by, parts_of, reachable
-from tapelib.following.stakes import ATOMS
+from tapelib.following.stakes import ATOMS, resolved
 from tapelib.following.state.contents import Answer, Length, records_of
 from tapelib.following.state.locating import attribute_place, item_place, own_dict
 from tapelib.following.state.places import (
     UNBOUND,
     Binding,
     ClassAttribute,
+    ClosureCell,
     GeneratorState,
     SavedPlace,
     is_generator,
@@ -96,6 +97,10 @@ class Journal:
         self.catches = False
         # The places and lists that a body has changed once, for however many times it will run.
         self.stale: set[Any] = set()
+        # The places that hold inputs of the graph, and so need no guard.
+        self.lifted: set[Any] = set()
+        # Each tensor from outside, with its value and the count of writes to its storage.
+        self._tensors: dict[int, tuple[Tensor, Any, int]] = {}
         self._assigned: set[Any] = set()
         self._advancing: Any = None
         # What has been dealt with, each as an id and a tag.
@@ -114,13 +119,15 @@ class Journal:
         pending = list(values)
         while pending:
             value = pending.pop()
+            if type(value) is Tensor:
+                self._tensors.setdefault(id(value), (value, value._value, _writes(value)))
             if type(value) in ATOMS or id(value) in self.outside or isinstance(value, Tensor):
                 continue
             self.outside[id(value)] = value
             if isinstance(value, np.ndarray):
                 # NumPy computes `2 * a` without telling anyone.
                 self._guard_all(value, self.reads)
-                pending += parts_of(value)
+                pending += [*parts_of(value), resolved(value)]
             elif isinstance(value, (tuple, frozenset)):
                 pending += value if type(value) in (tuple, frozenset) else parts_of(value)
             elif isinstance(value, (*_METHODS, staticmethod, classmethod)):
@@ -135,6 +142,11 @@ class Journal:
                 pending += [value.fget, value.fset, value.fdel]
             elif isinstance(value, types.FunctionType):
                 pending += value.__closure__ or ()
+                if copies_of(value).origin is Origin.OWN:
+                    # It is not followed, but may wrap a function that is.
+                    pending += filter(
+                        callable, [ClosureCell(c).value for c in value.__closure__ or ()]
+                    )
             elif isinstance(
                 value,
                 (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items())),
@@ -147,6 +159,8 @@ class Journal:
     def _guard(self, place: SavedPlace, guards: dict[Any, SavedPlace]) -> None:
         if place.address in self.stale:
             raise _stale_error()
+        if place.address in self.lifted:
+            return
         before = self.writes.get(place.address)
         if before is None or before.is_unchanged() or place.address in self.counts:
             self.counts.pop(place.address, None)
@@ -174,6 +188,36 @@ class Journal:
     def give_up(self, reason: str) -> None:
         self.unrepeatable = self.unrepeatable or reason
 
+    def has_written_tensors(self) -> bool:
+        return any(
+            _writes(tensor) != writes or (tensor._view is None and tensor._value is not value)
+            for tensor, value, writes in self._tensors.values()
+        )
+
+    def disown(self, blind_writes: bool) -> None:
+        """For a body: its changes were made for one run, so nobody may read them or repeat them."""
+        changed = [address for address, place in self.writes.items() if not place.is_unchanged()]
+        stale = {a for a in changed if a in self.counts or (blind_writes and self._is_value(a))}
+        journal = self.parent
+        while journal is not None:
+            journal.stale |= stale | self.logs.keys()
+            for address in changed:
+                journal.counts.pop(address, None)
+                journal.writes.pop(address, None)
+            for log in self.logs:
+                journal.logs.pop(log, None)
+            journal = journal.parent
+
+    def _is_value(self, address: Any) -> bool:
+        """False for a cache that has been filled."""
+        return self.writes[address].value is not UNBOUND or address not in self.reads
+
+    @_in_each
+    def depend_on(self, guards: list[SavedPlace]) -> None:
+        """Take over the guards of a graph that is called."""
+        for place in guards:
+            self.reads.setdefault(place.address, place)
+
     # Places
 
     @_in_each
@@ -194,6 +238,8 @@ class Journal:
     @_in_each
     def write(self, place: SavedPlace) -> None:
         """Hear of a write that is about to happen."""
+        if self._advancing != place.address:
+            self.stale.discard(place.address)
         if self._advancing == place.address:
             self._advancing = None
         elif self.is_outside(place.owner):
@@ -204,7 +250,8 @@ class Journal:
     @_in_each
     def advance(self, place: SavedPlace, name: str, operand: Any) -> None:
         """Hear of such as `place += operand`, whose write may be reported too."""
-        if not self.is_outside(place.owner):
+        if not self.is_outside(place.owner) or place.address in self.lifted:
+            self._advancing = place.address
             return
         is_count = type(place.value) in SCALARS and type(operand) in SCALARS
         if is_count and place.address not in self.reads and place.address not in self._assigned:
@@ -273,7 +320,7 @@ class Journal:
     @_in_each
     def _read_in(self, container: Any, place: SavedPlace) -> None:
         self._look_at_log(container)
-        if self.is_outside(container):
+        if self.is_outside(container) or place.address in self.stale:
             self._guard(place, self.reads)
 
     def write_item(self, container: Any, index: Any) -> None:
@@ -457,6 +504,10 @@ class Journal:
         if id(generator) in self.generators:
             self.generators[id(generator)] = GeneratorState(generator)
         return drawn
+
+
+def _writes(tensor: Tensor) -> int:
+    return 0 if tensor._view is None else tensor._view.storage.writes
 
 
 def _value_of(variable: contextvars.ContextVar[Any]) -> Any:

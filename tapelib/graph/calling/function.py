@@ -4,47 +4,46 @@ import collections
 import contextlib
 import functools
 import operator
-import re
-import types
 import warnings
 from collections.abc import Callable
-from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, overload
-
-import numpy as np
+from typing import Any, Concatenate, Generic, ParamSpec, Self, overload
 
 from tapelib import monitoring, nest
 from tapelib.core.absent import run_joined, with_guests
 from tapelib.core.chain import OPEN, current
 from tapelib.core.devices import IN_USE, devices
 from tapelib.core.op import Array
-from tapelib.core.operands import as_tensor, is_numeric
-from tapelib.core.tensor import Tensor, wrap
-from tapelib.core.variable import Variable
+from tapelib.core.operands import as_tensor
+from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.following.entry import run_followed
-from tapelib.graph.backends.doubts import may_doubt, refusing_doubts
+from tapelib.graph.backends.doubts import refusing_doubts
+from tapelib.graph.calling.arguments import StandIns
+from tapelib.graph.calling.effects import ALIASED, Argument, Effects
 from tapelib.graph.calling.graph import Graph
+from tapelib.graph.calling.outside import Advanced
 from tapelib.graph.calling.preparation import check_back_end
 from tapelib.graph.calling.signature import is_traced, layouts, signature_of
+from tapelib.graph.calling.trace import Trace, is_result, trace_call
 from tapelib.graph.composites.callbacks import Placeholder
-from tapelib.graph.composites.custom_rules import orders_of_rules
-from tapelib.graph.ir.interface import Interface
 from tapelib.graph.passes import optimizer
 from tapelib.graph.passes.flags import Passes, checked_flags
-from tapelib.graph.tracing.named_state import NamedState
-from tapelib.graph.tracing.tracer import Tracer
+from tapelib.graph.tracing.data_errors import strict_errors
 from tapelib.nest import Nest
-from tapelib.numpy._labelled.relabelling import opened, traits_of
+from tapelib.numpy._labelled.relabelling import opened
 from tapelib.ops.elementwise.doubt import InDoubt
 from tapelib.plumbing import forking
 from tapelib.plumbing.contexts import QUIET
 from tapelib.plumbing.signatures import Arguments, Result
 from tapelib.plumbing.wrappers import Remade
-from tapelib.transforms.calling import arrange, export, holds_no_tensor, like
+from tapelib.transforms.calling import export, holds_no_tensor, like
 
 _MOST_GRAPHS = _MOST_SHORTCUTS = 64
 # A warning comes once so many traces fall within so many calls.
 _MANY_TRACES, _FEW_CALLS = 6, 12
+
+# State that is made in the first call, and found to advance in the second, has a graph in the third.
+_TRIES = 4
 
 _Rest = ParamSpec("_Rest")
 
@@ -65,16 +64,6 @@ class NotForGraphs(StateError):
     """Work among devices was met in a trace. A call of the function runs its Python instead."""
 
 
-class _Trace(NamedTuple):
-    graph: Graph
-    # False if it holds a value of this call alone.
-    reusable: bool
-    # With more recorders than this around a call, the Python function runs instead.
-    most_recorders: float
-    generation: int
-    may_doubt: bool
-
-
 class Function(Remade, Generic[Arguments, Result]):
     """What `tl.function` returns. Call it like the original, as a method too."""
 
@@ -82,10 +71,15 @@ class Function(Remade, Generic[Arguments, Result]):
         functools.update_wrapper(self, f, updated=())
         self._f, self._flags, self._back_end = f, flags, back_end
         self._recipe = Function, (f, flags, back_end)
-        self._traces: dict[Any, _Trace] = {}
+        self._traces: dict[Any, Trace] = {}
         self._last_used: dict[Any, int] = {}
         self._shortcuts: dict[Any, tuple[Any, ...]] = {}
         self._among_devices: dict[Any, str] = {}
+        self._advanced: dict[Any, Advanced] = {}
+        # The number of calls since the last graph that could be kept, and what stood in the way.
+        self._restless, self._obstacle = 0, ""
+        # True if it has a recorder watch an argument, which then cannot be a plain array.
+        self._needs_tensors = False
         self._tracing = forking.new_lock()
         self._calls = 0
         self._traced_at: collections.deque[int] | None = collections.deque(maxlen=_MANY_TRACES)
@@ -104,38 +98,51 @@ class Function(Remade, Generic[Arguments, Result]):
         if not (kwargs or chain.handlers) and (shortcut := self._shortcuts.get(layouts(args))):
             program, fill, guards, generation = shortcut
             holds = guards is None or (not OPEN and guards.hold(False))
-            if holds and generation == optimizer.generation():
+            if holds and generation == optimizer.generation() and not strict_errors():
                 self._calls += 1
                 try:
                     return fill(QUIET.copy().run(program, *args))
                 except InDoubt:
                     return self._in_python(args, kwargs)
-        if chain.monitor is not None:
-            return self._in_python(args, kwargs)
+        # In a trace, its reads and effects are those of the outer function.
+        if chain.monitor is not None or chain.tracer is not None:
+            return self._on_tensors(args, kwargs)
         observed = bool(chain.handlers) and chain.observed()
         if IN_USE and (each := devices().if_ragged((args, kwargs))):
             return each.call_elsewhere(self, (args, kwargs), None)
         try:
             trace, arrays = self._find(args, kwargs, observed)
         except NotForGraphs:
-            if chain.tracer is not None:
-                raise
-            trace = None
+            return self._on_tensors(args, kwargs)
         recorders = len(chain.active_recorders()) if observed else 0
-        if trace is None or trace.most_recorders < recorders:
+        if trace is None or (trace.most_recorders < recorders and trace.undo()):
             return self._in_python(args, kwargs)
-        graph = trace.graph
+        graph, effects = trace.graph, trace.graph._effects
+        if effects and effects.meet_aliases((args, kwargs)):
+            if self._needs_tensors or not trace.undo():
+                raise StateError(ALIASED)
+            return _as_results(run_followed(self._f, *args, **kwargs), (args, kwargs))
         if OPEN and not observed and graph._guards:
             # Another thread may be differentiating by what the graph took for a constant.
             around = [x for seen in graph._guards.tensors if (x := seen.tensor()) is not None]
             if wider := with_guests([tensor._read()._key for tensor in around]):
                 return run_joined(wider, lambda: self(*args, **kwargs))
+        states = effects.generator_states() if effects else ()
         try:
-            results = graph._run(arrays, observed, may_doubt=trace.may_doubt)
-        except InDoubt:
+            outputs = graph._assigning(arrays, observed, trace.may_doubt)
+        except Exception as error:
+            # Only the function knows whether it catches an error, and what it does before that.
+            if not ((trace.meets_errors or type(error) is InDoubt) and trace.undo()):
+                raise
+            outputs = None
+        if outputs is None:
+            for state in states:
+                state.put_back()
             return self._in_python(args, kwargs)
+        results = graph._finish((args, kwargs), outputs)
         # The next call with plain arrays like these can go straight to the program.
         is_simple = trace.reusable and graph._program and not (kwargs or graph._interface.captured)
+        is_simple = is_simple and not (trace.meets_errors or effects)
         if is_simple and (key := layouts(args)) and all(map(operator.is_, args, arrays)):
             if len(self._shortcuts) >= _MOST_SHORTCUTS:
                 self._shortcuts.clear()
@@ -145,10 +152,25 @@ class Function(Remade, Generic[Arguments, Result]):
 
     def trace(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Graph:
         """The graph for these arguments. Nothing is computed, and no variable is assigned."""
-        return self._find(args, kwargs, current().observed())[0].graph
+        for _ in range(_TRIES):
+            self._restless = 0
+            trace = self._find(args, kwargs, current().observed())[0]
+            assert trace is not None
+            if trace.reusable or not trace.may_settle:
+                break
+        if trace.obstacle:
+            raise StateError(f"{self._name()} has no graph of its own, since it {trace.obstacle}.")
+        return (
+            trace.graph.with_options(back_end=self._back_end) if not trace.reusable else trace.graph
+        )
 
-    def _find(self, args: Any, kwargs: Any, observed: bool) -> tuple[_Trace, list[Array]]:
+    def _name(self) -> str:
+        return str(getattr(self, "__name__", "A function"))
+
+    def _find(self, args: Any, kwargs: Any, observed: bool) -> tuple[Trace | None, list[Array]]:
+        """No trace, if the function has to run as Python."""
         signature, arrays = signature_of(args, kwargs)
+        signature = signature, strict_errors()
         self._calls += 1
         trace = self._usable(signature, observed)
         if trace is None:
@@ -158,7 +180,7 @@ class Function(Remade, Generic[Arguments, Result]):
                 trace = trace or self._add(signature, (args, kwargs), arrays)
         return trace, arrays
 
-    def _usable(self, signature: Any, observed: bool) -> _Trace | None:
+    def _usable(self, signature: Any, observed: bool) -> Trace | None:
         trace = self._traces.get(signature)
         if trace is None or trace.generation != optimizer.generation():
             return None
@@ -168,26 +190,49 @@ class Function(Remade, Generic[Arguments, Result]):
         self._last_used[signature] = self._calls
         return trace
 
-    def _add(self, signature: Any, arguments: Nest, arrays: list[Array]) -> _Trace:
+    def _add(self, signature: Any, arguments: Nest, arrays: list[Array]) -> Trace | None:
         if signature in self._among_devices:
             raise NotForGraphs(self._among_devices[signature])
+        if not self._is_worth_tracing():
+            return None
         monitoring.TRACES.cell().increment()
+        advanced = self._advanced.pop(signature, None) or Advanced()
         try:
-            trace = _trace(self._f, arguments, arrays, self._flags, self._back_end)
+            trace = trace_call(self._f, arguments, arrays, advanced, self._flags, self._back_end)
         except NotForGraphs as error:
             if len(self._among_devices) < _MOST_GRAPHS:
                 self._among_devices[signature] = str(error)
             raise
         self._shortcuts.clear()
+        self._needs_tensors |= trace.watches_arguments
+        self._restless, self._obstacle = (self._restless + 1) * bool(trace.obstacle), trace.obstacle
+        if advanced.places or advanced.arrays:
+            self._advanced[signature] = advanced
+            for oldest in list(self._advanced)[:-_MOST_GRAPHS]:
+                del self._advanced[oldest]
         if trace.reusable:
             self._traces[signature], self._last_used[signature] = trace, self._calls
             ages = self._last_used.copy()
             for oldest in sorted(ages, key=ages.__getitem__)[:-_MOST_GRAPHS]:
                 self._traces.pop(oldest, None)
                 self._last_used.pop(oldest, None)
-        if current().tracer is None:
+        if current().tracer is None and not trace.obstacle:
             self._warn_if_frequent()
         return trace
+
+    def _is_worth_tracing(self) -> bool:
+        """One whose graphs have each served a single call is tried again ever more rarely."""
+        if self._restless < _TRIES or (self._restless > _TRIES and self._restless.bit_count() == 1):
+            return True
+        self._restless += 1
+        if self._restless == _MANY_TRACES:
+            warnings.warn(
+                f"{self._name()} runs as Python, since it {self._obstacle}. Pass such values as "
+                "arguments, or keep them in a tl.Variable.",
+                RetracingWarning,
+                stacklevel=5,
+            )
+        return False
 
     def _warn_if_frequent(self) -> None:
         times = self._traced_at
@@ -197,7 +242,7 @@ class Function(Remade, Generic[Arguments, Result]):
         if len(times) == _MANY_TRACES and times[-1] - times[0] < _FEW_CALLS:
             self._traced_at = None
             warnings.warn(
-                f"{getattr(self, '__name__', 'A function')} was traced {_MANY_TRACES} times in "
+                f"{self._name()} was traced {_MANY_TRACES} times in "
                 f"{times[-1] - times[0] + 1} calls. It is traced again for each new shape, dtype, "
                 "Python int or other object among its arguments, and when an array or attribute "
                 "that it uses changes or is differentiated. Pass such values as arrays of one "
@@ -207,16 +252,36 @@ class Function(Remade, Generic[Arguments, Result]):
             )
 
     def _in_python(self, args: Any, kwargs: Any) -> Any:
-        """What the graph would do, by running the function. That shows each line to a debugger."""
-        plain = holds_no_tensor((args, kwargs)) and not current().observed()
-        given = [
-            as_tensor(leaf) if is_traced(leaf) and type(leaf) not in (float, complex) else leaf
-            for leaf in nest.leaves((args, kwargs))
-        ]
-        args, kwargs = arrange((args, kwargs), iter(given))
-        returned = nest.map_leaves(opened, run_followed(self._f, *args, **kwargs))
-        results = [as_tensor(y) if _is_result(y) else y for y in nest.leaves(returned)]
-        return like(returned, [export(result, plain) for result in results])
+        """What the graph would do, by running the function."""
+        if self._needs_tensors or IN_USE:
+            return self._on_tensors(args, kwargs)
+        return _as_results(run_followed(self._f, *args, **kwargs), (args, kwargs))
+
+    def _on_tensors(self, args: Any, kwargs: Any) -> Any:
+        """The same with tensors for its arrays, so that handlers see each of its ops."""
+        leaves = nest.leaves((args, kwargs))
+        converted = [as_tensor(leaf) if _is_plain_array(leaf) else leaf for leaf in leaves]
+        if all(map(operator.is_, leaves, converted)):
+            return _as_results(run_followed(self._f, *args, **kwargs), (args, kwargs))
+        given, effects = StandIns((args, kwargs), converted), Effects()
+        returned = run_followed(self._f, *given.arguments[0], **given.arguments[1])
+        given.forget(leaves)
+        effects.add_changes_to(
+            given, lambda x: Argument(given.paths[id(x)]) if id(x) in given.paths else None
+        )
+        effects.apply((args, kwargs), effects.tensors)
+        return _as_results(returned, (args, kwargs))
+
+
+def _is_plain_array(leaf: Any) -> bool:
+    return is_traced(leaf) and not isinstance(leaf, Tensor) and type(leaf) not in (float, complex)
+
+
+def _as_results(returned: Nest, arguments: Nest) -> Nest:
+    plain = holds_no_tensor(arguments) and not current().observed()
+    returned = nest.map_leaves(opened, returned)
+    results = [as_tensor(y) if is_result(y) else y for y in nest.leaves(returned)]
+    return like(returned, [export(result, plain) for result in results])
 
 
 class _Bound(functools.partial[Any]):
@@ -226,62 +291,9 @@ class _Bound(functools.partial[Any]):
         if any(type(leaf) is Placeholder for leaf in nest.leaves(template[0][0])):
             return graph
         interface = graph._interface._replace(arguments=(template[0][1:], template[1]))
-        return Graph(graph._traced, interface, graph._flags, graph._back_end, graph._guards)
-
-
-def _is_result(leaf: Any) -> bool:
-    return isinstance(leaf, (Tensor, np.ndarray, np.generic)) and is_numeric(leaf)
-
-
-def _trace(f: Any, arguments: Nest, arrays: list[Array], flags: Any, back_end: str) -> _Trace:
-    generation, tracer = optimizer.generation(), Tracer()
-    collector = tracer.collector
-    template = nest.map_leaves(
-        lambda x: Placeholder(traits_of(x)) if is_traced(x) else x, arguments
-    )
-    leaves = nest.leaves(arguments)
-    paths = [*nest.paths(arguments[0], "arg"), *nest.paths(arguments[1], "arg")]
-    names = ["_".join(re.findall(r"\w+", path)) for path in paths]
-    values, given = iter(arrays), []
-    for leaf, name in zip(leaves, names, strict=True):
-        if is_traced(leaf):
-            array = next(values)
-            value = array._read()._value if isinstance(array, Tensor) else array
-            is_number = type(leaf) in (float, complex)
-            leaf = wrap(tracer.parameter_like(leaf if is_number else value, name))
-        given.append(leaf)
-
-    def run() -> tuple[Nest, list[int]]:
-        args, kwargs = arrange(arguments, iter(given))
-        given.clear()
-        returned = nest.map_leaves(opened, run_followed(f, *args, **kwargs))
-        results = nest.leaves(returned)
-        outputs = [tracer.value_of(leaf) for leaf in results if _is_result(leaf)]
-        places = [Placeholder() if _is_result(y) else _plain(y) for y in results]
-        return like(returned, places), outputs
-
-    collector.expect(NamedState(f, *[leaf for leaf in leaves if not is_traced(leaf)]))
-    results, outputs = tracer.run(run)
-
-    captured = tuple(tracer.captured())
-    guards = collector.guards([x for x in captured if not isinstance(x, Variable)])
-    assigned = tuple(tracer.assigned())
-    unread = frozenset(v for v in assigned if not tracer.variables[v].is_read)
-    body = tracer.body([*outputs, *[tracer.variables[variable].value.id for variable in assigned]])
-    interface = Interface(template, results, captured, assigned, unread)
-    graph = Graph(body, interface, flags, back_end, guards)
-    orders = -1 if collector.debugged else orders_of_rules(body)
-    return _Trace(graph, guards is not None, orders, generation, may_doubt(body))
-
-
-def _plain(leaf: Any) -> Any:
-    """A result that is no array is the same in every call, so it must not be able to hold one."""
-    if not isinstance(leaf, (int, float, complex, str, bytes, type, np.dtype, types.EllipsisType)):
-        raise InvalidTypeError(
-            f"A traced function must return arrays, numbers or text, in tuples, lists, dicts or "
-            f"dataclasses, but it returned a {type(leaf).__name__}."
+        return Graph(
+            graph._traced, interface, graph._flags, graph._back_end, graph._guards, graph._effects
         )
-    return leaf
 
 
 @overload
@@ -306,10 +318,10 @@ def function(
     """Trace `f` into a graph, once for each signature of its arguments, and run that from then on.
 
     The signature is the nest of the arguments, the shapes and dtypes of its arrays, and the values
-    of everything else but Python floats. Variables are read and assigned in every call. The Python
-    code itself runs while it is traced, so its side effects happen then, and a name that is
-    rebound later is not seen. It also runs in a call whose derivative needs a limit, as that of
-    `sqrt(x) ** 2` does at 0. `fn.trace(*args)` gives the `Graph`. Without `f`, it returns a
+    of everything else but Python floats. Variables are read and assigned in every call. It is
+    traced again if anything that it read has changed. Its writes and random draws happen in each
+    call, but `print` only while it is traced. The Python code also runs in a call whose derivative
+    needs a limit, as that of `sqrt(x) ** 2` does at 0. `fn.trace(*args)` gives the `Graph`. Without `f`, it returns a
     decorator.
 
     `passes` maps the names of passes to "default", "on" or "off". `back_end` is "numpy", the

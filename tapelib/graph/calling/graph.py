@@ -19,6 +19,7 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.graph.backends.doubts import refuse_doubts
+from tapelib.graph.calling.effects import ALIASED, Effects
 from tapelib.graph.calling.graph_op import GraphOp, can_stay_whole
 from tapelib.graph.calling.preparation import check_back_end, lowered
 from tapelib.graph.composites.callbacks import Placeholder, filled
@@ -59,10 +60,14 @@ class Graph:
         flags: Flags,
         back_end: str,
         guards: Guards | None = None,
+        effects: Effects | None = None,
     ) -> None:
         self._traced, self._interface, self._back_end = body, interface, back_end
         self._flags = flags
-        self._guards = guards or None
+        self._guards, self._effects = guards or None, effects or None
+        # The numbers of parameters and of results that the caller does not see.
+        self._further_inputs = len(interface.captured) + len(effects.feeds if effects else ())
+        self._further_outputs = len(interface.assigned) + (effects.count if effects else 0)
         self._program: Any = None
         self._fill = _filler(interface.results)
 
@@ -79,13 +84,13 @@ class Graph:
     def input_types(self) -> tuple[ArrayType, ...]:
         """The shape and dtype of each array among the arguments."""
         types = tuple(self._traced.parameter_types)
-        return types[: len(types) - len(self._interface.captured)]
+        return types[: len(types) - self._further_inputs]
 
     @property
     def output_types(self) -> tuple[ArrayType, ...]:
         """The shape and dtype of each array among the results."""
         types = self._traced.output_types
-        return types[: len(types) - len(self._interface.assigned)]
+        return types[: len(types) - self._further_outputs]
 
     @property
     def variables(self) -> tuple[Variable, ...]:
@@ -99,7 +104,10 @@ class Graph:
                 "A value that this graph took from around its function has changed, or is now "
                 "being differentiated. Trace the function again, or pass the value as an argument."
             )
-        return self._run(self._arrays_in(args, kwargs), observed)
+        arrays = self._arrays_in(args, kwargs)
+        if self._effects and self._effects.meet_aliases((args, kwargs)):
+            raise StateError(ALIASED)
+        return self._run((args, kwargs), arrays, observed)
 
     def _arrays_in(self, args: Any, kwargs: Any) -> list[Array]:
         template = self._interface.arguments
@@ -131,21 +139,37 @@ class Graph:
             arrays.append(array)
         return arrays
 
-    def _run(self, arrays: list[Array], observed: bool, may_doubt: bool = False) -> Any:
+    def _run(
+        self, arguments: Nest, arrays: list[Array], observed: bool, may_doubt: bool = False
+    ) -> Any:
+        results = self._assigning(arrays, observed, may_doubt)
+        return self._finish(arguments, results)
+
+    def _finish(self, arguments: Nest, results: Sequence[Any]) -> Any:
+        if self._effects:
+            if (journal := current().journal) is not None and self._effects.touch_surroundings:
+                journal.root().give_up("calls a Graph that changes what is around it")
+            self._effects.apply(arguments, results[len(results) - self._effects.count :])
+        return self._fill(results)
+
+    def _assigning(self, arrays: list[Array], observed: bool, may_doubt: bool) -> Sequence[Any]:
+        """The results, but for those that have gone to variables."""
+        arrays = [*arrays, *self._effects.inputs()] if self._effects else arrays
+
         def run() -> Sequence[Any]:
             results = self._results(arrays, observed)
             refuse_doubts(results if may_doubt else ())
             return results
 
         if not self._interface.assigned:
-            return self._fill(run())
+            return run()
         # Between its reads and its assignments, no other thread may assign.
         with Variable._updating:
             results = run()
             count = len(results) - len(self._interface.assigned)
             for variable, value in zip(self._interface.assigned, results[count:], strict=True):
                 variable.assign(value)
-        return self._fill(results[:count])
+        return results[:count]
 
     def _results(self, arrays: list[Array], observed: bool) -> Sequence[Any]:
         captured = self._interface.captured
@@ -201,6 +225,8 @@ class Graph:
                 return replay(self._body, [*arrays, *captured])
         if self._guards:
             tracer.collector.adopt(self._guards)
+            if (journal := current().journal) is not None:
+                journal.depend_on(self._guards.places)
         with tracer.importing() as announce:
             return replay(self._body, [*arrays, *captured], announce)
 
@@ -213,7 +239,8 @@ class Graph:
         """
         check_back_end(back_end or self._back_end)
         flags = self._flags if passes is None else checked_flags(passes)
-        return Graph(self._traced, self._interface, flags, back_end or self._back_end, self._guards)
+        back_end = back_end or self._back_end
+        return Graph(self._traced, self._interface, flags, back_end, self._guards, self._effects)
 
     def report(self) -> str:
         """For `jit_compile=True`: which ops were fused into loops, and which are left to NumPy."""
@@ -228,10 +255,22 @@ class Graph:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph to a file for `load`, with the present values of its variables."""
-        container.save(self._body, self._interface, path)
+        container.save(self._stored_body(), self._interface, path)
+
+    def _stored_body(self) -> Body:
+        """A file holds a pure function, so the outputs that serve its effects are left out."""
+        if not self._effects:
+            return self._body
+        if self._effects.feeds:
+            raise InvalidValueError(
+                "Cannot save a graph that draws random numbers, or that advances an array or a "
+                "number around its function. Pass those as arguments, or keep them in a Variable."
+            )
+        outputs, count = self._body.outputs, len(self.output_types)
+        return Body(self._body.nodes, outputs[:count] + outputs[count + self._effects.count :])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (*container.packed(self._body, self._interface), self._back_end)
+        return _unpickled, (*container.packed(self._stored_body(), self._interface), self._back_end)
 
     def to_dot(self) -> Dot:
         """The graph in Graphviz's DOT language. A notebook shows it as a picture."""

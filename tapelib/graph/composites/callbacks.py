@@ -135,6 +135,7 @@ def _listed(types: Sequence[ArrayType]) -> str:
 # The user's own code, and a function of NumPy or SciPy.
 CALLBACK, LIBRARY_CALL = _Callback("callback", 4), _Callback("library_call", 4)
 CALLBACK.has_effects = True
+LIBRARY_CALL.traits = {"raises"}
 
 
 class _CallbackScope(BodyScope):

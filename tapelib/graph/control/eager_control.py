@@ -1,5 +1,6 @@
 """`cond`, `while_loop` and `scan` outside a trace: plain Python, unless a predicate is batched."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -39,8 +40,10 @@ def cond(
         # The other branch may write to an array that this one returns.
         return _copies(_Masked(chosen).run(run_followed, function, *given))
 
-    with run_for_all_examples(true_fn, false_fn):
-        results = branch(true_fn, taken), branch(false_fn, ~taken)
+    def both() -> tuple[Nest, Nest]:
+        return branch(true_fn, taken), branch(false_fn, ~taken)
+
+    results = run_for_all_examples(both, true_fn, false_fn)
     nesting = branch_nesting(results[0])
     if_true, if_false = map(nesting.numbers, results)
     dtypes = branch_dtypes(nesting, if_true, if_false)
@@ -65,8 +68,9 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
     # In a branch that an example does not take, its loop might never end.
     for chosen in chosen_examples():
         running = running & chosen
-    result = given = state
-    with run_for_all_examples(cond_fn, body_fn):
+
+    def finish(state: Leaves, running: Tensor) -> Leaves:
+        result = given = state
         while np.any(contents(running._value)):
             # One that has finished repeats its last step: one more might index out of bounds.
             given = [_only_for(running, new, old) for new, old in zip(state, given, strict=True)]
@@ -74,7 +78,10 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
             state = masked.run(advance, loop.copy(given))
             result = [_select(running, new, old) for new, old in zip(state, result, strict=True)]
             running = running & masked.run(goes_on, state)
-    return loop.nesting.build(result)
+        return result
+
+    work = functools.partial(finish, state, running)
+    return loop.nesting.build(run_for_all_examples(work, cond_fn, body_fn))
 
 
 def scan(step: Callable[..., Any], init: Nest, xs: Nest, length: int, slots: int | None) -> Any:

@@ -1,77 +1,85 @@
 """Refusing the side effects of a body that does not run once for each time it should."""
 
 import contextlib
-import random
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from tapelib.core.opaque import is_array
-from tapelib.core.storage import view_of
-from tapelib.core.tensor import Tensor
+from tapelib.core.chain import Handler, current
+from tapelib.core.operands import SCALARS
 from tapelib.errors import StateError
-from tapelib.following.state.places import ArrayContents, GeneratorState
+from tapelib.following.state.contents import Elements, Parts
+from tapelib.following.state.journal import Journal
+from tapelib.following.state.places import UNBOUND, SavedPlace
 from tapelib.graph.composites.composite import calls_back
-from tapelib.graph.tracing.named_state import NamedState
 from tapelib.graph.tracing.tracer import Tracer
 
-_ADVICE = "Pass the array as an operand or in the state, and return it."
+_ADVICE = "Pass it as an operand or in the state, and return it."
+_ONCE = "It is traced once, whether it would run many times or never."
 
 
 @contextlib.contextmanager
 def traced_once(body: Any, tracer: Tracer) -> Iterator[None]:
     """For the trace of a body. The tracer itself sees the writes to tensors."""
-    named = NamedState(body)
-    arrays = list(map(ArrayContents, named.arrays))
-    draws = list(map(GeneratorState, _generators(named))) if tracer.looping else []
+    tracer.journal = journal = Journal(tracer.journal)
+    journal.mark(body)
     yield
-    if _undo_writes(arrays):
+    if _undo_writes(journal):
         raise StateError(
-            "A body of cond, scan or while_loop wrote to a plain array that it closes over. It "
-            f"is traced once, whether it would run many times or never. {_ADVICE}"
+            "A body of cond, scan or while_loop wrote to a plain array that it closes over. "
+            f"{_ONCE} {_ADVICE}"
         )
     # A primitive is called in each step, and may draw what it likes.
-    if not all(state.is_unchanged() for state in draws) and not calls_back(tracer.body(())):
+    if not calls_back(tracer.body(())):
+        journal.check_generators()
+    if journal.consumed:
         raise StateError(
-            "The body of a scan or while_loop drew random numbers. It is traced once, so every "
-            "step would get the same ones. Draw them beforehand, and pass them in xs or index them."
+            f"A body of cond, scan or while_loop {journal.consumed}. {_ONCE} Take the values "
+            "beforehand, and pass them in xs or index them."
         )
+    if tracer.looping and any(map(_is_advanced, journal.reads.values())):
+        raise StateError(
+            "The body of a scan or while_loop changed a variable, an attribute or an item that it "
+            f"reads. {_ONCE} {_ADVICE}"
+        )
+    journal.disown(blind_writes=not tracer.looping)
 
 
-def _undo_writes(arrays: list[ArrayContents]) -> bool:
-    """Whether there were any."""
-    changed = [array for array in arrays if not array.is_unchanged()]
+def _is_advanced(place: SavedPlace) -> bool:
+    """Whether the next step would find something else there. A cache that was filled is no such."""
+    if place.is_unchanged():
+        return False
+    if type(place) is Parts:
+        return not (isinstance(place.owner, dict) and len(place.read()) > len(place.value))
+    was_empty = place.value is None or place.value is UNBOUND
+    return not was_empty or (type(place.read()) in SCALARS and place.value is None)
+
+
+def _undo_writes(journal: Journal) -> bool:
+    """Whether there were any, to arrays."""
+    records = [place for place in journal.reads.values() if type(place) is Elements]
+    changed = [array for array in records if not array.is_unchanged()]
     for array in changed:
         if array.owner.flags.writeable:
             array.put_back()
     return bool(changed)
 
 
-def _generators(named: NamedState) -> list[Any]:
-    """With the global ones, if it may call `np.random.normal`, `random.gauss` or `rvs`."""
-    if named.names.isdisjoint(("random", "rvs")):
-        return named.generators
-    return [*named.generators, np.random.random.__self__, random.random.__self__]  # type: ignore[attr-defined]
+class _Watching(Handler):
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
 
 
-@contextlib.contextmanager
-def run_for_all_examples(*bodies: Any) -> Iterator[None]:
-    """For bodies whose predicate is batched."""
-    # Those that tapelib makes from graphs have no effects, and can be large to search.
-    own = [f for f in bodies if not str(getattr(f, "__module__", "")).startswith("tapelib.")]
-    named = NamedState(*own)
-    arrays = list(map(ArrayContents, named.arrays))
-    storages = [
-        view_of(t).storage
-        for t in named.tensors
-        if type(t) is Tensor and is_array(t._value) and None not in t.shape
-    ]
-    writes = [storage.writes for storage in storages]
-    yield
-    if _undo_writes(arrays) or writes != [s.writes for s in storages]:
+def run_for_all_examples(work: Any, *bodies: Any) -> Any:
+    """`work()`, which runs bodies whose predicate is batched."""
+    parent = current().journal
+    journal = Journal(parent)
+    journal.on_draw = parent.draw if parent else lambda generator, make: make()
+    journal.mark(*bodies)
+    result = current().extended([_Watching(journal)]).run(work)
+    if journal.has_written_tensors() | _undo_writes(journal):
         raise StateError(
             "A body of cond or while_loop whose predicate vmap has batched wrote to an array that "
             "it closes over. It runs for all the examples, whether they take that path or not. "
             + _ADVICE
         )
+    return result

@@ -1,26 +1,23 @@
 """What a traced function took from around it without a parameter, and whether that has changed.
 
-A graph holds a copy of each array that the function used. It is right only as long as the arrays
-and the objects that held them are the same, and nobody wants a derivative by one of them.
+The journal of the trace knows the places that the function read, and what they held. The tracer
+knows the tensors that its ops used, by which somebody may come to want a derivative.
 """
 
+import functools
 import gc
-import itertools
 import operator
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tapelib.core.conversions import is_tracked
 from tapelib.core.keys import Key, new_id
 from tapelib.core.opaque import Opaque
-from tapelib.core.snapshots import same_bits, snapshot
 from tapelib.core.storage import Storage
 from tapelib.core.tensor import Tensor
-from tapelib.graph.tracing.named_state import Check, Lookup, NamedState
+from tapelib.following.state.contents import Answer, is_same
+from tapelib.following.state.places import UNBOUND, Binding, ClassAttribute, ClosureCell, SavedPlace
 from tapelib.plumbing.weak import WeakKeys
 
 
@@ -40,22 +37,36 @@ def _writes(tensor: Tensor) -> int:
 
 
 class Guards:
-    """Checks that a graph's constants are up to date. What has been freed cannot change."""
+    """Checks that a graph's constants are up to date."""
 
-    def __init__(self) -> None:
-        self.arrays: list[tuple[weakref.ref[NDArray[Any]], NDArray[Any]]] = []
-        self.tensors: list[_Seen] = []
-        self.places: list[Lookup] = []
-        self.checks: list[Check] = []
+    def __init__(self, places: list[SavedPlace], tensors: list[_Seen]) -> None:
+        self.places, self.tensors = places, tensors
+        probes = list(map(_probe, places))
+        # Most are a matter of identity, and are checked without running any Python.
+        self._probes = [probe for probe in probes if probe]
+        self._expected = [p.value for p, probe in zip(places, probes, strict=True) if probe]
+        self._checks = [
+            p.is_unchanged for p, probe in zip(places, probes, strict=True) if not probe
+        ]
 
     def __bool__(self) -> bool:
-        return bool(self.arrays or self.tensors or self.places or self.checks)
+        return bool(self.places or self.tensors)
 
     def hold(self, observed: bool) -> bool:
+        try:
+            if not all(map(operator.is_, map(operator.call, self._probes), self._expected)):
+                now = list(map(operator.call, self._probes))
+                if not all(map(is_same, now, self._expected)):
+                    return False
+                self._expected = now
+            if not all(map(operator.call, self._checks)):
+                return False
+        except Exception:  # Such as for a variable that has been deleted.
+            return False
         for reference, value, writes, key in self.tensors:
             tensor = reference()
+            # What has been freed cannot change, but its derivative cannot be asked for either.
             if tensor is None:
-                # Its name may now stand for another tensor that is being differentiated.
                 if key is not None:
                     return False
                 continue
@@ -63,30 +74,18 @@ class Guards:
                 return False
             if observed and (tensor._read()._key is not key if key else _is_wanted(tensor)):
                 return False
-        for array_reference, copy in self.arrays:
-            array = array_reference()
-            if array is not None and not same_bits(array, copy):
-                return False
-        if not all(map(operator.call, self.checks)):
-            return False
-        return not (observed and self._would_lose_a_derivative())
-
-    def _would_lose_a_derivative(self) -> bool:
-        """A rebound name is not seen, unless it now holds what is being differentiated."""
-        parameters = {id(seen.key) for seen in self.tensors}
-        return any(
-            type(leaf) is Tensor and id(leaf._key) not in parameters and is_tracked(leaf._key)
-            for place in self.places
-            for leaf in _some_leaves(place())
-        )
+        return True
 
 
-def _some_leaves(item: Any, depth: int = 3) -> list[Any]:
-    """Not `nest.leaves`: this may be any container of the user's, huge or holding itself."""
-    if not (depth and isinstance(item, (tuple, list, dict))):
-        return [item]
-    parts = itertools.islice(item.values() if isinstance(item, dict) else item, 32)
-    return [leaf for part in parts for leaf in _some_leaves(part, depth - 1)]
+def _probe(place: SavedPlace) -> Callable[[], Any] | None:
+    """A built-in function that gives what the place holds."""
+    if type(place) is Binding:
+        return functools.partial(place.owner.get, place.name, UNBOUND)
+    if type(place) is ClassAttribute:
+        return functools.partial(vars(place.owner).get, place.name, UNBOUND)
+    if type(place) is ClosureCell and place.value is not UNBOUND:
+        return functools.partial(getattr, place.owner, "cell_contents")
+    return place.owner if type(place) is Answer else None
 
 
 def _is_fleeting(array: Any) -> bool:
@@ -102,79 +101,42 @@ def _is_wanted(tensor: Tensor) -> bool:
 
 
 class GuardCollector:
-    """Hears of every array and tensor that a function touches while it is traced."""
+    """Hears of every tensor that a function touches while it is traced."""
 
     def __init__(self) -> None:
         self.start = new_id()
         # True if the function looks for NaNs, which a graph cannot do for it.
         self.debugged = False
-        self._seen: dict[int, weakref.ref[Any]] = {}
-        # For a temporary view, the array whose memory it shows.
-        self._owners: list[tuple[weakref.ref[Any], weakref.ref[Any]]] = []
-        self._named: list[tuple[NDArray[Any], NDArray[Any]]] = []
-        self._places: list[Lookup] = []
-        self._checks: list[Check] = []
-        self._searches: list[NamedState] = []
+        # True if it has nodes that stand for `np.errstate`.
+        self.is_strict = False
+        self._seen: dict[int, weakref.ref[Tensor]] = {}
         # To be called when the function has returned.
         self.at_end: list[Callable[[], None]] = []
 
-    def expect(self, named: NamedState) -> None:
-        """Note what a function names, before it runs."""
-        self._named += [(array, snapshot(array)) for array in named.arrays]
-        self._places += named.places
-        self._searches.append(named)
-
-    def notice(self, array: Any) -> None:
-        earlier = self._seen.get(id(array))
-        if (earlier and earlier() is array) or _is_fleeting(array):
-            return
-        self._seen[id(array)] = reference = weakref.ref(array)
-        owner = array
-        while isinstance(owner, np.ndarray) and isinstance(owner.base, np.ndarray):
-            owner = owner.base
-        if owner is not array:
-            self._owners.append((reference, weakref.ref(owner)))
+    def notice(self, tensor: Tensor) -> None:
+        earlier = self._seen.get(id(tensor))
+        if not ((earlier and earlier() is tensor) or _is_fleeting(tensor)):
+            self._seen[id(tensor)] = weakref.ref(tensor)
 
     def adopt(self, guards: Guards) -> None:
-        """Depend on what a graph that is called depends on."""
-        self._places += guards.places
-        self._checks += guards.checks
-        references: list[Any] = [reference for reference, _ in guards.arrays]
-        for reference in references + [seen.tensor for seen in guards.tensors]:
-            if (array := reference()) is not None:
-                self.notice(array)
+        """Depend on the tensors that a graph which is called depends on."""
+        for seen in guards.tensors:
+            if (tensor := seen.tensor()) is not None:
+                self.notice(tensor)
 
-    def guards(self, captured: list[Tensor]) -> Guards | None:
+    def guards(self, places: list[SavedPlace], captured: list[Tensor]) -> Guards | None:
         """None if a tensor that became a parameter cannot be found again in a later call."""
         while self.at_end:
             self.at_end.pop()()
-        guards, lost = Guards(), {id(tensor._key) for tensor in captured}
-        parameters = frozenset(lost)
-        alive = {
-            id(array): array
-            for reference in self._seen.values()
-            if (array := reference()) is not None
-        }
-        for view, owner in self._owners:
-            if view() is None and (array := owner()) is not None:
-                alive[id(array)] = array
-        # If the function writes to an array that its ops use, it is traced until that settles. Any
-        # other array may be one in which it only keeps count.
-        at_start = {id(array): copy for array, copy in reversed(self._named) if id(array) in alive}
-        alive |= {id(array): array for array, _ in self._named}
-        guards.places = self._places.copy()
-        guards.checks = [check for check in self._checks if check()]
-        guards.checks += [check for named in self._searches for check in named.checks_after_run()]
-        for array in alive.values():
-            if not isinstance(array, Tensor):
-                copy = at_start[id(array)] if id(array) in at_start else snapshot(array)
-                guards.arrays.append((weakref.ref(array), copy))
-                continue
-            lost.discard(id(array._key))
-            key = array._key if id(array._key) in parameters else None
-            value = array._value if array._view is None else None
-            guards.tensors.append(_Seen(weakref.ref(array), value, _writes(array), key))
-        return None if lost or any(map(_is_fleeting, captured)) else guards
+        lost = {id(tensor._key) for tensor in captured}
+        parameters, tensors = frozenset(lost), []
+        for reference in self._seen.values():
+            if (tensor := reference()) is not None:
+                lost.discard(id(tensor._key))
+                key = tensor._key if id(tensor._key) in parameters else None
+                value = tensor._value if tensor._view is None else None
+                tensors.append(_Seen(reference, value, _writes(tensor), key))
+        return None if lost or any(map(_is_fleeting, captured)) else Guards(places, tensors)
 
 
 class TensorWrites:

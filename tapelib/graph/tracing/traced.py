@@ -90,6 +90,9 @@ class Traced(Opaque):
     def contents(self) -> Any:
         return self.owner.example(self.id)
 
+    def known(self) -> Any:
+        return self.owner.known_value(self.id)
+
     def refuse(self, use: str) -> NoReturn:
         if self.owner.finished:
             raise self.escape_error()
@@ -120,7 +123,7 @@ class Traced(Opaque):
         )
 
     def __str__(self) -> str:
-        return f"<traced, shape {self.shape}>"
+        return f"<traced, shape {self.shape}>" if (known := self.known()) is None else str(known)
 
 
 def order_of(value: Any) -> Order:

@@ -28,6 +28,7 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
 from tapelib.graph.ir.body import CONSTANT, Body, Node, NodeNames, new_value, parameter, type_of
+from tapelib.graph.tracing.data_errors import check_for_float_errors, strict_errors
 from tapelib.graph.tracing.guards import GuardCollector, TensorWrites
 from tapelib.graph.tracing.python_numbers import add_checks, stays_weak, weak_dtype
 from tapelib.graph.tracing.traced import Traced, is_repeated, order_of, order_of_result, stand_in
@@ -84,6 +85,7 @@ class Tracer(Tracing):
         chain = current()
         parent: Any = chain.tracer
         self.is_nested = parent is not None
+        self.journal = chain.journal
         recorders = chain.active_recorders()
         self.outside = _OuterRecorders(recorders) if recorders else None
         self.collector: GuardCollector = parent.collector if parent else GuardCollector()
@@ -104,6 +106,9 @@ class Tracer(Tracing):
         self._arguments: dict[int, Array] = {}
         self.examples: dict[int, Array] = {}
         self._evaluated = 0
+        # Those of the values that no argument has a part in, such as a draw, up to so many nodes.
+        self._known: dict[int, Array] = {}
+        self._known_up_to = 0
         self._writes = TensorWrites()
         # The fingerprints of the values of the first so many nodes.
         self._prints: dict[int, int] = {}
@@ -120,6 +125,30 @@ class Tracer(Tracing):
 
     def parameter_like(self, value: Array, name: str) -> Traced:
         return self.parameter(type_of(value), name, value).resembling(value)
+
+    def known_parameter(self, value: Array, name: str) -> Traced:
+        """One for an input that the function may look at, though the graph then serves one call."""
+        parameter = self.parameter_like(value, name)
+        self._known[parameter.id] = (
+            np.asarray(value)[()] if type(value) in PYTHON_SCALARS else value
+        )
+        return parameter
+
+    def known_value(self, value_id: int) -> Array | None:
+        """What a value is, if it comes from those parameters alone."""
+        if self.finished or not self._known:
+            return None
+        for node in self.nodes[self._known_up_to :]:
+            if all(given in self._known for given in node.inputs) and not node.op.has_effects:
+                operands, params = node.arguments([self._known[given] for given in node.inputs])
+                with np.errstate(all="ignore"):
+                    found = EMPTY.run(node.op.kernel, *operands, *params)
+                found = found if node.op.several_outputs else [found]
+                self._known.update(zip(node.outputs, found, strict=True))
+        self._known_up_to = len(self.nodes)
+        if value_id in self._known:
+            self.journal.give_up("has to see a random draw, or state that it advances")
+        return self._known.get(value_id)
 
     def chain(self, for_user: bool = False) -> Chain:
         """One that it ends. In the user's code, the recorders around the trace have a say too."""
@@ -145,8 +174,8 @@ class Tracer(Tracing):
             )
         return result
 
-    def notice(self, array: Any) -> None:
-        self.collector.notice(array)
+    def notice(self, tensor: Tensor) -> None:
+        self.collector.notice(tensor)
 
     def before_write(self, storage: Storage) -> None:
         value = storage.buffer._value
@@ -179,6 +208,15 @@ class Tracer(Tracing):
     # Nodes
 
     def process(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
+        out = self._traced(op, keys, values, params)
+        if (kinds := strict_errors()) and not op.custom:
+            self.collector.is_strict = True
+            results = [wrap(y._value) for y in (out if op.several_outputs else [out])]
+            traced = [y for y in results if type(y._value) is Traced]
+            self.chain().run(check_for_float_errors, op, traced, kinds)
+        return out
+
+    def _traced(self, op: Op, keys: Keys, values: Values, params: Params) -> Any:
         self.collector.debugged |= current().monitor is not None
         if op.custom:
             return self.trace_custom_op(op, keys, values)

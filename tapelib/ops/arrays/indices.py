@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.core.chain import notice
 from tapelib.core.opaque import Opaque, OpenIndex
 from tapelib.core.operands import as_operand, holds_tensor
 from tapelib.core.snapshots import snapshot
@@ -39,7 +38,6 @@ def _normalise_part(part: Any) -> Any:
         if isinstance(part, Opaque):
             return part
     elif isinstance(part, np.ndarray):
-        notice(part)
         part = snapshot(np.asarray(part))
     if isinstance(part, np.ndarray):
         return np.asarray(part, order="C")

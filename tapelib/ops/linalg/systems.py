@@ -31,6 +31,7 @@ def _declare_solve(name: str, kernel: Formula) -> OpFunction:
             lambda t, a: solve_for_rules(a, t),
         ),
         result=gufunc("(n,n),(n,k)->(n,k)"),
+        traits={"raises"} if name == "solve" else (),
         batch=solving,
         samples=lambda draw: [
             call(draw.invertible(3, 3), draw(3, 2)),
@@ -66,6 +67,7 @@ def _declare_inverse(name: str, kernel: Formula) -> OpFunction:
         vjp=lambda g, out: -product(product(adjoint(out), g), adjoint(out)),
         jvp=lambda t, out: -product(product(out, t), out),
         result=by_values(uncertain, gufunc("(n,n)->(n,n)")),
+        traits=() if uncertain else {"raises"},
         samples=square_samples,
     )
 
@@ -139,6 +141,7 @@ cholesky = general(
     vjp=lambda g, out: _undo_cholesky(g, out, None),
     jvp=_cholesky_jvp,
     result=gufunc("(n,n)->(n,n)"),
+    traits={"raises"},
     samples=lambda draw: [
         call(draw.positive_definite(3, 3)),
         call(draw.positive_definite(2, 2, 2)),

@@ -1,0 +1,162 @@
+"""What a call of a graph does besides returning results, to do what the plain call would.
+
+A graph itself is pure. It gets further inputs, such as fresh draws and the present value of state
+that the function advances, and has further outputs, which are written where the function put them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tapelib import nest
+from tapelib.core.opaque import is_python_number
+from tapelib.core.operands import SCALARS, is_numeric
+from tapelib.core.storage import view_of
+from tapelib.core.tensor import Tensor
+from tapelib.core.variable import Variable
+from tapelib.following.stakes import ATOMS, is_at_stake, resolved
+from tapelib.following.state.places import UNBOUND, GeneratorState
+from tapelib.graph.calling.arguments import Path, StandIns, change_members, found_at, write_back
+from tapelib.nest import Nest
+from tapelib.transforms.calling import export, like
+
+ALIASED = (
+    "A traced function writes to an array that shares its memory with another which it uses, and "
+    "its graph takes the two for separate. Pass a copy."
+)
+
+
+class _Slot:
+    """A leaf of a template, which each call fills."""
+
+    def filled(self, arguments: Nest, outputs: Sequence[Any]) -> Any:
+        raise NotImplementedError
+
+
+class _Output(_Slot):
+    def __init__(self, number: int, is_number: bool) -> None:
+        self.number, self.is_number = number, is_number
+
+    def filled(self, arguments: Nest, outputs: Sequence[Any]) -> Any:
+        value = outputs[self.number]
+        if is_at_stake(value):
+            return value
+        return export(value, True).item() if self.is_number else export(value, True)
+
+
+class Argument(_Slot):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def filled(self, arguments: Nest, outputs: Sequence[Any]) -> Any:
+        return found_at(self.path, arguments)
+
+
+class Fixed(_Slot):
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def filled(self, arguments: Nest, outputs: Sequence[Any]) -> Any:
+        return self.value
+
+
+class _Step(NamedTuple):
+    action: Callable[..., Any]
+    templates: tuple[Nest, ...]
+
+
+class Effects:
+    def __init__(self) -> None:
+        self.feeds: list[Callable[[], Any]] = []
+        self.generators: list[Any] = []
+        # The tensors for the further outputs, while the function is being traced, and their number.
+        self.tensors: list[Any] = []
+        self.count = 0
+        # The arrays that a call writes to, and the captured ones that the graph holds copies of.
+        self.targets: list[_Slot] = []
+        self.others: list[Any] = []
+        self.steps: list[_Step] = []
+        # False if it has to store an object that the function made, and that has no template.
+        self.is_repeatable = True
+
+    def __bool__(self) -> bool:
+        return bool(self.feeds or self.steps or self.count)
+
+    @property
+    def touch_surroundings(self) -> bool:
+        return any(
+            not step.templates or type(step.templates[0]) is not Argument for step in self.steps
+        )
+
+    # Making them
+
+    def template(self, value: Any, slot_for: Callable[[Any], _Slot | None]) -> Nest:
+        """`value`, with a slot for each leaf. `slot_for` knows those that the function was given."""
+        if type(value) in ATOMS or value is UNBOUND or isinstance(value, Variable):
+            return Fixed(value)
+        if (slot := slot_for(value)) is not None:
+            return slot
+        if is_numeric(value := resolved(value, 1)):
+            self.tensors.append(value)
+            self.count += 1
+            return _Output(self.count - 1, is_python_number(getattr(value, "_value", None)))
+        if nest.is_leaf(value) or isinstance(value, nest.Wrapper):
+            self.is_repeatable = False
+            return Fixed(value)
+        children = nest.named_children(value).items()
+        return nest.with_children(value, {n: self.template(x, slot_for) for n, x in children})
+
+    def add(self, action: Callable[..., Any], *templates: Nest) -> None:
+        self.steps.append(_Step(action, templates))
+
+    def add_write(self, target: _Slot, tensor: Tensor) -> None:
+        self.targets.append(target)
+        self.add(write_back, target, self.template(tensor, lambda _: None))
+
+    def add_changes_to(self, given: StandIns, slot_for: Callable[[Any], _Slot | None]) -> None:
+        for path, tensor in given.written():
+            self.add_write(Argument(path), tensor)
+        for path, new, removed in given.changed():
+            self.add(change_members, Argument(path), self.template(new, slot_for), Fixed(removed))
+
+    # In each call
+
+    def inputs(self) -> list[Any]:
+        values = [resolved(feed()) for feed in self.feeds]
+        return [np.asarray(x)[()] if type(x) in SCALARS else x for x in values]
+
+    def generator_states(self) -> list[GeneratorState]:
+        return list(map(GeneratorState, self.generators))
+
+    def meet_aliases(self, arguments: Nest) -> bool:
+        """Whether an array that is written to shares memory with another, as it did not when traced."""
+        if not self.targets:
+            return False
+        arrays = [x for x in nest.leaves(arguments) if isinstance(x, (np.ndarray, Tensor))]
+        arrays += self.others
+        targets = [slot.filled(arguments, ()) for slot in self.targets]
+        return any(sum(_overlap(target, other) for other in arrays) > 1 for target in targets)
+
+    def apply(self, arguments: Nest, outputs: Sequence[Any]) -> None:
+        # All are found first, since one step may move what another refers to.
+        calls = [
+            (
+                action,
+                [
+                    like(t, [s.filled(arguments, outputs) for s in nest.leaves(t)])
+                    for t in templates
+                ],
+            )
+            for action, templates in self.steps
+        ]
+        for action, values in calls:
+            action(*values)
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if type(a) is type(b) is Tensor and a._view and b._view and a._view.storage is b._view.storage:
+        a, b = view_of(a).template, view_of(b).template
+    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and bool(np.shares_memory(a, b))

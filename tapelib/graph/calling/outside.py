@@ -1,0 +1,254 @@
+"""Turning a trace's journal into the guards and the effects of its graph.
+
+Once the function has returned, its changes are undone, and each run of the graph makes them. That
+is right if every guard holds both before and after those changes. If one does not, the function
+advances state that it reads. The next trace takes that state as an input, where it can be one.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tapelib import nest
+from tapelib.core.chain import ADOPTED
+from tapelib.core.opaque import is_array, is_hidden
+from tapelib.core.operands import is_numeric
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.following.operands import update
+from tapelib.following.stakes import resolved
+from tapelib.following.state.contents import Answer, Elements, Parts, is_same
+from tapelib.following.state.journal import Journal
+from tapelib.following.state.places import GeneratorState, SavedPlace
+from tapelib.following.versions.draws import draw
+from tapelib.graph.calling.arguments import StandIns, was_written
+from tapelib.graph.calling.effects import Argument, Effects, Fixed
+from tapelib.graph.ir.body import type_of
+from tapelib.graph.tracing.traced import is_weak, order_of, value_in
+from tapelib.graph.tracing.tracer import Tracer
+from tapelib.ops.aliasing.adoption import adopt, can_adopt, root_of
+
+
+@dataclasses.dataclass
+class Advanced:
+    """The state that earlier traces of one signature have been seen to advance."""
+
+    places: dict[Any, SavedPlace] = dataclasses.field(default_factory=dict)
+    arrays: list[Any] = dataclasses.field(default_factory=list)
+
+
+def _kind(value: Any) -> Any:
+    """All that a trace may know of a value that is an input. None if it cannot be one."""
+    if type(value) is Tensor and is_hidden(value._value):
+        value = value._value
+    elif isinstance(value, Tensor) or not is_numeric(value) or type(value) is bool:
+        return None
+    elif type(value) is int and abs(value) >= 2**62:
+        return None
+    return type_of(value), is_weak(value), is_array(value), order_of(value)
+
+
+def _kinds(value: Any) -> Any:
+    """The same for a nest, such as a list of weights."""
+    if nest.is_leaf(value) or isinstance(value, nest.Wrapper):
+        return _kind(value)
+    kinds = [(name, _kinds(child)) for name, child in nest.named_children(value).items()]
+    return (type(value), *kinds) if kinds and all(kind for _, kind in kinds) else None
+
+
+def _holds_traced(value: Any) -> bool:
+    return any(is_hidden(value_in(leaf)) for leaf in nest.leaves(resolved(value)))
+
+
+def _advance(place: SavedPlace, steps: list[tuple[str, Any]]) -> None:
+    for name, operand in steps:
+        place.write(update(name, place.read(), operand))
+
+
+class Outside:
+    """It serves one trace. `begin` and `end` are for the function that the tracer runs."""
+
+    def __init__(self, tracer: Tracer, advanced: Advanced) -> None:
+        self.tracer, self.advanced = tracer, advanced
+        self.journal = tracer.journal = Journal(None)
+        self.journal.on_draw = self._draw
+        self.effects = Effects()
+        self.guards: list[SavedPlace] = []
+        # The values of the further parameters, and what they were in this call.
+        self.parameters: list[int] = []
+        self._values: list[Any] = []
+        self.outputs: list[int] = []
+        self._generators: dict[int, GeneratorState] = {}
+        # The places that hold inputs, each as it was before.
+        self._lifted: list[SavedPlace] = []
+        self._inputs: dict[int, tuple[Tensor, Any]] = {}
+        self._adopted: list[Any] = []
+
+    def _input(self, value: Any, feed: Callable[[], Any], name: str) -> Tensor:
+        parameter = self.tracer.known_parameter(value, name)
+        self.parameters.append(parameter.id)
+        self._values.append(value)
+        self.effects.feeds.append(feed)
+        return wrap(parameter)
+
+    def _draw(self, generator: Any, make: Callable[[], Any]) -> Any:
+        self._generators.setdefault(id(generator), GeneratorState(generator))
+        drawn = make()
+        if drawn is not None and _kind(drawn) is None:
+            self.journal.give_up("draws something other than numbers")
+        if self.journal.unrepeatable:
+            return drawn
+        again = functools.partial(draw, generator, make)
+        if drawn is not None:
+            return self._input(drawn, again, "draw")
+        # Seeding a generator gives nothing, but has to happen in its turn.
+        self._input(False, lambda: bool(again()), "seeding")
+        return None
+
+    def begin(self, function: Any, given: StandIns) -> None:
+        leaves = nest.leaves(given.arguments)
+        self.journal.mark(function, *leaves, *given.other_attributes())
+        for array in filter(can_adopt, self.advanced.arrays):
+            if id(array) not in ADOPTED:
+                adopt(array, self._input(array.copy("K"), lambda array=array: array, "workspace"))  # type: ignore[misc]
+                self._adopted.append(array)
+                self.guards.append(Answer(functools.partial(_layout, array)))
+        for place in [place.now() for place in self.advanced.places.values()]:
+            if _kinds(place.value) is not None:
+                self._lift(place)
+
+    def _lift(self, place: SavedPlace) -> None:
+        def leaf(number: int) -> Any:
+            return nest.leaves(place.read())[number]
+
+        self.guards.append(Answer(lambda: repr(_kinds(place.read()))))
+        tensors = []
+        for number, value in enumerate(nest.leaves(place.value)):
+            tensors.append(self._input(value, functools.partial(leaf, number), "state"))
+            self._inputs[id(tensors[-1])] = tensors[-1], value
+        place.write(nest.rebuild(place.value, tensors))
+        self._lifted.append(place)
+        self.journal.lifted.add(place.address)
+
+    def abandon(self) -> None:
+        """After an error: leave no traced value behind."""
+        for place in self.journal.writes.values():
+            if _holds_traced(place.read()):
+                place.put_back()
+        for place in self._lifted:
+            place.put_back()
+
+    def end(self, given: StandIns, has_changed_signature: bool) -> None:
+        journal, effects = self.journal, self.effects
+        journal.check_generators()
+        if has_changed_signature:
+            journal.give_up("changes an int, a length or a shape among its arguments")
+        arrays = [x for x in journal.outside.values() if isinstance(x, np.ndarray)]
+        adoptions = [a for a in self.tracer.adoptions or () if a.root() is not None]
+        self._learn_of_arrays(arrays, adoptions)
+        guards = [*journal.reads.values(), *journal.exposed.values()]
+        self._learn_of_places(guards)
+
+        def slot_for(value: Any) -> Any:
+            if id(value) in given.paths:
+                return Argument(given.paths[id(value)])
+            return Fixed(value) if journal.is_outside(value) else None
+
+        stores = {a: p for a, p in journal.writes.items() if a not in journal.counts}
+        stores |= {place.address: place for place in self._lifted}
+        templates = {a: effects.template(p.read(), slot_for) for a, p in stores.items()}
+        effects.add_changes_to(given, slot_for)
+        if not effects.is_repeatable:
+            journal.give_up("stores an object that it has made")
+        for tensor, value in self._inputs.values():
+            if was_written(tensor):
+                journal.give_up("both replaces an array and writes to it")
+                effects.add_write(Fixed(value), tensor)
+        for adoption in adoptions:
+            is_wanted = journal.unrepeatable or any(adoption.root() is x for x in self._adopted)
+            if is_wanted and was_written(adoption.tensor):
+                effects.add_write(Fixed(adoption.root()), adoption.tensor)
+        effects.others = list({id(root): root for root in [*arrays, *self._adopted]}.values())
+        self._add_logs(slot_for)
+        for address, place in stores.items():
+            # What the function has really stored can stay, if the graph is for this call alone.
+            if not journal.unrepeatable or _holds_traced(place.read()):
+                if place.is_unchanged() and address not in journal.reads:
+                    guards.append(place)
+                elif not place.is_unchanged():
+                    effects.add(place.write, templates[address])
+                    place.put_back()
+        self.outputs = list(map(self.tracer.value_of, effects.tensors))
+        effects.tensors = []
+        for adoption in adoptions:
+            adoption.end(adoption.before)
+        self.guards += guards
+        if journal.unrepeatable:
+            effects.feeds = [functools.partial(_same, value) for value in self._values]
+        else:
+            self._take_back_counts_and_draws()
+
+    def undo(self) -> bool:
+        """Take back what a trace for one call has left changed. False if that cannot be done."""
+        journal = self.journal
+        written = {id(place.owner) for place in journal.writes.values()}
+        changed = [p for p in self.guards if not p.is_unchanged() and id(p.owner) not in written]
+        if journal.consumed or not all(type(place) is Elements for place in changed):
+            return False
+        for place in (*changed, *journal.writes.values(), *self._generators.values()):
+            place.put_back()
+        return True
+
+    def _learn_of_arrays(self, arrays: list[Any], adoptions: list[Any]) -> None:
+        own = {id(adoption.root()) for adoption in adoptions}
+        for root in {
+            id(root): root for root in map(root_of, arrays) if id(root) in ADOPTED
+        }.values():
+            if not any(root is array for array in self._adopted):
+                self.journal.give_up("writes to an array that outlives it")
+                self.advanced.arrays += [root] * (id(root) in own)
+
+    def _learn_of_places(self, guards: list[SavedPlace]) -> None:
+        writes = self.journal.writes
+        for place in guards:
+            if not place.is_unchanged() and not (
+                place.address in writes and is_same(place.read(), place.value)
+            ):
+                self.journal.give_up("changes state that it reads")
+                if place.address in writes and _kinds(place.value) is not None:
+                    self.advanced.places[place.address] = place
+        for place in writes.values():
+            # The record was made after the write, so it would not hold at the start of a call.
+            if any(
+                (Parts, id(place.owner), None) in found
+                for found in (self.journal.reads, self.journal.exposed)
+            ):
+                if not place.is_unchanged():
+                    self.journal.give_up("changes state that it reads")
+
+    def _add_logs(self, slot_for: Any) -> None:
+        """Appending constants is an effect like `print`. Traced values are of use only if repeated."""
+        for log, items in self.journal.logs.values():
+            if _holds_traced(items):
+                for _ in items:
+                    log.pop()
+                self.effects.add(log.extend, self.effects.template(items, slot_for))
+
+    def _take_back_counts_and_draws(self) -> None:
+        for address, steps in self.journal.counts.items():
+            place = self.journal.writes[address]
+            place.put_back()
+            self.effects.add(functools.partial(_advance, place, steps))
+        for state in self._generators.values():
+            state.put_back()
+            self.effects.generators.append(state.owner)
+
+
+def _layout(array: Any) -> Any:
+    return array.shape, array.strides, array.dtype.str, array.flags.writeable
+
+
+def _same(value: Any) -> Any:
+    return value

@@ -1,0 +1,150 @@
+"""Tracing one call of a function into a graph."""
+
+import re
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tapelib import nest
+from tapelib.core.op import Array
+from tapelib.core.operands import is_numeric
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.core.variable import Variable
+from tapelib.errors import InvalidTypeError
+from tapelib.following.entry import run_followed
+from tapelib.graph.backends.doubts import may_doubt
+from tapelib.graph.calling.arguments import StandIns
+from tapelib.graph.calling.graph import Graph
+from tapelib.graph.calling.outside import Advanced, Outside
+from tapelib.graph.calling.signature import is_traced, signature_of
+from tapelib.graph.composites.callbacks import Placeholder
+from tapelib.graph.composites.custom_rules import orders_of_rules
+from tapelib.graph.ir.interface import Interface
+from tapelib.graph.passes import optimizer
+from tapelib.graph.tracing.data_errors import run_only_for_errors
+from tapelib.graph.tracing.tracer import Tracer
+from tapelib.nest import Nest
+from tapelib.numpy._labelled.relabelling import opened, traits_of
+from tapelib.transforms.calling import like
+
+
+class Trace(NamedTuple):
+    graph: Graph
+    # False if it serves this call alone.
+    reusable: bool
+    # If the function is the reason for that: what it does, and whether it may not the next time.
+    obstacle: str
+    may_settle: bool
+    # With more recorders than this around a call, the Python function runs instead.
+    most_recorders: float
+    generation: int
+    may_doubt: bool
+    # True if the function catches errors of its ops, or does something before they are raised.
+    meets_errors: bool
+    # Makes things as they were before the trace, so that the function could run instead, if it can.
+    undo: Callable[[], bool]
+    watches_arguments: bool
+
+
+def is_result(leaf: Any) -> bool:
+    return isinstance(leaf, (Tensor, np.ndarray, np.generic)) and is_numeric(leaf)
+
+
+def _parameters(tracer: Tracer, arguments: Nest, arrays: list[Array]) -> list[Any]:
+    """The leaves of the arguments, with a parameter in the place of each that is traced."""
+    paths = [*nest.paths(arguments[0], "arg"), *nest.paths(arguments[1], "arg")]
+    values, given = iter(arrays), []
+    for leaf, path in zip(nest.leaves(arguments), paths, strict=True):
+        if is_traced(leaf):
+            array, name = next(values), "_".join(re.findall(r"\w+", path))
+            value = array._read()._value if isinstance(array, Tensor) else array
+            leaf = wrap(
+                tracer.parameter_like(leaf if type(leaf) in (float, complex) else value, name)
+            )
+        given.append(leaf)
+    return given
+
+
+def trace_call(
+    f: Any, arguments: Nest, arrays: list[Array], advanced: Advanced, flags: Any, back_end: str
+) -> Trace:
+    generation, tracer = optimizer.generation(), Tracer()
+    outside = Outside(tracer, advanced)
+    leaves = _parameters(tracer, arguments, arrays)
+    order = [node.outputs[0] for node in tracer.parameters]
+
+    def run() -> tuple[Nest, list[int]]:
+        given = StandIns(arguments, leaves)
+        try:
+            outside.begin(f, given)
+            returned = run_followed(f, *given.arguments[0], **given.arguments[1])
+            returned = nest.map_leaves(opened, returned)
+            results = nest.leaves(returned)
+            outputs = [tracer.value_of(leaf) for leaf in results if is_result(leaf)]
+            places = like(returned, [Placeholder() if is_result(y) else _plain(y) for y in results])
+        except BaseException:
+            outside.abandon()
+            raise
+        outside.end(given, any(given.changed()) and _has_other_signature(given, arguments))
+        return places, outputs
+
+    results, outputs = tracer.run(run)
+    journal, effects, collector = outside.journal, outside.effects, tracer.collector
+    captured, assigned = tuple(tracer.captured()), tuple(tracer.assigned())
+    guards = collector.guards(outside.guards, [x for x in captured if not isinstance(x, Variable)])
+    outputs += outside.outputs
+    assignments = [tracer.variables[variable].value.id for variable in assigned]
+    checked = run_only_for_errors(tracer.nodes, [*outputs, *assignments])
+    effects.count += len(checked)
+    order += outside.parameters
+    order += [node.outputs[0] for node in tracer.parameters if node.outputs[0] not in order]
+    body = tracer.body([*outputs, *checked, *assignments], order)
+
+    template = nest.map_leaves(
+        lambda x: Placeholder(traits_of(x)) if is_traced(x) else x, arguments
+    )
+    unread = frozenset(v for v in assigned if not tracer.variables[v].is_read)
+    interface = Interface(template, results, captured, assigned, unread)
+    obstacle = journal.unrepeatable or ""
+    # Compiling does not pay for one call, whose guards need not hold any more.
+    graph = Graph(
+        body,
+        interface,
+        flags,
+        "numpy" if obstacle else back_end,
+        None if obstacle else guards,
+        effects,
+    )
+    return Trace(
+        graph,
+        reusable=guards is not None and not obstacle,
+        obstacle=obstacle,
+        may_settle=bool(obstacle) and not journal.consumed,
+        most_recorders=-1 if collector.debugged else orders_of_rules(body),
+        generation=generation,
+        may_doubt=may_doubt(body),
+        meets_errors=journal.catches or collector.is_strict or bool(effects.steps or effects.feeds),
+        undo=outside.undo if obstacle else lambda: True,
+        watches_arguments=any(type(x) is Tensor and x._key is not None for x in leaves),
+    )
+
+
+def _has_other_signature(given: StandIns, arguments: Nest) -> bool:
+    """Whether the next call, with the same objects, would be traced again."""
+    try:
+        now = like(given.arguments, nest.leaves(given.arguments))
+        return signature_of(*now)[0] != signature_of(*arguments)[0]
+    except InvalidTypeError:
+        return True
+
+
+def _plain(leaf: Any) -> Any:
+    """A result that is no array is the same in every call, so it must not be able to hold one."""
+    if not isinstance(leaf, (int, float, complex, str, bytes, type, np.dtype, types.EllipsisType)):
+        raise InvalidTypeError(
+            f"A traced function must return arrays, numbers or text, in tuples, lists, dicts or "
+            f"dataclasses, but it returned a {type(leaf).__name__}."
+        )
+    return leaf
