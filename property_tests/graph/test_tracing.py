@@ -88,16 +88,17 @@ def elsewhere(x):
 def test_programs_have_numpys_values_and_aliases(reloaded, program, passes):
     graph = tl.function(program.variables, passes=passes).trace(program.input)
     x = elsewhere(program.input)
-    kept = x.copy()
     for variant in (graph, reloaded(graph)):
-        results = variant(x)
-        assert_same(results, program.variables(x.copy("K")))
+        given, written = x.copy("K"), x.copy("K")
+        results = variant(given)
+        assert_same(results, program.variables(written))
+        # A file holds a pure function.
+        assert_same([given], [written if variant is graph else x])
         # The caller owns each result.
         for result in results:
             if isinstance(result, np.ndarray):
                 result[...] = np.nan
-        assert_same(variant(x), program.variables(x.copy("K")))
-    assert (x == kept).all()
+        assert_same(variant(x.copy("K")), program.variables(x.copy("K")))
 
 
 @share(0.12, quick=0.06)

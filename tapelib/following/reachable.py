@@ -3,7 +3,7 @@
 import functools
 import gc
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -36,9 +36,9 @@ def named_by(function: types.FunctionType) -> Iterator[tuple[dict[str, Any], str
         return
     names, spaces = names_in(function.__code__), [function.__globals__]
     for space in spaces:
-        for name in names & space.keys():
+        for name in names if space is spaces[0] else names & space.keys():
             yield space, name
-            if isinstance(module := space[name], types.ModuleType) and is_anybodys(module):
+            if isinstance(module := space.get(name), types.ModuleType) and is_anybodys(module):
                 spaces += [vars(module)] * all(vars(module) is not known for known in spaces)
 
 
@@ -51,7 +51,7 @@ def parts_of(item: Any) -> list[Any]:
         own = [base for base in item.__mro__ if origin_of_class(base) is Origin.ANYBODYS]
         return [x for base in own for name, x in vars(base).items() if not _is_bookkeeping(name)]
     if kind is types.FunctionType:
-        named = [space[name] for space, name in named_by(item)]
+        named = [space.get(name) for space, name in named_by(item)]
         return [*(item.__closure__ or ()), item.__defaults__, item.__kwdefaults__, *named]
     if isinstance(item, np.ndarray):
         held = item.ravel().tolist() if kind is np.ndarray and item.dtype == object else []
@@ -76,7 +76,7 @@ def _is_bookkeeping(name: Any) -> bool:
     return name in ("__annotations__", "__dataclass_fields__", "__slotnames__", "_abc_impl")
 
 
-def reachable(*roots: Any) -> Iterator[Any]:
+def reachable(*roots: Any, is_whole: Callable[[Any], bool] = lambda item: False) -> Iterator[Any]:
     seen: dict[int, Any] = {}
     pending = list(roots)
     while pending:
@@ -84,5 +84,6 @@ def reachable(*roots: Any) -> Iterator[Any]:
         if type(item) not in _HOLD_NOTHING and id(item) not in seen:
             seen[id(item)] = item
             yield item
-            if not _HOLD_NOTHING.issuperset(map(type, parts := parts_of(item))):
+            parts = () if is_whole(item) else parts_of(item)
+            if not _HOLD_NOTHING.issuperset(map(type, parts)):
                 pending += parts

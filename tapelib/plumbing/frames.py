@@ -55,9 +55,7 @@ def is_followed(code: CodeType) -> bool:
 
 def user_line() -> Line:
     """The innermost line on the stack that is neither tapelib's nor NumPy's."""
-    frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
-        frame = frame.f_back
+    frame = calling_frame()
     return Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
 
 
@@ -93,3 +91,11 @@ def note_lines(error: BaseException, lines: Sequence[Line | str]) -> BaseExcepti
     if lines and not any(note.startswith(title) for note in getattr(error, "__notes__", ())):
         error.add_note("\n  ".join([title, *map(str, lines)]))
     return error
+
+
+def calling_frame() -> FrameType:
+    """The innermost one that is neither tapelib's nor NumPy's."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        frame = frame.f_back
+    return frame

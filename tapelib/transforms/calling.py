@@ -254,10 +254,10 @@ def export_gradients(gradients: list[Tensor], plain: bool) -> list[Any]:
 
 def like(template: Nest, leaves: Any) -> Nest:
     """`nest.rebuild`, with ordinary lists and tuples where the function got special ones."""
-    return _ordinary(nest.rebuild(template, leaves))
+    return ordinary(nest.rebuild(template, leaves))
 
 
-def _ordinary(result: Nest) -> Nest:
+def ordinary(result: Nest) -> Nest:
     if isinstance(result, _NumPyHooks) or type(result) in (list, tuple):
-        return (list if isinstance(result, list) else tuple)(map(_ordinary, result))
+        return (list if isinstance(result, list) else tuple)(map(ordinary, result))
     return result

@@ -77,7 +77,7 @@ class TestRandomNumbers:
     )
     def test_a_traced_loop_cannot_draw(self, step_with):
         step = step_with(np.random.default_rng(0))
-        with pytest.raises(StateError, match="drew random numbers"):
+        with pytest.raises(StateError, match="draws random numbers"):
             tl.function(lambda x: tl.scan(step, x, length=4))(0.0)
 
     def test_it_can_use_those_drawn_beforehand(self):

@@ -130,16 +130,16 @@ def test_plain_results_are_the_callers_own():
         x[0] = 7
         return y, y, y[1:], constant, x
 
-    traced, x = tl.function(f), X.copy()
+    traced = tl.function(f)
     for _ in range(2):
-        results = traced(x)
+        results = traced(x := X.copy())
         assert [type(y) for y in results] == [np.ndarray] * 5
         for got, wanted in zip(
             results, [2 * X, 2 * X, 2 * X[1:], [1, 2], [7, *X[1:]]], strict=True
         ):
             assert_close(got, wanted)
             got[:] = 0
-    assert (x == X).all()
+        assert_close(x, [7, *X[1:]])
     assert type(tl.function(lambda x: x)(tl.constant(X))) is tl.Tensor
 
 
@@ -190,7 +190,7 @@ class TestCaptures:
             return y
 
         assert_close([f(X), f(X), f(X)], [X, 5 * X, 5 * X])
-        assert calls[0] == 2
+        assert calls[0] == 3
 
     @pytest.mark.parametrize(
         "path", ["module.a", "Holder.a", "held.slot", "held.through", "held[0]", "rows[-1]"]
@@ -276,8 +276,9 @@ class TestCaptures:
             assert_close(tl.grad(loss)(w), 2 * w * X)
 
     def test_losing_a_captured_derivative_is_refused(self):
-        with pytest.raises(ConversionError, match="float"):
-            tl.grad(lambda w: tl.function(lambda x: x * float(w))(1.0))(2.0)
+        with pytest.raises(ConversionError, match="Tensor"):
+            tl.grad(lambda w: tl.function(lambda x: x * len(w.tobytes()))(1.0))(2.0)
+        assert tl.grad(lambda w: tl.function(lambda x: x * float(w))(3.0))(2.0) == 3
 
     @pytest.mark.parametrize("write", ["c[0] = x[0]", "c += 1", "c[1:][0] = 5"])
     def test_a_write_to_a_captured_tensor_is_refused_and_undone(self, write):
@@ -430,7 +431,8 @@ def test_errors_come_when_the_graph_runs():
 
 def test_a_traced_value_prints_and_cannot_escape():
     kept = []
-    tl.function(lambda x: kept.extend([x, f"{x:.1f} {x!r}"]))(X)
+    tl.function(lambda x: kept.extend([iter([x]), f"{x:.1f} {x!r}"]))(X)
+    kept[0] = next(kept[0])
     assert "traced" in kept[1]
     for use in (np.sin, float, tl.function(lambda y: y + kept[0])):
         with pytest.raises(StateError, match="after its trace"):
@@ -441,8 +443,8 @@ def test_functions_nest():
     a = np.ones(3)
     inner, traces = counted(lambda x: np.sin(x) * a)
     outer = tl.function(lambda x: inner(inner(x)))
-    assert_close(outer(X), np.sin(np.sin(X)))
-    assert len(traces) == 1
+    assert_close([outer(X), outer(X)], [np.sin(np.sin(X))] * 2)
+    assert len(traces) == 2
     a[:] = 2
     assert_close(outer(X), 2 * np.sin(2 * np.sin(X)))
     closing = tl.function(lambda x: tl.function(lambda y: x * y)(x + 1))

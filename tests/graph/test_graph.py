@@ -162,6 +162,7 @@ def test_values_are_freed_and_their_memory_is_reused():
 
 
 def fill(u):
+    u = u.copy()
     for i in range(1, 20):
         u[i] = u[i - 1] * 0.5 + 1
     return u

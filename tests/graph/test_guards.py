@@ -54,20 +54,6 @@ def test_a_sparse_matrix_is_watched():
     assert_close(f(X), 3 * X)
 
 
-def test_the_objects_of_other_packages_are_not_searched_whole(request):
-    traces = []
-
-    def f(x):
-        traces.append(getattr(request, "scope"))  # noqa: B009
-        return x
-
-    traced = tl.function(f)
-    for count in range(3):
-        request.count = count
-        traced(X)
-    assert len(traces) == 1
-
-
 class Config:
     def __init__(self):
         self.frozen, self.table, self.history, self.activation = set(), {"rate": 1.0}, [], "abs"
@@ -128,8 +114,8 @@ def test_weights_that_the_first_call_creates_are_watched(make, declared):
         return x * layer.w
 
     traced = tl.function(f)
-    assert_close([traced(X), traced(X)], [X, X])
-    assert len(traces) == 1
+    assert_close([traced(X) for _ in range(4)], [X] * 4)
+    assert len(traces) == 2
     layer.w = make(np.full(3, 5.0))
     assert_close(traced(X), 5 * X)
 
@@ -145,4 +131,4 @@ def test_what_every_trace_changes_does_not_make_signatures_outdate_each_other():
     traced = tl.function(f)
     for _ in range(5):
         traced(X), traced(X[:2])
-    assert len(traces) <= 3
+    assert (len(traces), notes.count, notes.shape) == (4, 10, [2])

@@ -67,8 +67,11 @@ def record_operation(
     """
     op = CustomOp(
         name,
-        lambda op, gradients, saved: as_sequence(backward(*gradients)),
-        forward and (lambda op, given, saved: as_sequence(forward(*op.zeros_for_absent(given)))),
+        lambda op, gradients, saved: as_sequence(run_followed(backward, *gradients)),
+        forward
+        and (
+            lambda op, given, saved: as_sequence(run_followed(forward, *op.zeros_for_absent(given)))
+        ),
         written=(backward, forward),
     )
     given, results = nest.leaves(inputs), nest.leaves(outputs)

@@ -22,6 +22,7 @@ from tapelib.core.opaque import HiddenValueError, is_hidden
 from tapelib.core.operands import as_tensor, is_numeric
 from tapelib.core.tensor import Tensor
 from tapelib.errors import ConversionError, InvalidValueError, NoRuleError
+from tapelib.following.entry import run_followed
 from tapelib.nest import Nest
 from tapelib.numpy._labelled.relabelling import rebuilt
 from tapelib.plumbing.frames import user_line
@@ -213,4 +214,4 @@ class _RuleArguments:
         given = (derivatives, nest.rebuild(self.outputs, saved[OUT]), *args)
         accepted = {name: value for name, value in self.kwargs.items() if accepts(rule, name)}
         kwargs = nest.map_leaves(_plain, accepted)
-        return rule(*nest.map_leaves(_plain_unless_tracked, given), **kwargs)
+        return run_followed(rule, *nest.map_leaves(_plain_unless_tracked, given), **kwargs)

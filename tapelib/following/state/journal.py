@@ -7,6 +7,7 @@ same way. A body of a loop has a journal of its own, to which more is outside.
 
 import builtins
 import collections
+import contextlib
 import contextvars
 import functools
 import io
@@ -21,11 +22,12 @@ import numpy as np
 
 from tapelib import nest
 from tapelib.core.chain import ADOPTED
+from tapelib.core.foreign import is_pandas
 from tapelib.core.operands import SCALARS
 from tapelib.core.tensor import Tensor
 from tapelib.errors import StateError
 from tapelib.following.copies import Origin, copies_of, origin_of_class
-from tapelib.following.reachable import named_by, parts_of, reachable
+from tapelib.following.reachable import named_by, names_in, parts_of, reachable
 from tapelib.following.stakes import ATOMS, resolved
 from tapelib.following.state.contents import Answer, Length, records_of
 from tapelib.following.state.locating import attribute_place, item_place, own_dict
@@ -39,7 +41,7 @@ from tapelib.following.state.places import (
     is_generator,
 )
 from tapelib.ops.aliasing.adoption import root_of
-from tapelib.plumbing.frames import user_line
+from tapelib.plumbing.frames import calling_frame, user_line
 
 _CONTAINERS = (list, dict, set, collections.deque)
 _UNCHANGING = (tuple, frozenset, types.BuiltinMethodType, types.MethodType, np.dtype, type(np.sum))
@@ -93,6 +95,8 @@ class Journal:
         # What the function does that no graph could repeat, and what of that cannot be undone.
         self.unrepeatable: str | None = None
         self.consumed: str | None = None
+        # False if the only such thing is to ask the world, as for the time or for a file.
+        self.is_stateful = False
         # True if the function may catch an error that depends on the data.
         self.catches = False
         # The places and lists that a body has changed once, for however many times it will run.
@@ -186,7 +190,7 @@ class Journal:
             self.give_up("reads a list that it has added to")
 
     def give_up(self, reason: str) -> None:
-        self.unrepeatable = self.unrepeatable or reason
+        self.unrepeatable, self.is_stateful = self.unrepeatable or reason, True
 
     def has_written_tensors(self) -> bool:
         return any(
@@ -376,7 +380,7 @@ class Journal:
     def _use(self, value: Any) -> None:
         if type(value) in ATOMS or isinstance(value, Tensor) or type(value) is np.ndarray:
             return
-        for item in reachable(value):
+        for item in reachable(value, is_whole=is_pandas):
             self._look_at_log(item)
             if type(item) is types.FunctionType:
                 for names, name in named_by(item):
@@ -396,7 +400,7 @@ class Journal:
                 and origin_of_class(type(item)) is not Origin.MESSENGER
             ):
                 self._guard_all(item, self.reads if type(item) in _CONTAINERS else self.exposed)
-            self.mark(*self._unwritten_parts(item))
+            self.mark(*([] if is_pandas(item) else self._unwritten_parts(item)))
 
     use = _in_each(_use)
 
@@ -460,14 +464,28 @@ class Journal:
             self.ask(functools.partial(function, *args, **kwargs))
         elif function is builtins.vars and args:
             self._open(args[0])
-        elif function is builtins.globals or function in (builtins.eval, builtins.exec):
-            self._give_up_all(f"calls {name}, and may read any global")
+        elif function is builtins.globals:
+            self.know_globals(calling_frame().f_globals)
+        elif function in (builtins.eval, builtins.exec) and args:
+            self._of_evaluation(*args)
         elif module in _WORLDLY or (name in _WORLDLY_NAMES and origin is not Origin.ANYBODYS):
-            self._give_up_all(f"calls {name}, which may give something else each time")
+            self._ask_the_world(f"calls {name}, which may give something else each time")
         else:
             self.use((function, args, kwargs))
             if origin is not Origin.NUMERICAL or module.startswith("scipy"):
                 self._watch_global_generators()
+
+    def _of_evaluation(self, source: Any, names: Any = None, variables: Any = None) -> None:
+        if names is None:
+            frame = calling_frame()
+            names, variables = frame.f_globals, dict(frame.f_locals)
+            self.know_globals(names)
+        with contextlib.suppress(SyntaxError):
+            is_code = isinstance(source, types.CodeType)
+            for name in names_in(source if is_code else compile(source.strip(), "", "exec")):
+                for space in filter(dict.__instancecheck__, (names, variables)):
+                    self.read_item(space, name)
+                    self.use(space.get(name))
 
     @_in_each
     def _of_context_variable(self, variable: Any) -> None:
@@ -476,8 +494,8 @@ class Journal:
             self._guard(Answer(functools.partial(_value_of, variable)), self.reads)
 
     @_in_each
-    def _give_up_all(self, reason: str) -> None:
-        self.give_up(reason)
+    def _ask_the_world(self, reason: str) -> None:
+        self.unrepeatable = self.unrepeatable or reason
 
     @_in_each
     def _watch_global_generators(self) -> None:

@@ -5,7 +5,7 @@ that the function advances, and has further outputs, which are written where the
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from tapelib.following.stakes import ATOMS, is_at_stake, resolved
 from tapelib.following.state.places import UNBOUND, GeneratorState
 from tapelib.graph.calling.arguments import Path, StandIns, change_members, found_at, write_back
 from tapelib.nest import Nest
-from tapelib.transforms.calling import export, like
+from tapelib.transforms.calling import export, ordinary
 
 ALIASED = (
     "A traced function writes to an array that shares its memory with another which it uses, and "
@@ -61,11 +61,6 @@ class Fixed(_Slot):
         return self.value
 
 
-class _Step(NamedTuple):
-    action: Callable[..., Any]
-    templates: tuple[Nest, ...]
-
-
 class Effects:
     def __init__(self) -> None:
         self.feeds: list[Callable[[], Any]] = []
@@ -76,7 +71,9 @@ class Effects:
         # The arrays that a call writes to, and the captured ones that the graph holds copies of.
         self.targets: list[_Slot] = []
         self.others: list[Any] = []
-        self.steps: list[_Step] = []
+        # The functions to call afterwards, and a template of the arguments for each.
+        self.steps: list[Callable[..., Any]] = []
+        self.templates: list[tuple[Nest, ...]] = []
         # False if it has to store an object that the function made, and that has no template.
         self.is_repeatable = True
 
@@ -85,9 +82,7 @@ class Effects:
 
     @property
     def touch_surroundings(self) -> bool:
-        return any(
-            not step.templates or type(step.templates[0]) is not Argument for step in self.steps
-        )
+        return any(not given or type(given[0]) is not Argument for given in self.templates)
 
     # Making them
 
@@ -105,10 +100,12 @@ class Effects:
             self.is_repeatable = False
             return Fixed(value)
         children = nest.named_children(value).items()
-        return nest.with_children(value, {n: self.template(x, slot_for) for n, x in children})
+        parts = {name: self.template(child, slot_for) for name, child in children}
+        return ordinary(nest.with_children(value, parts))
 
     def add(self, action: Callable[..., Any], *templates: Nest) -> None:
-        self.steps.append(_Step(action, templates))
+        self.steps.append(action)
+        self.templates.append(templates)
 
     def add_write(self, target: _Slot, tensor: Tensor) -> None:
         self.targets.append(target)
@@ -140,17 +137,8 @@ class Effects:
 
     def apply(self, arguments: Nest, outputs: Sequence[Any]) -> None:
         # All are found first, since one step may move what another refers to.
-        calls = [
-            (
-                action,
-                [
-                    like(t, [s.filled(arguments, outputs) for s in nest.leaves(t)])
-                    for t in templates
-                ],
-            )
-            for action, templates in self.steps
-        ]
-        for action, values in calls:
+        found = nest.map_leaves(lambda slot: slot.filled(arguments, outputs), self.templates)
+        for action, values in zip(self.steps, found, strict=True):
             action(*values)
 
 

@@ -156,13 +156,15 @@ class Function(Remade, Generic[Arguments, Result]):
             self._restless = 0
             trace = self._find(args, kwargs, current().observed())[0]
             assert trace is not None
-            if trace.reusable or not trace.may_settle:
+            if trace.reusable:
+                return trace.graph
+            if not trace.is_stateful:
+                return trace.graph.with_options(back_end=self._back_end)
+            # What it has only now created is there the next time. A count starts where it did.
+            if not trace.undo(keep_new=True):
                 break
-        if trace.obstacle:
-            raise StateError(f"{self._name()} has no graph of its own, since it {trace.obstacle}.")
-        return (
-            trace.graph.with_options(back_end=self._back_end) if not trace.reusable else trace.graph
-        )
+        assert trace is not None
+        raise StateError(f"{self._name()} has no graph, since it {trace.obstacle}.")
 
     def _name(self) -> str:
         return str(getattr(self, "__name__", "A function"))
@@ -204,7 +206,7 @@ class Function(Remade, Generic[Arguments, Result]):
                 self._among_devices[signature] = str(error)
             raise
         self._shortcuts.clear()
-        self._needs_tensors |= trace.watches_arguments
+        self._needs_tensors |= trace.needs_tensors
         self._restless, self._obstacle = (self._restless + 1) * bool(trace.obstacle), trace.obstacle
         if advanced.places or advanced.arrays:
             self._advanced[signature] = advanced

@@ -21,7 +21,7 @@ from tapelib.following.operands import update
 from tapelib.following.stakes import resolved
 from tapelib.following.state.contents import Answer, Elements, Parts, is_same
 from tapelib.following.state.journal import Journal
-from tapelib.following.state.places import GeneratorState, SavedPlace
+from tapelib.following.state.places import UNBOUND, GeneratorState, SavedPlace
 from tapelib.following.versions.draws import draw
 from tapelib.graph.calling.arguments import StandIns, was_written
 from tapelib.graph.calling.effects import Argument, Effects, Fixed
@@ -184,21 +184,24 @@ class Outside:
         effects.tensors = []
         for adoption in adoptions:
             adoption.end(adoption.before)
+            self.tracer.tensor_writes.excuse(adoption.storage)
         self.guards += guards
         if journal.unrepeatable:
             effects.feeds = [functools.partial(_same, value) for value in self._values]
         else:
             self._take_back_counts_and_draws()
 
-    def undo(self) -> bool:
+    def undo(self, keep_new: bool = False) -> bool:
         """Take back what a trace for one call has left changed. False if that cannot be done."""
         journal = self.journal
         written = {id(place.owner) for place in journal.writes.values()}
         changed = [p for p in self.guards if not p.is_unchanged() and id(p.owner) not in written]
-        if journal.consumed or not all(type(place) is Elements for place in changed):
+        arrays = [place for place in changed if type(place) is Elements]
+        if journal.consumed or (len(arrays) < len(changed) and not keep_new):
             return False
-        for place in (*changed, *journal.writes.values(), *self._generators.values()):
-            place.put_back()
+        for place in (*arrays, *journal.writes.values(), *self._generators.values()):
+            if not (keep_new and (place.value is None or place.value is UNBOUND)):
+                place.put_back()
         return True
 
     def _learn_of_arrays(self, arrays: list[Any], adoptions: list[Any]) -> None:

@@ -34,9 +34,9 @@ class Trace(NamedTuple):
     graph: Graph
     # False if it serves this call alone.
     reusable: bool
-    # If the function is the reason for that: what it does, and whether it may not the next time.
+    # If the function is the reason for that: what it does, and whether that is to change state.
     obstacle: str
-    may_settle: bool
+    is_stateful: bool
     # With more recorders than this around a call, the Python function runs instead.
     most_recorders: float
     generation: int
@@ -44,8 +44,9 @@ class Trace(NamedTuple):
     # True if the function catches errors of its ops, or does something before they are raised.
     meets_errors: bool
     # Makes things as they were before the trace, so that the function could run instead, if it can.
-    undo: Callable[[], bool]
-    watches_arguments: bool
+    undo: Callable[..., bool]
+    # True if it has a recorder or a monitor look at an argument.
+    needs_tensors: bool
 
 
 def is_result(leaf: Any) -> bool:
@@ -121,13 +122,14 @@ def trace_call(
         graph,
         reusable=guards is not None and not obstacle,
         obstacle=obstacle,
-        may_settle=bool(obstacle) and not journal.consumed,
+        is_stateful=journal.is_stateful,
         most_recorders=-1 if collector.debugged else orders_of_rules(body),
         generation=generation,
         may_doubt=may_doubt(body),
         meets_errors=journal.catches or collector.is_strict or bool(effects.steps or effects.feeds),
-        undo=outside.undo if obstacle else lambda: True,
-        watches_arguments=any(type(x) is Tensor and x._key is not None for x in leaves),
+        undo=outside.undo if obstacle else lambda keep_new=False: True,
+        needs_tensors=collector.debugged
+        or any(type(x) is Tensor and x._key is not None for x in leaves),
     )
 
 

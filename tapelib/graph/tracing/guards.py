@@ -150,13 +150,17 @@ class TensorWrites:
             self._before[storage] = storage.buffer, storage.in_memory_order
             storage.exclusive = False
 
+    def excuse(self, storage: Storage) -> None:
+        """The graph does repeat the writes to this one."""
+        self._before[storage] = None
+
     def undo(self) -> bool:
         """Restore those that have outlived the function, and return whether there were any."""
-        if self._before:
+        if any(before for _, before in self._before.items()):
             # Rare: what the function made is freed by now, unless it raised or a cycle holds it,
             # such as a recursive helper. Only a collection tells that from a write to refuse.
             gc.collect()
-        survivors = self._before.items()
+        survivors = [pair for pair in self._before.items() if pair[1]]
         for storage, (buffer, in_memory_order) in survivors:
             storage.buffer, storage.in_memory_order = buffer, in_memory_order
             storage.exclusive = False

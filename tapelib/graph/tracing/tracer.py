@@ -109,7 +109,7 @@ class Tracer(Tracing):
         # Those of the values that no argument has a part in, such as a draw, up to so many nodes.
         self._known: dict[int, Array] = {}
         self._known_up_to = 0
-        self._writes = TensorWrites()
+        self.tensor_writes = TensorWrites()
         # The fingerprints of the values of the first so many nodes.
         self._prints: dict[int, int] = {}
         self._printed = 0
@@ -165,7 +165,7 @@ class Tracer(Tracing):
             try:
                 self.release_adopted()
             finally:
-                outlived = self._writes.undo()
+                outlived = self.tensor_writes.undo()
         if outlived:
             raise StateError(
                 "A traced function, or a body of cond, scan or while_loop in one, wrote to a "
@@ -180,7 +180,7 @@ class Tracer(Tracing):
     def before_write(self, storage: Storage) -> None:
         value = storage.buffer._value
         if not (type(value) is Traced and value.owner is self):
-            self._writes.note(storage)
+            self.tensor_writes.note(storage)
 
     def value_of(self, result: Array) -> int:
         """The value that holds a result. Call it from the function that is being run."""
