@@ -56,14 +56,13 @@ def parts_of(item: Any) -> list[Any]:
     if isinstance(item, np.ndarray):
         held = item.ravel().tolist() if kind is np.ndarray and item.dtype == object else []
         return [*held, *getattr(item, "__dict__", {}).values()]
-    if isinstance(item, (list, tuple, set, frozenset)) and kind.__module__ == "builtins":
+    if kind in (list, tuple, set, frozenset):
         return list(item)
     if kind is dict:
         return [*item, *item.values()]
-    origin = origin_of_class(kind)
-    if origin is Origin.MESSENGER or kind in (types.FrameType, types.TracebackType):
+    if kind in (types.FrameType, types.TracebackType):
         return []
-    if origin is Origin.OWN:
+    if origin_of_class(kind) is Origin.OWN:
         if "_recipe" in getattr(item, "__dict__", ()):
             return list(item._recipe[1])
         return [item.func, item.args] if isinstance(item, functools.partial) else []
@@ -76,12 +75,24 @@ def _is_bookkeeping(name: Any) -> bool:
     return name in ("__annotations__", "__dataclass_fields__", "__slotnames__", "_abc_impl")
 
 
+def _is_inert(item: Any) -> bool:
+    """Whether it is a part of a library, and can lead to nothing of the user's."""
+    if isinstance(item, type):
+        return origin_of_class(item) is not Origin.ANYBODYS
+    if type(item) is types.FunctionType:
+        return not item.__closure__ and copies_of(item).origin is not Origin.ANYBODYS
+    if type(item) is types.BuiltinFunctionType:
+        return isinstance(item.__self__, types.ModuleType | None)
+    is_numpys = isinstance(item, np.dtype) or type(item) is type(np.sum)
+    return is_numpys or origin_of_class(type(item)) is Origin.MESSENGER
+
+
 def reachable(*roots: Any, is_whole: Callable[[Any], bool] = lambda item: False) -> Iterator[Any]:
     seen: dict[int, Any] = {}
     pending = list(roots)
     while pending:
         item = pending.pop()
-        if type(item) not in _HOLD_NOTHING and id(item) not in seen:
+        if type(item) not in _HOLD_NOTHING and id(item) not in seen and not _is_inert(item):
             seen[id(item)] = item
             yield item
             parts = () if is_whole(item) else parts_of(item)

@@ -25,6 +25,7 @@ from tapelib.errors import ConversionError
 from tapelib.following.copies import Origin, origin_of_module
 from tapelib.following.reachable import reachable
 from tapelib.following.stakes import ATOMS, is_at_stake, resolved
+from tapelib.following.state.unfollowed import report_call
 from tapelib.following.versions.table import Arguments, Keywords, Prepared
 from tapelib.numpy._dispatch.tracked_numbers import TrackedComplex, TrackedFloat
 from tapelib.ops.aliasing.adoption import adopt, behind
@@ -58,7 +59,7 @@ def unfollowed(function: Any, args: Arguments, kwargs: Keywords, origin: Origin)
     if origin is Origin.OWN and hasattr(function, "stands_for") and is_at_stake((args, kwargs)):
         args, kwargs = _with_targets_adopted(function.stands_for, args, kwargs)
     if (journal := current().journal) is not None:
-        journal.call(function, args, kwargs, origin)
+        report_call(journal, function, args, kwargs, origin)
     if ADOPTED:
         args, kwargs = resolved(args), resolved(kwargs)
         if origin not in (Origin.OWN, Origin.MESSENGER):
@@ -97,7 +98,7 @@ def constructor(kind: type, args: Arguments, kwargs: Keywords, origin: Origin) -
     """For a class with no Python code of its own to follow."""
     if origin is Origin.ANYBODYS and (issubclass(kind, (tuple, list, dict, BaseException))):
         if (journal := current().journal) is not None:
-            journal.call(kind, args, kwargs, Origin.OWN)
+            report_call(journal, kind, args, kwargs, Origin.OWN)
         return partial(kind, *args, **kwargs)
     if origin in (Origin.ANYBODYS, Origin.SOLVER) or kind.__module__ in (
         "array",
@@ -161,7 +162,7 @@ def _on_real_arrays(function: Any, args: Arguments, kwargs: Keywords) -> Any:
 def numpy_call(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     """A ufunc, a method of one, or a function that tapelib has a version of."""
     if (journal := current().journal) is not None:
-        journal.call(function, args, kwargs, Origin.NUMERICAL)
+        report_call(journal, function, args, kwargs, Origin.NUMERICAL)
     if ADOPTED:
         args, kwargs = resolved(args), resolved(kwargs)
     if type(function) is _DISPATCHER and args and type(args[0]) is Tensor and not kwargs:

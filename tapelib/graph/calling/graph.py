@@ -226,7 +226,7 @@ class Graph:
         if self._guards:
             tracer.collector.adopt(self._guards)
             if (journal := current().journal) is not None:
-                journal.depend_on(self._guards.places)
+                journal.depend_on(*self._guards.places)
         with tracer.importing() as announce:
             return replay(self._body, [*arrays, *captured], announce)
 
