@@ -41,7 +41,7 @@ Result = TypeVar("Result")
 
 
 class Handler:
-    # The plain arrays that got a tensor while it was innermost; see `tapelib.ops.aliasing.adoption`.
+    # The arrays that got a tensor while it was innermost; see `tapelib.ops.aliasing.adoption`.
     adoptions: WeakKeys[Any, None] | None = None
     # Who is told what followed code reads and changes; see `tapelib.following.state`.
     journal: Any = None

@@ -45,7 +45,7 @@ def _runs_python(kind: type, name: str) -> bool:
 
 
 # A class that gets a property later merely has that run as it is.
-_may_run_python = functools.lru_cache(maxsize=4096)(_runs_python)
+_may_run_python: Any = functools.lru_cache(maxsize=4096)(_runs_python)
 
 
 def owner(value: Any, name: str) -> Any:
@@ -60,7 +60,7 @@ def changed_owner(value: Any, name: str) -> Any:
 
 def _descriptor(instance: Any, name: str) -> tuple[Any, Any]:
     """What the class has under this name, and the instance for which that is asked."""
-    if type(instance) is super and instance.__self_class__ is not None:
+    if issubclass(type(instance), super) and instance.__self_class__ is not None:
         bases = instance.__self_class__.__mro__
         later = bases[bases.index(instance.__thisclass__) + 1 :]
         return member(type(instance), name, later), instance.__self__

@@ -20,7 +20,7 @@ from tapelib.core.tensor import Tensor
 from tapelib.following import routines
 from tapelib.following.copies import KNOWN, Copies, Origin, copies_of, origin_of_class
 from tapelib.following.stakes import is_at_stake, resolved
-from tapelib.following.versions.table import (
+from tapelib.following.tables import (
     CALLABLE_PREPARERS,
     METHOD_PREPARERS,
     PREPARERS,
@@ -39,12 +39,7 @@ _FUNCTION = types.FunctionType
 
 
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Prepared:
-    kind = type(function)
-    if kind is np.ufunc and len(args) == 1 and type(args[0]) is Tensor and not kwargs:
-        # The commonest call of all, without NumPy's search for a hook.
-        if function in UFUNCS and function.nin == 1 and current().tracer is None:
-            return partial(UFUNCS[function], *args)
-    return _BY_KIND.get(kind, _object)(function, args, kwargs)
+    return _BY_KIND.get(type(function), _object)(function, args, kwargs)
 
 
 def prepare(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
@@ -89,9 +84,13 @@ def _bound(function: Any, code: types.CodeType, args: Arguments, kwargs: Keyword
 def _library_function(function: Any, args: Arguments, kwargs: Keywords, copies: Copies) -> Prepared:
     if found := _by_table(function, args, kwargs):
         return found
-    if copies.origin is Origin.NUMERICAL and not routines.is_hooked(function):
-        if is_at_stake((args, kwargs)) and (found := by_own_code(function, args, kwargs)):
-            return found
+    is_followed = copies.origin is Origin.NUMERICAL and not routines.is_hooked(function)
+    if (
+        is_followed
+        and is_at_stake((args, kwargs))
+        and (found := by_own_code(function, args, kwargs))
+    ):
+        return found
     return routines.unfollowed(function, args, kwargs, copies.origin)
 
 
@@ -152,9 +151,11 @@ def _class(kind: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     if found := _by_table(kind, args, kwargs):
         return found
     origin = origin_of_class(kind)
-    if origin is _ANYBODYS or (origin is Origin.NUMERICAL and is_at_stake((args, kwargs))):
-        if is_followable(member(kind, "__init__")) or is_followable(kind.__new__):
-            return partial(_construct, kind, args, kwargs)
+    is_followed = origin is _ANYBODYS or (
+        origin is Origin.NUMERICAL and is_at_stake((args, kwargs))
+    )
+    if is_followed and (is_followable(member(kind, "__init__")) or is_followable(kind.__new__)):
+        return partial(_construct, kind, args, kwargs)
     return routines.constructor(kind, args, kwargs, origin)
 
 
@@ -193,6 +194,14 @@ def _partial(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     return prepare(function.func, (*function.args, *args), {**function.keywords, **kwargs})
 
 
+def _ufunc(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
+    is_simple = len(args) == 1 == function.nin and type(args[0]) is Tensor and not kwargs
+    if is_simple and function in UFUNCS and current().tracer is None:
+        # The commonest call of all, without NumPy's search for a hook.
+        return partial(UFUNCS[function], args[0])
+    return routines.numpy_call(function, args, kwargs)
+
+
 def _dispatcher(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     """One of NumPy's functions that look for a hook among their arguments."""
     if function in PREPARERS or function in VERSIONS:
@@ -210,7 +219,7 @@ _BY_KIND: dict[type, Callable[[Any, Arguments, Keywords], Prepared]] = {
     type: _class,
     partial: _partial,
     staticmethod: lambda method, args, kwargs: prepare(method.__func__, args, kwargs),
-    np.ufunc: routines.numpy_call,
+    np.ufunc: _ufunc,
     type(np.sum): _dispatcher,
 }
 

@@ -9,7 +9,7 @@ from tapelib.errors import InvalidTypeError
 from tapelib.following import hooks  # noqa: F401
 from tapelib.following.calls import run_followed
 from tapelib.following.copies import Origin, origin_of_module
-from tapelib.following.versions.table import PREPARERS, VERSIONS, load_versions_for
+from tapelib.following.tables import PREPARERS, VERSIONS, load_versions_for
 from tapelib.plumbing.signatures import Arguments, Result
 from tapelib.plumbing.wrappers import wraps
 

@@ -31,7 +31,7 @@ def is_anybodys(module: types.ModuleType) -> bool:
 
 
 def named_by(function: types.FunctionType) -> Iterator[tuple[dict[str, Any], str]]:
-    """The globals that its code names, and the attributes that it names of the modules in them."""
+    """The globals that its code names, and the attributes that it names of modules among them."""
     if copies_of(function).origin is not Origin.ANYBODYS:
         return
     names, spaces = names_in(function.__code__), [function.__globals__]

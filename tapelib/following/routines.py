@@ -26,7 +26,7 @@ from tapelib.following.copies import Origin, origin_of_module
 from tapelib.following.reachable import reachable
 from tapelib.following.stakes import ATOMS, is_at_stake, resolved
 from tapelib.following.state.unfollowed import report_call
-from tapelib.following.versions.table import Arguments, Keywords, Prepared
+from tapelib.following.tables import Arguments, Keywords, Prepared
 from tapelib.numpy._dispatch.tracked_numbers import TrackedComplex, TrackedFloat
 from tapelib.ops.aliasing.adoption import adopt, behind
 from tapelib.plumbing import frames
@@ -81,13 +81,10 @@ def compiled(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     package = name.partition(".")[0]
     # An extension's class that names no module, such as SciPy's SuperLU, passes for a built-in.
     is_extension = name == "builtins" and _PYTHONS_OWN.isdisjoint(type(instance).__mro__[:-1])
-    if instance is not None and package in sys.stdlib_module_names and not is_extension:
-        origin = origin_of_module(name, "<frozen ")
-        if package in ("_decimal", "_struct"):
-            args = _with_tensors(args)
-        return unfollowed(
-            function, args, kwargs, Origin.APART if origin is Origin.ANYBODYS else origin
-        )
+    is_standard = package in sys.stdlib_module_names and package not in _READING_NUMBERS
+    if instance is not None and is_standard and not is_extension:
+        origin = Origin.MESSENGER if origin_of_module(name) is Origin.MESSENGER else Origin.APART
+        return unfollowed(function, args, kwargs, origin)
     origin = origin_of_module(name)
     if origin not in (Origin.OWN, Origin.APART, Origin.MESSENGER):
         args, kwargs, origin = _with_tensors(args), _with_tensors(kwargs), Origin.SOLVER
@@ -100,11 +97,7 @@ def constructor(kind: type, args: Arguments, kwargs: Keywords, origin: Origin) -
         if (journal := current().journal) is not None:
             report_call(journal, kind, args, kwargs, Origin.OWN)
         return partial(kind, *args, **kwargs)
-    if origin in (Origin.ANYBODYS, Origin.SOLVER) or kind.__module__ in (
-        "array",
-        "decimal",
-        "ctypes",
-    ):
+    if origin in (Origin.ANYBODYS, Origin.SOLVER) or kind.__module__ in _READING_NUMBERS:
         args, kwargs = _with_tensors(args), _with_tensors(kwargs)
     return unfollowed(kind, args, kwargs, origin)
 
@@ -123,14 +116,15 @@ def _with_tensors(arguments: Any) -> Any:
 
 def _refuse_adopted_within(function: Any, arguments: Any) -> None:
     """An object that holds such an array cannot be given the tensor in its place."""
-    for item in reachable(function, arguments):
-        if isinstance(item, np.ndarray) and behind(item) is not item:
-            why = frames.UNFOLLOWED.get(getattr(function, "__code__", None)) or "is not followed"
-            raise ConversionError(
-                f"{getattr(function, '__qualname__', type(function).__name__)} {why}, and can reach "
-                "a plain array that holds tracked values, whose derivative it would lose. Pass it "
-                f"that array as an argument of its own.\n  {frames.user_line()}"
-            )
+    if any(
+        isinstance(x, np.ndarray) and behind(x) is not x for x in reachable(function, arguments)
+    ):
+        name = getattr(function, "__qualname__", type(function).__name__)
+        why = frames.UNFOLLOWED.get(getattr(function, "__code__", function)) or "is not followed"
+        raise ConversionError(
+            f"{name} {why}, and can reach a plain array that holds tracked values, whose derivative "
+            f"it would lose. Pass it that array as an argument.\n  {frames.user_line()}"
+        )
 
 
 def _on_real_arrays(function: Any, args: Arguments, kwargs: Keywords) -> Any:

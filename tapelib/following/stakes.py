@@ -20,7 +20,7 @@ _DEEPEST = 8
 
 
 def is_at_stake(value: Any, depth: int = _DEEPEST) -> bool:
-    """Whether it is or holds a tensor that is tracked or hidden, or a number that stands for one."""
+    """Whether it is or holds a tracked or hidden tensor, or a number that stands for one."""
     kind = type(value)
     if kind in ATOMS or not depth:
         return False

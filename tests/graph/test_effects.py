@@ -264,9 +264,9 @@ def with_default(rate=1.0):
         (lambda: eval("RATE"), lambda patch: patch.setitem(globals(), "RATE", 3.0)),
         (lambda: globals()["RATE"], lambda patch: patch.setitem(globals(), "RATE", 3.0)),
         (
-            lambda: max(map(lambda _: RATE, "a")),
+            lambda: functools.reduce(lambda *_: RATE, "ab"),
             lambda patch: patch.setitem(globals(), "RATE", 3.0),
-        ),  # noqa: C417
+        ),
         (lambda: abs(-1), lambda patch: patch.setitem(globals(), "abs", lambda _: 3)),
         (SETTING.get, lambda patch: SETTING.set(3.0)),
         (lambda: getattr(LOCAL, "rate", 1), lambda patch: patch.setattr(LOCAL, "rate", 3, False)),

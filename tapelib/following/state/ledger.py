@@ -37,7 +37,7 @@ from tapelib.plumbing.frames import user_line
 CONTAINERS = (list, dict, set, collections.deque)
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _UNCHANGING = (tuple, frozenset, *_METHODS)
-_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: Any = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 
 Guards = dict[Any, SavedPlace]
 

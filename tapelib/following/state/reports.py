@@ -1,4 +1,4 @@
-"""The hooks that only code in a trace calls. That code may outlive the trace, as a generator can."""
+"""The hooks that only code in a trace calls. It may outlive the trace, as a generator can."""
 
 import contextlib
 import importlib.util

@@ -10,7 +10,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.core.storage import View, view_of
 from tapelib.errors import InvalidValueError
-from tapelib.following.versions.table import version_of
+from tapelib.following.tables import version_of
 from tapelib.numpy._dispatch.arguments import in_order
 from tapelib.ops.aliasing.views import read_only, unread
 

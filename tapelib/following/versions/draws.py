@@ -19,7 +19,7 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import StateError
 from tapelib.following.access import set_item
 from tapelib.following.stakes import is_at_stake, used
-from tapelib.following.versions.table import (
+from tapelib.following.tables import (
     METHOD_PREPARERS,
     PREPARERS,
     Arguments,
@@ -33,7 +33,7 @@ _SEEDING = ("seed", "set_state", "setstate")
 
 def _batches_for(generator: Any) -> list[Any]:
     """The batchers of the `vmap`s whose examples share this generator, outermost first."""
-    mapping = [h for h in current().interceptors() if h.own_generators is not None]
+    mapping: list[Any] = [h for h in current().interceptors() if h.own_generators is not None]
     return [h for h in mapping if id(generator) not in h.own_generators and not h.in_loop]
 
 
@@ -135,7 +135,8 @@ _OF_NUMPY: dict[str, Callable[..., Any]] = {
     "uniform": _uniform,
 }
 _OF_PYTHON: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("gauss", "normalvariate"), _python_normal),
+    "gauss": _python_normal,
+    "normalvariate": _python_normal,
     "uniform": _python_uniform,
 }
 

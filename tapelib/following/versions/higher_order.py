@@ -15,8 +15,7 @@ from tapelib.following.calls import prepare, run_followed
 from tapelib.following.iteration import iterated
 from tapelib.following.operands import bare, operand
 from tapelib.following.stakes import is_at_stake, used
-from tapelib.following.versions import protocols  # noqa: F401
-from tapelib.following.versions.table import (
+from tapelib.following.tables import (
     CALLABLE_PREPARERS,
     METHOD_PREPARERS,
     PREPARERS,
@@ -25,6 +24,7 @@ from tapelib.following.versions.table import (
     Prepared,
     version_of,
 )
+from tapelib.following.versions import protocols  # noqa: F401
 from tapelib.numpy._arrays.applying import vectorize
 
 

@@ -13,7 +13,7 @@ from tapelib.core.opaque import is_array, is_python_number
 from tapelib.core.tensor import Tensor
 from tapelib.following.access import get_attribute, owner
 from tapelib.following.calls import MISSING
-from tapelib.following.versions.table import PREPARERS, Arguments, Keywords, Prepared, version_of
+from tapelib.following.tables import PREPARERS, Arguments, Keywords, Prepared, version_of
 from tapelib.numpy._dispatch.tracked_numbers import TrackedComplex, TrackedFloat
 
 _AN_ARRAY = np.empty(0)

@@ -20,6 +20,14 @@ from tapelib.core.tensor import Tensor
 from tapelib.following.calls import prepare
 from tapelib.following.iteration import iterated
 from tapelib.following.operands import DIRECT, binary, special
+from tapelib.following.tables import (
+    PREPARERS,
+    VERSIONS,
+    Arguments,
+    Keywords,
+    Prepared,
+    version_of,
+)
 from tapelib.following.versions.scalars import (
     are_known,
     as_python_number,
@@ -27,14 +35,6 @@ from tapelib.following.versions.scalars import (
     converted,
     plain_call,
     value_of,
-)
-from tapelib.following.versions.table import (
-    PREPARERS,
-    VERSIONS,
-    Arguments,
-    Keywords,
-    Prepared,
-    version_of,
 )
 from tapelib.numpy._dispatch.checks import complain_if
 from tapelib.ops.arrays.casting import astype

@@ -3,8 +3,8 @@
 import numpy as np
 
 from tapelib.following.calls import prepare
+from tapelib.following.tables import METHOD_PREPARERS, PREPARERS
 from tapelib.following.versions import draws
-from tapelib.following.versions.table import METHOD_PREPARERS, PREPARERS
 
 _GLOBAL = np.random.random.__self__  # type: ignore[attr-defined]
 

@@ -8,7 +8,7 @@ import numpy as np
 from tapelib.core.operands import NUMERIC, as_operand, as_tensor
 from tapelib.following.calls import prepare
 from tapelib.following.stakes import is_at_stake, used
-from tapelib.following.versions.table import (
+from tapelib.following.tables import (
     CALLABLE_PREPARERS,
     METHOD_PREPARERS,
     Arguments,

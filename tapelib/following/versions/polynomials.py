@@ -11,7 +11,7 @@ from tapelib import nest
 from tapelib.following.calls import by_own_code, prepare
 from tapelib.following.operands import binary
 from tapelib.following.stakes import is_at_stake
-from tapelib.following.versions.table import PREPARERS, Arguments, Keywords, Prepared, version_of
+from tapelib.following.tables import PREPARERS, Arguments, Keywords, Prepared, version_of
 from tapelib.numpy._math.polynomial_series import FAMILIES
 
 # The function that these sample may close over a tensor.

@@ -13,8 +13,7 @@ from tapelib.following.calls import prepare
 from tapelib.following.iteration import iterated
 from tapelib.following.operands import special
 from tapelib.following.stakes import used
-from tapelib.following.versions import draws
-from tapelib.following.versions.table import (
+from tapelib.following.tables import (
     METHOD_PREPARERS,
     PREPARERS,
     Arguments,
@@ -22,6 +21,7 @@ from tapelib.following.versions.table import (
     Prepared,
     version_of,
 )
+from tapelib.following.versions import draws
 
 _SPECIAL = {
     function: f"__{function.__name__}__"

@@ -12,7 +12,7 @@ from tapelib.core.opaque import Opaque, is_hidden, is_python_number, revealed
 from tapelib.core.operands import INEXACT, SCALARS, as_array, holds_tensor
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.core.tensor import Tensor, new_tensor, wrap
-from tapelib.following.versions.table import VERSIONS, version_of
+from tapelib.following.tables import VERSIONS, version_of
 from tapelib.numpy._dispatch.tracked_numbers import (
     TrackedComplex,
     TrackedFloat,

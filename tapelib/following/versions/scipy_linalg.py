@@ -3,7 +3,7 @@
 import scipy.linalg
 
 import tapelib.scipy.linalg  # noqa: F401
-from tapelib.following.versions.table import VERSIONS
+from tapelib.following.tables import VERSIONS
 from tapelib.scipy._declare import by_original
 
 VERSIONS.update(by_original(scipy.linalg))

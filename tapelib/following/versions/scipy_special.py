@@ -3,7 +3,7 @@
 import scipy.special
 
 import tapelib.scipy.special  # noqa: F401
-from tapelib.following.versions.table import VERSIONS
+from tapelib.following.tables import VERSIONS
 from tapelib.scipy._declare import by_original
 
 VERSIONS.update(by_original(scipy.special))

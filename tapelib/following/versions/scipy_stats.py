@@ -11,7 +11,7 @@ import scipy.stats
 import tapelib.scipy.stats
 from tapelib.following.calls import prepare
 from tapelib.following.stakes import is_at_stake
-from tapelib.following.versions.table import PREPARERS, VERSIONS, Arguments, Keywords, Prepared
+from tapelib.following.tables import PREPARERS, VERSIONS, Arguments, Keywords, Prepared
 
 # By SciPy's class of a family, since each frozen distribution has an instance of its own.
 _FAMILIES: dict[type, Any] = {

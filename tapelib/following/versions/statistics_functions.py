@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.op import Array
+from tapelib.following.tables import PREPARERS, VERSIONS
 from tapelib.following.versions.math_functions import from_vectors, vector_of, with_items_read
 from tapelib.following.versions.scalars import converted
-from tapelib.following.versions.table import PREPARERS, VERSIONS
 from tapelib.ops.arrays.reductions import exact_sum
 
 

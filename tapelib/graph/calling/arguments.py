@@ -1,4 +1,4 @@
-"""The arguments that a traced function is given in place of its caller's, and its changes to them."""
+"""The arguments that a traced function gets in place of its caller's, and its changes to them."""
 
 import functools
 import operator
@@ -89,7 +89,7 @@ class StandIns:
         return [(path, tensor) for path, tensor in arrays if was_written(tensor)]
 
     def changed(self) -> Iterator[tuple[Path, dict[Any, Any], list[Any]]]:
-        """Each container that the function changed: its new members, and the names that are gone."""
+        """Each container that was changed: its new members, and the names that are gone."""
         for path, part in self._parts:
             if (before := self._members.get(path)) is not None:
                 now = _members(part)

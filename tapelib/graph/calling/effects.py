@@ -53,6 +53,10 @@ class Argument(_Slot):
         return found_at(self.path, arguments)
 
 
+def argument_slot(given: StandIns, value: Any) -> _Slot | None:
+    return Argument(given.paths[id(value)]) if id(value) in given.paths else None
+
+
 class Fixed(_Slot):
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -87,7 +91,7 @@ class Effects:
     # Making them
 
     def template(self, value: Any, slot_for: Callable[[Any], _Slot | None]) -> Nest:
-        """`value`, with a slot for each leaf. `slot_for` knows those that the function was given."""
+        """`value`, with a slot for each leaf. `slot_for` knows those from outside."""
         if type(value) in ATOMS or value is UNBOUND or isinstance(value, Variable):
             return Fixed(value)
         if (slot := slot_for(value)) is not None:
@@ -127,7 +131,7 @@ class Effects:
         return list(map(GeneratorState, self.generators))
 
     def meet_aliases(self, arguments: Nest) -> bool:
-        """Whether an array that is written to shares memory with another, as it did not when traced."""
+        """Whether an array that is written to shares memory with another, unknown to the graph."""
         if not self.targets:
             return False
         arrays = [x for x in nest.leaves(arguments) if isinstance(x, (np.ndarray, Tensor))]

@@ -19,7 +19,7 @@ from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.following.entry import run_followed
 from tapelib.graph.backends.doubts import refusing_doubts
 from tapelib.graph.calling.arguments import StandIns
-from tapelib.graph.calling.effects import ALIASED, Argument, Effects
+from tapelib.graph.calling.effects import ALIASED, Effects, argument_slot
 from tapelib.graph.calling.graph import Graph
 from tapelib.graph.calling.outside import Advanced
 from tapelib.graph.calling.preparation import check_back_end
@@ -42,7 +42,7 @@ _MOST_GRAPHS = _MOST_SHORTCUTS = 64
 # A warning comes once so many traces fall within so many calls.
 _MANY_TRACES, _FEW_CALLS = 6, 12
 
-# State that is made in the first call, and found to advance in the second, has a graph in the third.
+# State that is made in one call, and found to advance in the next, has its graph after that.
 _TRIES = 4
 
 _Rest = ParamSpec("_Rest")
@@ -268,9 +268,7 @@ class Function(Remade, Generic[Arguments, Result]):
         given, effects = StandIns((args, kwargs), converted), Effects()
         returned = run_followed(self._f, *given.arguments[0], **given.arguments[1])
         given.forget(leaves)
-        effects.add_changes_to(
-            given, lambda x: Argument(given.paths[id(x)]) if id(x) in given.paths else None
-        )
+        effects.add_changes_to(given, functools.partial(argument_slot, given))
         effects.apply((args, kwargs), effects.tensors)
         return _as_results(returned, (args, kwargs))
 
@@ -320,11 +318,11 @@ def function(
     """Trace `f` into a graph, once for each signature of its arguments, and run that from then on.
 
     The signature is the nest of the arguments, the shapes and dtypes of its arrays, and the values
-    of everything else but Python floats. Variables are read and assigned in every call. It is
-    traced again if anything that it read has changed. Its writes and random draws happen in each
-    call, but `print` only while it is traced. The Python code also runs in a call whose derivative
-    needs a limit, as that of `sqrt(x) ** 2` does at 0. `fn.trace(*args)` gives the `Graph`. Without `f`, it returns a
-    decorator.
+    of everything else but Python floats. It is also traced again if anything that it read has
+    changed. Its writes, its random draws and its use of Variables happen in each call, but `print`
+    only while it is traced. The Python code also runs in a call whose derivative needs a limit, as
+    that of `sqrt(x) ** 2` does at 0. `fn.trace(*args)` gives the `Graph`. Without `f`, it returns
+    a decorator.
 
     `passes` maps the names of passes to "default", "on" or "off". `back_end` is "numpy", the
     default, or "llvm", which compiles the graph to machine code. `jit_compile=True` chooses that.

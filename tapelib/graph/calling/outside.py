@@ -24,7 +24,7 @@ from tapelib.following.state.journal import Journal
 from tapelib.following.state.places import UNBOUND, GeneratorState, SavedPlace
 from tapelib.following.versions.draws import draw
 from tapelib.graph.calling.arguments import StandIns, was_written
-from tapelib.graph.calling.effects import Argument, Effects, Fixed
+from tapelib.graph.calling.effects import Effects, Fixed, argument_slot
 from tapelib.graph.ir.body import type_of
 from tapelib.graph.tracing.traced import is_weak, order_of, value_in
 from tapelib.graph.tracing.tracer import Tracer
@@ -43,9 +43,9 @@ def _kind(value: Any) -> Any:
     """All that a trace may know of a value that is an input. None if it cannot be one."""
     if type(value) is Tensor and is_hidden(value._value):
         value = value._value
-    elif isinstance(value, Tensor) or not is_numeric(value) or type(value) is bool:
+    elif isinstance(value, Tensor | bool) or not is_numeric(value):
         return None
-    elif type(value) is int and abs(value) >= 2**62:
+    if type(value) is int and abs(value) >= 2**62:
         return None
     return type_of(value), is_weak(value), is_array(value), order_of(value)
 
@@ -152,9 +152,9 @@ class Outside:
         self._learn_of_places(guards)
 
         def slot_for(value: Any) -> Any:
-            if id(value) in given.paths:
-                return Argument(given.paths[id(value)])
-            return Fixed(value) if journal.is_outside(value) else None
+            return argument_slot(given, value) or (
+                Fixed(value) if journal.is_outside(value) else None
+            )
 
         stores = {a: p for a, p in journal.writes.items() if a not in journal.counts}
         stores |= {place.address: place for place in self._lifted}
@@ -222,17 +222,13 @@ class Outside:
                 self.journal.give_up("changes state that it reads")
                 if place.address in writes and _kinds(place.value) is not None:
                     self.advanced.places[place.address] = place
-        for place in writes.values():
-            # The record was made after the write, so it would not hold at the start of a call.
-            if any(
-                (Parts, id(place.owner), None) in found
-                for found in (self.journal.reads, self.journal.exposed)
-            ):
-                if not place.is_unchanged():
-                    self.journal.give_up("changes state that it reads")
+        # A record that was made after the write would not hold at the start of a call.
+        recorded = {id(place.owner) for place in guards if type(place) is Parts}
+        if any(id(p.owner) in recorded and not p.is_unchanged() for p in writes.values()):
+            self.journal.give_up("changes state that it reads")
 
     def _add_logs(self, slot_for: Any) -> None:
-        """Appending constants is an effect like `print`. Traced values are of use only if repeated."""
+        """Appending constants is an effect like `print`. Appending results has to be repeated."""
         for log, items in self.journal.logs.values():
             if _holds_traced(items):
                 for _ in items:

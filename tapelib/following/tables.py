@@ -1,4 +1,4 @@
-"""The table of versions."""
+"""The tables in which a call is looked up. The files of `versions` fill them."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
