@@ -34,6 +34,17 @@ from tapelib.plumbing import frames
 _DISPATCHER = type(np.sum)
 _SIMPLE = ATOMS | {Tensor, np.ndarray}
 _PYTHONS_OWN = {x for x in [*vars(builtins).values(), *vars(types).values()] if type(x) is type}
+# The modules of the standard library that read a number or an array as a compiled routine does.
+_READING_NUMBERS = {
+    "_ctypes",
+    "_decimal",
+    "_hashlib",
+    "_struct",
+    "array",
+    "ctypes",
+    "decimal",
+    "zlib",
+}
 _NUMBERS = (TrackedFloat, TrackedComplex)
 # NumPy's functions that write to their first argument, with its name.
 _WRITERS = {
@@ -122,8 +133,8 @@ def _refuse_adopted_within(function: Any, arguments: Any) -> None:
         name = getattr(function, "__qualname__", type(function).__name__)
         why = frames.UNFOLLOWED.get(getattr(function, "__code__", function)) or "is not followed"
         raise ConversionError(
-            f"{name} {why}, and can reach a plain array that holds tracked values, whose derivative "
-            f"it would lose. Pass it that array as an argument.\n  {frames.user_line()}"
+            f"{name} {why}, and can reach a plain array that holds tracked values, whose "
+            f"derivative it would lose. Pass it that array as an argument.\n  {frames.user_line()}"
         )
 
 
