@@ -20,7 +20,7 @@ import warnings
 # By the name to import: the package, and its field.
 LIBRARIES = {
     "ahrs": ("AHRS==0.4.0", "attitude estimation"),
-    "bruges": ("bruges==0.5.4", "seismology"),
+    "bruges": ("bruges==0.5.4 setuptools==79.0.1", "seismology"),
     "chemicals": ("chemicals==1.5.2", "thermodynamics"),
     "colour": ("colour-science==0.4.7", "colour science"),
     "fluids": ("fluids==1.3.1", "fluid dynamics"),
@@ -37,6 +37,7 @@ LIBRARIES = {
 VERDICTS = (
     "right",
     "wrong",
+    "differs",
     "refused",
     "other error",
     "too slow",
@@ -78,7 +79,7 @@ def main(patterns):
     print(f"\n{'':16}", *columns, sep="  ")
     for name, counts in rows.items():
         print(f"{name:16}", *(f"{counts[column]:{len(column)}}" for column in columns), sep="  ")
-    judged = sum(total[verdict] for verdict in VERDICTS[:5])
+    judged = sum(total[verdict] for verdict in VERDICTS[:6])
     for count, kind in [(judged, "without"), (judged + total["no rule"], "with")]:
         print(f"{total['right'] / max(count, 1):.1%} of {count} are right, {kind} 'no rule'.")
     return total["wrong"] > 0

@@ -15,6 +15,7 @@ import random
 import re
 import signal
 import sys
+import types
 from dataclasses import dataclass
 
 import numpy as np
@@ -98,7 +99,7 @@ def outputs_of(result, depth=0):
         if result.dtype != object:
             return [result] if result.dtype.kind in "biufc" else []
         result = list(result.flat)
-    if depth > 3 or inspect.isroutine(result) or inspect.isclass(result):
+    if depth > 3 or isinstance(result, (type, types.FunctionType, types.MethodType)):
         return []
     if not isinstance(result, (list, tuple)):
         result = (result if isinstance(result, dict) else getattr(result, "__dict__", {})).values()
@@ -131,10 +132,11 @@ def modules_of(library):
 def functions_of(module):
     """By full name, the public functions, classes and methods that it defines."""
     for name, value in list(vars(module).items()):
-        if getattr(value, "__module__", None) != module.__name__ or name.startswith("_"):
+        is_left_out = name.startswith("_") or "MonteCarlo" in name
+        if is_left_out or getattr(value, "__module__", None) != module.__name__:
             continue
         if inspect.isfunction(value) or inspect.isclass(value):
-            yield f"{module.__name__}.{value.__qualname__}", value
+            yield f"{module.__name__}.{value.__qualname__.replace('<lambda>', name)}", value
         for method in vars(value).values() if inspect.isclass(value) else ():
             method = method.__func__ if isinstance(method, staticmethod) else method
             if inspect.isfunction(method) and not re.match("_[^_]|__init__", method.__name__):
@@ -208,6 +210,15 @@ KINDS = [
 ]
 
 
+def _responds(call):
+    """Whether the results depend on the inputs, as the direction of a scalar would not."""
+    inputs = inputs_of(call)
+    with contextlib.suppress(Exception, TooSlow), time_limit(3):
+        before, after = (prepared(call)([x * f for x in inputs]) for f in (1, 1 + 1e-7))
+        return not all(map(np.array_equal, before, after))
+    return False
+
+
 def generic_call(function):
     """First with all arguments of one kind, and then with random mixtures of two."""
     try:
@@ -215,7 +226,8 @@ def generic_call(function):
     except (TypeError, ValueError):
         return None
     needed = [p for p in parameters if p.default is p.empty and "VAR" not in p.kind.name]
-    if not needed or needed[0].name == "self":
+    # A setter would leave its argument behind in the library.
+    if not needed or needed[0].name == "self" or re.search("^set_|_enable$", function.__name__):
         return None
     choose, draw = random.Random(0), np.random.default_rng(0)
     alike = ([kind] * len(needed) for kind in KINDS)
@@ -224,7 +236,7 @@ def generic_call(function):
         values = list(zip(needed, [kind(draw) for kind in kinds], strict=True))
         args = [x for p, x in values if p.kind is not p.KEYWORD_ONLY]
         call = Call(function, args, {p.name: x for p, x in values if p.kind is p.KEYWORD_ONLY})
-        if is_numerical(call):
+        if is_numerical(call) and _responds(call):
             return call
     return None
 

@@ -48,10 +48,13 @@ def directions(inputs, draw):
         ]
 
 
-def differences(call, inputs, direction, value):
-    """The slope of each output with its margin, or NaN where there is a kink, a jump or noise."""
+def differences(call, inputs, direction, value, claimed):
+    """The slope of each output with its margin, or NaN where there is a kink, a jump or noise.
+
+    Where that is not the one `claimed`, smaller steps are tried too: a table may have close knots.
+    """
     slope, margin = np.full((2, len(value)), np.nan)
-    before = None
+    before, has_moved = None, False
     for step in STEPS:
         try:
             ahead, behind = (plain(call, moved(inputs, direction, s)) for s in (step, -step))
@@ -64,35 +67,57 @@ def differences(call, inputs, direction, value):
             gap = SETTLED * abs(central) + noise
             # At a kink the two sides disagree by as much at each step.
             is_smooth = bend <= 0.3 * before[1] + gap
-            is_new = np.isnan(slope) & is_smooth & (abs(central - before[0]) <= gap)
-            slope[is_new], margin[is_new] = central[is_new], (100 * gap)[is_new]
-        if not np.isnan(slope[np.isfinite(value)]).any():
+            # A small step can vanish in a sum with something large.
+            is_absorbed = has_moved & (central == 0)
+            is_open = np.isnan(slope) | ((abs(claimed - slope) > margin) & (gap < margin / 10))
+            is_new = is_open & is_smooth & ~is_absorbed & (abs(central - before[0]) <= gap)
+            slope[is_new], margin[is_new] = central[is_new], (RIGHT / SETTLED * gap)[is_new]
+        if (abs(claimed - slope) <= margin)[np.isfinite(value)].all():
             break
-        before = central, bend
+        before, has_moved = (central, bend), has_moved | (central != 0)
     return slope, margin
+
+
+def _is_same(found, value):
+    size = 1e-9 * np.max(abs(value), initial=0, where=np.isfinite(value))
+    return found.shape == value.shape and np.allclose(found, value, 1e-7, size, equal_nan=True)
+
+
+def _finite_outputs(call, masks):
+    """The function to differentiate. Nobody would go on with an output that is NaN."""
+    run = prepared(call)
+
+    def function(inputs):
+        pairs = zip(run(inputs), masks, strict=True)
+        return [y * 1.0 if mask.all() else np.where(mask, y, 0.0) for y, mask in pairs]
+
+    return function
 
 
 def compare(call, inputs):
     draw, value = np.random.default_rng(0), plain(call, inputs)
     if not np.array_equal(value, plain(call, inputs), equal_nan=True):
         return "not checkable", "it is random"
-
-    def as_floats():
-        run = prepared(call)
-        return lambda xs: [y * 1.0 for y in run(xs)]
-
-    outputs, pullback = tl.vjp(as_floats(), copy.deepcopy(inputs))
-    found = flat(outputs)
-    size = 1e-9 * np.max(abs(value), initial=0, where=np.isfinite(value))
-    if found.shape != value.shape or not np.allclose(found, value, 1e-7, size, equal_nan=True):
+    masks = list(map(np.isfinite, prepared(call)(copy.deepcopy(inputs))))
+    outputs, pullback = tl.vjp(_finite_outputs(call, masks), copy.deepcopy(inputs))
+    if not _is_same(found := flat(outputs), np.nan_to_num(value, posinf=0, neginf=0)):
+        as_numpys = plain(call, [np.asarray(x)[()] if np.isscalar(x) else x for x in inputs])
+        if np.array_equal(np.isnan(found), np.isnan(as_numpys) & np.isfinite(value)):
+            if np.isnan(found).any():
+                return (
+                    "differs",
+                    "NaN, as with float64 arguments, where Python's floats turn complex",
+                )
         return "wrong", f"the value is {found[:4]}, not {value[:4]}"
 
     checked = 0
+    exists = flat([np.full(np.shape(y), 1 + 1j * np.iscomplexobj(y)) for y in outputs]) > 0
     for direction in directions(inputs, draw):
-        slope, margin = differences(call, inputs, direction, value)
-        if not (known := np.isfinite(slope)).any():
+        function = _finite_outputs(call, masks)
+        tangents = flat(tl.jvp(function, (copy.deepcopy(inputs),), (direction,))[1])
+        slope, margin = differences(call, inputs, direction, value, tangents)
+        if not (known := np.isfinite(slope) & exists).any():
             continue
-        tangents = flat(tl.jvp(as_floats(), (copy.deepcopy(inputs),), (direction,))[1])
         if (off := known & ~(abs(tangents - slope) <= margin)).any():
             return "wrong", f"forward mode gives {tangents[off][:4]}, not {slope[off][:4]}"
         weights = np.where(known & (margin > 0), draw.uniform(0.5, 1, len(slope)) / margin, 0)
@@ -130,9 +155,11 @@ def judge(call, show=False):
         if show:
             traceback.print_exc()
         reason = f"{type(error).__name__}: {' '.join(str(error).split())}"
-        if not isinstance(error, tl.errors.TapelibError):
+        reason = " ".join([*getattr(error, "__notes__", ()), reason])
+        if not isinstance(error, tl.errors.TapelibError) and "has no rule" not in reason:
             return "other error", reason
-        return "no rule" if isinstance(error, tl.errors.NoRuleError) else "refused", reason
+        is_compiled = isinstance(error, tl.errors.NoRuleError) or "has no rule" in reason
+        return "no rule" if is_compiled else "refused", reason
 
 
 def _nearby(call, inputs, reason):

@@ -28,6 +28,7 @@ UNARY = ("abs", "invert", "neg", "pos")
 _REFLECTED = {name: f"r{name}" for name in ARITHMETIC} | MIRRORED
 _NATIVE = {name: getattr(operator, f"__{name}__") for name in (*_REFLECTED, *UNARY)}
 _IN_PLACE = {name: getattr(operator, f"__i{name}__") for name in ARITHMETIC}
+_ARRAY_HOOKS = {"__array__", "__array_priority__", "__array_ufunc__", "__len__"}
 _SEQUENCES = (list, tuple, str, bytes)
 
 
@@ -129,6 +130,9 @@ def binary(name: str, a: Any, b: Any) -> Any:
         del attempts[1]
     elif type(a) in _SEQUENCES or _comes_first(type(b), type(a), theirs, name in MIRRORED):
         attempts.reverse()
+    elif _is_numpy_scalar(a) and special(b, theirs) and _ARRAY_HOOKS.isdisjoint(dir(type(b))):
+        # NumPy would hand `b` a Python number, from code that is not followed.
+        attempts = [(b, theirs, a.item() if isinstance(a, np.generic) else a)]
     for x, method_name, y in attempts:
         x = behind(x) if type(x) is np.ndarray else x
         if (method := member(type(x), method_name)) is not MISSING:
@@ -138,6 +142,10 @@ def binary(name: str, a: Any, b: Any) -> Any:
         return (a is b) == (name == "eq")
     # For Python's own error, from objects of the same names that have no operators.
     return _NATIVE[name](*[type(type(x).__name__, (), {})() for x in (a, b)])
+
+
+def _is_numpy_scalar(value: Any) -> bool:
+    return isinstance(value, np.number) or (isinstance(value, Tensor) and not value.ndim)
 
 
 def _comes_first(right: type, left: type, name: str, is_comparison: bool) -> bool:

@@ -5,6 +5,7 @@ place of the tensors that carry no derivative.
 """
 
 import builtins
+import functools
 import sys
 import types
 from functools import partial
@@ -17,7 +18,7 @@ from tapelib.core.chain import ADOPTED, current
 from tapelib.core.foreign import is_foreign
 from tapelib.core.opaque import if_known, is_hidden
 from tapelib.core.operands import SCALARS, as_operand, holds_tensor
-from tapelib.core.overrides import FUNCTIONS
+from tapelib.core.overrides import FUNCTIONS, load
 from tapelib.core.snapshots import same_bits
 from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor, call_on_tensors
@@ -75,8 +76,10 @@ def unfollowed(function: Any, args: Arguments, kwargs: Keywords, origin: Origin)
         args, kwargs = resolved(args), resolved(kwargs)
         if origin not in (Origin.OWN, Origin.MESSENGER):
             _refuse_adopted_within(function, (args, kwargs))
-    if origin in (Origin.NUMERICAL, Origin.SOLVER) and holds_tensor((*args, *kwargs.values())):
-        return partial(_on_real_arrays, function, args, kwargs)
+    if origin in (Origin.NUMERICAL, Origin.SOLVER):
+        args, kwargs = _without_numbers(args), _without_numbers(kwargs)
+        if holds_tensor((*args, *kwargs.values())):
+            return partial(_on_real_arrays, function, args, kwargs)
     return partial(function, *args, **kwargs)
 
 
@@ -93,12 +96,13 @@ def compiled(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     # An extension's class that names no module, such as SciPy's SuperLU, passes for a built-in.
     is_extension = name == "builtins" and _PYTHONS_OWN.isdisjoint(type(instance).__mro__[:-1])
     is_standard = package in sys.stdlib_module_names and package not in _READING_NUMBERS
-    if instance is not None and is_standard and not is_extension:
+    is_number = isinstance(instance, (float, complex))
+    if instance is not None and is_standard and not (is_extension or is_number):
         origin = Origin.MESSENGER if origin_of_module(name) is Origin.MESSENGER else Origin.APART
         return unfollowed(function, args, kwargs, origin)
     origin = origin_of_module(name)
     if origin not in (Origin.OWN, Origin.APART, Origin.MESSENGER):
-        args, kwargs, origin = _with_tensors(args), _with_tensors(kwargs), Origin.SOLVER
+        origin = Origin.SOLVER
     return unfollowed(function, args, kwargs, origin)
 
 
@@ -123,6 +127,33 @@ def _with_tensors(arguments: Any) -> Any:
     found = {name: _with_tensors(child) for name, child in children.items()}
     is_same = all(found[name] is child for name, child in children.items())
     return arguments if is_same else nest.with_children(arguments, found)
+
+
+def _without_numbers(arguments: Any) -> Any:
+    """`_with_tensors`, also for what the callbacks among them return, such as an integrand."""
+    children = nest.named_children(arguments)
+    if _SIMPLE.issuperset(map(type, children.values())):
+        return arguments
+    found = {
+        name: _returning_tensors(x) if _is_callback_with_numbers(x) else _with_tensors(x)
+        for name, x in children.items()
+    }
+    return nest.with_children(arguments, found)
+
+
+def _is_callback_with_numbers(value: Any) -> bool:
+    if not callable(value) or isinstance(value, type) or not current().handlers:
+        return False
+    return any(type(item) in _NUMBERS and is_at_stake(item) for item in reachable(value))
+
+
+def _returning_tensors(callback: Any) -> Any:
+    # Followed, or `math` would read those numbers.
+    @functools.wraps(callback, updated=())
+    def followed(*args: Any, **kwargs: Any) -> Any:
+        return _with_tensors(load("following.calls").run_followed(callback, *args, **kwargs))
+
+    return followed
 
 
 def _refuse_adopted_within(function: Any, arguments: Any) -> None:
@@ -190,7 +221,7 @@ def numpy_call(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
         return partial(function, *args, **kwargs)
     kwargs.pop("like", None)
     args = tuple(x.tolist() if _is_object_array(x) and is_at_stake(x) else x for x in args)
-    return partial(call_on_tensors, function, args, kwargs)
+    return partial(call_on_tensors, function, _with_tensors(args), _with_tensors(kwargs))
 
 
 def _finds_hook(args: Arguments) -> bool:

@@ -1,6 +1,7 @@
 """`math`, `cmath`, `statistics` and the conversions to a number, in followed code."""
 
 import cmath
+import datetime
 import json
 import math
 import statistics
@@ -86,7 +87,8 @@ CASES = {
     "statistics.variance": lambda x: statistics.variance(x) + statistics.pvariance(x, mu=x[0]),
 }
 if hasattr(math, "sumprod"):
-    CASES["math.sumprod"] = lambda x: math.sumprod(x, [x[1], 2, 3.0])
+    CASES["math.sumprod"] = lambda x: math.sumprod(x, (v for v in [x[1], 2, 3.0]))
+    CASES["complex products"] = lambda x: math.sumprod([1j, 2], [float(x[0]), 1])
 if hasattr(math, "fma"):
     CASES["math.fma"] = lambda x: math.fma(x[0], x[1], x[2])
 
@@ -215,3 +217,59 @@ def test_second_derivatives():
         return math.sin(float(x)) * float(x)
 
     assert_close(tl.grad(tl.grad(f))(0.7), 2 * math.cos(0.7) - 0.7 * math.sin(0.7))
+
+
+class Angle:
+    def __init__(self, radians):
+        self.radians = radians
+
+    def __float__(self):
+        return float(self.radians)
+
+    def __rmul__(self, factor):
+        return Angle(math.fabs(factor) * self.radians)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: math.sin(Angle(x[0])) + math.cos(Angle(float(x[1]))),
+        lambda x: float(x[0] * Angle(x[1])) + float(np.float64(2) * Angle(x[2])),
+        lambda x: np.arange(float(x[0]), 5, float(x[1])),
+        lambda x: np.vectorize(math.sin)([float(x[0]), 1.0]),
+        lambda x: Fraction(1, 3) * float(x[0]) + divmod(7.0, float(x[1]))[1],
+    ],
+)
+def test_numbers_among_other_objects(f):
+    check_eagerly(f, POINT)
+
+
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda scipy, a: scipy.integrate.quad(lambda t: a * t, 0, 1)[0],
+        lambda scipy, a: scipy.integrate.quad(lambda t: math.sin(a) * t, 0, 1)[0],
+        lambda scipy, a: scipy.integrate.quad(math.hypot, 0, 1, args=(a,))[0],
+        lambda scipy, a: scipy.integrate.quad(math.exp, 0, a)[0],
+        lambda scipy, a: scipy.optimize.brentq(lambda x: x * x - a, 0, 3),
+    ],
+)
+def test_a_solver_cannot_read_a_number_unnoticed(solve):
+    scipy = pytest.importorskip("scipy")
+    with pytest.raises(tl.errors.ConversionError, match="has no rule"):
+        tl.grad(lambda a: solve(scipy, float(a)))(2.0)
+
+
+def test_a_solver_may_run_beside_numbers_that_are_logged():
+    optimize, history = pytest.importorskip("scipy.optimize"), []
+
+    def f(a):
+        history.append(float(a))
+        return a * optimize.brentq(lambda x: x * x - 4 * len(history), 0, 3)
+
+    assert_close(tl.grad(f)(3.0), 2.0, 1e-9)
+
+
+def test_a_duration_cannot_read_a_number_unnoticed():
+    with pytest.raises(TypeError, match="Tensor"):
+        tl.grad(lambda a: datetime.timedelta(seconds=float(a)).total_seconds())(2.0)

@@ -287,6 +287,13 @@ def _prod(factors: Iterable[Any], /, *, start: Any = 1) -> Any:
     return functools.reduce(functools.partial(binary, "mul"), factors, start)
 
 
+def _sumprod(p: Iterable[Any], q: Iterable[Any], /) -> Any:
+    products = [binary("mul", x, y) for x, y in zip(p, q, strict=True)]
+    if any(np.iscomplexobj(x) or np.ndim(x) for x in map(value_of, products)):
+        return functools.reduce(functools.partial(binary, "add"), products, 0)
+    return _fsum(products)
+
+
 def _as_number(x: Any, module: str) -> Any:
     if module == "cmath" and special(x, "__complex__"):
         return prepare(complex, (x,), {})()
@@ -310,7 +317,10 @@ def with_items_read(function: Any, args: Arguments, kwargs: Keywords) -> Prepare
     return prepare(function, tuple(read), kwargs)
 
 
-_OF_ITERABLES = (math.dist, math.fsum, math.prod)
+if hasattr(math, "sumprod"):
+    VERSIONS[math.sumprod] = _sumprod
+
+_OF_ITERABLES = (math.dist, math.fsum, math.prod, getattr(math, "sumprod", None))
 for _function in filter(callable, [*vars(math).values(), *vars(cmath).values()]):
     if _function in VERSIONS and _function not in (math.ceil, math.floor, math.trunc):
         PREPARERS[_function] = (

@@ -21,6 +21,7 @@ from tapelib.numpy._dispatch import declare
 from tapelib.numpy._dispatch.arguments import created, flattened, ordered_like, plain, stored_as
 from tapelib.numpy._dispatch.declare import axes_of, blank, composite, holds_tracked, write
 from tapelib.numpy._dispatch.namespace import ALWAYS_ROUTED, REPLACEMENTS, makes_tensors
+from tapelib.numpy._dispatch.tracked_numbers import tensor_or_plain
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.table import Draw, Sample, call
 
@@ -116,6 +117,7 @@ class vectorize(np.vectorize):
             makes_tensors() or holds_tensor([*args, *kwargs.values()])
         ):
             return super().__call__(*args, **kwargs)
+        args, kwargs = nest.map_wrappers(tensor_or_plain, (args, kwargs))
         given: dict[Any, Any] = dict(enumerate(args)) | kwargs
         try:
             for value in given.values():
