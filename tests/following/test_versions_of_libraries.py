@@ -109,7 +109,12 @@ def test_a_coefficient_that_is_always_zero_is_dropped():
 
     check_eagerly(f, POINT)
     with pytest.raises(tl.errors.InvalidValueError, match="highest coefficient"):
-        tl.function(f)(np.array(POINT))
+        tl.vmap(lambda c: power_series.polysub(c, c))(np.ones((2, 3)))
+
+
+def test_poly1d_refuses_to_drop_a_coefficient_that_has_a_slope():
+    with pytest.raises(tl.errors.NoRuleError, match="leading coefficient"):
+        tl.grad(lambda c: np.poly1d(c)(2.0))(np.array([0.0, 1.0]))
 
 
 def test_a_distribution_that_was_frozen_inside_is_scipys_own():
