@@ -102,12 +102,9 @@ def compare(call, inputs):
     outputs, pullback = tl.vjp(_finite_outputs(call, masks), copy.deepcopy(inputs))
     if not _is_same(found := flat(outputs), np.nan_to_num(value, posinf=0, neginf=0)):
         as_numpys = plain(call, [np.asarray(x)[()] if np.isscalar(x) else x for x in inputs])
-        if np.array_equal(np.isnan(found), np.isnan(as_numpys) & np.isfinite(value)):
-            if np.isnan(found).any():
-                return (
-                    "differs",
-                    "NaN, as with float64 arguments, where Python's floats turn complex",
-                )
+        lost = np.isnan(as_numpys) & np.isfinite(value)
+        if lost.any() and np.array_equal(np.isnan(found), lost):
+            return "differs", "NaN, as for float64 arguments, where Python's floats turn complex"
         return "wrong", f"the value is {found[:4]}, not {value[:4]}"
 
     checked = 0

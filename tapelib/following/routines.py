@@ -43,6 +43,7 @@ _READING_NUMBERS = {
     "_struct",
     "array",
     "ctypes",
+    "datetime",
     "decimal",
     "zlib",
 }

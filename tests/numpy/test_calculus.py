@@ -189,9 +189,8 @@ def test_a_tracked_leading_zero_is_not_dropped(function):
         tl.vjp(function, p)
 
 
-def test_a_poly1d_cannot_hold_a_tracked_result():
-    with pytest.raises(NoRuleError, match="poly1d"):
-        tl.vjp(lambda p: np.polyadd(p, np.poly1d([1, 2])), np.ones(2))
+def test_a_poly1d_holds_a_tracked_result():
+    assert_close(tl.grad(lambda p: np.polyadd(p, np.poly1d([1, 2]))(3.0))(np.ones(2)), [3, 1])
 
 
 def test_the_slope_of_a_fitted_line():
