@@ -15,7 +15,6 @@ import numpy as np
 from tapelib import nest
 from tapelib.core.chain import ADOPTED, current
 from tapelib.core.operands import is_numeric
-from tapelib.core.overrides import UFUNCS
 from tapelib.core.tensor import Tensor
 from tapelib.following import routines
 from tapelib.following.copies import KNOWN, Copies, Origin, copies_of, origin_of_class
@@ -64,12 +63,11 @@ def _function(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     journal = current().journal
     if copies.origin is not _ANYBODYS:
         return _library_function(function, args, kwargs, copies)
-    code = copies.codes[journal is not None] or copies.code_for(function, journal is not None)
-    if code is None:
+    if (code := copies.code_for(function, journal is not None)) is None:
         return routines.without_source(function, args, kwargs)
     if journal is not None:
         journal.enter(function)
-    if len(args) == copies.positional and not (kwargs or function.__kwdefaults__):
+    if len(args) == code.co_argcount and not (kwargs or code.co_kwonlyargcount):
         # With its arguments as defaults it needs no `partial`, which would recurse in C.
         return _FUNCTION(code, function.__globals__, None, args, function.__closure__)
     return _bound(function, code, args, kwargs)
@@ -194,14 +192,6 @@ def _partial(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     return prepare(function.func, (*function.args, *args), {**function.keywords, **kwargs})
 
 
-def _ufunc(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
-    is_simple = len(args) == 1 == function.nin and type(args[0]) is Tensor and not kwargs
-    if is_simple and function in UFUNCS and current().tracer is None:
-        # The commonest call of all, without NumPy's search for a hook.
-        return partial(UFUNCS[function], args[0])
-    return routines.numpy_call(function, args, kwargs)
-
-
 def _dispatcher(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     """One of NumPy's functions that look for a hook among their arguments."""
     if function in PREPARERS or function in VERSIONS:
@@ -219,7 +209,7 @@ _BY_KIND: dict[type, Callable[[Any, Arguments, Keywords], Prepared]] = {
     type: _class,
     partial: _partial,
     staticmethod: lambda method, args, kwargs: prepare(method.__func__, args, kwargs),
-    np.ufunc: _ufunc,
+    np.ufunc: routines.numpy_call,
     type(np.sum): _dispatcher,
 }
 

@@ -67,7 +67,7 @@ def origin_of_module(name: str, filename: str = "") -> Origin:
 class Copies:
     """What is known of one code object. `codes` has its copy for eager code, and for a trace."""
 
-    __slots__ = ("_reference", "codes", "origin", "positional")
+    __slots__ = ("_reference", "codes", "eager", "origin", "quick_count")
 
     def __init__(self, function: types.FunctionType) -> None:
         code = function.__code__
@@ -80,8 +80,9 @@ class Copies:
             # It then asks a Tensor for its namespace.
             self.origin = Origin.APART
         self.codes: list[types.CodeType | None] = [None, None]
-        # The number of arguments that a call by position alone must have.
-        self.positional = code.co_argcount
+        # For `quick_calls`: the eager copy, and the number of arguments that fill its parameters.
+        self.eager: Any = None
+        self.quick_count = -1
         self._reference = weakref.ref(code, functools.partial(KNOWN.pop, id(code)))
         KNOWN[id(code)] = self
 
@@ -96,6 +97,12 @@ class Copies:
             except RecursionError:
                 # Not remembered, since the stack may only be too deep at this moment.
                 return None
+            if (
+                self.codes[False]
+                and self.origin is Origin.ANYBODYS
+                and not original.co_kwonlyargcount
+            ):
+                self.eager, self.quick_count = self.codes[False], original.co_argcount
         return self.codes[reporting]
 
 

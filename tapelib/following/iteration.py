@@ -14,14 +14,14 @@ from tapelib.following.operands import special
 from tapelib.following.stakes import resolved
 from tapelib.ops.aliasing.adoption import behind
 
-_READY = frozenset({range, tuple, str, Tensor})
+READY = frozenset({range, tuple, str, Tensor})
 _CONTAINERS = frozenset({list, dict, set, zip, enumerate, map})
 
 
 def iterated(value: Any) -> Any:
     """What gives the same items as `value`, with all of that followed."""
     kind, journal = type(value), current().journal
-    if kind in _READY or (kind in _CONTAINERS and journal is None):
+    if kind in READY or (kind in _CONTAINERS and journal is None):
         return value
     if kind is np.ndarray and value.ndim == 1 and value.dtype.kind in "fc":
         # The loop itself may write tracked values into it.

@@ -43,7 +43,7 @@ def named_by(function: types.FunctionType) -> Iterator[tuple[dict[str, Any], str
 
 
 def parts_of(item: Any) -> list[Any]:
-    """What it holds itself. A library's modules, classes and functions are taken to hold nothing."""
+    """What it holds itself. A module is taken to hold only what some code names."""
     kind = type(item)
     if isinstance(item, types.ModuleType):
         return []

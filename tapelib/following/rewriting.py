@@ -46,7 +46,9 @@ def member(place: Any, name: str) -> ast.expr:
 
 
 def hook(name: str, place: Any, *arguments: Any) -> ast.Call:
-    given = [x if isinstance(x, ast.AST) else at(place, ast.Constant(x)) for x in arguments]
+    given: list[Any] = [
+        x if isinstance(x, ast.AST) else at(place, ast.Constant(x)) for x in arguments
+    ]
     return at(place, ast.Call(member(place, name), given, []))
 
 
@@ -143,8 +145,14 @@ class Rewriter:
     # Calls
 
     def on_Call(self, node: ast.Call) -> ast.expr:
-        prepared = hook("call", node, self.visit(node.func), *self.visit(node.args))
-        prepared.keywords = self.visit(node.keywords)
+        function, args = self.visit(node.func), self.visit(node.args)
+        if node.keywords:
+            prepared = hook("call", node, function, *args)
+            prepared.keywords = self.visit(node.keywords)
+        else:
+            prepared = hook(
+                "call_by_position", node, function, at(node, ast.Tuple(args, ast.Load()))
+            )
         call = at(node, ast.Call(prepared, [], []))
         if isinstance(method := node.func, ast.Attribute) and method.end_lineno != node.lineno:
             # Where the compiler reports the call of a method, in a chain over several lines.
@@ -235,7 +243,8 @@ class Rewriter:
         value, shapes = self.visit(node.value), list(map(_unpacking, node.targets))
         is_pairing = isinstance(value, ast.Tuple) and not any(map(any, shapes))
         if all(shapes) and len(shapes) == 1 and not is_pairing:
-            value = hook("unpacked", node.value, value, shapes[0])
+            unless = "DIRECT" if any(shapes[0]) else "READY"
+            value = self.through("unpacked", node.value, shapes[0], unless=unless)
         elif any(shapes) and not is_pairing:
             value = hook("used", node.value, value)
         return self.with_children(node, value=value)

@@ -47,6 +47,7 @@ _READING_NUMBERS = {
     "decimal",
     "zlib",
 }
+_JOINING = {np.column_stack, np.concatenate, np.hstack, np.stack, np.vstack}
 _NUMBERS = (TrackedFloat, TrackedComplex)
 # NumPy's functions that write to their first argument, with its name.
 _WRITERS = {
@@ -202,11 +203,7 @@ def numpy_call(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
         report_call(journal, function, args, kwargs, Origin.NUMERICAL)
     if ADOPTED:
         args, kwargs = resolved(args), resolved(kwargs)
-    if type(function) is _DISPATCHER and args and type(args[0]) is Tensor and not kwargs:
-        if _SIMPLE.issuperset(map(type, args)) and len(args) <= _position_of_out(function):
-            # NumPy's own search would find just this hook.
-            return partial(args[0].__array_function__, function, (), args, kwargs)
-    if not is_at_stake((args, kwargs)):
+    if _is_found_by_numpy(function, args, kwargs) or not is_at_stake((args, kwargs)):
         return partial(function, *args, **kwargs)
     args, kwargs = _with_targets_adopted(function, args, kwargs)
     if isinstance(getattr(function, "__self__", function), np.ufunc):
@@ -223,6 +220,31 @@ def numpy_call(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     kwargs.pop("like", None)
     args = tuple(x.tolist() if _is_object_array(x) and is_at_stake(x) else x for x in args)
     return partial(call_on_tensors, function, _with_tensors(args), _with_tensors(kwargs))
+
+
+def _is_found_by_numpy(function: Any, args: Arguments, kwargs: Keywords) -> bool:
+    """A quick test for a call that needs no help, since it writes nowhere and NumPy hands it over."""
+    if not args or "out" in kwargs or not _SIMPLE.issuperset(map(type, kwargs.values())):
+        return False
+    if type(function) is np.ufunc:
+        return (
+            len(args) == function.nin
+            and _SIMPLE.issuperset(map(type, args))
+            and not _has_objects(args)
+        )
+    if type(function) is not _DISPATCHER or len(args) > _position_of_out(function):
+        return False
+    first = (
+        args[0][0]
+        if function in _JOINING and type(args[0]) in (list, tuple) and args[0]
+        else args[0]
+    )
+    is_led = type(first) is Tensor or (function is np.dot and type(args[-1]) is Tensor)
+    return is_led and _SIMPLE.issuperset(map(type, args[1:]))
+
+
+def _has_objects(args: Arguments) -> bool:
+    return any(map(_is_object_array, args))
 
 
 def _finds_hook(args: Arguments) -> bool:
