@@ -150,7 +150,9 @@ def container(value: Any) -> Any:
 
 
 def changed_container(value: Any) -> Any:
-    return value if type(value) in INDEXED and current().journal is None else _Container(value)
+    if current().journal is not None:
+        return _Container(value)
+    return _Target(value) if type(value) is np.ndarray else container(value)
 
 
 def get_item(value: Any, index: Any) -> Any:
@@ -211,6 +213,25 @@ class _Container:
     __getitem__ = unseen(lambda self, index: get_item(self.value, index))
     __setitem__ = unseen(lambda self, index, item: set_item(self.value, index, item))
     __delitem__ = unseen(lambda self, index: set_item(self.value, index))
+
+
+class _Target(_Container):
+    """A plain array outside a trace, with the commonest write made quick."""
+
+    __slots__ = ()
+
+    def __setitem__(self, index: Any, item: Any) -> None:
+        try:
+            if type(item) in SCALARS and type(index) is int and not ADOPTED:
+                self.value[index] = item
+            else:
+                _set_item(self.value, index, item)
+        except BaseException as error:
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            raise
+
+
+_set_item = unseen(set_item)
 
 
 # Augmented assignments to either

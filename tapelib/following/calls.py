@@ -1,6 +1,6 @@
 """What a call in followed code runs.
 
-`call(g, a)` gives a function of no arguments, which the caller's own frame then calls. So `super`,
+`prepare` gives a function of no arguments, which the caller's own frame then calls. So `super`,
 `locals`, warnings and tracebacks find the stack as it would have been.
 """
 
@@ -35,10 +35,6 @@ MISSING: Any = object()
 _FOLLOWABLE = (Origin.ANYBODYS, Origin.NUMERICAL)
 _ANYBODYS = Origin.ANYBODYS
 _FUNCTION = types.FunctionType
-
-
-def call(function: Any, /, *args: Any, **kwargs: Any) -> Prepared:
-    return _BY_KIND.get(type(function), _object)(function, args, kwargs)
 
 
 def prepare(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:

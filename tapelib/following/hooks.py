@@ -15,10 +15,9 @@ from tapelib.following.access import (
     updating,
 )
 from tapelib.following.blocks import handling, manager
-from tapelib.following.calls import call
 from tapelib.following.iteration import READY, each_unpacked, iterated, unpacked
 from tapelib.following.operands import DIRECT, compared, operand, remainder, shown, update
-from tapelib.following.quick_calls import call_by_position
+from tapelib.following.quick_calls import call, call_by_position
 from tapelib.following.stakes import used
 from tapelib.following.state.reports import (
     attempt,

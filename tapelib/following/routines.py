@@ -25,7 +25,7 @@ from tapelib.core.tensor import Tensor, call_on_tensors
 from tapelib.errors import ConversionError
 from tapelib.following.copies import Origin, origin_of_module
 from tapelib.following.reachable import reachable
-from tapelib.following.stakes import ATOMS, is_at_stake, resolved
+from tapelib.following.stakes import is_at_stake, resolved
 from tapelib.following.state.unfollowed import report_call
 from tapelib.following.tables import Arguments, Keywords, Prepared
 from tapelib.numpy._dispatch.tracked_numbers import TrackedComplex, TrackedFloat
@@ -33,7 +33,6 @@ from tapelib.ops.aliasing.adoption import adopt, behind
 from tapelib.plumbing import frames
 
 _DISPATCHER = type(np.sum)
-_SIMPLE = ATOMS | {Tensor, np.ndarray}
 _PYTHONS_OWN = {x for x in [*vars(builtins).values(), *vars(types).values()] if type(x) is type}
 # The modules of the standard library that read a number or an array as a compiled routine does.
 _READING_NUMBERS = {
@@ -47,10 +46,9 @@ _READING_NUMBERS = {
     "decimal",
     "zlib",
 }
-_JOINING = {np.column_stack, np.concatenate, np.hstack, np.stack, np.vstack}
 _NUMBERS = (TrackedFloat, TrackedComplex)
 # NumPy's functions that write to their first argument, with its name.
-_WRITERS = {
+WRITERS = {
     np.copyto: "dst",
     np.fill_diagonal: "a",
     np.place: "arr",
@@ -203,7 +201,7 @@ def numpy_call(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
         report_call(journal, function, args, kwargs, Origin.NUMERICAL)
     if ADOPTED:
         args, kwargs = resolved(args), resolved(kwargs)
-    if _is_found_by_numpy(function, args, kwargs) or not is_at_stake((args, kwargs)):
+    if not is_at_stake((args, kwargs)):
         return partial(function, *args, **kwargs)
     args, kwargs = _with_targets_adopted(function, args, kwargs)
     if isinstance(getattr(function, "__self__", function), np.ufunc):
@@ -222,31 +220,6 @@ def numpy_call(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     return partial(call_on_tensors, function, _with_tensors(args), _with_tensors(kwargs))
 
 
-def _is_found_by_numpy(function: Any, args: Arguments, kwargs: Keywords) -> bool:
-    """A quick test for a call that needs no help, since it writes nowhere and NumPy hands it over."""
-    if not args or "out" in kwargs or not _SIMPLE.issuperset(map(type, kwargs.values())):
-        return False
-    if type(function) is np.ufunc:
-        return (
-            len(args) == function.nin
-            and _SIMPLE.issuperset(map(type, args))
-            and not _has_objects(args)
-        )
-    if type(function) is not _DISPATCHER or len(args) > _position_of_out(function):
-        return False
-    first = (
-        args[0][0]
-        if function in _JOINING and type(args[0]) in (list, tuple) and args[0]
-        else args[0]
-    )
-    is_led = type(first) is Tensor or (function is np.dot and type(args[-1]) is Tensor)
-    return is_led and _SIMPLE.issuperset(map(type, args[1:]))
-
-
-def _has_objects(args: Arguments) -> bool:
-    return any(map(_is_object_array, args))
-
-
 def _finds_hook(args: Arguments) -> bool:
     """Whether NumPy's own search would find one, as it does at the top and in a list to join."""
     leaves = nest.wrapped_leaves(args)
@@ -262,18 +235,18 @@ def _as_one_tensor(value: Any) -> Any:
     return as_operand(value) if is_nested and is_at_stake(value) else value
 
 
-def _position_of_out(function: Any) -> int:
+def position_of_out(function: Any) -> int:
     return getattr(FUNCTIONS.get(function), "position_of_out", sys.maxsize)
 
 
 def _with_targets_adopted(function: Any, args: Arguments, kwargs: Keywords) -> Any:
     if type(function) is np.ufunc:
         targets = range(function.nin, len(args))
-    elif function.__name__ == "at" or function in _WRITERS:
+    elif function.__name__ == "at" or function in WRITERS:
         targets = range(1)
     else:
-        targets = range(len(args))[_position_of_out(function) :][:1]
-    names = ("out", _WRITERS.get(function))
+        targets = range(len(args))[position_of_out(function) :][:1]
+    names = ("out", WRITERS.get(function))
     args = tuple(nest.map_leaves(adopt, x) if n in targets else x for n, x in enumerate(args))
     kwargs = {name: nest.map_leaves(adopt, x) if name in names else x for name, x in kwargs.items()}
     # The inputs may be views of the same array.
