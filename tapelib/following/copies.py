@@ -6,6 +6,7 @@ import os
 import sys
 import types
 import weakref
+from typing import Any
 
 from tapelib.core.overrides import load
 from tapelib.following.reporting import ReportingRewriter

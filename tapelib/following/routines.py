@@ -25,7 +25,7 @@ from tapelib.core.tensor import Tensor, call_on_tensors
 from tapelib.errors import ConversionError
 from tapelib.following.copies import Origin, origin_of_module
 from tapelib.following.reachable import reachable
-from tapelib.following.stakes import is_at_stake, resolved
+from tapelib.following.stakes import ATOMS, is_at_stake, resolved
 from tapelib.following.state.unfollowed import report_call
 from tapelib.following.tables import Arguments, Keywords, Prepared
 from tapelib.numpy._dispatch.tracked_numbers import TrackedComplex, TrackedFloat
@@ -46,6 +46,7 @@ _READING_NUMBERS = {
     "decimal",
     "zlib",
 }
+_SIMPLE = ATOMS | {Tensor, np.ndarray}
 _NUMBERS = (TrackedFloat, TrackedComplex)
 # NumPy's functions that write to their first argument, with its name.
 WRITERS = {
