@@ -139,15 +139,9 @@ def test_code_under_a_tape_is_told_to_follow(f, cause, slope):
     assert_close(taped(tl.follow(f)), [slope, 0, 0])
 
 
-def test_a_rule_that_is_differentiated_is_told_to_follow():
-    def rule(g, out, x):
-        return [g * math.cos(x)]
-
-    def curvature(vjp):
-        return tl.grad(tl.grad(tl.primitive(math.sin, vjp)))(1.0)
-
-    refusal(curvature, rule, "math.cos is called from code that")
-    assert_close(curvature(tl.follow(rule)), -math.sin(1))
+def test_a_rule_is_followed_too():
+    sine = tl.primitive(math.sin, lambda g, out, x: [g * math.cos(x)])
+    assert_close(tl.grad(tl.grad(sine))(1.0), -math.sin(1))
 
 
 def test_following_is_not_advised_where_it_cannot_help():
