@@ -5,7 +5,15 @@
     /tmp/libraries/bin/python audits/libraries.py [library or a pattern of full names ...]
 
 `library_calls.py` finds the calls and `library_checks.py` judges them. Each function that is not
-right is printed with the reason, and for a pattern with its traceback too.
+right is printed with the reason, and for a pattern with its traceback too. The verdicts:
+
+    right          the value is the plain call's, and both modes agree with finite differences
+    wrong          one of them does not
+    differs        the same, for a known reason: one in `EXAMINED`, or a complex power of a float
+    special case   the same, but all is right at a point nearby: the call sits on an `if x == 0`
+    refused        an error of tapelib's, such as for a cache that hashes its argument
+    no rule        an error that names a compiled routine or a solver, which has no rule
+    not checkable  the value is right, but the function is flat there, or has a kink or noise
 """
 
 import collections
@@ -34,17 +42,23 @@ LIBRARIES = {
     "rockphypy": ("rockphypy==0.0.2", "rock physics"),
     "transforms3d": ("transforms3d==0.4.2", "geometry"),
 }
-VERDICTS = (
-    "right",
-    "wrong",
-    "differs",
-    "refused",
-    "other error",
-    "too slow",
-    "no rule",
-    "special case",
-    "not checkable",
-)
+# All of these count in the share that is right.
+JUDGED = ("right", "wrong", "differs", "special case", "refused", "other error", "too slow")
+VERDICTS = (*JUDGED, "no rule", "not checkable")
+
+# Disagreements that were traced by hand to something that no derivative rule can mend.
+OUT_OF_RANGE = "an intermediate derivative is out of range at the generic arguments"
+EXAMINED = {
+    "bruges.filters.wavelets.ormsby_fft": "np.interp gets unsorted points, and means nothing",
+    "chemicals.iapws.iapws97_region3_l": OUT_OF_RANGE,
+    "chemicals.iapws.iapws97_region3_s": OUT_OF_RANGE,
+    "chemicals.rachford_rice.Rachford_Rice_solution_binary_dd": "it needs twice the precision",
+    "colour.temperature.planck1900.CCT_to_uv_Planck1900": OUT_OF_RANGE,
+    "fluids.drag.time_v_terminal_Stokes": "it subtracts numbers that agree to 14 digits",
+    "pymeeus.Minor.Minor.geocentric_position": "it bisects, and so is flat between tiny steps",
+    "pymeeus.Minor.Minor.heliocentric_ecliptical_position": "it bisects too",
+    "rockphypy.QI.QI.screening": "NaN, from a root of zero at the end of its grid",
+}
 
 
 def stay_on_this_machine(event, _):
@@ -62,6 +76,8 @@ def audit(pattern):
     for name, (call, is_example) in sorted(calls.items()):
         with contextlib.redirect_stdout(io.StringIO()):
             verdict, reason = judge(call, show=pattern != library)
+        if verdict in ("wrong", "special case") and name in EXAMINED:
+            verdict, reason = "differs", f"{EXAMINED[name]}: {reason}"
         counts.update([verdict, "tried", *["from examples"] * is_example])
         if verdict != "right":
             print(f"{verdict}: {name}: {reason[:400]}", flush=True)
@@ -79,7 +95,7 @@ def main(patterns):
     print(f"\n{'':16}", *columns, sep="  ")
     for name, counts in rows.items():
         print(f"{name:16}", *(f"{counts[column]:{len(column)}}" for column in columns), sep="  ")
-    judged = sum(total[verdict] for verdict in VERDICTS[:6])
+    judged = sum(total[verdict] for verdict in JUDGED)
     for count, kind in [(judged, "without"), (judged + total["no rule"], "with")]:
         print(f"{total['right'] / max(count, 1):.1%} of {count} are right, {kind} 'no rule'.")
     return total["wrong"] > 0

@@ -117,8 +117,9 @@ def compare(call, inputs):
             continue
         if (off := known & ~(abs(tangents - slope) <= margin)).any():
             return "wrong", f"forward mode gives {tangents[off][:4]}, not {slope[off][:4]}"
-        weights = np.where(known & (margin > 0), draw.uniform(0.5, 1, len(slope)) / margin, 0)
-        weights = weights / (weights.max() or 1)
+        # So that each output counts alike.
+        weights = draw.uniform(0.5, 1, len(slope)) / np.clip(margin, 1e-100, 1e100)
+        weights = np.where(known & (margin > 0), weights, 0)
         [gradient] = pullback(_like(outputs, weights))
         pairs = [(g, v) for g, v in zip(gradient, direction, strict=True) if np.any(v)]
         backward = sum(np.vdot(g, v).real for g, v in pairs)

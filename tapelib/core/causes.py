@@ -63,12 +63,15 @@ def surface_refusal(error: BaseException | None) -> None:
     if isinstance(error.__context__, ConversionError):
         error.add_note(f"{_MAYBE} {error.__context__}")
         return
-    is_about_kinds = isinstance(error, (TypeError, ValueError, AttributeError))
+    # SciPy's root finders raise a RuntimeError for a bound that is no float.
+    is_about_kinds = isinstance(error, (TypeError, ValueError, AttributeError)) or (
+        str(error) == "Unable to parse arguments"
+    )
     if not is_about_kinds or _BAD_CALL.search(str(error)):
         return
     if not _needs_real_arrays(stack := sites(error.__traceback__)):
         return
-    tensors = _tensors_given(_calls(stack))
+    tensors = _tensors_given(stack)
     # Followed code would have passed ndarrays in place of untracked tensors.
     cause = _explained(stack, "", following_helps=not any(x._key for x in tensors))
     if type(error) is TypeError and _NOT_AN_ARRAY.match(str(error)):
@@ -156,9 +159,12 @@ def _calls(stack: list[Site]) -> _Calls:
     return _Calls(run[:end], run[end:])
 
 
-def _tensors_given(calls: _Calls) -> list[Any]:
+def _tensors_given(stack: list[Site]) -> list[Any]:
     """Those among the arguments of the call that failed, as far as they can still be seen."""
+    calls = _calls(stack)
     values = [value for site in calls.library for value in site.frame.f_locals.values()]
+    if _is_passing_on(stack[0]):
+        values += stack[0].frame.f_locals.get("args", ())
     if calls.callers and isinstance(node := calls.callers[0].expression(), ast.Call):
         arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
         values += map(calls.callers[0].value_of, arguments)

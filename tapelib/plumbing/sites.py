@@ -95,7 +95,9 @@ def sites(failure: TracebackType | None = None) -> list[Site]:
     found: list[Site] = []
     outer: FrameType | None = failure.tb_frame.f_back if failure else sys._getframe(1)
     while failure is not None:
-        found.insert(0, Site(failure.tb_frame, failure.tb_lasti, failure.tb_lineno))
+        # Cython makes up frames for its compiled code, each with three instructions.
+        if len(failure.tb_frame.f_code.co_code) > 6:
+            found.insert(0, Site(failure.tb_frame, failure.tb_lasti, failure.tb_lineno))
         failure = failure.tb_next
     stack = traceback.walk_stack(outer) if outer else ()
     return found + [Site(frame, frame.f_lasti, number) for frame, number in stack]
