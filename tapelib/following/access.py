@@ -21,11 +21,13 @@ from tapelib.following.stakes import is_at_stake, resolved, used
 from tapelib.following.state.locating import item_place
 from tapelib.following.state.places import SavedPlace
 from tapelib.numpy._dispatch.namespace import REPLACEMENTS
-from tapelib.ops.aliasing.adoption import adopt, behind
+from tapelib.ops.aliasing.adoption import adopt, adoption_of, behind
 
 # The types whose attributes, and whose items, need no help outside a trace.
 BARE = SCALARS | {Tensor, types.ModuleType, str, list, dict, tuple}
 INDEXED = frozenset({list, tuple, dict, str, Tensor})
+_INTEGERS = {int, np.intp}
+_BASIC = _INTEGERS | {slice, type(None), type(...)}
 _PARTS_OF_ARRAYS = ("flat", "imag", "real")
 _ACCESS = ("__getattribute__", "__getattr__", "__setattr__", "__delattr__")
 
@@ -145,7 +147,7 @@ class _Owner:
 def container(value: Any) -> Any:
     kind = type(value)
     if kind is np.ndarray and current().interceptor is None:
-        return behind(value) if ADOPTED else value
+        return _Container(value) if ADOPTED and adoption_of(value) else value
     return value if kind in INDEXED and current().journal is None else _Container(value)
 
 
@@ -156,7 +158,7 @@ def changed_container(value: Any) -> Any:
 
 
 def get_item(value: Any, index: Any) -> Any:
-    for original, replacement in REPLACEMENTS:
+    for original, replacement in REPLACEMENTS if type(value) is not np.ndarray else ():
         if value is original:
             index = used(index)
             return (replacement if is_at_stake(index) else original)[index]
@@ -166,12 +168,22 @@ def get_item(value: Any, index: Any) -> Any:
     if (journal := current().journal) is not None:
         journal.read_item(value, index)
         index = tuple(map(_known_mask, index)) if type(index) is tuple else _known_mask(index)
+    if type(value) is np.ndarray and _gives_view(value, index):
+        return value[index]
     if isinstance(value, (np.ndarray, np.flatiter)):
         value = resolved(value)
         parts = index if type(index) is tuple else (index,)
         if type(value) is np.ndarray and value.dtype.kind in NUMERIC and any(map(is_opaque, parts)):
             value = as_tensor(value)
     return value[index]
+
+
+def _gives_view(array: Any, index: Any) -> bool:
+    """A view of an adopted array stays a plain one, which may outlast the adoption."""
+    parts = index if type(index) is tuple else (index,)
+    if not _BASIC.issuperset(map(type, parts)) or is_at_stake(index):
+        return False
+    return len(parts) < array.ndim or not _INTEGERS.issuperset(map(type, parts))
 
 
 def _known_mask(part: Any) -> Any:

@@ -29,7 +29,7 @@ from tapelib.following.tables import (
     Prepared,
     load_versions_for,
 )
-from tapelib.ops.aliasing.adoption import refuse_absent
+from tapelib.ops.aliasing.adoption import Adoption, refuse_absent
 
 MISSING: Any = object()
 _FOLLOWABLE = (Origin.ANYBODYS, Origin.NUMERICAL)
@@ -43,10 +43,11 @@ def prepare(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
 
 def run_followed(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A followed call for code that is not followed, which gets tensors for adopted arrays."""
+    earlier = Adoption.count
     result = _BY_KIND.get(type(function), _object)(function, args, kwargs)()
     if current().journal is not None:
         current().journal.look_into_nest(result)
-    if not ADOPTED:
+    if not ADOPTED and Adoption.count == earlier:
         return result
     result = resolved(result)
     for leaf in filter(is_numeric, nest.leaves(result)):

@@ -18,7 +18,7 @@ from tapelib.following.blocks import handling, manager
 from tapelib.following.iteration import READY, each_unpacked, iterated, unpacked
 from tapelib.following.operands import DIRECT, compared, operand, remainder, shown, update
 from tapelib.following.quick_calls import call, call_by_position
-from tapelib.following.stakes import used
+from tapelib.following.stakes import tested, used
 from tapelib.following.state.reports import (
     attempt,
     cell,
@@ -28,9 +28,15 @@ from tapelib.following.state.reports import (
     may_write,
     read,
     subject,
-    tested,
 )
-from tapelib.following.versions import arrays, higher_order, plain_arrays, polynomials, scalars
+from tapelib.following.versions import (
+    arrays,
+    flat_iterators,
+    higher_order,
+    plain_arrays,
+    polynomials,
+    scalars,
+)
 from tapelib.following.versions.kinds import class_of, matches
 from tapelib.following.versions.protocols import searched
 

@@ -11,7 +11,7 @@ from tapelib.core.chain import ADOPTED, current
 from tapelib.core.tensor import Tensor
 from tapelib.following.calls import MISSING, member, prepare
 from tapelib.following.operands import special
-from tapelib.following.stakes import resolved
+from tapelib.following.stakes import used
 from tapelib.ops.aliasing.adoption import behind
 
 READY = frozenset({range, tuple, str, Tensor})
@@ -34,7 +34,7 @@ def iterated(value: Any) -> Any:
         return _by_steps(method, value)
     if journal is not None:
         journal.look_into(value)
-    return resolved(value) if kind is np.flatiter else value
+    return elements(value) if kind is np.flatiter else value
 
 
 def _element(array: Any, index: int) -> Any:
@@ -71,3 +71,9 @@ def _same(value: Any) -> Any:
 
 def each_unpacked(items: Any, shape: tuple[Any, ...]) -> Iterator[Any]:
     return map(functools.partial(unpacked, shape=shape), items)
+
+
+def elements(iterator: Any) -> Iterator[Any]:
+    """What is left in `a.flat`, each read when its turn comes."""
+    for _ in iterator:
+        yield used(iterator.base).flat[iterator.index - 1]

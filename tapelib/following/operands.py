@@ -15,6 +15,7 @@ from tapelib.core.chain import ADOPTED, current
 from tapelib.core.operands import SCALARS, as_operand
 from tapelib.core.tensor import Tensor
 from tapelib.following.calls import MISSING, is_followable, member, prepare
+from tapelib.following.routines import refuse_adopted_within
 from tapelib.following.stakes import is_at_stake, used
 from tapelib.numpy._dispatch.tracked_numbers import TrackedFloat
 from tapelib.ops.aliasing.adoption import adopt, behind
@@ -161,6 +162,8 @@ def _native(name: str, a: Any, b: Any) -> Any:
             journal.look_into(b)
         return _NATIVE[name](a, b)
     a, b = used(a), used(b)
+    if ADOPTED and name not in MIRRORED:
+        refuse_adopted_within(_NATIVE[name], (a, b))
     if isinstance(a, (np.ndarray, np.generic)) or isinstance(b, (np.ndarray, np.generic)):
         a, b = (as_operand(x) if type(x) in (list, tuple) and is_at_stake(x) else x for x in (a, b))
     elif isinstance(a, complex) and type(b) is TrackedFloat and name not in MIRRORED:

@@ -65,27 +65,6 @@ class ReportingRewriter(Rewriter):
 
     # Python looks into a container or an object for these without a call
 
-    def tested(self, node: Any) -> Any:
-        if isinstance(node, ast.BoolOp):
-            return replaced(node, values=list(map(self.tested, node.values)))
-        return self.through("tested", node)
-
-    on_BoolOp = tested
-
-    def on_If(self, node: Any) -> Any:
-        return self.with_children(node, test=self.tested(node.test))
-
-    on_IfExp = on_While = on_Assert = on_If
-
-    def on_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
-        if isinstance(node.op, ast.Not):
-            return replaced(node, operand=self.tested(node.operand))
-        return super().on_UnaryOp(node)
-
-    def on_comprehension(self, node: ast.comprehension) -> Any:
-        ifs = list(map(self.tested, node.ifs))
-        return replaced(super().on_comprehension(replaced(node, ifs=[])), ifs=ifs)
-
     def on_keyword(self, node: ast.keyword) -> Any:
         value = self.visit(node.value)
         return replaced(node, value=value if node.arg else hook("mapping", node, value))

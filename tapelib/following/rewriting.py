@@ -178,7 +178,9 @@ class Rewriter:
         return hook("remainder", node, self.visit(node.left), self.visit(node.right))
 
     def on_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
-        return self.with_children(node) if isinstance(node.op, ast.Not) else self.operand(node, 0)
+        if isinstance(node.op, ast.Not):
+            return replaced(node, operand=self.tested(node.operand))
+        return self.operand(node, 0)
 
     def on_Compare(self, node: ast.Compare) -> ast.expr:
         [first, *others], [right, *_] = node.ops, node.comparators
@@ -203,6 +205,22 @@ class Rewriter:
 
     def updated(self, place: Any, name: ast.Name, operator: str, value: ast.expr) -> ast.expr:
         return hook("update", place, operator, name, value)
+
+    # Tests of truth
+
+    def tested(self, node: Any) -> Any:
+        if isinstance(node, ast.BoolOp):
+            return replaced(node, values=list(map(self.tested, node.values)))
+        is_ready = isinstance(node, (ast.Compare, ast.UnaryOp, ast.BinOp))
+        return self.visit(node) if is_ready else self.through("tested", node)
+
+    def on_BoolOp(self, node: ast.BoolOp) -> Any:
+        return self.tested(node)
+
+    def on_If(self, node: Any) -> Any:
+        return self.with_children(node, test=self.tested(node.test))
+
+    on_IfExp = on_While = on_Assert = on_If
 
     # Attributes and items
 
@@ -230,7 +248,9 @@ class Rewriter:
         return self.with_children(node, iter=items)
 
     def on_comprehension(self, node: ast.comprehension) -> Any:
-        return self.with_children(node) if node.is_async else self.on_For(node)
+        loop = replaced(node, ifs=[])
+        loop = self.with_children(loop) if node.is_async else self.on_For(loop)
+        return replaced(loop, ifs=list(map(self.tested, node.ifs)))
 
     def on_YieldFrom(self, node: Any) -> Any:
         return replaced(node, value=self.iterated(node.value))

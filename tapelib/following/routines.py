@@ -29,7 +29,7 @@ from tapelib.following.stakes import ATOMS, is_at_stake, resolved
 from tapelib.following.state.unfollowed import report_call
 from tapelib.following.tables import Arguments, Keywords, Prepared
 from tapelib.numpy._dispatch.tracked_numbers import TrackedComplex, TrackedFloat
-from tapelib.ops.aliasing.adoption import adopt, behind
+from tapelib.ops.aliasing.adoption import adopt, adoption_of, in_front
 from tapelib.plumbing import frames
 
 _DISPATCHER = type(np.sum)
@@ -75,8 +75,10 @@ def unfollowed(function: Any, args: Arguments, kwargs: Keywords, origin: Origin)
         report_call(journal, function, args, kwargs, origin)
     if ADOPTED:
         args, kwargs = resolved(args), resolved(kwargs)
-        if origin not in (Origin.OWN, Origin.MESSENGER):
-            _refuse_adopted_within(function, (args, kwargs))
+        # Python's own functions, such as `next` and `print`, compute nothing from what they reach.
+        is_pythons = origin is Origin.APART and type(function) is not types.FunctionType
+        if origin not in (Origin.OWN, Origin.MESSENGER) and not is_pythons:
+            refuse_adopted_within(function, (args, kwargs))
     if origin in (Origin.NUMERICAL, Origin.SOLVER):
         args, kwargs = _without_numbers(args), _without_numbers(kwargs)
         if holds_tensor((*args, *kwargs.values())):
@@ -157,11 +159,15 @@ def _returning_tensors(callback: Any) -> Any:
     return followed
 
 
-def _refuse_adopted_within(function: Any, arguments: Any) -> None:
+def reaches_adopted(*roots: Any) -> bool:
+    return bool(ADOPTED) and any(
+        isinstance(x, np.ndarray) and adoption_of(x) for x in reachable(*roots)
+    )
+
+
+def refuse_adopted_within(function: Any, arguments: Any) -> None:
     """An object that holds such an array cannot be given the tensor in its place."""
-    if any(
-        isinstance(x, np.ndarray) and behind(x) is not x for x in reachable(function, arguments)
-    ):
+    if reaches_adopted(function, arguments):
         name = getattr(function, "__qualname__", type(function).__name__)
         why = frames.UNFOLLOWED.get(getattr(function, "__code__", function)) or "is not followed"
         raise ConversionError(
@@ -200,8 +206,21 @@ def numpy_call(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     """A ufunc, a method of one, or a function that tapelib has a version of."""
     if (journal := current().journal) is not None:
         report_call(journal, function, args, kwargs, Origin.NUMERICAL)
-    if ADOPTED:
-        args, kwargs = resolved(args), resolved(kwargs)
+    if not ADOPTED:
+        return _on_tensors(function, args, kwargs)
+    prepared = _on_tensors(function, given := resolved(args), resolved(kwargs))
+    return prepared if given is args else partial(with_plain_views, prepared)
+
+
+def with_plain_views(prepared: Prepared) -> Any:
+    """A view of an adopted array is a plain one, which may outlast the adoption."""
+    result = prepared()
+    return (
+        type(result)(map(in_front, result)) if type(result) in (list, tuple) else in_front(result)
+    )
+
+
+def _on_tensors(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     if not is_at_stake((args, kwargs)):
         return partial(function, *args, **kwargs)
     args, kwargs = _with_targets_adopted(function, args, kwargs)

@@ -72,3 +72,13 @@ def used(value: Any) -> Any:
     if (journal := current().journal) is not None:
         journal.use(value)
     return resolved(value) if ADOPTED else value
+
+
+def tested(value: Any) -> Any:
+    """`value` for a test of its truth."""
+    if (journal := current().journal) is not None:
+        if hasattr(type(value), "__bool__"):
+            journal.use(value)
+        elif hasattr(type(value), "__len__"):
+            journal.measure(value)
+    return behind(value) if ADOPTED and type(value) is np.ndarray else value

@@ -11,6 +11,7 @@ from tapelib.core.operands import SCALARS
 from tapelib.core.snapshots import same_bits
 from tapelib.following.reachable import parts_of
 from tapelib.following.state.places import ArrayContents, PandasContents, SavedPlace
+from tapelib.ops.aliasing.adoption import adoption_of
 
 _BY_VALUE = SCALARS | {str, bytes, range}
 
@@ -54,7 +55,8 @@ class Elements(ArrayContents):
     """Those of an array of any dtype but objects."""
 
     def is_unchanged(self) -> bool:
-        array = np.asarray(self.owner)
+        if adoption_of(array := np.asarray(self.owner)):
+            return False
         if array.dtype.hasobject:
             return array.shape == self.value.shape and array.tolist() == self.value.tolist()
         return same_bits(array, self.value)

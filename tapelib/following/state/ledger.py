@@ -14,7 +14,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from tapelib.core.chain import ADOPTED
 from tapelib.core.foreign import is_pandas
 from tapelib.core.operands import SCALARS
 from tapelib.core.tensor import Tensor
@@ -31,7 +30,7 @@ from tapelib.following.state.places import (
     SavedPlace,
     is_generator,
 )
-from tapelib.ops.aliasing.adoption import root_of
+from tapelib.ops.aliasing.adoption import adoption_of
 from tapelib.plumbing.frames import user_line
 
 CONTAINERS = (list, dict, set, collections.deque)
@@ -213,7 +212,7 @@ class Ledger:
             self.give_up("reads a list that it has added to")
 
     def _guard_all(self, item: Any, guards: Guards) -> None:
-        is_adopted = ADOPTED and isinstance(item, np.ndarray) and id(root_of(item)) in ADOPTED
+        is_adopted = isinstance(item, np.ndarray) and adoption_of(item)
         if not is_adopted and self.is_new(item, guards is self.reads):
             for record in records_of(item):
                 guards.setdefault(record.address, record)

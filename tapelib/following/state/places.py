@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.core.operands import as_tensor
 from tapelib.core.snapshots import same_bits, snapshot
-from tapelib.core.tensor import Tensor
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.ops.aliasing.adoption import Adoption, adoption_of, root_of
 
 # What a name holds that is not bound.
 UNBOUND = object()
@@ -171,17 +173,38 @@ class DictContents(SavedPlace):
 
 
 class ArrayContents(SavedPlace):
-    """The contents of an ndarray."""
+    """The contents of an ndarray. For one that is adopted they are a Tensor, of all its memory."""
 
     def read(self) -> Any:
-        return snapshot(np.asarray(self.owner))
+        adoption = adoption_of(self.owner)
+        return as_tensor(adoption.tensor) if adoption else snapshot(np.asarray(self.owner))
 
     def write(self, value: Any) -> None:
-        np.asarray(self.owner)[...] = value
+        if adoption := adoption_of(self.owner):
+            adoption.suspend()
+        if type(value) is Tensor:
+            Adoption(root_of(self.owner), wrap(value._value, value._key))
+        else:
+            np.asarray(self.owner)[...] = value
 
     def is_unchanged(self) -> bool:
+        if (adoption := adoption_of(self.owner)) or type(self.value) is Tensor:
+            return adoption is not None and adoption.tensor._read()._value is getattr(
+                self.value, "_value", None
+            )
         # One that has been reshaped in place cannot take its old elements.
         return self.owner.shape != self.value.shape or same_bits(np.asarray(self.owner), self.value)
+
+    def keep_present(self) -> Callable[[], None]:
+        if (present := adoption_of(self.owner)) is None:
+            return super().keep_present()
+
+        def bring_back() -> None:
+            if adoption := adoption_of(self.owner):
+                adoption.suspend()
+            present.begin()
+
+        return bring_back
 
 
 class TensorState(SavedPlace):

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.chain import current
-from tapelib.following.stakes import used
 from tapelib.following.state.places import Binding, ClosureCell, SavedPlace
 
 # The errors that an op may raise for some data and not for other.
@@ -46,18 +45,6 @@ def imported(module_name: str, names: tuple[str, ...]) -> None:
         module = sys.modules[importlib.util.resolve_name(module_name, package)]
         for name in names:
             journal.read_attribute(module, name, None)
-
-
-def tested(value: Any) -> Any:
-    """For a test of its truth."""
-    if (journal := current().journal) is not None and not isinstance(
-        value, (type, types.FunctionType)
-    ):
-        if hasattr(type(value), "__bool__"):
-            journal.use(value)
-        elif hasattr(type(value), "__len__"):
-            journal.measure(value)
-    return used(value) if isinstance(value, np.ndarray) else value
 
 
 def mapping(value: Any) -> Any:

@@ -28,7 +28,9 @@ _ASKING = frozenset(
     """.split()  # noqa: SIM905
 )
 # Those of their functions that only tell the world something, or have nothing to do with it.
-_IDLE = frozenset({"flush", "fspath", "sleep", "write", "writelines"})
+_IDLE = frozenset(
+    {"BytesIO", "StringIO", "flush", "fspath", "getvalue", "sleep", "write", "writelines"}
+)
 
 
 def report_call(journal: Journal, function: Any, args: Any, kwargs: Any, origin: Origin) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tapelib.core.operands import NUMERIC, as_operand, as_tensor
 from tapelib.following.calls import prepare
+from tapelib.following.routines import with_plain_views
 from tapelib.following.stakes import is_at_stake, used
 from tapelib.following.tables import (
     CALLABLE_PREPARERS,
@@ -40,7 +41,7 @@ def _of_an_array(method: Any, args: Arguments, kwargs: Keywords) -> Prepared | N
         subject = adopt(array) if is_write else as_tensor(array)
     if "out" in kwargs:
         kwargs = {**kwargs, "out": adopt(kwargs["out"])}
-    return partial(getattr(subject, name), *args, **kwargs)
+    return partial(with_plain_views, partial(getattr(subject, name), *args, **kwargs))
 
 
 @version_of(Ufunc, table=CALLABLE_PREPARERS)

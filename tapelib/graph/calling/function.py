@@ -17,6 +17,7 @@ from tapelib.core.operands import as_tensor
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.following.entry import run_followed
+from tapelib.following.routines import reaches_adopted
 from tapelib.graph.backends.doubts import refusing_doubts
 from tapelib.graph.calling.arguments import StandIns
 from tapelib.graph.calling.effects import ALIASED, Effects, argument_slot
@@ -155,7 +156,8 @@ class Function(Remade, Generic[Arguments, Result]):
         for _ in range(_TRIES):
             self._restless = 0
             trace = self._find(args, kwargs, current().observed())[0]
-            assert trace is not None
+            if trace is None:
+                raise StateError(f"{self._name()} uses a plain array that holds tracked values.")
             if trace.reusable:
                 return trace.graph
             if not trace.is_stateful:
@@ -195,7 +197,8 @@ class Function(Remade, Generic[Arguments, Result]):
     def _add(self, signature: Any, arguments: Nest, arrays: list[Array]) -> Trace | None:
         if signature in self._among_devices:
             raise NotForGraphs(self._among_devices[signature])
-        if not self._is_worth_tracing():
+        # Such an array belongs to a transform around the call, and a graph could not write to it.
+        if reaches_adopted(self._f, arguments) or not self._is_worth_tracing():
             return None
         monitoring.TRACES.cell().increment()
         advanced = self._advanced.pop(signature, None) or Advanced()

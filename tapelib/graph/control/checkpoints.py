@@ -119,7 +119,12 @@ class CheckpointedScan(Checkpoint):
         moving = self.moving if past is self.past else Past([])
 
         def reverse() -> list[Tensor | None]:
-            return _Reversal(self, gradients, again).run(moving)
+            reversal = _Reversal(self, gradients, again)
+            try:
+                return reversal.run(moving)
+            finally:
+                reversal.tape.release_adopted()
+                reversal.advancer.release_adopted()
 
         with np.errstate(all="ignore"):
             run = runtime().following if self.has_met_devices else operator.call

@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib.core.chain import ADOPTED, Handler, Interceptor, Recorder, current
+from tapelib.core.chain import ADOPTED, RUNNING, Handler, Interceptor, Recorder, current
 from tapelib.core.keys import lineage
 from tapelib.core.opaque import Opaque, contents, is_hidden, revealed
+from tapelib.core.operands import NUMERIC
 from tapelib.core.overrides import OPERATIONS
-from tapelib.core.storage import Window, memory_order, view_of
+from tapelib.core.storage import Storage, Window, memory_order, view_of
 from tapelib.core.tensor import Tensor, new_tensor
 from tapelib.errors import ConversionError, StateError
 from tapelib.ops.aliasing.views import unread
@@ -26,16 +27,19 @@ from tapelib.plumbing.weak import WeakKeys
 
 # Its payload survives arithmetic, and a cast to float32.
 _BITS = 0x7FFA_B000_0000_0000
+# Integers can only be given a number that is no index, and that stands out.
+_ABSENT_INTEGER = -0x7F7F_7F7F_7F7F_7F80
+_ROOTS: WeakKeys[Storage, weakref.ref[Any]] = WeakKeys()
 _ABSENT = np.uint64(_BITS).view(np.float64)
 
 
 def root_of(array: NDArray[Any]) -> NDArray[Any]:
     """The array whose memory this one shows."""
     # `as_strided` puts an object of its own between the two.
-    base = array.base
+    base: Any = array.base
     while base is not None:
         array = base if isinstance(base, np.ndarray) else array
-        base = getattr(base, "base", None)
+        base = getattr(base, "obj" if type(base) is memoryview else "base", None)
     return array
 
 
@@ -46,14 +50,45 @@ def _address(array: NDArray[Any]) -> int:
 class Adoption:
     """It lasts no longer than the array, which may be one of many in a loop."""
 
+    # How many there have been.
+    count = 0
+
     def __init__(self, root: NDArray[Any], tensor: Tensor) -> None:
-        self.root = weakref.ref(root, functools.partial(ADOPTED.pop, id(root)))
+        self.root = weakref.ref(root)
         self.tensor, self.address = tensor, _address(root)
         self.before = root.copy("K")
         self.storage = view_of(tensor).storage
         self._whole = root.shape, root.strides, root.dtype
+        _ROOTS[self.storage] = self.root
+        self.begin()
+
+    def begin(self) -> None:
+        root = self.root()
+        assert root is not None
+        self._ending = weakref.ref(root, functools.partial(ADOPTED.pop, id(root)))
         ADOPTED[id(root)] = self
-        root[...] = _ABSENT
+        Adoption.count += 1
+        self._fill(
+            _ABSENT if root.dtype.kind in "fc" else np.full((), _ABSENT_INTEGER).astype(root.dtype)
+        )
+
+    def _fill(self, values: Any) -> None:
+        # Meanwhile the array may have been given another shape, or been made read-only.
+        if (root := self.root()) is not None:
+            if is_locked := not root.flags.writeable:
+                root.flags.writeable = True
+            np.lib.stride_tricks.as_strided(root, *self._whole[:2])[...] = values
+            if is_locked:
+                root.flags.writeable = False
+
+    def suspend(self) -> bool:
+        """Take the tensor away, until `begin`. False if that has been done."""
+        if (root := self.root()) is None or ADOPTED.get(id(root)) is not self:
+            return False
+        # Otherwise its callback would end a later adoption of the same array.
+        del ADOPTED[id(root)], self._ending
+        self._fill(self.before)
+        return True
 
     def alias(self, array: NDArray[Any]) -> Tensor:
         offset = _address(array) - self.address if array.base is not None and array.size else 0
@@ -68,13 +103,11 @@ class Adoption:
 
     def end(self, values: Any) -> None:
         """Let the array be plain again, with these elements."""
-        if (root := self.root()) is None or ADOPTED.pop(id(root), None) is None:
+        root = self.root()
+        is_intact = root is None or root.dtype.kind not in "fc" or np.isnan(root).all()
+        if not self.suspend():
             return
-        # Otherwise its callback would end a later adoption of the same array.
-        self.root = weakref.ref(root)
-        whole = np.lib.stride_tricks.as_strided(root, *self._whole[:2], writeable=True)
-        is_intact = np.isnan(whole).all()
-        whole[...] = values
+        self._fill(values)
         if not is_intact:
             raise ConversionError(
                 "Code that tapelib does not follow wrote to a plain array while that held tracked "
@@ -86,9 +119,39 @@ class Adoption:
         if is_hidden(buffer._value) and buffer._value.owner is not None:
             return True
         watchers = [(watcher(), key) for key in lineage(buffer._key) for watcher in key.watchers]
-        return any(
-            recorder and recorder.entered and recorder.tracks(key) for recorder, key in watchers
-        )
+        # One that has left but is not confined has hidden the ops of a body from those around it.
+        return any(r and (r.entered or not r.confined) and r.tracks(key) for r, key in watchers)
+
+
+def _is_like(array: NDArray[Any], whole: Any) -> bool:
+    """Whether its elements are those of the whole, or their real or imaginary parts."""
+    is_part = whole.dtype.kind == "c" and array.dtype == np.finfo(whole.dtype).dtype
+    return bool(array.dtype == whole.dtype or is_part)
+
+
+def adoption_of(array: NDArray[Any]) -> Adoption | None:
+    return ADOPTED.get(id(root_of(array))) if ADOPTED else None
+
+
+def in_front(tensor: Any) -> Any:
+    """The plain view that a tensor is behind, if it is an alias of an adopted array."""
+    place = tensor._view if type(tensor) is Tensor else None
+    reference: Any = place and _ROOTS.get(place.storage)
+    root = reference and reference()
+    if (
+        place is None
+        or root is None
+        or getattr(ADOPTED.get(id(root)), "storage", 0) is not place.storage
+    ):
+        return tensor
+    if place.template is place.storage.origin and root.shape == tensor.shape:
+        return root
+    template = place.template
+    offset = _address(template) - _address(place.storage.origin) if template.size else 0
+    memory = root.transpose(memory_order(root))
+    view = np.ndarray(template.shape, template.dtype, memory, offset, template.strides)
+    view.flags.writeable = template.flags.writeable
+    return view
 
 
 def behind(array: Any) -> Any:
@@ -96,7 +159,7 @@ def behind(array: Any) -> Any:
     adoption = ADOPTED.get(id(array if array.base is None else root_of(array)))
     if adoption is None:
         return array
-    if type(array) is not np.ndarray or array.dtype.kind not in "fc":
+    if type(array) is not np.ndarray or not _is_like(array, adoption.tensor):
         raise ConversionError(
             f"A {type(array).__name__} of dtype {array.dtype} shows the memory of an array that "
             "holds tracked values, and cannot carry their derivative. Use that array itself."
@@ -107,14 +170,15 @@ def behind(array: Any) -> Any:
 def can_adopt(array: Any) -> bool:
     if type(array) is not np.ndarray or not array.flags.writeable or _holder() is None:
         return False
-    root = root_of(array)
+    root: Any = root_of(array)
+    is_buffered = isinstance(root.base, np.nditer)
     return (
-        array.dtype.kind in "fc"
+        _is_like(array, root)
         and type(root) is np.ndarray
+        and not is_buffered
         and root.flags.writeable
-        and root.dtype.kind in "fc"
+        and root.dtype.kind in NUMERIC
         and root.dtype.isnative
-        and np.finfo(root.dtype) == np.finfo(array.dtype)
         and root.transpose(memory_order(root)).flags.c_contiguous
     )
 
@@ -131,9 +195,11 @@ def adopt(array: Any, start: Tensor | None = None) -> Any:
 def _holder() -> Handler | None:
     """The innermost handler that is going to end."""
     for handler in reversed(current().handlers):
-        if isinstance(handler, Interceptor) or (isinstance(handler, Recorder) and handler.entered):
+        if isinstance(handler, Interceptor) or (
+            isinstance(handler, Recorder) and (handler.entered or handler.recording)
+        ):
             return handler
-    return None
+    return next(reversed(RUNNING.get()), None)
 
 
 def _hold(adoption: Adoption) -> bool:
