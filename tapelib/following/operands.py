@@ -30,6 +30,7 @@ _REFLECTED = {name: f"r{name}" for name in ARITHMETIC} | MIRRORED
 _NATIVE = {name: getattr(operator, f"__{name}__") for name in (*_REFLECTED, *UNARY)}
 _IN_PLACE = {name: getattr(operator, f"__i{name}__") for name in ARITHMETIC}
 _ARRAY_HOOKS = {"__array__", "__array_priority__", "__array_ufunc__", "__len__"}
+_REAL = frozenset({float, int, Tensor, TrackedFloat})
 _SEQUENCES = (list, tuple, str, bytes)
 
 
@@ -123,6 +124,8 @@ def unary(name: str, value: Any) -> Any:
 
 
 def binary(name: str, a: Any, b: Any) -> Any:
+    if type(a) in _REAL and type(b) in _REAL:
+        return _NATIVE[name](a, b)
     own, theirs = f"__{name}__", f"__{_REFLECTED[name]}__"
     if not (special(a, own) or special(b, theirs)):
         return _native(name, a, b)

@@ -45,7 +45,10 @@ def _parts(value: Any, kind: type) -> Any:
         return (value._inner(),)
     # Such as a polynomial with its coefficients.
     is_numerical = origin_of_class(kind) is Origin.NUMERICAL
-    return getattr(value, "__dict__", {}).values() if is_numerical else ()
+    if not is_numerical:
+        return ()
+    slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
+    return [*getattr(value, "__dict__", {}).values(), *(getattr(value, x, None) for x in slots)]
 
 
 def resolved(value: Any, depth: int = _DEEPEST) -> Any:

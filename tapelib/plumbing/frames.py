@@ -16,7 +16,7 @@ from tapelib.plumbing.weak import WeakIdentities
 _TAPELIB = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NUMPY = os.path.dirname(np.__file__) + os.sep
 RULE_FILENAME = "<rule>"
-_NOT_THE_USERS = (_TAPELIB, _NUMPY, RULE_FILENAME)
+NOT_THE_USERS = (_TAPELIB, _NUMPY, RULE_FILENAME)
 
 # The front end fills these: the code of its rewritten copies, and why other code has no copy, in
 # words that follow the function's name, such as "has no source".
@@ -42,7 +42,7 @@ class Line(NamedTuple):
 
 
 def is_the_users(code: CodeType) -> bool:
-    return not code.co_filename.startswith(_NOT_THE_USERS)
+    return not code.co_filename.startswith(NOT_THE_USERS)
 
 
 def is_tapelibs(code: CodeType) -> bool:
@@ -79,7 +79,7 @@ def user_lines(most: int = 8) -> list[Line]:
     frame: FrameType | None = sys._getframe(1)
     lines: list[Line] = []
     while frame is not None and len(lines) < most:
-        if not (code := frame.f_code).co_filename.startswith(_NOT_THE_USERS):
+        if not (code := frame.f_code).co_filename.startswith(NOT_THE_USERS):
             lines.append(Line(code.co_filename, frame.f_lineno, code.co_name))
         frame = frame.f_back
     return lines
@@ -96,6 +96,6 @@ def note_lines(error: BaseException, lines: Sequence[Line | str]) -> BaseExcepti
 def calling_frame() -> FrameType:
     """The innermost one that is neither tapelib's nor NumPy's."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+    while frame.f_back and frame.f_code.co_filename.startswith(NOT_THE_USERS):
         frame = frame.f_back
     return frame

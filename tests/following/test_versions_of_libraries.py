@@ -123,6 +123,12 @@ def test_a_distribution_that_was_frozen_inside_is_scipys_own():
     assert isinstance(made[0], stats.distributions.rv_frozen)
 
 
+def test_the_compiled_part_of_a_spline_is_named():
+    spline = pytest.importorskip("scipy.interpolate").CubicSpline
+    with pytest.raises(TypeError, match="has no rule"):
+        tl.grad(lambda y: spline(np.arange(4.0), y)(1.5))(np.ones(4))
+
+
 @pytest.mark.parametrize(
     ("f", "message"),
     [

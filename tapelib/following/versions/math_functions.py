@@ -37,15 +37,14 @@ from tapelib.following.versions.scalars import (
     value_of,
 )
 from tapelib.numpy._dispatch.checks import complain_if
+from tapelib.numpy._dispatch.tracked_numbers import is_ordinary, lone_double, tracked_number
 from tapelib.ops.arrays.casting import astype
 from tapelib.ops.arrays.reductions import exact_sum
 
 Formula = Callable[..., Any]
+# By a function: a short cut for a call with one argument, given its `lone_double` too.
+_QUICK: dict[Any, Formula] = {}
 _HOLDERS = (list, tuple, np.ndarray, Tensor)
-
-
-def _is_ordinary(result: Any) -> bool:
-    return type(result) is float and 1e-300 < abs(result) < 1e300
 
 
 def _declare(
@@ -66,8 +65,6 @@ def _declare(
     def version(*args: Any) -> Any:
         plain = plain_call(function, args)
         operands = [converted(x, kind) for x in args]
-        if _is_ordinary(plain) and len(args) == 1:
-            return as_python_number(formula(*operands), plain, args)
         with np.errstate(all="ignore"):
             result = checked(operands) if plain is None else formula(*operands)
         if type(result) is not tuple:
@@ -75,7 +72,14 @@ def _declare(
         pairs = zip(result, plain or (None, None), strict=True)
         return tuple(as_python_number(part, known, args) for part, known in pairs)
 
+    def quickly(x: Any, tensor: Tensor) -> Any:
+        if not is_ordinary(plain := function(tensor._value)):
+            return version(x)
+        return formula(tensor) if x is tensor else tracked_number(plain, formula(tensor))
+
     VERSIONS[function] = version
+    if kind is float:
+        _QUICK[function] = quickly
 
 
 def _special(name: str) -> Formula:
@@ -302,6 +306,8 @@ def _as_number(x: Any, module: str) -> Any:
 
 def _with_objects_converted(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
     """An object that has a `__float__` may hold a tensor, as an angle with its unit does."""
+    if len(args) == 1 and function in _QUICK and (tensor := lone_double(args[0])) is not None:
+        return functools.partial(_QUICK[function], args[0], tensor, **kwargs)
     if DIRECT.issuperset(map(type, args)):
         return None
     numbers = tuple(_as_number(x, function.__module__) for x in args)

@@ -16,6 +16,7 @@ from tapelib.following.tables import VERSIONS, version_of
 from tapelib.numpy._dispatch.tracked_numbers import (
     TrackedComplex,
     TrackedFloat,
+    lone_double,
     tensor_or_plain,
     tracked_number,
 )
@@ -99,6 +100,8 @@ def _number(tensor: Array) -> Any:
 def _float(x: Any, /) -> Any:
     if type(x) is TrackedFloat and type(x._plain) is float:
         return x
+    if type(x) is Tensor and lone_double(x) is not None:
+        return x.item()
     plain = plain_call(float, [x])
     return _number(converted(x, float)) if holds_tensor(x) else plain
 

@@ -17,15 +17,12 @@ from tapelib.core.chain import chain_of_watchers, current
 from tapelib.core.conversions import is_tracked
 from tapelib.core.keys import lineage
 from tapelib.core.losses import note_loss
-from tapelib.core.opaque import is_hidden
+from tapelib.core.opaque import is_hidden, is_scalar
 from tapelib.core.operands import PYTHON_SCALARS, SCALARS, is_inexact
 from tapelib.core.overrides import OPERATIONS
 from tapelib.core.tensor import Tensor
 from tapelib.numpy._dispatch.unhooked import reaches_unhooked_reader
 from tapelib.ops.arrays import shapes
-
-_DOUBLE = np.dtype(float)
-_NONE = (None, None)
 
 
 def _arithmetic(operation: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
@@ -50,29 +47,55 @@ def _arithmetic(operation: Callable[..., Any], reflected: bool = False) -> Calla
     return method
 
 
+def lone_double(x: Any) -> Tensor | None:
+    """The float64 scalar that `x` is or stands for, if just the only recorder tracks that.
+
+    This is the common case, in which short cuts are safe.
+    """
+    tensor = x._source if type(x) is TrackedFloat and not x._index else x
+    if type(tensor) is not Tensor or type(tensor._value) is not np.float64:
+        return None
+    recorder: Any = current().entrance
+    key = tensor._key
+    is_alone = key is not None and key.watchers is getattr(recorder, "alone", None)
+    return tensor if is_alone and recorder.recording and recorder.tracks(key) else None
+
+
+def is_ordinary(result: Any) -> bool:
+    """Near the ends of the range NumPy would warn of a result, where Python does not."""
+    return type(result) is float and 1e-300 < abs(result) < 1e300
+
+
 def _quick(operation: Callable[[Any, Any], Any], reflected: bool) -> Callable[[Any, Any], Any]:
     """`_arithmetic`, with a short cut for Python's real numbers under a single recorder."""
     general = _arithmetic(operation, reflected)
+    may_cancel = operation in (operator.add, operator.sub)
 
     def method(self: "_Number", other: Any) -> Any:
-        kind, mine = type(other), self._ready()
-        if kind is float or kind is int:
-            theirs = plain_other = other
-        elif kind is Tensor and mine is not None:
+        kind, mine = type(other), lone_double(self)
+        if kind is Tensor and mine is not None:
             return operation(other, mine) if reflected else operation(mine, other)
-        else:
-            theirs, plain_other = (other._ready(), other._plain) if kind is TrackedFloat else _NONE
+        theirs = other if kind is float or kind is int else lone_double(other)
         if mine is None or theirs is None:
             return general(self, other)
-        plain = operation(
-            *((plain_other, self._plain) if reflected else (self._plain, plain_other))
-        )
-        # Near the ends of the range NumPy would warn, where Python does not.
-        if type(plain) is not float or not 1e-300 < abs(plain) < 1e300:
+        value = other._plain if kind is TrackedFloat else other
+        plain = operation(value, self._plain) if reflected else operation(self._plain, value)
+        if not (is_ordinary(plain) or (may_cancel and plain == 0)):
             return general(self, other)
         tensor = operation(theirs, mine) if reflected else operation(mine, theirs)
         _note_unhooked_readers(tensor)
         return _new(plain, tensor)
+
+    return method
+
+
+def _quick_unary(operation: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    general = _arithmetic(operation)
+
+    def method(self: "_Number") -> Any:
+        if (tensor := lone_double(self)) is None:
+            return general(self)
+        return tracked_number(operation(self._plain), operation(tensor))
 
     return method
 
@@ -102,17 +125,8 @@ class _Number(nest.Wrapper):
     _source: Tensor
     _index: tuple[int, ...]
 
-    def _ready(self) -> Tensor | None:
-        """Its tensor, if that is a float64 which the only recorder tracks, and nobody else."""
-        source, recorder = self._source, current().entrance
-        key = source._key
-        if key is None or self._index or key.watchers is not getattr(recorder, "alone", None):
-            return None
-        is_ready = key.dtype is _DOUBLE and recorder.recording and recorder.tracks(key)  # type: ignore[attr-defined]
-        return source if is_ready else None
-
     def _is_followed(self, even_if_stopped: bool = False) -> bool:
-        if self._ready() is not None:
+        if lone_double(self) is not None:
             return True
         # Its recorder may be outside this chain, as it is while a rule or another thread runs.
         return is_tracked(self._source._key) or any(
@@ -140,9 +154,9 @@ class _Number(nest.Wrapper):
     __truediv__, __rtruediv__ = _both(operator.truediv)
     __mod__, __rmod__ = _both(operator.mod)
     __pow__, __rpow__ = _both(operator.pow)
-    __neg__ = _arithmetic(operator.neg)
+    __neg__ = _quick_unary(operator.neg)
     __pos__ = _arithmetic(operator.pos)
-    __abs__ = _arithmetic(abs)
+    __abs__ = _quick_unary(abs)
     conjugate = _arithmetic(lambda z: z.conjugate())
     real = property(_arithmetic(lambda z: z.real))
     imag = property(_arithmetic(lambda z: z.imag))
@@ -268,7 +282,7 @@ def tracked_numbers(plain: Any, tensor: Tensor) -> Any:
         if recorder.has_own_rule and source._key is not None:
             recorder.note_cut(source._key, ".item() or .tolist()")
     if not source.ndim:
-        return tracked_number(plain, source[()])
+        return tracked_number(plain, source if is_scalar(source._value) else source[()])
     if source.dtype.kind == "f":
         _note_unhooked_readers(source)
 

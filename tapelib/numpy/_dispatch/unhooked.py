@@ -17,7 +17,7 @@ from functools import partial
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from tapelib.plumbing.frames import is_followed, is_the_users
+from tapelib.plumbing.frames import NOT_THE_USERS, is_followed, is_the_users
 
 # These are constant between their jumps, or do call a hook.
 _HARMLESS = {"ceil", "floor", "isclose", "isfinite", "isinf", "isnan", "prod", "sumprod", "trunc"}
@@ -57,7 +57,7 @@ _FLOWS: weakref.WeakKeyDictionary[CodeType, _Flow] = weakref.WeakKeyDictionary()
 
 def reaches_unhooked_reader(frame: FrameType | None) -> bool:
     """For the value that `frame` is about to return, up to the transform that called for it."""
-    while frame and not is_the_users(frame.f_code):
+    while frame and frame.f_code.co_filename.startswith(NOT_THE_USERS):
         frame = frame.f_back
     # Followed code has versions of the readers, and so have its callers.
     while frame and is_the_users(frame.f_code) and not is_followed(frame.f_code):

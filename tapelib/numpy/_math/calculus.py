@@ -185,7 +185,7 @@ def interp(
     inside = fp[0] if len(xp) == 1 else _piecewise_linear(x, xp, fp)
     left = fp[0] if left is None else in_dtype(as_array(left), fp.dtype)
     right = fp[-1] if right is None else in_dtype(as_array(right), fp.dtype)
-    return np.where(x > xp[-1], right, np.where(x < xp[0], left, inside))[()]
+    return np.where(x < xp[0], left, np.where(x > xp[-1], right, inside))[()]
 
 
 def _vector(a: Any, scalar_allowed: bool) -> Array:
