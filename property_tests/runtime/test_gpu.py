@@ -33,8 +33,8 @@ def named(prefix, names):
 THROUGH_THE_HOST = named(
     "",
     """
-    accumulate characteristic_polynomial eig i0_derivative ldexp least_squares logaddexp2 nextafter
-    pseudoinverse roots_of sinc_derivative spacing
+    accumulate characteristic_polynomial eig exact_sum i0_derivative ldexp least_squares logaddexp2
+    nextafter pseudoinverse roots_of sinc_derivative spacing
     """,
 ) | named(
     "scipy.linalg.",

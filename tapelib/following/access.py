@@ -90,9 +90,23 @@ def stored_attribute(instance: Any, name: str) -> Any:
     takes_precedence = hasattr(type(found), "__set__") or name not in _own_dict(instance)
     if type(getter) is types.FunctionType and takes_precedence:
         return prepare(getter, (found, subject, type(subject)), {})()
+    if isinstance(instance, types.ModuleType) and found is MISSING and name not in vars(instance):
+        return _supplied_by_module(instance, name)
     if journal is not None:
         journal.read_attribute(instance, name, found)
     return _built_in(type(instance), "__getattribute__")(instance, name)
+
+
+def _supplied_by_module(module: types.ModuleType, name: str) -> Any:
+    """What its `__getattr__` gives. A lazy import binds the name, which is no change of state."""
+    try:
+        if is_followable(supply := vars(module).get("__getattr__")):
+            return prepare(supply, (name,), {})()
+        return types.ModuleType.__getattribute__(module, name)
+    finally:
+        if (journal := current().journal) is not None:
+            journal.read_attribute(module, name, None)
+            journal.read_attribute(module, "__getattr__", None)
 
 
 def _own_dict(instance: Any) -> Any:

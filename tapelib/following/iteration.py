@@ -60,12 +60,12 @@ def unpacked(value: Any, shape: tuple[Any, ...]) -> Any:
     """For an assignment to nested targets, with a tuple like them as the `shape`."""
     if not any(shape):
         return value if type(value) is tuple else iterated(value)
-    inner = [functools.partial(unpacked, shape=part) if part else _same for part in shape]
+    inner = [functools.partial(unpacked, shape=part) if part else unchanged for part in shape]
     # One more, so that Python can tell if there are too many.
-    return map(operator.call, [*inner, _same], iterated(value))
+    return map(operator.call, [*inner, unchanged], iterated(value))
 
 
-def _same(value: Any) -> Any:
+def unchanged(value: Any) -> Any:
     return value
 
 

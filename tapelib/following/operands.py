@@ -139,9 +139,12 @@ def binary(name: str, a: Any, b: Any) -> Any:
         attempts = [(b, theirs, a.item() if isinstance(a, np.generic) else a)]
     for x, method_name, y in attempts:
         x = behind(x) if type(x) is np.ndarray else x
-        if (method := member(type(x), method_name)) is not MISSING:
-            if (result := prepare(method, (x, y), {})()) is not NotImplemented:
-                return result
+        method = member(type(x), method_name)
+        if (
+            method is not MISSING
+            and (result := prepare(method, (x, y), {})()) is not NotImplemented
+        ):
+            return result
     if name in ("eq", "ne"):
         return (a is b) == (name == "eq")
     # For Python's own error, from objects of the same names that have no operators.

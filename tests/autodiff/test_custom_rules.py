@@ -10,6 +10,7 @@ import scipy.special
 import tapelib as tl
 from tapelib.errors import CaptureError, ConversionError, NoRuleError, StateError
 from tests.support.numerical import assert_close
+from tests.support.unfollowed import as_plain
 
 X = np.array([0.3, -1.2])
 
@@ -207,19 +208,24 @@ class TestPrimitive:
     @both_modes
     def test_a_rule_may_be_opaque_in_the_arguments(self, derive):
         def slope(x):
-            return scipy.special.airy(np.asarray(x))[1]
+            return scipy.special.airy(as_plain(x))[1]
 
         airy = tl.primitive(lambda x: scipy.special.airy(x)[0], lambda g, out, x: g * slope(x))
         assert_close(derive(airy)(X), slope(X))
-        with pytest.raises(ConversionError, match="asarray is called from code"):
+        with pytest.raises(ConversionError, match="has no source"):
             reverse(reverse(airy))(X)
 
     def test_a_rule_that_is_opaque_in_the_gradient_serves_its_own_mode_only(self):
-        double = tl.primitive(lambda x: 2 * x, lambda g, out, x: 2 * np.asarray(g))
+        double = tl.primitive(lambda x: 2 * x, lambda g, out, x: 2 * as_plain(g))
         assert_close(reverse(double)(X), [2, 2])
         assert_close(tl.jacobian(lambda a: double(a * X))(1.0), 2 * X)
         with pytest.raises(NoRuleError, match="give both rules"):
             forward(double)(X)
+
+    def test_a_rule_is_followed(self):
+        sine = tl.primitive(np.sin, lambda g, out, x: np.asarray(g) * [math.cos(v) for v in x])
+        assert_close(forward(sine)(X), np.cos(X))
+        assert_close(reverse(reverse(sine))(X), -np.sin(X))
 
     def test_complex_modes_agree(self):
         cube = tl.primitive(lambda z: z**3, lambda g, out, z: g * np.conj(3 * z**2))

@@ -10,6 +10,7 @@ from scipy import sparse
 import tapelib as tl
 from tapelib.errors import NoRuleError
 from tests.support.numerical import assert_close
+from tests.support.unfollowed import as_plain
 
 X = np.array([0.5, -2.0])
 ROWS = np.array([[1.0, 2.0], [30.0, 40.0]])
@@ -244,14 +245,14 @@ class TestLinearity:
         seen = []
 
         def rule(g):
-            seen.append(np.asarray(g).tolist())
-            return np.asarray(g).clip(-3, 3)
+            seen.append(as_plain(g).tolist())
+            return as_plain(g).clip(-3, 3)
 
         clipped = as_primitive(np.copy, rule)
         assert_close(self.WAYS["eager"](lambda w, x: clipped(w) * x)(X), [4, 5])
         assert seen == ROWS.tolist()
 
-    @pytest.mark.parametrize("rule", [lambda g: 2 * g, lambda g: 2 * np.asarray(g)])
+    @pytest.mark.parametrize("rule", [lambda g: 2 * g, lambda g: 2 * as_plain(g)])
     def test_a_linear_rule_stays_shared(self, rule):
         double = as_primitive(lambda w: 2 * w, rule)
 
@@ -309,13 +310,17 @@ second_derivatives = pytest.mark.parametrize(
 class TestSlopesFromOutside:
     @second_derivatives
     @pytest.mark.parametrize(
-        "f", [sine_outside, half_outside, sine_by_items, sine_with_a_workspace(), recorded_sine]
+        "f", [sine_outside, half_outside, sine_with_a_workspace(), recorded_sine]
     )
     def test_the_first_derivative_is_right_and_the_second_refused(self, f, twice):
         assert_close(reverse(f)(X), np.cos(X))
         assert_close(forward(f)(X), np.cos(X))
         with pytest.raises(NoRuleError, match="pass for constants"):
             twice(f)(X)
+
+    @second_derivatives
+    def test_one_from_items_keeps_its_own_slope(self, twice):
+        assert_close(twice(sine_by_items)(X), -np.sin(X))
 
     @pytest.mark.parametrize("x", [0.0, 1e-30, 1e10, np.float32(1)])
     def test_at_any_scale(self, x):

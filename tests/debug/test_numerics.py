@@ -16,6 +16,7 @@ from tapelib.debug.calls import UserCall
 from tapelib.errors import ConversionError, TapelibError
 from tapelib.ops.declaring.table import TABLE
 from tapelib.scipy import special, stats
+from tests.support.unfollowed import as_float
 
 X = np.array([4.0, 0.0])
 ONES = np.ones(2)
@@ -254,8 +255,9 @@ def test_no_declared_function_trips_it():
 def test_conversions_are_as_before():
     with check_numerics():
         assert float(tl.constant(2.0) * 2) == 4
+        assert tl.grad(float)(2.0) == 1
         with pytest.raises(ConversionError, match="to a Python number"):
-            tl.grad(float)(2.0)
+            tl.grad(as_float)(2.0)
 
 
 def test_the_scope_nests_leaves_nothing_and_belongs_to_its_context():

@@ -9,7 +9,7 @@ import scipy.sparse
 import scipy.stats
 
 import tapelib as tl
-from tapelib.errors import ConversionError, InvalidValueError, StateError
+from tapelib.errors import InvalidValueError, StateError
 from tests.support.numerical import assert_close
 
 X = np.array([1.0, 2.0, 3.0])
@@ -163,9 +163,8 @@ class TestIndicesThatAreHidden:
             np.add.at(counts, groups, 1)
             return counts
 
-        assert traced(count)(self.GROUPS[1], tl.constant).tolist() == [1, 2]
-        with pytest.raises(ConversionError, match="plain array at a traced"):
-            traced(count)(self.GROUPS[1], np.array)
+        for make in (tl.constant, np.array):
+            assert traced(count)(self.GROUPS[1], make).tolist() == [1, 2]
 
     def test_bincount_of_a_given_length(self, traced):
         totals = traced(lambda groups, x: np.bincount(groups, x, minlength=2))

@@ -289,6 +289,18 @@ def test_a_change_is_seen_and_nothing_else_is(read, change, monkeypatch):
     contextvars.copy_context().run(check)
 
 
+def test_a_module_that_supplies_its_attributes():
+    lazy, computed, rates = types.ModuleType("lazy"), types.ModuleType("computed"), [2.0]
+    lazy.__getattr__ = eval("lambda name: vars(lazy).setdefault(name, 3.0)", {"lazy": lazy})
+    computed.__getattr__ = lambda name: rates[0]
+    f = tl.function(lambda x: x * computed.rate)
+    for rates[0] in (2.0, 5.0):
+        assert_close(f(X), rates[0] * X)
+    f = tl.function(lambda x: x * lazy.rate)
+    with traces_at_most(1):
+        assert_close([f(X), f(X)], [3 * X, 3 * X])
+
+
 def test_only_what_is_read_is_guarded():
     settings = {"rate": 2.0, "other": 0, "rows": [{"w": 1.0} for _ in range(25_000)]}
     f = tl.function(lambda x: x * settings["rate"] * settings["rows"][7]["w"] if x.ndim else RATE)

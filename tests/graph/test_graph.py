@@ -112,7 +112,7 @@ class TestCustomRules:
         assert_close(tl.grad(tl.grad(tl.grad(tl.function(exp))))(0.0), 8)
 
     def test_a_primitive_cannot_capture(self):
-        with pytest.raises(StateError, match="traced Tensor was used"):
+        with pytest.raises(StateError, match="closes over a traced Tensor"):
             tl.function(tl.grad(lambda x: tl.primitive(lambda y: y * x, lambda g, *_: [g])(x)))(1.0)
 
     def test_recompute_and_implicit_root(self):

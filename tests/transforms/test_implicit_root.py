@@ -10,6 +10,7 @@ import tapelib as tl
 from tapelib.errors import CaptureError, InvalidTypeError, InvalidValueError, StateError
 from tapelib.testing import check_grads
 from tests.support.numerical import assert_close
+from tests.support.unfollowed import as_plain
 
 RANDOM = np.random.default_rng(0)
 A = RANDOM.normal(size=(3, 3)) + 3 * np.eye(3)
@@ -127,7 +128,7 @@ def test_a_residual_may_write_to_its_arguments():
 
 @pytest.mark.parametrize("size", [3, 5000])
 def test_a_residual_with_only_an_opaque_vjp(size):
-    exp = tl.primitive(np.exp, vjp=lambda g, out, x: [np.asarray(g) * out])
+    exp = tl.primitive(np.exp, vjp=lambda g, out, x: [as_plain(g) * out])
     g = tl.implicit_root(lambda x, p: exp(x) - p, lambda p: np.log(p) + 1e-10)
     p = np.linspace(1, 2, size)
     assert_close(tl.grad(total(g))(p), 1 / p, 1e-8)
@@ -379,7 +380,7 @@ def test_an_ill_conditioned_black_box(shuffled):
     line = sparse.diags_array([-1.05, 2.05, -1.0], offsets=[-1, 0, 1], shape=(75, 75))
     order = np.random.default_rng(0).permutation(75**2) if shuffled else slice(None)
     matrix, ones = sparse.kronsum(line, line, "csc")[order][:, order], np.ones(75**2)
-    times = tl.primitive(lambda u: matrix @ u, vjp=lambda g, out, u: [matrix.T @ np.asarray(g)])
+    times = tl.primitive(lambda u: matrix @ u, vjp=lambda g, out, u: [matrix.T @ as_plain(g)])
     g = tl.implicit_root(lambda u, b: times(u) - b, lambda b: spsolve(matrix, b))
     assert_close(tl.grad(total(g))(ones), spsolve(matrix.T, ones), 1e-8)
 

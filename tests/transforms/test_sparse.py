@@ -10,6 +10,7 @@ import tapelib as tl
 from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, NoRuleError
 from tapelib.transforms.sparse import derivatives, passes
 from tests.support.numerical import assert_close, directional_derivative
+from tests.support.unfollowed import as_plain
 
 X = np.array([0.5, 1.5, 1.0, 2.5, 2.0, 0.75])
 
@@ -294,7 +295,7 @@ def test_a_pattern_that_does_not_fit():
 
 def opaque(g, out, x):
     """A rule that nothing can differentiate."""
-    return [np.asarray(g) * np.cos(np.asarray(x))]
+    return [as_plain(g) * np.cos(as_plain(x))]
 
 
 @pytest.mark.parametrize(

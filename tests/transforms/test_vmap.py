@@ -10,6 +10,7 @@ import pytest
 import tapelib as tl
 from tapelib.errors import CaptureError, ConversionError, NoRuleError, StateError
 from tests.support.numerical import assert_close
+from tests.support.unfollowed import as_float
 
 XS = np.random.default_rng(0).normal(size=(4, 3))
 W = np.array([0.5, -1.0, 2.0])
@@ -196,12 +197,12 @@ def scaled_sine(w, x):
 
 opaque_sine = tl.primitive(
     lambda w, x: math.sin(np.dot(w, x)),
-    vjp=lambda g, y, w, x: [3 * float(g) * math.cos(w.dot(x)) * v for v in (x, w)],
-    jvp=lambda t, y, w, x: 3 * math.cos(w.dot(x)) * float(x.dot(t[0]) + w.dot(t[1])),
+    vjp=lambda g, y, w, x: [3 * as_float(g) * math.cos(as_float(w @ x)) * v for v in (x, w)],
+    jvp=lambda t, y, w, x: 3 * math.cos(as_float(w @ x)) * as_float(x @ t[0] + w @ t[1]),
 )
 transparent_sine = tl.primitive(
     lambda w, x: math.sin(np.dot(w, x)),
-    vjp=lambda g, y, w, x: [3 * g * np.cos(w @ x) * v for v in (x, w)],
+    vjp=lambda g, y, w, x: [3 * float(g) * math.cos(w @ x) * v for v in (x, w)],
 )
 recomputed_sine = tl.recompute_grad(lambda w, x: 3 * np.sin(w @ x))
 

@@ -12,7 +12,7 @@ from tapelib.core.chain import current
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.core.tensor import Tensor
 from tapelib.following.calls import prepare, run_followed
-from tapelib.following.iteration import iterated
+from tapelib.following.iteration import iterated, unchanged
 from tapelib.following.operands import bare, operand
 from tapelib.following.stakes import is_at_stake, used
 from tapelib.following.tables import (
@@ -34,7 +34,7 @@ def _followed(function: Any) -> Any:
 
 def _taking(*roles: str) -> Any:
     """A preparer for a function whose arguments have these roles. The last serves for the rest."""
-    ways = {"function": _followed, "iterable": iterated, "items": _items, "any": lambda x: x}
+    ways = {"function": _followed, "iterable": iterated, "items": _items, "any": unchanged}
 
     def preparer(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
         pairs = zip(itertools.chain(roles, itertools.repeat(roles[-1])), args, strict=False)
@@ -153,5 +153,5 @@ def _vectorized(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | 
         journal.look_into(function)
     ours = vectorize.__new__(vectorize)
     vars(ours).update(vars(function), pyfunc=_followed(function.pyfunc))
-    convert = (lambda x: x) if isinstance(function, vectorize) else _plain_unless_at_stake
+    convert = unchanged if isinstance(function, vectorize) else _plain_unless_at_stake
     return lambda: convert(ours(*used(args), **used(kwargs)))

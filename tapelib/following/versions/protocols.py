@@ -33,9 +33,9 @@ _SPECIAL = {
 def _by_special_method(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
     if not args or type(args[0]) in operands.DIRECT:
         return None
-    if (method := special(args[0], _SPECIAL[function])) and not kwargs:
-        if len(args) == (2 if function in (divmod, format) else 1):
-            return prepare(method, args, {})
+    is_regular = not kwargs and len(args) == (2 if function in (divmod, format) else 1)
+    if is_regular and (method := special(args[0], _SPECIAL[function])):
+        return prepare(method, args, {})
     if function is len:
         if (journal := current().journal) is not None:
             journal.measure(args[0])

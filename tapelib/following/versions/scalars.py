@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.chain import current
+from tapelib.core.conversions import DIFFERENTIATING_RULE
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque, is_hidden, is_python_number, revealed
 from tapelib.core.operands import INEXACT, SCALARS, as_array, holds_tensor
@@ -90,8 +91,11 @@ def assembled(real: Array, imaginary: Array) -> Array:
 
 
 def _number(tensor: Array) -> Any:
-    if not isinstance(tensor, Tensor) or are_known([tensor]):
+    if not isinstance(tensor, Tensor):
         return tensor.item()
+    if are_known([tensor]):
+        # Nobody would notice if a rule that is being differentiated lost the number's derivative.
+        return tensor[()] if DIFFERENTIATING_RULE.get() else tensor.item()
     # A trace takes in a tensor from outside here.
     return as_python_number(shapes.identity(tensor)[()], None, ())
 
@@ -101,7 +105,7 @@ def _float(x: Any, /) -> Any:
     if type(x) is TrackedFloat and type(x._plain) is float:
         return x
     if type(x) is Tensor and lone_double(x) is not None:
-        return x.item()
+        return _number(x)
     plain = plain_call(float, [x])
     return _number(converted(x, float)) if holds_tensor(x) else plain
 

@@ -17,6 +17,7 @@ from tapelib.core.chain import ADOPTED
 from tapelib.core.opaque import is_array, is_hidden
 from tapelib.core.operands import is_numeric
 from tapelib.core.tensor import Tensor, wrap
+from tapelib.following.iteration import unchanged
 from tapelib.following.operands import update
 from tapelib.following.stakes import resolved
 from tapelib.following.state.contents import Answer, Elements, Parts, is_same
@@ -187,7 +188,7 @@ class Outside:
             self.tracer.tensor_writes.excuse(adoption.storage)
         self.guards += guards
         if journal.unrepeatable:
-            effects.feeds = [functools.partial(_same, value) for value in self._values]
+            effects.feeds = [functools.partial(unchanged, value) for value in self._values]
         else:
             self._take_back_counts_and_draws()
 
@@ -247,7 +248,3 @@ class Outside:
 
 def _layout(array: Any) -> Any:
     return array.shape, array.strides, array.dtype.str, array.flags.writeable
-
-
-def _same(value: Any) -> Any:
-    return value
