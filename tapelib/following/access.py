@@ -99,14 +99,15 @@ def stored_attribute(instance: Any, name: str) -> Any:
 
 def _supplied_by_module(module: types.ModuleType, name: str) -> Any:
     """What its `__getattr__` gives. A lazy import binds the name, which is no change of state."""
+    if (journal := current().journal) is not None:
+        journal.read_attribute(module, "__getattr__", None)
     try:
         if is_followable(supply := vars(module).get("__getattr__")):
             return prepare(supply, (name,), {})()
         return types.ModuleType.__getattribute__(module, name)
     finally:
-        if (journal := current().journal) is not None:
+        if journal is not None:
             journal.read_attribute(module, name, None)
-            journal.read_attribute(module, "__getattr__", None)
 
 
 def _own_dict(instance: Any) -> Any:

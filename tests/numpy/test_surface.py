@@ -98,13 +98,9 @@ def test_a_call_that_succeeds_has_the_right_derivative(original, drop_in, name):
                 values, slopes = plain(*xs), directional_derivative(plain, xs, vs, 1e-6)
             except Exception:
                 continue
-            if (
-                isinstance(stock, type)
-                and issubclass(stock, np.inexact)
-                and len(xs) == len(pattern)
-            ):
-                # A cast is linear, while differences of a float16 or float32 would be noise.
-                slopes = plain(*vs)
+            if isinstance(stock, type) and issubclass(stock, np.inexact):
+                # A cast is affine, while small differences of a float16 or float32 would be noise.
+                slopes = list(map(np.subtract, plain(*vs), plain(*map(np.zeros_like, vs))))
             if name == "polydiv" and pattern[-1] is KINDS[-1]:
                 continue  # A divisor that starts with zero, for which NumPy's result is noise.
             functions = [stock] if own is stock else [stock, own][:: -1 if number % 2 else 1]
