@@ -13,6 +13,7 @@ from hypothesis.extra import numpy as hnp
 
 import tapelib as tl
 from tapelib.testing import InconclusiveWarning, check_function, check_grads
+from tests.support.unfollowed import as_float
 
 X = np.array([0.3, -1.2, 2.5])
 
@@ -293,7 +294,7 @@ def test_bad_input(f, args, options, error, advice):
 
 
 def test_an_opaque_rule_is_checked_as_far_as_it_goes():
-    f = tl.primitive(math.sin, vjp=lambda g, y, x: [float(g) * math.cos(x)])
+    f = tl.primitive(math.sin, vjp=lambda g, y, x: [as_float(g) * math.cos(x)])
     check_grads(f, (0.5,), order=1, modes=["reverse"])
     for options in ({}, {"modes": ["reverse"]}):
         with pytest.raises(TypeError) as caught:
