@@ -341,7 +341,10 @@ class Tensor(ArrayMethods):
         return hash(value)
 
     def __repr__(self) -> str:
-        return shown(type(self).__name__, self._read()._value)
+        value = self._read()._value
+        if (known := if_known(value)) is not value:
+            return repr(known.item() if is_python_number(value) else known)
+        return shown(type(self).__name__, value)
 
     def __str__(self) -> str:
         return str(self._read()._value)

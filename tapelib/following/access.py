@@ -18,7 +18,6 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.following.calls import MISSING, is_followable, member, prepare
 from tapelib.following.operands import ARITHMETIC, special, unseen, update
 from tapelib.following.stakes import is_at_stake, resolved, used
-from tapelib.following.state.locating import item_place
 from tapelib.following.state.places import SavedPlace
 from tapelib.numpy._dispatch.namespace import REPLACEMENTS
 from tapelib.ops.aliasing.adoption import adopt, adoption_of, behind
@@ -217,7 +216,10 @@ def set_item(value: Any, index: Any, *item: Any) -> None:
         prepare(method, (value, index, *item), {})()
     else:
         if (journal := current().journal) is not None:
-            journal.write_item(value, index)
+            if not item:
+                # It raises unless there is one.
+                journal.read_item(value, index)
+            journal.write_item(value, index, is_deletion=not item)
         if isinstance(value, (list, dict)):
             item = (list(used(*item)),) if type(index) is slice and item else item
         else:
@@ -283,7 +285,11 @@ class updating(_Owner):
         value = _held(self)
         if current().journal is None:
             return _Updated(container(value)[index])
-        place = None if special(value, "__getitem__") else item_place(value, index)
+        place = (
+            None
+            if special(value, "__getitem__")
+            else current().journal.place_for_item(value, index)
+        )
         return _counter(place) or _Updated(get_item(value, index))
 
     __setitem__ = unseen(lambda self, index, item: set_item(_held(self), index, item))

@@ -21,6 +21,7 @@ from tapelib.following.copies import KNOWN, Copies, Origin, copies_of, origin_of
 from tapelib.following.stakes import is_at_stake, resolved
 from tapelib.following.tables import (
     CALLABLE_PREPARERS,
+    GENERATED_PREPARERS,
     METHOD_PREPARERS,
     PREPARERS,
     VERSIONS,
@@ -61,7 +62,8 @@ def _function(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     if copies.origin is not _ANYBODYS:
         return _library_function(function, args, kwargs, copies)
     if (code := copies.code_for(function, journal is not None)) is None:
-        return routines.without_source(function, args, kwargs)
+        preparer = GENERATED_PREPARERS.get(function.__code__.co_qualname, routines.without_source)
+        return preparer(function, args, kwargs)
     if journal is not None:
         journal.enter(function)
     if len(args) == code.co_argcount and not (kwargs or code.co_kwonlyargcount):

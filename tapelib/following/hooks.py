@@ -4,6 +4,7 @@
 
 import builtins
 
+from tapelib.core.operands import SCALARS
 from tapelib.following.access import (
     BARE,
     INDEXED,
@@ -32,6 +33,7 @@ from tapelib.following.state.reports import (
 from tapelib.following.versions import (
     arrays,
     flat_iterators,
+    generated,
     higher_order,
     plain_arrays,
     polynomials,

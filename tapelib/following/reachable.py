@@ -3,6 +3,7 @@
 import functools
 import gc
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -45,6 +46,11 @@ def named_by(function: types.FunctionType) -> Iterator[tuple[dict[str, Any], str
 def parts_of(item: Any) -> list[Any]:
     """What it holds itself. A module is taken to hold only what some code names."""
     kind = type(item)
+    if kind in weakref.ProxyTypes:
+        # It passes on the request for any attribute, and a method knows its instance.
+        return [getattr(item.__reduce_ex__, "__self__", None)]
+    if isinstance(item, weakref.ref):
+        return [item()]
     if isinstance(item, types.ModuleType):
         return []
     if isinstance(item, type):

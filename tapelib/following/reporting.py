@@ -38,8 +38,9 @@ class ReportingRewriter(Rewriter):
         return None if name in self.locals else hook("global_variable", node, name)
 
     def through(self, name: str, node: Any, *arguments: Any, unless: str = "DIRECT") -> ast.expr:
-        # Even a list or a module is of interest here.
-        return super().through(name, node, *arguments)
+        # Even a list or a module is of interest here, and so is the index of a tensor.
+        unless = "SCALARS" if unless == "INDEXED" else "DIRECT"
+        return super().through(name, node, *arguments, unless=unless)
 
     def on_Name(self, node: ast.Name) -> ast.expr:
         place = self.place_of(node) if isinstance(node.ctx, ast.Load) else None

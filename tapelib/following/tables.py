@@ -22,6 +22,8 @@ Preparer = Callable[[Any, Arguments, Keywords], Prepared | None]
 PREPARERS: dict[Any, Preparer] = {}
 METHOD_PREPARERS: dict[type, Preparer] = {}
 CALLABLE_PREPARERS: dict[type, Preparer] = {}
+# By the qualified name of the code, for a function that was made by `exec`.
+GENERATED_PREPARERS: dict[str, Callable[[Any, Arguments, Keywords], Prepared]] = {}
 
 # By the start of a module's name: the file here that declares its versions, and is slow to load.
 _UNLOADED = {

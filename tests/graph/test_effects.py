@@ -17,7 +17,7 @@ import pytest
 
 import tapelib as tl
 from tapelib import monitoring
-from tapelib.errors import InvalidValueError, StateError
+from tapelib.errors import ConversionError, InvalidValueError, StateError
 from tapelib.graph import RetracingWarning
 from tests.support.numerical import assert_close
 
@@ -420,14 +420,14 @@ class TestErrors:
         assert_close(f(np.ones((1, 1))), [[1 + np.random.default_rng(0).normal(size=2)[1]]])
         assert (model.before, model.after) == (2, 1)
 
-    def test_a_failed_trace_leaves_no_traced_value(self):
+    def test_a_refused_trace_leaves_no_traced_value(self):
         model, work = types.SimpleNamespace(last=None), np.ones(3)
 
         def f(x):
             model.last = work[:] = x
-            raise KeyError("stop")
+            return x.numpy()
 
-        with pytest.raises(KeyError, match="stop"):
+        with pytest.raises(ConversionError, match="traced Tensor"):
             tl.function(f)(X)
         assert model.last is None
         assert_close(work, np.ones(3))

@@ -1,5 +1,7 @@
-"""Records of all that an object holds, which can only say whether that has changed."""
+"""Records of all that an object holds, most of which can only say whether that has changed."""
 
+import collections
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +15,7 @@ from tapelib.following.reachable import parts_of
 from tapelib.following.state.places import ArrayContents, PandasContents, SavedPlace
 from tapelib.ops.aliasing.adoption import adoption_of
 
+CONTAINERS = (list, dict, set, collections.deque)
 _BY_VALUE = SCALARS | {str, bytes, range}
 
 
@@ -43,9 +46,29 @@ class Parts(SavedPlace):
         )
 
 
+class Members(Parts):
+    """Those of a container or an array of objects, which can be put back."""
+
+    def __init__(self, owner: Any) -> None:
+        super().__init__(owner)
+        self._copy = owner.copy()
+
+    def write(self, value: Any) -> None:
+        if type(self.owner) is np.ndarray:
+            self.owner[...] = self._copy
+        else:
+            self.owner.clear()
+            (getattr(self.owner, "extend", None) or self.owner.update)(self._copy)
+
+
 class Length(SavedPlace):
     def read(self) -> Any:
         return len(self.owner)
+
+    def write(self, value: Any) -> None:
+        """It takes back what was appended."""
+        for _ in range(len(self.owner) - value):
+            self.owner.pop()
 
     def is_unchanged(self) -> bool:
         return len(self.owner) == self.value
@@ -89,8 +112,12 @@ def records_of(item: Any) -> list[SavedPlace]:
         return [PandasContents(item)]
     if isinstance(item, np.ndarray):
         if type(item) is np.ndarray:
-            return [Parts(item) if item.dtype == object else Elements(item)]
+            return [Members(item) if item.dtype == object else Elements(item)]
         return [Elements(item), Parts(item)]
+    if isinstance(item, CONTAINERS) and type(item).__module__ in ("builtins", "collections"):
+        return [Members(item)]
+    if type(item).__name__ == "SeedSequence":
+        return [Answer(functools.partial(getattr, item, "n_children_spawned", None))]
     try:
         return [Bytes(item)]
     except (TypeError, ValueError, BufferError):

@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -13,9 +14,9 @@ import numpy as np
 from tapelib import nest
 from tapelib.core.operands import SCALARS
 from tapelib.following.copies import Origin, origin_of_class
-from tapelib.following.state.contents import Answer
-from tapelib.following.state.ledger import CONTAINERS, Ledger, in_each
-from tapelib.following.state.locating import attribute_place, item_place, own_dict
+from tapelib.following.state.contents import CONTAINERS, Answer
+from tapelib.following.state.ledger import Ledger, in_each
+from tapelib.following.state.locating import ListItem, attribute_place, item_place, own_dict
 from tapelib.following.state.places import ClassAttribute, GeneratorState, SavedPlace
 
 
@@ -59,9 +60,14 @@ class Journal(Ledger):
 
     @in_each
     def open(self, instance: Any) -> None:
-        """The dictionary of an object that is outside is outside too."""
+        """The dictionary of an object that is outside is outside too. Its class can change."""
         if self.is_outside(instance) and (stored := own_dict(instance)) is not None:
             self.outside[id(stored)] = stored
+        is_anybodys = (
+            id(instance) in self.outside and origin_of_class(type(instance)) is Origin.ANYBODYS
+        )
+        if is_anybodys and self.is_new(instance, "class"):
+            self.guard(Answer(functools.partial(type, instance)))
 
     def place_for_attribute(self, instance: Any, name: str) -> SavedPlace | None:
         self.open(instance)
@@ -75,7 +81,9 @@ class Journal(Ledger):
             self.read_member(instance.__mro__, name)
         elif (place := self.place_for_attribute(instance, name)) is not None:
             self.read(place)
-        elif isinstance(found, types.GetSetDescriptorType) and not name.startswith("__"):
+        elif type(instance) in weakref.ProxyTypes or (
+            isinstance(found, types.GetSetDescriptorType) and not name.startswith("__")
+        ):
             self.use(instance)
 
     def write_attribute(self, instance: Any, name: str, found: Any) -> None:
@@ -86,8 +94,14 @@ class Journal(Ledger):
 
     # Items
 
+    def place_for_item(self, container: Any, index: Any) -> SavedPlace | None:
+        place = item_place(container, index)
+        if type(place) is ListItem and index < 0:
+            self.measure(container)
+        return place
+
     def read_item(self, container: Any, index: Any) -> None:
-        if (place := item_place(container, index)) is not None:
+        if (place := self.place_for_item(container, index)) is not None:
             self.read(place)
         elif isinstance(container, (*CONTAINERS, tuple)):
             self.look_into(container)
@@ -96,9 +110,11 @@ class Journal(Ledger):
         else:
             self.use(container)
 
-    def write_item(self, container: Any, index: Any) -> None:
-        if (place := item_place(container, index)) is None:
+    def write_item(self, container: Any, index: Any, is_deletion: bool = False) -> None:
+        if (place := self.place_for_item(container, index)) is None:
             self.read_item(container, index)
+        elif is_deletion and type(place) is ListItem:
+            self.look_into(container)
         else:
             self.write(place)
 
@@ -135,8 +151,8 @@ class Journal(Ledger):
             return make()
         self.check_generators()
         drawn = self.on_draw(generator, make)
-        if id(generator) in self.generators:
-            self.generators[id(generator)] = GeneratorState(generator)
+        # Several may share their bits.
+        self.generators = {key: state.now() for key, state in self.generators.items()}
         return drawn
 
     @in_each

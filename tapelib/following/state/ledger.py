@@ -5,10 +5,10 @@ Globals and classes always are. Everything else the function has made itself, an
 the same way. A body of a loop has records of its own, for which more is outside.
 """
 
-import collections
 import functools
 import io
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -21,7 +21,7 @@ from tapelib.errors import StateError
 from tapelib.following.copies import Origin, copies_of, origin_of_class
 from tapelib.following.reachable import named_by, parts_of, reachable
 from tapelib.following.stakes import ATOMS, resolved
-from tapelib.following.state.contents import Length, records_of
+from tapelib.following.state.contents import CONTAINERS, Length, records_of
 from tapelib.following.state.places import (
     UNBOUND,
     Binding,
@@ -33,7 +33,6 @@ from tapelib.following.state.places import (
 from tapelib.ops.aliasing.adoption import adoption_of
 from tapelib.plumbing.frames import user_line
 
-CONTAINERS = (list, dict, set, collections.deque)
 _METHODS = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 _UNCHANGING = (tuple, frozenset, *_METHODS)
 _VIEWS: Any = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
@@ -62,6 +61,8 @@ class Ledger:
         self.writes: Guards = {}
         # What code that is not followed could have read.
         self.exposed: Guards = {}
+        # The first record of each of those places, and of each list that grows, oldest first.
+        self.originals: Guards = {}
         # For a number that was only ever advanced, as by `+= 1`: each operator and operand.
         self.counts: dict[Any, list[tuple[str, Any]]] = {}
         # For a list that was only appended to: the list and the items.
@@ -133,7 +134,10 @@ class Ledger:
         if isinstance(value, _VIEWS):
             self._guard_all(viewed := parts_of(value)[0], self.reads)
             return [viewed, *parts_of(viewed)]
-        if isinstance(value, (tuple, frozenset)) or origin_of_class(type(value)) is Origin.OWN:
+        if (
+            isinstance(value, (tuple, frozenset, weakref.ref))
+            or origin_of_class(type(value)) is Origin.OWN
+        ):
             return parts_of(value)
         if isinstance(value, functools.partial):
             self._guard_all(value.keywords, self.reads)
@@ -159,6 +163,7 @@ class Ledger:
         if is_original and place.address not in self.lifted:
             self.counts.pop(place.address, None)
             (self.reads if guards is None else guards).setdefault(place.address, before or place)
+            self.originals.setdefault(place.address, place)
             self.mark(place.value)
 
     @in_each
@@ -183,6 +188,7 @@ class Ledger:
         if self.is_outside(place.owner):
             self.counts.pop(place.address, None)
             self.writes.setdefault(place.address, place)
+            self.originals.setdefault(place.address, place)
 
     @in_each
     def advance(self, place: SavedPlace, name: str, operand: Any) -> None:
@@ -197,12 +203,14 @@ class Ledger:
         else:
             self.guard(place)
         self.writes.setdefault(address, place)
+        self.originals.setdefault(address, place)
 
     # Containers and whole objects
 
     @in_each
     def append(self, container: Any, items: Any) -> None:
         if id(container) in self.outside:
+            self.originals.setdefault((length := Length(container)).address, length)
             self.logs.setdefault(id(container), (container, []))[1].extend(items)
 
     def _look_at_log(self, item: Any) -> None:
@@ -216,6 +224,7 @@ class Ledger:
         if not is_adopted and self.is_new(item, guards is self.reads):
             for record in records_of(item):
                 guards.setdefault(record.address, record)
+                self.originals.setdefault(record.address, record)
 
     def _mark_parts(self, item: Any) -> None:
         """All but those that the function has put there."""

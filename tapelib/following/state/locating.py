@@ -7,6 +7,7 @@ import types
 from typing import Any
 
 from tapelib.core.operands import SCALARS
+from tapelib.following.stakes import is_at_stake
 from tapelib.following.state.places import (
     UNBOUND,
     Binding,
@@ -69,9 +70,11 @@ def entry_place(mapping: Any, key: Any) -> SavedPlace:
 
 def item_place(container: Any, index: Any) -> SavedPlace | None:
     if isinstance(container, dict):
-        return entry_place(container, index) if type(index).__hash__ is not None else None
+        # The hash of a traced key is gone once the trace has ended.
+        has_hash = type(index).__hash__ is not None and not is_at_stake(index)
+        return entry_place(container, index) if has_hash else None
     is_sequence = type(container) in (list, collections.deque)
     if is_sequence and type(index) in SCALARS and hasattr(index, "__index__"):
-        # Counted from the end, it is whichever item is there.
-        return ListItem(container, int(operator.index(index))) if index >= 0 else None
+        position = int(operator.index(index)) + (len(container) if index < 0 else 0)
+        return ListItem(container, position) if position >= 0 else None
     return None

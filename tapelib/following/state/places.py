@@ -54,6 +54,10 @@ class SavedPlace:
     def write(self, value: Any) -> None:
         raise NotImplementedError
 
+    @property
+    def can_be_put_back(self) -> bool:
+        return type(self).write is not SavedPlace.write
+
     def is_unchanged(self) -> bool:
         return self.read() is self.value
 
@@ -246,15 +250,15 @@ class PandasContents(SavedPlace):
 
 
 class GeneratorState(SavedPlace):
-    """The state of a `Generator`, a `RandomState` or a `random.Random`."""
+    """The state of a `Generator`, its `BitGenerator`, a `RandomState` or a `random.Random`."""
 
     def read(self) -> Any:
-        bits = getattr(self.owner, "bit_generator", None)
-        return pickle.dumps(self.owner.__getstate__() if bits is None else bits.state)
+        bits = getattr(self.owner, "bit_generator", self.owner)
+        return pickle.dumps(bits.state if hasattr(bits, "state") else self.owner.__getstate__())
 
     def write(self, value: Any) -> None:
-        if hasattr(self.owner, "bit_generator"):
-            self.owner.bit_generator.state = pickle.loads(value)
+        if hasattr(bits := getattr(self.owner, "bit_generator", self.owner), "state"):
+            bits.state = pickle.loads(value)
         else:
             self.owner.__setstate__(pickle.loads(value))
 
@@ -266,5 +270,5 @@ def is_generator(item: Any) -> bool:
     # The test of `sys.modules` spares a program that draws nothing the import of `numpy.random`.
     return type(item) is random.Random or (
         "numpy.random" in sys.modules
-        and isinstance(item, (np.random.Generator, np.random.RandomState))
+        and isinstance(item, (np.random.BitGenerator, np.random.Generator, np.random.RandomState))
     )

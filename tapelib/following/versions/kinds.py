@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.core.chain import RUNNING
+from tapelib.core.chain import RUNNING, current
 from tapelib.core.opaque import is_array, is_python_number
 from tapelib.core.tensor import Tensor
 from tapelib.following.access import get_attribute, owner
@@ -50,11 +50,18 @@ def matches(value: Any, *kinds: Any) -> bool:
 
 @version_of(isinstance, table=PREPARERS)
 def _isinstance(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
+    _note_class_read(*args[:1])
     is_ours = len(args) == 2 and not kwargs and isinstance(args[0], Tensor)
     return partial(matches if is_ours else isinstance, *args, **kwargs)
 
 
+def _note_class_read(value: Any = None) -> None:
+    if (journal := current().journal) is not None:
+        journal.open(value)
+
+
 def _plain_type(value: Any, frame: Any) -> Any:
+    _note_class_read(value)
     while frame.f_back and str(frame.f_globals.get("__package__")).startswith("tapelib.following"):
         frame = frame.f_back
     # Code that names tapelib's classes means to tell them apart.

@@ -19,6 +19,7 @@ from tapelib.following.stakes import ATOMS, is_at_stake, resolved
 from tapelib.following.state.places import UNBOUND, GeneratorState
 from tapelib.graph.calling.arguments import Path, StandIns, change_members, found_at, write_back
 from tapelib.nest import Nest
+from tapelib.ops.aliasing.adoption import root_of
 from tapelib.transforms.calling import export, ordinary
 
 ALIASED = (
@@ -78,8 +79,11 @@ class Effects:
         # The functions to call afterwards, and a template of the arguments for each.
         self.steps: list[Callable[..., Any]] = []
         self.templates: list[tuple[Nest, ...]] = []
-        # False if it has to store an object that the function made, and that has no template.
-        self.is_repeatable = True
+        # While tracing: the objects to store that the function made, and that have no template.
+        self.unrepeatable: list[Any] = []
+        # And by id: the arrays that have a slot, and the containers and memory that are in use.
+        self.templated: dict[int, tuple[Any, _Output]] = {}
+        self.claimed: dict[int, Any] = {}
 
     def __bool__(self) -> bool:
         return bool(self.feeds or self.steps or self.count)
@@ -96,16 +100,31 @@ class Effects:
             return Fixed(value)
         if (slot := slot_for(value)) is not None:
             return slot
-        if is_numeric(value := resolved(value, 1)):
-            self.tensors.append(value)
-            self.count += 1
-            return _Output(self.count - 1, is_python_number(getattr(value, "_value", None)))
+        if is_numeric(array := resolved(value, 1)):
+            if id(value) not in self.templated:
+                if (memory := memory_of(array)) is not None:
+                    self._claim(memory, array)
+                self.templated[id(value)] = value, self._output(array)
+            return self.templated[id(value)][1]
         if nest.is_leaf(value) or isinstance(value, nest.Wrapper):
-            self.is_repeatable = False
+            self.unrepeatable.append(value)
             return Fixed(value)
+        if not isinstance(value, tuple):
+            self._claim(value, value)
         children = nest.named_children(value).items()
         parts = {name: self.template(child, slot_for) for name, child in children}
         return ordinary(nest.with_children(value, parts))
+
+    def _claim(self, shared: Any, value: Any) -> None:
+        """Each call would make two things of one that is stored twice, or with a view of it."""
+        if id(shared) in self.claimed:
+            self.unrepeatable.append(value)
+        self.claimed[id(shared)] = shared
+
+    def _output(self, array: Any) -> _Output:
+        self.tensors.append(array)
+        self.count += 1
+        return _Output(self.count - 1, is_python_number(getattr(array, "_value", None)))
 
     def add(self, action: Callable[..., Any], *templates: Nest) -> None:
         self.steps.append(action)
@@ -113,7 +132,7 @@ class Effects:
 
     def add_write(self, target: _Slot, tensor: Tensor) -> None:
         self.targets.append(target)
-        self.add(write_back, target, self.template(tensor, lambda _: None))
+        self.add(write_back, target, self._output(tensor))
 
     def add_changes_to(self, given: StandIns, slot_for: Callable[[Any], _Slot | None]) -> None:
         for path, tensor in given.written():
@@ -141,9 +160,17 @@ class Effects:
 
     def apply(self, arguments: Nest, outputs: Sequence[Any]) -> None:
         # All are found first, since one step may move what another refers to.
-        found = nest.map_leaves(lambda slot: slot.filled(arguments, outputs), self.templates)
+        filled = {x: x.filled(arguments, outputs) for x in set(nest.leaves(self.templates))}
+        found = nest.map_leaves(filled.__getitem__, self.templates)
         for action, values in zip(self.steps, found, strict=True):
             action(*values)
+
+
+def memory_of(array: Any) -> Any:
+    """What it has in common with its views. None if it has none."""
+    if isinstance(array, np.ndarray):
+        return root_of(array)
+    return array._view.storage if type(array) is Tensor and array._view else None
 
 
 def _overlap(a: Any, b: Any) -> bool:

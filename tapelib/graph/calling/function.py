@@ -154,10 +154,9 @@ class Function(Remade, Generic[Arguments, Result]):
     def trace(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Graph:
         """The graph for these arguments. Nothing is computed, and no variable is assigned."""
         for _ in range(_TRIES):
-            self._restless = 0
-            trace = self._find(args, kwargs, current().observed())[0]
-            if trace is None:
-                raise StateError(f"{self._name()} uses a plain array that holds tracked values.")
+            self._restless, self._obstacle = 0, "uses a plain array that holds tracked values"
+            if (trace := self._find(args, kwargs, current().observed())[0]) is None:
+                break
             if trace.reusable:
                 return trace.graph
             if not trace.is_stateful:
@@ -165,8 +164,7 @@ class Function(Remade, Generic[Arguments, Result]):
             # What it has only now created is there the next time. A count starts where it did.
             if not trace.undo(keep_new=True):
                 break
-        assert trace is not None
-        raise StateError(f"{self._name()} has no graph, since it {trace.obstacle}.")
+        raise StateError(f"{self._name()} has no graph, since it {self._obstacle}.")
 
     def _name(self) -> str:
         return str(getattr(self, "__name__", "A function"))
@@ -208,6 +206,9 @@ class Function(Remade, Generic[Arguments, Result]):
             if len(self._among_devices) < _MOST_GRAPHS:
                 self._among_devices[signature] = str(error)
             raise
+        if isinstance(trace, str):
+            self._restless, self._obstacle = self._restless + 1, trace
+            return None
         self._shortcuts.clear()
         self._needs_tensors |= trace.needs_tensors
         self._restless, self._obstacle = (self._restless + 1) * bool(trace.obstacle), trace.obstacle

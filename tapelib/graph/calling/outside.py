@@ -17,17 +17,19 @@ from tapelib.core.chain import ADOPTED
 from tapelib.core.opaque import is_array, is_hidden
 from tapelib.core.operands import is_numeric
 from tapelib.core.tensor import Tensor, wrap
+from tapelib.errors import ConversionError, NoRuleError, StateError
 from tapelib.following.iteration import unchanged
 from tapelib.following.operands import update
+from tapelib.following.reachable import reachable
 from tapelib.following.stakes import resolved
 from tapelib.following.state.contents import Answer, Elements, Parts, is_same
 from tapelib.following.state.journal import Journal
 from tapelib.following.state.places import UNBOUND, GeneratorState, SavedPlace
 from tapelib.following.versions.draws import draw
 from tapelib.graph.calling.arguments import StandIns, was_written
-from tapelib.graph.calling.effects import Effects, Fixed, argument_slot
+from tapelib.graph.calling.effects import Effects, Fixed, argument_slot, memory_of
 from tapelib.graph.ir.body import type_of
-from tapelib.graph.tracing.traced import is_weak, order_of, value_in
+from tapelib.graph.tracing.traced import is_weak, order_of
 from tapelib.graph.tracing.tracer import Tracer
 from tapelib.ops.aliasing.adoption import adopt, can_adopt, root_of
 
@@ -60,7 +62,13 @@ def _kinds(value: Any) -> Any:
 
 
 def _holds_traced(value: Any) -> bool:
-    return any(is_hidden(value_in(leaf)) for leaf in nest.leaves(resolved(value)))
+    tensors = [x for x in nest.leaves(resolved(value)) if type(x) is Tensor]
+    return any(is_hidden((x._view.storage.buffer if x._view else x)._value) for x in tensors)
+
+
+def _reaches_traced(*values: Any) -> bool:
+    arrays = [x for x in reachable(*values) if isinstance(x, (np.ndarray, Tensor))]
+    return _holds_traced(arrays)
 
 
 def _advance(place: SavedPlace, steps: list[tuple[str, Any]]) -> None:
@@ -86,6 +94,9 @@ class Outside:
         self._lifted: list[SavedPlace] = []
         self._inputs: dict[int, tuple[Tensor, Any]] = {}
         self._adopted: list[Any] = []
+        # True if not even this one call can be left to the graph.
+        self.needs_python = False
+        self._left_traced: list[SavedPlace] = []
 
     def _input(self, value: Any, feed: Callable[[], Any], name: str) -> Tensor:
         parameter = self.tracer.known_parameter(value, name)
@@ -98,7 +109,7 @@ class Outside:
         self._generators.setdefault(id(generator), GeneratorState(generator))
         drawn = make()
         if drawn is not None and _kind(drawn) is None:
-            self.journal.give_up("draws something other than numbers")
+            self.journal.consume("draws something other than numbers")
         if self.journal.unrepeatable:
             return drawn
         again = functools.partial(draw, generator, make)
@@ -132,14 +143,28 @@ class Outside:
         place.write(nest.rebuild(place.value, tensors))
         self._lifted.append(place)
         self.journal.lifted.add(place.address)
+        self.journal.originals[place.address] = place
 
-    def abandon(self) -> None:
-        """After an error: leave no traced value behind."""
-        for place in self.journal.writes.values():
-            if _holds_traced(place.read()):
+    def abandon(self, error: BaseException, given: StandIns) -> None:
+        """After an error, which the plain call may not have, or would have with values stored."""
+        stored = [p for p in self._changed() if _reaches_traced(p.read())]
+        logs = [items for _, items in self.journal.logs.values()]
+        has_effects = stored or given.written() or any(given.changed()) or self.tracer.adoptions
+        has_effects = has_effects or _reaches_traced(logs)
+        is_refusal = isinstance(error, (ConversionError, NoRuleError, StateError))
+        if isinstance(error, Exception) and (self._values or (has_effects and not is_refusal)):
+            self.journal.give_up(f"raises {type(error).__name__} while it is traced")
+            self.needs_python = True
+        self._left_traced = [*stored, *self._lifted]
+
+    def tidy_up(self) -> None:
+        """If the error goes on: leave no traced value behind."""
+        for place in reversed(self._left_traced):
+            if place.can_be_put_back:
                 place.put_back()
-        for place in self._lifted:
-            place.put_back()
+
+    def _changed(self) -> list[SavedPlace]:
+        return [place for place in self.journal.originals.values() if not place.is_unchanged()]
 
     def end(self, given: StandIns, has_changed_signature: bool) -> None:
         journal, effects = self.journal, self.effects
@@ -159,20 +184,27 @@ class Outside:
 
         stores = {a: p for a, p in journal.writes.items() if a not in journal.counts}
         stores |= {place.address: place for place in self._lifted}
+        for array in [*nest.leaves(given.arguments), *(x for x, _ in self._inputs.values())]:
+            effects.claimed[id(memory_of(array))] = array
+        for array in arrays:
+            effects.claimed[id(memory_of(resolved(array)))] = array
         templates = {a: effects.template(p.read(), slot_for) for a, p in stores.items()}
         effects.add_changes_to(given, slot_for)
-        if not effects.is_repeatable:
-            journal.give_up("stores an object that it has made")
+        self._add_logs(slot_for)
+        if effects.unrepeatable:
+            journal.give_up("stores a view, or an object that it has made")
+        unseen = [p for p in self._changed() if p.address not in stores and type(p) is not Elements]
+        self.needs_python = _reaches_traced(effects.unrepeatable, [p.read() for p in unseen])
         for tensor, value in self._inputs.values():
             if was_written(tensor):
                 journal.give_up("both replaces an array and writes to it")
                 effects.add_write(Fixed(value), tensor)
+                self.needs_python = True
         for adoption in adoptions:
             is_wanted = journal.unrepeatable or any(adoption.root() is x for x in self._adopted)
             if is_wanted and was_written(adoption.tensor):
                 effects.add_write(Fixed(adoption.root()), adoption.tensor)
         effects.others = list({id(root): root for root in [*arrays, *self._adopted]}.values())
-        self._add_logs(slot_for)
         for address, place in stores.items():
             # What the function has really stored can stay, if the graph is for this call alone.
             if not journal.unrepeatable or _holds_traced(place.read()):
@@ -182,7 +214,7 @@ class Outside:
                     effects.add(place.write, templates[address])
                     place.put_back()
         self.outputs = list(map(self.tracer.value_of, effects.tensors))
-        effects.tensors = []
+        effects.tensors, effects.unrepeatable, effects.templated, effects.claimed = [], [], {}, {}
         for adoption in adoptions:
             adoption.end(adoption.before)
             self.tracer.tensor_writes.excuse(adoption.storage)
@@ -196,12 +228,13 @@ class Outside:
         """Take back what a trace for one call has left changed. False if that cannot be done."""
         journal = self.journal
         written = {id(place.owner) for place in journal.writes.values()}
-        changed = [p for p in self.guards if not p.is_unchanged() and id(p.owner) not in written]
-        arrays = [place for place in changed if type(place) is Elements]
-        if journal.consumed or (len(arrays) < len(changed) and not keep_new):
+        lost = [p for p in self._changed() if not (p.can_be_put_back or id(p.owner) in written)]
+        if journal.consumed or (lost and not keep_new):
             return False
-        for place in (*arrays, *journal.writes.values(), *self._generators.values()):
-            if not (keep_new and (place.value is None or place.value is UNBOUND)):
+        # The oldest record of anything has the last word.
+        for place in (*self._generators.values(), *reversed(journal.originals.values())):
+            is_new = place.value is None or place.value is UNBOUND or isinstance(place, Parts)
+            if place.can_be_put_back and not (keep_new and is_new) and not place.is_unchanged():
                 place.put_back()
         return True
 
@@ -224,15 +257,15 @@ class Outside:
                 if place.address in writes and _kinds(place.value) is not None:
                     self.advanced.places[place.address] = place
         # A record that was made after the write would not hold at the start of a call.
-        recorded = {id(place.owner) for place in guards if type(place) is Parts}
+        recorded = {id(place.owner) for place in guards if isinstance(place, Parts)}
         if any(id(p.owner) in recorded and not p.is_unchanged() for p in writes.values()):
             self.journal.give_up("changes state that it reads")
 
     def _add_logs(self, slot_for: Any) -> None:
         """Appending constants is an effect like `print`. Appending results has to be repeated."""
         for log, items in self.journal.logs.values():
-            if _holds_traced(items):
-                for _ in items:
+            if _reaches_traced(items):
+                for _ in items[: len(log)]:
                     log.pop()
                 self.effects.add(log.extend, self.effects.template(items, slot_for))
 

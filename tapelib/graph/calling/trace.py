@@ -70,7 +70,8 @@ def _parameters(tracer: Tracer, arguments: Nest, arrays: list[Array]) -> list[An
 
 def trace_call(
     f: Any, arguments: Nest, arrays: list[Array], advanced: Advanced, flags: Any, back_end: str
-) -> Trace:
+) -> Trace | str:
+    """If the function has to run as Python for this very call, the result is the reason."""
     generation, tracer = optimizer.generation(), Tracer()
     outside = Outside(tracer, advanced)
     leaves = _parameters(tracer, arguments, arrays)
@@ -85,13 +86,21 @@ def trace_call(
             results = nest.leaves(returned)
             outputs = [tracer.value_of(leaf) for leaf in results if is_result(leaf)]
             places = like(returned, [Placeholder() if is_result(y) else _plain(y) for y in results])
-        except BaseException:
-            outside.abandon()
+        except BaseException as error:
+            outside.abandon(error, given)
             raise
         outside.end(given, any(given.changed()) and _has_other_signature(given, arguments))
         return places, outputs
 
-    results, outputs = tracer.run(run)
+    try:
+        results, outputs = tracer.run(run)
+    except BaseException:
+        if not (outside.needs_python and outside.undo()):
+            outside.tidy_up()
+            raise
+        return str(outside.journal.unrepeatable)
+    if outside.needs_python and outside.undo():
+        return str(outside.journal.unrepeatable)
     journal, effects, collector = outside.journal, outside.effects, tracer.collector
     captured, assigned = tuple(tracer.captured()), tuple(tracer.assigned())
     guards = collector.guards(outside.guards, [x for x in captured if not isinstance(x, Variable)])
