@@ -182,6 +182,8 @@ def get_item(value: Any, index: Any) -> Any:
     if (journal := current().journal) is not None:
         journal.read_item(value, index)
         index = tuple(map(_known_mask, index)) if type(index) is tuple else _known_mask(index)
+    if isinstance(value, dict) and (method := special(value, "__missing__")) and index not in value:
+        return prepare(method, (value, index), {})()
     if type(value) is np.ndarray and _gives_view(value, index):
         return value[index]
     if isinstance(value, (np.ndarray, np.flatiter)):

@@ -144,7 +144,8 @@ def _unbound(method: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     return partial(method, *args, **kwargs)
 
 
-def _class(kind: Any, args: Arguments, kwargs: Keywords) -> Prepared:
+def construction(kind: Any, args: Arguments, kwargs: Keywords) -> Prepared:
+    """`type.__call__`."""
     if found := _by_table(kind, args, kwargs):
         return found
     origin = origin_of_class(kind)
@@ -177,7 +178,7 @@ def _object(instance: Any, args: Arguments, kwargs: Keywords) -> Prepared:
             return found
     method = member(kind, "__call__")
     if isinstance(instance, type) and not is_followable(method):
-        return _class(instance, args, kwargs)
+        return construction(instance, args, kwargs)
     if method is MISSING:
         return partial(operator.call, instance)
     if type(method) is _FUNCTION:
@@ -205,7 +206,7 @@ _BY_KIND: dict[type, Callable[[Any, Arguments, Keywords], Prepared]] = {
     types.MethodWrapperType: _compiled,
     types.MethodDescriptorType: _unbound,
     types.WrapperDescriptorType: _unbound,
-    type: _class,
+    type: construction,
     partial: _partial,
     staticmethod: lambda method, args, kwargs: prepare(method.__func__, args, kwargs),
     np.ufunc: routines.numpy_call,

@@ -32,6 +32,7 @@ from tapelib.following.state.reports import (
 )
 from tapelib.following.versions import (
     arrays,
+    conversions,
     flat_iterators,
     generated,
     higher_order,
@@ -39,7 +40,7 @@ from tapelib.following.versions import (
     polynomials,
     scalars,
 )
-from tapelib.following.versions.kinds import class_of, matches
+from tapelib.following.versions.kinds import class_of, pattern_class
 from tapelib.following.versions.protocols import searched
 
 # The user's module may have its own things under these names.

@@ -75,12 +75,11 @@ class ReportingRewriter(Rewriter):
         values = [value if key else hook("mapping", value, value) for key, value in pairs]
         return self.with_children(node, values=values)
 
-    def on_Match(self, node: ast.Match) -> Any:
+    def subject(self, node: ast.Match) -> ast.expr:
         # The dotted names in its patterns have to stay as they are, so they are read beforehand.
         patterns = [part for case in node.cases for part in ast.walk(case.pattern)]
         names = [self.visit(part.value) for part in patterns if isinstance(part, ast.MatchValue)]
-        subject = hook("subject", node.subject, self.visit(node.subject), *names)
-        return self.with_children(node, subject=subject)
+        return hook("subject", node.subject, self.visit(node.subject), *names)
 
     def on_Try(self, node: ast.Try) -> Any:
         if not node.handlers:

@@ -286,20 +286,23 @@ class Rewriter:
         block = ast.With([ast.withitem(hook("handling", node, kinds))], self.visit(node.body))
         return self.with_children(node, body=[at(node, block)])
 
-    def on_match_case(self, node: ast.match_case) -> Any:
-        if (test := _class_test(node.pattern)) is None:
-            return self.with_children(node, pattern=node.pattern)
-        # Python's own test of the class would not take a Tensor for what it stands for.
-        place, (name, classes) = node.pattern, test
-        subject = at(place, ast.Name(".subject", ast.Load()))
-        steps: list[ast.expr] = [hook("matches", place, subject, *self.visit(classes))]
-        if name:
-            bound = at(place, ast.NamedExpr(at(place, ast.Name(name, ast.Store())), subject))
-            steps.append(at(place, ast.List([bound], ast.Load())))
-        steps += [self.visit(node.guard)] if node.guard else []
-        guard = at(place, ast.BoolOp(ast.And(), steps)) if steps[1:] else steps[0]
-        pattern = at(place, ast.MatchAs(None, ".subject"))
-        return self.with_children(node, pattern=pattern, guard=guard)
+    def on_Match(self, node: ast.Match) -> Any:
+        # Python's own test of a class would not take a Tensor for what it stands for. A pattern can
+        # only name its class, so each gets a variable.
+        cases, bindings = [], []
+        for case in node.cases:
+            cases.append(self.with_children(case, pattern=copy.deepcopy(case.pattern)))
+            for part in ast.walk(cases[-1].pattern):
+                if isinstance(part, ast.MatchClass):
+                    name = f".class{part.lineno}:{part.col_offset}"
+                    kind = hook("pattern_class", node, self.visit(part.cls))
+                    bindings.append(ast.Assign([at(node, ast.Name(name, ast.Store()))], kind))
+                    part.cls = at(part.cls, ast.Name(name, ast.Load()))
+        match = replaced(node, subject=self.subject(node), cases=cases)
+        return [*(at(node, binding) for binding in bindings), match]
+
+    def subject(self, node: ast.Match) -> ast.expr:
+        return self.visit(node.subject)
 
 
 def _unpacking(target: Any) -> tuple[Any, ...]:
@@ -308,18 +311,3 @@ def _unpacking(target: Any) -> tuple[Any, ...]:
         return ()
     is_flat = any(isinstance(part, ast.Starred) for part in target.elts)
     return tuple(() if is_flat else _unpacking(part) for part in target.elts)
-
-
-def _class_test(pattern: Any) -> tuple[str | None, list[ast.expr]] | None:
-    """For a pattern such as `int() | float() as x` or `float(x)`: the name, and the classes."""
-    if isinstance(pattern, ast.MatchAs) and (test := _class_test(pattern.pattern)):
-        return None if test[0] else (pattern.name, test[1])
-    if isinstance(pattern, ast.MatchOr):
-        tests: Any = list(map(_class_test, pattern.patterns))
-        return (tests[0][0], [c for _, classes in tests for c in classes]) if all(tests) else None
-    match pattern:
-        case ast.MatchClass(cls, [], [], []):
-            return None, [cls]
-        case ast.MatchClass(ast.Name("float" | "int") as cls, [ast.MatchAs(None, name)], [], []):
-            return name, [cls]
-    return None

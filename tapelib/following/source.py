@@ -7,6 +7,7 @@ its import can never pass off another function as this one.
 import __future__
 
 import ast
+import contextlib
 import functools
 import itertools
 import linecache
@@ -60,26 +61,42 @@ def source_of(function: types.FunctionType) -> Source:
     code, names = function.__code__, function.__globals__
     for _ in range(2):
         lines = linecache.getlines(code.co_filename, names)
-        if not (text := "".join(lines)):
+        for candidate in [lines] if lines else _texts_of_magics(code):
+            with contextlib.suppress(SyntaxError, ValueError):
+                if source := _found_in(candidate, code, names):
+                    return source
+        if not lines:
             raise NoSource("has no source")
-        try:
-            statements, imports = _outline(text)
-            tree = _statement_at(code.co_firstlineno, lines, statements)
-            if "@pytest_ar" in names:
-                # pytest has rewritten the assertions of the running code.
-                sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(tree, text.encode())
-            # A notebook compiles each statement of a cell on its own, without the imports.
-            for definition in _definitions_at(tree, code):
-                for known in (imports, ()):
-                    if (source := Source(code, definition, known)).compiled(definition) == code:
-                        return source
-        except (SyntaxError, ValueError):
-            pass
         # The lines may be older than the code, if the module was loaded again.
         linecache.checkcache(code.co_filename)
     # All code from `exec` shares this name, under which Python keeps the text of `python -c`.
     is_foreign = code.co_filename == "<string>"
     raise NoSource("has no source" if is_foreign else "was edited after it was imported")
+
+
+def _found_in(lines: list[str], code: types.CodeType, names: dict[str, Any]) -> Source | None:
+    statements, imports = _outline(text := "".join(lines))
+    tree = _statement_at(code.co_firstlineno, lines, statements)
+    if "@pytest_ar" in names:
+        # pytest has rewritten the assertions of the running code.
+        sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(tree, text.encode())
+    # A notebook compiles each statement of a cell on its own, without the imports.
+    for definition in _definitions_at(tree, code):
+        for known in (imports, ()):
+            if (source := Source(code, definition, known)).compiled(definition) == code:
+                return source
+    return None
+
+
+def _texts_of_magics(code: types.CodeType) -> Iterator[list[str]]:
+    """IPython keeps what `%time` and `%%timeit` run only as a string in the history of cells."""
+    if code.co_filename.startswith(("<timed ", "<magic-timeit>")):
+        shell = sys.modules["IPython"].get_ipython()
+        for cell in reversed(shell.history_manager.input_hist_parsed):
+            with contextlib.suppress(SyntaxError):
+                for node in ast.walk(ast.parse(cell)) if "_magic('time" in cell else ():
+                    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                        yield shell.transform_cell(node.value).splitlines(keepends=True)
 
 
 @functools.lru_cache(maxsize=256)

@@ -244,6 +244,8 @@ def test_a_primitive_that_closes_over_a_hidden_value(run, f):
 
 def test_a_value_that_has_outlived_its_trace_is_told_apart():
     kept = []
-    tl.function(eval("lambda x: keep(x * 2)", {"keep": kept.append}))(X)
+    # What it has taken from the iterator cannot be put back, so it cannot run again as Python.
+    names = {"keep": kept.append, "factors": iter([2])}
+    tl.function(eval("lambda x: keep(x * next(factors))", names))(X)
     with pytest.raises(StateError, match="after its trace had ended"):
         kept[0] + 1

@@ -35,6 +35,11 @@ class Record:
     value: float
 
 
+class Squared(Record):
+    def __init__(self, value):
+        self.value, self.square = value, value**2
+
+
 def fresh_state():
     box = Box()
     return types.SimpleNamespace(
@@ -151,6 +156,16 @@ def own_object_appended(s, x):
 @program
 def own_record_appended(s, x):
     s.log.append(Record(x[0]))
+
+
+@program
+def more_than_fields_stored(s, x):
+    s.last = Squared(x[0])
+
+
+@program
+def more_than_fields_returned(s, x):
+    return Squared(x[0])
 
 
 @program
@@ -358,12 +373,18 @@ def error_after_effects(s, x):
     raise KeyError("always")
 
 
+@program
+def error_before_effects(s, x):
+    np.linalg.cholesky(np.diag(x))
+    s.last = not s.last
+
+
 def history(f, s):
     found = []
     for call in range(7):
         try:
             result = f(X + call)
-        except KeyError as error:
+        except (KeyError, np.linalg.LinAlgError) as error:
             result = str(error)
         found.append(listed([result, s]))
         meddle(s, call)

@@ -7,7 +7,7 @@ import random
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -69,7 +69,7 @@ class SavedPlace:
         present = self.read()
         return lambda: self.write(present)
 
-    def now(self) -> "SavedPlace":
+    def now(self) -> Self:
         place = copy.copy(self)
         place.value = self.read()
         return place

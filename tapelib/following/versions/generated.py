@@ -67,5 +67,5 @@ def _method_caller(caller: Any, args: Arguments, kwargs: Keywords) -> Prepared |
         return None
     # With keywords, it is remade by a `partial` that holds those and the name.
     remake, given = caller.__reduce__()
-    name, *given = *getattr(remake, "args", ()), *given
+    name, *given = getattr(remake, "args", ()) + given
     return prepare(get_attribute(args[0], name), tuple(given), getattr(remake, "keywords", {}))

@@ -13,7 +13,7 @@ from tapelib.core.overrides import FUNCTIONS
 from tapelib.core.tensor import Tensor
 from tapelib.following.calls import prepare, run_followed
 from tapelib.following.iteration import iterated, unchanged
-from tapelib.following.operands import bare, operand
+from tapelib.following.operands import DIRECT, bare, operand, special
 from tapelib.following.stakes import is_at_stake, used
 from tapelib.following.tables import (
     CALLABLE_PREPARERS,
@@ -41,9 +41,17 @@ def _taking(*roles: str) -> Any:
         options = {
             name: _followed(x) if name in ("key", "func") else x for name, x in kwargs.items()
         }
+        if function in (max, min, sorted) or function.__name__ == "sort":
+            options["key"] = partial(_comparable, options.get("key") or unchanged)
         return partial(function, *[ways[role](x) for role, x in pairs], **options)
 
     return preparer
+
+
+def _comparable(key: Any, item: Any) -> Any:
+    value = key(item)
+    is_pythons = type(value) in DIRECT or not (special(value, "__lt__") or special(value, "__gt__"))
+    return value if is_pythons else operand(value, 1)
 
 
 def _items(value: Any) -> Any:

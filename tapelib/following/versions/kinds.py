@@ -10,6 +10,7 @@ import numpy as np
 
 from tapelib.core.chain import RUNNING, current
 from tapelib.core.opaque import is_array, is_python_number
+from tapelib.core.operands import SCALARS
 from tapelib.core.tensor import Tensor
 from tapelib.following.access import get_attribute, owner
 from tapelib.following.calls import MISSING
@@ -17,6 +18,7 @@ from tapelib.following.tables import PREPARERS, Arguments, Keywords, Prepared, v
 from tapelib.numpy._dispatch.tracked_numbers import TrackedComplex, TrackedFloat
 
 _AN_ARRAY = np.empty(0)
+_PLAIN_EXAMPLES = (_AN_ARRAY, *(kind(0) for kind in SCALARS))
 
 
 def _plain_example(tensor: Tensor, may_be_python: bool = False) -> Any:
@@ -46,6 +48,21 @@ def matches(value: Any, *kinds: Any) -> bool:
         return isinstance(value, kinds)
     own = [k for k in _alternatives(kinds) if isinstance(k, type) and issubclass(k, Tensor)]
     return isinstance(value, tuple(own)) or isinstance(_plain_example(value), kinds)
+
+
+class _PatternClass(type):
+    stands_for: type
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return matches(value, cls.stands_for)
+
+
+def pattern_class(kind: Any) -> Any:
+    """What takes the place of a class in a pattern. In `float(x)`, that captures the subject."""
+    if not isinstance(kind, type) or not any(isinstance(x, kind) for x in _PLAIN_EXAMPLES):
+        return kind
+    bases = (int,) if issubclass(kind, (float, int)) else ()
+    return _PatternClass(kind.__name__, bases, {"stands_for": kind})
 
 
 @version_of(isinstance, table=PREPARERS)

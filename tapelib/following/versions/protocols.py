@@ -9,7 +9,7 @@ from typing import Any
 from tapelib.core.chain import current
 from tapelib.core.tensor import Tensor
 from tapelib.following import access, operands
-from tapelib.following.calls import prepare
+from tapelib.following.calls import construction, prepare
 from tapelib.following.iteration import iterated
 from tapelib.following.operands import special
 from tapelib.following.stakes import used
@@ -78,6 +78,8 @@ def _of_any_object(method: Any, args: Arguments, kwargs: Keywords) -> Prepared |
         return draws.sample(method, args, kwargs)
     if is_slot and name in _OF_ANY_OBJECT and not isinstance(method.__self__, (type, Tensor)):
         return partial(_OF_ANY_OBJECT[name], method.__self__, *args)
+    if is_slot and name == "__call__" and isinstance(method.__self__, type):
+        return construction(method.__self__, args, kwargs)
     is_idle = name == "__new__" or (is_slot and name == "__init__" and not args)
     return partial(method, *args, **kwargs) if is_idle else None
 

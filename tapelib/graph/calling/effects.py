@@ -66,6 +66,16 @@ class Fixed(_Slot):
         return self.value
 
 
+class Present(_Slot):
+    """State that is an input of the graph, as it is before any effect."""
+
+    def __init__(self, read: Callable[[], Any]) -> None:
+        self.read = read
+
+    def filled(self, arguments: Nest, outputs: Sequence[Any]) -> Any:
+        return self.read()
+
+
 class Effects:
     def __init__(self) -> None:
         self.feeds: list[Callable[[], Any]] = []
@@ -75,7 +85,7 @@ class Effects:
         self.count = 0
         # The arrays that a call writes to, and the captured ones that the graph holds copies of.
         self.targets: list[_Slot] = []
-        self.others: list[Any] = []
+        self.others: list[_Slot] = []
         # The functions to call afterwards, and a template of the arguments for each.
         self.steps: list[Callable[..., Any]] = []
         self.templates: list[tuple[Nest, ...]] = []
@@ -106,7 +116,11 @@ class Effects:
                     self._claim(memory, array)
                 self.templated[id(value)] = value, self._output(array)
             return self.templated[id(value)][1]
-        if nest.is_leaf(value) or isinstance(value, nest.Wrapper):
+        if (
+            nest.is_leaf(value)
+            or isinstance(value, nest.Wrapper)
+            or nest.own_extra_attributes(value)
+        ):
             self.unrepeatable.append(value)
             return Fixed(value)
         if not isinstance(value, tuple):
@@ -154,7 +168,7 @@ class Effects:
         if not self.targets:
             return False
         arrays = [x for x in nest.leaves(arguments) if isinstance(x, (np.ndarray, Tensor))]
-        arrays += self.others
+        arrays += [slot.filled(arguments, ()) for slot in self.others]
         targets = [slot.filled(arguments, ()) for slot in self.targets]
         return any(sum(_overlap(target, other) for other in arrays) > 1 for target in targets)
 

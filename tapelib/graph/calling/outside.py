@@ -27,8 +27,9 @@ from tapelib.following.state.journal import Journal
 from tapelib.following.state.places import UNBOUND, GeneratorState, SavedPlace
 from tapelib.following.versions.draws import draw
 from tapelib.graph.calling.arguments import StandIns, was_written
-from tapelib.graph.calling.effects import Effects, Fixed, argument_slot, memory_of
+from tapelib.graph.calling.effects import Effects, Fixed, Present, argument_slot, memory_of
 from tapelib.graph.ir.body import type_of
+from tapelib.graph.tracing.data_errors import run_only_for_errors
 from tapelib.graph.tracing.traced import is_weak, order_of
 from tapelib.graph.tracing.tracer import Tracer
 from tapelib.ops.aliasing.adoption import adopt, can_adopt, root_of
@@ -92,7 +93,7 @@ class Outside:
         self._generators: dict[int, GeneratorState] = {}
         # The places that hold inputs, each as it was before.
         self._lifted: list[SavedPlace] = []
-        self._inputs: dict[int, tuple[Tensor, Any]] = {}
+        self._inputs: dict[int, tuple[Tensor, Present]] = {}
         self._adopted: list[Any] = []
         # True if not even this one call can be left to the graph.
         self.needs_python = False
@@ -138,8 +139,9 @@ class Outside:
         self.guards.append(Answer(lambda: repr(_kinds(place.read()))))
         tensors = []
         for number, value in enumerate(nest.leaves(place.value)):
-            tensors.append(self._input(value, functools.partial(leaf, number), "state"))
-            self._inputs[id(tensors[-1])] = tensors[-1], value
+            slot = Present(functools.partial(leaf, number))
+            tensors.append(self._input(value, slot.read, "state"))
+            self._inputs[id(tensors[-1])] = tensors[-1], slot
         place.write(nest.rebuild(place.value, tensors))
         self._lifted.append(place)
         self.journal.lifted.add(place.address)
@@ -149,8 +151,9 @@ class Outside:
         """After an error, which the plain call may not have, or would have with values stored."""
         stored = [p for p in self._changed() if _reaches_traced(p.read())]
         logs = [items for _, items in self.journal.logs.values()]
-        has_effects = stored or given.written() or any(given.changed()) or self.tracer.adoptions
-        has_effects = has_effects or _reaches_traced(logs)
+        has_effects = any((stored, given.written(), *given.changed(), self.tracer.adoptions))
+        # An earlier op may raise another error first.
+        has_effects |= _reaches_traced(logs) or bool(run_only_for_errors(self.tracer.nodes, []))
         is_refusal = isinstance(error, (ConversionError, NoRuleError, StateError))
         if isinstance(error, Exception) and (self._values or (has_effects and not is_refusal)):
             self.journal.give_up(f"raises {type(error).__name__} while it is traced")
@@ -166,7 +169,7 @@ class Outside:
     def _changed(self) -> list[SavedPlace]:
         return [place for place in self.journal.originals.values() if not place.is_unchanged()]
 
-    def end(self, given: StandIns, has_changed_signature: bool) -> None:
+    def end(self, given: StandIns, returned: Any, has_changed_signature: bool) -> None:
         journal, effects = self.journal, self.effects
         journal.check_generators()
         if has_changed_signature:
@@ -178,6 +181,8 @@ class Outside:
         self._learn_of_places(guards)
 
         def slot_for(value: Any) -> Any:
+            if id(value) in self._inputs:
+                return self._inputs[id(value)][1]
             return argument_slot(given, value) or (
                 Fixed(value) if journal.is_outside(value) else None
             )
@@ -193,21 +198,25 @@ class Outside:
         self._add_logs(slot_for)
         if effects.unrepeatable:
             journal.give_up("stores a view, or an object that it has made")
+        if _reaches_traced([getattr(*pair) for pair in nest.extra_attributes(returned)]):
+            journal.give_up("returns a dataclass with attributes that are not fields")
+            self.needs_python = True
         unseen = [p for p in self._changed() if p.address not in stores and type(p) is not Elements]
-        self.needs_python = _reaches_traced(effects.unrepeatable, [p.read() for p in unseen])
-        for tensor, value in self._inputs.values():
+        self.needs_python |= _reaches_traced(effects.unrepeatable, [p.read() for p in unseen])
+        for tensor, slot in self._inputs.values():
             if was_written(tensor):
                 journal.give_up("both replaces an array and writes to it")
-                effects.add_write(Fixed(value), tensor)
+                effects.add_write(slot, tensor)
                 self.needs_python = True
         for adoption in adoptions:
             is_wanted = journal.unrepeatable or any(adoption.root() is x for x in self._adopted)
             if is_wanted and was_written(adoption.tensor):
                 effects.add_write(Fixed(adoption.root()), adoption.tensor)
-        effects.others = list({id(root): root for root in [*arrays, *self._adopted]}.values())
+        effects.others = [*map(Fixed, {id(x): x for x in [*arrays, *self._adopted]}.values())]
+        effects.others += [slot for _, slot in self._inputs.values()]
         for address, place in stores.items():
             # What the function has really stored can stay, if the graph is for this call alone.
-            if not journal.unrepeatable or _holds_traced(place.read()):
+            if not journal.unrepeatable or address in journal.lifted or _holds_traced(place.read()):
                 if place.is_unchanged() and address not in journal.reads:
                     guards.append(place)
                 elif not place.is_unchanged():

@@ -89,7 +89,9 @@ def trace_call(
         except BaseException as error:
             outside.abandon(error, given)
             raise
-        outside.end(given, any(given.changed()) and _has_other_signature(given, arguments))
+        outside.end(
+            given, returned, any(given.changed()) and _has_other_signature(given, arguments)
+        )
         return places, outputs
 
     try:
@@ -135,7 +137,9 @@ def trace_call(
         most_recorders=-1 if collector.debugged else orders_of_rules(body),
         generation=generation,
         may_doubt=may_doubt(body),
-        meets_errors=journal.catches or collector.is_strict or bool(effects.steps or effects.feeds),
+        meets_errors=journal.catches
+        or collector.is_strict
+        or bool(effects.steps or effects.feeds or obstacle),
         undo=outside.undo if obstacle else lambda keep_new=False: True,
         needs_tensors=collector.debugged
         or any(type(x) is Tensor and x._key is not None for x in leaves),
