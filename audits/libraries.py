@@ -46,7 +46,7 @@ LIBRARIES = {
 JUDGED = ("right", "wrong", "differs", "special case", "refused", "other error", "too slow")
 VERDICTS = (*JUDGED, "no rule", "not checkable")
 
-# Disagreements that were traced by hand to something that no derivative rule can mend.
+# Disagreements that no derivative rule can mend, with model-labelled reasons.
 OUT_OF_RANGE = "an intermediate derivative is out of range at the generic arguments"
 EXAMINED = {
     "bruges.filters.wavelets.ormsby_fft": "np.interp gets unsorted points, and means nothing",

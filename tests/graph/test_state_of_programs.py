@@ -102,6 +102,12 @@ def last_item_set_to_a_constant(s, x):
 
 
 @program
+def constants_appended(s, x):
+    s.log.append(s.box.value)
+    s.rows.append(1)
+
+
+@program
 def slice_set(s, x):
     s.log[:1] = [x[0]]
 

@@ -271,9 +271,11 @@ class Outside:
             self.journal.give_up("changes state that it reads")
 
     def _add_logs(self, slot_for: Any) -> None:
-        """Appending constants is an effect like `print`. Appending results has to be repeated."""
-        for log, items in self.journal.logs.values():
-            if _reaches_traced(items):
+        """Appending mere marks is an effect like `print`. Results have to be appended again."""
+        logs = self.journal.logs.values()
+        leaves = nest.leaves(added := [items for _, items in logs])
+        if any(isinstance(x, (float, np.ndarray)) for x in leaves) or _reaches_traced(added):
+            for log, items in logs:
                 for _ in items[: len(log)]:
                     log.pop()
                 self.effects.add(log.extend, self.effects.template(items, slot_for))
