@@ -50,6 +50,7 @@ class _Operations:
     setitem: Callable[[Any, Any, Any], None]
     in_place: Callable[[np.ufunc, Tensor, Any], Tensor]
     refresh: Callable[[Tensor], None]
+    note_strided_copy: Callable[[Tensor, Any], None]
     behind: Callable[[Any], Any]
     release: Callable[[Any, bool], None]
     # ops.elementwise.builtins

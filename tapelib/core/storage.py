@@ -66,6 +66,7 @@ class Storage:
         "origin",
         "settled",
         "source",
+        "strided_copies",
         "unwritten",
         "version",
         "watches",
@@ -91,6 +92,8 @@ class Storage:
         # See `tapelib.ops.aliasing.views.follow`: what this is a part of, and the parts of this.
         self.source: tuple[Tensor, Any] | None = None
         self.followers: WeakKeys[Storage, None] | None = None
+        # Weak references to those that `as_strided` has taken for views, in code not followed.
+        self.strided_copies: tuple[Any, ...] = ()
 
 
 class View:

@@ -259,6 +259,8 @@ class Tensor(ArrayMethods):
         array = np.array(value, dtype)
         # Whoever asked for no copy may mean to write to the tensor, and must not fail silently.
         array.flags.writeable = bool(copy)
+        if self.shape and sys._getframe().f_back.f_code.co_name == "as_strided":  # type: ignore[union-attr]
+            OPERATIONS.note_strided_copy(self, array)
         return array
 
     def __float__(self) -> float:

@@ -536,6 +536,16 @@ def test_strides_suit_as_strided():
     assert_close(windows(tl.constant(VALUES)[:, 1]), windows(VALUES[:, 1]))
 
 
+def test_no_write_goes_unseen_by_a_window_from_as_strided():
+    x = tl.constant([1.0, 2.0, 3.0])
+    window = numpy.lib.stride_tricks.as_strided(x, (2, 2), (8, 8))
+    with pytest.raises(ValueError, match="would not show the write"):
+        x[1] = 10
+    del window
+    x[1] = 10
+    assert_close(x, [1, 10, 3])
+
+
 def test_a_reinterpreted_view_refuses_writes():
     with pytest.raises(ValueError, match="read-only"):
         tl.constant(VALUES).view("u8")[0] = 0

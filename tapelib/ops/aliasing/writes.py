@@ -5,6 +5,7 @@ written in place whenever nothing else holds its memory.
 """
 
 import functools
+import weakref
 from typing import Any
 
 import numpy as np
@@ -116,7 +117,21 @@ def _writable_view(x: Tensor) -> View:
             "recompute_grad. Write to a copy of it. For a parallel Tensor, write x[mask] = value "
             "in place of np.putmask and its kin."
         )
+    if place.storage.strided_copies and any(
+        copy() is not None for copy in place.storage.strided_copies
+    ):
+        raise InvalidValueError(
+            "as_strided has made a window on a copy of this Tensor, which would not show the "
+            "write. Put the code in a function f and call tl.follow(f), or copy the window."
+        )
     return place
+
+
+def _note_strided_copy(x: Tensor, copy: Any) -> None:
+    if not isinstance(x, Variable):
+        storage = view_of(x).storage
+        alive = [earlier for earlier in storage.strided_copies if earlier() is not None]
+        storage.strided_copies = (*alive, weakref.ref(copy))
 
 
 def _refuse_variable(x: Tensor) -> None:
@@ -179,3 +194,4 @@ def _same_layout(x: Tensor, result: Array) -> bool:
 
 OPERATIONS.setitem = setitem
 OPERATIONS.in_place = in_place
+OPERATIONS.note_strided_copy = _note_strided_copy
