@@ -430,8 +430,9 @@ def test_errors_come_when_the_graph_runs():
 
 
 def test_a_traced_value_prints_and_cannot_escape():
-    kept = []
-    tl.function(lambda x: kept.extend([iter([x]), f"{x:.1f} {x!r}"]))(X)
+    # It cannot run again as Python, since it takes from an iterator.
+    kept, once = [], iter("!")
+    tl.function(lambda x: kept.extend([iter([x]), f"{x:.1f} {x!r}{next(once)}"]))(X)
     kept[0] = next(kept[0])
     assert "traced" in kept[1]
     for use in (np.sin, float, tl.function(lambda y: y + kept[0])):

@@ -13,9 +13,11 @@ import tapelib as tl
 from tests.support.scipy_checks import run_python
 
 PRELUDE = """
+import gc
 import resource
 import numpy as np
 import tapelib as tl
+from tapelib.plumbing.reserve import Reserve
 
 def loss(x):
     for _ in range(20):
@@ -34,6 +36,10 @@ pages = 20 * x.nbytes // resource.getpagesize()
 
 def memory_goes_back():
     return faults(lambda: [x + 1 for _ in range(20)]) > pages // 2
+
+def holds_room():
+    # Whether the heap then shrinks depends on what else the interpreter has put there.
+    return any(type(x) is Reserve and x._roof is not None for x in gc.get_objects())
 """
 
 on_glibc = pytest.mark.skipif(
@@ -55,11 +61,12 @@ def on_a_tape():
 
 assert faults(on_a_tape) < pages // 10
 del w
-assert memory_goes_back()
+assert not holds_room()
 gradient = tl.grad(loss)
 assert faults(lambda: gradient(x)) < pages // 10
+assert holds_room()
 del gradient
-assert memory_goes_back()
+assert not holds_room()
 """)
 
 
