@@ -6,16 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tapelib.core.op import Array
 from tapelib.graph.backends.numpy_backend import Program
 from tapelib.graph.ir.body import Body
 from tapelib.native.codegen.driver import ENTRY, write_driver
-from tapelib.native.codegen.workspace import CACHE_LINE
+from tapelib.native.codegen.workspace import Memory
 from tapelib.native.llvm.machine import MachineCode, new_module
 from tapelib.native.llvm.symbols import MissingFunction
-from tapelib.native.lowering import control, indexing, linear_algebra, reductions  # noqa: F401
+from tapelib.native.lowering import control, indexing, linear_algebra, reductions, stack  # noqa: F401
 from tapelib.native.lowering.body import lower_program
 from tapelib.native.report import report_on
 
@@ -46,21 +45,19 @@ class NativeProgram:
         self._result_dtypes = [like.dtype for like in body.output_types]
         self._scalars = [place for place, shape in enumerate(self._result_shapes) if not shape]
         self.report = report_on(statements)
-        self._bytes = write_driver(module, statements, 1 + len(self._dtypes) + len(body.outputs))
+        self._plan = write_driver(module, statements, 1 + len(self._dtypes) + len(body.outputs))
         self._code = MachineCode(module)
         self._entry = _Entry(self._code.address(ENTRY))
-        self._spare: list[NDArray[Any]] = []
-        self._most_spares = _MOST_BYTES_KEPT // self._bytes
+        self._spare: list[Memory] = []
 
     def __call__(self, *arguments: Array) -> Sequence[Array]:
         try:
             workspace = self._spare.pop()
         except IndexError:
-            memory = np.empty(self._bytes + CACHE_LINE, np.uint8)
-            workspace = memory[-memory.ctypes.data % CACHE_LINE :]
+            workspace = self._plan.new_memory()
         results = list(map(np.empty, self._result_shapes, self._result_dtypes))
         self._entry((workspace, *map(np.asarray, arguments, self._dtypes, self._orders), *results))
-        if len(self._spare) < self._most_spares:
+        if (1 + len(self._spare)) * workspace.total <= _MOST_BYTES_KEPT:
             self._spare.append(workspace)
         for place in self._scalars:
             results[place] = results[place][()]

@@ -7,6 +7,7 @@ import pytest
 
 import tapelib as tl
 from tapelib.graph.calling import preparation
+from tapelib.graph.control import stack
 from tests.support.numerical import assert_close, numerical_gradient
 
 X = np.array([0.3, 0.7, 0.5])
@@ -47,7 +48,9 @@ def test_the_gradient_is_made_of_loops(f, back_end):
         assert_close(gradient(x), numerical_gradient(f, x, 1e-5), 1e-6)
 
 
-def test_the_reversal_of_many_steps_keeps_few_states():
+def test_past_its_budget_the_reversal_of_many_steps_keeps_few_states(monkeypatch):
+    monkeypatch.setattr(stack, "BUDGET", 1 << 20)
+
     def f(rate):
         def step(state):
             return state[0] + 1, state[1] * rate
@@ -71,8 +74,16 @@ def test_each_example_takes_its_own_number_of_steps():
 
 
 class TestSharedLoops:
-    @pytest.mark.parametrize(("f", "expected"), [(swept, ["scan"] * 2), (grown, ["while_loop"])])
-    @pytest.mark.parametrize("traced_first", [False, True])
+    @pytest.mark.parametrize(
+        ("f", "traced_first", "expected"),
+        [
+            (swept, False, ["scan"] * 2),
+            (swept, True, ["scan"] * 2),
+            (grown, False, ["while_loop"] * 2),
+            # A stack cannot be handed from one graph to the next, so that one fills its own.
+            (grown, True, ["while_loop"] * 3),
+        ],
+    )
     def test_value_and_gradient_go_forward_once(self, f, expected, traced_first, lowered):
         g = tl.value_and_grad(tl.function(f)) if traced_first else tl.function(tl.value_and_grad(f))
         value, gradient = g(X)

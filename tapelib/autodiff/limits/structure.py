@@ -86,6 +86,7 @@ class Liveness(Walk):
         self.enclosure, self.rough = enclosure, rough
         # The ids whose whole cotangent is live. They need no pattern, and no nodes in a graph.
         self.whole: set[int] = set()
+        self._state = _state_of_a_step(entries) if enclosure and current().tracer else set()
 
     def of(self, entry: Entry) -> Arrays:
         """For each output: flags, True for all or None for none. Ask for newer entries first."""
@@ -142,6 +143,9 @@ class Liveness(Walk):
             )
             if is_whole:
                 self.whole.update(keys[position].id for position, pull in steps if pull is None)
+        elif is_whole and op.hands_down is not None and keys[1] and keys[1].id in self._state:
+            # A pattern of the whole array would cost more than the step that writes to a part.
+            self.whole.update(keys[position].id for position, _ in steps)
         elif not (op.selects or isinstance(op, Linear)):
             if is_whole or not (self.thorough and isinstance(op, General)):
                 self.whole.update(keys[position].id for position, _ in steps)
@@ -163,6 +167,18 @@ class Liveness(Walk):
 
     def _as_tensors(self, op: Op, keys: Any, saved: Saved, ids: tuple[int, ...]) -> Saved:
         return unkeyed(op, saved)
+
+
+def _state_of_a_step(entries: list[Entry]) -> set[int]:
+    """The ids of the arrays that it is given or gets from a loop, and of their later versions."""
+    made, found = set[int](), set[int]()
+    for entry in entries:
+        op, inputs = entry[0], tracked_inputs(entry)
+        found.update(key.id for key in inputs.values() if key.id not in made)
+        made.update(output_ids(entry))
+        if op.several_outputs or (op.hands_down in inputs and inputs[1].id in found):
+            found.update(output_ids(entry))
+    return found
 
 
 def _values(saved: Any) -> Any:

@@ -44,9 +44,11 @@ def _is_safe(node: Any, constants: dict[int, Array]) -> bool:
 
 
 def may_doubt(body: Body) -> bool:
-    """A node that holds an op is a derivative of that, which is taken only as the graph runs."""
+    """A node that holds an op is a derivative of that, which is not spelt out yet."""
     return any(
-        is_in_doubt(param) if node.op is CONSTANT else isinstance(param, Op)
+        is_in_doubt(param)
+        if node.op is CONSTANT
+        else isinstance(param, Op) and (node.op.name != "pullback" or singular_nodes(*node.params))
         for node in body.all_nodes()
         for param in node.params
     )

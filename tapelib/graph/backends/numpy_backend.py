@@ -15,7 +15,8 @@ from tapelib.core.op import Array
 from tapelib.core.overrides import OPS
 from tapelib.core.snapshots import compact_copy
 from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, has_effects
-from tapelib.graph.ir.liveness import last_uses, with_writes_in_place
+from tapelib.graph.ir.control import ControlOp
+from tapelib.graph.ir.liveness import Chains, InPlace, is_fresh, last_uses, with_writes_in_place
 from tapelib.ops.declaring.rules import Elementwise, Linear
 from tapelib.ops.declaring.zero_wins import IN_HASTE, again_on_nan
 from tapelib.plumbing.contexts import run_with
@@ -31,7 +32,7 @@ _ORDINARY_PRODUCTS = {"times": "multiply", "over": "divide"}
 
 
 def compiled(
-    body: Body, carried: int = 0, owned_results: bool = False
+    body: Body, carried: int | Chains = 0, owned_results: bool = False
 ) -> tuple[Program, list[int]]:
     """A function from the body's parameters to its results, and the parameters it may write to.
 
@@ -39,18 +40,18 @@ def compiled(
     """
     known = ("numpy", carried, owned_results)
     if known not in body.cache:
-        planned, owned = with_writes_in_place(body, carried)
-        body.cache[known] = _program(planned, owned_results, repeatable=not owned), owned
+        plan = with_writes_in_place(body, carried, True)
+        body.cache[known] = _program(plan, owned_results), plan.owned
     return body.cache[known]
 
 
-def _program(body: Body, owned_results: bool, repeatable: bool) -> Program:
-    repeatable = repeatable and not any(has_effects(node) for node in body.nodes)
-    hasty, suspects = _hasty_products(body) if repeatable else ((), [])
-    quick = _Writer(body, hasty).function(owned_results)
+def _program(plan: InPlace, owned_results: bool) -> Program:
+    repeatable = not (plan.owned or any(map(has_effects, plan.body.nodes)))
+    hasty, suspects = _hasty_products(plan.body) if repeatable else ((), [])
+    quick = _Writer(plan, hasty).function(owned_results)
     if not hasty:
         return quick
-    careful = functools.cache(lambda: _Writer(body, ()).function(owned_results))
+    careful = functools.cache(lambda: _Writer(plan, ()).function(owned_results))
     return functools.partial(
         again_on_nan,
         quick,
@@ -85,14 +86,9 @@ def _hasty_products(body: Body) -> tuple[set[int], list[int]]:
     return hasty, [position for position, value in enumerate(body.outputs) if value in affected]
 
 
-def is_fresh(node: Node) -> bool:
-    """Whether the node's result is sure to be a new array."""
-    op = node.op
-    return "fresh" in op.traits or (isinstance(op, Elementwise) and "view" not in op.traits)
-
-
 class _Writer:
-    def __init__(self, body: Body, hasty: Collection[int]) -> None:
+    def __init__(self, plan: InPlace, hasty: Collection[int]) -> None:
+        body, self.donated = plan.body, plan.donated
         self.body, self.hasty, self.types = body, hasty, body.types()
         self.globals: dict[str, Any] = {}
         self.global_names: dict[int, str] = {}
@@ -198,6 +194,9 @@ class _Writer:
         operands, params = node.arguments([_Code(self._name(value)) for value in node.inputs])
         if name == "getitem" and params[0] is None and not params[2]:
             return f"{operands[0]}[{self._param(params[1])}]"
+        if isinstance(op, ControlOp):
+            run = functools.partial(op.run_in_place, self.donated.get(node.outputs, ()))
+            return f"{self._global(run)}([{', '.join(operands)}], *{self._global(params)})"
         kernel = OPS[self.ufuncs[name]].kernel if name != op.name else op.kernel
         return f"{self._global(kernel)}({', '.join([*operands, *map(self._param, params)])})"
 

@@ -1,6 +1,6 @@
 """Preparing a body for a back end, which computes its values and none of its derivatives."""
 
-import functools
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,13 +10,14 @@ from tapelib.core.op import Array, Op
 from tapelib.errors import InvalidValueError
 from tapelib.graph.backends import numpy_backend
 from tapelib.graph.backends.numpy_backend import Program
-from tapelib.graph.composites.composite import DERIVED
-from tapelib.graph.composites.custom_rules import CUSTOM
-from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, has_effects, with_bodies
+from tapelib.graph.composites.stripping import without_rules
+from tapelib.graph.control.spelling_out import has_pullbacks, without_pullbacks
+from tapelib.graph.control.stack import OverBudget
+from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, has_effects
+from tapelib.graph.passes.dead_state import without_dead_state
 from tapelib.graph.passes.optimizer import optimise
 from tapelib.monitoring import COMPILATIONS
 from tapelib.ops.declaring.batching import broadcasting_rule
-from tapelib.ops.elementwise.doubt import BEYOND_DOUBT
 from tapelib.ops.kernels import blocks
 from tapelib.ops.kernels.runs import Member, with_runs
 from tapelib.ops.results.inference import ArrayType
@@ -58,50 +59,32 @@ def check_back_end(name: str) -> None:
 def lowered(body: Body, flags: Any, back_end: str) -> Program:
     """A function from the body's parameters to its results, which the caller owns."""
     COMPILATIONS.cell(back_end).increment()
+    if has_pullbacks(body):
+        return _WithinBudget(lambda levels: _BACK_ENDS[back_end](for_values(body, flags, levels)))
     return _BACK_ENDS[back_end](for_values(body, flags))
 
 
-def for_values(body: Body, flags: Any) -> Body:
-    """The body as a back end or a device is to run it."""
-    return optimise(_without_rules(body), flags)
+def for_values(body: Body, flags: Any, levels: float = math.inf) -> Body:
+    """The body as a back end or a device is to run it. For `levels`, see `without_pullbacks`."""
+    return without_dead_state(optimise(without_rules(without_pullbacks(body, levels)), flags))
 
 
-def _without_rules(body: Body) -> Body:
-    """Drop the nodes that only say how to differentiate."""
-    made: dict[Body, Body] = {}
+class _WithinBudget:
+    """Once a stack is full, its loops compute their states again, from the outside in."""
 
-    # A body that several nodes share stays shared, so that they can still be merged.
-    def stripped(part: Body) -> Body:
-        if part not in made:
-            made[part] = _stripped(part, stripped, _needless_checks(part) if part is body else ())
-        return made[part]
+    def __init__(self, lower: Callable[[int], Program]) -> None:
+        self._lower, self._present = lower, (0, lower(0))
 
-    return stripped(body)
+    @property
+    def report(self) -> Any:
+        return self._present[1].report  # type: ignore[attr-defined]
 
-
-def _needless_checks(body: Body) -> list[Node]:
-    """Those of a doubt that would show in the results anyway."""
-    checks = [node for node in body.nodes if node.op is BEYOND_DOUBT]
-    hidden = numpy_backend.hidden_nans(body) if checks else set()
-    return [node for node in checks if node.outputs[0] not in hidden]
-
-
-def _stripped(body: Body, inside: Callable[[Body], Body], needless: Sequence[Node]) -> Body:
-    same: dict[int, int] = {}
-    unchecked = {node.outputs for node in needless}
-    nodes, body_types = [], functools.cache(body.types)
-    for node in body.nodes:
-        inputs = tuple([same.get(value, value) for value in node.inputs]) if same else node.inputs
-        is_alias = "restates" in node.op.traits
-        is_alias = is_alias or (node.op is BEYOND_DOUBT and node.outputs in unchecked)
-        if node.op is CUSTOM or (is_alias and body_types()[node.inputs[0]] == node.types[0]):
-            same.update(zip(node.outputs, inputs, strict=False))
-            continue
-        # A loop that is differentiated as it runs needs them still.
-        if node.op.several_outputs and node.op is not DERIVED:
-            node = node._replace(params=with_bodies(node.params, inside))
-        nodes.append(node if inputs == node.inputs else node._replace(inputs=inputs))
-    return Body(tuple(nodes), tuple(same.get(value, value) for value in body.outputs))
+    def __call__(self, *arguments: Array) -> Sequence[Array]:
+        while True:
+            levels, program = self._present
+            with contextlib.suppress(OverBudget):
+                return program(*arguments)
+            self._present = levels + 1, self._lower(levels + 1)
 
 
 def _by_blocks(*args: Any) -> Sequence[Array]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.autodiff.batching.batcher import Batcher
+from tapelib.autodiff.batching.batcher import Batched, Batcher
 from tapelib.autodiff.imaginary_parts import in_isolation
 from tapelib.autodiff.limits.enclosure import ENCLOSURE, Enclosure, Hidden, is_differentiated
 from tapelib.core.chain import EMPTY, Chain, current
@@ -34,6 +34,8 @@ class Composite(Op):
     differentiable = several_outputs = True
     # False for an op that is expanded even while tracing.
     stays_whole = True
+    # True for one that a batcher has to see whole, also outside a trace.
+    is_whole_for_batches = False
 
     def __init__(self, name: str, param_count: int) -> None:
         super().__init__(name, self._kernel, param_count)
@@ -47,7 +49,8 @@ class Composite(Op):
     def __call__(self, operands: Sequence[Array], *params: Any) -> Sequence[Tensor]:
         chain = current()
         tensors = list(map(as_tensor, operands))
-        if not (self.stays_whole and chain.tracer):
+        is_batched = self.is_whole_for_batches and any(type(x._value) is Batched for x in tensors)
+        if not (self.stays_whole and (chain.tracer or is_batched)):
             return list(map(as_tensor, self.expand(tensors, *params)))
         values, keys = zip(*map(unpack, tensors), strict=True) if tensors else ((), ())
         return dispatch(chain, self, keys, values, params)

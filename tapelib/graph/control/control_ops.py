@@ -21,9 +21,11 @@ from tapelib.graph.composites.composite import FlatFunction, Mask, check_types, 
 from tapelib.graph.composites.dependence import as_mask, through, through_loop
 from tapelib.graph.composites.replay import as_batched_function, as_function, replay
 from tapelib.graph.control.eager_control import chosen_examples
+from tapelib.graph.control.pullback import PULLBACK, WITHIN_SWEEP
 from tapelib.graph.control.reversal import ZERO, Reversal, row_at, slots_for
-from tapelib.graph.ir.body import Body
-from tapelib.graph.ir.control import BranchOp, LoopOp, has_open_loop
+from tapelib.graph.ir.body import Body, type_of
+from tapelib.graph.ir.control import BranchOp, ControlOp, LoopOp, has_open_loop
+from tapelib.graph.ir.liveness import owned_by_branches
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.precision import is_long, widened
 from tapelib.ops.declaring.batching import Batch, padded
@@ -37,12 +39,15 @@ Parts = Sequence[Sequence[Array]]
 _FLAG = ArrayType((), np.dtype(bool))
 
 
-def owning(state: Sequence[Array], owned: list[int]) -> list[Array]:
-    """The state, with copies of the arrays that the body writes to in place."""
-    return [np.array(x, order="C") if place in owned else x for place, x in enumerate(state)]
+def owning(state: Sequence[Array], owned: Sequence[int], donated: Sequence[int]) -> list[Array]:
+    """The state, with copies of the arrays that the body writes to in place and was not given."""
+    state = list(state)
+    for place in owned:
+        state[place] = np.array(state[place], order="C", copy=None if place in donated else True)
+    return state
 
 
-class Control(composite.Composite):
+class Control(composite.Composite, ControlOp):
     # The public function, which runs eagerly or makes a node, as the chain requires.
     front: Callable[..., Any]
     # What `front` calls.
@@ -54,10 +59,29 @@ class Control(composite.Composite):
         # Its loops have to be traced again, to end at once for the examples that are not chosen.
         return list(map(as_tensor, self.expand(list(map(as_tensor, operands)), *params)))
 
+    def run(self, values: Sequence[Array], *params: Any) -> Sequence[Array]:
+        return self.run_in_place((), values, *params)
+
+    def recomputing(self, xs: list[Array], gs: list[Array], wanted: Mask, params: Params) -> Any:
+        """The `gradients`, with no stack."""
+        raise NotImplementedError
+
+    def all_cotangents(self, xs: list[Array], gs: Any, seeded: Mask, params: Params) -> list[Array]:
+        types = self.result_types(list(map(type_of, xs)), params)
+        return merged([np.zeros(*like)[()] for like in types], seeded, gs)
+
+    def by_sweeps(self, xs: list[Array], gs: list[Array], wanted: Mask, params: Params) -> Any:
+        # For a result that has no cotangent, the walk gives plain zeros.
+        seeded = tuple(isinstance(g, Tensor) or bool(np.any(g)) for g in gs)
+        return PULLBACK([*xs, *chosen(gs, seeded)], self, params, wanted, seeded)
+
 
 class _Cond(Control, BranchOp):
-    def run(self, values: Sequence[Array], *bodies: Any) -> Sequence[Array]:
-        return compiled(bodies[0 if values[0] else 1])[0](*values[1:])
+    def run_in_place(self, donated: Sequence[int], values: Sequence[Array], *bodies: Any) -> Any:
+        chains = owned_by_branches(*bodies)
+        if chains:
+            values = owning(values, [1 + place for place, _ in chains], donated)
+        return compiled(bodies[0 if values[0] else 1], chains)[0](*values[1:])
 
     def _choose(self, pred: Array, bodies: Params, use: Callable[[FlatFunction], Any]) -> Any:
         return self.front(
@@ -74,6 +98,10 @@ class _Cond(Control, BranchOp):
         return params[0].output_types
 
     def gradients(self, xs: list[Array], gs: list[Array], wanted: Mask, params: Params) -> Any:
+        rule = self.by_sweeps if WITHIN_SWEEP.get() else self.recomputing
+        return rule(xs, gs, wanted, params)
+
+    def recomputing(self, xs: list[Array], gs: list[Array], wanted: Mask, params: Params) -> Any:
         return self._choose(xs[0], params, lambda f: composite.pulled(f, xs[1:], gs, wanted[1:]))
 
     def tangents(self, xs: list[Array], ts: list[Array], given: Mask, params: Params) -> Any:
@@ -197,10 +225,10 @@ class _While(Loop):
     def counts(self, params: Params) -> tuple[int, int]:
         return len(params[1].outputs), 0
 
-    def run(self, values: Sequence[Array], *bodies: Any) -> Sequence[Array]:
+    def run_in_place(self, donated: Sequence[int], values: Sequence[Array], *bodies: Any) -> Any:
         carried = len(bodies[1].outputs)
         (goes_on, _), (advance, owned) = compiled(bodies[0]), compiled(bodies[1], carried)
-        state: Sequence[Array] = owning(values[:carried], owned)
+        state: Sequence[Array] = owning(values[:carried], owned, donated)
         shared, cancellation = values[carried:], THIS_THREAD.cancellation
         while goes_on(*state, *shared)[0]:
             if cancellation:
@@ -232,6 +260,9 @@ class _While(Loop):
     def gradients(self, xs: list[Array], gs: list[Array], wanted: Mask, params: Params) -> Any:
         if composite.calls_back(*params):
             return super().gradients(xs, gs, wanted, params)
+        return self.by_sweeps(xs, gs, wanted, params)
+
+    def recomputing(self, xs: list[Array], gs: list[Array], wanted: Mask, params: Params) -> Any:
         init, _, shared = self.split(xs, params)
 
         def counting(*arguments: Array) -> list[Array]:

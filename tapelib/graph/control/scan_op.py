@@ -18,7 +18,13 @@ from tapelib.graph.composites import composite
 from tapelib.graph.composites.composite import FlatFunction, Mask, check_types, chosen, merged
 from tapelib.graph.composites.linearise import forward_and_backward
 from tapelib.graph.composites.replay import as_function, replay
+from tapelib.graph.control import stack
 from tapelib.graph.control.control_ops import Loop, Parts, empty_sums, owning
+from tapelib.graph.control.pullback import WITHIN_SWEEP
+from tapelib.graph.control.reversal import slots_for
+from tapelib.graph.control.stack import size_of
+from tapelib.graph.ir.body import Body, held
+from tapelib.graph.ir.chains import has_open_index
 from tapelib.ops.results.inference import ArrayType
 
 
@@ -30,12 +36,12 @@ class _Scan(Loop):
     def counts(self, params: Params) -> tuple[int, int]:
         return params[1], params[2]
 
-    def run(self, values: Sequence[Array], *params: Any) -> Sequence[Array]:
+    def run_in_place(self, donated: Sequence[int], values: Sequence[Array], *params: Any) -> Any:
         body, carried, _, length, _ = params
         init, xs, shared = self.split(values, params)
         advance, owned = compiled(body, carried)
         ys = [np.empty((length, *y.shape), y.dtype) for y in body.output_types[carried:]]
-        state: Sequence[Array] = owning(init, owned)
+        state: Sequence[Array] = owning(init, owned, donated)
         cancellation = THIS_THREAD.cancellation
         for number, row in enumerate(zip(*xs, strict=True) if xs else (() for _ in range(length))):
             if cancellation:
@@ -76,12 +82,22 @@ class _Scan(Loop):
         ys = [ArrayType((length, *y.shape), y.dtype) for y in body.output_types[carried:]]
         return (*init, *ys)
 
+    def recomputing(self, xs: list[Array], gs: list[Array], wanted: Mask, params: Params) -> Any:
+        slots = min(slots_for(xs[: params[1]]), params[3])
+        return self.by_schedule(xs, gs, wanted, params, params[3], slots)
+
     def gradients(self, xs: list[Array], gs: list[Array], wanted: Mask, params: Params) -> Any:
         body, carried, scanned, length, checkpoints = params
         if checkpoints is not None:
             if not length or composite.calls_back(body):
                 return super().gradients(xs, gs, wanted, params)
             return self.by_schedule(xs, gs, wanted, params, length, min(checkpoints, length))
+        if (
+            length
+            and not composite.calls_back(body)
+            and (WITHIN_SWEEP.get() or not _is_dense(body, length))
+        ):
+            return self.by_sweeps(xs, gs, wanted, params)
         init, rows, shared = self.split(xs, params)
         floats, (_, of_rows, of_shared) = composite.inexact(init), self.split(wanted, params)
         totals = empty_sums(chosen(shared, of_shared), length)
@@ -101,6 +117,18 @@ class _Scan(Loop):
         results = self.repeat(step_back, ([*gs[:carried], *totals], backwards, []), params)
         g_init, g_rows = results[:carried], [g[::-1] for g in results[carried + len(totals) :]]
         return [*chosen(g_init, wanted[:carried]), *g_rows, *results[carried:][: len(totals)]]
+
+
+def _is_dense(body: Body, length: int) -> bool:
+    """Whether to keep what each step needs as rows of ordinary arrays.
+
+    Those can be handed from a function's graph to that of its derivative, which a stack cannot.
+    """
+    in_parts = any(
+        has_open_index(node) or node.op.hands_down or held(node.params) for node in body.nodes
+    )
+    size = sum(size_of(like) for node in body.nodes if node.inputs for like in node.types)
+    return not in_parts and length * size <= stack.BUDGET
 
 
 SCAN = _Scan("scan", 5)

@@ -15,9 +15,11 @@ from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.graph.composites.callbacks import LIBRARY_CALL, Placeholder
 from tapelib.graph.composites.composite import DERIVED, Composite
 from tapelib.graph.composites.custom_rules import CUSTOM
+from tapelib.graph.control.pullback import PULLBACK
 from tapelib.graph.control.scan_op import SCAN
 from tapelib.graph.files.limits import require
 from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, type_of
+from tapelib.graph.ir.control import ControlOp
 from tapelib.graph.ir.interface import Interface
 from tapelib.nest import Nest
 from tapelib.ops.results.inference import ArrayType, infer
@@ -72,6 +74,11 @@ def _check_composite(op: Any, params: Any, count: int, functions: Container[Any]
         fits = fits and _all_of(bool, mask) and len(mask) <= count
         require(fits, "its transform or its mask is malformed")
         _check_composite(inner, its_params, len(mask), functions)
+    elif op is PULLBACK:
+        inner, its_params, wanted, seeded = params
+        fits = isinstance(inner, ControlOp) and _all_of(bool, wanted) and _all_of(bool, seeded)
+        require(fits and len(wanted) + sum(seeded) == count, "its op or its masks are malformed")
+        _check_composite(inner, its_params, len(wanted), functions)
     elif op is CUSTOM:
         name, results, inputs, *rules = params
         fits = type(name) is str and _are_below(count + 1, (results, inputs))

@@ -17,6 +17,7 @@ from tapelib.graph.composites.callbacks import LIBRARY_CALL
 from tapelib.graph.composites.composite import DERIVED
 from tapelib.graph.composites.custom_rules import CUSTOM
 from tapelib.graph.control.control_ops import COND, WHILE
+from tapelib.graph.control.pullback import PULLBACK
 from tapelib.graph.control.reversal import UPPER_BOUND
 from tapelib.graph.control.scan_op import SCAN
 from tapelib.graph.ir.body import CONSTANT, PARAMETER
@@ -27,7 +28,18 @@ from tapelib.plumbing import forking
 
 GRAPH_OPS: dict[str, Op] = {
     op.name: op
-    for op in (PARAMETER, CONSTANT, COND, WHILE, SCAN, DERIVED, CUSTOM, LIBRARY_CALL, UPPER_BOUND)
+    for op in (
+        PARAMETER,
+        CONSTANT,
+        COND,
+        WHILE,
+        SCAN,
+        DERIVED,
+        CUSTOM,
+        LIBRARY_CALL,
+        UPPER_BOUND,
+        PULLBACK,
+    )
 }
 
 # Without the long doubles, whose bits mean other numbers on other machines.

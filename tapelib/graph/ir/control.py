@@ -3,15 +3,21 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tapelib.core.op import Op, Params
+from tapelib.core.op import Array, Op, Params
 from tapelib.graph.ir.body import Body
 
 
-class BranchOp(Op):
+class ControlOp(Op):
+    def run_in_place(self, donated: Sequence[int], values: Sequence[Array], *params: Any) -> Any:
+        """The kernel, which may write to the operands in these places."""
+        raise NotImplementedError
+
+
+class BranchOp(ControlOp):
     """Its params are two bodies, and its operands the predicate and the parameters of both."""
 
 
-class LoopOp(Op):
+class LoopOp(ControlOp):
     """Its operands are the state, the arrays that it steps along, and what all steps share."""
 
     # The place of its step among the params. That gives the next state, and a row of each result.

@@ -41,7 +41,8 @@ def _finder(view: Strided, offsets: dict[Buffer, int]) -> Callable[[Arrays], NDA
     """Gives a view of the array that owns the memory, so NumPy checks it and keeps that alive."""
     shape, dtype, size = view.shape, view.dtype, view.dtype.itemsize
     constant, position = view.buffer.constant, view.buffer.given or 0
-    start = offsets.get(view.buffer, 0) + size * view.offset.constant
+    stack = offsets[view.buffer] if view.buffer.grows else None
+    start = (0 if stack else offsets.get(view.buffer, 0)) + size * view.offset.constant
     strides = [size * stride for stride in view.strides]
     terms = [
         (_finder(Strided((), x.dtype, x.detail.buffer, x.detail.offset, ()), offsets), size * times)
@@ -52,7 +53,8 @@ def _finder(view: Strided, offsets: dict[Buffer, int]) -> Callable[[Arrays], NDA
         offset = start
         for term, times in terms:
             offset += int(term(arrays)) * times
-        owner = arrays[position] if constant is None else constant
+        owner: Any = arrays[position] if constant is None else constant
+        owner = owner.stacks[stack] if stack else owner
         return np.ndarray(shape, dtype, owner.data, offset, strides)
 
     return find

@@ -5,7 +5,9 @@ raises, it returns at once, and ctypes finds the exception.
 """
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from tapelib.native.codegen.callbacks import callback
 from tapelib.native.codegen.evaluation import Evaluation
@@ -22,6 +24,7 @@ from tapelib.native.loop_ir.statements import Statement
 from tapelib.native.loop_ir.views import Strided
 
 ENTRY = "run"
+_U64 = np.dtype(np.uint64)
 
 # LLVM takes more than linear time for one function, so long blocks are cut into pieces.
 _MOST_INSTRUCTIONS = 1000
@@ -37,8 +40,8 @@ _LEAST_WORK_TO_COUNT = _WORK_BETWEEN_SIGNALS >> 7
 _LOOK_FOR_SIGNALS = ir.PythonCall("signals", tuple, ())
 
 
-def write_driver(module: Module, statements: list[Statement], array_count: int) -> int:
-    """Returns the size of the workspace, which begins with a word for each array.
+def write_driver(module: Module, statements: list[Statement], array_count: int) -> Workspace:
+    """Returns the plan of the workspace, which begins with a word for each array.
 
     Its own word counts the work since the last look for signals. The others point to the data.
     """
@@ -65,7 +68,7 @@ def write_driver(module: Module, statements: list[Statement], array_count: int) 
     if state is not None:
         code.call(python_api("PyEval_RestoreThread"), [state])
     code.finish(0, ENTRY)
-    return plan.size
+    return plan
 
 
 class _Piece(Statement):
@@ -77,7 +80,8 @@ def _length(statement: Statement) -> int:
     if type(statement) is ir.LoopNest:
         return len(statement.expressions) + len(statement.stores)
     inner = statement.blocks if isinstance(statement, ir.Compound) else ()
-    own = 8 + len(statement.reads) + len(statement.writes)
+    # Of a loop's or a branch's buffers, only the control is its own business.
+    own = 8 if inner else 8 + len(statement.reads) + len(statement.writes)
     return own + sum(_length(s) for block in inner for s in block)
 
 
@@ -102,10 +106,13 @@ def _on_stack(statements: list[Statement]) -> set[Buffer]:
 
     def note(block: list[Statement], function: int) -> None:
         for statement in block:
-            in_python = isinstance(statement, (ir.PythonCall, ir.RaiseIf, ir.RoutineCall))
+            in_python = isinstance(statement, (ir.PythonCall, ir.RoutineCall))
             control = statement.control.buffers if isinstance(statement, ir.Compound) else None
             for buffer in control or statement.uses:
                 users[buffer] |= {function, None} if in_python else {function}
+            if isinstance(statement, ir.RaiseIf | ir.CheckedPlace):
+                for buffer in statement.raising.reads:
+                    users[buffer].add(None)
             for inner in statement.blocks:
                 note(inner, id(statement) if type(statement) is _Piece else function)
 
@@ -129,6 +136,8 @@ class _DriverFunction:
         code = self.code
         if buffer.constant is not None:
             return code.constant(code.module.address_of(buffer.constant), POINTER), offset
+        if buffer.grows:
+            return code.load(self.workspace.at(self.plan.offsets[buffer]), POINTER), offset
         if buffer.given is None and buffer not in self.on_stack:
             return self.workspace.at(self.plan.offsets[buffer]), offset
         if buffer not in self._pointers:
@@ -167,6 +176,13 @@ class _DriverFunction:
             case ir.RaiseIf():
                 with code.when(self._read(statement.flag), rare=True):
                     self._call_python(statement.raising)
+            case ir.CheckedPlace():
+                self._check(statement)
+            case ir.MakeRoom():
+                offset = self.plan.offsets[statement.stack]
+                words = code.load(self.workspace.at(offset + 8), I64)
+                with code.when(self._read(statement.words) > words, rare=True):
+                    self._call(lambda memory, *_: memory.grow(offset, statement.size))
             case ir.RoutineCall():
                 views = [*statement.instead.operands, *statement.instead.results]
                 scratch, _ = self._base(statement.scratch, Affine(0), I64)
@@ -199,6 +215,17 @@ class _DriverFunction:
                 function = piece.written(statement.blocks[0])
                 code.fail_if(code.call(function, [self.workspace, self.arrays], I32).to(BOOL))
 
+    def _check(self, statement: ir.CheckedPlace) -> None:
+        code, index, place = self.code, self._read(statement.index), self._address(statement.place)
+        code.store(place, index)
+        # Taken as unsigned, a negative index is too large as well.
+        with code.when(index.to(_U64) >= statement.length, rare=True):
+            code.store(place, from_end := index + statement.length)
+            with code.when(from_end.to(_U64) >= statement.length, rare=True):
+                code.store(self._address(statement.raising.operands[0]), index)
+                self._call_python(statement.raising)
+                code.return_(code.constant(1, I32))
+
     def _count(self, work: Value) -> None:
         """Many statements, each too short to look for signals, may be long together."""
         total = self.code.load(self.workspace, I64) + work
@@ -215,8 +242,12 @@ class _DriverFunction:
                 self._call_python(_LOOK_FOR_SIGNALS)
 
     def _call_python(self, statement: ir.PythonCall) -> None:
+        self._call(callback(statement, self.plan.offsets))
+
+    def _call(self, function: Callable[..., None]) -> None:
+        """A function of the workspace and the other arrays."""
         code = self.code
-        code.module.kept.append(function := callback(statement, self.plan.offsets))
+        code.module.kept.append(function)
         result = code.outlined(_call_with_gil, code.constant(id(function), POINTER), self.arrays)
         code.fail_if(result.equals(0))
 

@@ -2,11 +2,33 @@
 
 import collections
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from tapelib.graph.control import stack
 from tapelib.native.loop_ir.expressions import Buffer
-from tapelib.native.loop_ir.statements import Statement
+from tapelib.native.loop_ir.statements import MakeRoom, Statement, all_statements
 
 CACHE_LINE = 64
+
+
+class Memory(np.ndarray):
+    """The workspace of one call, and by the offsets of their addresses, its stacks."""
+
+    stacks: dict[int, NDArray[Any]]
+    # The bytes of them all.
+    total: int
+
+    def grow(self, offset: int, size: int) -> None:
+        """Give a stack at least so many bytes more."""
+        old = self.stacks.setdefault(offset, np.empty(0, np.uint8))
+        if old.size + size > stack.BUDGET:
+            raise stack.OverBudget
+        old.resize(min(old.size * 3 // 2 + size + 4096, stack.BUDGET), refcheck=False)
+        self.total = self.size + sum(each.size for each in self.stacks.values())
+        self[offset : offset + 16].view(np.int64)[:] = old.ctypes.data, old.size // 8
 
 
 class Workspace:
@@ -15,7 +37,18 @@ class Workspace:
         self.size = reserved
         # By size. The last to be freed is taken first, being the likeliest to be in the cache.
         self._free: dict[int, list[int]] = collections.defaultdict(list)
+        for statement in all_statements(statements):
+            if type(statement) is MakeRoom and statement.stack not in self.offsets:
+                self.offsets[statement.stack], self.size = self.size, self.size + 16
+        # So many bytes have to start as zeros.
+        self.header = self.size
         self._place(statements)
+
+    def new_memory(self) -> Memory:
+        whole = np.empty(self.size + CACHE_LINE, np.uint8)
+        memory = whole[-whole.ctypes.data % CACHE_LINE :].view(Memory)
+        memory[: self.header], memory.stacks, memory.total = 0, {}, self.size
+        return memory
 
     def _place(self, statements: Sequence[Statement]) -> None:
         """What a loop or a branch shares with the code around it lives for the whole of it."""

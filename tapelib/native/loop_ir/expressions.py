@@ -24,6 +24,8 @@ class Buffer:
     constant: NDArray[Any] | None = None
     # Its position among the arrays of a call: an argument, or a result that is to be filled.
     given: int | None = None
+    # True for a stack. It may move as it grows, so the workspace has only its address and size.
+    grows: bool = False
 
 
 _next_number = itertools.count().__next__

@@ -80,6 +80,22 @@ class RaiseIf(Statement):
         self.reads = flag.buffers | raising.reads
 
 
+class CheckedPlace(Statement):
+    """One index, counted from the start. If it is out of bounds, `raising` gets it."""
+
+    def __init__(self, index: Strided, length: int, place: Strided, raising: PythonCall) -> None:
+        self.index, self.length, self.place, self.raising = index, length, place, raising
+        self.reads, self.writes, self.work = index.buffers, place.buffers | raising.reads, 1
+
+
+class MakeRoom(Statement):
+    """See to it that a stack has so many words, which are at most `size` bytes more than it had."""
+
+    def __init__(self, stack: Buffer, words: Strided, size: int) -> None:
+        self.stack, self.words, self.size = stack, words, size
+        self.reads, self.writes, self.work = words.buffers, frozenset([stack]), 1
+
+
 class RoutineCall(Statement):
     """A routine, with the same in Python for the cases that it declines."""
 

@@ -29,7 +29,7 @@ Lowered = LazyView | Sequence[LazyView] | None
 Rule = Callable[..., Lowered]
 RULES: dict[str, Rule] = {}
 # Those whose rules can deal with an operand that has no elements.
-TAKE_EMPTY_OPERANDS = frozenset({"concatenate", "cond", "scan", "while_loop"})
+TAKE_EMPTY_OPERANDS = frozenset({"concatenate", "cond", "pop", "push", "scan", "while_loop"})
 
 # A view that takes more than this to read is written out, so that views of views stay cheap.
 _MOST_COST_OF_A_VIEW = 12
@@ -65,6 +65,8 @@ class Lowering:
         self.module, self.schedule, self.unrolling = module, Schedule(), Unrolling(body)
         self.own: set[Buffer] = set()
         self.views: dict[int, LazyView] = {}
+        # By an index and the length of an axis: the place, which has been checked.
+        self.checked: dict[tuple[LazyView, int], LazyView] = {}
         # The values that nothing needs after the node in hand.
         self.dying: Collection[int] = ()
         self._lent = {view.buffer for view in lent}

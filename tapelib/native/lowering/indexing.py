@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from tapelib.graph.ir.body import Node
 from tapelib.native.llvm.value import BOOL, I64
 from tapelib.native.loop_ir import expressions, views
 from tapelib.native.loop_ir.expressions import Affine, Expression, Guards, Index, apply, as_index
-from tapelib.native.loop_ir.statements import LoopNest
+from tapelib.native.loop_ir.statements import CheckedPlace, LoopNest, PythonCall
 from tapelib.native.loop_ir.unrolling import every_index
 from tapelib.native.loop_ir.views import Composed, LazyView, Strided
 from tapelib.native.lowering.body import Lowered, Lowering, rule
@@ -81,6 +82,10 @@ def _checked(lowering: Lowering, places: LazyView, axis: int, length: int) -> La
     known = places.buffer.constant if type(places) is Strided else None
     if known is not None and 0 <= known.min() <= known.max() < length:
         return views.converted(places, I64)
+    if places.size == 1:
+        if (places, length) not in lowering.checked:
+            lowering.checked[places, length] = _checked_one(lowering, places, axis, length)
+        return lowering.checked[places, length]
     places = lowering.in_memory(places)
     zero, end = expressions.constant(0, I64), expressions.constant(length, I64)
 
@@ -93,15 +98,26 @@ def _checked(lowering: Lowering, places: LazyView, axis: int, length: int) -> La
         below = apply("less", place := wrapped(index), zero, dtype=BOOL)
         return apply("logical_or", below, apply("less_equal", end, place, dtype=BOOL))
 
-    def complain(given: Array) -> None:
-        given = np.ravel(given).astype(np.int64)
-        place = given[(given < -length) | (given >= length)][0]
-        raise IndexError(f"index {place} is out of bounds for axis {axis} with size {length}")
-
     safe = lowering.new_array(places.shape, I64)
     lowering.write(safe, lambda index: apply("select", is_outside(index), zero, wrapped(index)))
-    lowering.raise_if_any(places.shape, is_outside, complain, places)
+    lowering.raise_if_any(places.shape, is_outside, partial(_complain, axis, length), places)
     return safe
+
+
+def _checked_one(lowering: Lowering, index: LazyView, axis: int, length: int) -> LazyView:
+    """Python gets a copy, so that the index itself can stay in a register."""
+    place, shown = lowering.new_array(index.shape, I64), lowering.new_array((), I64)
+    raising = PythonCall("check", partial(_complain, axis, length), [shown])
+    lowering.schedule.add(
+        CheckedPlace(lowering.copied(views.converted(index, I64)), length, place, raising)
+    )
+    return place
+
+
+def _complain(axis: int, length: int, given: Array) -> NoReturn:
+    given = np.ravel(given).astype(np.int64)
+    place = given[(given < -length) | (given >= length)][0]
+    raise IndexError(f"index {place} is out of bounds for axis {axis} with size {length}")
 
 
 def _parts(node: Node, operands: Sequence[LazyView]) -> list[Any] | None:

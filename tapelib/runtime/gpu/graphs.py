@@ -10,11 +10,10 @@ import numpy as np
 from tapelib.core.devices import THIS_THREAD
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS
-from tapelib.graph.backends.numpy_backend import is_fresh
 from tapelib.graph.control.control_ops import COND, WHILE
 from tapelib.graph.control.scan_op import SCAN
 from tapelib.graph.ir.body import CONSTANT, Body, Node
-from tapelib.graph.ir.liveness import last_uses, with_writes_in_place
+from tapelib.graph.ir.liveness import is_fresh, last_uses, with_writes_in_place
 from tapelib.runtime.devices.device import Operation
 from tapelib.runtime.gpu.array import CardArray
 
@@ -25,7 +24,7 @@ class CardProgram:
     """`device` has the methods `run` and `uploaded`. For `carried`, see `with_writes_in_place`."""
 
     def __init__(self, device: Any, body: Body, carried: int = 0) -> None:
-        self.device, (body, self.owned) = device, with_writes_in_place(body, carried)
+        self.device, (body, self.owned, _) = device, with_writes_in_place(body, carried)
         self.parameters = [node.outputs[0] for node in body.parameters]
         self.outputs = body.outputs
         self.fresh = {value for node in body.nodes if is_fresh(node) for value in node.outputs}
