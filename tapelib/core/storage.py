@@ -64,6 +64,7 @@ class Storage:
         "followers",
         "in_memory_order",
         "origin",
+        "rivals",
         "settled",
         "source",
         "strided_copies",
@@ -92,12 +93,14 @@ class Storage:
         # See `tapelib.ops.aliasing.views.follow`: what this is a part of, and the parts of this.
         self.source: tuple[Tensor, Any] | None = None
         self.followers: WeakKeys[Storage, None] | None = None
+        # The storages that this may be, after a traced branch or loop; see `graph.statements`.
+        self.rivals: Any = None
         # Weak references to those that `as_strided` has taken for views, in code not followed.
         self.strided_copies: tuple[Any, ...] = ()
 
 
 class View:
-    __slots__ = ("_window", "bypassed", "earlier", "storage", "template", "version")
+    __slots__ = ("_window", "bypassed", "earlier", "is_element", "storage", "template", "version")
 
     def __init__(self, storage: Storage, template: NDArray[Any], version: int) -> None:
         self.storage = storage
@@ -111,6 +114,8 @@ class View:
         # If a watch has given it a new key: the storage's count of writes then, and the old key.
         self.earlier: tuple[int, Key | None] | None = None
         self._window: Window | None = None
+        # True for a scalar, which is a view only until it is first read.
+        self.is_element = False
 
     @property
     def window(self) -> Window | None:

@@ -39,7 +39,9 @@ class _Suppressing(_Manager):
 def _refusal_in(error: BaseException | None) -> BaseException | None:
     # For `a[i] = t`, NumPy raises a ValueError of its own from the refusal.
     for candidate in (error, error.__cause__ if type(error) is ValueError else None):
-        if isinstance(candidate, (ConversionError, NoRuleError)):
+        if isinstance(candidate, (ConversionError, NoRuleError)) or hasattr(
+            candidate, "is_for_some_examples"
+        ):
             return candidate
     return None
 

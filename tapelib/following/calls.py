@@ -61,7 +61,7 @@ def _function(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     journal = current().journal
     if copies.origin is not _ANYBODYS:
         return _library_function(function, args, kwargs, copies)
-    if (code := copies.code_for(function, journal is not None)) is None:
+    if (code := copies.code_for(function, _needs_drivers(copies))) is None:
         preparer = GENERATED_PREPARERS.get(function.__code__.co_qualname, routines.without_source)
         return preparer(function, args, kwargs)
     if journal is not None:
@@ -70,6 +70,11 @@ def _function(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
         # With its arguments as defaults it needs no `partial`, which would recurse in C.
         return _FUNCTION(code, function.__globals__, None, args, function.__closure__)
     return _bound(function, code, args, kwargs)
+
+
+def _needs_drivers(copies: Copies) -> bool:
+    chain = current()
+    return chain.journal is not None or (chain.interceptor is not None and copies.decides)
 
 
 def _bound(function: Any, code: types.CodeType, args: Arguments, kwargs: Keywords) -> Prepared:
@@ -94,7 +99,9 @@ def _library_function(function: Any, args: Arguments, kwargs: Keywords, copies: 
 def by_own_code(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
     """A followed call of a library's Python function, whether or not that has a version."""
     journal = current().journal
-    if (code := copies_of(function).code_for(function, journal is not None)) is None:
+    if (
+        code := copies_of(function).code_for(function, _needs_drivers(copies_of(function)))
+    ) is None:
         return None
     if journal is not None:
         journal.enter(function)

@@ -1,5 +1,6 @@
 """Which functions are followed, and the rewritten code of each, which is made on first use."""
 
+import dis
 import enum
 import functools
 import os
@@ -9,8 +10,9 @@ import weakref
 from typing import Any
 
 from tapelib.core.overrides import load
+from tapelib.following.control.rewriting import ControlRewriter
 from tapelib.following.reporting import ReportingRewriter
-from tapelib.following.rewriting import Rewriter, with_hooks
+from tapelib.following.rewriting import Rewriter, codes_in, with_hooks
 from tapelib.following.source import NoSource, source_of
 from tapelib.plumbing import frames
 
@@ -54,6 +56,7 @@ _ORIGINS = {
     }.items()
     for name in names.split()
 }
+_DECIDING = frozenset([*dis.hasjrel, dis.opmap["UNARY_NOT"]])
 _STANDARD_LIBRARY = (os.path.join(os.path.dirname(os.__file__), ""), "<frozen ")
 
 
@@ -68,7 +71,7 @@ def origin_of_module(name: str, filename: str = "") -> Origin:
 class Copies:
     """What is known of one code object. `codes` has its copy for eager code, and for a trace."""
 
-    __slots__ = ("_reference", "codes", "eager", "origin", "quick_count")
+    __slots__ = ("_reference", "codes", "decides", "eager", "origin", "quick_count")
 
     def __init__(self, function: types.FunctionType) -> None:
         code = function.__code__
@@ -81,6 +84,8 @@ class Copies:
             # It then asks a Tensor for its namespace.
             self.origin = Origin.APART
         self.codes: list[types.CodeType | None] = [None, None]
+        # Whether it tests any value, and so needs its second copy under `vmap` too.
+        self.decides = not _DECIDING.isdisjoint(code.co_code[::2])
         # For `quick_calls`: the eager copy, and the number of arguments that fill its parameters.
         self.eager: Any = None
         self.quick_count = -1
@@ -117,21 +122,23 @@ def copies_of(function: types.FunctionType) -> Copies:
 
 def _rewritten(function: types.FunctionType, reporting: bool) -> types.CodeType:
     source = source_of(function)
-    rewriter = (ReportingRewriter if reporting else Rewriter)(source)
-    code = source.compiled(rewriter.rewritten(source.definition))
+    try:
+        code = source.compiled(
+            (ControlRewriter if reporting else Rewriter)(source).rewritten(source.definition)
+        )
+    except SyntaxError:
+        # The drivers' blocks are nested more deeply than Python allows.
+        code = source.compiled(ReportingRewriter(source).rewritten(source.definition))
     code = with_hooks(code, load("following.hooks"), source.code)
-    _mark(code)
+    _mark(code, set(codes_in(source.code)))
     return code
 
 
-def _mark(code: types.CodeType) -> None:
+def _mark(code: types.CodeType, original: set[types.CodeType]) -> None:
     frames.FOLLOWED.add(code)
     for part in code.co_consts:
-        is_comprehension = isinstance(part, types.CodeType) and part.co_name.endswith(
-            ("comp>", "expr>")
-        )
-        if is_comprehension:
-            _mark(part)
+        if isinstance(part, types.CodeType) and part not in original:
+            _mark(part, original)
 
 
 def origin_of_class(kind: type) -> Origin:

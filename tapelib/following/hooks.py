@@ -12,10 +12,23 @@ from tapelib.following.access import (
     changed_owner,
     container,
     owner,
+    rows,
     update_place,
     updating,
 )
 from tapelib.following.blocks import handling, manager
+from tapelib.following.drivers.deciding import (
+    both,
+    branch,
+    chosen,
+    either,
+    for_loop,
+    negated,
+    nothing,
+    truth,
+    while_loop,
+)
+from tapelib.following.drivers.steps import stepped
 from tapelib.following.iteration import READY, each_unpacked, iterated, unpacked
 from tapelib.following.operands import DIRECT, compared, operand, remainder, shown, update
 from tapelib.following.quick_calls import call, call_by_position
@@ -30,9 +43,11 @@ from tapelib.following.state.reports import (
     read,
     subject,
 )
+from tapelib.following.unsure import UNSURE, sure
 from tapelib.following.versions import (
     arrays,
     conversions,
+    decisions,
     flat_iterators,
     generated,
     higher_order,

@@ -167,6 +167,11 @@ def _native(name: str, a: Any, b: Any) -> Any:
             journal.look_into(a)
             journal.look_into(b)
         return _NATIVE[name](a, b)
+    if name == "mul" and (type(a) in _SEQUENCES or type(b) in _SEQUENCES):
+        # A Tensor would take the sequence for an array.
+        a, b = (
+            operator.index(x) if _is_numpy_scalar(x) and x.dtype.kind in "iu" else x for x in (a, b)
+        )
     a, b = used(a), used(b)
     if ADOPTED and name not in MIRRORED:
         refuse_adopted_within(_NATIVE[name], (a, b))

@@ -34,7 +34,7 @@ def call_by_position(function: Any, args: Arguments) -> Prepared:
     kind = type(function)
     if kind is _FUNCTION:
         copies = KNOWN.get(id(function.__code__))
-        if copies is not None and copies.quick_count == len(args) and current().journal is None:
+        if copies is not None and copies.quick_count == len(args) and current().interceptor is None:
             return _FUNCTION(copies.eager, function.__globals__, None, args, function.__closure__)
     elif args and type(args[0]) is Tensor and current().journal is None:
         # Without NumPy's search for a hook, which would find just the tensor's.
@@ -73,7 +73,9 @@ def _needs_no_help(function: Any, kind: type, args: Arguments, kwargs: Keywords)
                 return len(args) == 1 and type(args[0]) in _SIZED
             if chain.interceptor is not None and function.__module__ not in ("builtins", "math"):
                 return False  # It may seed a generator.
-            return function is not iter and _are_plain(args, function in _BY_OPERATORS)
+            return function is not iter and _are_plain(
+                args, function in _BY_OPERATORS and chain.interceptor is None
+            )
         if type(owner) in (list, dict, str):
             return function.__name__ == "append" or _are_plain(args)
         return type(owner) is _ARRAY and _are_plain((owner, *args))

@@ -7,7 +7,7 @@ from tapelib.following.rewriting import Rewriter, at, hook, member, replaced
 from tapelib.following.source import Definition, Source
 
 
-def _closure_over(name: ast.Name) -> ast.expr:
+def closure_over(name: ast.expr) -> ast.expr:
     """`lambda: name`, which is how running code can get at the cell of a variable."""
     return at(name, ast.Lambda(ast.arguments([], [], None, [], [], None, []), name))
 
@@ -34,7 +34,7 @@ class ReportingRewriter(Rewriter):
 
     def place_of(self, node: ast.Name) -> ast.expr | None:
         if (name := self.mangled(node.id)) in self.cells:
-            return hook("cell", node, _closure_over(node))
+            return hook("cell", node, closure_over(node))
         return None if name in self.locals else hook("global_variable", node, name)
 
     def through(self, name: str, node: Any, *arguments: Any, unless: str = "DIRECT") -> ast.expr:
@@ -86,6 +86,6 @@ class ReportingRewriter(Rewriter):
             return self.with_children(node)
         kinds = [h.type or member(h, "BaseException") for h in node.handlers]
         # Python evaluates these only after an error, and so they may be unable to say.
-        expected = _closure_over(at(node, ast.Tuple(kinds, ast.Load())))
+        expected = closure_over(at(node, ast.Tuple(kinds, ast.Load())))
         block = ast.With([ast.withitem(hook("attempt", node, expected))], self.visit(node.body))
         return self.with_children(node, body=[at(node, block)])

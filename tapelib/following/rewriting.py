@@ -66,7 +66,7 @@ def with_hooks(
 
     The functions that it defines get the original's own code objects, by which others know them.
     """
-    known = {part: part for part in _codes_in(original)}
+    known = {part: part for part in codes_in(original)}
 
     def filled(constant: Any) -> Any:
         if isinstance(constant, types.CodeType):
@@ -76,9 +76,9 @@ def with_hooks(
     return code.replace(co_consts=tuple(map(filled, code.co_consts)))
 
 
-def _codes_in(code: types.CodeType) -> list[types.CodeType]:
+def codes_in(code: types.CodeType) -> list[types.CodeType]:
     parts = [x for x in code.co_consts if isinstance(x, types.CodeType)]
-    return parts + [inner for part in parts for inner in _codes_in(part)]
+    return parts + [inner for part in parts for inner in codes_in(part)]
 
 
 class Rewriter:

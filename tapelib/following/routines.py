@@ -30,6 +30,7 @@ from tapelib.following.state.unfollowed import report_call
 from tapelib.following.tables import Arguments, Keywords, Prepared
 from tapelib.numpy._dispatch.tracked_numbers import TrackedComplex, TrackedFloat
 from tapelib.ops.aliasing.adoption import adopt, adoption_of, in_front
+from tapelib.ops.aliasing.rows import has_rows, stacked
 from tapelib.plumbing import frames
 
 _DISPATCHER = type(np.sum)
@@ -48,6 +49,7 @@ _READING_NUMBERS = {
 }
 _SIMPLE = ATOMS | {Tensor, np.ndarray}
 _NUMBERS = (TrackedFloat, TrackedComplex)
+_JOINING = (np.block, np.column_stack, np.concatenate, np.dstack, np.hstack, np.stack, np.vstack)
 # NumPy's functions that write to their first argument, with its name.
 WRITERS = {
     np.copyto: "dst",
@@ -223,6 +225,10 @@ def with_plain_views(prepared: Prepared) -> Any:
 def _on_tensors(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     if not is_at_stake((args, kwargs)):
         return partial(function, *args, **kwargs)
+    if args and has_rows(args[0]) and (whole := stacked(args[0])) is not None:
+        if (joined := _joined(function, whole, *args[1:], **kwargs)) is not None:
+            return lambda: joined
+        args = args if function in _JOINING else (whole, *args[1:])
     args, kwargs = _with_targets_adopted(function, args, kwargs)
     if isinstance(getattr(function, "__self__", function), np.ufunc):
         # The second input of `at` and `reduceat` is an index, in which a tuple is no list.
@@ -238,6 +244,29 @@ def _on_tensors(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     kwargs.pop("like", None)
     args = tuple(x.tolist() if _is_object_array(x) and is_at_stake(x) else x for x in args)
     return partial(call_on_tensors, function, _with_tensors(args), _with_tensors(kwargs))
+
+
+def _joined(function: Any, whole: Any, *args: Any, **kwargs: Any) -> Any:
+    """A call on the rows of an array, if that only rearranges the array."""
+    if kwargs.keys() - {"axis"} or len(args) > 1:
+        return None
+    axis = args[0] if args else kwargs.get("axis", 0)
+    if function is np.stack:
+        return np.moveaxis(whole, 0, axis).copy()
+    if function is np.column_stack and whole.ndim == 2:
+        return whole.T.copy()
+    if (
+        function is np.vstack
+        or (function is np.hstack and whole.ndim <= 2)
+        or (function is np.concatenate and axis == 0 and whole.ndim > 1)
+    ):
+        rest = (
+            whole.shape[2:]
+            if function is not np.vstack or whole.ndim > 2
+            else whole.shape[1:] or (1,)
+        )
+        return whole.reshape(-1, *rest) if whole.size else None
+    return None
 
 
 def _finds_hook(args: Arguments) -> bool:

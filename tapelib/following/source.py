@@ -80,6 +80,7 @@ def _found_in(lines: list[str], code: types.CodeType, names: dict[str, Any]) -> 
     if "@pytest_ar" in names:
         # pytest has rewritten the assertions of the running code.
         sys.modules["_pytest.assertion.rewrite"].rewrite_asserts(tree, text.encode())
+        imports += ("@py_builtins", "@pytest_ar")
     # A notebook compiles each statement of a cell on its own, without the imports.
     for definition in _definitions_at(tree, code):
         for known in (imports, ()):

@@ -98,7 +98,7 @@ class TestCustomRules:
     def test_a_rule_that_cannot_be_traced_runs_in_python(self):
         @tl.custom_gradient
         def f(x):
-            return 2 * x, lambda g: g if g > 0 else 5 * g
+            return 2 * x, lambda g: g if g.numpy() > 0 else 5 * g
 
         assert tl.grad(lambda x: -tl.function(f)(x))(1.0) == -5
         with pytest.raises(NoRuleError, match="cannot be traced"):
@@ -153,7 +153,7 @@ def peak_memory(f, *args):
 
 def test_values_are_freed_and_their_memory_is_reused():
     def chain(x):
-        for _ in range(30):
+        for _ in [None] * 30:  # Unlike a range, this is unrolled.
             x = np.sin(x) + 1
         return x
 
@@ -176,7 +176,7 @@ def fill_by_scan(u):
     return tl.scan(step, u, np.arange(1, 20))[0]
 
 
-@pytest.mark.parametrize(("f", "copies"), [(fill, 1), (fill_by_scan, 2)])
+@pytest.mark.parametrize(("f", "copies"), [(fill, 1), (fill_by_scan, 1)])
 def test_writes_reuse_one_buffer(f, copies):
     u = np.zeros(50_000)
     assert_close(tl.function(f)(u), fill(u.copy()))

@@ -161,7 +161,7 @@ def test_a_name_belongs_to_one_op():
 
 
 _OF_GRAPHS = "cond constant custom_gradient derived library_call parameter scan while_loop".split()  # noqa: SIM905
-_OF_GRAPHS += ["upper_bound"]
+_OF_GRAPHS += ["pullback", "upper_bound"]
 
 
 def test_the_names_in_saved_graphs_stay_known_and_load_scipy_only_when_needed():

@@ -15,6 +15,7 @@ from typing import Any, Self
 import numpy as np
 
 from tapelib.core.foreign import is_pandas
+from tapelib.core.opaque import HiddenValueError
 from tapelib.core.operands import SCALARS
 from tapelib.core.tensor import Tensor
 from tapelib.errors import StateError
@@ -78,6 +79,7 @@ class Ledger:
         self.lifted: set[Any] = set()
         # The places and lists that a body has changed once, for however many times it will run.
         self._stale: set[Any] = set()
+        self._spoilt: dict[int, tuple[Any, str]] = {}
         # Each tensor from outside, with its value and the count of writes to its storage.
         self._tensors: dict[int, tuple[Tensor, Any, int]] = {}
         # The place whose `+=` is about to store its result.
@@ -95,6 +97,12 @@ class Ledger:
 
     def give_up(self, reason: str) -> None:
         self.unrepeatable, self.is_stateful = self.unrepeatable or reason, True
+
+    def ask_world(self, how: str) -> None:
+        if self.parent is not None:
+            self.parent.ask_world(how)
+        else:
+            self.unrepeatable = self.unrepeatable or how
 
     def consume(self, how: str) -> None:
         self.consumed = self.consumed or how
@@ -213,7 +221,14 @@ class Ledger:
             self.originals.setdefault((length := Length(container)).address, length)
             self.logs.setdefault(id(container), (container, []))[1].extend(items)
 
+    @in_each
+    def spoil(self, log: Any, reason: str) -> None:
+        """Hear that a list is not what it would be in the plain call."""
+        self._spoilt[id(log)] = log, reason
+
     def _look_at_log(self, item: Any) -> None:
+        if id(item) in self._spoilt:
+            raise HiddenValueError(f"{self._spoilt[id(item)][1]}\n  {user_line()}")
         if id(item) in self._stale:
             raise _stale_error()
         if id(item) in self.logs:

@@ -11,6 +11,7 @@ import numpy as np
 
 from tapelib.core.chain import current
 from tapelib.following.state.places import Binding, ClosureCell, SavedPlace
+from tapelib.following.unsure import UNSURE, sure
 
 # The errors that an op may raise for some data and not for other.
 _OF_DATA = (FloatingPointError, IndexError, np.linalg.LinAlgError, OverflowError, ZeroDivisionError)
@@ -31,7 +32,7 @@ def cell(closure: types.FunctionType) -> SavedPlace | None:
 def read(place: SavedPlace | None, value: Any) -> Any:
     if place is not None and (journal := current().journal) is not None:
         journal.read(place)
-    return value
+    return sure(value) if type(value) in UNSURE else value
 
 
 def may_write(place: SavedPlace) -> None:

@@ -58,8 +58,7 @@ def report_call(journal: Journal, function: Any, args: Any, kwargs: Any, origin:
     elif (function is eval or function is exec) and args:
         _report_evaluation(journal, *args)
     elif is_worldly or (name in _ASKING and origin is not Origin.ANYBODYS):
-        root = journal.root()
-        root.unrepeatable = root.unrepeatable or f"calls {name}, which may give something else"
+        journal.ask_world(f"calls {name}, which may give something else")
     else:
         journal.use((function, args, kwargs))
         is_python = type(function) is types.FunctionType

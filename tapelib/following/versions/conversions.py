@@ -9,6 +9,7 @@ from tapelib.core.chain import current
 from tapelib.core.storage import Storage, view_of
 from tapelib.core.tensor import Tensor, call_on_tensors
 from tapelib.following import routines
+from tapelib.following.access import is_open_array
 from tapelib.following.calls import prepare
 from tapelib.following.operands import special
 from tapelib.following.tables import PREPARERS, Arguments, Keywords, Prepared, version_of
@@ -37,6 +38,13 @@ def _conversion(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | 
     if not args or type(args[0]) in (list, tuple):
         return None
     value, *rest = args
+    if is_open_array(value) and len(rest) + len(kwargs) == len(
+        [*rest[:1], *kwargs.keys() & {"dtype"}]
+    ):
+        dtype = np.dtype(next(iter([*rest, *kwargs.values()]), None) or value.dtype)
+        return lambda: (
+            value if dtype == value.dtype and function is not np.array else value.astype(dtype)
+        )
     if type(value) is Tensor:
         is_blank = value._view and function is not np.array and _BLANKS.get(value._view.storage)
         return partial(call_on_tensors, function, args, kwargs) if is_blank else None

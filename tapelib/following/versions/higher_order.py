@@ -80,7 +80,7 @@ _OF_ITEMS, _OF_VALUES = _taking("items"), _taking("any")
 
 
 @version_of(max, min, table=PREPARERS)
-def _extreme(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
+def extreme(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     if len(args) == 1:
         return _OF_ITEMS(function, args, kwargs)
     return _OF_VALUES(function, used(args), kwargs)

@@ -12,7 +12,7 @@ from tapelib.core.chain import RUNNING, current
 from tapelib.core.opaque import is_array, is_python_number
 from tapelib.core.operands import SCALARS
 from tapelib.core.tensor import Tensor
-from tapelib.following.access import get_attribute, owner
+from tapelib.following.access import get_attribute, is_open_array, owner
 from tapelib.following.calls import MISSING
 from tapelib.following.tables import PREPARERS, Arguments, Keywords, Prepared, version_of
 from tapelib.numpy._dispatch.tracked_numbers import TrackedComplex, TrackedFloat
@@ -45,7 +45,7 @@ def _alternatives(kinds: Any) -> list[Any]:
 def matches(value: Any, *kinds: Any) -> bool:
     """`isinstance`. A tensor is a Tensor too."""
     if not isinstance(value, Tensor):
-        return isinstance(value, kinds)
+        return isinstance(_AN_ARRAY if is_open_array(value) else value, kinds)
     own = [k for k in _alternatives(kinds) if isinstance(k, type) and issubclass(k, Tensor)]
     return isinstance(value, tuple(own)) or isinstance(_plain_example(value), kinds)
 
@@ -68,7 +68,9 @@ def pattern_class(kind: Any) -> Any:
 @version_of(isinstance, table=PREPARERS)
 def _isinstance(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     _note_class_read(*args[:1])
-    is_ours = len(args) == 2 and not kwargs and isinstance(args[0], Tensor)
+    is_ours = (
+        len(args) == 2 and not kwargs and (isinstance(args[0], Tensor) or is_open_array(args[0]))
+    )
     return partial(matches if is_ours else isinstance, *args, **kwargs)
 
 

@@ -36,6 +36,8 @@ def _by_special_method(function: Any, args: Arguments, kwargs: Keywords) -> Prep
     is_regular = not kwargs and len(args) == (2 if function in (divmod, format) else 1)
     if is_regular and (method := special(args[0], _SPECIAL[function])):
         return prepare(method, args, {})
+    if function is len and is_regular and access.is_open_array(args[0]):
+        return lambda: args[0].open_length
     if function is len:
         if (journal := current().journal) is not None:
             journal.measure(args[0])

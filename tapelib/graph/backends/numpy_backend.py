@@ -98,6 +98,7 @@ class _Writer:
         self.name_count = 0
         # The new arrays of which no view is ever taken.
         self.private = {value for node in body.nodes if is_fresh(node) for value in node.outputs}
+        self.private |= plan.written
         for node in body.nodes:
             is_copy = node.op.name == "getitem" and node.params[2]
             if not (is_fresh(node) or is_copy):

@@ -97,13 +97,13 @@ class Function(Remade, Generic[Arguments, Result]):
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         chain = current()
         if not (kwargs or chain.handlers) and (shortcut := self._shortcuts.get(layouts(args))):
-            program, fill, guards, generation = shortcut
+            program, fill, guards, generation, errors = shortcut
             holds = guards is None or (not OPEN and guards.hold(False))
             if holds and generation == optimizer.generation() and not strict_errors():
                 self._calls += 1
                 try:
                     return fill(QUIET.copy().run(program, *args))
-                except InDoubt:
+                except errors:
                     return self._in_python(args, kwargs)
         # In a trace, its reads and effects are those of the outer function.
         if chain.monitor is not None or chain.tracer is not None:
@@ -143,12 +143,13 @@ class Function(Remade, Generic[Arguments, Result]):
         results = graph._finish((args, kwargs), outputs)
         # The next call with plain arrays like these can go straight to the program.
         is_simple = trace.reusable and graph._program and not (kwargs or graph._interface.captured)
-        is_simple = is_simple and not (trace.meets_errors or effects)
+        is_simple = is_simple and not effects
         if is_simple and (key := layouts(args)) and all(map(operator.is_, args, arrays)):
             if len(self._shortcuts) >= _MOST_SHORTCUTS:
                 self._shortcuts.clear()
             program = refusing_doubts(graph._program) if trace.may_doubt else graph._program
-            self._shortcuts[key] = program, graph._fill, graph._guards, trace.generation
+            errors = Exception if trace.meets_errors else InDoubt
+            self._shortcuts[key] = program, graph._fill, graph._guards, trace.generation, errors
         return results
 
     def trace(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Graph:

@@ -69,6 +69,8 @@ class Graph:
         self._further_inputs = len(interface.captured) + len(effects.feeds if effects else ())
         self._further_outputs = len(interface.assigned) + (effects.count if effects else 0)
         self._program: Any = None
+        # For the report: what became of Python's loops.
+        self._notes: list[str] = []
         self._fill = _filler(interface.results)
 
     @functools.cached_property
@@ -251,7 +253,7 @@ class Graph:
             )
         if self._program is None:
             self._program = lowered(self._traced, self._flags, self._back_end)
-        return str(self._program.report)
+        return "\n".join([str(self._program.report), *self._notes])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph to a file for `load`, with the present values of its variables."""

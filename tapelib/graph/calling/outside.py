@@ -29,6 +29,7 @@ from tapelib.following.versions.draws import draw
 from tapelib.graph.calling.arguments import StandIns, was_written
 from tapelib.graph.calling.effects import Effects, Fixed, Present, argument_slot, memory_of
 from tapelib.graph.ir.body import type_of
+from tapelib.graph.statements.results import NeedsPython
 from tapelib.graph.tracing.data_errors import run_only_for_errors
 from tapelib.graph.tracing.traced import is_weak, order_of
 from tapelib.graph.tracing.tracer import Tracer
@@ -153,9 +154,15 @@ class Outside:
         logs = [items for _, items in self.journal.logs.values()]
         has_effects = any((stored, given.written(), *given.changed(), self.tracer.adoptions))
         # An earlier op may raise another error first.
-        has_effects |= _reaches_traced(logs) or bool(run_only_for_errors(self.tracer.nodes, []))
+        has_effects |= (
+            self.journal.catches
+            or _reaches_traced(logs)
+            or bool(run_only_for_errors(self.tracer.nodes, []))
+        )
         is_refusal = isinstance(error, (ConversionError, NoRuleError, StateError))
-        if isinstance(error, Exception) and (self._values or (has_effects and not is_refusal)):
+        if isinstance(error, Exception) and (
+            self._values or (has_effects and not is_refusal) or isinstance(error, NeedsPython)
+        ):
             self.journal.give_up(f"raises {type(error).__name__} while it is traced")
             self.needs_python = True
         self._left_traced = [*stored, *self._lifted]

@@ -14,7 +14,7 @@ from tapelib.graph.composites.stripping import without_rules
 from tapelib.graph.control.spelling_out import has_pullbacks, without_pullbacks
 from tapelib.graph.control.stack import OverBudget
 from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, has_effects
-from tapelib.graph.passes.dead_state import without_dead_state
+from tapelib.graph.ir.dead_state import without_dead_state
 from tapelib.graph.passes.optimizer import optimise
 from tapelib.monitoring import COMPILATIONS
 from tapelib.ops.declaring.batching import broadcasting_rule

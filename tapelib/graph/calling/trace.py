@@ -22,12 +22,16 @@ from tapelib.graph.calling.signature import is_traced, signature_of
 from tapelib.graph.composites.callbacks import Placeholder
 from tapelib.graph.composites.custom_rules import orders_of_rules
 from tapelib.graph.ir.interface import Interface
+from tapelib.graph.open_arrays.base import OpenArray
 from tapelib.graph.passes import optimizer
 from tapelib.graph.tracing.data_errors import run_only_for_errors
 from tapelib.graph.tracing.tracer import Tracer
 from tapelib.nest import Nest
 from tapelib.numpy._labelled.relabelling import opened, traits_of
 from tapelib.transforms.calling import like
+
+# More rounds than this would take minutes to unroll, only to meet the same error.
+_MOST_UNROLLED = 100_000
 
 
 class Trace(NamedTuple):
@@ -69,11 +73,18 @@ def _parameters(tracer: Tracer, arguments: Nest, arrays: list[Array]) -> list[An
 
 
 def trace_call(
-    f: Any, arguments: Nest, arrays: list[Array], advanced: Advanced, flags: Any, back_end: str
+    f: Any,
+    arguments: Nest,
+    arrays: list[Array],
+    advanced: Advanced,
+    flags: Any,
+    back_end: str,
+    may_roll: bool = True,
 ) -> Trace | str:
     """If the function has to run as Python for this very call, the result is the reason."""
     generation, tracer = optimizer.generation(), Tracer()
-    outside = Outside(tracer, advanced)
+    outside, tracer.collector.may_roll = Outside(tracer, advanced), may_roll
+    tracer.collector.is_native = back_end == "llvm"
     leaves = _parameters(tracer, arguments, arrays)
     order = [node.outputs[0] for node in tracer.parameters]
 
@@ -82,7 +93,8 @@ def trace_call(
         try:
             outside.begin(f, given)
             returned = run_followed(f, *given.arguments[0], **given.arguments[1])
-            returned = nest.map_leaves(opened, returned)
+            tracer.run_checks()
+            returned = nest.map_leaves(_as_array, returned)
             results = nest.leaves(returned)
             outputs = [tracer.value_of(leaf) for leaf in results if is_result(leaf)]
             places = like(returned, [Placeholder() if is_result(y) else _plain(y) for y in results])
@@ -96,7 +108,14 @@ def trace_call(
 
     try:
         results, outputs = tracer.run(run)
-    except BaseException:
+    except BaseException as error:
+        # What a rolled loop has computed is traced, and later code may have to see it.
+        is_unrollable = 0 < tracer.collector.rounds_rolled <= _MOST_UNROLLED
+        if is_unrollable and isinstance(error, Exception) and outside.undo():
+            found = trace_call(f, arguments, arrays, advanced, flags, back_end, may_roll=False)
+            if isinstance(found, Trace):
+                found.graph._notes = [f"All loops are unrolled: {str(error).partition(chr(10))[0]}"]
+            return found
         if not (outside.needs_python and outside.undo()):
             outside.tidy_up()
             raise
@@ -129,6 +148,9 @@ def trace_call(
         None if obstacle else guards,
         effects,
     )
+    graph._notes = [
+        f"Unrolled: the loop at {where}, since {why}" for where, why in collector.unrolled.items()
+    ]
     return Trace(
         graph,
         reusable=guards is not None and not obstacle,
@@ -138,6 +160,7 @@ def trace_call(
         generation=generation,
         may_doubt=may_doubt(body),
         meets_errors=journal.catches
+        or collector.rounds_rolled > 0
         or collector.is_strict
         or bool(effects.steps or effects.feeds or obstacle),
         undo=outside.undo if obstacle else lambda keep_new=False: True,
@@ -153,6 +176,10 @@ def _has_other_signature(given: StandIns, arguments: Nest) -> bool:
         return signature_of(*now)[0] != signature_of(*arguments)[0]
     except InvalidTypeError:
         return True
+
+
+def _as_array(leaf: Any) -> Any:
+    return leaf.ordinary() if isinstance(leaf, OpenArray) else opened(leaf)
 
 
 def _plain(leaf: Any) -> Any:

@@ -57,10 +57,10 @@ class _TracedPart:
         ]
 
 
-class _Captures:
+class Captures:
     """All that the functions of one node take from around them, as further operands."""
 
-    def __init__(self, *parts: _TracedPart) -> None:
+    def __init__(self, *parts: Any) -> None:
         tracers = [part.tracer for part in parts]
         self.captures = {place: pair[0] for t in tracers for place, pair in t.captures.items()}
         self.variables = list(dict.fromkeys(v for t in tracers for v in t.variables))
@@ -82,7 +82,7 @@ class _Captures:
         starts = self.starts(self.unassigned) if self.looping else []
         return [*self.captures.values(), *self.reads.values(), *starts]
 
-    def body(self, part: _TracedPart, outputs: list[int], carried: int | None = None) -> Body:
+    def body(self, part: Any, outputs: list[int], carried: int | None = None) -> Body:
         """The part's body. Assigned variables follow the `carried` state, or else all results."""
         tracer, slot = part.tracer, part.tracer.slot
         order = [tracer.value_of(tensor) for tensor in self.captures.values()]
@@ -155,7 +155,7 @@ def cond(
         for branch in (true_fn, false_fn)
     ]
     dtypes = branch_dtypes(nesting, *[list(map(_as_number, part.results)) for part in parts])
-    outside = _Captures(*parts)
+    outside = Captures(*parts)
     bodies = [outside.body(part, part.outputs(dtypes)) for part in parts]
     results = outside.assign(COND.node([taken, *arrays, *outside.shared()], *bodies), len(dtypes))
     return nesting.build(_like(results, *[part.results for part in parts]))
@@ -219,7 +219,7 @@ def while_loop(cond_fn: Callable[[Any], Any], body_fn: Callable[[Any], Any], ini
         raise StateError(
             "The cond_fn of a traced while_loop cannot assign to a Variable. Use the body."
         )
-    outside = _Captures(test, part)
+    outside = Captures(test, part)
     body = outside.body(part, part.outputs(_dtypes(state)), carried)
     [running] = test.outputs([np.dtype(bool)])
     condition = Body(outside.body(test, [], carried).nodes, (running,))
@@ -265,7 +265,7 @@ def scan(
     # A first row stands for all. It is only looked at if the step holds a primitive.
     rows = [x[0]._read()._value if length else np.zeros(x.shape[1:], x.dtype)[()] for x in arrays]
     part, state = _settled_step(advance, nesting, init, rows)
-    outside, carried = _Captures(part), len(state)
+    outside, carried = Captures(part), len(state)
     dtypes = _dtypes([*state, *part.results[carried:]])
     body = outside.body(part, part.outputs(dtypes), carried)
     operands = [*state, *outside.starts(outside.assigned), *arrays, *outside.shared()]

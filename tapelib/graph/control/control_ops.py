@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.autodiff.arguments import zeros_like
+from tapelib.core.chain import current
 from tapelib.core.devices import THIS_THREAD
 from tapelib.core.op import Array, Params
 from tapelib.core.operands import as_tensor
@@ -24,6 +25,7 @@ from tapelib.graph.control.eager_control import chosen_examples
 from tapelib.graph.control.pullback import PULLBACK, WITHIN_SWEEP
 from tapelib.graph.control.reversal import ZERO, Reversal, row_at, slots_for
 from tapelib.graph.ir.body import Body, type_of
+from tapelib.graph.ir.chains import has_open_index
 from tapelib.graph.ir.control import BranchOp, ControlOp, LoopOp, has_open_loop
 from tapelib.graph.ir.liveness import owned_by_branches
 from tapelib.ops.arrays import shapes
@@ -50,6 +52,7 @@ def owning(state: Sequence[Array], owned: Sequence[int], donated: Sequence[int])
 class Control(composite.Composite, ControlOp):
     # The public function, which runs eagerly or makes a node, as the chain requires.
     front: Callable[..., Any]
+    is_whole_for_batches = True
     # What `front` calls.
     node = composite.Composite.__call__
 
@@ -98,7 +101,9 @@ class _Cond(Control, BranchOp):
         return params[0].output_types
 
     def gradients(self, xs: list[Array], gs: list[Array], wanted: Mask, params: Params) -> Any:
-        rule = self.by_sweeps if WITHIN_SWEEP.get() else self.recomputing
+        rule = (
+            self.by_sweeps if WITHIN_SWEEP.get() or current().tracer is None else self.recomputing
+        )
         return rule(xs, gs, wanted, params)
 
     def recomputing(self, xs: list[Array], gs: list[Array], wanted: Mask, params: Params) -> Any:
@@ -111,7 +116,7 @@ class _Cond(Control, BranchOp):
         (pred, *xs), axes = batch.operands, [0 if flag else None for flag in batch.mapped]
         if not batch.mapped[0]:
             return tuple(self._choose(pred, batch.params, lambda f: vmap(f, axes[1:])(*xs)))
-        if not any(map(has_open_loop, batch.params)):
+        if not any(map(_needs_its_own_operands, batch.params)):
             return tuple(vmap(lambda *row: self.expand(list(row), *batch.params), axes)(pred, *xs))
         given, types = tuple(batch.mapped[1:]), batch.params[0].output_types
 
@@ -299,6 +304,14 @@ class _While(Loop):
         [starts] = goes_on(*init, *shared)
         found = _only_for(starts, each_in_turn, [*init, *shared], given, body.output_types)
         return [_select(starts, *pair) for pair in zip(found, init, strict=True)]
+
+
+def _needs_its_own_operands(body: Body) -> bool:
+    """Whether it might raise or never end for an example that does not take it."""
+    risky = (
+        has_open_index(x) or x.op.has_effects or "raises" in x.op.traits for x in body.all_nodes()
+    )
+    return has_open_loop(body) or any(risky)
 
 
 def empty_sums(shared: Sequence[Array], steps: float) -> list[Array]:

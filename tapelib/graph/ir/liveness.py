@@ -30,6 +30,8 @@ class InPlace(NamedTuple):
     owned: list[int]
     # By the results of a loop or a branch, the operands that it may write to.
     donated: dict[tuple[int, ...], list[int]]
+    # The results of writes, and of loops and branches that write, which are new arrays.
+    written: set[int]
 
 
 @per_body
@@ -87,7 +89,7 @@ def with_writes_in_place(body: Body, carried: int | Chains = 0, nested: bool = F
                     donated[nodes[last].outputs] += positions
                 else:
                     set_flag(last)
-    return InPlace(Body(tuple(nodes), body.outputs), owned, donated)
+    return InPlace(Body(tuple(nodes), body.outputs), owned, donated, written)
 
 
 def _taken_by(node: Node, nested: bool) -> Chains:

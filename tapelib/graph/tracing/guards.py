@@ -109,6 +109,11 @@ class GuardCollector:
         self.debugged = False
         # True if it has nodes that stand for `np.errstate`.
         self.is_strict = False
+        # Whether a loop with a known number of rounds may become a node, and how many rounds have.
+        self.may_roll, self.rounds_rolled = True, 0
+        self.is_native = False
+        # By where they stand, the loops that could not, each with the reason.
+        self.unrolled: dict[str, str] = {}
         self._seen: dict[int, weakref.ref[Tensor]] = {}
         # To be called when the function has returned.
         self.at_end: list[Callable[[], None]] = []

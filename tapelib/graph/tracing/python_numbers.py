@@ -5,12 +5,14 @@ Python's rules under operators. NumPy's functions make NumPy scalars of them fir
 `Tensor._as_numpy_would`, so an op whose operands are all weak comes from an operator.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tapelib.core.op import Array, Op, Values
+from tapelib.core.opaque import bounds_of
 from tapelib.core.tensor import wrap
 from tapelib.errors import InvalidValueError
 from tapelib.graph.ir.body import type_of
@@ -43,6 +45,14 @@ _ON_FLOATS: dict[str, Callable[..., Any]] = {
     "left_shift": lambda x, y: x * np.exp2(y),
 }
 
+# In each operand, or else known to be bounded by the second.
+_MONOTONIC: dict[str, Any] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+}
+_MONOTONIC |= {"floor_divide": operator.floordiv, "maximum": max, "minimum": min, "remainder": None}
+
 # A counter that goes up by less than this would take billions of steps to overflow.
 _SMALL_STEP = 1 << 30
 
@@ -70,12 +80,58 @@ def weak_dtype(op: Op, number: Traced, values: Values) -> np.dtype[Any]:
     return np.finfo(dtype).dtype if dtype.kind == "c" != number.dtype.kind else dtype
 
 
-def add_checks(op: Op, values: Values) -> None:
+def bounds_of_result(op: Op, values: Values) -> tuple[int, int] | None:
+    """For arithmetic on integers whose own bounds show that it can neither overflow nor raise."""
+    if op.name not in _MONOTONIC or len(values) != 2:
+        return None
+    first, second = map(bounds_of, values)
+    if second is None or (op.name in _DIVISIONS and second[0] <= 0):
+        return None
+    if op.name == "remainder":
+        return (0, second[1] - 1) if type_of(values[0]).dtype.kind == "i" else None
+    ends = [_MONOTONIC[op.name](x, y) for x in first or () for y in second]
+    return (min(ends), max(ends)) if ends and max(map(abs, ends)) < 1 << 63 else None
+
+
+def _linear(number: Any) -> dict[int | None, int] | None:
+    value = getattr(number, "_value", number)
+    if isinstance(value, (int, np.integer)):
+        return {None: int(value)}
+    return (value.linear or {value.id: 1}) if type(value) is Traced else None
+
+
+def _combined(first: Any, second: Any, sign: int) -> dict[int | None, int]:
+    return {term: first.get(term, 0) + sign * second.get(term, 0) for term in {*first, *second}}
+
+
+def linear_result(op: Op, values: Values) -> dict[int | None, int] | None:
+    """An integer as a sum of multiples of others, which shows how long `x[i : i + n]` is."""
+    if op.name not in ("add", "multiply", "subtract"):
+        return None
+    if (first := _linear(values[0])) is None or (second := _linear(values[1])) is None:
+        return None
+    if op.name == "multiply":
+        factor, other = (first, second) if first.keys() == {None} else (second, first)
+        return _combined({}, other, factor[None]) if factor.keys() == {None} else None
+    return _combined(first, second, 1 if op.name == "add" else -1)
+
+
+def constant_difference(a: Any, b: Any) -> int | None:
+    if (first := _linear(a)) is None or (second := _linear(b)) is None:
+        return None
+    difference = _combined(first, second, -1)
+    constant = difference.pop(None, 0)
+    return None if any(difference.values()) else constant
+
+
+def add_checks(op: Op, values: Values, is_bounded: bool) -> None:
     """Add the nodes that raise where the plain call would, or where a graph cannot follow it."""
     if not stays_weak(op, values):
         for x in values:
             if type(x) is Traced and x.weak and x.dtype.kind == "i":
                 _refuse_out_of_bounds(_strong(x), weak_dtype(op, x, values))
+        return
+    if is_bounded:
         return
     numbers, kinds = list(map(_strong, values)), {type_of(x).dtype.kind for x in values}
     if op.name in _DIVISIONS:

@@ -57,7 +57,7 @@ _GENERAL_ADVICE = "Keep it a Tensor, or wrap the code that needs its value in tl
 
 
 class Traced(Opaque):
-    __slots__ = ("id", "order", "repeated", "weak")
+    __slots__ = ("bounds", "id", "linear", "order", "repeated", "weak")
     owner: "Tracer"
 
     def __init__(
@@ -72,7 +72,9 @@ class Traced(Opaque):
         self.owner, self.id, self.order, self.weak = owner, value_id, order, weak
         self.shape, self.dtype = like
         self.scalar = scalar and not self.shape
-        self.data = self.key = None
+        self.data = self.key = self.bounds = None
+        # For an integer: by the ids of others their factors, and under None a constant to add.
+        self.linear: dict[int | None, int] | None = None
         # For a broadcast, an array with its strides of zero, which an order cannot express.
         self.repeated: NDArray[Any] | None = None
 

@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -30,7 +31,14 @@ from tapelib.errors import StateError
 from tapelib.graph.ir.body import CONSTANT, Body, Node, NodeNames, new_value, parameter, type_of
 from tapelib.graph.tracing.data_errors import check_for_float_errors, strict_errors
 from tapelib.graph.tracing.guards import GuardCollector, TensorWrites
-from tapelib.graph.tracing.python_numbers import add_checks, stays_weak, weak_dtype
+from tapelib.graph.tracing.known_values import ARGUMENT, INPUT, KnownValues
+from tapelib.graph.tracing.python_numbers import (
+    add_checks,
+    bounds_of_result,
+    linear_result,
+    stays_weak,
+    weak_dtype,
+)
 from tapelib.graph.tracing.traced import Traced, is_repeated, order_of, order_of_result, stand_in
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.casting import astype
@@ -85,6 +93,7 @@ class Tracer(Tracing):
         chain = current()
         parent: Any = chain.tracer
         self.is_nested = parent is not None
+        self.depth: int = parent.depth + 1 if parent else 0
         self.journal = chain.journal
         recorders = chain.active_recorders()
         self.outside = _OuterRecorders(recorders) if recorders else None
@@ -106,9 +115,9 @@ class Tracer(Tracing):
         self._arguments: dict[int, Array] = {}
         self.examples: dict[int, Array] = {}
         self._evaluated = 0
-        # Those of the values that no argument has a part in, such as a draw, up to so many nodes.
-        self._known: dict[int, Array] = {}
-        self._known_up_to = 0
+        self.known = KnownValues(self.parameters, self.nodes)
+        # To be called when the function has returned. They raise if its graph would be wrong.
+        self.checks: list[Callable[[], None]] = []
         self.tensor_writes = TensorWrites()
         # The fingerprints of the values of the first so many nodes.
         self._prints: dict[int, int] = {}
@@ -129,26 +138,16 @@ class Tracer(Tracing):
     def known_parameter(self, value: Array, name: str) -> Traced:
         """One for an input that the function may look at, though the graph then serves one call."""
         parameter = self.parameter_like(value, name)
-        self._known[parameter.id] = (
-            np.asarray(value)[()] if type(value) in PYTHON_SCALARS else value
-        )
+        self.known.given[parameter.id] = lambda: INPUT, lambda: np.asarray(value)[()]
         return parameter
 
     def known_value(self, value_id: int) -> Array | None:
-        """What a value is, if it comes from those parameters alone."""
-        if self.finished or not self._known:
+        """What a value is, if no argument has a part in it."""
+        if self.finished or (sources := self.known.sources(value_id)) & ARGUMENT:
             return None
-        for node in self.nodes[self._known_up_to :]:
-            if all(given in self._known for given in node.inputs) and not node.op.has_effects:
-                operands, params = node.arguments([self._known[given] for given in node.inputs])
-                with np.errstate(all="ignore"):
-                    found = EMPTY.run(node.op.kernel, *operands, *params)
-                found = found if node.op.several_outputs else [found]
-                self._known.update(zip(node.outputs, found, strict=True))
-        self._known_up_to = len(self.nodes)
-        if value_id in self._known:
-            self.journal.give_up("has to see a random draw, or state that it advances")
-        return self._known.get(value_id)
+        if sources & INPUT:
+            self.journal.root().give_up("has to see a random draw, or state that it advances")
+        return self.known.value(value_id)
 
     def chain(self, for_user: bool = False) -> Chain:
         """One that it ends. In the user's code, the recorders around the trace have a say too."""
@@ -173,6 +172,10 @@ class Tracer(Tracing):
                 "unchanged. Write to a copy and return it, or keep the state in a tl.Variable."
             )
         return result
+
+    def run_checks(self) -> None:
+        while self.checks:
+            self.checks.pop()()
 
     def notice(self, tensor: Tensor) -> None:
         self.collector.notice(tensor)
@@ -232,8 +235,9 @@ class Tracer(Tracing):
                     raise
         weak = [type(value) is Traced and value.weak for value in values]
         remains_weak = any(weak) and stays_weak(op, values)
+        bounds = bounds_of_result(op, values)
         if any(weak):
-            self.chain().run(add_checks, op, values)
+            self.chain().run(add_checks, op, values, bounds is not None)
             # A graph has no weak values, so the cast that NumPy makes silently is spelt out.
             values = tuple(
                 self.cast(x, weak_dtype(op, x, values)) if flag else x
@@ -274,6 +278,8 @@ class Tracer(Tracing):
             order=order,
             weak=remains_weak,
         )
+        if result == ArrayType((), np.dtype(int)):
+            made.bounds, made.linear = bounds, linear_result(op, values)
         if op.name == "broadcast_to" and made.ndim > 1:
             made.repeated = np.broadcast_to(stand_in(values[0]), made.shape)
         return wrap(made)
@@ -331,6 +337,10 @@ class Tracer(Tracing):
             place = (id(value), key.id if key else -1)
             if place not in self.captures:
                 self.captures[place] = wrap(value, key), self.parameter_like(value, "captured")
+                if type(value) is Traced:
+                    around, its_id = value.owner.known, value.id
+                    ways = partial(around.sources, its_id), partial(around.value, its_id)
+                    self.known.given[self.captures[place][1].id] = ways
             return self.captures[place][1].id
 
         if type(value) is np.ndarray and (may_change or key is BORROWED):

@@ -141,6 +141,16 @@ def refresh(x: Tensor) -> None:
         if place.version == storage.version or catch_up(x, place):
             return
         buffer = buffer_for(place)
+        if place.is_element:
+            fresh = chain_of_watchers(buffer).run(read_part, buffer, place.window, (), False)
+            value = fresh._value
+            is_weak = getattr(place, "weak", False) and isinstance(value, Opaque)
+            x._value, x._key, x._view = (
+                value.as_python_number() if is_weak else value,
+                fresh._key,
+                None,
+            )
+            return
         small = 4 * x.size < buffer.size
         storage.exclusive &= small
         if place.window is None:
@@ -160,14 +170,15 @@ def read_at(x: Tensor, index: OpenIndex) -> Tensor:
         return read_part(buffer_for(place), place.window, index, False)
 
 
-def follow(x: Tensor, index: OpenIndex, part: Tensor) -> Tensor:
+def follow(x: Tensor, index: OpenIndex, part: Tensor, is_slice: bool = False) -> Tensor:
     """Make `part` act as the view that `x[i]` is in NumPy, though `i` is opaque.
 
     No window can say where it lies. So it has a storage of its own, and a write to either storage
     is repeated in the other.
     """
     arrays = [item for item in index if hasattr(item, "dtype")]
-    if not (part.ndim and all(isinstance(item, Opaque) and item.scalar for item in arrays)):
+    is_basic = is_slice or all(isinstance(item, Opaque) and item.scalar for item in arrays)
+    if not (part.ndim and is_basic):
         return part
     if isinstance(x, Variable) or not view_of(x).template.flags.writeable:
         return read_only(part)

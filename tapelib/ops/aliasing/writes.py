@@ -68,6 +68,8 @@ def write_with(op: Any, x: Tensor, index: Any, value: Any, cause: Storage | None
         storage.watches = ()
         if storage.source or storage.followers:
             _repeat_write(storage, cause)
+        if storage.rivals is not None:
+            storage.rivals.repeat(storage, place.window, index)
 
 
 def _repeat_write(storage: Storage, cause: Storage | None) -> None:

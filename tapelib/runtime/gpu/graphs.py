@@ -24,7 +24,7 @@ class CardProgram:
     """`device` has the methods `run` and `uploaded`. For `carried`, see `with_writes_in_place`."""
 
     def __init__(self, device: Any, body: Body, carried: int = 0) -> None:
-        self.device, (body, self.owned, _) = device, with_writes_in_place(body, carried)
+        self.device, (body, self.owned, *_) = device, with_writes_in_place(body, carried)
         self.parameters = [node.outputs[0] for node in body.parameters]
         self.outputs = body.outputs
         self.fresh = {value for node in body.nodes if is_fresh(node) for value in node.outputs}

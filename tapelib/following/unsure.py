@@ -1,0 +1,53 @@
+"""What depends on the path that a graph takes: a variable's having a value, and errors."""
+
+from typing import Any, NamedTuple
+
+from tapelib.core.chain import current
+from tapelib.core.opaque import HiddenValueError
+from tapelib.numpy._dispatch.checks import complain_if
+from tapelib.plumbing.frames import user_line
+
+
+class Maybe(NamedTuple):
+    """In a variable that is bound only if the `flag` is set."""
+
+    value: Any
+    flag: Any
+
+
+class Lost(NamedTuple):
+    """In a variable whose value depends on a path, in a way that no graph can hold."""
+
+    reason: str
+
+
+UNSURE = frozenset({Maybe, Lost})
+
+
+def sure(value: Any) -> Any:
+    """What a variable holds, for code that reads it."""
+    if type(value) is Lost:
+        raise HiddenValueError(f"{value.reason}\n  {user_line()}")
+    if type(value) is not Maybe:
+        return value
+    raise_if(value.flag == 0, UnboundLocalError, "a variable is read before it has a value")
+    return value.value
+
+
+def raise_if(flag: Any, category: type[Exception], message: str) -> None:
+    """Where a graph raises this, the function is run to raise it properly."""
+    if (journal := current().journal) is not None:
+        journal.root().catches = True
+    with for_some_examples():
+        complain_if(flag, category, message)
+
+
+class for_some_examples:
+    """Under `vmap` an error in here is not that of all examples, so no handler may take it."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
+        if isinstance(error, Exception):
+            vars(error)["is_for_some_examples"] = True

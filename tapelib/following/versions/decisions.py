@@ -1,0 +1,146 @@
+"""Python's functions that would have to see a value, for one that is traced or batched."""
+
+import functools
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tapelib.core.chain import current
+from tapelib.core.opaque import bounds_of, is_python_number, with_bounds
+from tapelib.core.operands import PYTHON_SCALARS, SCALARS
+from tapelib.core.overrides import load
+from tapelib.core.tensor import Tensor
+from tapelib.following.access import is_open_array
+from tapelib.following.drivers.deciding import as_python_number, is_undecided, truth
+from tapelib.following.iteration import iterated
+from tapelib.following.stakes import used
+from tapelib.following.tables import PREPARERS, Arguments, Keywords, Prepared, Preparer
+from tapelib.following.unsure import raise_if
+from tapelib.following.versions import higher_order
+from tapelib.ops.aliasing.rows import has_rows, stacked
+
+
+def _before(*functions: Any) -> Callable[[Preparer], None]:
+    """A preparer that is asked before the one that these functions have."""
+
+    def declare(preparer: Preparer) -> None:
+        def both(earlier: Any, function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+            found = (
+                current().interceptor and args and not kwargs and preparer(function, args, kwargs)
+            )
+            return found or (earlier and earlier(function, args, kwargs))
+
+        for function in functions:
+            PREPARERS[function] = partial(both, PREPARERS.get(function))
+
+    return declare
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in SCALARS or (type(value) is Tensor and not value.ndim)
+
+
+def _is_weak(value: Any) -> bool:
+    return type(value) in PYTHON_SCALARS or is_python_number(getattr(value, "_value", None))
+
+
+def _better(function: Any, best: Any, other: Any) -> Any:
+    """As in Python, a tie or a NaN leaves the earlier one."""
+    if not (is_undecided(best) or is_undecided(other)):
+        return function(best, other)
+    found = np.where(other > best if function is max else other < best, other, best)[()]
+    if (ours := bounds_of(best)) and (theirs := bounds_of(other)):
+        with_bounds(found, (function(ours[0], theirs[0]), function(ours[1], theirs[1])))
+    return as_python_number(found) if _is_weak(best) and _is_weak(other) else found
+
+
+def _as_vector(value: Any) -> Any:
+    value = (
+        stacked(used(value))
+        if has_rows(value)
+        else used(value)
+        if type(value) is np.ndarray
+        else value
+    )
+    return value if is_undecided(value) and value.ndim == 1 and value.size else None
+
+
+@_before(max, min)
+def _extreme(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    def of_vector(x: Any) -> Any:
+        if x.dtype.kind == "f":
+            ranked = np.where(np.isnan(x), -np.inf if function is max else np.inf, x)
+            place = np.argmax(ranked) if function is max else np.argmin(ranked)
+            return x[np.where(np.isnan(x[0]), 0, place)[()]]
+        return np.max(x) if function is max else np.min(x)
+
+    def of_items(items: Any) -> Any:
+        if all(map(_is_number, items)) and any(map(is_undecided, items)):
+            return functools.reduce(partial(_better, function), items)
+        return higher_order.extreme(function, (items,), {})()
+
+    if len(args) == 1 and is_open_array(args[0]) and args[0].ndim == 1:
+        return partial(np.max if function is max else np.min, args[0])
+    if len(args) == 1 and (vector := _as_vector(args[0])) is not None:
+        return partial(of_vector, vector)
+    return lambda: of_items(list(iterated(args[0])) if len(args) == 1 else args)
+
+
+@_before(all, any)
+def _of_all(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    vector = _as_vector(args[0]) if len(args) == 1 else None
+    return (
+        None
+        if vector is None
+        else lambda: truth(np.all(vector) if function is all else np.any(vector))
+    )
+
+
+@_before(np.arange)
+def _arange(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    is_open = any(map(is_undecided, args)) and len(args) <= 3
+    is_open = is_open and all(type(x) is int or getattr(x, "dtype", None) == np.int64 for x in args)
+    return partial(load("graph.open_arrays.indexing").arange, *args) if is_open else None
+
+
+@_before(np.empty, np.ones, np.zeros)
+def _filled(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    lengths = args[0] if type(args[0]) in (list, tuple) else args[:1]
+    if len(args) > 2 or not any(map(is_undecided, lengths)) or not all(map(bounds_of, lengths)):
+        return None
+    return partial(load("graph.open_arrays.indexing").filled, function is np.ones, *args)
+
+
+@_before(bool)
+def _bool(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    return partial(truth, args[0]) if len(args) == 1 and is_undecided(args[0]) else None
+
+
+_ROUNDINGS = {
+    int: np.trunc,
+    math.ceil: np.ceil,
+    math.floor: np.floor,
+    math.trunc: np.trunc,
+    round: np.rint,
+}
+
+
+@_before(*_ROUNDINGS)
+def _integer(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    def rounded(x: Any) -> Any:
+        if x.dtype.kind == "f":
+            x = _ROUNDINGS[function](x._as_numpy_would())
+            raise_if(np.isnan(x), ValueError, "cannot convert float NaN to integer")
+            raise_if(~(np.abs(x) < 2.0**63), OverflowError, "cannot convert this float to an int64")
+        return as_python_number(
+            np.asarray(x).astype(np.int64)[()]
+            if not isinstance(x, Tensor)
+            else x.astype(np.int64)[()]
+        )
+
+    x = args[0]
+    is_ours = len(args) == 1 and is_undecided(x) and not x.ndim and x.dtype.kind in "bif"
+    return partial(rounded, x) if is_ours else None

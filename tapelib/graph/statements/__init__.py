@@ -1,0 +1,6 @@
+"""Python's `if`, `for` and `while` on traced or batched values, as `cond`, `scan` and `while_loop`.
+
+A block runs as a trial (`passes`), whose changes are noted and then undone. The node's results are
+put in their places afterwards: `values` says how, and `identities` keeps track of which arrays are
+the same. `branches` and `loops` are the drivers that followed code calls.
+"""

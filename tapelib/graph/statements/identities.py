@@ -1,0 +1,166 @@
+"""Arrays that are the same on some paths and not on others, as after `if c: a = b`.
+
+Such a result has a storage of its own, which knows its *rivals*: the arrays that it may be. Each
+has a tag, an integer that travels with it through loops and branches, and a write to one is
+repeated in those whose tags turn out equal. Mostly nobody reads that, and it goes as dead code.
+"""
+
+import itertools
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tapelib.core.chain import ADOPTED, current
+from tapelib.core.opaque import HiddenValueError, Opaque
+from tapelib.core.snapshots import same_bits
+from tapelib.core.storage import Storage, Window, view_of
+from tapelib.core.tensor import Tensor
+from tapelib.ops.aliasing.adoption import adopt, adoption_of, root_of
+from tapelib.ops.aliasing.views import unread
+from tapelib.ops.aliasing.watching import settled_buffer
+from tapelib.ops.aliasing.writes import write_with
+from tapelib.ops.arrays.indexing import read_part, write_part
+from tapelib.plumbing.frames import user_line
+
+_new_tag = itertools.count(1).__next__
+
+
+class Home(NamedTuple):
+    """The storage or the plain array that owns some memory. Whether it is alive says a lot."""
+
+    reference: weakref.ref[Any]
+    # False if what is meant may be only a part of it, or lie in another order.
+    is_exact: bool = True
+
+    def present(self) -> Any:
+        owner = self.reference()
+        adoption = adoption_of(owner) if type(owner) is np.ndarray else None
+        return adoption.storage if adoption else owner
+
+
+class Identity(NamedTuple):
+    # Its own comes first.
+    homes: list[Home]
+    tag: Any
+
+    def meeting(self, other: "Identity") -> bool | None:
+        """None if the two cannot share memory, and else whether they would then be the same."""
+        ours, theirs = self.homes[0], other.homes
+        found = [home.is_exact for home in theirs if home.reference is ours.reference]
+        return all([*found, ours.is_exact]) if found else None
+
+
+class Rivals:
+    """What a storage knows of those that it may be."""
+
+    def __init__(self, tag: Any) -> None:
+        self.tag, self.homes, self.is_repeating = tag, list[Home](), False
+
+    def has_escaped(self) -> bool:
+        value = getattr(self.tag, "_value", None)
+        return isinstance(value, Opaque) and value.has_escaped
+
+    def repeat(self, storage: Storage, window: Window | None, index: Any) -> None:
+        """Called after each write."""
+        for home in () if self.is_repeating else list(self.homes):
+            if type(other := home.present()) is np.ndarray and home.is_exact:
+                adopt(other)
+                other = home.present()
+                _join(storage, other, True)
+            if other is None or (type(other) is Storage and rivals_of(other).has_escaped()):
+                continue
+            if not home.is_exact or type(other) is not Storage:
+                raise HiddenValueError(
+                    "This writes to an array that a traced branch or loop may have made a view of "
+                    f"another, and no graph can follow that. Copy the view.\n  {user_line()}"
+                )
+            self._repeat_in(other, read_part(storage.buffer, window, index, True), window, index)
+
+    def _repeat_in(self, other: Storage, part: Tensor, window: Window | None, index: Any) -> None:
+        theirs, old = rivals_of(other), read_part(settled_buffer(other), window, index, True)
+        theirs.is_repeating = True
+        try:
+            target = unread(other, other.origin if window is None else window.onto(other.origin))
+            write_with(write_part, target, index, np.where(self.tag == theirs.tag, part, old))
+        finally:
+            theirs.is_repeating = False
+
+
+def rivals_of(storage: Storage) -> Rivals:
+    if storage.rivals is None:
+        root = next((x.root() for x in ADOPTED.values() if x.storage is storage), None)
+        storage.rivals = Rivals(np.int64(_new_tag() if root is None else -id(root)))
+    return storage.rivals
+
+
+def identity_of(array: Any) -> Identity:
+    """For a Tensor or an ndarray that has axes."""
+    if type(array) is np.ndarray:
+        root = root_of(array)
+        home = Home(
+            weakref.ref(root),
+            root.shape == array.shape and root.flags.c_contiguous and array.flags.c_contiguous,
+        )
+        if (adoption := adoption_of(array)) is None:
+            return Identity([home], np.int64(-id(root)))
+        storage = adoption.storage
+    else:
+        place = view_of(array)
+        storage = place.storage
+        home = Home(
+            weakref.ref(storage),
+            array.shape == storage.origin.shape
+            and storage.origin.flags.c_contiguous
+            and place.template.flags.c_contiguous,
+        )
+    homes, rivals = [home], rivals_of(storage)
+    homes += [Home(x.reference, x.is_exact and home.is_exact) for x in rivals.homes]
+    while storage.source is not None:
+        storage = view_of(storage.source[0]).storage
+        homes.append(Home(weakref.ref(storage), False))
+    return Identity(homes, rivals.tag)
+
+
+def _join(storage: Storage, other: Storage, is_exact: bool) -> None:
+    for a, b in ((storage, other), (other, storage)):
+        homes = rivals_of(a).homes
+        same = [home for home in homes if home.present() is b]
+        homes[:] = [home for home in homes if home.present() is not None and home not in same]
+        homes.append(Home(weakref.ref(b), is_exact and all(home.is_exact for home in same)))
+
+
+def settle(array: Tensor, tag: Any, homes: Iterable[Home]) -> None:
+    """Say of a new array that it may be one of these."""
+    storage = view_of(array).storage
+    rivals = rivals_of(storage)
+    rivals.tag = tag
+    for home in homes:
+        if type(other := home.present()) is Storage:
+            _join(storage, other, home.is_exact)
+        elif other is not None:
+            rivals.homes.append(home)
+            _watch(other, storage)
+
+
+def meet(first: Tensor, second: Tensor, is_exact: bool) -> None:
+    _join(view_of(first).storage, view_of(second).storage, is_exact)
+
+
+def _watch(array: Any, storage: Storage) -> None:
+    """A plain array tells nobody of a write to it, so that can only be refused afterwards."""
+    before, reference, line = array.copy(), weakref.ref(storage), user_line()
+    rivals = rivals_of(storage)
+
+    def check() -> None:
+        is_joined = not any(home.reference() is array for home in rivals.homes)
+        if not is_joined and (adoption_of(array) or not same_bits(array, before)):
+            raise HiddenValueError(
+                "A traced branch or loop leaves a name that may or may not refer to a plain array, "
+                f"and the function goes on to write to that array. Copy it first.\n  {line}"
+            )
+
+    tracer: Any = current().tracer
+    if tracer is not None and reference() is not None:
+        tracer.checks.append(check)

@@ -1,0 +1,301 @@
+"""Running a block of the user's as a trial: traced into a body, with all its changes taken back."""
+
+import gc
+import weakref
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from tapelib import nest
+from tapelib.core.chain import CURRENT, EMPTY, current
+from tapelib.core.operands import SCALARS, as_tensor
+from tapelib.core.storage import Storage, memory_order
+from tapelib.core.tensor import Tensor, wrap
+from tapelib.following.drivers.scope import Scope
+from tapelib.following.state.contents import Elements, Length
+from tapelib.following.state.journal import Journal
+from tapelib.following.state.places import UNBOUND, ClosureCell, SavedPlace
+from tapelib.graph.statements.identities import Home, Rivals
+from tapelib.graph.statements.values import Held, NoGraph, held
+from tapelib.graph.tracing.traced import Traced
+from tapelib.graph.tracing.tracer import Tracer
+from tapelib.ops.aliasing.adoption import adopt, adoption_of, root_of
+from tapelib.ops.aliasing.watching import settled_buffer
+from tapelib.ops.results.inference import ArrayType
+from tapelib.plumbing.weak import WeakKeys
+
+# An odd number with no pattern, so that the sums of its powers do not meet.
+_STRIDE = np.int64(0x2545_F491_4F6C_DD1D)
+
+
+class _Journal(Journal):
+    """It stops the block before that does what cannot be taken back."""
+
+    def give_up(self, reason: str) -> NoReturn:
+        raise NoGraph(reason)
+
+    def consume(self, how: str) -> NoReturn:
+        raise NoGraph(how)
+
+    ask_world = consume
+
+    def advance(self, place: SavedPlace, name: str, operand: Any) -> None:
+        # How often it would be counted is not known.
+        self.read(place)
+        self.write(place)
+
+    def append(self, container: Any, items: Any) -> None:
+        # The journals around it hear of the items once they are those of all the steps.
+        Journal.append.__wrapped__(self, container, items)  # type: ignore[attr-defined]
+
+
+class _Before(NamedTuple):
+    """The fields of a storage that a write changes."""
+
+    buffer: Tensor
+    in_memory_order: bool
+    watches: Any
+    settled: int
+    writes: int
+
+
+class _Tracer(Tracer):
+    def __init__(self, looping: bool) -> None:
+        super().__init__(looping)
+        self.before: WeakKeys[Storage, _Before] = WeakKeys()
+        # The parameters that stand for variables, and whether it has written to one.
+        self.state: set[int] = set()
+        self.has_written_state = False
+        # True inside a loop that could be unrolled, for a back end that is slow at single elements.
+        self.prefers_unrolling: bool = getattr(current().tracer, "prefers_unrolling", False)
+        # It differs between any two rounds of the loops around the block.
+        self.clock: Any = getattr(current().tracer, "clock", np.int64(0))
+
+    def before_write(self, storage: Storage) -> None:
+        value = storage.buffer._value
+        self.has_written_state |= (
+            type(value) is Traced
+            and value.id in self.state
+            and storage.rivals is not None
+            and self.before.get(storage) is None
+        )
+        if self.before.get(storage) is None and not (type(value) is Traced and value.owner is self):
+            self.before[storage] = _Before(*[getattr(storage, name) for name in _Before._fields])
+            storage.exclusive = False
+
+
+def set_contents(storage: Storage, buffer: Tensor) -> None:
+    """A write of the whole array. The buffer has its axes in memory order."""
+    if (tracer := current().tracer) is not None:
+        tracer.before_write(storage)
+    storage.buffer, storage.in_memory_order, storage.exclusive, storage.watches = (
+        buffer,
+        True,
+        False,
+        (),
+    )
+    storage.version += 1
+    storage.writes += 1
+
+
+def storage_at(home: Home) -> Storage:
+    """A plain array gets a tensor behind it."""
+    if type(owner := home.present()) is np.ndarray and adopt(owner) is owner:
+        raise NoGraph(f"writes to an array of {owner.dtype} that cannot hold traced values")
+    return home.present()
+
+
+class Pass:
+    """One run of a block. Between `begin` and `end` its tracer is the current one."""
+
+    def __init__(self, scope: Scope, looping: bool) -> None:
+        self.scope, self._outer, self.tracer = scope, current(), _Tracer(looping)
+        self.given: list[int] = []
+        self.variables = scope.variables()
+        # What it has left: by the addresses of places, in arrays from outside, and at the ends of
+        # lists. The places are as they were before it.
+        self.held: dict[Any, Held] = {}
+        self.places: dict[Any, SavedPlace] = {}
+        self.written: list[tuple[Home, Tensor]] = []
+        self.appended: list[tuple[Any, list[Held]]] = []
+        # The containers from outside that it has left in another place.
+        self.moved: list[Any] = []
+        self._set: set[Any] = set()
+        self.unchanged: set[Any] = set()
+        # Whether it has written to an array that it did not make, and to one that is a parameter.
+        self.has_written = self.has_written_state = False
+
+    def begin(self) -> None:
+        self.journal = journal = self.tracer.journal = _Journal(self._outer.journal)
+        cells = self.scope.cells.values()
+        journal.mark(*cells, *[ClosureCell(cell).value for cell in cells])
+        for place in self.scope.globals():
+            journal.know_globals(place.owner)
+            journal.write(place)
+        for place in self.variables.values():
+            journal.writes[place.address] = journal.originals[place.address] = place
+        CURRENT.set(self.tracer.chain(for_user=True))
+
+    def parameters(self, types: Sequence[ArrayType]) -> list[Tensor]:
+        made = [self.tracer.parameter(like, "state") for like in types]
+        self.given += [parameter.id for parameter in made]
+        self.tracer.state.update(self.given)
+        return list(map(wrap, made))
+
+    def tick(self, number: Tensor) -> None:
+        self.tracer.clock = as_tensor(self.tracer.clock) * _STRIDE + number + 1
+
+    def put(self, place: SavedPlace, value: Any) -> None:
+        self.journal.writes.setdefault(place.address, place)
+        self.journal.originals.setdefault(place.address, place)
+        self._set.add(place.address)
+        if value is not place.read():
+            place.write(value)
+
+    def end(self, names: Collection[str]) -> None:
+        """Note what these variables hold, and the other places that were `put` or have changed."""
+        try:
+            self._note(names)
+        finally:
+            self.undo()
+        homes = [home for home, _ in self.written]
+        if any(home.reference() is not None and not self._is_outside(home) for home in homes):
+            # Only a collection tells an array that a cycle holds from one that others can reach.
+            gc.collect()
+        self.written = [pair for pair in self.written if pair[0].reference() is not None]
+        self.has_written_state = self.tracer.has_written_state
+        self.has_written = bool(self.written) or self.has_written_state
+        del self.journal
+
+    def _is_outside(self, home: Home) -> bool:
+        owner = home.reference()
+        arrays = [x for x in self.journal.outside.values() if isinstance(x, np.ndarray)]
+        views = [x._view for x, _, _ in self.journal._tensors.values() if x._view]
+        return any(x.storage is owner for x in views) or any(root_of(x) is owner for x in arrays)
+
+    def _note(self, names: Collection[str]) -> None:
+        journal, tracer = self.journal, self.tracer
+        journal.check_generators()
+        own = {place.address: name for name, place in self.variables.items()}
+        for address, place in journal.originals.items():
+            if (
+                own[address] in names
+                if address in own
+                else address in self._set or not place.is_unchanged()
+            ):
+                if address in journal.writes:
+                    self._note_place(place)
+                elif type(place) is Elements and not adoption_of(place.owner):
+                    root = root_of(place.owner)
+                    self.written.append(
+                        (Home(weakref.ref(root)), as_tensor(root.transpose(memory_order(root))))
+                    )
+                elif type(place) is not Elements and (
+                    type(place) is not Length or address in journal.reads
+                ):
+                    raise NoGraph(f"changes a {type(place.owner).__name__} in more than its items")
+        self.appended = [
+            (log, list(map(self._held, items))) for log, items in journal.logs.values()
+        ]
+        adopted = {adoption.storage: adoption.root for adoption in tracer.adoptions or ()}
+        for storage, before in tracer.before.items():
+            if storage.writes > before.writes:
+                home = Home(adopted.get(storage) or weakref.ref(storage))
+                self.written.append((home, as_tensor(settled_buffer(storage))))
+        # A plain write before the adoption is in its tensor, but has to be taken back too.
+        for adoption in tracer.adoptions or ():
+            if tracer.before.get(adoption.storage) is None and self._was_changed(adoption):
+                self.written.append(
+                    (Home(adoption.root), as_tensor(settled_buffer(adoption.storage)))
+                )
+
+    def _was_changed(self, adoption: Any) -> bool:
+        records = [x for x in self.journal.originals.values() if type(x) is Elements]
+        root = adoption.root()
+        return any(
+            root_of(x.owner) is root
+            and (
+                x.owner is not root or not np.array_equal(x.value, adoption.before, equal_nan=True)
+            )
+            for x in records
+        )
+
+    def _note_place(self, place: SavedPlace) -> None:
+        self.places[place.address], self.held[place.address] = (
+            place,
+            self._held(value := place.read()),
+        )
+        if value is place.value:
+            self.unchanged.add(place.address)
+        elif value is not UNBOUND:
+            self.moved += [x for x in self.containers(value) if id(x) in self.journal.outside]
+
+    def _held(self, value: Any) -> Held:
+        """An array that the block has made is another one in each round."""
+        self.journal.look_into_nest(value)
+        found = held(value)
+        leaves = list(found.leaves)
+        for place, (_, identity) in enumerate(leaves):
+            if identity is not None and not isinstance(identity.tag, Tensor):
+                tag = self._tag_in_this_round(identity)
+                leaves[place] = leaves[place]._replace(identity=identity._replace(tag=tag))
+        return found._replace(leaves=leaves)
+
+    def _tag_in_this_round(self, identity: Any) -> Any:
+        owner = identity.homes[0].reference()
+        value = owner.buffer._value if type(owner) is Storage else None
+        is_made = (
+            type(value) is Traced
+            and value.owner is self.tracer
+            and self.tracer.before.get(owner) is None
+        )
+        is_made = is_made or (type(owner) is np.ndarray and not self._is_outside(identity.homes[0]))
+        if not (is_made and isinstance(self.tracer.clock, Tensor)):
+            return identity.tag
+        tag = self.tracer.clock * _STRIDE + identity.tag
+        if type(owner) is Storage and owner.rivals is not None and not owner.rivals.homes:
+            owner.rivals = Rivals(tag)
+        return tag
+
+    def undo(self) -> None:
+        journal, tracer = self.journal, self.tracer
+        tracer.finished, tracer.journal = True, None
+        try:
+            EMPTY.run(tracer.run_checks)
+        finally:
+            CURRENT.set(self._outer)
+            for storage, before in tracer.before.items():
+                for name, value in before._asdict().items():
+                    setattr(storage, name, value)
+                storage.version, storage.exclusive = storage.version + 1, False
+            adoptions, tracer.adoptions = list(tracer.adoptions or ()), None
+            for adoption in adoptions:
+                adoption.end(adoption.before)
+            for place in (*journal.generators.values(), *reversed(journal.originals.values())):
+                if place.can_be_put_back and not place.is_unchanged():
+                    place.put_back()
+            journal.logs.clear()
+
+    def containers(self, value: Any) -> list[Any]:
+        return _containers(value)
+
+    def outputs(self, values: Sequence[Any], types: Sequence[ArrayType]) -> list[int]:
+        found = []
+        for value, like in zip(values, types, strict=True):
+            value = np.array(value, like.dtype)[()] if type(value) in SCALARS else value
+            found.append(
+                self.tracer.cast(
+                    self.tracer.traced(wrap(value) if type(value) is not Tensor else value),
+                    like.dtype,
+                ).id
+            )
+        return found
+
+
+def _containers(value: Any) -> list[Any]:
+    """Those in a nest that can be changed."""
+    if nest.is_leaf(value) or value is None or isinstance(value, nest.Wrapper):
+        return []
+    inner = [x for child in nest.named_children(value).values() for x in _containers(child)]
+    return inner if isinstance(value, tuple) else [value, *inner]
