@@ -228,7 +228,7 @@ PROBLEMS = {
     gram_schmidt_by_elements: (lambda n: (_random(n + 20, n),), 100),
     gram_schmidt_by_slices: (lambda n: (_random(n + 20, n),), 100),
     gauss_seidel: (lambda n: (_random(n, n),), 150),
-    tridiagonal: (lambda n: (_random(4, n) + [[0], [4], [0], [0]],), 100_000),
+    tridiagonal: (lambda n: (_random(4, n) + np.c_[[0, 4, 0, 0]],), 100_000),
     levinson_durbin: (lambda n: (0.5 / np.arange(1, n + 1) ** 1.5,), 1500),
     csr_product: (_sparse, 20_000),
     burgers_by_elements: (lambda n: (_random(n),), 2000),

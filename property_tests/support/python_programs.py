@@ -193,11 +193,50 @@ _BLOCKS = [
     "try:\n<B>\nexcept (KeyError, ZeroDivisionError, np.linalg.LinAlgError):\n<B>",
     "try:\n<B>\nfinally:\n<B>",
 ]
+# With these, a program's path depends on `x`. <C> is a condition, <L> a block in a loop, and `i`
+# and `j` are the indices of loops.
+_WITH_PATHS = {
+    "I": ["i % 3", "j % 3", "int(np.argmax(<v>))"],
+    "S": [
+        "0.25 * i",
+        "max(<S>, <S>)",
+        "abs(<S>)",
+        "(<S> if <C> else <S>)",
+        "np.sum(<w>[: i % 4])",
+        "<w>[j % 3 :] @ <w>[j % 3 :]",
+        "np.sum(np.cos(x[x > <S>]))",
+        "sum(<w>[k % 3] for k in range(i))",
+    ],
+    "V": ["(<V> if <C> else <V>)"],
+    "C": [
+        "<S> > 0.2",
+        "x[<I>] < 0.25",
+        "i % 2",
+        "not <C>",
+        "(<C> and <C>)",
+        "(<C> or <C>)",
+        "0 < <S> < 0.6",
+    ],
+}
+_DECIDING = [
+    "if <C>:\n<B>",
+    "if <C>:\n<B>\nelse:\n<B>",
+    "if <C>:\n    return <R>",
+    "if <C>:\n    raise KeyError",
+    "for i in range(5):\n<L>",
+    "for j in range(i):\n<L>",
+    "for j, <s> in enumerate(np.tile(<v>, 2)):\n<L>\nelse:\n<B>",
+    "rounds<N> = 0\nwhile rounds<N> < 4 and <C>:\n    rounds<N> += 1\n<L>",
+    "<w>[: i % 4] = <w>[: i % 4][::-1] * math.cos(<S>)",
+    "<w>[x > 0.25] -= np.sin(x[x > 0.25])",
+]
+_JUMPS = ["if <C>:\n    break", "if <C>:\n    continue"]
 _FUNCTIONS = """
 @damped
 def helper(x, weight=0.5):
     global CALLS, FLAG, RATE
     a, b, c, p, q = 1.0 * x, np.ones(3), np.zeros(3), weight, 0.5
+    i, j = 2, 1
 {}
     return [*np.sin(a + b * c + p * q)]
 
@@ -205,6 +244,7 @@ def helper(x, weight=0.5):
 def main(x):
     global CALLS, FLAG, RATE
     a, b, c, p, q = 1.0 * x, np.ones(3), np.zeros(3), x[1], 0.5
+    i, j = 2, 1
 {}
     return np.sum(np.sin(a + 2 * b + 3 * c) * x) + p * math.cos(q)
 """
@@ -229,33 +269,50 @@ MEDDLING = [
 ]
 
 
-def _filled(draw, template, depth, in_helper):
-    def choose(options):
-        return draw(st.sampled_from([x for x in options if not (in_helper and "helper" in x)]))
+class _Writer:
+    def __init__(self, draw, has_paths, in_helper):
+        self._draw, self._has_paths, self._in_helper = draw, has_paths, in_helper
 
-    def fill(hole):
-        kind = hole[1]
-        if kind == "B":
-            return _block(draw, depth - 1, in_helper, 2)
-        if kind in _NAMES:
-            return choose(_NAMES[kind])
-        is_compound = depth > 0 and draw(st.booleans())
-        chosen = choose((_COMPOUND if is_compound else _SIMPLE)[kind])
-        return _filled(draw, chosen, depth - 1, in_helper)
+    def _chosen(self, options):
+        allowed = [x for x in options if not (self._in_helper and "helper" in x)]
+        return self._draw(st.sampled_from(allowed))
 
-    return re.sub(r"<(\w)>", fill, template)
+    def _filled(self, template, depth, in_loop=False):
+        def fill(hole):
+            kind = hole[1]
+            if kind in "BL":
+                return self.block(depth - 1, 2, in_loop or kind == "L")
+            if kind in "NR":
+                return str(depth) if kind == "N" else "a * p" if self._in_helper else "a @ b * p"
+            more = _WITH_PATHS.get(kind, []) * self._has_paths
+            if kind == "C":
+                return self._filled(self._chosen(more if depth > 0 else more[:3]), depth - 1)
+            is_compound = depth > 0 and kind not in _NAMES and self._draw(st.booleans())
+            options = (
+                _NAMES[kind] + more
+                if kind in _NAMES
+                else _COMPOUND[kind] + more * 2
+                if is_compound
+                else _SIMPLE[kind]
+            )
+            return self._filled(self._chosen(options), depth - 1)
 
+        return re.sub(r"<(\w)>", fill, template)
 
-def _block(draw, depth, in_helper, most):
-    options = st.sampled_from(_STATEMENTS + _BLOCKS * (depth > 0))
-    templates = draw(st.lists(options, min_size=1, max_size=most))
-    return textwrap.indent("\n".join(_filled(draw, x, depth, in_helper) for x in templates), "    ")
+    def block(self, depth, most, in_loop=False):
+        options = _STATEMENTS + _BLOCKS * (depth > 0)
+        if self._has_paths:
+            options += _DECIDING * 4 * (depth > 0) + _JUMPS * 3 * in_loop
+        templates = self._draw(st.lists(st.sampled_from(options), min_size=1, max_size=most))
+        lines = [self._filled(template, depth, in_loop) for template in templates]
+        return textwrap.indent("\n".join(lines), "    ")
 
 
 @st.composite
-def programs(draw):
+def programs(draw, has_paths=False):
     """The text of the functions that differ from one program to the next."""
-    return _FUNCTIONS.format(_block(draw, 1, True, 2), _block(draw, 2, False, 6))
+    helper, main = (_Writer(draw, has_paths, in_helper) for in_helper in (True, False))
+    return _FUNCTIONS.format(helper.block(1, 2), main.block(2, 6 - 2 * has_paths))
 
 
 class Program:

@@ -45,8 +45,6 @@ class Opaque:
     order: tuple[int, ...] | None
     # True if it stands for a Python number, which takes on the dtype of the other operands.
     weak = False
-    # For an integer, the least and the most that it can be, if those are known.
-    bounds: tuple[int, int] | None = None
     # False if its elements are only elsewhere, and can be fetched.
     hidden = True
 
@@ -137,18 +135,18 @@ def is_python_number(value: Any) -> bool:
 
 
 def bounds_of(number: Any) -> tuple[int, int] | None:
-    """For an integer, or a tensor of one."""
+    """The least and the most that an integer, or a tensor of one, is known to be."""
     value = getattr(number, "_value", number)
     if isinstance(value, (int, np.integer)):
         return int(value), int(value)
-    return value.bounds if isinstance(value, Opaque) else None
+    return getattr(value, "bounds", None)
 
 
 def with_bounds(number: Any, bounds: tuple[int, int] | None) -> Any:
-    """Tell a traced integer what is known of it, if that is more than it knew."""
+    """Tell a traced or batched integer what is known of it, if that is more than it knew."""
     value = getattr(number, "_value", None)
     if bounds and "bounds" in getattr(value, "__slots__", ()):
-        low, high = value.bounds or bounds  # type: ignore[union-attr]
+        low, high = bounds_of(value) or bounds
         value.bounds = max(low, bounds[0]), min(high, bounds[1])  # type: ignore[union-attr]
     return number
 

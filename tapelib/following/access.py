@@ -260,7 +260,7 @@ def table_of(items: Any) -> Tensor | None:
     if len({getattr(x, "dtype", None) or np.asarray(x).dtype for x in items}) > 1:
         return None
     table = stacked(items) if has_rows(items) else as_array(items)
-    return as_tensor(table) if table.dtype.kind in NUMERIC else None  # type: ignore[union-attr]
+    return as_tensor(table) if table.dtype.kind in NUMERIC else None
 
 
 def for_open_index(array: Any, parts: tuple[Any, ...]) -> Any:

@@ -56,7 +56,12 @@ _ORIGINS = {
     }.items()
     for name in names.split()
 }
-_DECIDING = frozenset([*dis.hasjrel, dis.opmap["UNARY_NOT"]])
+_DECIDING = frozenset(
+    [
+        *dis.hasjrel,
+        *(code for name, code in dis.opmap.items() if name.startswith(("COMPARE", "UNARY"))),
+    ]
+)
 _STANDARD_LIBRARY = (os.path.join(os.path.dirname(os.__file__), ""), "<frozen ")
 
 
@@ -84,7 +89,7 @@ class Copies:
             # It then asks a Tensor for its namespace.
             self.origin = Origin.APART
         self.codes: list[types.CodeType | None] = [None, None]
-        # Whether it tests any value, and so needs its second copy under `vmap` too.
+        # Whether it tests or compares values, and so needs its second copy under `vmap` too.
         self.decides = not _DECIDING.isdisjoint(code.co_code[::2])
         # For `quick_calls`: the eager copy, and the number of arguments that fill its parameters.
         self.eager: Any = None

@@ -28,7 +28,7 @@ from tapelib.following.drivers.deciding import (
     truth,
     while_loop,
 )
-from tapelib.following.drivers.steps import stepped
+from tapelib.following.drivers.steps import gathered, stepped, summed
 from tapelib.following.iteration import READY, each_unpacked, iterated, unpacked
 from tapelib.following.operands import DIRECT, compared, operand, remainder, shown, update
 from tapelib.following.quick_calls import call, call_by_position

@@ -398,6 +398,32 @@ def masks(x):
     return a @ x + x[m].mean() * x[~m].std() + spread + len(x[m]) * x[m][-1]
 
 
+@program
+def comprehensions(x):
+    low = np.zeros((7, 7))
+    for i in range(7):
+        for j in range(i + 1):
+            low[i, j] = x[i] * x[j] - 0.1 * sum(low[i, k] * low[j, k] for k in range(j))
+    pairs = sum(x[i] * v for i, v in enumerate(x[::-1]) if v > 0 for _ in range(i))
+    return np.array([row @ x * n for n, row in enumerate(low)]) @ x + pairs
+
+
+@program
+def reading_the_end_of_a_list(x):
+    ys = [x[:2], x[2:4]]
+    for _ in range(20):
+        ys.append(np.sin(ys[-1] * x[4]) + 0.5 * ys[-2])
+    return np.sum(np.array(ys) ** 2)
+
+
+@program
+def seeded_noise(x):
+    random, y = np.random.default_rng(0), x[:2]
+    for _ in range(30):
+        y = y - 0.1 * y * x[random.integers(7)] + random.normal(0, x[2] ** 2, 2) * random.random()
+    return y @ y * random.random()
+
+
 def differences(f, x):
     return np.array([(f(x + step) - f(x - step)) / 2e-6 for step in 1e-6 * np.eye(len(x))])
 

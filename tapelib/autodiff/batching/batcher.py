@@ -49,7 +49,8 @@ _GENERAL_ADVICE = "Keep it a Tensor, or wrap the code that needs its value in tl
 
 
 class Batched(Opaque):
-    __slots__ = ()
+    # Left unset unless they are known.
+    __slots__ = ("bounds",)
     owner: "Batcher"
 
     def layout(self) -> NDArray[Any]:

@@ -106,7 +106,8 @@ def _guarded(statements: list[ast.stmt], kinds: int, live: Live) -> list[ast.stm
         return statements
     place = statements[0]
     test = at(place, ast.Compare(_name(place, JUMP), [ast.Eq()], [at(place, ast.Constant(0))]))
-    return [replaced(at(place, ast.If(test, statements, [])), live=live, skipped_by=kinds)]
+    guard = at(place, ast.If(test, [_keeping(place, 0), *statements], []))
+    return [replaced(guard, live=live, skipped_by=kinds)]
 
 
 def _block(statements: list[ast.stmt], live: Live) -> list[ast.stmt]:

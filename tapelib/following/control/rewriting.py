@@ -25,7 +25,7 @@ from tapelib.following.source import Definition, Source
 _SUSPENDING = (ast.Await, ast.Yield, ast.YieldFrom)
 
 
-def _can_wait(*nodes: ast.expr) -> bool:
+def _can_wait(*nodes: ast.AST) -> bool:
     """Whether they mean the same inside a lambda."""
     return not any(
         isinstance(part, (ast.NamedExpr, *_SUSPENDING))
@@ -207,7 +207,7 @@ class ControlRewriter(ReportingRewriter):
             return self._joined(node, list(map(self.truth, node.values)))
         return hook("truth", node, self.visit(node))
 
-    def _is_lazy(self, *nodes: ast.expr) -> bool:
+    def _is_lazy(self, *nodes: ast.AST) -> bool:
         return not self._in_class and _can_wait(*nodes)
 
     def _joined(self, node: ast.BoolOp, values: list[ast.expr]) -> ast.expr:
@@ -257,9 +257,78 @@ class ControlRewriter(ReportingRewriter):
             at(node, ast.Compare(left, [op], [middle])),
             at(node, ast.Compare(middle, ops, rest)),
         ]
-        function: Any = closure_over(self.visit(at(node, ast.BoolOp(ast.And(), parts))))
-        function.args.args = [at(node, ast.arg(name)) for name in names]
+        function = self._function(at(node, ast.BoolOp(ast.And(), parts)), *names)
         return at(node, ast.Call(function, self.visit([node.left, second]), []))
+
+    def _may_roll(self, node: Any) -> bool:
+        """A function made in a round would get its own variable, where Python shares one."""
+        parts = [node.elt, *node.generators]
+        makes_functions = any(isinstance(x, ast.Lambda) for part in parts for x in ast.walk(part))
+        is_plain = not (
+            makes_functions
+            or hasattr(node, "is_one_round")
+            or any(x.is_async for x in node.generators)
+        )
+        return is_plain and self._is_lazy(*parts)
+
+    def _function(self, body: ast.expr, *names: str) -> ast.expr:
+        function: Any = closure_over(self.visit(body))
+        function.args.args = [at(body, ast.arg(name)) for name in names]
+        return function
+
+    def _over(self, node: Any, items: ast.expr, **fields: Any) -> Any:
+        """The comprehension, for these items in place of its first ones."""
+        first, *others = node.generators
+        return replaced(
+            node,
+            **{"generators": [replaced(first, iter=items), *others], **fields},
+            is_one_round=True,
+        )
+
+    def on_ListComp(self, node: ast.ListComp) -> ast.expr:
+        if not self._may_roll(node):
+            return self.with_children(node)
+        name = f".items {next(self._numbers)}"
+        function = self._function(self._over(node, _name(node, name)), name)
+        return hook("gathered", node, self._stepped(node.generators[0].iter), function)
+
+    def on_Call(self, node: ast.Call) -> ast.expr:
+        match node:
+            case ast.Call(ast.Name("sum"), [ast.GeneratorExp() as terms, *start], []) if len(
+                start
+            ) < 2 and self._may_roll(terms):
+                return self._sum(node, terms, start)
+        return super().on_Call(node)
+
+    def _sum(self, node: ast.Call, terms: ast.GeneratorExp, start: list[ast.expr]) -> ast.expr:
+        """It has one function for the call as it stands, and one that adds an item's terms."""
+        items, total = (f".{name} {next(self._numbers)}" for name in ("items", "total"))
+        first, *others = terms.generators
+        inner = replaced(terms, generators=others)
+        so_far = _name(node, total)
+        added: Any = (
+            replaced(node, args=[inner, so_far])
+            if others
+            else at(node, ast.BinOp(so_far, ast.Add(), terms.elt))
+        )
+        for test in reversed(first.ifs):
+            added = at(node, ast.IfExp(test, added, so_far))
+        one = at(node, ast.ListComp(added, [replaced(first, iter=_name(node, items), ifs=[])]))
+        plainly = replaced(
+            node, args=[self._over(terms, _name(node, items)), *[so_far] * len(start)]
+        )
+        functions = [
+            self._function(x, items, total) for x in (plainly, replaced(one, is_one_round=True))
+        ]
+        return hook(
+            "summed",
+            node,
+            any(part.ifs for part in terms.generators),
+            self.visit(node.func),
+            self._stepped(first.iter),
+            *functions,
+            *self.visit(start),
+        )
 
     def on_Subscript(self, node: ast.Subscript) -> ast.expr:
         """`a[i][j]` need not make the row."""

@@ -14,8 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.core.chain import current
 from tapelib.core.opaque import bounds_of, with_bounds
 from tapelib.core.operands import NUMERIC
+from tapelib.core.overrides import load
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError
 from tapelib.following.access import get_item, table_of
@@ -26,6 +28,8 @@ from tapelib.following.tables import PREPARERS, Arguments, Keywords, Prepared, v
 from tapelib.following.unsure import raise_if
 
 ENDLESS = 1 << 62
+# So few rounds are quicker unrolled, and keep their indices known.
+FEW = 4
 
 
 class Steps:
@@ -192,3 +196,24 @@ def stepped(function: Any, /, *args: Any, **kwargs: Any) -> Prepared:
 
 def items_of(value: Any) -> Iterator[Any]:
     return iter(iterated(plain(value)))
+
+
+def _may_be_rolled(items: Any) -> bool:
+    if (steps := steps_of(items)) is None:
+        return False
+    is_long = type(steps.length) is int and steps.length > FEW and current().tracer is not None
+    return is_undecided(steps.length) or is_long
+
+
+def gathered(items: Any, comprehension: Callable[[Any], list[Any]]) -> list[Any]:
+    if not _may_be_rolled(items):
+        return comprehension(plain(items))
+    return load("graph.statements.comprehensions").gathered(items, comprehension)
+
+
+def summed(
+    has_filter: bool, function: Any, items: Any, plainly: Any, with_terms: Any, start: Any = 0
+) -> Any:
+    if function is not sum or not (has_filter or _may_be_rolled(items)):
+        return plainly(plain(items), start)
+    return load("graph.statements.comprehensions").summed(items, start, with_terms)

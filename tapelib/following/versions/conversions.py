@@ -41,9 +41,9 @@ def _conversion(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | 
     if is_open_array(value) and len(rest) + len(kwargs) == len(
         [*rest[:1], *kwargs.keys() & {"dtype"}]
     ):
-        dtype = np.dtype(next(iter([*rest, *kwargs.values()]), None) or value.dtype)
+        kind = np.dtype(next(iter([*rest, *kwargs.values()]), None) or value.dtype)
         return lambda: (
-            value if dtype == value.dtype and function is not np.array else value.astype(dtype)
+            value if kind == value.dtype and function is not np.array else value.astype(kind)
         )
     if type(value) is Tensor:
         is_blank = value._view and function is not np.array and _BLANKS.get(value._view.storage)

@@ -17,7 +17,7 @@ from tapelib.errors import StateError
 from tapelib.following.entry import run_followed
 from tapelib.graph.composites.composite import chosen, merged
 from tapelib.graph.control import eager_control, loop_arguments
-from tapelib.graph.control.control_ops import COND, WHILE
+from tapelib.graph.control.control_ops import COND, WHILE, Loop
 from tapelib.graph.control.loop_arguments import Nesting, branch_dtypes, branch_nesting, predicate
 from tapelib.graph.control.scan_op import SCAN
 from tapelib.graph.control.side_effects import traced_once
@@ -276,4 +276,4 @@ def scan(
 
 
 COND.front, WHILE.front, SCAN.front = cond, while_loop, scan
-Tracing.cond = cond
+Tracing.cond, Loop.scan = cond, scan

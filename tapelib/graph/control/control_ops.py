@@ -6,7 +6,7 @@ original's.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,12 +19,12 @@ from tapelib.core.tensor import Tensor
 from tapelib.graph.backends.numpy_backend import compiled
 from tapelib.graph.composites import composite
 from tapelib.graph.composites.composite import FlatFunction, Mask, check_types, chosen, merged
-from tapelib.graph.composites.dependence import as_mask, through, through_loop
+from tapelib.graph.composites.dependence import as_mask, sources_of_values, through, through_loop
 from tapelib.graph.composites.replay import as_batched_function, as_function, replay
 from tapelib.graph.control.eager_control import chosen_examples
 from tapelib.graph.control.pullback import PULLBACK, WITHIN_SWEEP
 from tapelib.graph.control.reversal import ZERO, Reversal, row_at, slots_for
-from tapelib.graph.ir.body import Body, type_of
+from tapelib.graph.ir.body import Body, bodies_in, type_of
 from tapelib.graph.ir.chains import has_open_index
 from tapelib.graph.ir.control import BranchOp, ControlOp, LoopOp, has_open_loop
 from tapelib.graph.ir.liveness import owned_by_branches
@@ -133,6 +133,9 @@ class _Cond(Control, BranchOp):
 
 
 class Loop(Control, LoopOp):
+    # `tl.scan`.
+    scan: ClassVar[Callable[..., Any]]
+
     def repeat(self, step: FlatFunction, parts: Parts, params: Params) -> list[Array]:
         """The results of this loop with another step, whose state may go on after the loop's."""
         raise NotImplementedError
@@ -202,6 +205,8 @@ class Loop(Control, LoopOp):
 
     def batched(self, batch: Batch) -> Any:
         params, size = batch.params, batch.size
+        if current().tracer and _works_on_parts(*params) and _diverges(self, params, batch.mapped):
+            return self._for_each_example(batch)
         init, rows, shared = self.split(batch.operands, params)
         # A counter stays one number, and so does the length of a loop that it decides.
         carried, made = len(init), self.reached(batch.mapped, params, by_derivative=False)
@@ -216,6 +221,14 @@ class Loop(Control, LoopOp):
             else shapes.broadcast_to(y, (size, *y.shape))
             for n, (y, flag) in enumerate(zip(results, made, strict=True))
         )
+
+    def _for_each_example(self, batch: Batch) -> Any:
+        """To choose between two versions of a whole array would cost more than such a step does."""
+
+        def one(_: None, row: list[Array]) -> Any:
+            return None, list(self(merged(batch.operands, batch.mapped, row), *batch.params))
+
+        return tuple(Loop.scan(one, None, chosen(batch.operands, batch.mapped), batch.size)[1])
 
     def repeat_batched(self, step: FlatFunction, parts: Parts, given: Mask, batch: Batch) -> Any:
         """`repeat`, if the operands that are `given` have an axis for the batch."""
@@ -304,6 +317,33 @@ class _While(Loop):
         [starts] = goes_on(*init, *shared)
         found = _only_for(starts, each_in_turn, [*init, *shared], given, body.output_types)
         return [_select(starts, *pair) for pair in zip(found, init, strict=True)]
+
+
+def _works_on_parts(*params: Any) -> bool:
+    return any(has_open_index(node) for body in bodies_in(params) for node in body.all_nodes())
+
+
+def _diverges(op: Any, params: Params, given: Sequence[bool]) -> bool:
+    """Whether the examples may take different paths through it, if these operands are batched."""
+    is_split: int
+    if isinstance(op, BranchOp):
+        is_split, bodies, given = given[0], params, given[1:]
+    else:
+        carried = op.counts(params)[0]
+        given = (*op.reached(given, params, by_derivative=False)[:carried], *given[carried:])
+        is_split, bodies = (
+            op.is_open and through(params[0], given, False)[0],
+            (params[op.step_place],),
+        )
+    mask = sum(flag << place for place, flag in enumerate(given))
+    for body in bodies:
+        sources = sources_of_values(body, False)
+        for node in body.nodes:
+            if isinstance(node.op, ControlOp) and not is_split:
+                is_split = _diverges(
+                    node.op, node.params, [bool(sources[v] & mask) for v in node.inputs]
+                )
+    return bool(is_split)
 
 
 def _needs_its_own_operands(body: Body) -> bool:

@@ -72,7 +72,8 @@ class OpenArray(np.lib.mixins.NDArrayOperatorsMixin):
         )
 
     def __getattr__(self, name: str) -> Any:
-        if (function := getattr(np, name, None)) in _FUNCTIONS:
+        function: Any = getattr(np, name, None)
+        if function in _FUNCTIONS:
             return (
                 _FUNCTIONS[function](self)
                 if name in ("imag", "real")
@@ -244,7 +245,7 @@ def _reduce(
     return _kept(a.reduced(combine, _axes(a, axis), dtype.type(start)), a, axis, keepdims)
 
 
-for _function, _combine in {
+for _reduction, _combine in {
     np.sum: np.add,
     np.prod: np.multiply,
     np.all: np.logical_and,
@@ -254,12 +255,15 @@ for _function, _combine in {
     np.min: np.minimum,
     np.amin: np.minimum,
 }.items():
-    _FUNCTIONS[_function] = functools.partial(_reduce, _combine)
+    _FUNCTIONS[_reduction] = functools.partial(_reduce, _combine)
+
+
+_sum = _FUNCTIONS[np.sum]
 
 
 @_version_of(np.count_nonzero)
 def _count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    return np.sum(a != 0, axis, keepdims=keepdims)
+    return _sum(a != 0, axis, keepdims=keepdims)
 
 
 @_version_of(np.mean)
@@ -267,7 +271,7 @@ def _mean(a: Any, axis: Any = None, *more: Any, keepdims: bool = False, **option
     return (
         NotImplemented
         if more or options
-        else np.divide(np.sum(a, axis, keepdims=keepdims), _count(a, axis))
+        else np.divide(_sum(a, axis, keepdims=keepdims), _count(a, axis))
     )
 
 
@@ -281,9 +285,7 @@ def _var(
 ) -> Any:
     if more or options:
         return NotImplemented
-    total = np.sum(
-        _squares(a - np.mean(a, axis, keepdims=axis is not None)), axis, keepdims=keepdims
-    )
+    total = _sum(_squares(a - _mean(a, axis, keepdims=axis is not None)), axis, keepdims=keepdims)
     return np.divide(total, as_python_number(np.maximum(_count(a, axis) - ddof, 0)))
 
 
@@ -295,7 +297,7 @@ def _std(*args: Any, **kwargs: Any) -> Any:
 @_version_of(np.linalg.norm)
 def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     if ord is None or (len(_axes(x, axis)) == 1 and ord == 2):
-        return np.sqrt(np.sum(_squares(x), axis, keepdims=keepdims))
+        return np.sqrt(_sum(_squares(x), axis, keepdims=keepdims))
     if len(_axes(x, axis)) > 1 or ord not in (1, np.inf):
         return NotImplemented
     return _reduce(np.add if ord == 1 else np.maximum, np.abs(x), axis, keepdims=keepdims)
@@ -315,7 +317,7 @@ def _product(a: Any, b: Any) -> Any:
         return _ordinarily(np.matmul, (a, b), {})
     raise_if(a.shape[-1] != b.shape[0], ValueError, "matmul: the inner lengths differ")
     left = a[..., None] if b.ndim == 2 else a
-    return np.sum(left * b, a.ndim - 1)
+    return (left * b).sum(a.ndim - 1)
 
 
 @_version_of(np.dot)

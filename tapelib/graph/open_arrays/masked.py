@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.autodiff.batching.batcher import Batched
 from tapelib.core.opaque import with_bounds
 from tapelib.core.operands import as_array, as_tensor
 from tapelib.core.tensor import Tensor
@@ -47,8 +48,10 @@ class Masked(OpenArray):
 
     def _has_the_mask_of(self, other: "Masked") -> bool:
         ours, theirs = self.mask._value, other.mask._value
-        if ours is theirs or ours.shape != theirs.shape:
-            return ours is theirs
+        while type(ours) is type(theirs) is Batched and ours.owner is theirs.owner:
+            ours, theirs = ours.data, theirs.data
+        if ours is theirs or type(ours) is type(theirs) is np.ndarray or ours.shape != theirs.shape:
+            return ours is theirs or (ours.shape == theirs.shape and np.array_equal(ours, theirs))
         is_traced = type(ours) is type(theirs) is Traced and ours.owner is theirs.owner
         if not (is_traced and ours.owner.fingerprint(ours) == ours.owner.fingerprint(theirs)):
             return False

@@ -1,7 +1,6 @@
 """An `if`, or a conditional expression, on an undecided value. Both blocks run, as trials."""
 
 import builtins
-import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +9,9 @@ from tapelib.core.chain import current
 from tapelib.core.operands import as_tensor
 from tapelib.core.storage import Storage
 from tapelib.errors import ConversionError, NoRuleError, StateError
-from tapelib.following.control.facts import RESULT, Facts
-from tapelib.following.control.liveness import Live
+from tapelib.following.control.facts import RESULT
 from tapelib.following.drivers.deciding import negated
-from tapelib.following.drivers.scope import Scope
+from tapelib.following.drivers.scope import Scope, scope_of_expression
 from tapelib.following.state.places import UNBOUND
 from tapelib.following.unsure import for_some_examples, raise_if, sure
 from tapelib.graph.control.control_flow import Captures
@@ -209,19 +207,7 @@ class Branch:
 def chosen(flag: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
     value: Any = UNBOUND
     del value
-    line = sys._getframe(2)
-    while line.f_back and str(line.f_globals.get("__package__")).startswith("tapelib."):
-        line = line.f_back
-    facts = Facts(
-        line.f_lineno,
-        frozenset(["value"]),
-        frozenset(),
-        Live(frozenset(["value"])),
-        frozenset(),
-    )
-    scope = Scope(facts, lambda: (value, if_true, if_false))  # type: ignore[arg-type]
-    scope.where = f"{line.f_code.co_filename}, line {line.f_lineno}"
-    branch = Branch(flag, scope)
+    branch = Branch(flag, scope_of_expression(lambda: value, if_true, if_false))
     for block in (if_true, if_false):
         with branch:
             value = block()

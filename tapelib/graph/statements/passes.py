@@ -15,7 +15,9 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.following.drivers.scope import Scope
 from tapelib.following.state.contents import Elements, Length
 from tapelib.following.state.journal import Journal
+from tapelib.following.state.locating import ListItem
 from tapelib.following.state.places import UNBOUND, ClosureCell, SavedPlace
+from tapelib.graph.statements.draws import Draws
 from tapelib.graph.statements.identities import Home, Rivals
 from tapelib.graph.statements.values import Held, NoGraph, held
 from tapelib.graph.tracing.traced import Traced
@@ -31,6 +33,33 @@ _STRIDE = np.int64(0x2545_F491_4F6C_DD1D)
 
 class _Journal(Journal):
     """It stops the block before that does what cannot be taken back."""
+
+    def __init__(self, parent: Any, looping: bool) -> None:
+        super().__init__(parent)
+        # By the id of a list: that, and how many of its last items from before the block are read.
+        self.tails: dict[int, tuple[list[Any], int]] = {}
+        self._looping = looping
+
+    def read_item(self, container: Any, index: Any) -> None:
+        """`ys[-1]`, of a list that a loop adds to, is a variable like any other."""
+        is_tail = (
+            self._looping
+            and type(container) is list
+            and type(index) is int
+            and -len(container) <= index < 0
+        )
+        if not (is_tail and self.is_outside(container)) or (
+            self.parent and self.root().is_outside(container)
+        ):
+            super().read_item(container, index)
+        elif (depth := -index - len(self.logs.get(id(container), (container, ()))[1])) > 0:
+            self.tails[id(container)] = (
+                container,
+                max(depth, self.tails.get(id(container), (0, 0))[1]),
+            )
+            self.mark(container[index])
+            if self.parent is not None:
+                self.parent.read_item(container, index)
 
     def give_up(self, reason: str) -> NoReturn:
         raise NoGraph(reason)
@@ -112,6 +141,9 @@ class Pass:
     def __init__(self, scope: Scope, looping: bool) -> None:
         self.scope, self._outer, self.tracer = scope, current(), _Tracer(looping)
         self.given: list[int] = []
+        self.draws = Draws(self.tracer)
+        # The places at the ends of lists, which the next round finds after this one's items.
+        self.tails: set[Any] = set()
         self.variables = scope.variables()
         # What it has left: by the addresses of places, in arrays from outside, and at the ends of
         # lists. The places are as they were before it.
@@ -127,8 +159,11 @@ class Pass:
         self.has_written = self.has_written_state = False
 
     def begin(self) -> None:
-        self.journal = journal = self.tracer.journal = _Journal(self._outer.journal)
-        cells = self.scope.cells.values()
+        self.journal = journal = self.tracer.journal = _Journal(
+            self._outer.journal, self.tracer.looping
+        )
+        journal.on_draw = self.draws.stand_in if self.tracer.looping else None
+        cells = self.scope.all_cells()
         journal.mark(*cells, *[ClosureCell(cell).value for cell in cells])
         for place in self.scope.globals():
             journal.know_globals(place.owner)
@@ -198,6 +233,15 @@ class Pass:
         self.appended = [
             (log, list(map(self._held, items))) for log, items in journal.logs.values()
         ]
+        for log, depth in journal.tails.values():
+            added = len(journal.logs.get(id(log), (log, ()))[1])
+            for position in range(len(log) - added - depth, len(log) - added) if added else ():
+                place = journal.originals.get((last := ListItem(log, position)).address, last)
+                self.places[place.address], self.held[place.address] = (
+                    place,
+                    self._held(log[position + added]),
+                )
+                self.tails.add(place.address)
         adopted = {adoption.storage: adoption.root for adoption in tracer.adoptions or ()}
         for storage, before in tracer.before.items():
             if storage.writes > before.writes:

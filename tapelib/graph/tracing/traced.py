@@ -34,18 +34,17 @@ Order = tuple[int, ...] | None
 
 _ADVICE = {
     "branch on": (
-        "An `if`, `while`, `and`, `or`, or Python's max() would be decided once and for all. Use "
-        "tl.cond or np.where for a branch, and tl.while_loop for a loop. Python ints and bools "
-        "among the arguments are not traced, and can be branched on."
+        "An `if` or a `while` can be traced in code that tapelib follows, but not around a "
+        "`yield`, in the filter of a comprehension or inside a library's call, such as a sort. Use "
+        "np.where there. Python ints and bools among the arguments are not traced."
     ),
     "select with": (
         "The shape of the result would depend on the data. Keep the shape: np.where(mask, x, 0) "
         "for x[mask], and x = np.where(mask, new, x) for a write of more than one value."
     ),
     "take an integer from": (
-        "To index with it, the array must be a Tensor: tl.constant(table)[i]. The shape of a slice "
-        "cannot depend on the data: for x[i : i + n] write x[i + np.arange(n)]. For a loop count, "
-        "pass a Python int or use tl.while_loop."
+        "It can index an array or a list of numbers, and bound a slice or a range, but it cannot "
+        "be a shape or choose among other objects. Pass a Python int."
     ),
     "assign": "Create the Variable before the function is traced.",
 }
@@ -72,7 +71,8 @@ class Traced(Opaque):
         self.owner, self.id, self.order, self.weak = owner, value_id, order, weak
         self.shape, self.dtype = like
         self.scalar = scalar and not self.shape
-        self.data = self.key = self.bounds = None
+        self.data = self.key = None
+        self.bounds: tuple[int, int] | None = None
         # For an integer: by the ids of others their factors, and under None a constant to add.
         self.linear: dict[int | None, int] | None = None
         # For a broadcast, an array with its strides of zero, which an order cannot express.

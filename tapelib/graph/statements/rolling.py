@@ -1,0 +1,267 @@
+"""Making one node of the rounds of a loop.
+
+Its body is traced again until it is known what the rounds pass on: the variables, attributes and
+items that it sets, the arrays that it writes to, and their types.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tapelib.core.opaque import bounds_of, with_bounds
+from tapelib.core.operands import as_tensor
+from tapelib.core.storage import Storage
+from tapelib.core.tensor import Tensor
+from tapelib.following.control.facts import JUMP
+from tapelib.following.drivers.deciding import is_undecided
+from tapelib.following.drivers.scope import Scope
+from tapelib.following.drivers.steps import ENDLESS, Steps
+from tapelib.following.stakes import is_at_stake
+from tapelib.following.state.places import ClosureCell
+from tapelib.following.unsure import for_some_examples
+from tapelib.graph.control.control_flow import Captures
+from tapelib.graph.control.control_ops import WHILE
+from tapelib.graph.control.scan_op import SCAN
+from tapelib.graph.ir.body import Body, type_of
+from tapelib.graph.ir.builder import Builder
+from tapelib.graph.statements.hoisting import with_invariants_outside
+from tapelib.graph.statements.lists import Appended
+from tapelib.graph.statements.passes import Pass, set_contents, storage_at
+from tapelib.graph.statements.results import (
+    Aliases,
+    Slot,
+    built,
+    identities_in,
+    lose,
+    spoil,
+    store,
+)
+from tapelib.graph.statements.values import Form, NoGraph, held
+from tapelib.ops.aliasing.adoption import adoption_of
+from tapelib.ops.aliasing.watching import settled_buffer
+from tapelib.ops.results.inference import ArrayType
+
+_COUNT = ArrayType((), np.dtype(np.int64))
+_MOST_PASSES = 12
+
+
+class NothingTraced(Exception):
+    """All that the loop uses is known, so its results can be too."""
+
+
+class _Trial:
+    """What a `with` statement gets for a pass. It keeps an error for the driver to deal with."""
+
+    def __init__(self, rolling: "Rolling") -> None:
+        self._rolling, self.errors = rolling, list[Exception]()
+
+    def __enter__(self) -> Any:
+        return self._rolling.begin()
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> bool:
+        if error is not None:
+            self._rolling.running.undo()
+        # The user's frame keeps this object, which must not keep their arrays alive.
+        del self._rolling
+        self.errors += [error] * isinstance(error, Exception)
+        return bool(self.errors)
+
+
+class Rolling:
+    """An attempt to make one node of the rounds from `first` on. `test` names a `while`'s flag."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        steps: Steps | None,
+        test: str | None,
+        first: int,
+        may_unroll: bool = False,
+    ) -> None:
+        self.scope, self.test, self.first = scope, test, first
+        self.steps: Any = steps
+        self.may_unroll = may_unroll
+        self.needed = scope.live_after(0) | scope.live_after(7)
+        self.names = self.needed | scope.facts.shared
+        self.slots = {
+            place.address: Slot(place, name, [held(place.value)])
+            for name, place in scope.variables().items()
+            if name in self.names
+        }
+        self.storages: list[Storage] = []
+        self._adopted: list[Any] = []
+        self.aliases = Aliases()
+        self.forms = self._forms()
+        self._add_aliases(0)
+
+    def _forms(self) -> dict[Any, Form]:
+        # The flag of jumps is zero whenever a round begins, and may stay so.
+        return {
+            a: slot.form(self.scope, self.needed, slot.name != JUMP)
+            for a, slot in self.slots.items()
+        }
+
+    def _path(self, number: int) -> dict[Any, Any]:
+        return {address: slot.paths[number] for address, slot in self.slots.items()}
+
+    def _add_aliases(self, number: int) -> bool:
+        return self.aliases.add(identities_in(self.forms, self._path(number)))
+
+    def passes(self) -> Iterator[_Trial]:
+        try:
+            for _ in range(_MOST_PASSES):
+                yield (trial := _Trial(self))
+                if trial.errors:
+                    raise trial.errors.pop()
+                self.running.end(self.names)
+                if not self._learn():
+                    return self._finish()
+            raise NoGraph("changes the types of its variables again and again")
+        except Exception:
+            # The rounds are going to run after all, and may leave these arrays plain.
+            for adoption in filter(None, map(adoption_of, self._adopted)):
+                adoption.end(adoption.before)
+            raise
+
+    def begin(self) -> Any:
+        self.buffers = [as_tensor(settled_buffer(storage)) for storage in self.storages]
+        self.running = running = Pass(self.scope, looping=True)
+        running.tracer.prefers_unrolling |= (
+            self.may_unroll and not running.tracer.collector.is_native
+        )
+        running.begin()
+        try:
+            return self._start_round(running)
+        except BaseException:
+            running.undo()
+            raise
+
+    def _start_round(self, running: Pass) -> Any:
+        [self.number] = running.parameters([_COUNT])
+        running.tick(self.number)
+        given = running.parameters([like for form in self.forms.values() for like in form.types])
+        values = built(self.forms, iter(given), self.aliases)
+        for address, slot in self.slots.items():
+            running.put(slot.place, 0 if slot.name == JUMP else values[address])
+        for storage, buffer in zip(self.storages, self.buffers, strict=True):
+            set_contents(storage, *running.parameters([type_of(buffer)]))
+        if self.steps is None:
+            return None
+        most = (bounds_of(self.steps.length) or (0, ENDLESS))[1]
+        return self.steps.at(with_bounds(self.number, (self.first, max(self.first, most - 1))))
+
+    def _learn(self) -> bool:
+        """Whether the pass has shown anything that it was not prepared for."""
+        running, known = self.running, len(self.storages)
+        for address, place in running.places.items():
+            if address not in self.slots:
+                self.slots[address] = Slot(place, None, [held(place.value)])
+            self.slots[address].paths.append(running.held[address])
+        owners = {id(slot.place.owner) for slot in self.slots.values()}
+        if any(
+            id(x) in owners
+            for slot in self.slots.values()
+            for x in running.containers(slot.place.value)
+        ):
+            raise NoGraph("both replaces a list or a dict and changes it")
+        for home, _ in running.written:
+            self._adopted += [x for x in [home.present()] if type(x) is np.ndarray]
+            if (storage := storage_at(home)) not in self.storages:
+                self.storages.append(storage)
+        forms, self.forms = self.forms, self._forms()
+        are_new = [self._add_aliases(0), self._add_aliases(-1)]
+        # Which arrays a variable may be matters to the round only if that writes to one.
+        return (
+            forms != self.forms
+            or len(self.storages) > known
+            or (any(are_new) and running.has_written)
+        )
+
+    def _finish(self) -> None:
+        running, scope, forms = self.running, self.scope, self.forms
+        jumps = [a for a, slot in self.slots.items() if slot.name == JUMP and forms[a].types]
+        is_open = self.steps is None or is_undecided(self.steps.length) or bool(jumps)
+        is_open = is_open or self.steps.length == ENDLESS
+        types = [
+            _COUNT,
+            *[like for form in forms.values() for like in form.types],
+            *map(type_of, self.buffers),
+        ]
+        written = {home.present(): value for home, value in running.written}
+        after = [self._next_number(), *self._parts(-1), *map(written.__getitem__, self.storages)]
+        before = [
+            _in_type(x, like)
+            for x, like in zip([self.first, *self._parts(0), *self.buffers], types, strict=True)
+        ]
+        count = 0 if is_open else self.steps.length - self.first
+        ends = identities_in(forms, self._path(-1))
+        lists = Appended([] if is_open else running.appended, ends, count)
+        outputs = running.outputs([*after, *lists.parts], [*types, *lists.types])
+        if is_open and running.draws.parameters:
+            raise NoGraph("draws random numbers")
+        running.given += running.draws.parameters
+        outside = Captures(running)
+        body = outside.body(running, outputs, len(types))
+        state, shared = [*before, *outside.starts(outside.assigned)], outside.shared()
+        bound = [] if self.steps is None else [as_tensor(self.steps.length)]
+        if not any(map(is_at_stake, (*state, *shared, *bound))):
+            raise NothingTraced
+        lists.refuse_if_written(self.storages, running.has_written_state)
+        for log, _ in running.appended if is_open else ():
+            spoil(log, scope)
+        body, shared = with_invariants_outside(body, shared, bound * is_open)
+        with for_some_examples():
+            if is_open:
+                results = WHILE([*state, *shared], self._condition(body, jumps), body)
+            else:
+                rows = running.draws.for_all_rounds(count)
+                results = SCAN([*state, *rows, *shared], body, len(state), len(rows), count, None)
+        self._put_in_place(iter(outside.assign(results, len(types))[1:]), lists)
+
+    def _parts(self, number: int) -> list[Any]:
+        return [
+            x for a, form in self.forms.items() for x in form.parts(self.slots[a].paths[number])
+        ]
+
+    def _next_number(self) -> Tensor:
+        tracer = self.running.tracer
+        tracer.finished = False
+        try:
+            return tracer.chain().run(np.add, self.number, np.int64(1))
+        finally:
+            tracer.finished = True
+
+    def _condition(self, body: Body, jumps: list[Any]) -> Body:
+        builder = Builder()
+        given = builder.parameters(body.parameter_types)
+
+        def parameter(address: Any) -> int:
+            earlier = itertools.takewhile(address.__ne__, self.forms)
+            return given[1 + sum(len(self.forms[other].types) for other in earlier)]
+
+        if self.test is not None:
+            return builder.body([parameter(ClosureCell(self.scope.cells[self.test]).address)])
+        goes_on = builder.apply("less", given[0], given[-1])
+        for jump in map(parameter, jumps):
+            goes_on = builder.apply(
+                "logical_and", goes_on, builder.apply("equal", jump, builder.zeros(_COUNT))
+            )
+        return builder.body([goes_on])
+
+    def _put_in_place(self, parts: Iterator[Tensor], lists: Appended) -> None:
+        values = built(self.forms, parts, self.aliases)
+        for storage in self.storages:
+            set_contents(storage, next(parts))
+        for address, slot in self.slots.items():
+            if address not in self.running.tails:
+                store(slot, values[address])
+        lose(self.scope, [name for name in self.running.variables if name not in self.names])
+        lists.extend(parts, values)
+
+
+def _in_type(value: Any, like: ArrayType) -> Tensor:
+    tensor = as_tensor(value)
+    tensor = tensor._as_numpy_would() if is_undecided(tensor) and tensor._value.weak else tensor
+    return tensor if tensor.dtype == like.dtype else tensor.astype(like.dtype)
