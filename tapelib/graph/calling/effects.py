@@ -18,6 +18,7 @@ from tapelib.core.variable import Variable
 from tapelib.following.stakes import ATOMS, is_at_stake, resolved
 from tapelib.following.state.places import UNBOUND, GeneratorState
 from tapelib.graph.calling.arguments import Path, StandIns, change_members, found_at, write_back
+from tapelib.graph.statements.identities import identity_of
 from tapelib.nest import Nest
 from tapelib.ops.aliasing.adoption import root_of
 from tapelib.transforms.calling import export, ordinary
@@ -76,6 +77,15 @@ class Present(_Slot):
         return self.read()
 
 
+class _Either(_Slot):
+    def __init__(self, *slots: _Slot) -> None:
+        self.flag, self.if_true, self.if_false = slots
+
+    def filled(self, arguments: Nest, outputs: Sequence[Any]) -> Any:
+        chosen = self.if_true if self.flag.filled(arguments, outputs) else self.if_false
+        return chosen.filled(arguments, outputs)
+
+
 class Effects:
     def __init__(self) -> None:
         self.feeds: list[Callable[[], Any]] = []
@@ -92,7 +102,7 @@ class Effects:
         # While tracing: the objects to store that the function made, and that have no template.
         self.unrepeatable: list[Any] = []
         # And by id: the arrays that have a slot, and the containers and memory that are in use.
-        self.templated: dict[int, tuple[Any, _Output]] = {}
+        self.templated: dict[int, tuple[Any, _Slot]] = {}
         self.claimed: dict[int, Any] = {}
 
     def __bool__(self) -> bool:
@@ -114,7 +124,7 @@ class Effects:
             if id(value) not in self.templated:
                 if (memory := memory_of(array)) is not None:
                     self._claim(memory, array)
-                self.templated[id(value)] = value, self._output(array)
+                self.templated[id(value)] = value, self._unless_it_is_another(array, slot_for)
             return self.templated[id(value)][1]
         if (
             nest.is_leaf(value)
@@ -128,6 +138,25 @@ class Effects:
         children = nest.named_children(value).items()
         parts = {name: self.template(child, slot_for) for name, child in children}
         return ordinary(nest.with_children(value, parts))
+
+    def _unless_it_is_another(self, array: Any, slot_for: Callable[[Any], _Slot | None]) -> _Slot:
+        """After a traced branch or loop it may be an array from outside, which must stay that."""
+        slot: _Slot = self._output(array)
+        rivals: Any = getattr(memory_of(array), "rivals", None)
+        for home in rivals.homes if rivals else ():
+            if (other := self.claimed.get(id(home.present()))) is not None:
+                is_whole = home.is_exact and getattr(other, "shape", None) == array.shape
+                if (
+                    is_whole
+                    and identity_of(array).homes[0].is_exact
+                    and (its_slot := slot_for(other))
+                ):
+                    slot = _Either(
+                        self._output(rivals.tag == identity_of(other).tag), its_slot, slot
+                    )
+                else:
+                    self.unrepeatable.append(array)
+        return slot
 
     def _claim(self, shared: Any, value: Any) -> None:
         """Each call would make two things of one that is stored twice, or with a view of it."""

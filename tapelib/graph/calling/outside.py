@@ -198,7 +198,9 @@ class Outside:
         stores |= {place.address: place for place in self._lifted}
         for array in [*nest.leaves(given.arguments), *(x for x, _ in self._inputs.values())]:
             effects.claimed[id(memory_of(array))] = array
-        for array in arrays:
+        effects.claimed.pop(id(None), None)
+        # The largest comes last, since that may be the whole.
+        for array in sorted(arrays, key=np.size):
             effects.claimed[id(memory_of(resolved(array)))] = array
         templates = {a: effects.template(p.read(), slot_for) for a, p in stores.items()}
         effects.add_changes_to(given, slot_for)

@@ -127,7 +127,9 @@ def _join(storage: Storage, other: Storage, is_exact: bool) -> None:
     for a, b in ((storage, other), (other, storage)):
         homes = rivals_of(a).homes
         same = [home for home in homes if home.present() is b]
-        homes[:] = [home for home in homes if home.present() is not None and home not in same]
+        homes[:] = [
+            home for home in homes if home.present() is not None and home.present() is not b
+        ]
         homes.append(Home(weakref.ref(b), is_exact and all(home.is_exact for home in same)))
 
 

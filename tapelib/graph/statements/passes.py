@@ -20,10 +20,12 @@ from tapelib.following.state.places import UNBOUND, ClosureCell, SavedPlace
 from tapelib.graph.statements.draws import Draws
 from tapelib.graph.statements.identities import Home, Rivals
 from tapelib.graph.statements.values import Held, NoGraph, held
+from tapelib.graph.tracing.data_errors import run_only_for_errors
 from tapelib.graph.tracing.traced import Traced
 from tapelib.graph.tracing.tracer import Tracer
 from tapelib.ops.aliasing.adoption import adopt, adoption_of, root_of
 from tapelib.ops.aliasing.watching import settled_buffer
+from tapelib.ops.declaring.registry import op_named
 from tapelib.ops.results.inference import ArrayType
 from tapelib.plumbing.weak import WeakKeys
 
@@ -334,6 +336,11 @@ class Pass:
                     like.dtype,
                 ).id
             )
+        # Whether a result of the statement is going to be used is not known yet.
+        nodes, types_of = list(self.tracer.nodes), self.tracer.body(()).types()
+        raising = [node.outputs[0] for node in nodes if "raises" in node.op.traits]
+        for value in dict.fromkeys([*raising, *run_only_for_errors(nodes, found)]):
+            self.tracer.add(op_named("keep"), [value], (), [types_of[value]])
         return found
 
 

@@ -30,6 +30,10 @@ class Slot:
 
     def __init__(self, place: SavedPlace, name: str | None, paths: list[Held | None]) -> None:
         self.place, self.name, self.paths = place, name, paths
+        if (journal := current().journal) is not None:
+            # On a path that leaves it alone, the graph has what it holds now.
+            journal.read(place.now())
+            journal.look_into_nest(place.value)
 
     def form(self, scope: Scope, needed: frozenset[str], varies: bool = False) -> Form:
         """A variable that is not `needed` is only lost if it has no form."""

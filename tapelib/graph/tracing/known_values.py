@@ -69,4 +69,4 @@ class KnownValues:
 def _calls_back(node: Node) -> bool:
     """Whether it holds a call that has effects other than to raise."""
     inner = (x for body in node.params if type(body) is Body for x in body.all_nodes())
-    return any(x.op.has_effects and x.op.name != "complain_if" for x in inner)
+    return any(x.op.has_effects and x.op.name not in ("complain_if", "keep") for x in inner)

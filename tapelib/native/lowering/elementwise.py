@@ -118,6 +118,11 @@ def _complain_if(lowering: Lowering, node: Node, flags: LazyView) -> Lowered:
     return flags
 
 
+@rule("keep")
+def _keep(lowering: Lowering, node: Node, x: LazyView) -> Lowered:
+    return x
+
+
 @rule("cast", "truncate")
 def _cast(lowering: Lowering, node: Node, x: LazyView) -> Lowered:
     return cast(x, node.types[0].dtype)

@@ -28,3 +28,6 @@ complain_if = constant_valued(
     result=same_type(EXCEPTION, TEXT),
     has_effects=True,
 )
+
+# It has no effect of its own, but keeps the op that gives its operand from being dropped.
+keep = constant_valued(lambda x: x, 1, name="keep", result=same_type(), has_effects=True)
