@@ -464,3 +464,14 @@ def test_each_example_takes_its_own_path(f, wrap):
     values, gradients = wrap(tl.vmap(tl.value_and_grad(f)))(POINTS)
     assert_close(values, list(map(f, POINTS)))
     assert_near(gradients, [differences(f, x) for x in POINTS])
+
+
+@pytest.mark.parametrize("f", PROGRAMS)
+def test_a_saved_graph_takes_every_path_too(f, tmp_path):
+    graph = tl.function(tl.value_and_grad(f), jit_compile=True).trace(POINTS[0])
+    graph.save(tmp_path / "graph")
+    loaded = tl.graph.load(tmp_path / "graph")
+    for x in POINTS[1:3]:
+        value, gradient = loaded(x)
+        assert_close(value, f(x))
+        assert_near(gradient, differences(f, x))

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tapelib.autodiff.accumulator import Accumulator
-from tapelib.autodiff.limits.enclosure import ENCLOSURE, Hidden, is_differentiated
+from tapelib.autodiff.limits.enclosure import ENCLOSURE, Enclosure, Hidden, is_differentiated
 from tapelib.autodiff.limits.entries import added, rate_of, with_unknown_slopes
 from tapelib.autodiff.limits.structure import lost_through
 from tapelib.autodiff.tape import listed
@@ -139,7 +139,12 @@ class LimitAccumulator(Accumulator):
                 for t, flags in zip(results, reached, strict=True)
             ]
 
-        results = surviving(tangents, push(tangents))
+        if "holds steps" in op.traits and current().tracer is not None:
+            # Its own steps look out for lost tangents, each at the cost of what it touches.
+            inside = (ENCLOSURE.get() or Enclosure())._replace(seeds_may_be_lost=True)
+            results = inside.run(push, tangents)
+        else:
+            results = surviving(tangents, push(tangents))
         jets: list[list[Jet]] = []
         if current().tracer is None and (has_jets or _starts_jets(point, results)):
             self._ops_advanced += 1

@@ -114,6 +114,12 @@ def _filled(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None
     return partial(load("graph.open_arrays.indexing").filled, function is np.ones, *args)
 
 
+@_before(np.ix_)
+def _grid(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    is_ours = all(is_undecided(x) and x.ndim == 1 and x.dtype.kind in "iu" for x in args)
+    return partial(np.meshgrid, *args, sparse=True, indexing="ij") if is_ours else None
+
+
 @_before(bool)
 def _bool(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
     return partial(truth, args[0]) if len(args) == 1 and is_undecided(args[0]) else None

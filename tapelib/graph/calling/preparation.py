@@ -66,7 +66,10 @@ def lowered(body: Body, flags: Any, back_end: str) -> Program:
 
 def for_values(body: Body, flags: Any, levels: float = math.inf) -> Body:
     """The body as a back end or a device is to run it. For `levels`, see `without_pullbacks`."""
-    return without_dead_state(optimise(without_rules(without_pullbacks(body, levels)), flags))
+    if has_pullbacks(body):
+        # First, so that a step reads its arrays themselves, and not copies or aliases of them.
+        body = without_pullbacks(optimise(body, flags), levels)
+    return without_dead_state(optimise(without_rules(body), flags))
 
 
 class _WithinBudget:

@@ -56,6 +56,10 @@ class Control(composite.Composite, ControlOp):
     # What `front` calls.
     node = composite.Composite.__call__
 
+    def __init__(self, name: str, param_count: int) -> None:
+        super().__init__(name, param_count)
+        self.traits = {"holds steps"}
+
     def __call__(self, operands: Sequence[Array], *params: Any) -> Sequence[Tensor]:
         if not chosen_examples():
             return self.node(operands, *params)

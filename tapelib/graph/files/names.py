@@ -54,6 +54,9 @@ CLASSES: dict[str, type] = {
     **{kind.__name__: kind for kind in (RuntimeWarning, UserWarning)},
     **{kind.__name__: kind for kind in (OverflowError, ZeroDivisionError)},
     **{kind.__name__: kind for kind in (ValueError, InvalidValueError)},
+    **{kind.__name__: kind for kind in (ArithmeticError, AssertionError, Exception, IndexError)},
+    **{kind.__name__: kind for kind in (KeyError, RuntimeError, TypeError, UnboundLocalError)},
+    **{kind.__name__: kind for kind in (FloatingPointError, NotImplementedError)},
     "numpy.linalg.LinAlgError": np.linalg.LinAlgError,
 }
 

@@ -11,7 +11,7 @@ from tapelib.graph.ir.rewriter import Rewrite, Rewriter, changed_to
 from tapelib.graph.passes.algebra import algebra
 from tapelib.graph.passes.flags import Flag, Flags, Passes, checked_flags
 from tapelib.graph.passes.pruning import CommonSubexpressions, ConstantFolding, without_dead_code
-from tapelib.graph.passes.shared_loops import SharedLoops
+from tapelib.graph.passes.shared_loops import SharedBranches, SharedLoops
 from tapelib.graph.passes.user_rewrites import NodeView, UserRewrite
 from tapelib.plumbing import forking
 from tapelib.plumbing.frames import user_line
@@ -165,6 +165,7 @@ class _Optimizer:
             ("algebra", algebra),
             ("common_subexpressions", CommonSubexpressions()),
             ("common_subexpressions", SharedLoops()),
+            ("common_subexpressions", SharedBranches()),
         ]
         rewrites = [rewrite for name, rewrite in passes if name in self._enabled]
         return self._pruned(Rewriter(body, rewrites).run() if rewrites else body)

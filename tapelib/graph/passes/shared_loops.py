@@ -1,4 +1,4 @@
-"""Merging loops that go through the same states.
+"""Merging loops that go through the same states, and branches that write to the same array.
 
 A loop's derivative runs the loop again: to keep what the backward pass reads, to count the steps,
 or to carry tangents. One loop can give the results of both.
@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tapelib.graph.ir.body import CONSTANT, Body, Node, NodeNames, bodies_in, inlined, parameter
-from tapelib.graph.ir.control import LoopOp
+from tapelib.graph.ir.builder import Builder
+from tapelib.graph.ir.chains import has_writes, links
+from tapelib.graph.ir.control import BranchOp, LoopOp
 from tapelib.graph.ir.rewriter import Outcome, Rewriter
 from tapelib.graph.passes.pruning import CommonSubexpressions
 
@@ -49,8 +51,57 @@ class SharedLoops:
         return None
 
 
+class SharedBranches:
+    """A branch joins an earlier one on the same predicate, if that writes to an array it takes.
+
+    That of the tangents would otherwise need a copy of the array as it was.
+    """
+
+    def __init__(self) -> None:
+        # By a predicate and an array that is written to, a result of the branch.
+        self._writers: dict[tuple[int, int], int] = {}
+
+    def __call__(self, node: Node, rewriter: Rewriter) -> Outcome:
+        if not isinstance(node.op, BranchOp):
+            return None
+        predicate, *operands = node.inputs
+        for writer in filter(None, (self._writers.get((predicate, x)) for x in operands)):
+            first = rewriter.producers[writer]
+            if (
+                first.device == node.device
+                and (ahead := rewriter.needed_ahead(first, node.inputs)) is not None
+            ):
+                rewriter.widen(first, _both_branches(first, node, rewriter), ahead)
+                return list(node.outputs)
+        if any(map(has_writes, node.params)):
+            for result, operand in links(node).items():
+                self._writers[predicate, node.inputs[operand]] = node.outputs[result]
+        return None
+
+
+def _both_branches(first: Node, second: Node, rewriter: Rewriter) -> Node:
+    operands, bodies = list(dict.fromkeys([*first.inputs[1:], *second.inputs[1:]])), []
+    for ours, theirs in zip(first.params, second.params, strict=True):
+        builder = Builder()
+        given = dict(
+            zip(
+                operands, builder.parameters(map(rewriter.types.__getitem__, operands)), strict=True
+            )
+        )
+        # The later one reads each version of the array in its turn, before that is overwritten.
+        results = builder.inline(theirs, [given[x] for x in second.inputs[1:]])
+        results = builder.inline(ours, [given[x] for x in first.inputs[1:]]) + results
+        bodies.append(with_shared_loops(builder.body(results)))
+    return first._replace(
+        inputs=(first.inputs[0], *operands),
+        params=tuple(bodies),
+        outputs=first.outputs + second.outputs,
+        types=first.types + second.types,
+    )
+
+
 def with_shared_loops(body: Body) -> Body:
-    return Rewriter(body, [CommonSubexpressions(), SharedLoops()]).run()
+    return Rewriter(body, [CommonSubexpressions(), SharedLoops(), SharedBranches()]).run()
 
 
 def _operands(loop: Any) -> list[_Operand]:

@@ -141,10 +141,6 @@ class Branch:
 
     def _join(self) -> None:
         scope, passes = self._scope, [each for each in self._passes if each]
-        if len(passes) > 1 and any(each.moved for each in passes):
-            moved = [[id(x) for x in each.moved] for each in passes]
-            if moved[0] != moved[1] and all(moved):
-                raise NoGraph("chooses between lists or dicts that exist already")
         for each in passes:
             for log, _ in each.appended:
                 spoil(log, scope)
@@ -153,6 +149,10 @@ class Branch:
             for a, slot in self._slots(passes).items()
             if not all(a in x.unchanged for x in passes)
         }
+        for address, slot in slots.items():
+            moved = {tuple(each.moved.get(address, ())) for each in passes}
+            if len(moved) > 1 and all(path and path.template for path in slot.paths):
+                raise NoGraph("chooses between lists or dicts that exist already")
         needed = frozenset[str]().union(*self._names)
         forms = {address: slot.form(scope, needed) for address, slot in slots.items()}
         storages: dict[Storage, list[Any]] = {}

@@ -139,7 +139,10 @@ def settle(array: Tensor, tag: Any, homes: Iterable[Home]) -> None:
     rivals = rivals_of(storage)
     rivals.tag = tag
     for home in homes:
-        if type(other := home.present()) is Storage:
+        other = home.present()
+        if other is not None and getattr(other, "origin", other).dtype != array.dtype:
+            home = home._replace(is_exact=False)
+        if type(other) is Storage:
             _join(storage, other, home.is_exact)
         elif other is not None:
             rivals.homes.append(home)

@@ -153,8 +153,8 @@ class Pass:
         self.places: dict[Any, SavedPlace] = {}
         self.written: list[tuple[Home, Tensor]] = []
         self.appended: list[tuple[Any, list[Held]]] = []
-        # The containers from outside that it has left in another place.
-        self.moved: list[Any] = []
+        # By a place that it has set: the ids of the containers from outside that it has put there.
+        self.moved: dict[Any, list[int]] = {}
         self._set: set[Any] = set()
         self.unchanged: set[Any] = set()
         # Whether it has written to an array that it did not make, and to one that is a parameter.
@@ -215,7 +215,7 @@ class Pass:
         journal, tracer = self.journal, self.tracer
         journal.check_generators()
         own = {place.address: name for name, place in self.variables.items()}
-        for address, place in journal.originals.items():
+        for address, place in list(journal.originals.items()):
             if (
                 own[address] in names
                 if address in own
@@ -275,7 +275,9 @@ class Pass:
         if value is place.value:
             self.unchanged.add(place.address)
         elif value is not UNBOUND:
-            self.moved += [x for x in self.containers(value) if id(x) in self.journal.outside]
+            self.moved[place.address] = [
+                id(x) for x in containers(value) if id(x) in self.journal.outside
+            ]
 
     def _held(self, value: Any) -> Held:
         """An array that the block has made is another one in each round."""
@@ -323,9 +325,6 @@ class Pass:
                     place.put_back()
             journal.logs.clear()
 
-    def containers(self, value: Any) -> list[Any]:
-        return _containers(value)
-
     def outputs(self, values: Sequence[Any], types: Sequence[ArrayType]) -> list[int]:
         found = []
         for value, like in zip(values, types, strict=True):
@@ -344,9 +343,9 @@ class Pass:
         return found
 
 
-def _containers(value: Any) -> list[Any]:
+def containers(value: Any) -> list[Any]:
     """Those in a nest that can be changed."""
     if nest.is_leaf(value) or value is None or isinstance(value, nest.Wrapper):
         return []
-    inner = [x for child in nest.named_children(value).values() for x in _containers(child)]
+    inner = [x for child in nest.named_children(value).values() for x in containers(child)]
     return inner if isinstance(value, tuple) else [value, *inner]

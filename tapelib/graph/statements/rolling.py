@@ -28,7 +28,7 @@ from tapelib.graph.ir.body import Body, type_of
 from tapelib.graph.ir.builder import Builder
 from tapelib.graph.statements.hoisting import with_invariants_outside
 from tapelib.graph.statements.lists import Appended
-from tapelib.graph.statements.passes import Pass, set_contents, storage_at
+from tapelib.graph.statements.passes import Pass, containers, set_contents, storage_at
 from tapelib.graph.statements.results import (
     Aliases,
     Slot,
@@ -159,11 +159,11 @@ class Rolling:
             if address not in self.slots:
                 self.slots[address] = Slot(place, None, [held(place.value)])
             self.slots[address].paths.append(running.held[address])
+        if any(running.moved.values()):
+            raise NoGraph("passes on a list or a dict that exists already")
         owners = {id(slot.place.owner) for slot in self.slots.values()}
         if any(
-            id(x) in owners
-            for slot in self.slots.values()
-            for x in running.containers(slot.place.value)
+            id(x) in owners for slot in self.slots.values() for x in containers(slot.place.value)
         ):
             raise NoGraph("both replaces a list or a dict and changes it")
         for home, _ in running.written:

@@ -90,7 +90,9 @@ def _kind(name: str, values: list[Any], varies: bool) -> Varying | Same:
     types = [type_of(x) if _is_number(x) else None for x in values]
     shapes = {each and each.shape for each in types}
     dtypes = {x.dtype for x in values if _is_number(x) and not is_weak(value_in(x))}
-    fits = len(dtypes) < 2 or (shapes == {()} and len({x.kind for x in dtypes}) == len(dtypes))
+    # Integers may turn into floats, as a state that starts from `np.array([10, 5])` does.
+    kinds = "".join(sorted(dtype.kind for dtype in dtypes))
+    fits = len(kinds) < 2 or kinds == "fi" or (shapes == {()} and len(set(kinds)) == len(kinds))
     if None in shapes or len(shapes) > 1 or not fits:
         one, *others = dict.fromkeys(map(_described, values))
         raise NoGraph(f"leaves in {name} either {one} or {' or '.join(others) or 'another'}")

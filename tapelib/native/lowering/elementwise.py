@@ -118,6 +118,14 @@ def _complain_if(lowering: Lowering, node: Node, flags: LazyView) -> Lowered:
     return flags
 
 
+@rule("unknown_slope")
+def _times_zero(lowering: Lowering, node: Node, x: LazyView) -> Lowered:
+    if not is_lowered("multiply", x.dtype):
+        return None
+    zero = constant(0, x.dtype)
+    return lowering.written(*node.types[0], lambda i: apply("multiply", x.element(i), zero))
+
+
 @rule("keep")
 def _keep(lowering: Lowering, node: Node, x: LazyView) -> Lowered:
     return x

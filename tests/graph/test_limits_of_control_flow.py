@@ -1,0 +1,289 @@
+"""Python's branches and loops in a graph: their errors, and what is unrolled or refused."""
+
+import signal
+import sys
+import threading
+import warnings
+
+import numpy as np
+import pytest
+
+import tapelib as tl
+from tapelib import monitoring
+from tapelib.errors import ConversionError
+from tapelib.graph import RetracingWarning
+from tests.support.numerical import assert_close
+
+X = np.linspace(-1, 2, 8)
+
+
+@pytest.fixture(params=["numpy", "llvm"])
+def back_end(request):
+    return request.param
+
+
+class TooSmall(ValueError):
+    def __init__(self, value, limit):
+        super().__init__(f"{value} is below {limit}")
+
+
+def checked(x):
+    for v in x:
+        if v < -5:
+            raise TooSmall(v, -5)
+    assert x[0] < 5, "too large"
+    return np.sum(x)
+
+
+class TestErrors:
+    def test_they_are_the_plain_calls(self, back_end):
+        f, traces = tl.function(checked, back_end=back_end), monitoring.Reader("/tapelib/traces")
+        assert f(X) == f(X) == np.sum(X)
+        with pytest.raises(TooSmall, match=r"-10\.0 is below -5"):
+            f(10 * X)
+        with pytest.raises(AssertionError, match="too large"):
+            f(X + 9)
+        assert traces.read() == 1
+
+    def test_a_handler_gets_only_those_of_its_own_call(self, back_end):
+        def f(x):
+            try:
+                return checked(x)
+            except TooSmall:
+                return np.float64(0)
+
+        traced = tl.function(f, back_end=back_end)
+        assert [traced(X), traced(10 * X), traced(X)] == [np.sum(X), 0, np.sum(X)]
+        assert_close(tl.vmap(f)(np.stack([X, 2 * X])), [np.sum(X), 2 * np.sum(X)])
+        with pytest.raises(ValueError, match="is below"):
+            tl.vmap(f)(np.stack([X, 10 * X]))
+
+    @pytest.mark.parametrize("shift", [3, -12])
+    @pytest.mark.parametrize("writes", [False, True])
+    def test_an_index_out_of_range(self, back_end, shift, writes):
+        def f(x, k):
+            y = 1 * x
+            for i in range(6):
+                y[i + k * writes] = x[i + k * (not writes)] ** 2
+            return np.sum(y)
+
+        for g in (f, tl.grad(f)):
+            graph = tl.function(g, back_end=back_end).trace(X, np.int64(0))
+            with pytest.raises(IndexError, match="out of bounds"):
+                graph(X, np.int64(shift))
+            assert_close(graph(X, np.int64(-8)), g(X, 0))
+
+    def test_an_index_beyond_a_slice_or_lengths_that_differ(self, back_end):
+        beyond = tl.function(lambda x, k: x[:k][3], back_end=back_end)
+        unequal = tl.function(lambda x, k: np.sum(x[:k] * x[k:]), back_end=back_end)
+        assert (beyond(X, np.int64(4)), unequal(X, np.int64(4))) == (X[3], X[:4] @ X[4:])
+        with pytest.raises(IndexError, match="out of bounds"):
+            beyond(X, np.int64(3))
+        with pytest.raises(ValueError, match="broadcast"):
+            unequal(X, np.int64(3))
+        assert_close(unequal(X, np.int64(1)), X[0] * np.sum(X[1:]))
+
+    def test_a_variable_that_only_one_path_binds(self, back_end):
+        def f(x):
+            if x > 0:
+                y = 2 * x
+            return y
+
+        traced = tl.function(f, back_end=back_end)
+        assert traced(1.0) == 2
+        with pytest.raises(UnboundLocalError):
+            traced(-1.0)
+
+    def test_pythons_integers_do_not_wrap_round(self, back_end):
+        def f(x):
+            n = 1
+            for _ in range(70):
+                n, x = 2 * n, x + 1 / n
+            return x
+
+        assert tl.function(f, back_end=back_end)(0.0) == f(0.0)
+
+
+def changes_shape(x):
+    for _ in range(6):
+        x = x[1:] * x[:-1]
+    return np.sum(x)
+
+
+def chooses_functions(x):
+    for i in range(6):
+        x = (np.sin, np.cos)[i % 2](x)
+    return np.sum(x)
+
+
+def goes_through_a_dict(x):
+    for n in dict.fromkeys(range(6)):
+        x = np.sin(x + n)
+    return np.sum(x)
+
+
+def appends_what_it_writes_to(x):
+    y, found = 1 * x, []
+    for i in range(6):
+        y[i] *= 2
+        found.append(y)
+    return np.sum(found)
+
+
+@pytest.mark.parametrize(
+    ("f", "reason"),
+    [
+        (changes_shape, "shape"),
+        (chooses_functions, "integer"),
+        (goes_through_a_dict, "dict"),
+        (appends_what_it_writes_to, "appends an array"),
+    ],
+)
+def test_a_loop_that_cannot_be_rolled_is_unrolled_and_reported(f, reason):
+    graph = tl.function(f, jit_compile=True).trace(X)
+    assert_close(graph(X), f(X))
+    [note] = [line for line in graph.report().splitlines() if line.startswith("Unrolled")]
+    assert reason in note
+    assert int(note.split("line ")[1].split(",")[0]) - f.__code__.co_firstlineno in (1, 2)
+
+
+def test_a_loop_on_known_values_gives_plain_results():
+    def f(x):
+        table, names = np.zeros(8), []
+        for i in range(len(x)):
+            table[i] = i**2
+            names.append(f"n{i}")
+        return x @ np.frombuffer(table.tobytes()) * len(names[-1])
+
+    assert_close(tl.function(f)(X), f(X))
+
+
+def two_shapes(x):
+    y = x if x[0] > 0 else x[1:]
+    return np.sum(y)
+
+
+def text(x):
+    name = "a"
+    if x[0] > 0:
+        name = "bb"
+    return x[len(name)]
+
+
+def recursive(x):
+    return x[0] if x[0] > 1 else recursive(x + 1)
+
+
+def grows_a_list(x):
+    found = []
+    for v in x:
+        if v > 0:
+            found.append(v)
+    return len(found) * x
+
+
+def chooses_a_list(x):
+    positive, negative = [], []
+    (positive if x[0] > 0 else negative).append(1)
+    return len(positive) * x
+
+
+def writes_through_either_view(x):
+    y = 1 * x
+    part = y[:4] if x[0] > 0 else y[4:]
+    part[0] = 0
+    return y
+
+
+def yields(x):
+    def positive():
+        for v in x:
+            if v > 0:
+                yield v
+
+    return sum(positive())
+
+
+@pytest.mark.parametrize(
+    ("f", "message"),
+    [
+        (two_shapes, r"shape \(8,\) or .* shape \(7,\)"),
+        (text, "`name`"),
+        (recursive, "recursion"),
+        (grows_a_list, "appends to a list"),
+        (chooses_a_list, "chooses between lists"),
+        (writes_through_either_view, "view"),
+        (yields, "yield"),
+        (lambda x: x[x > 0], "needs the length"),
+    ],
+)
+def test_what_cannot_be_a_graph_raises_with_the_line(f, message):
+    with pytest.raises(ConversionError, match=message) as caught:
+        tl.function(f)(X)
+    assert __file__ in str(caught.value)
+    assert tl.function(np.sum)(X) == np.sum(X)
+
+
+def test_a_history_that_nobody_reads_and_one_that_the_caller_does():
+    def f(x, history=None):
+        history = [] if history is None else history.items
+        while x > 1:
+            x = x / 2
+            history.append(x)
+        return x
+
+    class History:
+        def __init__(self):
+            self.items = []
+
+    assert tl.function(f).trace(0.0)(12.0) == 0.75
+    traced, history = tl.function(f), History()
+    with warnings.catch_warnings(action="ignore", category=RetracingWarning):
+        traced(4.0, history), traced(3.0, history)
+    assert history.items == [2, 1, 1.5, 0.75]
+
+
+def test_the_graph_is_as_small_for_a_million_steps_as_for_ten():
+    def decay(rate, steps):
+        y = 1.0
+        for i in range(steps):
+            y -= rate * y / steps if i % 2 else 0.0
+        return y
+
+    f = tl.function(tl.value_and_grad(decay), jit_compile=True)
+    assert len(f.trace(1.0, 10).nodes) == len(f.trace(1.0, 10**6).nodes)
+    assert_close(f(1.0, 10**6), [np.exp(-0.5), -0.5 * np.exp(-0.5)], 1e-6)
+
+
+def test_each_call_draws_for_all_its_rounds_in_the_plain_order(back_end):
+    def walk(random, x):
+        for _ in range(9):
+            x = x * random.uniform(0.5, 1.5) + random.normal(size=8)
+        return x
+
+    ours, theirs = np.random.default_rng(0), np.random.default_rng(0)
+    traced = tl.function(walk, back_end=back_end)
+    assert_close([traced(ours, X), traced(ours, X)], [walk(theirs, X), walk(theirs, X)])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs a signal from a thread")
+def test_ctrl_c_stops_a_nest():
+    def endless(x):
+        for i in range(10**6):
+            for j in range(i):
+                for k in range(j % 5):
+                    x = x * 0.5 + k
+        return x
+
+    graph = tl.function(endless, jit_compile=True).trace(0.0)
+    graph.report()
+    main = threading.main_thread().ident
+    timer = threading.Timer(0.05, signal.pthread_kill, (main, signal.SIGINT))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        timer.start()
+        with pytest.raises(KeyboardInterrupt):
+            graph(0.0)
+    finally:
+        timer.join()
+        signal.signal(signal.SIGINT, before)
