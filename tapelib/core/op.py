@@ -39,6 +39,7 @@ Reach = Literal["gather", "scatter", "scan", "matmul", "convolution", "read", "w
 Trait = Literal[
     "raises",  # It raises for some numbers, so a program may run it just to find out.
     "moves",  # It makes no new numbers.
+    "checks",  # Its only effect is to raise or to warn, so it may be moved past another such.
     "holds steps",  # It is a loop or a branch, whose rules are transforms of its bodies.
     "restates",  # It gives its first operand as it is, under another key or on another device.
     "view",  # Its result may share the memory of its operand.

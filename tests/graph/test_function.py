@@ -375,7 +375,7 @@ class TestVariables:
         ("x[x > 0]", "depend on the data"),
         ("np.unique(x)", "depends on the data"),
         ("np.where(x > 0)", "depends on the data"),
-        ("x[: np.argmax(x)]", "cannot depend on the data"),
+        ("x[: np.argmax(x)]", "take an integer from"),
         ("X[np.argmax(x)]", "Cannot convert"),
         ("math.sin(x[0])", "Cannot convert"),
         ("x.numpy()", r"\.numpy\(\)"),

@@ -146,6 +146,18 @@ def _holds_effects(body: Body) -> bool:
     return any(map(has_effects, body.nodes))
 
 
+def only_checks(node: Node) -> bool:
+    """Whether it, and all that it holds, has no effect but to raise or to warn."""
+    parts = [x for x in held(node.params) if not (isinstance(x, Body) and _only_checks(x))]
+    ops = [node.op, *parts]
+    return all(isinstance(op, Op) and (not op.has_effects or "checks" in op.traits) for op in ops)
+
+
+@per_body
+def _only_checks(body: Body) -> bool:
+    return all(map(only_checks, body.nodes))
+
+
 def is_fixed(node: Node) -> bool:
     """Whether every pass must leave the node where it is."""
     return node.op is PARAMETER or has_effects(node)

@@ -11,7 +11,16 @@ from collections.abc import Callable, Sequence
 
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS
-from tapelib.graph.ir.body import CONSTANT, Body, Node, NodeNames, constant, held, is_fixed
+from tapelib.graph.ir.body import (
+    CONSTANT,
+    Body,
+    Node,
+    NodeNames,
+    constant,
+    held,
+    is_fixed,
+    only_checks,
+)
 from tapelib.graph.ir.constants import Constants
 from tapelib.ops.results.inference import ArrayType
 
@@ -52,7 +61,8 @@ class Rewriter:
 
     def add(self, node: Node) -> None:
         """Rewrite the node, and keep what comes of it."""
-        pending = () if is_fixed(node) else self._rewrites
+        may_merge = "holds steps" in node.op.traits and only_checks(node)
+        pending = self._rewrites if may_merge or not is_fixed(node) else ()
         while pending:
             for rewrite in pending:
                 if (outcome := rewrite(node, self)) is not None:

@@ -71,15 +71,17 @@ class SharedBranches:
                 first.device == node.device
                 and (ahead := rewriter.needed_ahead(first, node.inputs)) is not None
             ):
-                rewriter.widen(first, _both_branches(first, node, rewriter), ahead)
-                return list(node.outputs)
+                both, results = _both_branches(first, node, rewriter)
+                rewriter.widen(first, both, ahead)
+                return results
         if any(map(has_writes, node.params)):
             for result, operand in links(node).items():
                 self._writers[predicate, node.inputs[operand]] = node.outputs[result]
         return None
 
 
-def _both_branches(first: Node, second: Node, rewriter: Rewriter) -> Node:
+def _both_branches(first: Node, second: Node, rewriter: Rewriter) -> tuple[Node, list[int]]:
+    """One branch for both, and its values for the second's results."""
     operands, bodies = list(dict.fromkeys([*first.inputs[1:], *second.inputs[1:]])), []
     for ours, theirs in zip(first.params, second.params, strict=True):
         builder = Builder()
@@ -92,12 +94,20 @@ def _both_branches(first: Node, second: Node, rewriter: Rewriter) -> Node:
         results = builder.inline(theirs, [given[x] for x in second.inputs[1:]])
         results = builder.inline(ours, [given[x] for x in first.inputs[1:]]) + results
         bodies.append(with_shared_loops(builder.body(results)))
-    return first._replace(
-        inputs=(first.inputs[0], *operands),
-        params=tuple(bodies),
-        outputs=first.outputs + second.outputs,
-        types=first.types + second.types,
+    outputs, types, count = (
+        first.outputs + second.outputs,
+        first.types + second.types,
+        len(first.types),
     )
+    same = _first_equal(list(zip(*[body.outputs for body in bodies], strict=True)))
+    kept = [place for place, earliest in enumerate(same) if place < count or place == earliest]
+    both = first._replace(
+        inputs=(first.inputs[0], *operands),
+        params=tuple(Body(x.nodes, tuple(x.outputs[place] for place in kept)) for x in bodies),
+        outputs=tuple(outputs[place] for place in kept),
+        types=tuple(types[place] for place in kept),
+    )
+    return both, [outputs[place] for place in same[count:]]
 
 
 def with_shared_loops(body: Body) -> Body:
@@ -198,12 +208,13 @@ def _joint(first: Node, second: Node, which: int, leaders: list[int], rest: list
     ]
     given = [node.outputs[0] for node in nodes]
     others = dict(zip(rest, given[len(leaders) :], strict=True))
-    names, outputs = NodeNames(nodes), []
-    for loop, state in zip(loops, (leaders[:count], leaders[count:]), strict=True):
+    names, outputs = NodeNames(nodes), list[int]()
+    # The second goes first, as in `_both_branches`.
+    for loop, state in ((second, leaders[count:]), (first, leaders[:count])):
         arguments = [*[given[n] for n in state], *[others[x] for x in _operands(loop) if x[0]]]
         copies, results = inlined(loop.params[which], arguments, names)
         nodes += copies
-        outputs += results
+        outputs = results + outputs
     return with_shared_loops(Body(tuple(nodes), tuple(outputs)))
 
 

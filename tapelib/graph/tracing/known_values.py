@@ -3,6 +3,8 @@
 Such are a count that a rolled loop has kept, and a random draw. They are computed when asked for.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +12,7 @@ import numpy as np
 
 from tapelib.core.chain import EMPTY
 from tapelib.core.op import Array
-from tapelib.graph.ir.body import CONSTANT, Body, Node, has_effects
+from tapelib.graph.ir.body import CONSTANT, Body, Node, only_checks
 from tapelib.graph.ir.dead_state import only_for
 
 # The bits for what a value depends on: an argument, or an input that the function may look at.
@@ -29,14 +31,12 @@ class KnownValues:
         for node in self._nodes[self._done :]:
             given = list(map(self._of, node.inputs))
             found: Sequence[int] | None = None
-            if has_effects(node) and not hasattr(node.op, "run_in_place"):
+            if not only_checks(node):
                 found = [ARGUMENT] * len(node.outputs)
-            elif hasattr(node.op, "sources") and not _calls_back(node):
+            elif hasattr(node.op, "sources"):
                 found = node.op.sources(given, node.params, False)
             if found is None:
-                found = [int(np.bitwise_or.reduce([0, *given, _calls_back(node)]))] * len(
-                    node.outputs
-                )
+                found = [functools.reduce(operator.or_, given, 0)] * len(node.outputs)
             self._sources.update(zip(node.outputs, found, strict=True))
         self._done = len(self._nodes)
         return self._of(value)
@@ -64,9 +64,3 @@ class KnownValues:
                 values.update(zip(node.outputs, found, strict=True))
             self._values[wanted] = np.asarray(values[wanted])[()]
         return self._values[wanted]
-
-
-def _calls_back(node: Node) -> bool:
-    """Whether it holds a call that has effects other than to raise."""
-    inner = (x for body in node.params if type(body) is Body for x in body.all_nodes())
-    return any(x.op.has_effects and x.op.name not in ("complain_if", "keep") for x in inner)

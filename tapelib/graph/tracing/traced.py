@@ -36,7 +36,7 @@ _ADVICE = {
     "branch on": (
         "An `if` or a `while` can be traced in code that tapelib follows, but not around a "
         "`yield`, in the filter of a comprehension or inside a library's call, such as a sort. Use "
-        "np.where there. Python ints and bools among the arguments are not traced."
+        "np.where or tl.cond there. Python ints and bools among the arguments are not traced."
     ),
     "select with": (
         "The shape of the result would depend on the data. Keep the shape: np.where(mask, x, 0) "

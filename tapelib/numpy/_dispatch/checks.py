@@ -27,7 +27,10 @@ complain_if = constant_valued(
     name="complain_if",
     result=same_type(EXCEPTION, TEXT),
     has_effects=True,
+    traits={"checks"},
 )
 
 # It has no effect of its own, but keeps the op that gives its operand from being dropped.
-keep = constant_valued(lambda x: x, 1, name="keep", result=same_type(), has_effects=True)
+keep = constant_valued(
+    lambda x: x, 1, name="keep", result=same_type(), has_effects=True, traits={"checks"}
+)
