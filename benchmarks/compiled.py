@@ -75,22 +75,6 @@ def compare(title, workloads, rounds):
     return costs
 
 
-def unrolled(workloads, rounds=3):
-    print("\n| As a Python `for` | first call, s | ten times the steps, s | ratio |")
-    print("|---|--:|--:|--:|")
-    for workload in workloads:
-
-        def first_call(scale, workload=workload):
-            f, arguments = workload(np, tl.constant, scale=scale)
-            g = tl.function(tl.value_and_grad(f, tuple(range(len(arguments)))), jit_compile=True)
-            return seconds(lambda: g(*arguments))
-
-        pairs = [(first_call(1), first_call(10)) for _ in range(rounds)]
-        short, long = np.median(pairs, axis=0)
-        ratio = np.median([long / short for short, long in pairs])
-        print(f"| {workload.__name__} | {short:.2f} | {long:.1f} | {ratio:.1f}× |")
-
-
 def tabulate(costs):
     names = list(next(iter(costs.values())))
     print("\n| Gradient, in NumPy values | " + " | ".join(names) + " |")
@@ -145,7 +129,6 @@ def main():
     tabulate(costs)
     if options.chart:
         draw(costs, options.chart)
-    unrolled(looped)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ def python_for(step, state, count, rows=None):
     return state
 
 
-def scalar_ode(xp, data, loop=python_for, scale=1):
+def scalar_ode(xp, data, loop=python_for):
     """A damped pendulum by Euler's method: 4,000 scalar ops."""
 
     def energy(stiffness, damping):
@@ -25,13 +25,13 @@ def scalar_ode(xp, data, loop=python_for, scale=1):
             speed = speed - 0.01 * (stiffness * xp.sin(angle) + damping * speed)
             return angle + 0.01 * speed, speed
 
-        angle, speed = loop(step, (data(np.float64(1.0)), data(np.float64(0.0))), 500 * scale)
+        angle, speed = loop(step, (data(np.float64(1.0)), data(np.float64(0.0))), 500)
         return angle * angle + speed * speed
 
     return energy, (np.float64(9.81), np.float64(0.3))
 
 
-def rk4(xp, data, loop=python_for, scale=1):
+def rk4(xp, data, loop=python_for):
     """Lorenz's 1996 model on 40 variables, 25 steps."""
 
     def rate(x):
@@ -45,7 +45,7 @@ def rk4(xp, data, loop=python_for, scale=1):
         return x + dt / 6 * (k1 + 2.0 * k2 + 2.0 * k3 + k4)
 
     def final_energy(x):
-        return xp.sum(loop(step, x, 25 * scale) ** 2)
+        return xp.sum(loop(step, x, 25) ** 2)
 
     return final_energy, (_random().normal(size=40),)
 
@@ -59,10 +59,10 @@ def rosenbrock(xp, data):
     return valley, (_random().normal(size=1000),)
 
 
-def rnn(xp, data, loop=python_for, scale=1):
+def rnn(xp, data, loop=python_for):
     """32 units, 50 steps."""
     random = _random()
-    inputs = random.normal(size=(50 * scale, 32))
+    inputs = random.normal(size=(50, 32))
     inputs = list(map(data, inputs)) if loop is python_for else data(inputs)
     start = data(np.zeros(32))
 
@@ -131,7 +131,7 @@ def pair_potential(xp, data):
     return energy, (lattice + _random().normal(size=(200, 3)) / 20,)
 
 
-def stencil(xp, data, loop=python_for, scale=1):
+def stencil(xp, data, loop=python_for):
     """20 steps of reaction and diffusion on 128 × 128."""
 
     def step(u, _):
@@ -139,7 +139,7 @@ def stencil(xp, data, loop=python_for, scale=1):
         return u + 0.1 * (around - 4.0 * u) + 0.05 * u * (1.0 - u)
 
     def final_energy(u):
-        return xp.sum(loop(step, u, 20 * scale) ** 2)
+        return xp.sum(loop(step, u, 20) ** 2)
 
     return final_energy, (_random().uniform(size=(128, 128)),)
 

@@ -85,6 +85,19 @@ def test_the_example_computes_what_numpy_does(example, x, takes_first_branch, gr
     assert calls == 9
 
 
+@pytest.mark.parametrize("back_end", ["numpy", "llvm"])
+def test_a_stored_gradient_of_pythons_loops(back_end):
+    graph = load(graph_fixture.VERSION_1_LOOPS).with_options(back_end=back_end)
+    assert "pullback" in {node.op_type for node in graph.nodes}
+    f, steps = graph_fixture.looping, 1e-6 * np.eye(7)
+    for x in np.random.default_rng(0).normal(size=(3, 7)):
+        value, gradient = graph(x)
+        assert_allclose(value, f(x))
+        assert_allclose(gradient, [(f(x + h) - f(x - h)) / 2e-6 for h in steps], atol=1e-8)
+    with pytest.raises(AssertionError):
+        graph(x + 200)
+
+
 def test_the_names_in_files_do_not_change():
     # Saved graphs hold these names, and give the params by their order. To remove or change a line
     # needs a new version of the format, and a migration in the reader. New lines can be added.

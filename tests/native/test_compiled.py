@@ -274,7 +274,7 @@ def test_the_steps_of_an_unrolled_loop_share_their_code(monkeypatch):
         return compile_module(module)
 
     def f(x, steps):
-        for _ in range(steps):
+        for _ in [None] * steps:  # Unlike a range, this is unrolled.
             x = 0.5 * x * np.roll(x, 1)
         return x
 

@@ -1,6 +1,7 @@
-"""The program in tests/data/version1.tlg, and a way to take graph files apart.
+"""The programs of the graph files in tests/data, and a way to take such files apart.
 
-`python -m tests.support.graph_fixture PATH` writes such a file. That one is never rewritten.
+`python -m tests.support.graph_fixture NAME PATH` saves the graph that the function NAME gives.
+A file in tests/data is never rewritten.
 """
 
 import collections
@@ -16,6 +17,7 @@ import numpy as np
 import tapelib as tl
 
 VERSION_1 = pathlib.Path(__file__).parents[1] / "data" / "version1.tlg"
+VERSION_1_LOOPS = VERSION_1.with_name("version1_loops.tlg")
 
 Pair = collections.namedtuple("Pair", "low high")
 
@@ -69,6 +71,21 @@ def traced():
     return tl.function(program).trace(np.ones(3), Pair(0.0, 1.0), options={"mode": "é"})
 
 
+def looping(x):
+    """Python's own control flow, with a slice and a mask of traced length."""
+    y = 1 * x
+    for i in range(1, len(y)):
+        y[i] += y[:i] @ x[:i] if x[i] > 0 else -y[i - 1]
+    while y @ y > 1:
+        y /= 2
+    assert x[0] < 100, "too large"
+    return np.sum(y[x > 0] ** 3)
+
+
+def traced_loops():
+    return tl.function(tl.value_and_grad(looping)).trace(np.ones(7))
+
+
 def taken_apart(content):
     """The description and the data, by docs/graph_files.md."""
     [length] = struct.unpack_from("<Q", content, 12)
@@ -82,4 +99,4 @@ def put_together(description, data=b"", version=1):
 
 
 if __name__ == "__main__":
-    traced().save(sys.argv[1])
+    globals()[sys.argv[1]]().save(sys.argv[2])

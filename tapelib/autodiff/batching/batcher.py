@@ -31,16 +31,17 @@ Result = TypeVar("Result")
 
 _ADVICE = {
     "branch on": (
-        "An `if`, `while`, `and`, `or`, or Python's max() runs once for the whole batch. Compute "
-        "both sides and choose with np.where or np.maximum, or use a Python loop in place of vmap."
+        "An `if` or a `while` can be batched in code that tapelib follows, but not around a "
+        "`yield`, in the filter of a comprehension or inside a library's call. Use np.where there, "
+        "or a Python loop in place of vmap."
     ),
     "select with": (
         "The result could have another shape in each. Keep the shape: np.where(mask, x, 0) for "
         "x[mask], and x = np.where(mask, new, x) for a write of more than one value."
     ),
     "take an integer from": (
-        "To index with it, the array must be a Tensor: tl.constant(table)[i]. A slice, a shape "
-        "or a loop count must be the same for all examples."
+        "In followed code it can index an array, and bound a slice or a range. A shape must be the "
+        "same for all examples."
     ),
     "run code in a loop that closes over": "Pass it to that code as an argument.",
     "assign": "Return it from the function, and assign after vmap.",

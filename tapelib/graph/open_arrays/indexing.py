@@ -21,6 +21,9 @@ from tapelib.graph.statements.values import NoGraph
 from tapelib.ops.aliasing.views import follow, read_at
 from tapelib.ops.arrays.indices import normalise_index
 
+# The NumPy back end takes a loop element by element. So many rounds unroll in a few seconds.
+_MOST_ROUNDS_UNROLLED = 2000
+
 
 def _parts(index: Any) -> list[Any]:
     return list(index) if type(index) is tuple else [index]
@@ -56,7 +59,9 @@ def _as_places(array: Any, index: Any) -> tuple[Any, ...] | None:
 
 
 def _refuse_if_unrolling_is_better() -> None:
-    if getattr(current().tracer, "prefers_unrolling", False):
+    tracer: Any = current().tracer
+    is_short = getattr(tracer, "may_unroll", False) and tracer.rounds <= _MOST_ROUNDS_UNROLLED
+    if is_short and not tracer.collector.is_native:
         raise NoGraph(
             "takes slices of changing length, which only machine code does quickly in a loop"
         )

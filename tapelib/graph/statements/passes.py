@@ -98,8 +98,9 @@ class _Tracer(Tracer):
         # The parameters that stand for variables, and whether it has written to one.
         self.state: set[int] = set()
         self.has_written_state = False
-        # True inside a loop that could be unrolled, for a back end that is slow at single elements.
-        self.prefers_unrolling: bool = getattr(current().tracer, "prefers_unrolling", False)
+        # Whether a loop around the block could be unrolled, and the most rounds that they all have.
+        self.may_unroll: bool = getattr(current().tracer, "may_unroll", False)
+        self.rounds: int = getattr(current().tracer, "rounds", 1)
         # It differs between any two rounds of the loops around the block.
         self.clock: Any = getattr(current().tracer, "clock", np.int64(0))
 

@@ -128,9 +128,7 @@ class Rolling:
     def begin(self) -> Any:
         self.buffers = [as_tensor(settled_buffer(storage)) for storage in self.storages]
         self.running = running = Pass(self.scope, looping=True)
-        running.tracer.prefers_unrolling |= (
-            self.may_unroll and not running.tracer.collector.is_native
-        )
+        running.tracer.may_unroll |= self.may_unroll
         running.begin()
         try:
             return self._start_round(running)
@@ -150,6 +148,7 @@ class Rolling:
         if self.steps is None:
             return None
         most = (bounds_of(self.steps.length) or (0, ENDLESS))[1]
+        running.tracer.rounds *= most
         return self.steps.at(with_bounds(self.number, (self.first, max(self.first, most - 1))))
 
     def _learn(self) -> bool:
