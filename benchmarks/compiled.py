@@ -115,9 +115,9 @@ def main():
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--chart", help="an SVG file to write")
     options = parser.parse_args()
-    small, large, looped = (
+    small, large = (
         [workload for workload in group if workload.__name__ in options.names or not options.names]
-        for group in (SMALL, LARGE, LOOPED)
+        for group in (SMALL, LARGE)
     )
     print(f"NumPy {np.__version__}, JAX {jax.__version__}")
     # Loading either compiler is no part of a first call.
