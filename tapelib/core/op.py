@@ -52,7 +52,9 @@ Trait = Literal[
     "passes NaN",  # An entry of the result is NaN if one that it depends on is, as if linear.
     "zero wins",  # The same but for a factor of zero; see `ops.declaring.zero_wins`.
     "stairs",  # It is constant between its jumps.
+    "steps",  # It is so too, and jumps only at zero, where it has a convention.
     "saw",  # It rises between its jumps.
+    "flips",  # It may jump where its result changes sign.
 ]
 Traits = Collection[Trait]
 
@@ -140,6 +142,10 @@ class Op:
     def reads(self, position: int) -> Collection[int]:
         """The places in `saved` that the pull of this operand reads."""
         raise NotImplementedError
+
+    def in_machine_code(self, types: list[Any], *params: Any) -> Callable[..., Any] | None:
+        """A function of its operands to trace in its place, if that would compile better."""
+        return None
 
     def operands_behind(self, outputs: Sequence[bool]) -> Sequence[bool]:
         """For a `selective` op, the operands that a cotangent of these outputs can reach."""

@@ -27,6 +27,12 @@ OPS: dict[Any, Any] = {}
 # By NumPy function: an implementation with the same signature.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
+# By a package of SciPy's: the module of tapelib with its ops and versions, to `load` on first use.
+SCIPY_PACKAGES = {f"scipy.{name}": f"scipy.{name}" for name in ("linalg", "special", "stats")} | {
+    f"scipy.{name}": f"scipy._{name}"
+    for name in "fft integrate interpolate ndimage optimize signal sparse spatial".split()  # noqa: SIM905
+}
+
 
 class UnsupportedOption(Exception):
     """Raised by one of `FUNCTIONS` for a call that it cannot serve. Its text names the option."""

@@ -39,11 +39,15 @@ _ORIGINS = {
     for origin, names in {
         Origin.ANYBODYS: "contextlib functools",
         Origin.OWN: "tapelib",
-        Origin.NUMERICAL: "colorsys copy dataclasses numpy scipy statistics",
+        Origin.NUMERICAL: """
+            colorsys copy dataclasses numpy scipy scipy.sparse.linalg._interface
+            scipy.sparse.linalg._norm statistics
+        """,
         Origin.SOLVER: """
             numba numpy.ma scipy.integrate._bvp scipy.integrate._ivp scipy.integrate._ode
             scipy.integrate._odepack_py scipy.integrate._quad_vec scipy.integrate._quadpack_py
-            scipy.integrate._tanhsinh scipy.differentiate scipy.odr scipy.optimize scipy.sparse
+            scipy.integrate._tanhsinh scipy.differentiate scipy.odr scipy.optimize
+            scipy.sparse.csgraph scipy.sparse.linalg
         """,
         Origin.APART: """
             _pytest array_api_compat autograd cloudpickle cupy dask distributed hypothesis jax
@@ -144,6 +148,11 @@ def _mark(code: types.CodeType, original: set[types.CodeType]) -> None:
     for part in code.co_consts:
         if isinstance(part, types.CodeType) and part not in original:
             _mark(part, original)
+
+
+def stands_in_for_scipys(kind: type) -> bool:
+    """Whether it is one of tapelib's classes that hold tensors in place of SciPy's arrays."""
+    return str(kind.__module__).startswith("tapelib.scipy.")
 
 
 def origin_of_class(kind: type) -> Origin:

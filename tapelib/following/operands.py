@@ -134,6 +134,8 @@ def binary(name: str, a: Any, b: Any) -> Any:
         del attempts[1]
     elif type(a) in _SEQUENCES or _comes_first(type(b), type(a), theirs, name in MIRRORED):
         attempts.reverse()
+    elif isinstance(a, (Tensor, np.ndarray, np.generic)) and _has_priority(b):
+        del attempts[0]
     elif _is_numpy_scalar(a) and special(b, theirs) and _ARRAY_HOOKS.isdisjoint(dir(type(b))):
         # NumPy would hand `b` a Python number, from code that is not followed.
         attempts = [(b, theirs, a.item() if isinstance(a, np.generic) else a)]
@@ -149,6 +151,12 @@ def binary(name: str, a: Any, b: Any) -> Any:
         return (a is b) == (name == "eq")
     # For Python's own error, from objects of the same names that have no operators.
     return _NATIVE[name](*[type(type(x).__name__, (), {})() for x in (a, b)])
+
+
+def _has_priority(value: Any) -> bool:
+    """Whether an array on the left leaves an operator to it, as to a sparse matrix."""
+    kind = type(value)
+    return not hasattr(kind, "__array_ufunc__") and getattr(kind, "__array_priority__", 0) > 0
 
 
 def _is_numpy_scalar(value: Any) -> bool:

@@ -10,7 +10,13 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.operands import SCALARS
-from tapelib.following.copies import Origin, copies_of, origin_of_class, origin_of_module
+from tapelib.following.copies import (
+    Origin,
+    copies_of,
+    origin_of_class,
+    origin_of_module,
+    stands_in_for_scipys,
+)
 
 _HOLD_NOTHING = SCALARS | {str, bytes, type(None), type(...), range, np.ufunc, types.CodeType}
 
@@ -68,7 +74,7 @@ def parts_of(item: Any) -> list[Any]:
         return [*item, *item.values()]
     if kind in (types.FrameType, types.TracebackType):
         return []
-    if origin_of_class(kind) is Origin.OWN:
+    if origin_of_class(kind) is Origin.OWN and not stands_in_for_scipys(kind):
         if "_recipe" in getattr(item, "__dict__", ()):
             return list(item._recipe[1])
         return [item.func, item.args] if isinstance(item, functools.partial) else []

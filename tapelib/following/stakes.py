@@ -10,7 +10,7 @@ from tapelib import nest
 from tapelib.core.chain import ADOPTED, current
 from tapelib.core.operands import SCALARS
 from tapelib.core.tensor import Tensor
-from tapelib.following.copies import Origin, origin_of_class
+from tapelib.following.copies import Origin, origin_of_class, stands_in_for_scipys
 from tapelib.ops.aliasing.adoption import behind
 
 # The types whose values hold no others.
@@ -44,8 +44,7 @@ def _parts(value: Any, kind: type) -> Any:
     if issubclass(kind, nest.Wrapper):
         return (value._inner(),)
     # Such as a polynomial with its coefficients.
-    is_numerical = origin_of_class(kind) is Origin.NUMERICAL
-    if not is_numerical:
+    if origin_of_class(kind) is not Origin.NUMERICAL and not stands_in_for_scipys(kind):
         return ()
     slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
     return [*getattr(value, "__dict__", {}).values(), *(getattr(value, x, None) for x in slots)]

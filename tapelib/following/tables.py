@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tapelib.core.overrides import load
+from tapelib.core.overrides import SCIPY_PACKAGES, load
 
 Version = TypeVar("Version", bound=Callable[..., Any])
 
@@ -25,15 +25,13 @@ CALLABLE_PREPARERS: dict[type, Preparer] = {}
 # By the qualified name of the code, for a function that was made by `exec`.
 GENERATED_PREPARERS: dict[str, Callable[[Any, Arguments, Keywords], Prepared]] = {}
 
-# By the start of a module's name: the file here that declares its versions, and is slow to load.
+# By the start of a module's name: the module that declares its versions, and is slow to load.
 _UNLOADED = {
-    "math": "math_functions",
-    "cmath": "math_functions",
-    "statistics": "statistics_functions",
-    "numpy.random": "numpy_generators",
-    "scipy.linalg": "scipy_linalg",
-    "scipy.special": "scipy_special",
-    "scipy.stats": "scipy_stats",
+    "math": "following.versions.math_functions",
+    "cmath": "following.versions.math_functions",
+    "statistics": "following.versions.statistics_functions",
+    "numpy.random": "following.versions.numpy_generators",
+    **SCIPY_PACKAGES,
 }
 _LOADED_FOR: set[str] = set()
 
@@ -49,5 +47,5 @@ def version_of(*originals: Any, table: Any = VERSIONS) -> Callable[[Version], Ve
 def load_versions_for(module: str) -> None:
     if module not in _LOADED_FOR:
         for start in filter(f"{module}.".startswith, [f"{name}." for name in _UNLOADED]):
-            load(f"following.versions.{_UNLOADED[start[:-1]]}")
+            load(_UNLOADED[start[:-1]])
         _LOADED_FOR.add(module)

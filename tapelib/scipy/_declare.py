@@ -8,14 +8,14 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
+from tapelib.core.causes import lacking_rule
 from tapelib.core.chain import current
 from tapelib.core.elsewhere import call_anyway
 from tapelib.core.opaque import HiddenValueError
 from tapelib.core.operands import holds_tensor
 from tapelib.core.overrides import UnsupportedOption, load
 from tapelib.errors import NoRuleError
+from tapelib.following import tables
 from tapelib.numpy._dispatch.declare import without_rule
 from tapelib.numpy._dispatch.namespace import passing_through
 from tapelib.ops.declaring.table import Samples, enter
@@ -67,7 +67,7 @@ def version_of(
         name = implementation.__name__
         full_name = f"{module.__name__}.{name}"
         function = for_tensors(full_name, getattr(module, name), implementation)
-        VERSIONS[module][name] = function
+        VERSIONS[module][name] = tables.VERSIONS[getattr(module, name)] = function
         enter(full_name, function, samples, real_only)
         return function
 
@@ -80,10 +80,29 @@ def publish(module: ModuleType, names: dict[str, Any]) -> Callable[[str], Any]:
     return passing_through(module, names["__name__"])
 
 
-def by_original(module: ModuleType) -> dict[Any, Function]:
-    """The versions of a module's Python functions. Its ufuncs have a hook."""
-    pairs = [(getattr(module, name), version) for name, version in VERSIONS[module].items()]
-    return {original: version for original, version in pairs if not isinstance(original, np.ufunc)}
+def stock(*originals: Any) -> Callable[[Function], Function]:
+    """Have followed code run this in place of those, if a derivative is at stake in the call."""
+
+    def declare(implementation: Function) -> Function:
+        for original in originals:
+            tables.VERSIONS[original] = _naming_options(original, implementation)
+        return implementation
+
+    return declare
+
+
+def _naming_options(original: Any, implementation: Function) -> Function:
+    def version(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return implementation(*args, **kwargs)
+        except UnsupportedOption as option:
+            raise refusal(f"{original.__qualname__} with {option}") from None
+
+    return version
+
+
+def refusal(what: str) -> NoRuleError:
+    return NoRuleError(f"SciPy's {what} has no derivative rule. {lacking_rule(what)}")
 
 
 def no_rule(function: str, argument: str) -> NoRuleError:

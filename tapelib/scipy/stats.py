@@ -3,6 +3,6 @@
 import scipy.stats as _original
 
 from tapelib.scipy import _declare
-from tapelib.scipy._stats import families as _families  # noqa: F401
+from tapelib.scipy._stats import stock as _stock  # noqa: F401
 
 __getattr__ = _declare.publish(_original, globals())

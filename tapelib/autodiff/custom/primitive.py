@@ -1,5 +1,6 @@
 """Giving derivative rules to code that runs on plain arrays."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,7 @@ from tapelib.errors import ConversionError, InvalidValueError, NoRuleError
 from tapelib.following.entry import run_followed
 from tapelib.nest import Nest
 from tapelib.numpy._labelled.relabelling import rebuilt
+from tapelib.ops.arrays.shapes import stop_gradient
 from tapelib.plumbing.frames import user_line
 from tapelib.plumbing.wrappers import wraps
 
@@ -75,8 +77,17 @@ def primitive(
     @wraps(fn, primitive, fn, vjp, jvp)
     def with_rules(*args: Any, **kwargs: Any) -> Any:
         body_scope.refuse_tracked_keywords(name, kwargs, allow_variables=False)
-        if (interceptor := interceptor_for((args, kwargs))) is not None:
+        if (interceptor := interceptor_for((args, kwargs))) is None:
+            return called(None, args, kwargs)
+        if interceptor is not current().tracer or not (vjp or jvp) or may_leave_slope():
             return interceptor.call_elsewhere(with_rules, (args, kwargs), None)
+        # A graph calls a node again for its derivative, so the function gets a node of its own.
+        fixed = nest.map_leaves(lambda x: stop_gradient(x) if isinstance(x, Tensor) else x, args)
+        outputs = interceptor.call_elsewhere(with_rules, (fixed, kwargs), None)
+        return interceptor.call_elsewhere(called, ((outputs, args, kwargs), {}), None)
+
+    def called(known: Nest, args: Any, kwargs: Any) -> Any:
+        """`known` is the function's result, or None."""
         args, kwargs = nest.map_leaves(_present, (args, kwargs))
         inputs = list(filter(is_numeric, nest.leaves(args)))
         tensors = [leaf for leaf in inputs if isinstance(leaf, Tensor)]
@@ -85,10 +96,11 @@ def primitive(
                 f"{name} got a tracked Tensor, but has no derivative rule. Give it one with "
                 "tl.primitive(fn, vjp=...), or use tl.stop_gradient on its arguments."
             )
+        if (outputs := nest.map_leaves(_plain, known)) is None:
+            with hushed() if tensors else contextlib.nullcontext():
+                outputs = _call_opaque(name, fn, args, kwargs, copy=bool(tensors))
         if not tensors:
-            return _call_opaque(name, fn, args, kwargs, copy=False)
-        with hushed():
-            outputs = _call_opaque(name, fn, args, kwargs, copy=True)
+            return outputs
         call = _RuleArguments(name, args, kwargs, outputs)
         op = CustomOp(
             name,
@@ -103,6 +115,7 @@ def primitive(
             op.suspicion = inputs, functools.partial(leaves_slope, args, kwargs, inputs)
         return rebuilt(outputs, op.record(nest.leaves(outputs), inputs))
 
+    called.__name__ = name
     return with_rules
 
 

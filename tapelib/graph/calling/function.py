@@ -260,7 +260,7 @@ class Function(Remade, Generic[Arguments, Result]):
 
     def _in_python(self, args: Any, kwargs: Any) -> Any:
         """What the graph would do, by running the function."""
-        if self._needs_tensors or IN_USE:
+        if self._needs_tensors or (IN_USE and devices().has_scope()):
             return self._on_tensors(args, kwargs)
         return _as_results(run_followed(self._f, *args, **kwargs), (args, kwargs))
 

@@ -11,7 +11,7 @@ from tapelib.errors import InvalidValueError
 from tapelib.graph.backends import numpy_backend
 from tapelib.graph.backends.numpy_backend import Program
 from tapelib.graph.composites.stripping import without_rules
-from tapelib.graph.control.spelling_out import has_pullbacks, without_pullbacks
+from tapelib.graph.control.spelling_out import for_machine_code, has_pullbacks, without_pullbacks
 from tapelib.graph.control.stack import OverBudget
 from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, has_effects
 from tapelib.graph.ir.dead_state import without_dead_state
@@ -59,9 +59,14 @@ def check_back_end(name: str) -> None:
 def lowered(body: Body, flags: Any, back_end: str) -> Program:
     """A function from the body's parameters to its results, which the caller owns."""
     COMPILATIONS.cell(back_end).increment()
-    if has_pullbacks(body):
-        return _WithinBudget(lambda levels: _BACK_ENDS[back_end](for_values(body, flags, levels)))
-    return _BACK_ENDS[back_end](for_values(body, flags))
+
+    def lower(levels: float = math.inf) -> Program:
+        ready = for_values(body, flags, levels)
+        while back_end == "llvm" and (spelt := for_machine_code(ready)) is not ready:
+            ready = for_values(spelt, flags, levels)
+        return _BACK_ENDS[back_end](ready)
+
+    return _WithinBudget(lower) if has_pullbacks(body) else lower()
 
 
 def for_values(body: Body, flags: Any, levels: float = math.inf) -> Body:

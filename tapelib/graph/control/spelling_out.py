@@ -1,8 +1,9 @@
-"""Replacing each pullback in a body by the loops and branches that a back end can run."""
+"""Replacing each pullback or solver in a body by loops and branches that a back end can run."""
 
 import functools
 from collections.abc import Callable
 
+from tapelib.core.op import Op
 from tapelib.graph.composites.composite import DERIVED
 from tapelib.graph.control.pullback import PULLBACK, by_recomputation
 from tapelib.graph.control.stack import NEW_STACK, TOP
@@ -38,6 +39,27 @@ def without_pullbacks(body: Body, levels: float) -> Body:
     ]
     result = Body(tuple(nodes), body.outputs)
     return without_pullbacks(result, levels) if has_pullbacks(result) else result
+
+
+def for_machine_code(body: Body) -> Body:
+    """The same body, if none of its ops has another form for machine code."""
+    if all(type(node.op).in_machine_code is Op.in_machine_code for node in body.all_nodes()):
+        return body
+    inside, changes = functools.cache(for_machine_code), []
+
+    def replace(builder: Builder, node: Node) -> list[int] | None:
+        types = builder.types_of(node.inputs)
+        if (function := node.op.in_machine_code(types, *node.params)) is not None:
+            changes.append(node)
+            return builder.inline(trace_body(function, types, every_rule=True), node.inputs)
+        if node.op is DERIVED or all(inside(part) is part for part in bodies_in(node.params)):
+            return None
+        changes.append(node)
+        builder.keep(node._replace(params=with_bodies(node.params, inside)))
+        return list(node.outputs)
+
+    rebuilt = _rebuilt(body, replace)
+    return rebuilt if changes else body
 
 
 def _rebuilt(body: Body, replace: Callable[[Builder, Node], list[int] | None]) -> Body:

@@ -4,9 +4,9 @@ import reprlib
 from collections.abc import Sequence
 
 from tapelib.core.op import Op
+from tapelib.core.overrides import SCIPY_PACKAGES, load
 from tapelib.errors import InvalidValueError
 from tapelib.ops.results.inference import Inference, ResultRule
-from tapelib.plumbing import forking
 
 REGISTRY: dict[str, Op] = {}
 
@@ -24,10 +24,10 @@ def register(
 def op_named(name: str) -> Op:
     """The op with this name. SciPy is imported only if the name is one of its own."""
     if isinstance(name, str) and name not in REGISTRY:
-        for module in ("scipy.linalg", "scipy.special", "scipy.stats"):
-            if name.startswith(f"{module}."):
+        for package, module in SCIPY_PACKAGES.items():
+            if name.startswith(f"{package}."):
                 try:
-                    forking.import_module(f"tapelib.{module}")
+                    load(module)
                 except ImportError as error:
                     raise InvalidValueError(f"Cannot use {reprlib.repr(name)}: {error}") from error
     if isinstance(name, str) and name in REGISTRY:

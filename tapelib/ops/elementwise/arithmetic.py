@@ -131,7 +131,9 @@ elementwise(
     kink=lambda out, x, y: corner(out, x, y),
     domain=NONZERO,
 )
-elementwise(np.copysign, lambda x, y: np.sign(x) * np.copysign(1, y), 0, domain=NONZERO)
+elementwise(
+    np.copysign, lambda x, y: np.sign(x) * np.copysign(1, y), 0, domain=NONZERO, traits={"flips"}
+)
 elementwise(
     np.ldexp,
     Stepwise(lambda d, y: np.ldexp(d, y)),
@@ -151,8 +153,8 @@ _BETWEEN_JUMPS = Domain(1.1, 1.4, signed=True)
 _DIVISION = (Domain(2.3, 2.7, signed=True), Domain(0.95, 1.05, signed=True))
 for _ufunc in (np.floor, np.ceil, np.trunc, np.rint, np.spacing):
     elementwise(_ufunc, 0, domain=_BETWEEN_JUMPS, real_only=True, traits={"stairs"})
-elementwise(np.sign, 0, domain=_BETWEEN_JUMPS, real_only=True)
-elementwise(np.heaviside, 0, lambda x: x == 0, domain=NONZERO)
+elementwise(np.sign, 0, domain=_BETWEEN_JUMPS, real_only=True, traits={"steps"})
+elementwise(np.heaviside, 0, lambda x: x == 0, domain=NONZERO, traits={"steps"})
 elementwise(np.floor_divide, 0, 0, domain=_DIVISION, kernel=operator.floordiv, traits={"stairs"})
 elementwise(
     np.remainder, 1, lambda x, y: -(x // y), domain=_DIVISION, kernel=operator.mod, traits={"saw"}

@@ -127,6 +127,7 @@ elementwise(
     Stepwise(lambda d, x, y: _times_slope_of_angle(d, y, x)),
     Stepwise(lambda d, x, y: _times_slope_of_angle(d, -x, y)),
     singularity=lambda out, x, y: jump(abs(x) + abs(y)),
+    traits={"flips"},
     domain=NONZERO,
 )
 

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.linalg
 
 from tapelib.core.op import Array
-from tapelib.core.operands import as_array
+from tapelib.core.operands import as_array, holds_tensor
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._dispatch.declare import unsupported
@@ -42,6 +42,23 @@ def sqrtm(A: Any, *args: Any, **options: Any) -> Array:
     if args or options:
         unsupported("disp or blocksize")
     return matrix_ops.square_root(_matrix_argument(A))
+
+
+@version_of(scipy.linalg, samples=lambda draw: [call(draw.positive_definite(3, 3))])
+def logm(A: Any, *args: Any, **options: Any) -> Array:
+    if args or options:
+        unsupported("disp")
+    a = _matrix_argument(A)
+    result = matrix_ops.logarithm(a)
+    # The derivative of a complex result has to be complex too.
+    return result if result.dtype.kind == a.dtype.kind else matrix_ops.logarithm(a + 0j)
+
+
+@version_of(scipy.linalg, samples=lambda draw: [call(draw.positive_definite(3, 3), draw.real())])
+def fractional_matrix_power(A: Any, t: Any) -> Array:
+    if not holds_tensor(t) and t == int(t):
+        return np.linalg.matrix_power(as_array(A), int(t))
+    return expm(t * logm(A))
 
 
 @version_of(scipy.linalg, samples=lambda draw: [call(draw(2, 3), draw(), [[1], [2]], draw(2))])

@@ -258,46 +258,66 @@ square_root = general(
 
 
 def _block_triangle(diagonal: Array, corner: Array) -> Array:
-    """[[diagonal, corner], [0, diagonal]]. Its exponential has the derivative in the corner."""
+    """[[diagonal, corner], [0, diagonal]]. A function of it has the derivative in the corner."""
     last = diagonal.ndim - 1
     zeros = np.zeros(corner.shape, corner.dtype)
     rows = [shapes.concatenate(row, last) for row in ([diagonal, corner], [zeros, diagonal])]
     return shapes.concatenate(rows, last - 1)
 
 
-def _expm_curvature(a: Array, first: Array, second: Array) -> Array:
-    size = a.shape[-1]
-    zeros = np.zeros(second.shape, second.dtype)
-    return _expm_slope(_block_triangle(a, first), _block_triangle(second, zeros))[..., :size, size:]
+def _matrix_function(name: str, kernel: Formula, frechet: Formula, **options: Any) -> OpFunction:
+    """`frechet(a, direction)` is its derivative at `a` along a matrix of the same shape."""
+
+    def curvature(a: Array, first: Array, second: Array) -> Array:
+        size, zeros = a.shape[-1], np.zeros(second.shape, second.dtype)
+        return slope(_block_triangle(a, first), _block_triangle(second, zeros))[..., :size, size:]
+
+    def pulled(g: Array, a: Array) -> Array:
+        # On a branch cut, the function of the conjugate is not the conjugate of the function.
+        return conjugate(slope(shapes.matrix_transpose(a), conjugate(g)))
+
+    slope: OpFunction = general(
+        f"scipy.linalg.{name}_slope",
+        _for_stacks(_linear_in_last(frechet), 2),
+        "a, direction",
+        vjp=(
+            lambda g, a, direction: conjugate(
+                curvature(*map(shapes.matrix_transpose, (a, direction)), conjugate(g))
+            ),
+            pulled,
+        ),
+        jvp=(lambda t, a, direction: curvature(a, direction, t), lambda t, a: slope(a, t)),
+        result=gufunc("(n,n),(n,n)->(n,n)"),
+        samples=lambda draw: [call(draw.invertible(2, 2, 2) / 2, draw(2, 2, 2))],
+    )
+    return general(
+        f"scipy.linalg.{name}",
+        kernel,
+        "a",
+        vjp=pulled,
+        jvp=lambda t, a: slope(a, t),
+        samples=lambda draw: [call(draw.invertible(3, 3) / 4), call(draw.invertible(2, 2, 2) / 4)],
+        **options,
+    )
 
 
-def _frechet(a: Array, direction: Array) -> Array:
+def _expm_slope(a: Array, direction: Array) -> Array:
     return scipy.linalg.expm_frechet(a, direction, compute_expm=False, check_finite=False)
 
 
-# The derivative of the exponential at `a` along `direction`, which has the same shape.
-_expm_slope: OpFunction = general(
-    "scipy.linalg.exponential_slope",
-    _for_stacks(_linear_in_last(_frechet), 2),
-    "a, direction",
-    vjp=(
-        lambda g, a, direction: _expm_curvature(adjoint(a), adjoint(direction), g),
-        lambda g, a: _expm_slope(adjoint(a), g),
-    ),
-    jvp=(
-        lambda t, a, direction: _expm_curvature(a, direction, t),
-        lambda t, a: _expm_slope(a, t),
-    ),
-    result=gufunc("(n,n),(n,n)->(n,n)"),
-    samples=lambda draw: [call(draw(2, 2, 2), draw(2, 2, 2))],
-)
+def _logm_slope(a: Array, direction: Array) -> Array:
+    # The error is relative to the whole matrix, so the corner must be as large as the rest.
+    scale = np.max(abs(direction)) / np.max(abs(a)) or 1
+    return scipy.linalg.logm(_block_triangle(a, direction / scale))[: len(a), len(a) :] * scale
 
-exponential = general(
-    "scipy.linalg.exponential",
-    scipy.linalg.expm,
-    "a",
-    vjp=lambda g, a: _expm_slope(adjoint(a), g),
-    jvp=lambda t, a: _expm_slope(a, t),
-    result=gufunc("(n,n)->(n,n)"),
-    samples=lambda draw: [call(draw(3, 3) / 2), call(draw(2, 2, 2) / 2)],
+
+exponential = _matrix_function(
+    "exponential", scipy.linalg.expm, _expm_slope, result=gufunc("(n,n)->(n,n)")
+)
+logarithm = _matrix_function(
+    "logarithm",
+    scipy.linalg.logm,
+    _logm_slope,
+    result=by_values("biuf", gufunc("(n,n)->(n,n)")),
+    batch=None,
 )

@@ -13,14 +13,17 @@ from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.core.storage import layout_of
 from tapelib.errors import InvalidValueError
+from tapelib.numpy._dispatch.checks import keep
 from tapelib.numpy._dispatch.declare import unsupported
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.casting import astype
 from tapelib.ops.declaring.declare import constant_valued
+from tapelib.ops.declaring.rules import conjugate
 from tapelib.ops.declaring.table import Draw, Sample, call
 from tapelib.ops.linalg import systems
 from tapelib.ops.linalg.matmul import adjoint
 from tapelib.ops.results.basic import same_type
+from tapelib.ops.results.params import FLAG
 from tapelib.scipy._declare import version_of
 from tapelib.scipy._linalg import matrix_ops
 from tapelib.scipy._linalg.matrix_ops import solve_triangle, swap_rows, triangle
@@ -203,6 +206,41 @@ def solve_banded(
         )
     b, is_vector = _right_side(b, bands, check_finite)
     return _solution(matrix_ops.solve_bands(bands, b, below, above, False), is_vector)
+
+
+@version_of(
+    scipy.linalg,
+    samples=lambda draw: [call(draw(2, 4) / 4 + [[0], [3]], draw(4))],
+    real_only=True,
+)
+def solveh_banded(
+    ab: Any,
+    b: Any,
+    overwrite_ab: bool = False,
+    overwrite_b: bool = False,
+    lower: bool = False,
+    check_finite: bool = True,
+) -> Array:
+    half = checked(ab, check_finite)
+    if half.ndim != 2:
+        unsupported("a stack of matrices")
+    keep(_banded_factor(half, bool(lower)))
+    width, sign = len(half) - 1, 1 if lower else -1
+    diagonal, *given = half[::sign]
+    mirrored = [np.roll(conjugate(band), sign * n) for n, band in enumerate(given, 1)]
+    bands = np.stack([*mirrored[::-1], diagonal.real, *given][::sign])
+    return solve_banded((width, width), bands, b, check_finite=check_finite)
+
+
+# It is run only for its error, if the matrix is not positive definite.
+_banded_factor = constant_valued(
+    lambda half, lower: scipy.linalg.cholesky_banded(half, lower=lower).astype(half.dtype),
+    1,
+    "lower",
+    name="scipy.linalg.banded_factor",
+    result=same_type(FLAG)._replace(core_ranks=None),
+    traits={"raises"},
+)
 
 
 def _solve_assuming(a: Array, b: Array, structure: str | None, lower: bool, flip: bool) -> Array:

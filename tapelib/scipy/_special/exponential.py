@@ -176,3 +176,7 @@ def log_softmax(x: Any, axis: Any = None) -> Array:
 @version_of(scipy.special, samples=lambda draw: [call(draw(2, 3))], real_only=True)
 def softplus(x: Any, **kwargs: Any) -> Array:
     return np.logaddexp(0, as_operand(x), **kwargs)
+
+
+ufunc("sindg", lambda x: np.pi / 180 * np.cos(np.deg2rad(x)))
+ufunc("cosdg", lambda x: -np.pi / 180 * np.sin(np.deg2rad(x)))

@@ -59,7 +59,7 @@ class UnsolvableError(InvalidValueError):
 
 def singular(finding: str) -> UnsolvableError:
     return UnsolvableError(
-        "implicit_root can give no derivative here: the Jacobian of the residual by x "
+        "This solution has no derivative: the Jacobian of its equations by the unknowns "
         f"{finding}. If the equations leave something free, such as a constant or a phase, replace "
         "a redundant equation by one that fixes it."
     )

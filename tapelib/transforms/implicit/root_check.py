@@ -11,21 +11,26 @@ even by that measure shows that the solver has not converged.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tapelib import nest
 from tapelib.core.chain import EMPTY
 from tapelib.core.op import Array
 from tapelib.core.tensor import Tensor
 from tapelib.errors import ConversionError, InvalidValueError, NoRuleError, StateError
-from tapelib.transforms.implicit.equations import Equations, is_float, precision_of
+from tapelib.nest import Nest
+from tapelib.transforms.implicit.equations import Equations, is_float, plain_copy, precision_of
 from tapelib.transforms.implicit.products import Products, UnsolvableError, singular
 from tapelib.transforms.implicit.solver import Solver
 
 # What is negligible. A fixed-point loop that stops at steps of 1e-6, and contracts by 0.99, is 1e-4
 # from its root.
 _TOLERANCE = 2e-4
+# SciPy's optimisers stop when the objective no longer falls, which may be this far from its minimum.
+_LOOSE = 2e-2
 # If J changes by this share within a step, the step is no estimate of the error.
 _SHARP = 0.1
 # Below that share, each correction doubles the digits, and this many reach the rounding.
@@ -36,24 +41,70 @@ _ROUNDINGS = 20
 _NUDGE = 1e-7
 
 
-class CheckedRoot:
-    """A solver's result that has passed as much of the test as can be made without a derivative."""
+def is_plainly_root(residual: Any, x: Nest, params: Nest) -> bool:
+    """A quick test that spares most calls the Newton step, until a derivative is wanted.
 
-    def __init__(self, equations: Equations, value: Tensor) -> None:
-        self.equations, self.value = equations, value._peek()
-        self.solver = Solver(Products(equations, self.z))
-        self.random = np.random.default_rng(0)
-        self.is_corrected, self.is_regular = False, not self.z.size
-        if not np.isfinite(self.value).all():
-            raise _no_root("the residual there is NaN or infinite")
-        if self.value.any():
-            with np.errstate(all="ignore"):
-                self._check_value()
+    The residual must be small beside its change if `x` grows by the tolerance. Where that changes
+    nothing, as in a homogeneous equation, it must be tiny beside the change for a rough move.
+    """
+
+    def at(move: Callable[[Any], Any]) -> Array:
+        found = residual(nest.map_leaves(move, x), *nest.map_leaves(plain_copy, params))
+        return np.concatenate([plain_copy(y) for y in nest.leaves(found)], axis=None)
+
+    def roughly(leaf: Any) -> Any:
+        return leaf * (
+            1 + _TOLERANCE * np.sin(np.arange(np.size(leaf)) ** 2).reshape(np.shape(leaf))
+        )
+
+    try:
+        value = at(plain_copy)
+        allowed = abs(at(lambda leaf: leaf * (1 + _TOLERANCE)) - value) / 4
+        if not (abs(value) <= allowed).all():
+            allowed = allowed + 1e-5 * abs(at(roughly) - value)
+    except Exception:  # The whole test has the last word, and gives the residual tensors.
+        return False
+    is_square = value.size == sum(map(np.size, nest.leaves(x)))
+    return is_square and bool(((abs(value) <= allowed) & (allowed < np.inf)).all())
+
+
+class Verdict(NamedTuple):
+    """That of one of SciPy's solvers on its own result."""
+
+    solver: str
+    has_converged: bool
+
+
+class CheckedRoot:
+    """A solver's result, which is tested when its derivative is first wanted."""
+
+    def __init__(
+        self, equations: Equations, value: Tensor, linear_solve: Any, verdict: Verdict | None
+    ) -> None:
+        self.equations, self.value, self._given = equations, value._peek(), equations.z
+        self._linear_solve, self._verdict = linear_solve, verdict
+        self.solver = Solver(Products(equations, self.z), linear_solve)
+        self.is_regular = not self.z.size
         self.fingerprint = equations.fingerprint() if equations.tracked else None
 
     @property
     def z(self) -> Array:
         return self.equations.z
+
+    @property
+    def correction(self) -> Array:
+        return self.z - self._given
+
+    @functools.cached_property
+    def random(self) -> "np.random.Generator":
+        return np.random.default_rng(0)
+
+    def check_value(self) -> None:
+        if not np.isfinite(self.value).all():
+            raise self._no_root("the residual there is NaN or infinite")
+        if self.value.any():
+            with np.errstate(all="ignore"):
+                self._check_value()
 
     def require_derivative(self) -> None:
         with np.errstate(all="ignore"):
@@ -76,38 +127,47 @@ class CheckedRoot:
         changes = np.max([abs(self._at(self.z + move) - self.value) for move in moves], axis=0)
         allowed = _TOLERANCE * self._terms + np.nan_to_num(changes, nan=np.inf)
         if (excess := abs(self.value)[abs(self.value) > allowed]).size:
-            raise _no_root(f"the residual there reaches {excess.max():.3g}")
+            raise self._no_root(f"the residual there reaches {excess.max():.3g}")
 
     def _correct(self) -> None:
         # An unknown whose root is zero gets no relative accuracy, and stops at this.
         floor = self.equations.eps * abs(self.z)
+        farthest = _LOOSE if self._verdict and self._verdict.has_converged else _TOLERANCE
+        first = np.zeros(0)
         for count in range(_CORRECTIONS):
             step = self.solver.solve(self.value, False)
             error, size = abs(step), abs(self.z - step)
+            first = first if count else error
             if np.any(wrong := ~(error <= _TOLERANCE * size + floor)):
                 noise = np.maximum(abs(self._noise()), abs(self._noise()))
                 wrong &= ~(error <= _ROUNDINGS * noise)
-            if np.any(far := wrong & ~(error <= _TOLERANCE * max(size.max(), 1))):
+            if np.any(far := wrong & ~(error <= farthest * max(size.max(), 1))):
                 worst = np.argmax(np.where(far, error, 0))
-                raise _no_root(
+                raise self._no_root(
                     f"a Newton step would move unknown {worst} from {self.z[worst]:.6g} to "
                     f"{self.z[worst] - step[worst]:.6g}"
                 )
             # The step is also short next to a pole, or where x is large and F oscillates.
             if not (bend := self._bend(step)) < _SHARP:
-                raise _no_root("the Jacobian changes sharply within one Newton step, as at a pole")
+                raise self._no_root(
+                    "the Jacobian changes sharply within one Newton step, as at a pole"
+                )
             if not wrong.any() and bend < _TOLERANCE:
                 return
             self.equations.move_to(self.z - step)
-            self.value, self.is_corrected = self._at(self.z), True
+            self.value = self._at(self.z)
             # The old J serves unless it has changed, or has failed to, as across a kink.
             if count or bend >= _TOLERANCE:
-                self.solver = Solver(Products(self.equations, self.z))
+                self.solver = Solver(Products(self.equations, self.z), self._linear_solve)
+        if np.max(error) > np.max(first) / 10:
+            raise self._no_root("Newton's method does not converge from there, as at a kink")
 
     def _check_derivative(self) -> None:
         now = self._at(self.z)
         change = abs(now - self.value)
-        same = not change.any() or np.all(change <= _ROUNDINGS * self._rounding)
+        same = np.array_equal(now, self.value, True) or np.all(
+            change <= _ROUNDINGS * self._rounding
+        )
         if not same or self.equations.fingerprint() != self.fingerprint:
             raise StateError(
                 "The residual of implicit_root no longer computes what it did when the root was "
@@ -115,6 +175,8 @@ class CheckedRoot:
                 "parameters, whatever it uses that changes later."
             )
         if not self.is_regular:
+            self.check_value()
+            self.fingerprint = self.equations.fingerprint()
             # At a double root the residual can round to zero while J is not quite zero.
             if not self._bend(self._noise() + 2 * self.equations.eps * self.z) < _SHARP:
                 raise singular("is singular within the accuracy of the root, as at a double root")
@@ -190,6 +252,20 @@ class CheckedRoot:
         least = np.min(np.abs([up - self.value, down - self.value, (up - down) / 2]), axis=0)
         return np.nan_to_num(least / _NUDGE, posinf=0)
 
+    def _no_root(self, evidence: str) -> InvalidValueError:
+        if self._verdict is not None:
+            return InvalidValueError(
+                f"The result of {self._verdict.solver} has no derivative, since it is no smooth "
+                f"solution of its equations: {evidence}. Check that the solver converged, and "
+                "tighten its tolerance."
+            )
+        return InvalidValueError(
+            f"What `solve` returned to implicit_root is not a root of the residual: {evidence}. "
+            "Check that the solver converged, tighten its tolerance, and check that both functions "
+            "describe the same equations. Solvers also stop short of a double root, where the "
+            "Jacobian is singular and there is no derivative."
+        )
+
     def _at(self, z: Array) -> Array:
         return self.equations(z)._peek()
 
@@ -197,12 +273,3 @@ class CheckedRoot:
 def _scaled(x: Any, factor: Array) -> Any:
     product = x * np.asarray(factor)
     return product.item() if type(x) in (float, complex) else product
-
-
-def _no_root(evidence: str) -> InvalidValueError:
-    return InvalidValueError(
-        f"What `solve` returned to implicit_root is not a root of the residual: {evidence}. Check "
-        "that the solver converged, tighten its tolerance, and check that both functions describe "
-        "the same equations. Solvers also stop short of a double root, where the Jacobian is "
-        "singular and there is no derivative."
-    )

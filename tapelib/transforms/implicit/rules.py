@@ -24,8 +24,9 @@ from tapelib.core.operands import as_tensor, describe
 from tapelib.core.tensor import Tensor
 from tapelib.errors import CaptureError, ConversionError, InvalidTypeError, StateError
 from tapelib.nest import Nest
+from tapelib.ops.arrays.shapes import stop_gradient
 from tapelib.plumbing.wrappers import wraps
-from tapelib.transforms.calling import holds_no_tensor, like
+from tapelib.transforms.calling import holds_no_tensor
 from tapelib.transforms.forward import jvp
 from tapelib.transforms.implicit.equations import (
     Equations,
@@ -34,12 +35,17 @@ from tapelib.transforms.implicit.equations import (
     from_vector,
     plain_copy,
 )
-from tapelib.transforms.implicit.root_check import CheckedRoot
+from tapelib.transforms.implicit.root_check import CheckedRoot, Verdict, is_plainly_root
+from tapelib.transforms.implicit.solutions import change_of
 from tapelib.transforms.reverse import grad, vjp
 from tapelib.transforms.vmap import vmap
 
 
-def implicit_root(residual: Callable[..., Any], solve: Callable[..., Any]) -> Callable[..., Any]:
+def implicit_root(
+    residual: Callable[..., Any],
+    solve: Callable[..., Any],
+    linear_solve: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
     """`solve`, with the derivatives that follow from `residual(solve(*params), *params) = 0`.
 
     `solve(*params)` is any code for plain arrays. It gets copies, runs once per call (under `vmap`,
@@ -49,6 +55,9 @@ def implicit_root(residual: Callable[..., Any], solve: Callable[..., Any]) -> Ca
     Small unknowns that the solver's tolerance left inaccurate are corrected by Newton's method. A
     result that is no root is a ValueError, and so is asking for a derivative where the Jacobian
     of the residual by `x` is singular. Large systems need the extra `scipy`.
+
+    `linear_solve(b, transposed, x, *params)` solves with that Jacobian or its transpose, on plain
+    arrays, for a `b` like `x`. Give it if you know a better way than a general factorisation.
 
     >>> def newton(p):
     ...     x = p
@@ -64,7 +73,7 @@ def implicit_root(residual: Callable[..., Any], solve: Callable[..., Any]) -> Ca
             raise InvalidTypeError(f"{role} must be a function, but is {describe(function)}.")
     name = f"implicit_root of {name_of(solve)}"
 
-    @wraps(solve, implicit_root, residual, solve)
+    @wraps(solve, implicit_root, residual, solve, linear_solve)
     def root_of(*params: Any, **keywords: Any) -> Any:
         if keywords:
             raise InvalidTypeError(
@@ -72,27 +81,72 @@ def implicit_root(residual: Callable[..., Any], solve: Callable[..., Any]) -> Ca
                 "position, since `residual` gets them too, and bind an option of the solver with "
                 "functools.partial(solve, ...)."
             )
-        if (interceptor := interceptor_for((params, {}))) is not None:
-            return interceptor.call_elsewhere(root_of, (params, {}), None)
+        if not current().handlers and holds_no_tensor(params):
+            return found(*params)
         params = nest.map_leaves(lambda p: as_tensor(p) if isinstance(p, Tensor) else p, params)
-        copies = like(params, map(plain_copy, nest.leaves(params)))
-        x = as_root(_Sealed("The `solve` of implicit_root").call(solve, *copies))
-        equations = Equations(residual, x, params)
-        value = _Sealed("The `residual` of implicit_root").call(equations.at_root)
-        root = EMPTY.run(CheckedRoot, equations, value)
-        if root.is_corrected:
-            pairs = zip(nest.leaves(equations.x), nest.leaves(x), strict=True)
-            x = nest.rebuild(x, [_as_kind_of(old, new) for new, old in pairs])
-        if holds_no_tensor(params):
-            return x
-        rules = functools.partial(_backward, root), functools.partial(_forward, root)
-        op = CustomOp(name, *rules, reads_values=True)
-        leaves = nest.leaves(params)
-        inputs = [leaves[place] for place in equations.tracked]
-        outputs = list(map(as_tensor, nest.leaves(x)))
-        return nest.rebuild(x, op.record(outputs, inputs) if inputs else outputs)
+        if (interceptor := interceptor_for((params, {}))) is None:
+            x = found(*params)
+        else:
+            fixed = nest.map_leaves(
+                lambda p: stop_gradient(p) if isinstance(p, Tensor) else p, params
+            )
+            x = interceptor.call_elsewhere(found, (fixed, {}), None)
+        return (
+            x if holds_no_tensor(params) else _with_rules(name, residual, linear_solve, x, params)
+        )
 
+    def found(*params: Any) -> Nest:
+        x = as_root(
+            _sealed("The `solve` of implicit_root", solve, *nest.map_leaves(plain_copy, params))
+        )
+        if _sealed("The `residual` of implicit_root", is_plainly_root, residual, x, params):
+            return x
+        root = _as_checked(Equations(residual, x, params), linear_solve)
+        EMPTY.run(root.check_value)
+        pairs = zip(nest.leaves(root.equations.x), nest.leaves(x), strict=True)
+        return nest.rebuild(x, [_as_kind_of(old, new) for new, old in pairs])
+
+    found.__name__ = name_of(solve)
     return root_of
+
+
+def root_found_by(
+    solver: str, residual: Callable[..., Any], x: Array, params: Sequence[Array], has_converged: Any
+) -> Array:
+    """The result of one of SciPy's solvers, which stays as it is and is checked only by a rule."""
+    return _with_rules(solver, residual, None, x, tuple(params), has_converged)
+
+
+def _as_checked(equations: Equations, linear_solve: Any, verdict: Any = None) -> CheckedRoot:
+    value = _sealed("The `residual` of implicit_root", equations.at_root)
+    return EMPTY.run(CheckedRoot, equations, value, linear_solve, verdict)
+
+
+def _with_rules(
+    name: str, residual: Any, linear_solve: Any, x: Nest, params: Nest, has_converged: Any = None
+) -> Nest:
+    """A graph runs this again for its derivative, which is why the solver is no part of it."""
+
+    def attached(x: Nest, params: Nest, has_converged: Any) -> Nest:
+        x = nest.map_leaves(plain_copy, x)
+        equations = Equations(residual, x, params)
+        outputs = list(map(as_tensor, nest.leaves(x)))
+        if not equations.tracked:
+            return nest.rebuild(x, outputs)
+        verdict = None if has_converged is None else Verdict(name, bool(has_converged))
+        root = _as_checked(equations, linear_solve, verdict)
+        rules = functools.partial(_backward, root), functools.partial(_forward, root)
+        inputs = [nest.leaves(params)[place] for place in equations.tracked]
+        return nest.rebuild(x, CustomOp(name, *rules, reads_values=True).record(outputs, inputs))
+
+    attached.__name__, arguments = name, (x, params, has_converged)
+    if (interceptor := interceptor_for((arguments, {}))) is not None:
+        return interceptor.call_elsewhere(attached, (arguments, {}), None)
+    return attached(*arguments)
+
+
+def _sealed(name: str, function: Callable[..., Any], *args: Any) -> Any:
+    return _Sealed(name).call(function, *args) if current().handlers else function(*args)
 
 
 def _as_kind_of(old: Any, new: Any) -> Any:
@@ -142,7 +196,7 @@ def _backward(
 ) -> Sequence[Array]:
     root.require_derivative()
     xs, params = saved[OUT], saved[1:]
-    z = as_vector(xs)
+    z = as_vector(xs) + root.correction
     seed = as_vector(
         [np.zeros(x.shape, x.dtype) if g is None else g for g, x in zip(gradients, xs, strict=True)]
     )
@@ -152,19 +206,9 @@ def _backward(
 
 def _forward(root: CheckedRoot, op: CustomOp, tangents: list[Any], saved: Saved) -> Sequence[Array]:
     root.require_derivative()
-    z, params = as_vector(saved[OUT]), saved[1:]
-    change = _change(functools.partial(root.equations, z), params, tangents)
+    z, params = as_vector(saved[OUT]) + root.correction, saved[1:]
+    change = change_of(functools.partial(root.equations, z), params, tangents)
     return from_vector(-apply(_INVERSE, change, z, *params, root, False), saved[OUT])
-
-
-def _change(f: Callable[..., Any], point: Sequence[Array], tangents: Sequence[Array]) -> Array:
-    """The tangent of `f(*point)`. An argument whose own tangent is None is not differentiated."""
-    moving = {place: t for place, t in enumerate(tangents) if t is not None}
-
-    def of_moving(moved: dict[int, Array]) -> Array:
-        return f(*[moved.get(place, value) for place, value in enumerate(point)])
-
-    return jvp(of_moving, ({place: point[place] for place in moving},), (moving,))[1]
 
 
 def _products(
@@ -228,7 +272,9 @@ class _Inverse(Op):
         solution, root, transposed, _, *point = saved
         side, *moves = tangents
         if any(move is not None for move in moves):
-            change = _change(functools.partial(_products, root, solution, transposed), point, moves)
+            change = change_of(
+                functools.partial(_products, root, solution, transposed), point, moves
+            )
             side = -change if side is None else side - change
         return apply(self, side, *point, root, transposed)
 

@@ -3,12 +3,17 @@
 Setting a method up shows that J is regular, and each checks the true residual of what it returns.
 """
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from tapelib import nest
 from tapelib.core.op import Array
+from tapelib.errors import InvalidValueError
 from tapelib.transforms.implicit.direct import dense, sparse
+from tapelib.transforms.implicit.equations import as_vector, from_vector, plain_copy
 from tapelib.transforms.implicit.krylov import brief, patient
 from tapelib.transforms.implicit.products import Method, Products, load_scipy, singular
 
@@ -16,6 +21,8 @@ from tapelib.transforms.implicit.products import Method, Products, load_scipy, s
 _SMALL, _MODERATE = 600, 4000
 # With more right-hand sides than this, a factorisation is quicker than iterating for each.
 _MANY = 16
+# The relative residual that the user's own method may leave.
+_ROUGH = 1e-4
 
 SetUp = Callable[[Products], Method | None]
 
@@ -23,8 +30,9 @@ SetUp = Callable[[Products], Method | None]
 class Solver:
     """Sets each method up on first use, and keeps it for all later right-hand sides."""
 
-    def __init__(self, products: Products) -> None:
+    def __init__(self, products: Products, linear_solve: Any = None) -> None:
         self.products = products
+        self._given = linear_solve and functools.partial(_by_user, linear_solve)
         self.methods: dict[SetUp, Method | None] = {}
 
     def solve(self, b: Array, transposed: bool) -> Array:
@@ -52,12 +60,38 @@ class Solver:
 
     def _order(self, count: int) -> list[SetUp]:
         size = self.products.z.size
+        if self._given:
+            return [self._given]
         if size <= _SMALL or (size <= _MODERATE and not _has_scipy()):
             return [dense]
         direct: list[SetUp] = [sparse, dense] if size <= _MODERATE else [sparse]
         if count > _MANY or any(map(self.methods.get, direct)):
             return [*direct, brief, patient]
         return [brief, *direct, patient]
+
+
+def _by_user(linear_solve: Any, products: Products) -> Method:
+    equations = products.f
+    likes = nest.leaves(equations.x)
+
+    def solve_one(side: Array, transposed: bool) -> Array:
+        given = nest.rebuild(equations.x, from_vector(side.copy(), likes))
+        point = nest.map_leaves(plain_copy, (equations.x, *equations.params))
+        found = linear_solve(given, transposed, *point)
+        parts = [found] if nest.is_leaf(equations.x) else nest.leaves(found)
+        solution = as_vector([np.asarray(plain_copy(part)) for part in parts])
+        is_whole = solution.shape == side.shape
+        error = np.max(abs(products.times(solution, transposed) - side)) if is_whole else np.inf
+        if not error <= _ROUGH:
+            raise InvalidValueError(
+                f"The `linear_solve` of implicit_root, called with transposed={transposed}, does "
+                f"not solve with the Jacobian of the residual: its relative error is {error:.2g}."
+            )
+        return solution
+
+    return lambda sides, transposed: np.reshape(
+        [solve_one(b, transposed) for b in sides], sides.shape
+    )
 
 
 def _has_scipy() -> bool:

@@ -8,15 +8,16 @@ from typing import Any
 
 import scipy.stats
 
-import tapelib.scipy.stats
 from tapelib.following.calls import prepare
 from tapelib.following.stakes import is_at_stake
 from tapelib.following.tables import PREPARERS, VERSIONS, Arguments, Keywords, Prepared
+from tapelib.scipy import _declare
+from tapelib.scipy._stats import families  # noqa: F401
 
 # By SciPy's class of a family, since each frozen distribution has an instance of its own.
 _FAMILIES: dict[type, Any] = {
-    type(getattr(scipy.stats, name)): getattr(tapelib.scipy.stats, name)
-    for name in tapelib.scipy.stats.__all__
+    type(getattr(scipy.stats, name)): family
+    for name, family in _declare.VERSIONS[scipy.stats].items()
 }
 _NORMAL = _FAMILIES[type(scipy.stats.multivariate_normal)]
 

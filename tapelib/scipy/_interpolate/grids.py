@@ -1,0 +1,139 @@
+"""`RegularGridInterpolator`, as a product of splines along its axes."""
+
+from typing import Any
+
+import numpy as np
+from scipy.interpolate import PchipInterpolator, RegularGridInterpolator, interpn
+
+from tapelib.core.op import Array
+from tapelib.errors import InvalidValueError
+from tapelib.following.calls import run_followed
+from tapelib.numpy._dispatch.arguments import as_floats
+from tapelib.numpy._dispatch.declare import unsupported
+from tapelib.scipy._declare import stock
+from tapelib.scipy._interpolate import splines
+from tapelib.scipy._interpolate.polynomials import interval_of, spread
+from tapelib.scipy._values import (
+    StandIn,
+    attributes,
+    detached,
+    double,
+    is_concrete,
+    pinned,
+    require,
+    take,
+)
+
+_DEGREES = {"slinear": 1, "cubic": 3, "quintic": 5}
+
+
+def _by_neighbours(grid: Any, values: Array, points: Any, is_linear: bool) -> Array:
+    bases = []
+    for knots, x in zip(grid, points, strict=True):
+        piece = interval_of(knots, x)
+        left = take(knots, piece)
+        share = ((x - left) / (take(knots, piece + 1) - left))[:, None]
+        if is_linear:
+            bases.append((piece[:, None] + np.arange(2), np.concatenate([1 - share, share], 1)))
+        else:
+            bases.append((piece[:, None] + (share > 0.5), np.where(np.isnan(share), np.nan, 1)))
+    return splines.tensor_product(values, bases)
+
+
+def _by_splines(grid: Any, c: Array, points: Any, k: int, orders: Any) -> Array:
+    bases = []
+    for axis, (knots, x, nu) in enumerate(zip(grid, points, orders, strict=True)):
+        t = splines.not_a_knot(knots, k)
+        c = np.moveaxis(splines.coefficients(t, k, knots, np.moveaxis(c, axis, 0)), 0, axis)
+        bases.append(splines.basis(t, k, x, nu))
+    return splines.tensor_product(c, bases)
+
+
+def _by_pchip(grid: Any, values: Array, points: Any) -> Array:
+    """It is not linear in the data, so the axes go one by one, from the last."""
+
+    def along(axis: int, data: Array, x: Array) -> Array:
+        return run_followed(run_followed(PchipInterpolator, grid[axis], data, axis), x)
+
+    last, found = len(grid) - 1, []
+    for number, data in enumerate(np.moveaxis(along(last, values, points[last]), last, 0)):
+        for axis in reversed(range(last)):
+            data = along(axis, data, points[axis][number])
+        found.append(data)
+    return np.stack(found)
+
+
+@stock(RegularGridInterpolator.__call__)
+def _call(self: Any, xi: Any, method: Any = None, *, nu: Any = None) -> Array:
+    grid, values, own, raises, fill = attributes(self, "grid values method bounds_error fill_value")
+    rank, name = len(grid), method or own
+    if isinstance(xi, tuple) and len(xi) > 1:
+        xi = np.stack(np.broadcast_arrays(*map(double, xi)), -1)
+    xi = double(xi[0] if isinstance(xi, tuple) else xi)
+    shape = xi.shape[:-1] if xi.ndim != 1 else (len(xi) // rank,)
+    if xi.size != np.prod(shape) * rank:
+        raise InvalidValueError(f"Points of shape {xi.shape} do not fit a grid of {rank} axes.")
+    points, is_outside = xi.reshape(-1, rank).T, np.False_
+    for axis, (knots, x) in enumerate(zip(grid, points, strict=True)):
+        is_outside = is_outside | (x < knots[0]) | (x > knots[-1])
+        if raises:
+            message = f"One of the requested xi is out of bounds in dimension {axis}"
+            require((x >= knots[0]) & (x <= knots[-1]), message)
+    if name in ("linear", "nearest"):
+        found = _by_neighbours(grid, values, points, name == "linear")
+    elif name == "pchip":
+        found = _by_pchip(grid, values, points)
+    elif k := _DEGREES.get(name.removesuffix("_legacy")):
+        found = _by_splines(grid, values, points, k, [0] * rank if nu is None else nu)
+    else:
+        raise InvalidValueError(f"Method '{name}' is not defined")
+    if fill is not None and not raises:
+        found = np.where(spread(is_outside, found), fill, found)
+    found = found.reshape(shape + values.shape[rank:])
+    if name not in _DEGREES or not is_concrete(grid, values, xi, fill):
+        return found
+    # SciPy finds these splines by iteration, to some six digits.
+    original = self._plain() if type(self) is _Grid else self
+    return pinned(found, original(detached(xi), method, nu=nu))
+
+
+class _Grid(StandIn):
+    _original = RegularGridInterpolator
+    __call__ = _call
+
+    def __init__(
+        self,
+        points: Any,
+        values: Any,
+        method: str = "linear",
+        bounds_error: bool = True,
+        fill_value: Any = np.nan,
+        **solver: Any,
+    ) -> None:
+        values, grid = as_floats(values), []
+        if tuple(map(len, points)) != values.shape[: len(points)]:
+            raise InvalidValueError(f"The points do not fit values of shape {values.shape}.")
+        for axis, knots in enumerate(map(double, points)):
+            order = np.arange(len(knots))
+            order = np.where(knots[-1] < knots[0], order[::-1], order)
+            grid.append(take(knots, order))
+            values = take(values, (*[slice(None)] * axis, order))
+            require(np.diff(grid[-1]) > 0, "The points must be strictly ascending or descending")
+        self.grid, self.values, self.method = tuple(grid), values, method
+        self.bounds_error, self.fill_value, self._solver = bounds_error, fill_value, solver
+
+    def _plain(self) -> Any:
+        parts = self.grid, self.values, self.method, self.bounds_error, self.fill_value
+        return RegularGridInterpolator(*detached(parts), **self._solver)
+
+
+stock(RegularGridInterpolator)(_Grid)
+
+
+@stock(interpn)
+def _interpn(
+    points: Any, values: Any, xi: Any, method: str = "linear", *args: Any, **options: Any
+) -> Array:
+    if method == "splinef2d":
+        unsupported("the method 'splinef2d'")
+    return _Grid(points, values, method, *args, **options)(xi)

@@ -1,0 +1,5 @@
+"""`scipy.optimize`. SciPy finds the solution, and its derivative follows from the equations that it
+obeys: those of the `roots`, or the conditions for the `minima` and the `fits`.
+"""
+
+from tapelib.scipy._optimize import fits, minima, roots  # noqa: F401

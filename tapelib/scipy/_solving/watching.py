@@ -1,0 +1,153 @@
+"""Running a callback as the Python that it is, to find what it takes from around it."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from tapelib import nest
+from tapelib.autodiff.user_state.body_scope import BodyScope
+from tapelib.autodiff.user_state.past import Past, Unrepeated
+from tapelib.core.chain import EMPTY, Chain, Interceptor, Recorder, current
+from tapelib.core.dispatch import dispatch
+from tapelib.core.keys import Key, Keys, lasting
+from tapelib.core.op import Array, Op, Params, Values
+from tapelib.core.operands import as_tensor
+from tapelib.core.storage import ensure_key
+from tapelib.core.tensor import Tensor
+from tapelib.core.variable import Variable
+from tapelib.errors import StateError
+from tapelib.following.calls import run_followed
+from tapelib.ops.arrays import shapes
+from tapelib.scipy._solving.pure import Callback, Pure
+from tapelib.scipy._values import detached
+
+
+def detaching(function: Any) -> Any:
+    """For a function that only guides a solver, such as a Jacobian. Anything else stays as it is."""
+    if not callable(function) or isinstance(function, type):
+        return function
+
+    @functools.wraps(function)
+    def on_values(*args: Any, **kwargs: Any) -> Any:
+        return detached(EMPTY.run(run_followed, function, *args, **kwargs))
+
+    return on_values
+
+
+class Watched(BodyScope):
+    """Hides a solver's calls from the recorders, and notes the tracked tensors that they use."""
+
+    def __init__(self, name: str, *functions: Any) -> None:
+        super().__init__(name, current().active_recorders())
+        self.confined, self._past = True, Past.for_rerun(*functions)
+        self._captured: dict[int, Tensor] = {}
+        self._hidden = [recorder.alone for recorder in self.outside]
+
+    def capture(self, tensor: Tensor) -> None:
+        assert tensor._key is not None
+        self._captured.setdefault(lasting(tensor._key).id, tensor)
+
+    def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
+        for recorder in self.outside:
+            snapshot = recorder.read_variable(variable, snapshot)
+        return snapshot
+
+    def check_use(self) -> bool:
+        if not self.entered and any(r.alone in self._hidden for r in current().active_recorders()):
+            raise StateError(
+                f"A value that the callback of {self.name} stored was used afterwards. It belongs "
+                "to one of the solver's trials, and has no derivative. Compute it again from the "
+                "solution, or wrap it in tl.stop_gradient."
+            )
+        return False
+
+    def plain(self, function: Callable[..., Any], unknowns: Collection[int]) -> Callable[..., Any]:
+        """For the solver. The arguments at the places of its `unknowns` become tensors."""
+
+        def inside(*args: Array) -> Any:
+            given = [as_tensor(x) if n in unknowns else x for n, x in enumerate(args)]
+            for place in unknowns:
+                self.enrol(key := ensure_key(given[place]))
+                self.file(key, True)
+            return detached(nest.map_leaves(shapes.identity, function(*given)))
+
+        return lambda *args: EMPTY.run(self.run, inside, args, {})
+
+    def callback(self, function: Any, unknowns: Collection[int], *example: Array) -> Callback:
+        """It takes all that has been used so far, and in one more call at the `example`."""
+        past, example = self._past, detached(example)
+        expected = past.repeat(lambda _: self.plain(function, unknowns)(*example))
+        operands = list(self._captured.values())
+        keys, name = [lasting(tensor._key) for tensor in operands], self.name  # type: ignore[arg-type]
+
+        def rerun(*arrays: Array) -> Any:
+            args = [_argument(x) for x in arrays[: len(example)]]
+            handlers = _Substitution(keys, arrays[len(example) :]), _Originals(keys)
+            return handlers[0].run(handlers[1], past.repeat, lambda _: _as_tensors(function(*args)))
+
+        @functools.cache
+        def verify() -> None:
+            found = detached(EMPTY.run(rerun, *example, *detached(operands)))
+            pairs = zip(nest.leaves(found), nest.leaves(expected), strict=True)
+            if not all(np.allclose(*pair, 1e-9, 0, True) for pair in pairs):
+                raise Unrepeated(
+                    f"The callback of {name} no longer computes what it did for the solver, so its "
+                    "derivative would be that of other equations. It may read a large array that "
+                    "has changed, or draw from a generator with no seed."
+                )
+
+        return Callback(Pure(lambda *xs: verify() or rerun(*xs), is_traceable=False), operands)
+
+    def finish(self) -> None:
+        """What the calls have stored lives on, and so must this guard."""
+        for recorder in self.outside if self.notes else ():
+            recorder.guards.append(self)
+        self.outside, self._captured, self._past = (), {}, Past([])
+
+
+def _argument(x: Array) -> Array:
+    """The function may hand what carries no derivative to any routine, and write to all."""
+    return as_tensor(x) if isinstance(x, Tensor) and x._is_followed() else detached(as_tensor(x))
+
+
+def _as_tensors(results: Any) -> Any:
+    return nest.map_leaves(lambda y: shapes.identity(as_tensor(y)), results)
+
+
+class _Substitution(Interceptor):
+    """To the handlers outside, the ops that use a captured tensor use another in its place."""
+
+    def __init__(self, keys: list[Key], others: Any) -> None:
+        super().__init__()
+        self._others = {key.id: as_tensor(other) for key, other in zip(keys, others, strict=True)}
+
+    def run(self, inner: Recorder, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return current().extended([self, inner]).run(function, *args)
+        finally:
+            inner.recording = False
+            inner.release_adopted()
+            self.release_adopted()
+
+    def process(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
+        others = [key and self._others.get(key.id) for key in keys]
+        keys = [key if x is None else x._key for key, x in zip(keys, others, strict=True)]
+        values = tuple(v if x is None else x._value for v, x in zip(values, others, strict=True))
+        return dispatch(outer, op, keys, values, params)
+
+
+class _Originals(Recorder):
+    """Has followed code treat the captured tensors as it did when they were tracked."""
+
+    observes = False
+
+    def __init__(self, keys: list[Key]) -> None:
+        super().__init__()
+        self.recording = True
+        for key in keys:
+            self.file(key, True)
+
+    def record(self, *op: Any) -> None:
+        pass
