@@ -69,8 +69,14 @@ def test_every_op_and_its_rules(name, dtype, reloaded):
             assert_same(variant(*others), expected)
 
 
-# The first four are reached only through NumPy's and SciPy's functions, which are called whole.
-DEPENDS_ON_DATA = {"characteristic_polynomial", "eig", "roots_of", "scipy.linalg.square_root"} | {
+# The first five are reached only through NumPy's and SciPy's functions, which are called whole.
+DEPENDS_ON_DATA = {
+    "characteristic_polynomial",
+    "eig",
+    "roots_of",
+    "scipy.linalg.square_root",
+    "scipy.linalg.logarithm",
+} | {
     f"numpy.{name}"
     for name in """
         bincount intersect1d setdiff1d setxor1d trim_zeros union1d unique unique_all unique_counts

@@ -32,6 +32,7 @@ BY_VALUES = {
     "roots_of": "biufc",
     "characteristic_polynomial": "c",
     "scipy.linalg.square_root": "biuf",
+    "scipy.linalg.logarithm": "biuf",
     "_share_of_maximum": "biu",
     "inverse_or_nan": "biu",
     "lower_inverse": "biu",
@@ -231,9 +232,8 @@ def ops_in_memory():
 
 
 def test_every_op_of_numpy_and_scipy_is_registered_with_a_rule():
-    elsewhere = tuple(
-        f"tapelib.{p}" for p in ("autodiff", "transforms", "graph", "debug", "runtime")
-    )
+    packages = "autodiff", "transforms", "graph", "debug", "runtime", "scipy._solving"
+    elsewhere = tuple(f"tapelib.{p}" for p in packages)
     ops = ops_in_memory()
     assert op_named("sin") in ops
     for op in ops:

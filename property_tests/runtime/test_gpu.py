@@ -38,7 +38,10 @@ THROUGH_THE_HOST = named(
     """,
 ) | named(
     "scipy.linalg.",
-    "exponential exponential_slope packed_lu solve_bands square_root swap_rows sylvester",
+    """
+    exponential exponential_slope logarithm logarithm_slope packed_lu solve_bands square_root
+    swap_rows sylvester
+    """,
 )
 SPECIAL_ON_THE_CARD = named(
     "scipy.special.",

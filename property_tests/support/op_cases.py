@@ -9,11 +9,13 @@ from hypothesis import settings
 
 import tapelib as tl
 from tapelib import nest
-from tapelib.core.overrides import FUNCTIONS
+from tapelib.core.overrides import FUNCTIONS, SCIPY_PACKAGES, load
 from tapelib.ops.declaring.registry import REGISTRY
 from tapelib.ops.declaring.rules import General
 from tapelib.ops.declaring.table import TABLE, Draw
-from tapelib.scipy import linalg, special, stats  # noqa: F401
+
+for module in SCIPY_PACKAGES.values():
+    load(module)
 
 IS_DEEP = settings().max_examples > 1000
 

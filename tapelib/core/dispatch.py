@@ -79,7 +79,7 @@ def dispatch(
     if recorded and check_confinement(keys) and (wider := joined(chain, keys)):
         return run_joined(wider, dispatch, wider, op, keys, values, params, True, kernel)
     if ONLOOKERS and not recorded:
-        note_look(keys)
+        note_look(keys, values, True)
     out: Any
     if chain.interceptor is not None:
         assert chain.beyond is not None

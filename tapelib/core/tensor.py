@@ -80,7 +80,7 @@ class Tensor(ArrayMethods):
         """The present value, for a use that has no derivative."""
         value = self._read()._value
         if ONLOOKERS:
-            note_look([self._key], value)
+            note_look([self._key], (value,), False)
         return value.reveal(use) if isinstance(value, Opaque) else value
 
     @property

@@ -5,7 +5,6 @@ import types
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import sparse
 
 import tapelib as tl
 from tapelib.errors import ConversionError, StateError
@@ -59,19 +58,13 @@ def through_a_series(x):
     return series.sum()
 
 
-def through_a_sparse_matrix(x):
-    matrix = sparse.csr_array(np.eye(3))
-    matrix.data[:] = x
-    return np.max(matrix @ np.ones(3))
-
-
 def through_a_memoryview(x):
     memory = memoryview(a := np.zeros(3))
     a[:] = x
     return np.float64(memory[0]) + x[0]
 
 
-@pytest.mark.parametrize("f", [through_a_series, through_a_sparse_matrix, through_a_memoryview])
+@pytest.mark.parametrize("f", [through_a_series, through_a_memoryview])
 def test_a_reader_that_is_not_followed_is_noticed(f):
     with pytest.raises(ConversionError, match="plain array that holds tracked values"):
         tl.grad(f)(X)

@@ -11,12 +11,12 @@ import zlib
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.integrate
+import scipy.fftpack
 import scipy.linalg
 import scipy.optimize
 import scipy.sparse.linalg
-from scipy.ndimage import gaussian_filter as blur
-from scipy.spatial import cKDTree
+from scipy.ndimage import median_filter as blur
+from scipy.spatial import Voronoi
 
 import tapelib as tl
 from tapelib.errors import ConversionError, NoRuleError, StateError, TapelibError
@@ -70,9 +70,12 @@ def imported(folder, name, source, monkeypatch):
 
 
 WITHOUT_RULE = [
-    (lambda x: scipy.integrate.quad(lambda s: s * x[0], 0, 1)[0], "scipy.integrate.quad has no"),
-    (lambda x: blur(x, 1).sum(), "scipy.ndimage.gaussian_filter has no rule"),
-    (lambda x: cKDTree(x[:, None]).n, "scipy.spatial.cKDTree is compiled code"),
+    (lambda x: scipy.optimize.nnls(np.eye(3), x)[1], "scipy.optimize.nnls has no"),
+    (lambda x: blur(x, 3).sum(), "scipy.ndimage.median_filter has no rule"),
+    (
+        lambda x: Voronoi(np.stack([x, x**2], 1)).vertices,
+        "scipy.spatial.Voronoi is compiled code",
+    ),
     (lambda x: zlib.crc32(x), "zlib.crc32 is compiled code"),
     (lambda x: np.random.default_rng(0).gamma(x), r"default_rng\(0\).gamma is compiled code"),
     (lambda x: pd.Series(x).sum(), "pandas.Series has no rule"),
@@ -89,13 +92,13 @@ def test_the_function_without_a_rule_is_named(run, f, cause):
 
 @pytest.mark.parametrize("routine", [zlib.crc32, np.random.default_rng(0).gamma, blur])
 def test_a_routine_that_a_transform_is_given_itself(routine):
-    f = functools.partial(routine, sigma=1) if routine is blur else routine
+    f = functools.partial(routine, size=3) if routine is blur else routine
     _, line = refusal(differentiated, f, f"{routine.__name__} has no rule")
     assert "tl.grad(f)(X)" in line
 
 
 def test_a_refusal_that_a_compiled_routine_garbles():
-    refusal(differentiated, lambda x: scipy.optimize.brentq(lambda s: s - x[0], 0, 9), "brentq")
+    refusal(differentiated, lambda x: scipy.linalg.blas.dnrm2(x), "dnrm2")
 
 
 def test_a_ufunc_without_a_rule():
@@ -145,7 +148,7 @@ def test_a_rule_is_followed_too():
 
 
 def test_following_is_not_advised_where_it_cannot_help():
-    text, _ = refusal(taped, WITHOUT_RULE[0][0], "quad has no rule")
+    text, _ = refusal(taped, WITHOUT_RULE[0][0], "nnls has no rule")
     assert "tl.follow" not in text
 
 
@@ -196,12 +199,12 @@ def test_an_export():
     refusal(differentiated, lambda x: pickle.dumps(x), r"export t\.numpy\(\)")
 
 
-@pytest.mark.parametrize("run", [*TRANSFORMS, taped])
+@pytest.mark.parametrize("run", TRANSFORMS)
 def test_a_librarys_own_error_gets_a_note(run):
-    with pytest.raises(ValueError, match="number of diagonals") as caught:
-        run(lambda x: scipy.sparse.diags(2 * x))
+    with pytest.raises(TypeError, match="incompatible function") as caught:
+        run(lambda x: scipy.fftpack.dct(x))
     [note] = caught.value.__notes__
-    assert "scipy.sparse.diags has no rule" in note
+    assert "scipy.fftpack.dct" in note
 
 
 def one_argument(x):

@@ -124,9 +124,9 @@ def test_a_distribution_that_was_frozen_inside_is_scipys_own():
 
 
 def test_the_compiled_part_of_a_spline_is_named():
-    spline = pytest.importorskip("scipy.interpolate").CubicSpline
+    spline = pytest.importorskip("scipy.interpolate").make_smoothing_spline
     with pytest.raises(TypeError, match="has no rule"):
-        tl.grad(lambda y: spline(np.arange(4.0), y)(1.5))(np.ones(4))
+        tl.grad(lambda y: spline(np.arange(6.0), y)(1.5))(np.arange(6.0) ** 2)
 
 
 @pytest.mark.parametrize(

@@ -247,11 +247,12 @@ def test_numbers_among_other_objects(f):
 @pytest.mark.parametrize(
     "solve",
     [
-        lambda scipy, a: scipy.integrate.quad(lambda t: a * t, 0, 1)[0],
-        lambda scipy, a: scipy.integrate.quad(lambda t: math.sin(a) * t, 0, 1)[0],
-        lambda scipy, a: scipy.integrate.quad(math.hypot, 0, 1, args=(a,))[0],
-        lambda scipy, a: scipy.integrate.quad(math.exp, 0, a)[0],
-        lambda scipy, a: scipy.optimize.brentq(lambda x: x * x - a, 0, 3),
+        lambda scipy, a: scipy.integrate.tanhsinh(lambda t: a * t, 0, 1).integral,
+        lambda scipy, a: scipy.optimize.fmin_slsqp(
+            lambda x: (x[0] - math.sin(a)) ** 2, [0], iprint=0
+        )[0],
+        lambda scipy, a: scipy.optimize.brute(lambda x, b: (x[0] - b) ** 2, [(0, 3)], (a,))[0],
+        lambda scipy, a: scipy.optimize.nnls([[1.0]], [a])[0][0],
     ],
 )
 def test_a_solver_cannot_read_a_number_unnoticed(solve):

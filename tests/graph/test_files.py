@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tapelib as tl
+from tapelib.core import overrides
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.graph import import_graph, load
 from tapelib.graph.files import limits, names
@@ -102,8 +103,8 @@ def test_the_names_in_files_do_not_change():
     # Saved graphs hold these names, and give the params by their order. To remove or change a line
     # needs a new version of the format, and a migration in the reader. New lines can be added.
     pytest.importorskip("scipy")
-    for module in ("linalg", "special", "stats"):
-        getattr(tl.scipy, module)
+    for module in overrides.SCIPY_PACKAGES.values():
+        overrides.load(module)
     lines = [
         *(" ".join(["op", name, *op.infer.params]) for name, op in REGISTRY.items()),
         *(f"op {name} ({op.param_count})" for name, op in names.GRAPH_OPS.items()),

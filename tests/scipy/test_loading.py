@@ -58,7 +58,7 @@ def test_nothing_else_loads_scipy():
 
 def test_other_names_are_scipys():
     assert tl.scipy.optimize is scipy.optimize
-    assert tl.scipy.linalg.logm is scipy.linalg.logm
+    assert tl.scipy.linalg.funm is scipy.linalg.funm
     with pytest.raises(ConversionError, match="has no rule"):
         tl.jacobian(tl.scipy.linalg.logm)(np.eye(2))
     for module in (tl, tl.scipy, tl.scipy.special):

@@ -165,6 +165,7 @@ def test_a_minimum_near_a_bound_is_not_on_it():
     assert_close(tl.grad(f)(1e-3), 1, 1e-3)
 
 
+@pytest.mark.filterwarnings("ignore:delta_grad")
 @pytest.mark.parametrize("method", ["SLSQP", "trust-constr"])
 @pytest.mark.parametrize("form", ["dicts", "classes"])
 def test_constraints(method, form):
@@ -251,7 +252,7 @@ def test_a_solver_that_needs_no_derivative_is_left_alone():
     assert_close(tl.grad(f)(2.0), f(1.0))
 
 
-@pytest.mark.parametrize("search", [optimize.basinhopping, optimize.fmin_tnc, optimize.broyden1])
+@pytest.mark.parametrize("search", [optimize.basinhopping, optimize.fmin_slsqp, optimize.broyden1])
 def test_a_solver_with_no_rule_is_named(search):
     with pytest.raises(TypeError, match=search.__name__):
         tl.grad(lambda p: search(lambda v: parabola(v, p), [0.7]))(0.7)

@@ -12,6 +12,7 @@ from tapelib.errors import ConversionError, NoRuleError
 from tapelib.scipy import stats
 from tests.support.numerical import assert_close, numerical_gradient
 from tests.support.scipy_checks import assert_gradient, slopes
+from tests.support.stock_scipy import X, check, check_transforms, table
 
 POINTS = np.array([-3, -0.5, 0, 0.3, 1, 2, 5, 7.5, np.nan])[:, None, None]
 SHAPES = np.array([-1, 0, 0.5, 1, 2.5, np.nan])
@@ -23,27 +24,78 @@ def assert_as_scipy(name, method, x, *args, **kwargs):
     with np.errstate(all="ignore"):
         expected = getattr(getattr(scipy.stats, name), method)(x, *args, **kwargs)
     family, x = getattr(stats, name), tl.constant(x)
-    assert_close(getattr(family, method)(x, *args, **kwargs), expected)
-    assert_close(getattr(family(*args, **kwargs), method)(x), expected)
+    for found in (
+        getattr(family, method)(x, *args, **kwargs),
+        getattr(family(*args, **kwargs), method)(x),
+    ):
+        # Some of SciPy's logarithms underflow, and some overlook an invalid parameter.
+        if method == "logcdf":
+            expected = expected + 0 * getattr(scipy.stats, name).cdf(x.numpy(), *args, **kwargs)
+        assert_close(np.maximum(found, -700), np.maximum(expected, -700))
 
 
-@pytest.mark.parametrize("method", ["logpdf", "pdf"])
-@pytest.mark.parametrize(
-    "name", sorted(set(stats.__all__) - {"binom", "poisson", "multivariate_normal"})
-)
-def test_densities_outside_the_support_and_for_invalid_parameters(name, method):
+TAILS = ("cdf", "sf", "logcdf", "logsf")
+CONTINUOUS = [
+    n for n in stats.__all__ if isinstance(getattr(scipy.stats, n), scipy.stats.rv_continuous)
+]
+
+
+@pytest.mark.parametrize("name", CONTINUOUS)
+def test_outside_the_support_and_for_invalid_parameters(name):
     shapes = [SHAPES, 1.5][: getattr(scipy.stats, name).numargs]
-    assert_as_scipy(name, method, POINTS, *shapes, scale=SCALES)
+    for method in ("logpdf", "pdf", *TAILS, "ppf", "isf"):
+        assert_as_scipy(name, method, POINTS, *shapes, scale=SCALES)
 
 
-@pytest.mark.parametrize("method", ["cdf", "sf", "logcdf", "logsf", "ppf", "isf"])
+@pytest.mark.parametrize("method", [*TAILS, "ppf", "isf"])
 def test_the_normal_distribution_function_at_its_edges(method):
     assert_as_scipy("norm", method, np.append(POINTS, [-np.inf, np.inf]), 0.5, SCALES)
 
 
-@pytest.mark.parametrize("method", ["logpmf", "pmf"])
+@pytest.mark.parametrize("name", CONTINUOUS)
+def test_the_far_tails_under_stock_names(name):
+    """The slope of a tail is the density, and that of a quantile is one over it."""
+    shapes = {"truncnorm": [2, np.inf], "genextreme": [-0.1]}.get(name, [1.5, 2.5])
+    family = getattr(scipy.stats, name)
+    family = family(*shapes[: family.numargs])
+    sides = (1, family.ppf, family.cdf, family.logcdf), (-1, family.isf, family.sf, family.logsf)
+    for (sign, quantile, tail, log), end in zip(sides, family.support(), strict=True):
+        # Floats come near only to zero and to infinity.
+        q = 1e-30 if end in (0, np.inf, -np.inf) else 1e-4
+        x, slope = tl.value_and_grad(quantile)(q)
+        density = sign * np.exp(family.logpdf(x))
+        found = [1 / slope, *tl.value_and_grad(tail)(x), *tl.value_and_grad(log)(x)]
+        np.testing.assert_allclose(found, [density, q, density, np.log(q), density / q], 1e-9)
+
+
+@table(
+    lambda x: scipy.stats.truncnorm.logpdf(x[:3], -x[3] / x[4], (np.inf - x[3]) / x[4], x[3], x[4]),
+    lambda x: [
+        scipy.stats.truncnorm(30 + x[0], 40).ppf(x[1]),
+        scipy.stats.t.cdf(x[0] - X[0], x[1]),
+    ],
+    lambda x: [
+        f(x[0], x[1] - X[1]) for f in (scipy.stats.genextreme.logcdf, scipy.stats.genpareto.isf)
+    ],
+    lambda x: [
+        scipy.stats.nbinom(x[0], x[1]).logsf([0, 9]),
+        scipy.stats.poisson.ppf(0.4, x[0]) * x[1],
+    ],
+    lambda x: scipy.stats.dirichlet.logpdf(x[:3] / x[:3].sum(), x[3:6]),
+    lambda x: scipy.stats.dirichlet(x[:3]).pdf([[0.2, 0.1], [0.3, 0.5]]),
+    lambda x: scipy.stats.multinomial.logpmf([[1, 2, 3], [0, 6, 0]], 6, x[:3] / x[:3].sum()),
+    lambda x: scipy.stats.multinomial(6, x[:3] / x[:3].sum()).pmf([1, 2, 3]),
+)
+def test_stock_programs(program):
+    check(program, 1e-6)
+    check_transforms(program)
+
+
+@pytest.mark.parametrize("method", ["logpmf", "pmf", *TAILS])
 def test_counts_outside_the_support_and_for_invalid_parameters(method):
-    assert_as_scipy("poisson", method, POINTS, SHAPES, loc=1)
+    for name in ("poisson", "bernoulli", "geom"):
+        assert_as_scipy(name, method, POINTS, SHAPES, loc=1)
+    assert_as_scipy("nbinom", method, POINTS, np.array([[0], [2], [2.5], [-1]]), SHAPES)
     assert_as_scipy("binom", method, POINTS, np.array([[0], [2], [5], [2.5], [-1]]), SHAPES)
 
 
@@ -94,8 +146,8 @@ def test_counts_and_singular_covariances_are_refused(f):
     "f",
     [
         lambda x: stats.norm(x).mean(),
-        lambda x: stats.gamma(x).cdf(1.0),
-        lambda x: stats.weibull_min.logpdf(x, 2),
+        lambda x: stats.skewnorm.logpdf(1.0, x),
+        lambda x: stats.exponweib.cdf(x, 2, 3),
     ],
 )
 def test_other_methods_are_scipys_and_have_to_be_followed(f):

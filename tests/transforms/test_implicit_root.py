@@ -338,12 +338,12 @@ def test_a_singular_system_has_a_value_but_no_derivative(residual, solve, mode):
 )
 def test_a_short_newton_step_is_not_enough(residual, x):
     with pytest.raises(InvalidValueError, match="not a root"):
-        tl.implicit_root(residual, lambda p: x)(1.0)
+        tl.grad(tl.implicit_root(residual, lambda p: x))(1.0)
 
 
 def test_a_kink_near_the_root_is_not_singular():
-    g = tl.implicit_root(lambda x, p: x + np.maximum(x, 0) - p, lambda p: -1e-13)
-    assert_close(tl.grad(g)(0.0), 1.0)
+    g = tl.implicit_root(lambda x, p: x + np.maximum(x, 0) - p, lambda p: p)
+    assert_close(tl.grad(g)(-1e-13), 1.0)
 
 
 @pytest.mark.parametrize("size", [5, 5000])

@@ -52,7 +52,7 @@ class Audit(Recorder):
     def tracks(self, key: Key | None) -> bool:
         return self.note_on(key) is not None
 
-    def _look(self, keys: Keys, value: Any = None) -> None:
+    def _look(self, keys: Keys, values: Values, by_op: bool) -> None:
         self.is_linear &= not any(map(self.tracks, keys))
 
     def record(

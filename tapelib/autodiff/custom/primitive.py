@@ -84,7 +84,12 @@ def primitive(
         # A graph calls a node again for its derivative, so the function gets a node of its own.
         fixed = nest.map_leaves(lambda x: stop_gradient(x) if isinstance(x, Tensor) else x, args)
         outputs = interceptor.call_elsewhere(with_rules, (fixed, kwargs), None)
-        return interceptor.call_elsewhere(called, ((outputs, args, kwargs), {}), None)
+        return interceptor.call_elsewhere(given, ((outputs, args, kwargs), {}), None)
+
+    def given(*arguments: Any) -> Any:
+        if (interceptor := interceptor_for((arguments, {}))) is None:
+            return called(*arguments)
+        return interceptor.call_elsewhere(given, (arguments, {}), None)
 
     def called(known: Nest, args: Any, kwargs: Any) -> Any:
         """`known` is the function's result, or None."""
@@ -115,7 +120,7 @@ def primitive(
             op.suspicion = inputs, functools.partial(leaves_slope, args, kwargs, inputs)
         return rebuilt(outputs, op.record(nest.leaves(outputs), inputs))
 
-    called.__name__ = name
+    given.__name__ = name
     return with_rules
 
 

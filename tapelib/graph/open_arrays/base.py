@@ -178,6 +178,11 @@ def _version_of(*functions: Any) -> Callable[[Callable[..., Any]], Callable[...,
     return declare
 
 
+@_version_of(np.result_type)
+def _result_type(*operands: Any) -> Any:
+    return np.result_type(*map(example_of, operands))
+
+
 def _leader(*operands: Any) -> OpenArray:
     return next(x for x in operands if isinstance(x, OpenArray))
 

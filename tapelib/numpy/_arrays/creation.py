@@ -22,6 +22,7 @@ from tapelib.core.tensor import Tensor, new_tensor
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._dispatch import declare
 from tapelib.numpy._dispatch.arguments import copy_mode, created, in_dtype, in_order, plain
+from tapelib.numpy._dispatch.checks import complain_if
 from tapelib.numpy._dispatch.declare import composite, derivative_free, unsupported, write
 from tapelib.numpy._dispatch.namespace import ALWAYS_ROUTED
 from tapelib.ops.declaring.table import Draw, Sample, call
@@ -139,6 +140,8 @@ def array(
     copy = copy_mode(copy)
     if not holds_tensor(object):
         return _adopted(by_numpy(object, copy), copy)
+    if isinstance(object, nest.Wrapper):
+        object = object._inner()
     if options.get("ndmax"):
         unsupported("ndmax")
     if dtype is None and not _holds_only_numbers(object):
@@ -184,7 +187,7 @@ def asfortranarray(a: Any, dtype: Any = None) -> Array:
 @composite(np.asarray_chkfinite, samples=_array_samples)
 def asarray_chkfinite(a: Any, dtype: Any = None, order: Any = None) -> Array:
     result = asarray(a, dtype, order)
-    np.asarray_chkfinite(plain(result))
+    complain_if(~np.all(np.isfinite(result)), ValueError, "array must not contain infs or NaNs")
     return result
 
 

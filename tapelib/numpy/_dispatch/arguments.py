@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tapelib import nest
 from tapelib.core.op import Array
 from tapelib.core.opaque import is_scalar
 from tapelib.core.operands import INEXACT, PYTHON_SCALARS, as_array, holds_tensor, is_inexact
@@ -22,7 +23,9 @@ def plain(value: Any) -> Any:
     """`value` without its tensors, for an argument with no derivative, such as an index."""
     if isinstance(value, Tensor):
         return value._peek()
-    return [plain(item) for item in value] if holds_tensor(value) else value
+    if not holds_tensor(value):
+        return value
+    return plain(value._inner()) if isinstance(value, nest.Wrapper) else list(map(plain, value))
 
 
 def copy_mode(copy: Any) -> bool | None:

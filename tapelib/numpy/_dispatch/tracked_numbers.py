@@ -16,6 +16,7 @@ from tapelib import nest
 from tapelib.core.chain import chain_of_watchers, current
 from tapelib.core.conversions import is_tracked
 from tapelib.core.keys import lineage
+from tapelib.core.looks import ONLOOKERS
 from tapelib.core.losses import note_loss
 from tapelib.core.opaque import is_hidden, is_scalar
 from tapelib.core.operands import PYTHON_SCALARS, SCALARS, is_inexact
@@ -118,6 +119,19 @@ def _losing(how: str, read: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
+def _deciding(name: str) -> Callable[..., Any]:
+    """Python's own comparison or rounding. Whoever looks for jumps gets to see it."""
+    original, by_op = getattr(float, name), getattr(Tensor, name)
+
+    def method(self: "_Number", *others: Any) -> Any:
+        result = original(self, *others)
+        if ONLOOKERS and result is not NotImplemented and self._is_followed():
+            by_op(self._inner(), *map(tensor_or_plain, others))
+        return result
+
+    return method
+
+
 class _Number(nest.Wrapper):
     __slots__ = ()
     _plain: Any
@@ -206,6 +220,10 @@ class TrackedFloat(_Number, float):
     __slots__ = ("_index", "_plain", "_source")
     as_integer_ratio = _losing("as_integer_ratio, as in statistics.mean", float.as_integer_ratio)
     hex = _losing("hex", float.hex)
+    __lt__, __le__, __gt__, __ge__, __int__, __floor__, __ceil__, __floordiv__, __rfloordiv__ = (
+        _deciding(f"__{name}__")
+        for name in "lt le gt ge int floor ceil floordiv rfloordiv".split()  # noqa: SIM905
+    )
 
     def __new__(cls, *args: Any) -> Any:
         """For code that converts its result with `type(v)(result)`."""

@@ -37,7 +37,10 @@ def root_of(array: NDArray[Any]) -> NDArray[Any]:
     """The array whose memory this one shows."""
     # `as_strided` puts an object of its own between the two.
     base: Any = array.base
-    while base is not None:
+    # A Cython array is its own base.
+    seen = {id(None)}
+    while id(base) not in seen:
+        seen.add(id(base))
         array = base if isinstance(base, np.ndarray) else array
         base = getattr(base, "obj" if type(base) is memoryview else "base", None)
     return array

@@ -187,7 +187,9 @@ def _share_of_maximum(x: Array, y: Array) -> Array:
     return np.where(x == y, 0.5, np.where((x != x) | (y != y), np.nan, share))[()]
 
 
-_share = constant_valued(_share_of_maximum, 2, result=by_values("biu", each_element()))
+_share = constant_valued(
+    _share_of_maximum, 2, result=by_values("biu", each_element()), traits={"steps"}
+)
 
 
 def _share_among_numbers(share: Array, x: Array, y: Array) -> Array:

@@ -37,7 +37,7 @@ def as_loop(
 def _first_step(
     problem: Problem, f: Any, order: int, y: Array, rate: Array, atol: Any, span: Any
 ) -> Array:
-    """From the sizes of the state and of its first two derivatives, as Hairer and Wanner have it."""
+    """From the sizes of the state and its first two derivatives, as Hairer and Wanner have it."""
     if problem.first_step is not None:
         return np.float64(problem.first_step)
     scale, length = atol + abs(y) * problem.rtol, span[1] - span[0]

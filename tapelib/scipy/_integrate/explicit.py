@@ -1,4 +1,4 @@
-"""One step of an explicit Runge–Kutta method, from SciPy's tables, so that its steps are SciPy's."""
+"""One step of an explicit Runge–Kutta method. With SciPy's tables, its steps are SciPy's."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -15,7 +15,7 @@ LEAST_RTOL = 1e-13
 
 @dataclasses.dataclass(eq=False)
 class Problem:
-    """y' = rate(t, y, *operands). The op's operands are y0, atol, t0, the end, the times and those."""
+    """y' = rate(t, y, *operands). The op takes y0, atol, t0, the end, the times and those."""
 
     name: str
     rate: Pure

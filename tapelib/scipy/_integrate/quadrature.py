@@ -104,8 +104,8 @@ class _Quadrature(SolverOp):
     def _refuse_jumps(self, task: _Integral, nodes: Any, limits: Any, operands: Any) -> None:
         def message(x: float) -> str:
             return (
-                f"The {'slope of the ' * (level > 0)}integrand of {task.name} jumps at {x:.6g}, and "
-                "the derivative would miss that this place moves. Split the integral there."
+                f"The {'slope of the ' * (level > 0)}integrand of {task.name} jumps at {x:.6g}, "
+                "and the derivative would miss that this place moves. Split the integral there."
             )
 
         places = np.unique([*nodes, _near(*limits, 1e-9), _near(*limits[::-1], 1e-9)])
@@ -120,13 +120,12 @@ class _Quadrature(SolverOp):
             raise refusal(f"{task.name} with a weight and a tracked limit")
         ends, operands = (xs[place], xs[1 - place]), xs[2:]
         value = task.integrand(_near(*ends), *operands)
-        if not is_concrete(xs):
-            is_singular = _is_singular(lambda x: task.integrand(x, *operands), *ends)
-            complain_if(
-                is_singular,
-                ValueError,
-                f"The integrand of {task.name} is infinite at a tracked limit.",
-            )
+        complain_if(
+            _is_singular(lambda x: task.integrand(x, *operands), *ends),
+            InvalidValueError,
+            f"The integrand of {task.name} is infinite at a tracked limit. Change the variable of "
+            "integration so that the limit is fixed, as with x = b * u.",
+        )
         return np.where(np.isfinite(ends[0]), value if place else -value, 0)[()]
 
     def change(self, task: _Integral, out: Array, xs: list[Array], tangents: list[Any]) -> Array:
@@ -176,7 +175,7 @@ def _is_singular(f: Callable[[Array], Array], limit: Array, other: Array) -> Arr
 
 
 def _integral(solve: Solve, f: Any, args: Any, limits: Any, options: Any, settings: Any) -> Any:
-    """SciPy's whole result, whose first item has a derivative. That is taken with the `settings`."""
+    """SciPy's whole result, whose first item has a derivative, taken with the `settings`."""
     a, b = map(double, limits)
     if not is_concrete(options) or holds_tracked(options.get("wvar")):
         unsupported("wvar, or another option, that is not a constant")
@@ -209,34 +208,8 @@ def _integral(solve: Solve, f: Any, args: Any, limits: Any, options: Any, settin
         double(result[0]),
         {name: x for name, x in options.items() if name in settings and x is not None},
     )
-    if not solve.is_hidden and "weight" not in kept:
-        with np.errstate(all="ignore"):
-            plain = function.on_values(*detached(operands))
-            ends = [detached(pair) for pair in ((a, b), (b, a)) if is_at_stake(pair[0])]
-            if any(_is_singular(plain, *pair) for pair in ends):
-                function, operands, (a, b) = (
-                    _on_fixed_interval(function, *detached((a, b))),
-                    [a, b, *operands],
-                    detached((a, b)),
-                )
     task = _Integral(solve.name, function, ArrayType(value.shape, value.dtype), kept)
     return _QUADRATURE(task, [a, b, *operands], value), *result[1:]
-
-
-def _on_fixed_interval(function: Pure, start: Array, stop: Array) -> Pure:
-    """An integrand that is infinite at a limit has to move with that. It takes the limits too."""
-
-    def moved(x: Array, a: Array, b: Array, *operands: Array) -> Array:
-        if np.isinf(start) or np.isinf(stop):
-            return function(x + (a - start if np.isinf(stop) else b - stop), *operands)
-        share = (x - start) / (stop - start)
-        return (
-            function(x + (1 - share) * (a - start) + share * (b - stop), *operands)
-            * (b - a)
-            / (stop - start)
-        )
-
-    return Pure(moved, function.is_traceable)
 
 
 @solver(integrate.quad)

@@ -78,10 +78,12 @@ def steps(
         message = stepper.step()
         if stepper.status == "failed" or not np.isfinite(stepper.y).all():
             raise InvalidValueError(
-                f"The derivative of {problem.name} cannot be integrated beyond t = {stepper.t:.6g}, "
-                f"where it may be infinite. {message or ''}"
+                f"The derivative of {problem.name} cannot be integrated beyond "
+                f"t = {stepper.t:.6g}, where it may be infinite. {message or ''}"
             )
         yield stepper
+    # Its functions refer to it, so its arrays would linger until the next collection of garbage.
+    vars(stepper).update({name: None for name, x in vars(stepper).items() if callable(x)})
 
 
 def refuse_jumps(problem: Problem, solution: Any, operands: Sequence[Array]) -> None:

@@ -1,6 +1,7 @@
 """The older names for B-splines. With tracked data they must interpolate, and not smooth."""
 
 import functools
+import inspect
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,15 @@ from scipy import interpolate
 from scipy.interpolate import InterpolatedUnivariateSpline, RectBivariateSpline, UnivariateSpline
 
 from tapelib.core.op import Array
+from tapelib.following.access import store_attribute
 from tapelib.following.calls import run_followed
+from tapelib.following.stakes import resolved
+from tapelib.following.tables import PREPARERS, Arguments, Keywords, Prepared
 from tapelib.numpy._dispatch.declare import unsupported
 from tapelib.scipy._declare import stock
 from tapelib.scipy._interpolate import splines
 from tapelib.scipy._interpolate.splines import basis, tensor_product, values_of
-from tapelib.scipy._values import StandIn, attributes, double, require
+from tapelib.scipy._values import StandIn, attributes, double, is_concrete, require
 
 _BEYOND = {"extrapolate": 0, "zeros": 1, "raise": 2, "const": 3}
 
@@ -132,3 +136,24 @@ class _Surface(StandIn):
 
 
 stock(RectBivariateSpline)(_Surface)
+
+
+_ORDERS = {"quadratic": 2, "cubic": 3}
+
+
+def _interp1d(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    """For these kinds SciPy picks a method by whether there is a NaN, which no graph can do."""
+    given = inspect.signature(function).bind(*args, **kwargs).arguments
+    order = _ORDERS.get(kind := given.get("kind"), kind)  # type: ignore[arg-type]
+    if type(order) is not int or order < 2 or is_concrete(resolved((given["x"], given["y"]))):
+        return None
+
+    def construct() -> None:
+        run_followed(function, **given | {"kind": 1})
+        spline = splines.make_interp_spline(*attributes(given["self"], "x _y"), order)
+        store_attribute(given["self"], "_spline", spline)
+
+    return construct
+
+
+PREPARERS[interpolate.interp1d.__init__] = _interp1d

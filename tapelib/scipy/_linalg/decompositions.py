@@ -132,6 +132,17 @@ def _pinv(
     return (inverse, np.sum(rtol * values[..., 0] < values.T, 0)) if return_rank else inverse
 
 
+@stock(scipy.linalg.pinvh)
+def _pinvh(
+    a: Any, atol: Any = None, rtol: Any = None, lower: bool = True, *rest: Any, **options: Any
+) -> Any:
+    a = as_floats(a)
+    half = np.tril(a, -1) if lower else np.triu(a, 1)
+    whole = half + half.conj().mT + np.eye(a.shape[-1], dtype=a.dtype) * a.real
+    options |= dict(zip(("return_rank", "check_finite"), rest, strict=False))
+    return _pinv(whole, atol=atol, rtol=rtol, **options)
+
+
 @stock(scipy.linalg.lstsq)
 def _lstsq(
     a: Any,

@@ -306,9 +306,25 @@ def _expm_slope(a: Array, direction: Array) -> Array:
 
 
 def _logm_slope(a: Array, direction: Array) -> Array:
-    # The error is relative to the whole matrix, so the corner must be as large as the rest.
-    scale = np.max(abs(direction)) / np.max(abs(a)) or 1
-    return scipy.linalg.logm(_block_triangle(a, direction / scale))[: len(a), len(a) :] * scale
+    """Roots bring the matrix near the identity, where a short quadrature gives every digit."""
+    dtype, unit = np.result_type(a, direction, 1.0), np.eye(len(a))
+    if not (np.isfinite(a).all() and np.isfinite(direction).all() and np.linalg.slogdet(a)[0]):
+        return np.full(a.shape, np.nan, dtype)
+    triangle, basis = scipy.linalg.schur(a.astype(complex))
+    change = basis.conj().T @ direction @ basis
+    while np.linalg.norm(triangle - unit, 1) > 0.25:
+        triangle = scipy.linalg.sqrtm(triangle)
+        change = 2 * scipy.linalg.solve_sylvester(triangle, triangle, change)
+    nodes, weights = np.polynomial.legendre.leggauss(8)
+    inverses = np.linalg.inv(unit + np.multiply.outer((nodes + 1) / 2, triangle - unit))
+    slope = basis @ np.tensordot(weights / 2, inverses @ change @ inverses, 1) @ basis.conj().T
+    return (slope if dtype.kind == "c" else slope.real).astype(dtype)
+
+
+def _logm(a: Array) -> Array:
+    """In single precision SciPy warns of its accuracy, and its dtype depends on its version."""
+    result = scipy.linalg.logm(a * np.float64(1))
+    return result.astype(np.result_type(a, 1j if result.dtype.kind == "c" else 1.0))
 
 
 exponential = _matrix_function(
@@ -316,7 +332,7 @@ exponential = _matrix_function(
 )
 logarithm = _matrix_function(
     "logarithm",
-    scipy.linalg.logm,
+    _logm,
     _logm_slope,
     result=by_values("biuf", gufunc("(n,n)->(n,n)")),
     batch=None,

@@ -24,6 +24,7 @@ from tapelib.scipy._solving.pure import Callback
 from tapelib.scipy._solving.tracing import traced
 from tapelib.scipy._solving.watching import Watched
 from tapelib.scipy._values import is_concrete, on_values
+from tapelib.transforms.forward import jvp
 
 
 def _arrays_within(roots: Any) -> Any:
@@ -121,8 +122,19 @@ class Solve:
         pures, dtype = [c and c.function for c in callbacks], example.dtype
 
         def for_scipy(pure: Any, operands: Any) -> Any:
-            function = pure.on_values(*operands)
-            return lambda x: function(np.asarray(x, dtype).reshape(example.shape)[()])
+            def changed(x: Array, step: Array, *operands: Array) -> Array:
+                return jvp(lambda x: pure(x, *operands), (x,), (step,))[1]
+
+            value = pure.on_values(*operands)
+            change = pure.derived("complex step", changed).on_values(*operands)
+
+            def function(x: Any) -> Array:
+                x = np.reshape(x, example.shape)[()]
+                if x.dtype.kind == "c" != dtype.kind:
+                    return value(x.real) + 1j * change(x.real, x.imag)
+                return value(x.astype(dtype))
+
+            return function
 
         def with_numbers(operands: Any, *others: Any) -> Any:
             plain = [pure and for_scipy(pure, xs) for pure, xs in zip(pures, operands, strict=True)]

@@ -30,11 +30,18 @@ from tapelib.scipy._solving.pure import Pure
 _NEGLIGIBLE = 1e-6
 # Each halves the distance. Fewer than a float has bits, so that rounding decides nothing.
 _BISECTIONS = 40
+# Between two points. A solver crowds its points around a jump, so more of them are no jumps.
+_MOST_SWITCHES = 4
+
+
+def _is_step(op: Op) -> bool:
+    return any(trait in op.traits for trait in ("stairs", "steps", "saw", "flips"))
 
 
 def _decides(op: Op) -> bool:
-    is_step = any(trait in op.traits for trait in ("stairs", "steps", "saw", "flips"))
-    return is_step or not (op.differentiable or "restates" in op.traits or "checks" in op.traits)
+    return _is_step(op) or not (
+        op.differentiable or "restates" in op.traits or "checks" in op.traits
+    )
 
 
 def _holds_decision(body: Body) -> bool:
@@ -64,14 +71,14 @@ class _Decisions(Interceptor):
                 outcome = np.rint((values[0] - outcome) / values[1]) + 0.0
             elif "flips" in op.traits:
                 outcome = np.signbit(outcome)
-            if op.differentiable or np.result_type(outcome).kind in "biu":
+            if _is_step(op) or np.result_type(outcome).kind in "biu":
                 self.outcomes.append(np.asarray(outcome).tobytes())
         return out
 
-    def look(self, keys: Keys, value: Array = None) -> None:
+    def look(self, keys: Keys, values: Values, by_op: bool) -> None:
         """Python has read a number, for `int` or `round` say."""
-        if np.ndim(value) == 0 and value is not None and self._move(keys):
-            self.outcomes.append(np.floor(2 * np.real(value)).tobytes())
+        if not by_op and np.ndim(values[0]) == 0 and self._move(keys):
+            self.outcomes.append(np.floor(2 * np.real(values[0])).tobytes())
 
     def of(self, function: Pure, arrays: Sequence[Array], moving: Mask) -> list[bytes]:
         tensors = list(map(as_tensor, arrays))
@@ -125,7 +132,9 @@ class Switches(NamedTuple):
         before = decisions(start)
         for stop in others:
             after, ends = decisions(stop), (start, stop)
-            while before != after:
+            for _ in range(_MOST_SWITCHES):
+                if before == after:
+                    break
                 low, high, found = start, stop, after
                 for _ in range(_BISECTIONS):
                     if (there := decisions(middle := (low + high) / 2)) == before:
@@ -137,4 +146,4 @@ class Switches(NamedTuple):
                 if np.any(abs(sides[1] - sides[0]) > _NEGLIGIBLE * size + 1e-12 * np.max(size)):
                     raise NoRuleError(error(high))
                 start, before = high, found
-            start = stop
+            start, before = stop, after

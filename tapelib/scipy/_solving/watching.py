@@ -1,6 +1,7 @@
 """Running a callback as the Python that it is, to find what it takes from around it."""
 
 import functools
+import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -9,9 +10,10 @@ import numpy as np
 from tapelib import nest
 from tapelib.autodiff.user_state.body_scope import BodyScope
 from tapelib.autodiff.user_state.past import Past, Unrepeated
-from tapelib.core.chain import EMPTY, Chain, Interceptor, Recorder, current
+from tapelib.core.chain import EMPTY, RUNNING, Chain, Interceptor, Recorder, current
 from tapelib.core.dispatch import dispatch
 from tapelib.core.keys import Key, Keys, lasting
+from tapelib.core.looks import ONLOOKERS
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.operands import as_tensor
 from tapelib.core.storage import ensure_key
@@ -20,12 +22,13 @@ from tapelib.core.variable import Variable
 from tapelib.errors import StateError
 from tapelib.following.calls import run_followed
 from tapelib.ops.arrays import shapes
+from tapelib.plumbing.contexts import run_with
 from tapelib.scipy._solving.pure import Callback, Pure
 from tapelib.scipy._values import detached
 
 
 def detaching(function: Any) -> Any:
-    """For a function that only guides a solver, such as a Jacobian. Anything else stays as it is."""
+    """For a function that only guides a solver, such as a Jacobian. Anything else is kept."""
     if not callable(function) or isinstance(function, type):
         return function
 
@@ -73,7 +76,20 @@ class Watched(BodyScope):
                 self.file(key, True)
             return detached(nest.map_leaves(shapes.identity, function(*given)))
 
-        return lambda *args: EMPTY.run(self.run, inside, args, {})
+        def watched(*args: Array) -> Any:
+            try:
+                ONLOOKERS.append(self._look)
+                return EMPTY.run(self.run, inside, args, {})
+            finally:
+                ONLOOKERS.remove(self._look)
+
+        return watched
+
+    def _look(self, keys: Keys, values: Values, by_op: bool) -> None:
+        """A tensor that is only compared may move a jump."""
+        if self in current().handlers:
+            for value, key in zip(values, keys, strict=True):
+                self.meet(value, key)
 
     def callback(self, function: Any, unknowns: Collection[int], *example: Array) -> Callback:
         """It takes all that has been used so far, and in one more call at the `example`."""
@@ -82,7 +98,13 @@ class Watched(BodyScope):
         operands = list(self._captured.values())
         keys, name = [lasting(tensor._key) for tensor in operands], self.name  # type: ignore[arg-type]
 
+        running = weakref.WeakSet(RUNNING.get())
+
         def rerun(*arrays: Array) -> Any:
+            # A backward pass may have a context of its own, which would pass for another thread's.
+            return run_with(RUNNING, (*running, *RUNNING.get()), substituted, *arrays)
+
+        def substituted(*arrays: Array) -> Any:
             args = [_argument(x) for x in arrays[: len(example)]]
             handlers = _Substitution(keys, arrays[len(example) :]), _Originals(keys)
             return handlers[0].run(handlers[1], past.repeat, lambda _: _as_tensors(function(*args)))

@@ -153,7 +153,8 @@ def _total(original: Any, matrix: Any, axis: Any = None, dtype: Any = None, out:
     data = data if dtype is None else in_dtype(data, dtype)
     if not (shape := np.shape(original(blank(matrix), axis))):
         return np.sum(data)
-    return as_in(matrix, sums(data, places[axis % 2 == 0], max(shape)).reshape(shape))
+    [axis] = np.ravel(axis)
+    return as_in(matrix, sums(data, places[1 - axis % 2], max(shape)).reshape(shape))
 
 
 @version_for(linalg.matrix_power)

@@ -23,7 +23,7 @@ def as_in(source: Any, result: Any) -> Any:
 
 class DenseMatrix(nest.Wrapper):
     def __init__(self, array: Array) -> None:
-        self.A, self.shape, self.dtype, self.ndim = array, array.shape, array.dtype, 2
+        self.A, self.ndim = array, 2
 
     def _inner(self) -> Array:
         return self.A
@@ -31,6 +31,8 @@ class DenseMatrix(nest.Wrapper):
     def _around(self, inner: Any) -> Any:
         return np.asmatrix(inner) if isinstance(inner, np.ndarray) else DenseMatrix(inner)
 
+    shape = property(lambda self: self.A.shape)
+    dtype = property(lambda self: self.A.dtype)
     A1 = property(lambda self: self.A.ravel())
     T = property(lambda self: DenseMatrix(self.A.T))
 

@@ -167,7 +167,13 @@ def _iterate(solve: Solve, A: Any, b: Any, x0: Any = None, **options: Any) -> An
     A = compressed(A) if sparse.issparse(A) else A
     if options.get("shift"):
         unsupported("a shift")
-    dtype = np.result_type(A.dtype, b.dtype)
+    dtype, size, is_operator = (
+        np.result_type(A.dtype, b.dtype),
+        len(b),
+        isinstance(A, linalg.LinearOperator),
+    )
+    # A graph keeps the functions below, which must not keep its traced values.
+    layout = with_data(A, np.zeros(A.data.shape, A.dtype)) if sparse.issparse(A) else None
     (product, operands), guide = (
         _as_callback(solve, A, np.ones(len(b), dtype)),
         options.pop("M", None),
@@ -181,15 +187,15 @@ def _iterate(solve: Solve, A: Any, b: Any, x0: Any = None, **options: Any) -> An
         options["callback"] = detaching(options["callback"])
 
     def solved(transposed: bool, b: Array, x0: Any, operands: Any, options: Any) -> Any:
-        if not isinstance(A, linalg.LinearOperator):
-            matrix = with_data(A, operands[0]) if sparse.issparse(A) else operands[0]
+        if not is_operator:
+            matrix = operands[0] if layout is None else with_data(layout, operands[0])
             matrix = matrix.conj().T if transposed else matrix
         else:
             times = product.on_values(*operands)
             if transposed and original not in _SYMMETRIC:
-                pullback = vjp(lambda x: product(x, *operands), np.zeros(len(b), dtype))[1]
+                pullback = vjp(lambda x: product(x, *operands), np.zeros(size, dtype))[1]
                 times = lambda g: detached(pullback(g)[0])  # noqa: E731
-            matrix = linalg.LinearOperator(A.shape, lambda x: times(np.ravel(x)), dtype=dtype)
+            matrix = linalg.LinearOperator((size, size), lambda x: times(np.ravel(x)), dtype=dtype)
         return original(matrix, b, x0, M=guide, **options)
 
     def for_derivative(transposed: bool, b: Array, operands: Any) -> Array:

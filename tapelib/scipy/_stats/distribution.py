@@ -2,19 +2,20 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import scipy.stats
 
 from tapelib.core.op import Array
-from tapelib.core.operands import as_array
+from tapelib.core.operands import as_array, as_tensor
 from tapelib.errors import InvalidTypeError
 from tapelib.numpy._dispatch.arguments import in_dtype
 from tapelib.numpy._dispatch.declare import holds_tracked
-from tapelib.ops.declaring.table import POSITIVE, Domain, Draw, Sample, Samples, call, enter
+from tapelib.ops.declaring.table import Domain, Draw, Sample, Samples, call, enter
 from tapelib.scipy._declare import VERSIONS, Function, for_tensors, no_rule, version_named
+from tapelib.scipy._stats.tails import Tails
+from tapelib.scipy._values import on_values
 
 
 class _StandIn:
@@ -88,18 +89,31 @@ def double(value: Any) -> Array:
     return in_dtype(as_array(value), float)
 
 
+def _all_positive(*shapes: Array) -> Array:
+    return functools.reduce(lambda valid, shape: valid & (shape > 0), shapes, np.True_)
+
+
+def _or_nan(result: Array, valid: Array, x: Array) -> Array:
+    return np.where(valid & ~np.isnan(x), result, np.nan)[()]
+
+
+# What each is below the support, and above.
+_BEYOND = {"cdf": (0, 1), "sf": (1, 0), "logcdf": (-np.inf, 0), "logsf": (0, -np.inf)}
+
+
 class Univariate(Distribution):
     """A family of one variable, declared by formulas for location 0 and scale 1.
 
-    `valid(*shapes)` says which shape parameters are allowed. The formulas run everywhere, and
-    their results are then replaced outside the support, where zero wins over their slopes.
+    `valid(*shapes)` says which shape parameters are allowed. The `ends` of the support are a pair,
+    or a function of those. The formulas run everywhere, and their results are then replaced outside
+    the support, where zero wins over their slopes.
     """
 
     _placing: tuple[tuple[str, int], ...]
 
-    def __init__(self, name: str, valid: Callable[..., Array]) -> None:
+    def __init__(self, name: str, valid: Function, ends: Any) -> None:
         super().__init__(name)
-        self._valid = valid
+        self._valid, self._ends = valid, ends if callable(ends) else lambda *_: ends
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         shapes = (self._original.shapes or "").replace(",", " ").split()
         self._shape_count = len(shapes)
@@ -117,33 +131,51 @@ class Univariate(Distribution):
         return list(map(double, bound.args))
 
 
-def _or_nan(result: Array, valid: Array, x: Array) -> Array:
-    return np.where(valid & ~np.isnan(x), result, np.nan)[()]
-
-
 class Continuous(Univariate):
+    """If its support `is_open`, the density is 0 at the ends. `example` has shapes to test with."""
+
     _placing = (("loc", 0), ("scale", 1))
 
     def __init__(
         self,
         name: str,
         logpdf: Function,
+        tails: Tails,
+        ends: Any = (-np.inf, np.inf),
         pdf: Function | None = None,
-        support: Callable[[Array], Array] = lambda z: np.True_,
+        *,
+        valid: Function = _all_positive,
+        is_open: bool = False,
+        example: tuple[float, ...] = (),
     ) -> None:
-        super().__init__(name, lambda *shapes: functools.reduce(_and_positive, shapes, np.True_))
+        super().__init__(name, valid, ends)
+        self._example = example or (1.5,) * self._shape_count
+
+        def within(z: Array, shapes: Any, inside: Array, outside: float) -> Array:
+            low, high = self._ends(*shapes)
+            is_inside = (z > low) & (z < high) if is_open else (z >= low) & (z <= high)
+            return np.where(is_inside, inside, outside)
 
         def log_density(z: Array, scale: Array, *shapes: Array) -> Array:
-            return np.where(support(z), logpdf(z, *shapes) - np.log(scale), -np.inf)
+            return within(z, shapes, logpdf(z, *shapes) - np.log(scale), -np.inf)
 
         def density(z: Array, scale: Array, *shapes: Array) -> Array:
             standard = np.exp(logpdf(z, *shapes)) if pdf is None else pdf(z, *shapes)
-            return np.where(support(z), standard / scale, 0)
+            return within(z, shapes, standard / scale, 0)
 
-        self.declare_standardised("logpdf", log_density)
-        self.declare_standardised("pdf", density)
+        def tail(method: str, z: Array, scale: Array, *shapes: Array) -> Array:
+            (low, high), (below, above) = self._ends(*shapes), _BEYOND[method]
+            inside = getattr(tails, method)(z, *shapes)
+            return np.where(z <= low, below, np.where(z >= high, above, inside))
 
-    def declare_standardised(self, method: str, formula: Function) -> None:
+        self._declare_standardised("logpdf", log_density)
+        self._declare_standardised("pdf", density)
+        for method in _BEYOND:
+            self._declare_standardised(method, functools.partial(tail, method))
+        self._declare_quantile("ppf", tails.ppf, (0, 1))
+        self._declare_quantile("isf", tails.isf, (1, 0))
+
+    def _declare_standardised(self, method: str, formula: Function) -> None:
         """Declare a method by `formula(z, scale, *shapes)`, where z is (x - loc) / scale."""
 
         def implementation(x: Any, *args: Any, **kwargs: Any) -> Array:
@@ -152,32 +184,32 @@ class Continuous(Univariate):
                 z = (double(x) - loc) / scale
                 return _or_nan(formula(z, scale, *shapes), self._valid(*shapes) & (scale > 0), z)
 
-        self.declare(method, implementation, self._samples)
+        self.declare(method, implementation, functools.partial(self._samples, False))
 
-    def declare_quantile(self, method: str, formula: Function) -> None:
-        """Declare a method by `formula(q, *shapes)`, which gives a standardised variable."""
-
+    def _declare_quantile(self, method: str, formula: Function, at_ends: tuple[int, int]) -> None:
         def implementation(q: Any, *args: Any, **kwargs: Any) -> Array:
             *shapes, loc, scale = self._bind(args, kwargs)
             q = double(q)
             with np.errstate(all="ignore"):
-                x = formula(q, *shapes) * scale + loc
-                return _or_nan(x, self._valid(*shapes) & (scale > 0), q)
+                z = formula(q, *shapes)
+                for share, end in zip(at_ends, self._ends(*shapes), strict=True):
+                    z = np.where(q == share, end, z)
+                valid = self._valid(*shapes) & (scale > 0) & (q >= 0) & (q <= 1)
+                return _or_nan(z * scale + loc, valid, q)
 
-        self.declare(method, implementation, self._samples)
+        self.declare(method, implementation, functools.partial(self._samples, True))
 
-    def _samples(self, draw: Draw) -> list[Sample]:
-        x, shapes = draw(2, 3, domain=Domain(0.3, 0.8)), range(self._shape_count)
-        loc, scale = draw(3, domain=Domain(-0.1, 0.1)), draw(domain=Domain(1.2, 2))
-        return [call(x, *(draw(3, domain=POSITIVE) for _ in shapes), loc, scale=scale)]
-
-
-def _and_positive(valid: Array, shape: Array) -> Array:
-    return valid & (shape > 0)
+    def _samples(self, is_quantile: bool, draw: Draw) -> list[Sample]:
+        x = draw(2, 3, domain=Domain(0.3, 0.8))
+        if not is_quantile:
+            x = (1.5 * self._original.ppf(x, *self._example)).astype(x.dtype)
+        shapes = [draw(3, domain=Domain(0.9, 1.1)) * shape for shape in self._example]
+        loc, scale = draw(3, domain=Domain(-0.02, 0.02)), draw(domain=Domain(1.4, 1.6))
+        return [call(x, *shapes, loc, scale=scale)]
 
 
 class Discrete(Univariate):
-    """A family of counts. Only its last shape parameter is continuous."""
+    """A family of counts. So many of its first shape parameters are `counts` too."""
 
     _placing = (("loc", 0),)
 
@@ -186,28 +218,55 @@ class Discrete(Univariate):
         name: str,
         logpmf: Function,
         pmf: Function,
-        valid: Callable[..., Array],
-        largest: Callable[..., Array],
+        tails: Tails,
+        valid: Function,
+        ends: Any = (0, np.inf),
+        counts: int = 0,
     ) -> None:
-        super().__init__(name, valid)
-        self._largest = largest
-        self._declare_mass("logpmf", logpmf, -np.inf)
-        self._declare_mass("pmf", pmf, 0)
+        super().__init__(name, valid, ends)
+        self._counts = counts
 
-    def _declare_mass(self, method: str, formula: Function, outside: float) -> None:
+        def mass(formula: Function, outside: float, k: Array, *shapes: Array) -> Array:
+            low, high = self._ends(*shapes)
+            is_possible = (k >= low) & (k <= high) & (k == np.floor(k))
+            return np.where(is_possible, formula(k, *shapes), outside)
+
+        def tail(method: str, k: Array, *shapes: Array) -> Array:
+            (low, high), (below, above) = self._ends(*shapes), _BEYOND[method]
+            inside = getattr(tails, method)(np.floor(k), *shapes)
+            return np.where(k < low, below, np.where(k >= high, above, inside))
+
+        self._declare_at_counts("logpmf", functools.partial(mass, logpmf, -np.inf))
+        self._declare_at_counts("pmf", functools.partial(mass, pmf, 0))
+        for method in _BEYOND:
+            self._declare_at_counts(method, functools.partial(tail, method))
+        for method in ("ppf", "isf"):
+            self._declare_steps(method)
+
+    def _declare_at_counts(self, method: str, formula: Function) -> None:
         def implementation(k: Any, *args: Any, **kwargs: Any) -> Array:
             *shapes, loc = self._bind(args, kwargs)
             k = double(k) - loc
-            if holds_tracked((k, *shapes[:-1])):
+            if holds_tracked((k, *shapes[: self._counts])):
                 raise no_rule(f"{self._name}.{method}", "a count or `loc`")
             with np.errstate(all="ignore"):
-                possible = (k >= 0) & (k <= self._largest(*shapes)) & (k == np.floor(k))
-                result = np.where(possible, formula(k, *shapes), outside)
-                return _or_nan(result, self._valid(*shapes), k)
+                return _or_nan(formula(k, *shapes), self._valid(*shapes), k)
 
-        counts = [5] * (self._shape_count - 1)
-        self.declare(
-            method,
-            implementation,
-            lambda draw: [call([1, 3, 6], *counts, draw(2, 1, domain=Domain(0.2, 0.8)), loc=1)],
+        self.declare(method, implementation, self._samples)
+
+    def _declare_steps(self, method: str) -> None:
+        """A quantile is a count, and so has no slope."""
+
+        def implementation(q: Any, *args: Any, **kwargs: Any) -> Array:
+            *shapes, loc = self._bind(args, kwargs)
+            original = getattr(self._original, method)
+            return as_tensor(on_values(lambda *xs: original(*xs), double(q), *shapes)) + loc
+
+        self._methods[method] = for_tensors(
+            f"{self._name}.{method}", getattr(self._original, method), implementation
         )
+
+    def _samples(self, draw: Draw) -> list[Sample]:
+        real = range(self._shape_count - self._counts)
+        shapes = [*[5] * self._counts, *[draw(2, 1, domain=Domain(0.2, 0.8)) for _ in real]]
+        return [call([1, 2, 4], *shapes, loc=1)]

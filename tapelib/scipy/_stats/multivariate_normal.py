@@ -92,3 +92,6 @@ class MultivariateNormal(Distribution):
         **options: Any,
     ) -> Frozen:
         return Frozen(self, (mean, cov, allow_singular), {}, seed=seed, **options)
+
+
+MultivariateNormal()

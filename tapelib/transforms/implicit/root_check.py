@@ -29,7 +29,7 @@ from tapelib.transforms.implicit.solver import Solver
 # What is negligible. A fixed-point loop that stops at steps of 1e-6, and contracts by 0.99, is 1e-4
 # from its root.
 _TOLERANCE = 2e-4
-# SciPy's optimisers stop when the objective no longer falls, which may be this far from its minimum.
+# SciPy's optimisers stop when the objective no longer falls, which may be this far from the end.
 _LOOSE = 2e-2
 # If J changes by this share within a step, the step is no estimate of the error.
 _SHARP = 0.1
@@ -131,7 +131,8 @@ class CheckedRoot:
 
     def _correct(self) -> None:
         # An unknown whose root is zero gets no relative accuracy, and stops at this.
-        floor = self.equations.eps * abs(self.z)
+        eps = self.equations.eps
+        floor = eps * (abs(self.z) + _ROUNDINGS * eps * np.max(abs(self.z)))
         farthest = _LOOSE if self._verdict and self._verdict.has_converged else _TOLERANCE
         first = np.zeros(0)
         for count in range(_CORRECTIONS):
@@ -175,8 +176,10 @@ class CheckedRoot:
                 "parameters, whatever it uses that changes later."
             )
         if not self.is_regular:
-            self.check_value()
-            self.fingerprint = self.equations.fingerprint()
+            try:
+                self.check_value()
+            finally:
+                self.fingerprint = self.equations.fingerprint()
             # At a double root the residual can round to zero while J is not quite zero.
             if not self._bend(self._noise() + 2 * self.equations.eps * self.z) < _SHARP:
                 raise singular("is singular within the accuracy of the root, as at a double root")
