@@ -2,8 +2,8 @@
 
     hare' = (α − β·lynx)·hare        lynx' = (δ·hare − γ)·lynx
 
-The simulation is plain NumPy. tapelib supplies the gradient for the optimiser, and the Hessian
-for the standard errors.
+The simulation is SciPy's `solve_ivp`. tapelib supplies the gradient for the optimiser, and the
+Hessian for the standard errors.
 
 Usage: python examples/predator_prey.py [plot.png]
 """
@@ -12,6 +12,7 @@ import sys
 
 import numpy as np
 from matplotlib.figure import Figure
+from scipy.integrate import solve_ivp
 from scipy.optimize import minimize
 
 import tapelib as tl
@@ -26,39 +27,27 @@ PELTS = np.column_stack([HARE, LYNX])
 
 NAMES = ["alpha", "beta", "gamma", "delta", "hare in 1900", "lynx in 1900"]
 FIRST_GUESS = np.array([0.5, 0.025, 0.8, 0.025, 30.0, 4.0])
-STEPS_PER_YEAR = 8
 
 
-def simulate(parameters):
-    """Both populations at every step, by the classical Runge–Kutta method."""
-    alpha, beta, gamma, delta = parameters[:4]
-    growth, coupling = np.stack([alpha, -gamma]), np.stack([-beta, delta])
+def rate(t, state, alpha, beta, gamma, delta):
+    hare, lynx = state
+    return [(alpha - beta * lynx) * hare, (delta * hare - gamma) * lynx]
 
-    def rate(state):
-        return (growth + coupling * state[::-1]) * state
 
-    dt = 1 / STEPS_PER_YEAR
-    states = [parameters[4:]]
-    for _ in range((len(YEARS) - 1) * STEPS_PER_YEAR):
-        state = states[-1]
-        k1 = rate(state)
-        k2 = rate(state + dt / 2 * k1)
-        k3 = rate(state + dt / 2 * k2)
-        k4 = rate(state + dt * k3)
-        states.append(state + dt / 6 * (k1 + 2 * (k2 + k3) + k4))
-    return np.stack(states)
+def simulate(parameters, times):
+    span, start, args = (YEARS[0], YEARS[-1]), parameters[4:], tuple(parameters[:4])
+    return solve_ivp(rate, span, start, "DOP853", times, args=args, rtol=1e-10, atol=1e-10).y.T
 
 
 def sum_of_squares(parameters):
-    yearly = simulate(parameters)[::STEPS_PER_YEAR]
-    return np.sum((np.log(yearly) - np.log(PELTS)) ** 2)
+    return np.sum((np.log(simulate(parameters, YEARS)) - np.log(PELTS)) ** 2)
 
 
 def fit():
     """The estimates, their standard errors, and the sum of squares."""
     # Searching over logarithms keeps every parameter positive, and all of them on one scale.
     objective = tl.value_and_grad(lambda logs: sum_of_squares(np.exp(logs)))
-    result = minimize(objective, np.log(FIRST_GUESS), jac=True, method="L-BFGS-B", tol=1e-12)
+    result = minimize(objective, np.log(FIRST_GUESS), jac=True, method="L-BFGS-B", tol=1e-10)
     estimates = np.exp(result.x)
 
     variance = result.fun / (PELTS.size - len(estimates))
@@ -67,8 +56,8 @@ def fit():
 
 
 def plot(estimates, path):
-    curves = simulate(estimates)
-    times = np.linspace(YEARS[0], YEARS[-1], len(curves))
+    times = np.linspace(YEARS[0], YEARS[-1], 200)
+    curves = simulate(estimates, times)
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
     for name, counts, curve in zip(["hare", "lynx"], PELTS.T, curves.T, strict=True):

@@ -110,3 +110,21 @@ def test_cluster_fit(capsys):
     for estimate, error, truth in (map(float, re.findall(r"-?\d+\.\d+", row)) for row in rows):
         assert abs(estimate - truth) < 4 * error < 0.05
     assert "2 workers" in last
+
+
+def test_stiffest_bracket(tmp_path, capsys):
+    example = load("stiffest_bracket")
+    example["main"](tmp_path / "bracket.png", rounds=15)
+    before, after, share = numbers(capsys.readouterr().out.split("plot")[0])
+    assert after < before / 3 and abs(share - 0.4) < 1e-3
+
+    design, direction = np.random.default_rng(0).uniform(0.2, 1, (2, *example["SHAPE"]))
+    above, below = (example["compliance"](design + step * direction) for step in (1e-4, -1e-4))
+    slope = np.sum(tl.grad(example["compliance"])(design) * direction)
+    assert_close(slope / ((above - below) / 2e-4), 1, 1e-5)
+
+
+def test_image_registration(tmp_path, capsys):
+    load("image_registration")["main"](tmp_path / "aligned.png")
+    found, truth = map(numbers, capsys.readouterr().out.splitlines()[:2])
+    assert_close(found, truth, 0.02)

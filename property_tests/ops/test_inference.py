@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import sparse
+from scipy.sparse.linalg import splu
 
 import tapelib as tl
 from property_tests.support.op_cases import cases
@@ -37,7 +39,7 @@ BY_VALUES = {
     "inverse_or_nan": "biu",
     "lower_inverse": "biu",
 }
-ERRORS = (np.linalg.LinAlgError, IndexError, ValueError, TypeError, OverflowError)
+ERRORS = (np.linalg.LinAlgError, IndexError, ValueError, TypeError, OverflowError, RuntimeError)
 
 
 def type_of(x):
@@ -98,6 +100,11 @@ def differentiate(case):
         tape.gradient(outputs, inputs, output_gradients=outputs)
 
 
+def through_sparse_matrices(x):
+    a, factors = sparse.diags_array(x, format="csc"), splu(sparse.eye_array(3, format="csc"))
+    return factors.solve(splu(a).solve(a @ x)).sum()
+
+
 @pytest.fixture(scope="module")
 def uses():
     spy = Spy()
@@ -117,6 +124,7 @@ def uses():
     chain.run(tl.vmap(lambda x: (np.argsort(x), np.isclose(x, 1), np.searchsorted([1], x))), x)
     for mark in (beyond_doubt, unknown_slope):
         chain.run(mark, tl.constant(x))
+    chain.run(tl.grad(through_sparse_matrices), np.arange(1.0, 4))
     return list(spy.uses.values())
 
 

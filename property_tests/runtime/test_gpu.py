@@ -39,8 +39,8 @@ THROUGH_THE_HOST = named(
 ) | named(
     "scipy.linalg.",
     """
-    exponential exponential_slope logarithm logarithm_slope packed_lu solve_bands square_root
-    swap_rows sylvester
+    banded_factor exponential exponential_slope logarithm logarithm_slope packed_lu solve_bands
+    square_root swap_rows sylvester
     """,
 )
 SPECIAL_ON_THE_CARD = named(
@@ -76,7 +76,7 @@ def test_every_op_and_its_rules(name, dtype):
         copies += so_far()
         assert_same(on_host(found), expected, 2e-3 if dtype == "float32" else 1e-9)
     if name in REGISTRY and dtype == "float64":
-        is_special = name.startswith("scipy.special.")
+        is_special = name.startswith("scipy.") and not name.startswith("scipy.linalg.")
         stays = name in SPECIAL_ON_THE_CARD if is_special else name not in THROUGH_THE_HOST
         assert (copies == 0) == stays
 

@@ -54,9 +54,12 @@ def _kernel(x: Array, weights: Array) -> Array:
 @taking()
 def _result(use: Use) -> Types:
     whole, part = use.shapes
-    if len(whole) != len(part) or not all(0 < m <= n for n, m in zip(whole, part, strict=True)):  # type: ignore[operator]
+    lengths = [
+        None if n is None or m is None else n - m + 1 for n, m in zip(whole, part, strict=False)
+    ]
+    if len(whole) != len(part) or 0 in part or any(n is not None and n < 1 for n in lengths):
         raise InvalidValueError(f"Weights of shape {part} do not fit into the shape {whole}.")
-    return use.typed(_overlaps(whole, part), tiny=[(1,), (1,)])
+    return use.typed(tuple(lengths), tiny=[(1,), (1,)])
 
 
 def _batched(batch: Batch) -> Array:

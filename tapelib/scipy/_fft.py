@@ -38,10 +38,11 @@ def _along_several(
 ) -> Array:
     x = as_array(x)
     s, axes = _axes(x, s, (-2, -1) if axes is None and name.endswith("2") else axes)
+    opposite: Any = OPPOSITE_NORM.get(norm or "backward", norm)
     if name.startswith("h"):
-        return np.fft.irfftn(np.conj(x), s, axes, OPPOSITE_NORM[norm or "backward"])
+        return np.fft.irfftn(np.conj(x), s, axes, opposite)
     if name.startswith("ih"):
-        return np.conj(np.fft.rfftn(x, s, axes, OPPOSITE_NORM[norm or "backward"]))
+        return np.conj(np.fft.rfftn(x, s, axes, opposite))
     return getattr(np.fft, f"{name[:-1]}n")(x, s, axes, norm)
 
 

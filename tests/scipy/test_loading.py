@@ -60,7 +60,7 @@ def test_other_names_are_scipys():
     assert tl.scipy.optimize is scipy.optimize
     assert tl.scipy.linalg.funm is scipy.linalg.funm
     with pytest.raises(ConversionError, match="has no rule"):
-        tl.jacobian(tl.scipy.linalg.logm)(np.eye(2))
+        tl.jacobian(tl.scipy.linalg.schur)(np.eye(2))
     for module in (tl, tl.scipy, tl.scipy.special):
         assert not hasattr(module, "no_such_name")
 

@@ -23,14 +23,15 @@ COV = np.array([[2.0, 9.0], [0.5, 1.0]])
 def assert_as_scipy(name, method, x, *args, **kwargs):
     with np.errstate(all="ignore"):
         expected = getattr(getattr(scipy.stats, name), method)(x, *args, **kwargs)
+        if method == "logcdf":
+            # It may overlook an invalid parameter.
+            expected = expected + 0 * getattr(scipy.stats, name).cdf(x, *args, **kwargs)
     family, x = getattr(stats, name), tl.constant(x)
     for found in (
         getattr(family, method)(x, *args, **kwargs),
         getattr(family(*args, **kwargs), method)(x),
     ):
-        # Some of SciPy's logarithms underflow, and some overlook an invalid parameter.
-        if method == "logcdf":
-            expected = expected + 0 * getattr(scipy.stats, name).cdf(x.numpy(), *args, **kwargs)
+        # Some of SciPy's logarithms underflow.
         assert_close(np.maximum(found, -700), np.maximum(expected, -700))
 
 

@@ -79,7 +79,8 @@ def primitive(
         body_scope.refuse_tracked_keywords(name, kwargs, allow_variables=False)
         if (interceptor := interceptor_for((args, kwargs))) is None:
             return called(None, args, kwargs)
-        if interceptor is not current().tracer or not (vjp or jvp) or may_leave_slope():
+        is_traced = interceptor is current().tracer
+        if not (is_traced and (vjp or jvp)) or may_leave_slope():
             return interceptor.call_elsewhere(with_rules, (args, kwargs), None)
         # A graph calls a node again for its derivative, so the function gets a node of its own.
         fixed = nest.map_leaves(lambda x: stop_gradient(x) if isinstance(x, Tensor) else x, args)

@@ -108,11 +108,11 @@ class _Quadrature(SolverOp):
                 "and the derivative would miss that this place moves. Split the integral there."
             )
 
-        places = np.unique([*nodes, _near(*limits, 1e-9), _near(*limits[::-1], 1e-9)])
+        a, b = limits
+        places = np.unique([*nodes, _near(a, b, 1e-9), _near(b, a, 1e-9)])
         for level, switches in enumerate(task.switches):  # noqa: B007
-            own = operands[: len(switches.moving) - 1]
-            if nodes and switches.are_possible([places[0], *own]):
-                switches.refuse(lambda x, own=own: [x, *own], places, message)
+            if nodes:
+                switches.refuse(lambda x: [x, *operands], places, message)
 
     def _at_limit(self, task: _Integral, xs: list[Array], place: int) -> Array:
         """The slope of the integral in its lower limit or in its upper one."""
@@ -188,7 +188,7 @@ def _integral(solve: Solve, f: Any, args: Any, limits: Any, options: Any, settin
     def run(plain: Any, a: Array, b: Array) -> Any:
         return solve.original(lambda x: plain(np.float64(x)), a, b, **options)
 
-    middle = _near(*map(shapes.stop_gradient, (a, b)), 0.4)
+    middle = _near(shapes.stop_gradient(a), shapes.stop_gradient(b), 0.4)
     callback = solve.traced(integrand, f, middle)
     if callback is None:
         plain = solve.watched.plain(integrand, ())

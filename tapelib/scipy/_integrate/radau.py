@@ -40,7 +40,9 @@ class Radau:
 
     def __init__(self, problem: Problem, f: Any, atol: Array, operands: Sequence[Array]) -> None:
         rate, self._width, count = problem.origin or (problem.rate, len(atol), len(operands))
-        self._jacobian = lambda t, y: dense_jacobian(rate)(t, y[: self._width], *operands[:count])
+        self._jacobian: Any = lambda t, y: dense_jacobian(rate)(
+            t, y[: self._width], *operands[:count]
+        )
         self._f, self._rtol, self._atol = f, problem.rtol, atol
 
     def first_memory(self, y: Array) -> Array:

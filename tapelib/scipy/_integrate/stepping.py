@@ -101,17 +101,12 @@ def refuse_jumps(problem: Problem, solution: Any, operands: Sequence[Array]) -> 
     times = np.array(solution.ts)
     times[[0, -1]] += 1e-9 * (times[[1, -2]] - times[[0, -1]])
     for level, (switches, size) in enumerate(problem.switches):  # noqa: B007
-        own = operands[: len(switches.moving) - 2]
-        if switches.are_possible([times[0], solution(times[0])[:size], *own]):
-            switches.refuse(
-                lambda t, size=size, own=own: [t, solution(t)[:size], *own], times, message
-            )
+        switches.refuse(lambda t: [t, solution(t)[:size], *operands], times, message)  # noqa: B023
 
 
 def may_jump(problem: Problem, t: Any, y: Any, operands: Sequence[Any]) -> bool:
     return any(
-        switches.are_possible([t, y[:size], *operands[: len(switches.moving) - 2]])
-        for switches, size in problem.switches
+        switches.are_possible([t, y[:size], *operands]) for switches, size in problem.switches
     )
 
 

@@ -146,8 +146,8 @@ def coefficients(t: Array, k: int, x: Array, y: Array, ends: Any = ((), ())) -> 
         bands = add_part(entries, bands, None, detached(rows * size + columns), False)
     else:
         np.add.at(bands := np.zeros(bands.shape, like=entries), rows * size + columns, entries)
-    sides = np.concatenate(sides).reshape(size, -1)
-    found = linalg.solve_banded((k, k), bands.reshape(-1, size), sides, check_finite=False)
+    stacked = np.concatenate(sides).reshape(size, -1)
+    found = linalg.solve_banded((k, k), bands.reshape(-1, size), stacked, check_finite=False)
     return found.reshape(size, *y.shape[1:])
 
 
@@ -158,8 +158,8 @@ def _periodic(x: Array, y: Array, k: int) -> tuple[Array, Array]:
     places = np.arange(-k, count + k + 1)
     t = inner[places % count] + places // count * period
     columns, entries = basis(t, k, x[:-1])
-    places = np.repeat(np.arange(count), k + 1), np.ravel(detached(columns)) % count
-    matrix = run_followed(scipy.sparse.csc_array, (np.ravel(entries), places), (count, count))
+    pairs = np.repeat(np.arange(count), k + 1), np.ravel(detached(columns)) % count
+    matrix = run_followed(scipy.sparse.csc_array, (np.ravel(entries), pairs), (count, count))
     found = run_followed(scipy.sparse.linalg.spsolve, matrix, y[:-1].reshape(count, -1))
     return t, found.reshape(count, *y.shape[1:])[np.arange(count + k) % count]
 

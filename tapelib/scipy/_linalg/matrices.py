@@ -54,11 +54,13 @@ def logm(A: Any, *args: Any, **options: Any) -> Array:
     return result if result.dtype.kind == a.dtype.kind else matrix_ops.logarithm(a + 0j)
 
 
-@version_of(scipy.linalg, samples=lambda draw: [call(draw.positive_definite(3, 3), draw.real())])
+@version_of(
+    scipy.linalg, samples=lambda draw: [call(draw.positive_definite(3, 3) / 16, draw.real() / 2)]
+)
 def fractional_matrix_power(A: Any, t: Any) -> Array:
     if not holds_tensor(t) and t == int(t):
         return np.linalg.matrix_power(as_array(A), int(t))
-    return expm(t * logm(A))
+    return expm(t * logm(as_array(A) * np.float64(1)))
 
 
 @version_of(scipy.linalg, samples=lambda draw: [call(draw(2, 3), draw(), [[1], [2]], draw(2))])

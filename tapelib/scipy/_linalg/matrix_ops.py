@@ -282,7 +282,9 @@ def _matrix_function(name: str, kernel: Formula, frechet: Formula, **options: An
         "a, direction",
         vjp=(
             lambda g, a, direction: conjugate(
-                curvature(*map(shapes.matrix_transpose, (a, direction)), conjugate(g))
+                curvature(
+                    shapes.matrix_transpose(a), shapes.matrix_transpose(direction), conjugate(g)
+                )
             ),
             pulled,
         ),

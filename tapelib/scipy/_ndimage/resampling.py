@@ -80,7 +80,7 @@ def spline_filter1d(
 def _polynomials(order: int) -> Array:
     """By falling power, the weight of each neighbour as a polynomial in the place between two."""
     t = np.polynomial.Polynomial([0, 1])
-    pieces = [t**0]
+    pieces: list[Any] = [t**0]
     for degree in range(1, order + 1):
         pairs = enumerate(zip([0, *pieces], [*pieces, 0], strict=True))
         pieces = [((t + degree - n) * a + (n + 1 - t) * b) / degree for n, (a, b) in pairs]

@@ -114,7 +114,7 @@ def _curve_fit(solve: Solve, *args: Any, **kwargs: Any) -> Any:
 
     def routine(plain: list[Any], given: dict[str, Any]) -> Any:
         values, slopes = (f and (lambda _, *p, f=f: f(np.array(p))) for f in plain)
-        values.__signature__ = signature
+        values.__signature__ = signature  # type: ignore[union-attr]
         return optimize.curve_fit(
             values, np.zeros(1), **given | ({"jac": slopes} if slopes else {})
         )

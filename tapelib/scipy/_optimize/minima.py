@@ -136,7 +136,9 @@ def _minimize(solve: Solve, *args: Any, **kwargs: Any) -> Any:
         given["constraints"] = [plain for *_, plain in ranges]
     result = run_with(solve, functions, ["jac"], np.atleast_1d(double(given["x0"])), given)
     if ranges:
-        ranges += [] if bounds is None else [(lambda x: x, *map(double, bounds))]
+        ranges += (
+            [] if bounds is None else [(lambda x: x, double(bounds[0]), double(bounds[1]), None)]
+        )
         x = as_constrained_minimum(
             solve, functions[0], result["x"], lambda x: _gaps(ranges, x), result["success"]
         )

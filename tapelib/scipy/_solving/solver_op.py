@@ -26,7 +26,7 @@ class SolverOp(Op):
     def __init__(self, name: str) -> None:
         super().__init__(name, self._kernel, param_count=1)
         self.traits, self.batch = {"raises"}, self._batched
-        self.infer = lambda xs, params: (self.result_type(*params, list(map(type_of, xs[1:]))),)
+        self.infer = lambda xs, params: (self.result_type(params[0], list(map(type_of, xs[1:]))),)
 
     def __call__(self, task: Any, operands: Sequence[Array], known: Array = UNKNOWN) -> Array:
         return apply(self, shapes.stop_gradient(known), *map(as_tensor, operands), task)

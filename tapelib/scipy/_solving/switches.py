@@ -107,7 +107,7 @@ class Switches(NamedTuple):
     def are_possible(self, arrays: Sequence[Any]) -> bool:
         if not self.function.is_traceable:
             return True
-        body = self.function.body(arrays)
+        body = self.function.body(arrays[: len(self.moving)])
         sources, types = sources_of_values(body, False), body.types()
         moving = sum(flag << place for place, flag in enumerate(self.moving))
         for node in body.nodes:
@@ -120,15 +120,17 @@ class Switches(NamedTuple):
         return False
 
     def refuse(self, path: Callable[[Any], list[Array]], places: Iterable[Any], error: Any) -> None:
-        """`path(place)` gives the arguments. `error(place)` is the text for a jump there."""
+        """`path(place)` gives the arguments, or more. `error(place)` tells of a jump there."""
 
         def decisions(place: Any) -> list[bytes]:
-            return _Decisions().of(self.function, path(place), self.moving)
+            return _Decisions().of(self.function, path(place)[:count], self.moving)
 
         def value(place: Any) -> Array:
-            return self.function.on_values()(*path(place))
+            return self.function.on_values()(*path(place)[:count])
 
-        start, *others = places
+        (start, *others), count = places, len(self.moving)
+        if not self.are_possible(path(start)):
+            return
         before = decisions(start)
         for stop in others:
             after, ends = decisions(stop), (start, stop)

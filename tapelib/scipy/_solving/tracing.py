@@ -33,7 +33,8 @@ class _NoEffects(Journal):
     def give_up(self, reason: str) -> NoReturn:
         raise StateError(f"The callback of a solver {reason}, so it cannot be traced.")
 
-    ask_world = give_up
+    def ask_world(self, how: str) -> None:
+        self.give_up(how)
 
     def write(self, place: SavedPlace) -> None:
         if self.is_outside(place.owner):

@@ -154,7 +154,7 @@ class _Substitution(Interceptor):
             self.release_adopted()
 
     def process(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
-        others = [key and self._others.get(key.id) for key in keys]
+        others = [None if key is None else self._others.get(key.id) for key in keys]
         keys = [key if x is None else x._key for key, x in zip(keys, others, strict=True)]
         values = tuple(v if x is None else x._value for v, x in zip(values, others, strict=True))
         return dispatch(outer, op, keys, values, params)

@@ -152,8 +152,10 @@ def _as_callback(solve: Solve, matrix: Any, like: Array) -> Callback:
     if not sparse.issparse(matrix):
         dense = np.asarray(matrix) if type(matrix) is np.matrix else matrix
         return Callback(Pure(lambda x, a: a @ x), [as_tensor(dense)])
-    data, *layout = Operator.of(matrix)
-    return Callback(Pure(lambda x, data: Operator(data, *layout).times(x)), [as_tensor(data)])
+    data, pattern, flipped = Operator.of(matrix)
+    return Callback(
+        Pure(lambda x, data: Operator(data, pattern, flipped).times(x)), [as_tensor(data)]
+    )
 
 
 _SYMMETRIC = (linalg.cg, linalg.minres)
@@ -255,8 +257,10 @@ def _expm_multiply(
     times = np.ones(1)
     if start is not None:
         times = np.linspace(double(start), double(stop), len(values), endpoint is not False)
-    (data, *layout), size, shape = Operator.of(a), size_of([b]), b.shape
-    rate = Pure(lambda t, y, data: np.ravel(Operator(data, *layout).times(y.reshape(shape))))
+    (data, pattern, flipped), size, shape = Operator.of(a), size_of([b]), b.shape
+    rate = Pure(
+        lambda t, y, data: np.ravel(Operator(data, pattern, flipped).times(y.reshape(shape)))
+    )
     problem = Problem("expm_multiply", rate, "DOP853", 1e-11)
     span, known = (0.0, times[np.argmax(abs(times))]), values.reshape(len(times), -1)
     require(times * span[1] >= 0, "expm_multiply has no derivative for times of both signs.")

@@ -35,7 +35,8 @@ def _cosine(u: Array, v: Array, w: Any = None) -> Array:
 
 
 def _correlation(u: Array, v: Array, w: Any = None) -> Array:
-    return _cosine(*(x - (_total(x, w) / _total(0 * x + 1, w))[..., None] for x in (u, v)), w)
+    u, v = (x - (_total(x, w) / _total(0 * x + 1, w))[..., None] for x in (u, v))
+    return _cosine(u, v, w)
 
 
 def _canberra(u: Array, v: Array, w: Any = None) -> Array:

@@ -269,4 +269,5 @@ class Discrete(Univariate):
     def _samples(self, draw: Draw) -> list[Sample]:
         real = range(self._shape_count - self._counts)
         shapes = [*[5] * self._counts, *[draw(2, 1, domain=Domain(0.2, 0.8)) for _ in real]]
-        return [call([1, 2, 4], *shapes, loc=1)]
+        low, high = self._ends(*shapes)
+        return [call(np.minimum([low + 1, low + 2, low + 4], high).astype(int), *shapes, loc=1)]
