@@ -106,7 +106,7 @@ def by_diffrax(rate, _, y0, times, __, method, rtol, is_forward):
 
 
 def odes(rounds, has_diffrax):
-    """Diffrax gets its faster mode, and its loosest tolerance that comes within ten of our error."""
+    """Diffrax gets its faster mode, and its loosest tolerance within ten times our error."""
     print("| Problem | SciPy's value, ms | eager | compiled | compiled, against diffrax |")
     print("|---|--:|--:|--:|--:|")
     for name, problem in ODES.items():
@@ -118,7 +118,8 @@ def odes(rounds, has_diffrax):
 
         jobs = {"SciPy": f, "eager": tl.value_and_grad(f)}
         jobs["compiled"] = tl.function(jobs["eager"], jit_compile=True)
-        assert max(error(jobs["eager"]), ours := error(jobs["compiled"])) < 1e-5
+        ours = error(jobs["compiled"])
+        assert max(error(jobs["eager"]), ours) < 1e-5
         for is_forward in (False, True) if has_diffrax else ():
             tries = (by_diffrax(*problem, 10.0**-digits, is_forward) for digits in range(4, 11))
             jobs[is_forward] = next(job for job in tries if error(job) < 10 * ours)

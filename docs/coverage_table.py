@@ -3,16 +3,20 @@
 Usage: python docs/coverage_table.py
 """
 
+import importlib
 import re
 from pathlib import Path
 
 import numpy as np
 
-from tapelib.core.overrides import FUNCTIONS, OPS, UFUNCS
+from tapelib.core.overrides import FUNCTIONS, OPS, SCIPY_PACKAGES, UFUNCS, load
+from tapelib.following.tables import PREPARERS, VERSIONS
 from tapelib.numpy._dispatch.declare import DERIVATIVE_FREE
-from tapelib.scipy import linalg, special, stats
+from tapelib.scipy import special, stats
 
 PAGE = Path(__file__).with_name("coverage.md")
+STOCK = """linalg fft integrate optimize interpolate ndimage signal sparse sparse.linalg spatial
+spatial.distance spatial.transform""".split()  # noqa: SIM905
 TABLE = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
 
 
@@ -22,6 +26,13 @@ def status(function):
     if function in FUNCTIONS or function in UFUNCS:
         return "Differentiable"
     return None
+
+
+def has_version(function):
+    if not callable(function):
+        return False
+    own = vars(function).values() if isinstance(function, type) else ()
+    return any(x in VERSIONS or x in PREPARERS for x in (function, *filter(callable, own)))
 
 
 def rows():
@@ -34,8 +45,16 @@ def rows():
                 found[status(function)].append(name)
         title = "numpy.emath" if module is np.emath else module.__name__
         yield from ((title, kind, names) for kind, names in found.items() if kind and names)
-    for module in (special, linalg, stats):
+    for module in (special, stats):
         yield module.__name__.removeprefix("tapelib."), "Differentiable", sorted(module.__all__)
+    for name in SCIPY_PACKAGES.values():
+        load(name)
+    for name in STOCK:
+        module = importlib.import_module(f"scipy.{name}")
+        # The first is an old alias, and the second serves only as a preconditioner.
+        public = set(module.__all__) - {"solve_lyapunov", "spilu"}
+        names = [name for name in public if has_version(getattr(module, name))]
+        yield module.__name__, "Differentiable", sorted(names)
 
 
 def main():

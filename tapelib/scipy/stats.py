@@ -1,4 +1,4 @@
-"""A drop-in for `scipy.stats`. `__all__` lists the distributions whose densities take tensors."""
+"""A drop-in for `scipy.stats`. `__all__` lists the distributions that take tensors."""
 
 import scipy.stats as _original
 

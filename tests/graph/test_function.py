@@ -492,3 +492,16 @@ def test_a_frame_keeps_its_columns_and_its_array_says_that_it_has_none():
     with pytest.raises(IndexError, match=r"dict\(frame\)"):
         loss(tl.constant(frame))
     assert loss(frame) == loss(dict(frame)) == 3
+
+
+@pytest.mark.parametrize(
+    "arrange", [lambda f: tl.function(tl.grad(f)), lambda f: tl.grad(tl.function(f))]
+)
+def test_a_traced_primitive_runs_once_for_its_derivative(arrange):
+    calls = []
+    exp = tl.primitive(lambda x: calls.append(1) or np.exp(x), vjp=lambda g, out, x: [g * out])
+    slope = arrange(lambda x: exp(x) * x)
+    slope(1.0)
+    calls.clear()
+    assert slope(2.0) == pytest.approx(3 * np.exp(2))
+    assert len(calls) == 1

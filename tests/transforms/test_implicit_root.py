@@ -406,3 +406,26 @@ def test_without_scipy(monkeypatch):
 
 def test_no_unknowns():
     assert tl.grad(total(sqrt))(np.zeros(0)).shape == (0,)
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_a_linear_solve_of_the_users(mode):
+    transposes = set()
+
+    def linear_solve(side, transposed, x, a, b):
+        transposes.add(transposed)
+        jacobian = a + np.diag(3 * x**2)
+        return np.linalg.solve(jacobian.T if transposed else jacobian, side)
+
+    def solve(a, b):
+        return optimize.fsolve(cubic, np.zeros(3), (a, b), xtol=1e-13)
+
+    found = tl.jacobian(tl.implicit_root(cubic, solve, linear_solve), 1, mode=mode)(A, P)
+    assert_close(found, np.linalg.inv(A + np.diag(3 * solve(A, P) ** 2)))
+    assert (mode == "reverse") in transposes
+
+
+def test_a_wrong_linear_solve_is_found_out():
+    root = tl.implicit_root(lambda x, p: x**3 - p, np.cbrt, lambda side, *_: side)
+    with pytest.raises(InvalidValueError, match="linear_solve"):
+        tl.grad(root)(8.0)

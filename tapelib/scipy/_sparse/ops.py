@@ -62,7 +62,8 @@ class Operator(NamedTuple):
 
 def _product_kernel(data: Array, x: Array, pattern: Pattern, flipped: bool) -> Array:
     matrix = pattern.matrix(data)
-    return (matrix.T if flipped else matrix) @ x
+    # SciPy widens float16.
+    return ((matrix.T if flipped else matrix) @ x).astype(np.result_type(data, x), copy=False)
 
 
 def _sampled_kernel(u: Array, v: Array, pattern: Pattern, flipped: bool) -> Array:

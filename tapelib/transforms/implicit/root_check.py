@@ -131,8 +131,7 @@ class CheckedRoot:
 
     def _correct(self) -> None:
         # An unknown whose root is zero gets no relative accuracy, and stops at this.
-        eps = self.equations.eps
-        floor = eps * (abs(self.z) + _ROUNDINGS * eps * np.max(abs(self.z)))
+        floor = self.equations.eps * abs(self.z)
         farthest = _LOOSE if self._verdict and self._verdict.has_converged else _TOLERANCE
         first = np.zeros(0)
         for count in range(_CORRECTIONS):
@@ -157,6 +156,8 @@ class CheckedRoot:
                 return
             self.equations.move_to(self.z - step)
             self.value = self._at(self.z)
+            # The step has left the rounding errors of the other unknowns' steps in it.
+            floor = np.maximum(floor, _ROUNDINGS * np.finfo(float).eps ** 2 * size.max())
             # The old J serves unless it has changed, or has failed to, as across a kink.
             if count or bend >= _TOLERANCE:
                 self.solver = Solver(Products(self.equations, self.z), self._linear_solve)
