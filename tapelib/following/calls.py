@@ -147,6 +147,8 @@ def _unbound(method: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     if args and isinstance(args[0], Tensor) and method.__objclass__ in (np.ndarray, float):
         return prepare(getattr(args[0], method.__name__), args[1:], kwargs)
     if args and isinstance(args[0], method.__objclass__):
+        if method in VERSIONS and (found := _by_table(method, args, kwargs)):
+            return found
         return _compiled(method.__get__(args[0]), args[1:], kwargs)
     return partial(method, *args, **kwargs)
 

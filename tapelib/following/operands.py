@@ -6,6 +6,7 @@ Numbers, tensors and plain arrays go through an operator as they are. Any other 
 
 import functools
 import operator
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from tapelib.core.tensor import Tensor
 from tapelib.following.calls import MISSING, is_followable, member, prepare
 from tapelib.following.routines import refuse_adopted_within
 from tapelib.following.stakes import is_at_stake, used
+from tapelib.following.tables import VERSIONS, load_versions_for
 from tapelib.numpy._dispatch.tracked_numbers import TrackedFloat
 from tapelib.ops.aliasing.adoption import adopt, behind
 
@@ -55,8 +57,11 @@ def unseen(function: Callable[..., Any]) -> Any:
 
 
 def special(value: Any, name: str) -> Any:
-    """A special method of the value's class, if that is Python code to follow."""
+    """A special method of the value's class, if that is Python code to follow, or has a version."""
     method = member(type(value), name)
+    if type(method) in (types.WrapperDescriptorType, types.MethodDescriptorType):
+        load_versions_for(type(value).__module__)
+        return method if method in VERSIONS else None
     return method if is_followable(method) else None
 
 

@@ -151,7 +151,7 @@ def test_overwriting_is_only_a_permission():
 @pytest.mark.parametrize(
     ("f", "error"),
     [
-        (lambda a: linalg.solve(a, B * np.nan), ValueError),
+        (lambda a: linalg.solve(a * np.nan, B), ValueError),
         (lambda a: linalg.solve(a, B[:2]), ValueError),
         (lambda a: linalg.solve(a, B, assume_a="nice"), ValueError),
         (lambda a: linalg.solve(-a, B, assume_a="pos"), np.linalg.LinAlgError),

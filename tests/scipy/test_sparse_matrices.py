@@ -12,7 +12,9 @@ from tests.support.stock_scipy import X, check, check_transforms, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:the matrix subclass")
 
-ROWS, COLUMNS = [0, 1, 2, 3, 0, 1, 3, 0, 2, 1, 1, 3], [0, 1, 2, 3, 1, 0, 2, 0, 3, 1, 3, 0]
+# SuperLU takes no other integers in SciPy 1.16.
+ROWS = np.intc([0, 1, 2, 3, 0, 1, 3, 0, 2, 1, 1, 3])
+COLUMNS = np.intc([0, 1, 2, 3, 1, 0, 2, 0, 3, 1, 3, 0])
 FIXED = sparse.csr_array((X + 2 * np.equal(ROWS, COLUMNS), (ROWS, COLUMNS)))
 FACTORS = linalg.splu(FIXED.tocsc())
 FORMATS = ("bsr", "coo", "csc", "csr", "dia", "lil")

@@ -65,7 +65,7 @@ TRACEABLE = (
         (turns(x) * FIXED.inv()).as_quat(),
     ),
     lambda x: (turns(x)[1] * turns(x)[2:].inv()).magnitude(),
-    lambda x: ((turns(x) ** 0.3).as_quat(), (FIXED ** x[0]).as_quat()),
+    lambda x: (turns(x) ** 0.375).as_quat(),
     lambda x: turns(x).mean(x[:4]).as_matrix(),
     lambda x: Rotation.concatenate([FIXED, turns(x)]).as_matrix(),
 )
@@ -108,3 +108,8 @@ def test_a_rotation_that_outlives_its_gradient_is_usable():
 def test_what_a_structure_measures_is_not_taken_for_a_constant():
     with pytest.raises(tl.errors.NoRuleError, match="equations"):
         tl.grad(lambda x: spatial.ConvexHull(x.reshape(6, 2)).equations.sum())(X)
+
+
+def test_the_power_of_a_rotation_by_its_exponent():
+    slope = tl.jacobian(lambda n: (FIXED**n).as_rotvec())(0.3)
+    assert_close(slope, FIXED.as_rotvec(), 1e-9)

@@ -31,8 +31,8 @@ def assert_as_scipy(name, method, x, *args, **kwargs):
         getattr(family, method)(x, *args, **kwargs),
         getattr(family(*args, **kwargs), method)(x),
     ):
-        # Some of SciPy's logarithms underflow.
-        assert_close(np.maximum(found, -700), np.maximum(expected, -700))
+        # Some of SciPy's logarithms underflow, and its t.ppf has eleven digits in 1.16.
+        assert_close(np.maximum(found, -700), np.maximum(expected, -700), 1e-10)
 
 
 TAILS = ("cdf", "sf", "logcdf", "logsf")

@@ -7,6 +7,7 @@ import linecache
 
 import numpy as np
 import pytest
+import scipy
 
 import tapelib as tl
 from tapelib import nest
@@ -68,6 +69,10 @@ def check(program, tolerance=1e-7, step=1e-4, order=2, same=1e-11):
 
 def check_transforms(program, tolerance=1e-9):
     """A graph and a batch give what the eager gradient does, also where they were not traced."""
+    names = set(program.__code__.co_names)
+    is_by_value = names & {"multinomial", "lfilter_zi"} or names >= {"filtfilt", "poles"}
+    if is_by_value and np.lib.NumpyVersion(scipy.__version__) < "1.18.0":
+        pytest.skip("older SciPy chooses a shape by the values there, which no graph can hold")
     f = as_vector(program)
     u = np.random.default_rng(0).normal(size=f(X.copy()).shape)
     eager, points = tl.value_and_grad(lambda x: u @ f(x)), np.stack([X, X * 1.02 + 0.01])

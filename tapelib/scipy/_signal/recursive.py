@@ -1,5 +1,6 @@
 """Filters with feedback. Their output is y = (b / a) x, for polynomials in the delay."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -109,3 +110,9 @@ def sosfilt(sos: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
             x, final = lfilter(b, a, x, axis, as_array(zi)[number])
             finals.append(final)
     return x if zi is None else (x, np.stack(finals))
+
+
+# In SciPy 1.16 `lfilter_zi` calls the copy of `solve` in array_api_compat, whose home varies.
+for _name, _module in list(sys.modules.items()):
+    if _name.endswith("array_api_compat.numpy.linalg") and _module.solve is not np.linalg.solve:
+        stock(_module.solve)(np.linalg.solve)

@@ -17,7 +17,7 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidValueError
 from tapelib.following.calls import run_followed
 from tapelib.following.stakes import is_at_stake
-from tapelib.following.tables import METHOD_PREPARERS, Arguments, Keywords, Prepared
+from tapelib.following.tables import METHOD_PREPARERS, PREPARERS, Arguments, Keywords, Prepared
 from tapelib.numpy._dispatch.arguments import as_floats, in_dtype
 from tapelib.numpy._dispatch.checks import complain_if
 from tapelib.numpy._dispatch.declare import unsupported
@@ -145,10 +145,27 @@ def _with_constant_factors(method: Any, args: Arguments, kwargs: Keywords) -> Pr
 METHOD_PREPARERS[linalg.SuperLU] = _with_constant_factors
 
 
+def _operator(kind: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    """SciPy learns a missing dtype from a product, which it would convert to an ndarray."""
+    given = (
+        dict(zip(("shape", "matvec", "rmatvec", "matmat", "dtype"), args, strict=False)) | kwargs
+    )
+    if len(args) > 5 or given.get("dtype") is not None or not reaches_stakes(given.get("matvec")):
+        return None
+    probe = run_followed(given["matvec"], np.zeros(given["shape"][-1], np.int8))
+    return functools.partial(kind, **given | {"dtype": as_array(probe).dtype})
+
+
+PREPARERS[linalg.LinearOperator] = _operator
+
+
 def _as_callback(solve: Solve, matrix: Any, like: Array) -> Callback:
     """The product with a matrix of any kind, or with a `LinearOperator`."""
     if isinstance(matrix, linalg.LinearOperator):
-        return solve.callback(lambda x: as_array(run_followed(matrix.matvec, x)), (), like)
+        # It is what SciPy tells a subclass to define. `matvec` would convert its result.
+        return solve.callback(
+            lambda x: np.ravel(as_array(run_followed(matrix._matvec, x))), (), like
+        )
     if not sparse.issparse(matrix):
         dense = np.asarray(matrix) if type(matrix) is np.matrix else matrix
         return Callback(Pure(lambda x, a: a @ x), [as_tensor(dense)])
