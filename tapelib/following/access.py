@@ -223,7 +223,7 @@ def is_open_array(value: Any) -> bool:
 
 def _leaves_length_open(index: Any) -> bool:
     first, *others = parts = (index if type(index) is tuple else (index,)) or [None]
-    if type(first) is Tensor and first.dtype == bool and first.ndim and _is_undecided(first):
+    if type(first) is Tensor and first.dtype == bool and _is_undecided(first):
         return all(
             x is ... or type(x) is int or (type(x) is slice and not is_at_stake(x)) for x in others
         )

@@ -1,10 +1,11 @@
 """The back end for `jit_compile=True`, which `program.py` takes through these stages:
 
-1. `lowering` turns each node of a graph into the views and statements of `loop_ir`.
-2. `loop_ir` fuses those into loops as they come, and gives each loop its vectors and chunks.
-3. `codegen` writes LLVM's assembly language, with `math` for the elementwise functions. That of
+1. `parts` replaces complex values by their real and imaginary parts.
+2. `lowering` turns each node of a graph into the views and statements of `loop_ir`.
+3. `loop_ir` fuses those into loops as they come, and gives each loop its vectors and chunks.
+4. `codegen` writes LLVM's assembly language, with `math` for the elementwise functions. That of
    the routines in `linalg` is written as soon as the lowering meets them.
-4. `llvm` compiles the text for this CPU.
+5. `llvm` compiles the text for this CPU.
 """
 
 from tapelib.plumbing import extras

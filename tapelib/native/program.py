@@ -16,6 +16,7 @@ from tapelib.native.llvm.machine import MachineCode, new_module
 from tapelib.native.llvm.symbols import MissingFunction
 from tapelib.native.lowering import control, indexing, linear_algebra, reductions, stack  # noqa: F401
 from tapelib.native.lowering.body import lower_program
+from tapelib.native.parts.splitting import in_parts
 from tapelib.native.report import report_on
 
 # A workspace is kept for the next call, which then meets no page faults, unless it is huge.
@@ -38,7 +39,7 @@ class NativeProgram:
 
     def __init__(self, body: Body) -> None:
         module = new_module()
-        statements = lower_program(module, body)
+        statements = lower_program(module, in_parts(body))
         self._dtypes = [node.types[0].dtype for node in body.parameters]
         self._orders: list[Any] = ["C"] * len(self._dtypes)
         self._result_shapes = [like.shape for like in body.output_types]

@@ -399,6 +399,13 @@ def masks(x):
 
 
 @program
+def masks_of_one_number(x):
+    out, first = np.zeros(()), x[0]
+    out[first > 0] = first[first > 0] ** 3
+    return out * np.sum(x[first > 0]) + np.sum(x[first <= 0] ** 2)
+
+
+@program
 def comprehensions(x):
     low = np.zeros((7, 7))
     for i in range(7):

@@ -98,6 +98,8 @@ def test_every_element_is_like_its_kernel(dtype, vectors):
     dtype = np.dtype(dtype)
     lanes = machine.processor().vector_bytes // max(dtype.itemsize, 4) if vectors else 1
     names = [name for name, element in ELEMENTS.items() if dtype.kind in element.kinds]
+    # The parts of complex functions have tests of their own.
+    names = [name for name in names if not name.endswith((".real", ".imag"))]
     if not DEEP:
         # The many functions that are SciPy's own are all called in one way.
         names = [name for name in names if not is_scipys_own(name) or name.endswith("beta")]

@@ -25,6 +25,8 @@ class Masked(OpenArray):
 
     @classmethod
     def of(cls, array: Any, mask: Tensor) -> "Masked":
+        if not mask.ndim:
+            array, mask = as_tensor(array)[None], mask[None]
         if array.shape[: mask.ndim] != mask.shape:
             raise IndexError(
                 f"A mask of shape {mask.shape} does not fit an array of shape {array.shape}."
@@ -110,6 +112,9 @@ def _where(mask: Tensor, a: Any, b: Any) -> Any:
 
 def write(array: Any, mask: Tensor, value: Any, store: Callable[[Any, Any], None]) -> None:
     """`array[mask] = value`. `store` is given an index and a value."""
+    if not mask.ndim:
+        write(array[None], mask[None], value, lambda index, new: store(index, new[0]))
+        return
     target = Masked.of(array, mask)
     if (whole := target.spread(value)) is not None:
         store(

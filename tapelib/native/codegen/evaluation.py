@@ -9,6 +9,7 @@ from tapelib.native.llvm.code import Code
 from tapelib.native.llvm.value import BOOL, I64, POINTER, DType, Value
 from tapelib.native.loop_ir import expressions as ir
 from tapelib.native.loop_ir.expressions import Access, Affine, Buffer, Expression, Store, Terms
+from tapelib.native.loop_ir.loop_order import SHORT_STEPS
 from tapelib.native.loop_ir.statements import LoopNest
 from tapelib.native.math.elements import ELEMENTS
 
@@ -134,7 +135,7 @@ class Evaluation:
         single, vectors, step = self._parts(offset)
         pointer = pointer.at(self._sum(single), dtype) if single else pointer
         pointer = pointer.at(offset.constant, dtype)
-        if vectors or abs(step) > 1:
+        if vectors or step not in SHORT_STEPS:
             return pointer.at(self._across_lanes(vectors, step), dtype), step
         return pointer.at(1 - self.lanes.width, dtype) if step < 0 else pointer, step
 
@@ -157,13 +158,22 @@ class Evaluation:
             mask = code.repeated(flag, width) if mask is None else mask & flag
         if pointer.lanes == 1 and step < 0:
             return _reversed(code.load(pointer, dtype, width, _reversed(mask)))
+        if pointer.lanes == 1 and step > 1:
+            wide = code.load(pointer, dtype, width * step, self._spaced_mask(mask, step))
+            return code.shuffled(range(0, wide.lanes, step), wide)
         return code.load(pointer if step else code.repeated(pointer, width), dtype, width, mask)
+
+    def _spaced_mask(self, mask: Value | None, step: int) -> Value:
+        """For a vector that covers every lane's element, and those in between."""
+        places = range(self.lanes.width * step)
+        own = self.code.vector([not place % step for place in places], BOOL)
+        return own if mask is None else own & _spaced(mask, step)
 
     def _zeros(self) -> Value:
         """Where a load reads if its guard fails."""
         module = self.code.module
         if "zeros" not in module.cache:
-            module.cache["zeros"] = module.address_of(np.zeros(32))
+            module.cache["zeros"] = module.address_of(np.zeros(32 * SHORT_STEPS[-1]))
         return self.code.constant(module.cache["zeros"], POINTER)
 
     def store(self, store: Store, value: Value | None = None) -> None:
@@ -172,8 +182,14 @@ class Evaluation:
         pointer, step = self.address(store.buffer, store.offset, value.dtype)
         if pointer.lanes == 1 and step < 0:
             self.code.store(pointer, _reversed(value), _reversed(self.lanes.mask))
+        elif pointer.lanes == 1 and step > 1:
+            self.code.store(pointer, _spaced(value, step), self._spaced_mask(self.lanes.mask, step))
         else:
             self.code.store(pointer, value, self.lanes.mask)
+
+
+def _spaced(x: Value, step: int) -> Value:
+    return x.code.shuffled([place // step for place in range(x.lanes * step)], x)
 
 
 def _reversed(x: Any) -> Any:

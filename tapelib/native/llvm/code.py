@@ -74,11 +74,12 @@ class Code:
         yield
         self._lines, self._written = before
 
-    def once(self, write: Callable[[Value], _T], x: Value) -> _T:
-        """`write(x)`, or what it gave before, if those lines are sure to have run."""
-        key = (write, str(x))
+    def once(self, write: Callable[..., _T], *operands: Any) -> _T:
+        """`write(*operands)`, or what it gave before, if those lines are sure to have run."""
+        key = (write, *map(str, operands))
         if key not in self._written:
-            self._written[key] = write(x)
+            result = write(*operands)
+            self._written[key] = result
         return self._written[key]
 
     def stack(self, llvm_type: str) -> Value:
@@ -113,7 +114,10 @@ class Code:
             return x
         if not x.name.startswith("%"):
             return Value(self, f"splat ({x})", x.dtype, lanes)
-        text = f"insertelement {type_name(x.dtype, lanes)} poison, {x}, i64 0"
+        return self.once(self._in_each_lane, x, lanes, x.dtype)
+
+    def _in_each_lane(self, x: Value, lanes: int, dtype: DType) -> Value:
+        text = f"insertelement {type_name(dtype, lanes)} poison, {x}, i64 0"
         return self.shuffled([0] * lanes, self.value(text, x.dtype, lanes))
 
     def shuffled(self, order: Sequence[int], x: Value, y: Value | None = None) -> Value:

@@ -20,9 +20,14 @@ def is_computable(dtype: DType) -> bool:
     return dtype in (F32, F64) or (dtype.kind in "biu" and dtype.isnative)
 
 
+def has_parts(dtype: DType) -> bool:
+    """Whether it is complex, and machine code computes with its real and imaginary parts."""
+    return dtype.char in "FD" and dtype.isnative
+
+
 @functools.cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
-    """A dtype that LLVM cannot compute in, such as complex, is moved about as a wide integer."""
+    """A dtype that LLVM cannot compute in, such as float16, is moved about as a wide integer."""
     name = _NAMES.get(dtype) or f"i{8 * dtype.itemsize}"
     return name if lanes == 1 else f"<{lanes} x {name}>"
 

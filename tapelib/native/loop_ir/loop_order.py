@@ -17,6 +17,8 @@ _WORK_OF_A_CHUNK = 1 << 16
 _MOST_CHUNKS = 32
 # In vector instructions.
 _COST_OF_FINISHING_A_SUM = 16
+# Between the elements of neighbouring lanes. These are read and written as whole vectors.
+SHORT_STEPS = range(-1, 5)
 
 
 # For each expression, the axes on which it depends.
@@ -97,14 +99,15 @@ def _cost_along(dimension: Dimension, lanes: int, loop: LoopNest, dependence: De
     """Instructions for each element, if the vectors run along this dimension."""
     axis, length = dimension
 
-    def is_scattered(offset: Affine) -> bool:
+    def extra(offset: Affine) -> int:
         indirect = any(x is not axis and axis in dependence[x] for x, _ in offset.terms)
-        return indirect or abs(offset.step(axis)) > 1
+        step = offset.step(axis)
+        return lanes if indirect or step not in SHORT_STEPS else step * (step > 1)
 
-    gathers = sum(is_scattered(x.detail.offset) for x in loop.expressions if x.op == "load")
-    scatters = sum(is_scattered(store.offset) for store in loop.stores if not store.combine)
+    gathers = sum(extra(x.detail.offset) for x in loop.expressions if x.op == "load")
+    scatters = sum(extra(store.offset) for store in loop.stores if not store.combine)
     sums = sum(not store.offset.step(axis) for store in loop.stores)
-    each_vector = loop.cost + lanes * (gathers + 2 * scatters)
+    each_vector = loop.cost + gathers + 2 * scatters
     return (each_vector * math.ceil(length / lanes) + sums * _COST_OF_FINISHING_A_SUM) / length
 
 

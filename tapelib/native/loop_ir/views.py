@@ -162,6 +162,16 @@ def of_constant(array: Array) -> LazyView:
     return Strided(shape, dtype, Buffer(core.nbytes, core.ravel("K")), ZERO, tuple(strides))
 
 
+def complex_part(x: LazyView, imaginary: bool) -> LazyView:
+    """Of a complex array, which is never `Composed`."""
+    dtype = np.finfo(x.dtype).dtype
+    if type(x) is Filled:
+        return Filled(x.shape, dtype, dtype.type(x.number.imag if imaginary else x.number.real))
+    assert type(x) is Strided
+    strides = tuple([2 * stride for stride in x.strides])
+    return Strided(x.shape, dtype, x.buffer, x.offset * 2 + int(imaginary), strides)
+
+
 def replaced(index: Index, axis: int, part: Affine) -> Index:
     return (*index[:axis], part, *index[axis + 1 :])
 

@@ -16,12 +16,19 @@ from tapelib.core.op import Array
 from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, has_effects
 from tapelib.graph.ir.liveness import last_uses
 from tapelib.native.llvm.module import Module
-from tapelib.native.llvm.value import DType
+from tapelib.native.llvm.value import DType, has_parts
 from tapelib.native.loop_ir.expressions import Buffer, Expression, Index, from_identity, pairwise
 from tapelib.native.loop_ir.fusion import Schedule
 from tapelib.native.loop_ir.statements import Block, PythonCall, RaiseIf, Statement
 from tapelib.native.loop_ir.unrolling import Unrolling
-from tapelib.native.loop_ir.views import Filled, LazyView, Strided, in_new_buffer, of_constant
+from tapelib.native.loop_ir.views import (
+    Filled,
+    LazyView,
+    Strided,
+    complex_part,
+    in_new_buffer,
+    of_constant,
+)
 
 ElementAt = Callable[[Index], Expression]
 # rule(lowering, node, *operands) gives None if it cannot do this node, having changed nothing.
@@ -30,6 +37,10 @@ Rule = Callable[..., Lowered]
 RULES: dict[str, Rule] = {}
 # Those whose rules can deal with an operand that has no elements.
 TAKE_EMPTY_OPERANDS = frozenset({"concatenate", "cond", "pop", "push", "scan", "while_loop"})
+# Those that are given whole complex arrays. The others get real and imaginary parts.
+TAKE_COMPLEX_ARRAYS = frozenset(
+    "cond scan while_loop complex real imag matmul times_matrix fft ifft rfft irfft".split()  # noqa: SIM905
+)
 
 # A view that takes more than this to read is written out, so that views of views stay cheap.
 _MOST_COST_OF_A_VIEW = 12
@@ -105,7 +116,8 @@ class Lowering:
         operands, name = self.operands(node), node.op.name
         shapes = [view.shape for view in operands] + [like.shape for like in node.types]
         is_empty = name not in TAKE_EMPTY_OPERANDS and any(0 in shape for shape in shapes)
-        if name in RULES and not is_empty:
+        is_complex = any(has_parts(x.dtype) for x in (*operands, *node.types))
+        if name in RULES and not is_empty and (name in TAKE_COMPLEX_ARRAYS or not is_complex):
             results = RULES[name](self, node, *operands)
             if results is not None:
                 return [results] if isinstance(results, LazyView) else list(results)
@@ -130,7 +142,16 @@ class Lowering:
     def written(self, shape: Shape, dtype: DType, element: ElementAt, op: str = "") -> Strided:
         return self.write(self.new_array(shape, dtype), element, op)
 
+    def joined(self, real: LazyView, imaginary: LazyView) -> Strided:
+        """A complex array. A loop sees it only as parts, so its offsets are all in one unit."""
+        target = self.new_array(real.shape, np.result_type(real.dtype, 1j))
+        for part, source in enumerate([real, imaginary]):
+            self.write(complex_part(target, bool(part)), source.element)  # type: ignore[arg-type]
+        return target
+
     def copied(self, x: LazyView) -> Strided:
+        if has_parts(x.dtype):
+            return self.joined(complex_part(x, False), complex_part(x, True))
         return self.written(x.shape, x.dtype, x.element)
 
     def in_memory(self, x: LazyView) -> Strided:

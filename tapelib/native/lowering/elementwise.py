@@ -9,9 +9,9 @@ import numpy as np
 from tapelib.core.op import Op
 from tapelib.core.overrides import OPS
 from tapelib.graph.ir.body import Node
-from tapelib.native.llvm.value import BOOL, DType, is_computable
+from tapelib.native.llvm.value import BOOL, DType, has_parts, is_computable
 from tapelib.native.loop_ir.expressions import Expression, Index, apply, constant
-from tapelib.native.loop_ir.views import Filled, LazyView, converted
+from tapelib.native.loop_ir.views import Filled, LazyView, complex_part, converted
 from tapelib.native.lowering.body import Lowered, Lowering, rule
 from tapelib.native.math.elements import ELEMENTS
 
@@ -136,7 +136,21 @@ def _cast(lowering: Lowering, node: Node, x: LazyView) -> Lowered:
     return cast(x, node.types[0].dtype)
 
 
-@rule("_identity", "_stop_gradient", "conjugate", "copy", "positive", "real")
+@rule("_identity", "_stop_gradient", "conjugate", "copy", "positive")
 def _unchanged(lowering: Lowering, node: Node, x: LazyView) -> Lowered:
-    is_complex = x.dtype.kind == "c" and node.op.name in ("conjugate", "real")
+    is_complex = x.dtype.kind == "c" and node.op.name == "conjugate"
     return None if is_complex or x.dtype != node.types[0].dtype else cast(x, x.dtype)
+
+
+@rule("real", "imag")
+def _part(lowering: Lowering, node: Node, x: LazyView) -> Lowered:
+    if has_parts(x.dtype):
+        return complex_part(x, node.op.name == "imag")
+    if node.op.name == "real":
+        return _unchanged(lowering, node, x)
+    return None if x.dtype.kind == "c" else Filled(x.shape, x.dtype, x.dtype.type(0))
+
+
+@rule("complex")
+def _from_parts(lowering: Lowering, node: Node, real: LazyView, imaginary: LazyView) -> Lowered:
+    return lowering.joined(real, imaginary)

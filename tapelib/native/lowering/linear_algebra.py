@@ -1,7 +1,14 @@
 """The rules that call a routine, and those for matrix products, which may be loops instead."""
 
 from tapelib.graph.ir.body import Node
-from tapelib.native.linalg import decompositions, factorisations, products  # noqa: F401
+from tapelib.native.linalg import (  # noqa: F401
+    decompositions,
+    exponential,
+    factorisations,
+    fourier,
+    products,
+    sparse,
+)
 from tapelib.native.linalg.routine import ROUTINES, StridedType
 from tapelib.native.llvm.value import BOOL
 from tapelib.native.loop_ir import expressions

@@ -10,6 +10,7 @@ from tapelib.native.llvm.value import BOOL, Value
 from tapelib.native.math import (
     arithmetic,
     circular,
+    complex_functions,
     exponentials,
     libm,
     logarithms,
@@ -149,3 +150,8 @@ for _name in """
     rel_entr rgamma y0 y1 yv
 """.split():  # noqa: SIM905
     ELEMENTS[f"scipy.special.{_name}"] = Element(special.from_scipy(_name), cost=500)
+
+for _name, (_function, _cost) in complex_functions.COMPLEX_FUNCTIONS.items():
+    for _part, _suffix in enumerate(["real", "imag"]):
+        _one_part = complex_functions.part_of(_function, _part)
+        ELEMENTS[f"{_name}.{_suffix}"] = Element(_one_part, cost=_cost // 2)
