@@ -19,7 +19,8 @@ from property_tests.support.budget import share
 from property_tests.support.op_cases import IS_DEEP, some_cases
 from tapelib import nest
 from tapelib.errors import ConversionError
-from tapelib.native.loop_ir import fusion, loop_order
+from tapelib.native import program as native_program
+from tapelib.native.loop_ir import fusion, loop_order, recomputation
 from tapelib.native.math.elements import ELEMENTS
 from tapelib.ops.declaring.registry import REGISTRY
 from tapelib.ops.declaring.table import TABLE
@@ -27,6 +28,13 @@ from tapelib.testing import strategies as ts
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan]
 DTYPES = ["float64", "float32", "complex128"]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def compiled_even_if_that_is_slower():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(native_program, "gain", lambda statements: 0)
+        yield
 
 
 def compiled(f):
@@ -44,7 +52,7 @@ def turns(name):
     has_own_code = name in ELEMENTS and ELEMENTS[name].cost < 500
     if name not in REGISTRY or (name.startswith("scipy.special.") and not has_own_code):
         return DTYPES[turn % 24 :][:1]
-    return ["float64", *DTYPES[1:][turn % 8 :][:1]]
+    return ["float64", *DTYPES[1:][turn % 4 :][:1]]
 
 
 EVERY_OP = [
@@ -86,7 +94,7 @@ def test_every_op_and_its_rules(name, dtype):
             continue
         others = [np.asarray(0.97 * x) for x in case.inputs]
         assert_same(graph(*others), f(*others), tolerance)
-        # Complex ops are NumPy's in both, but it gives other NaNs for other layouts.
+        # Which part of a complex result is infinite and which NaN depends even on its layout.
         if name in REGISTRY and dtype != "complex128":
             others = [spoilt(x, random) for x in others]
             # Where the graph itself marks a pole with NaN, the function gives the infinite slope.
@@ -107,6 +115,7 @@ def limits(request, monkeypatch):
         monkeypatch.setattr(loop_order, "_LEAST_WORK_TO_SHARE", 16)
         monkeypatch.setattr(loop_order, "_WORK_OF_A_CHUNK", 8)
         monkeypatch.setattr(fusion, "_MOST_COST", 12)
+        monkeypatch.setattr(recomputation, "_LARGE", 2)
 
 
 def in_quick_runs(setting):

@@ -240,7 +240,7 @@ def ops_in_memory():
 
 
 def test_every_op_of_numpy_and_scipy_is_registered_with_a_rule():
-    packages = "autodiff", "transforms", "graph", "debug", "runtime", "scipy._solving"
+    packages = "autodiff", "transforms", "graph", "native", "debug", "runtime", "scipy._solving"
     elsewhere = tuple(f"tapelib.{p}" for p in packages)
     ops = ops_in_memory()
     assert op_named("sin") in ops

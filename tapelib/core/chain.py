@@ -110,6 +110,10 @@ class Tracing(Interceptor):
         """Whether an op on this value cannot just be run now."""
         raise NotImplementedError
 
+    def traced(self, tensor: Tensor) -> Any:
+        """A value of its own for this one, so that ops on it are written down."""
+        raise NotImplementedError
+
     def before_write(self, storage: Storage) -> None:
         raise NotImplementedError
 

@@ -111,6 +111,9 @@ class Op:
     is_short = False
     # True if it only chooses among its operands' entries, so that a zero slope stays zero nearby.
     selects = False
+    # in_machine_code(types, *params) gives a function of its operands to trace in its place, which
+    # gives a list and compiles better, or None.
+    in_machine_code: Any = None
     # Takes the place of `Batcher.process` for an op that needs to know the batcher itself.
     meets_batcher: Callable[..., Any] | None = None
 
@@ -142,10 +145,6 @@ class Op:
     def reads(self, position: int) -> Collection[int]:
         """The places in `saved` that the pull of this operand reads."""
         raise NotImplementedError
-
-    def in_machine_code(self, types: list[Any], *params: Any) -> Callable[..., Any] | None:
-        """A function of its operands to trace in its place, if that would compile better."""
-        return None
 
     def operands_behind(self, outputs: Sequence[bool]) -> Sequence[bool]:
         """For a `selective` op, the operands that a cotangent of these outputs can reach."""

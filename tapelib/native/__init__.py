@@ -1,6 +1,7 @@
 """The back end for `jit_compile=True`, which `program.py` takes through these stages:
 
-1. `parts` replaces complex values by their real and imaginary parts.
+1. `parts` replaces complex values by their real and imaginary parts. `row_blocks` reorders
+   the work on huge matrices.
 2. `lowering` turns each node of a graph into the views and statements of `loop_ir`.
 3. `loop_ir` fuses those into loops as they come, and gives each loop its vectors and chunks.
 4. `codegen` writes LLVM's assembly language, with `math` for the elementwise functions. That of

@@ -13,11 +13,15 @@ from tapelib.graph.ir.body import Body
 from tapelib.native.codegen.driver import ENTRY, write_driver
 from tapelib.native.codegen.workspace import Memory
 from tapelib.native.llvm.machine import MachineCode, new_module
+from tapelib.native.llvm.module import Module
 from tapelib.native.llvm.symbols import MissingFunction
+from tapelib.native.loop_ir.statements import Statement
 from tapelib.native.lowering import control, indexing, linear_algebra, reductions, stack  # noqa: F401
 from tapelib.native.lowering.body import lower_program
 from tapelib.native.parts.splitting import in_parts
 from tapelib.native.report import report_on
+from tapelib.native.row_blocks import by_row_blocks
+from tapelib.native.worth import gain
 
 # A workspace is kept for the next call, which then meets no page faults, unless it is huge.
 _MOST_BYTES_KEPT = 1 << 28
@@ -27,19 +31,22 @@ _Entry = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object)
 
 def compiled(body: Body, otherwise: Callable[[Body], Program]) -> Program:
     try:
-        return NativeProgram(body)
+        module = new_module()
+        statements = lower_program(module, by_row_blocks(in_parts(body)))
+        if gain(statements) >= 0:
+            return NativeProgram(body, module, statements)
+        reason = f"that is quicker than this would be.\n{report_on(statements)}"
     except MissingFunction as missing:
-        program: Any = functools.partial(otherwise(body))
-        program.report = f"All through NumPy: this platform lacks the function {missing}."
-        return program
+        reason = f"this platform lacks the function {missing}."
+    program: Any = functools.partial(otherwise(body))
+    program.report = f"All through NumPy: {reason}"
+    return program
 
 
 class NativeProgram:
     """Takes the body's parameters and gives new arrays. Each call has a workspace to itself."""
 
-    def __init__(self, body: Body) -> None:
-        module = new_module()
-        statements = lower_program(module, in_parts(body))
+    def __init__(self, body: Body, module: Module, statements: list[Statement]) -> None:
         self._dtypes = [node.types[0].dtype for node in body.parameters]
         self._orders: list[Any] = ["C"] * len(self._dtypes)
         self._result_shapes = [like.shape for like in body.output_types]

@@ -69,11 +69,15 @@ def take(table: Array, index: Any) -> Array:
     ]
 
 
+def seeks_sparsity() -> bool:
+    return any(recorder.needs_each_op for recorder in current().active_recorders())
+
+
 def wants_elementary_ops() -> bool:
     """Whether machine code or a search for sparsity is to follow, which know only NumPy's ops."""
     chain = current()
     is_native = chain.tracer is not None and chain.tracer.collector.is_native  # type: ignore[attr-defined]
-    return is_native or any(recorder.needs_each_op for recorder in chain.active_recorders())
+    return is_native or seeks_sparsity()
 
 
 def has_floats(values: Any) -> bool:

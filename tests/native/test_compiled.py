@@ -112,12 +112,18 @@ def test_signed_and_unsigned_integers_compare_exactly():
 
 
 def test_the_report_names_what_was_fused_and_what_was_not():
-    f = compiled(lambda x: np.sum(np.exp(np.sort(x)) * x))
+    f = compiled(lambda x: np.sum(np.exp(np.sinc(x)) * x))
     x = np.linspace(1, 0, 50)
-    assert_close(f(x), np.sum(np.exp(x[::-1]) * x))
+    assert_close(f(x), np.sum(np.exp(np.sinc(x)) * x))
     report = f.trace(x).report()
     assert "loop over [50]: exp, multiply, sum_over" in report
-    assert "NumPy: argsort" in report or "NumPy: library_call" in report
+    assert "NumPy: sinc" in report
+
+
+def test_a_graph_that_would_only_call_numpy_is_left_to_it():
+    f, x = compiled(lambda x: np.sin(x) * x + 1), np.linspace(0, 1, 9, dtype=np.float16)
+    assert_close(f(x), np.sin(x) * x + 1)
+    assert f.trace(x).report().startswith("All through NumPy: that is quicker")
 
 
 def test_only_machine_code_has_a_report():

@@ -69,10 +69,34 @@ def test_functions_of_two(dtype):
         assert_like_numpy(got[tried], f(x, y)[tried], [x[tried], y[tried]], f.__name__, 30)
 
 
+@np.errstate(all="ignore")
+def test_the_slope_of_a_quotient_is_in_range_whenever_it_can_be():
+    def f(x, z, weights):
+        return np.sum(weights * (x / z)).real
+
+    z, weights = np.array([1e200j, 2 + 1j, 0], complex), np.array([1e200, 1, 0])
+    _, slope = all_in_machine_code(tl.grad(f, (0, 1)), np.ones(3), z, weights)
+    np.testing.assert_allclose(slope, [1e-200, np.conj(-1 / (2 + 1j) ** 2), 0])
+
+
+def test_the_slope_of_the_modulus_of_a_subnormal_number():
+    z = np.array([3e-320 + 4e-320j, -5e-324j])
+    gradient = tl.grad(lambda z: np.sum(np.abs(z)))
+    for found in (gradient(z), all_in_machine_code(gradient, z)):
+        np.testing.assert_allclose(found, [0.6 + 0.8j, -1j], rtol=1e-3)
+
+
 def test_whole_powers_and_mixed_operands():
     def f(z, x, k):
         powers = [z**n for n in (2, 3, 7, -1, -4, 0, 0.5, 1.5, 2j)]
-        return powers, x**z, z * x + k, np.where(x > 0, z, 1), np.concatenate([x, z, k])
+        return (
+            powers,
+            np.linalg.norm(z),
+            x**z,
+            z * x + k,
+            np.where(x > 0, z, 1),
+            np.concatenate([x, z, k]),
+        )
 
     arguments = numbers(20, dtype=np.complex64), RANDOM.uniform(size=20), np.arange(20)
     got, wanted = all_in_machine_code(f, *arguments), f(*arguments)

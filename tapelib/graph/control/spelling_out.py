@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 
-from tapelib.core.op import Op
 from tapelib.graph.composites.composite import DERIVED
 from tapelib.graph.control.pullback import PULLBACK, by_recomputation
 from tapelib.graph.control.stack import NEW_STACK, TOP
@@ -43,13 +42,13 @@ def without_pullbacks(body: Body, levels: float) -> Body:
 
 def for_machine_code(body: Body) -> Body:
     """The same body, if none of its ops has another form for machine code."""
-    if all(type(node.op).in_machine_code is Op.in_machine_code for node in body.all_nodes()):
+    if not any(node.op.in_machine_code for node in body.all_nodes()):
         return body
     inside, changes = functools.cache(for_machine_code), []
 
     def replace(builder: Builder, node: Node) -> list[int] | None:
-        types = builder.types_of(node.inputs)
-        if (function := node.op.in_machine_code(types, *node.params)) is not None:
+        types, other_form = builder.types_of(node.inputs), node.op.in_machine_code
+        if other_form and (function := other_form(types, *node.params)) is not None:
             changes.append(node)
             return builder.inline(trace_body(function, types, every_rule=True), node.inputs)
         if node.op is DERIVED or all(inside(part) is part for part in bodies_in(node.params)):

@@ -57,4 +57,10 @@ def _finder(view: Strided, offsets: dict[Buffer, int]) -> Callable[[Arrays], NDA
         owner = owner.stacks[stack] if stack else owner
         return np.ndarray(shape, dtype, owner.data, offset, strides)
 
-    return find
+    def recall(arrays: Arrays) -> NDArray[Any]:
+        memory: Any = arrays[0]
+        if (found := memory.views.get(view)) is None:
+            found = memory.views[view] = find([memory.plain])
+        return found
+
+    return find if terms or position or stack else recall

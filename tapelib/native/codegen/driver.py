@@ -12,7 +12,7 @@ import numpy as np
 from tapelib.native.codegen.callbacks import callback
 from tapelib.native.codegen.evaluation import Evaluation
 from tapelib.native.codegen.kernels import call_kernel
-from tapelib.native.codegen.workspace import Workspace
+from tapelib.native.codegen.workspace import CACHE_LINE, Workspace
 from tapelib.native.llvm.code import Code, Local
 from tapelib.native.llvm.module import Module
 from tapelib.native.llvm.symbols import python_api
@@ -183,6 +183,12 @@ class _DriverFunction:
                 words = code.load(self.workspace.at(offset + 8), I64)
                 with code.when(self._read(statement.words) > words, rare=True):
                     self._call(lambda memory, *_: memory.grow(offset, statement.size))
+            case ir.Prefetch():
+                start = self._address(statement.start)
+                # For reading, to be kept in all caches but the nearest, and of data.
+                how = [code.constant(number, I32) for number in (0, 2, 1)]
+                with code.loop(0, statement.size, CACHE_LINE) as line:
+                    code.call("@llvm.prefetch", [start.at(line), *how])
             case ir.RoutineCall():
                 views = [*statement.instead.operands, *statement.instead.results]
                 scratch, _ = self._base(statement.scratch, Affine(0), I64)

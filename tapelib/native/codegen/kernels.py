@@ -4,8 +4,11 @@ Whatever is the same for every index is worked out by the caller, and so is wher
 each array starts. The kernels for the steps of an unrolled loop are then one and the same function.
 """
 
+import contextlib
+import functools
 import itertools
 import math
+import operator
 
 from tapelib.native.codegen.evaluation import Evaluation, Lanes
 from tapelib.native.codegen.running_totals import RunningTotal, identity
@@ -16,10 +19,14 @@ from tapelib.native.llvm.value import I64, POINTER, DType, Value
 from tapelib.native.loop_ir import expressions
 from tapelib.native.loop_ir.expressions import Access, Affine, Buffer, Expression, Store, Terms
 from tapelib.native.loop_ir.loop_order import VectorLoop, axes_within
+from tapelib.native.loop_ir.statements import cost_of
+from tapelib.native.loop_ir.vanishing import add_nothing
 from tapelib.native.math.elements import ELEMENTS
 
 # The body is written once for each stretch in which no mask changes, if all cost less than this.
 _MOST_COST_OF_COPIES = 300
+# In vector instructions: about what a branch costs if the processor guesses it wrong.
+_LEAST_WORK_TO_SKIP = 16
 
 
 def call_kernel(caller: Evaluation, kernel: VectorLoop) -> None:
@@ -103,7 +110,8 @@ class _KernelWriter:
             self._totals[store] = RunningTotal(code, op, dtype, kernel.lanes, count)
 
         if depth == len(lengths) - 1:
-            self._innermost(outer, chunk)
+            with self._unless_idle(outer):
+                self._innermost(outer, chunk)
         else:
             axis, length = kernel.dimensions[depth]
             start, stop = chunk or (code.constant(0, I64), length)
@@ -116,6 +124,22 @@ class _KernelWriter:
 
         for store in begun:
             self._combine_in_memory(outer, store, self._totals.pop(store).result())
+
+    def _unless_idle(self, outer: Evaluation) -> contextlib.AbstractContextManager[None]:
+        """Skip the innermost loop where it would add only zeros to sums that have been begun."""
+        kernel, inner = self.kernel, self._at_depth[-1]
+        around = self._at_depth[-2] if len(self._at_depth) > 1 else []
+        factors = [x for x in around if x.op == "load" and x.dtype.kind == "f"]
+        work = sum(map(cost_of, inner)) * math.ceil(kernel.dimensions[-1].length / kernel.lanes)
+        if work < _LEAST_WORK_TO_SKIP or not factors or not add_nothing(kernel.stores, factors):
+            return contextlib.nullcontext()
+        needed = [outer.values[x].differs_from(0) for x in factors]
+        for store in kernel.stores:
+            if store not in self._totals:
+                if (later := self._is_later_round(store)) is None:
+                    return contextlib.nullcontext()
+                needed.append(~later)
+        return self.code.when(functools.reduce(operator.or_, needed))
 
     def _innermost(self, outer: Evaluation, chunk: tuple[Value, Value] | None) -> None:
         code, width = self.code, self.kernel.lanes
@@ -161,12 +185,17 @@ class _KernelWriter:
         else:
             inner.store(store)
 
-    def _combine_in_memory(self, here: Evaluation, store: Store, value: Value) -> None:
-        """An element's first value is combined with the identity, not with the memory."""
-        op, later = str(store.combine), None
+    def _is_later_round(self, store: Store) -> Value | None:
+        """Whether an element has had a value already. None if none ever has."""
+        later = None
         for (index, start), reduced in zip(self._open, self.kernel.is_reduced(store), strict=False):
             if reduced:
                 later = index > start if later is None else later | (index > start)
+        return later
+
+    def _combine_in_memory(self, here: Evaluation, store: Store, value: Value) -> None:
+        """An element's first value is combined with the identity, not with the memory."""
+        op, later = str(store.combine), self._is_later_round(store)
         if later is not None:
             before = here.load(Access(store.buffer, store.offset), value.dtype, only_if=later)
             if identity(op, value.dtype):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tapelib.graph.control import stack
 from tapelib.native.loop_ir.expressions import Buffer
 from tapelib.native.loop_ir.statements import MakeRoom, Statement, all_statements
+from tapelib.native.loop_ir.views import Strided
 
 CACHE_LINE = 64
 
@@ -20,6 +21,9 @@ class Memory(np.ndarray):
     stacks: dict[int, NDArray[Any]]
     # The bytes of them all.
     total: int
+    # The same bytes, and views of them. A view of this object itself would keep it alive.
+    plain: NDArray[Any]
+    views: dict[Strided, NDArray[Any]]
 
     def grow(self, offset: int, size: int) -> None:
         """Give a stack at least so many bytes more."""
@@ -46,7 +50,9 @@ class Workspace:
 
     def new_memory(self) -> Memory:
         whole = np.empty(self.size + CACHE_LINE, np.uint8)
-        memory = whole[-whole.ctypes.data % CACHE_LINE :].view(Memory)
+        plain = whole[-whole.ctypes.data % CACHE_LINE :]
+        memory = plain.view(Memory)
+        memory.plain, memory.views = plain, {}
         memory[: self.header], memory.stacks, memory.total = 0, {}, self.size
         return memory
 

@@ -11,12 +11,16 @@ from numpy.fft import _pocketfft_umath  # type: ignore[attr-defined]
 from tapelib.core.op import Params
 from tapelib.native.linalg.matrices import WORTH_SHARING, Matrix, Scratch, for_each_matrix
 from tapelib.native.linalg.routine import ROUTINES, Routine, StridedType, in_c_order
+from tapelib.native.linalg.small_products import blocks
 from tapelib.native.llvm.code import Code
 from tapelib.native.llvm.module import Module
 from tapelib.native.llvm.value import POINTER
 from tapelib.ops.results.inference import ArrayType
 
 _MOST_GROUPS = 8
+# A signal whose elements are so many bytes apart uses little of each cache line, and few places in
+# the cache. A band of such signals is copied together first.
+_FAR_APART, _BAND = 1024, 16
 
 
 class _Ufunc(ctypes.Structure):
@@ -56,6 +60,19 @@ def _transform(
     divisor = np.sqrt(n, dtype=real) if norm == "ortho" else real.type(n if divides else 1)
 
     def write(code: Code, scratch: Scratch, x: Matrix, out: Matrix) -> None:
+        if x.rows < _BAND or abs(x.across) * x.dtype.itemsize < _FAR_APART:
+            call(code, x, out)
+            return
+        near = [
+            scratch.matrix(_BAND, m.columns + 4, m.dtype).part(0, 0, _BAND, m.columns)
+            for m in (x, out)
+        ]
+        for first in blocks(code, x.rows, _BAND):
+            _copy_by_columns(code, x.part(first, 0, _BAND, x.columns), near[0])
+            call(code, *near)
+            _copy_by_columns(code, near[1], out.part(first, 0, _BAND, out.columns))
+
+    def call(code: Code, x: Matrix, out: Matrix) -> None:
         arrays, table = code.stack("[3 x ptr]"), module.address_of
         factor = code.constant(table(np.array(1 / divisor)), POINTER)
         for place, start in enumerate([x.start, factor, out.start]):
@@ -69,6 +86,12 @@ def _transform(
     work = 8 * n * n.bit_length()
     stacks = _in_groups([_as_rows(x, axis), _as_rows(out, axis)], work)
     return for_each_matrix(module, stacks, write, stacks[0].shape[-2] * work, "NumPy's FFT")
+
+
+def _copy_by_columns(code: Code, source: Matrix, target: Matrix) -> None:
+    with code.loop(0, source.columns) as column:
+        for row in range(source.rows):
+            target.set(row, column, source.get(row, column))
 
 
 def _as_rows(x: StridedType, axis: int) -> StridedType:

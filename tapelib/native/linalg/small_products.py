@@ -44,7 +44,7 @@ def nan_lanes(code: Code, vectors: Sequence[Value]) -> Value:
     return flags[0]
 
 
-def _blocks(code: Code, length: int, block: int) -> Iterator[Number]:
+def blocks(code: Code, length: int, block: int) -> Iterator[Number]:
     if length == block:
         yield 0
         return
@@ -85,8 +85,8 @@ def by_tiles(code: Code, a: Matrix, b: Matrix, out: Matrix) -> Value:
             out.set(row, offsets[column], totals[-1])
         found.set(found.get() | nan_lanes(code, totals).any_lane())
 
-    for column in _blocks(code, b.columns, width):
-        for row in _blocks(code, a.rows, height):
+    for column in blocks(code, b.columns, width):
+        for row in blocks(code, a.rows, height):
             write_tile(
                 a.part(row, 0, height, a.columns),
                 b.part(0, column, b.rows, width),
@@ -103,7 +103,7 @@ def _by_dots(code: Code, x: Matrix, b: Matrix, out: Matrix) -> Value:
     while count * lanes < _CHAINS // 2 * lanes_within(code, b.dtype, depth) and depth >= 8 * lanes:
         lanes *= 2
     whole, found = depth - depth % lanes, Local(code.constant(False, BOOL))
-    for first in _blocks(code, b.columns, count):
+    for first in blocks(code, b.columns, count):
         sums = [Local(code.constant(0, b.dtype, lanes)) for _ in range(count)]
         with code.loop(0, whole, lanes) as k:
             for cell, total in zip(sums, _with_terms(sums, x, b, k, first), strict=True):

@@ -62,7 +62,8 @@ def _entry_of(code: Code, array: np.ndarray, place: Value) -> Value:
 @contextlib.contextmanager
 def _entries(code: Code, pattern: Any, row: Value) -> Iterator[tuple[Value, Value]]:
     """The number and the column of each entry in a row."""
-    with code.loop(*(_entry_of(code, pattern.starts, n) for n in (row, row + 1))) as number:
+    start, stop = (_entry_of(code, pattern.starts, n) for n in (row, row + 1))
+    with code.loop(start, stop) as number:
         yield number, _entry_of(code, pattern.indices, number)
 
 

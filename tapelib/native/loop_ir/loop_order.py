@@ -15,6 +15,8 @@ from tapelib.native.loop_ir.statements import LoopNest
 _LEAST_WORK_TO_SHARE = 1 << 18
 _WORK_OF_A_CHUNK = 1 << 16
 _MOST_CHUNKS = 32
+# Each chunk has partial sums of its own, which must be few beside what it adds up.
+_LEAST_SUMMED_SPAN = 16
 # In vector instructions.
 _COST_OF_FINISHING_A_SUM = 16
 # Between the elements of neighbouring lanes. These are read and written as whole vectors.
@@ -61,6 +63,9 @@ def vectorised(loop: LoopNest) -> list[LoopNest]:
     if not loop.shape:
         return [loop]
     dependence, dimensions = axes_within(loop), _merged(loop)
+    if len(loop.shape) > 2 and _adds_few_slabs(loop):
+        dimensions = [Dimension(*pair) for pair in zip(AXES, loop.shape, strict=False)]
+        dimensions[:2] = dimensions[1::-1]
     sizes = [x.dtype.itemsize for x in loop.expressions if x.op != "axis" and dependence[x]]
     widest = max(4, *sizes, *[store.value.dtype.itemsize for store in loop.stores])
     lanes = processor().vector_bytes // widest if widest <= 8 else 1
@@ -83,6 +88,13 @@ def vectorised(loop: LoopNest) -> list[LoopNest]:
     return [main, *[last for pair in last_stores.items() for last in vectorised(LoopNest(*pair))]]
 
 
+def _adds_few_slabs(loop: LoopNest) -> bool:
+    """Whether the first axis is summed over, and too short to be shared among threads."""
+    is_summed = any(s.offset.terms and not s.offset.step(AXES[0]) for s in loop.stores)
+    is_shared = loop.work >= _LEAST_WORK_TO_SHARE and not loop.serial
+    return is_summed and is_shared and loop.shape[0] < min(2 * _LEAST_SUMMED_SPAN, loop.shape[1])
+
+
 def _merged(loop: LoopNest) -> list[Dimension]:
     """Axes that follow each other in every array make one long dimension."""
     affines, dimensions = loop.affines(), list[Dimension]()
@@ -102,12 +114,12 @@ def _cost_along(dimension: Dimension, lanes: int, loop: LoopNest, dependence: De
     def extra(offset: Affine) -> int:
         indirect = any(x is not axis and axis in dependence[x] for x, _ in offset.terms)
         step = offset.step(axis)
-        return lanes if indirect or step not in SHORT_STEPS else step * (step > 1)
+        return 2 * lanes if indirect or step not in SHORT_STEPS else step * (step > 1)
 
     gathers = sum(extra(x.detail.offset) for x in loop.expressions if x.op == "load")
     scatters = sum(extra(store.offset) for store in loop.stores if not store.combine)
     sums = sum(not store.offset.step(axis) for store in loop.stores)
-    each_vector = loop.cost + gathers + 2 * scatters
+    each_vector = loop.cost + gathers + scatters
     return (each_vector * math.ceil(length / lanes) + sums * _COST_OF_FINISHING_A_SUM) / length
 
 
@@ -120,8 +132,7 @@ def _chunks(loop: LoopNest, dimensions: list[Dimension], lanes: int) -> tuple[in
     if len(dimensions) == 1:
         span += -span % (8 * lanes)
     elif any(store.offset.terms and not store.offset.step(axis) for store in loop.stores):
-        # Each chunk has partial sums of its own, which must be few beside what it adds up.
-        span = max(span, 16)
+        span = max(span, _LEAST_SUMMED_SPAN)
     return math.ceil(length / span), span
 
 

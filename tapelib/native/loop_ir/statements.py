@@ -96,6 +96,13 @@ class MakeRoom(Statement):
         self.reads, self.writes, self.work = words.buffers, frozenset([stack]), 1
 
 
+class Prefetch(Statement):
+    """Ask for so many bytes from the start of a view, which need not be there, to be cached."""
+
+    def __init__(self, start: Strided, size: int) -> None:
+        self.start, self.size, self.reads = start, size, start.buffers
+
+
 class RoutineCall(Statement):
     """A routine, with the same in Python for the cases that it declines."""
 

@@ -5,10 +5,11 @@ import math
 
 from tapelib.core.keys import Shape
 from tapelib.graph.ir.body import Body
+from tapelib.native.linalg.routine import c_strides
 from tapelib.native.loop_ir.expressions import AXES, ZERO, Affine, Index, as_index
 from tapelib.native.math.elements import ELEMENTS
 
-_SHORT = 4
+_SHORT, _MOST_UNROLLED = 4, 27
 
 
 def every_index(shape: Shape) -> tuple[Shape, Index]:
@@ -19,7 +20,7 @@ def every_index(shape: Shape) -> tuple[Shape, Index]:
 
 
 class Unrolling:
-    """A tiny array is treated as so many scalars, and a short last axis as so many arrays.
+    """A tiny array is treated as so many scalars, and short last axes as so many arrays.
 
     So the coordinates of points, their squares and the sum of those all fit into one loop over the
     points, whose vectors are full.
@@ -36,14 +37,26 @@ class Unrolling:
             if len(shapes) > 1 or not (is_flat or node.types[0].shape == ()):
                 self._with_structure |= shapes
 
+    def _axes(self, shape: Shape) -> range:
+        first, size = len(shape), math.prod(shape)
+        if size <= _SHORT:
+            return range(first)
+        while shape in self._with_structure and shape[first - 1] <= _SHORT:
+            if math.prod(shape[first - 1 :]) > min(_MOST_UNROLLED, size // 16):
+                break
+            first -= 1
+        return range(first, len(shape))
+
+    def strides(self, shape: Shape) -> tuple[int, ...]:
+        """With the unrolled axes outermost, so that a vector's lanes are next to each other."""
+        first = self._axes(shape).start
+        turned = c_strides((*shape[first:], *shape[:first]))
+        return (*turned[len(shape) - first :], *turned[: len(shape) - first])
+
     def of(self, shape: Shape) -> tuple[Shape, list[Index]]:
         """The lengths of the loop, and the indices that each round of it stands for."""
         if shape not in self._known:
-            size, long = math.prod(shape), [axis for axis, n in enumerate(shape) if n > 1]
-            unrolled = long
-            if size > _SHORT:
-                is_short = shape[long[-1]] <= _SHORT and size >= 16 * shape[long[-1]]
-                unrolled = long[-1:] if is_short and shape in self._with_structure else []
+            unrolled = self._axes(shape)
             lengths, index = every_index(
                 tuple(1 if a in unrolled else n for a, n in enumerate(shape))
             )

@@ -37,6 +37,8 @@ class LazyView:
     cost = 1
     # For a Python number, the name of its type: `float` itself would equal its dtype.
     weak_type = ""
+    # How many elements in memory it is made from.
+    footprint = 0
 
     @property
     def size(self) -> int:
@@ -86,6 +88,10 @@ class Strided(LazyView):
         return frozenset([self.buffer, *[term.detail.buffer for term, _ in self.offset.terms]])
 
     @property
+    def footprint(self) -> int:  # type: ignore[override]
+        return math.prod([n for n, stride in zip(self.shape, self.strides, strict=True) if stride])
+
+    @property
     def is_contiguous(self) -> bool:
         pairs = zip(self.shape, self.strides, c_strides(self.shape), strict=True)
         return all(length == 1 or stride == wanted for length, stride, wanted in pairs)
@@ -123,7 +129,8 @@ class Composed(LazyView):
 
     def __post_init__(self, sources: Sequence[LazyView]) -> None:
         self.buffers = frozenset().union(*[source.buffers for source in sources])
-        self.cost = 1 + sum(source.cost for source in sources)
+        self.cost = 1 + sum(source.cost for source in dict.fromkeys(sources))
+        self.footprint = sum(source.footprint for source in dict.fromkeys(sources))
 
     def element(self, index: Index, guards: Guards = ()) -> Expression:
         return self.formula(index, guards)

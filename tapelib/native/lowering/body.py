@@ -19,6 +19,7 @@ from tapelib.native.llvm.module import Module
 from tapelib.native.llvm.value import DType, has_parts
 from tapelib.native.loop_ir.expressions import Buffer, Expression, Index, from_identity, pairwise
 from tapelib.native.loop_ir.fusion import Schedule
+from tapelib.native.loop_ir.recomputation import Recomputation
 from tapelib.native.loop_ir.statements import Block, PythonCall, RaiseIf, Statement
 from tapelib.native.loop_ir.unrolling import Unrolling
 from tapelib.native.loop_ir.views import (
@@ -29,6 +30,7 @@ from tapelib.native.loop_ir.views import (
     in_new_buffer,
     of_constant,
 )
+from tapelib.native.math.elements import ELEMENTS
 
 ElementAt = Callable[[Index], Expression]
 # rule(lowering, node, *operands) gives None if it cannot do this node, having changed nothing.
@@ -43,7 +45,7 @@ TAKE_COMPLEX_ARRAYS = frozenset(
 )
 
 # A view that takes more than this to read is written out, so that views of views stay cheap.
-_MOST_COST_OF_A_VIEW = 12
+MOST_COST_OF_A_VIEW = 12
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -74,6 +76,7 @@ class Lowering:
         self, module: Module, body: Body, arguments: Sequence[LazyView], *lent: Strided
     ) -> None:
         self.module, self.schedule, self.unrolling = module, Schedule(), Unrolling(body)
+        self.recomputation = Recomputation(body)
         self.own: set[Buffer] = set()
         self.views: dict[int, LazyView] = {}
         # By an index and the length of an axis: the place, which has been checked.
@@ -90,7 +93,7 @@ class Lowering:
             else:
                 results = self._lowered(node)
             for value, view in zip(node.outputs, results, strict=True):
-                self._bind(value, view if view.cost <= _MOST_COST_OF_A_VIEW else self.copied(view))
+                self._bind(value, view if view.cost <= MOST_COST_OF_A_VIEW else self.copied(view))
             for value in dead:
                 self._forget(value)
         self.results = [self.views[value] for value in body.outputs]
@@ -116,7 +119,10 @@ class Lowering:
         operands, name = self.operands(node), node.op.name
         shapes = [view.shape for view in operands] + [like.shape for like in node.types]
         is_empty = name not in TAKE_EMPTY_OPERANDS and any(0 in shape for shape in shapes)
-        is_complex = any(has_parts(x.dtype) for x in (*operands, *node.types))
+        if (name in ELEMENTS or (name, len(operands)) == ("getitem", 1)) and 0 in shapes[-1]:
+            return [Filled(*node.types[0], node.types[0].dtype.type(0))]
+        dtypes = [view.dtype for view in operands] + [like.dtype for like in node.types]
+        is_complex = any(map(has_parts, dtypes))
         if name in RULES and not is_empty and (name in TAKE_COMPLEX_ARRAYS or not is_complex):
             results = RULES[name](self, node, *operands)
             if results is not None:
@@ -132,6 +138,12 @@ class Lowering:
         self.own.add(view.buffer)
         return view
 
+    def _new_temporary(self, shape: Shape, dtype: DType) -> Strided:
+        """In whichever order suits the loops."""
+        view = self.new_array(shape, dtype)
+        view.strides = self.unrolling.strides(shape)
+        return view
+
     def write(self, target: Strided, element: ElementAt, op: str = "") -> Strided:
         if 0 not in target.shape:
             lengths, indices = self.unrolling.of(target.shape)
@@ -140,7 +152,7 @@ class Lowering:
         return target
 
     def written(self, shape: Shape, dtype: DType, element: ElementAt, op: str = "") -> Strided:
-        return self.write(self.new_array(shape, dtype), element, op)
+        return self.write(self._new_temporary(shape, dtype), element, op)
 
     def joined(self, real: LazyView, imaginary: LazyView) -> Strided:
         """A complex array. A loop sees it only as parts, so its offsets are all in one unit."""
@@ -152,7 +164,7 @@ class Lowering:
     def copied(self, x: LazyView) -> Strided:
         if has_parts(x.dtype):
             return self.joined(complex_part(x, False), complex_part(x, True))
-        return self.written(x.shape, x.dtype, x.element)
+        return self.write(self.new_array(x.shape, x.dtype), x.element)
 
     def in_memory(self, x: LazyView) -> Strided:
         return x if type(x) is Strided else self.copied(x)
@@ -171,7 +183,7 @@ class Lowering:
             groups[tuple([index[axis] for axis in kept])].append(element(index))
         values = {index: pairwise(combine, items) for index, items in groups.items()}
         dtype = next(iter(values.values())).dtype
-        target = self.new_array(tuple([shape[axis] for axis in kept]), dtype)
+        target = self._new_temporary(tuple([shape[axis] for axis in kept]), dtype)
         if any(indices[0][axis].terms for axis in axes):
             stores = [target.store(i, value, combine) for i, value in values.items()]
         else:

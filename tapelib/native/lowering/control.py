@@ -4,12 +4,16 @@ from tapelib.graph.ir.body import PARAMETER, Body, Node
 from tapelib.native.llvm.value import BOOL, I64
 from tapelib.native.loop_ir.expressions import Buffer, as_index
 from tapelib.native.loop_ir.statements import Branch, For, While
-from tapelib.native.loop_ir.views import LazyView, Strided, row
+from tapelib.native.loop_ir.views import Composed, LazyView, Strided, row
 from tapelib.native.lowering.body import Lowering, rule
 
 
 def _row(x: LazyView, counter: Strided) -> Strided:
     return row(x, as_index(counter.element(())), counter)  # type: ignore[return-value]
+
+
+def _computed_once(outer: Lowering, shared: list[LazyView]) -> list[LazyView]:
+    return [outer.copied(x) if type(x) is Composed else x for x in shared]
 
 
 @rule("scan")
@@ -19,6 +23,7 @@ def _scan(outer: Lowering, node: Node, *operands: LazyView) -> list[LazyView] | 
         return None
     state = [outer.to_overwrite(node, position) for position in range(carried)]
     rest = outer.operands(node)[carried:]
+    rest[scanned:] = _computed_once(outer, rest[scanned:])
     counter = outer.new_array((), I64)
     ys = [outer.new_array(*like) for like in node.types[carried:]]
     arguments = [*state, *[_row(x, counter) for x in rest[:scanned]], *rest[scanned:]]
@@ -35,7 +40,8 @@ def _scan(outer: Lowering, node: Node, *operands: LazyView) -> list[LazyView] | 
 def _while_loop(outer: Lowering, node: Node, *operands: LazyView) -> list[Strided]:
     condition, body = node.params
     state = [outer.to_overwrite(node, position) for position in range(len(body.outputs))]
-    arguments, flag = [*state, *outer.operands(node)[len(state) :]], outer.new_array((), BOOL)
+    arguments = [*state, *_computed_once(outer, outer.operands(node)[len(state) :])]
+    flag = outer.new_array((), BOOL)
     test = Lowering(outer.module, condition, arguments)
     test.deliver([flag], test.results)
     inner = Lowering(outer.module, body, arguments, *state)

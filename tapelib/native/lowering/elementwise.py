@@ -10,9 +10,9 @@ from tapelib.core.op import Op
 from tapelib.core.overrides import OPS
 from tapelib.graph.ir.body import Node
 from tapelib.native.llvm.value import BOOL, DType, has_parts, is_computable
-from tapelib.native.loop_ir.expressions import Expression, Index, apply, constant
-from tapelib.native.loop_ir.views import Filled, LazyView, complex_part, converted
-from tapelib.native.lowering.body import Lowered, Lowering, rule
+from tapelib.native.loop_ir.expressions import Expression, Guards, Index, apply, constant
+from tapelib.native.loop_ir.views import Composed, Filled, LazyView, complex_part, converted
+from tapelib.native.lowering.body import MOST_COST_OF_A_VIEW, Lowered, Lowering, rule
 from tapelib.native.math.elements import ELEMENTS
 
 # Each factor adds up to half an ulp.
@@ -66,9 +66,13 @@ def elementwise(lowering: Lowering, node: Node, *operands: LazyView) -> Lowered:
     if not views:
         return None
 
-    def element(index: Index) -> Expression:
-        return Expression(name, dtype, tuple([x.broadcast_element(index) for x in views]))
+    def element(index: Index, guards: Guards = ()) -> Expression:
+        found = {x: x.broadcast_element(index, guards) for x in dict.fromkeys(views)}
+        return Expression(name, dtype, tuple([found[x] for x in views]))
 
+    formula = Composed(shape, dtype, element, views)
+    if formula.cost <= MOST_COST_OF_A_VIEW and lowering.recomputation.suits(node, formula):
+        return formula
     return lowering.written(shape, dtype, element, name)
 
 

@@ -6,6 +6,7 @@ from tapelib.native.linalg import (  # noqa: F401
     exponential,
     factorisations,
     fourier,
+    ordering,
     products,
     sparse,
 )
@@ -14,7 +15,7 @@ from tapelib.native.llvm.value import BOOL
 from tapelib.native.loop_ir import expressions
 from tapelib.native.loop_ir.expressions import Affine, Expression, Index, from_identity, pairwise
 from tapelib.native.loop_ir.statements import RoutineCall
-from tapelib.native.loop_ir.views import LazyView
+from tapelib.native.loop_ir.views import LazyView, guarded
 from tapelib.native.lowering.body import Lowered, Lowering, rule
 from tapelib.native.lowering.elementwise import cast_all, is_lowered
 
@@ -60,3 +61,25 @@ def _matrix_product(lowering: Lowering, node: Node, *operands: LazyView) -> Lowe
         return from_identity("add", pairwise("add", [term(index, Affine(k)) for k in range(inner)]))
 
     return lowering.written(shape, dtype, element, name)
+
+
+@rule("convolution", "times_filter")
+def _convolution(lowering: Lowering, node: Node, *operands: LazyView) -> Lowered:
+    (shape, dtype), times = node.types[0], "times" if node.op.name == "times_filter" else "multiply"
+    views = cast_all(operands, [dtype, dtype])
+    if views is None or not is_lowered("add", dtype) or dtype == BOOL:
+        return None
+    short, long = sorted(views, key=lambda x: x.size)
+
+    def term(index: Index) -> Expression:
+        tap, place = index[0], index[1] + index[0] * -1 + node.params[0]
+        return guarded(
+            (place, place * -1 + (long.size - 1)),
+            (),
+            lambda known: expressions.apply(
+                times, short.element((tap,)), long.element((place,), known)
+            ),
+            lambda: expressions.constant(0, dtype),
+        )
+
+    return lowering.reduced((short.size, *shape), [0], term, "add", node.op.name)

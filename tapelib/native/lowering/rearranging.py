@@ -1,6 +1,9 @@
 """The rules for ops that only move elements about. Most give a view, and add no statement."""
 
+import contextlib
 import functools
+
+import numpy as np
 
 from tapelib.graph.ir.body import Node
 from tapelib.native.linalg.routine import c_strides
@@ -46,7 +49,13 @@ def reshaped(lowering: Lowering, x: LazyView, shape: tuple[int, ...]) -> LazyVie
 
     if type(x) is Filled or [n for n in x.shape if n > 1] == [n for n in shape if n > 1]:
         return reindexed(x, shape, source_index)
-    flat = lowering.contiguous(x)
+    if type(x) is Strided:
+        # Whether strides can do it is NumPy's to say. Nothing is read from this stand-in.
+        stand_in = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), x.shape, x.strides)
+        with contextlib.suppress(ValueError):
+            strides = stand_in.reshape(shape, copy=False).strides
+            return Strided(shape, x.dtype, x.buffer, x.offset, strides)
+    flat = lowering.copied(x)
     return Strided(shape, x.dtype, flat.buffer, flat.offset, c_strides(shape))
 
 

@@ -11,6 +11,7 @@ from tapelib.native.loop_ir.views import LazyView, guarded, replaced
 from tapelib.native.lowering.body import Lowered, Lowering, rule
 from tapelib.native.lowering.elementwise import cast, is_lowered
 from tapelib.native.lowering.rearranging import reshaped
+from tapelib.native.math.elements import ELEMENTS
 
 _COMBINED_BY = {"sum_over": "add", "prod_over": "multiply", "max_over": "maximum"}
 _COMBINED_BY |= {"min_over": "minimum", "any": "logical_or", "all": "logical_and"}
@@ -88,6 +89,14 @@ def _cumsum(lowering: Lowering, node: Node, x: LazyView) -> Lowered:
     if terms is None or shape != x.shape or not is_lowered("add", dtype):
         return None
     return _running(lowering, terms, node.params[0] % len(shape), "add", node.op.name)
+
+
+@rule("accumulate")
+def _accumulate(lowering: Lowering, node: Node, x: LazyView) -> Lowered:
+    ufunc, axis = node.params
+    name = ufunc.__name__
+    fits = name in ELEMENTS and is_lowered(name, x.dtype) and x.dtype == node.types[0].dtype
+    return _running(lowering, x, axis % len(x.shape), name, node.op.name) if fits else None
 
 
 def _running(lowering: Lowering, terms: LazyView, axis: int, combine: str, op: str) -> LazyView:

@@ -7,12 +7,14 @@ from tapelib.graph.ir.body import Node
 from tapelib.native.linalg.routine import c_strides
 from tapelib.native.llvm.value import I64
 from tapelib.native.loop_ir.expressions import Affine, Buffer, apply, as_index, constant
-from tapelib.native.loop_ir.statements import MakeRoom
+from tapelib.native.loop_ir.statements import MakeRoom, Prefetch
 from tapelib.native.loop_ir.views import Filled, LazyView, Strided
 from tapelib.native.lowering.body import Lowering, rule
 from tapelib.ops.results.inference import ArrayType
 
 _WORD = 8
+# The processor foresees by itself the use of smaller frames, and that of larger ones' long arrays.
+_SIZES_TO_FETCH = range(1 << 9, 1 << 15)
 
 
 def _memory(lowering: Lowering, node: Node) -> Buffer:
@@ -58,11 +60,20 @@ def _push(lowering: Lowering, node: Node, top: LazyView, *values: LazyView) -> L
     lowering.schedule.add(MakeRoom(memory, end, _WORD * words))
     for target, value in zip(_frame(lowering, memory, start, types), values, strict=True):
         lowering.write(target, value.element)
+    _fetch_ahead(lowering, memory, end, words, 0)
     return end
 
 
 @rule("pop")
 def _pop(lowering: Lowering, node: Node, top: LazyView) -> list[LazyView]:
-    start = _plus(lowering, top, -sum(map(_words, node.types[1:])))
-    frame = _frame(lowering, _memory(lowering, node), start, node.types[1:])
-    return [start, *frame]
+    memory, words = _memory(lowering, node), sum(map(_words, node.types[1:]))
+    start = _plus(lowering, top, -words)
+    _fetch_ahead(lowering, memory, start, words, -words)
+    return [start, *_frame(lowering, memory, start, node.types[1:])]
+
+
+def _fetch_ahead(lowering: Lowering, memory: Buffer, top: Strided, words: int, shift: int) -> None:
+    """The likely place of the next frame."""
+    if _WORD * words in _SIZES_TO_FETCH:
+        start = Strided((), I64, memory, as_index(top.element(())) + shift, ())
+        lowering.schedule.add(Prefetch(start, _WORD * words))

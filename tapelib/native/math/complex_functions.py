@@ -5,6 +5,7 @@ which the sign of a zero decides.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -67,7 +68,24 @@ def _zero_wins(op: Callable[..., Parts], kills: Callable[..., Value]) -> Callabl
     return repaired
 
 
-def _sign(x: Value, y: Value) -> Parts:
+times, over = _zero_wins(multiply, _is_zero), _zero_wins(divide, _is_infinite)
+
+
+def _times_ratio(*parts: Any) -> Parts:
+    code, d, a, b = parts[0].code, parts[:2], parts[2:4], parts[4:]
+    ratio = divide(*a, *b)
+    size = maximum(abs(ratio[0]), abs(ratio[1]))
+    fits = (size >= np.finfo(size.dtype).smallest_normal) & (size < np.inf)
+    real, imaginary = map(Local, multiply(d[0], d[1], *ratio))
+    unusual = ~fits & ~_is_zero(*a) | is_nan(real.get()) | is_nan(imaginary.get())
+    with code.when(unusual.any_lane(), rare=True):
+        careful = over(*times(*d, *_chosen(fits, ratio, a)), *_chosen(fits, (1, 0), b))
+        real.set(careful[0])
+        imaginary.set(careful[1])
+    return real.get(), imaginary.get()
+
+
+def _direction(x: Value, y: Value) -> Parts:
     size = hypot(x, y)
     usual = _chosen(size.equals(0), (0, 0), (x / size, y / size))
     across = _chosen(is_infinite(y), (np.nan, np.nan), (copysign(1, x), like(x, 0)))
@@ -167,13 +185,14 @@ def part_of(function: Callable[..., Parts], part: int) -> Callable[..., Value]:
 
 
 # By the name of the op: the function, and roughly how many instructions it takes.
-COMPLEX_FUNCTIONS: dict[str, tuple[Callable[..., Parts], int]] = {
+COMPLEX_FUNCTIONS: dict[str, tuple[Any, int]] = {
     "multiply": (multiply, 6),
-    "times": (_zero_wins(multiply, _is_zero), 12),
+    "times": (times, 12),
     "divide": (divide, 36),
-    "over": (_zero_wins(divide, _is_infinite), 42),
+    "over": (over, 42),
+    "times_ratio": (_times_ratio, 56),
     "reciprocal": (_reciprocal, 32),
-    "sign": (_sign, 60),
+    "direction": (_direction, 60),
     "exp": (_exp, 70),
     "log": (_log, 140),
     "sqrt": (_sqrt, 70),

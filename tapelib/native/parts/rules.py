@@ -131,6 +131,13 @@ RULES |= {
 }
 
 
+@_rule("euclidean_length")
+def _length(forms: Forms, node: Node) -> Results:
+    x, y = (forms.apply("_squared", part) for part in forms.parts(node.inputs[0]))
+    squares = forms.apply("sum_over", forms.apply("add", x, y), params=node.params)
+    return [forms.apply("sqrt", squares)]
+
+
 # Functions
 
 

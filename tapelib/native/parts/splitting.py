@@ -45,11 +45,9 @@ def _add(forms: Forms, node: Node) -> None:
 def _control(forms: Forms, node: Node) -> None:
     """State goes round in parts. All else goes in in both forms, and the unused one is dropped."""
     params = list(node.params)
-    if isinstance(node.op, LoopOp):
-        carried, scanned = node.op.counts(node.params)
-        flag, operands = (), node.inputs
-    else:
-        carried, scanned, flag, operands = 0, 0, node.inputs[:1], node.inputs[1:]
+    carried, scanned = node.op.counts(node.params) if isinstance(node.op, LoopOp) else (0, 0)
+    flags = int(isinstance(node.op, BranchOp))
+    flag, operands = node.inputs[:flags], node.inputs[flags:]
     state = forms.flat(operands[:carried])
     rows = _in_both_forms(forms, operands[carried : carried + scanned])
     shared = _in_both_forms(forms, operands[carried + scanned :])

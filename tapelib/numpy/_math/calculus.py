@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.core.operands import as_array, as_operand
+from tapelib.core.operands import as_array, as_operand, as_tensor, is_opaque
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.numpy._dispatch.arguments import as_floats, flattened, in_dtype
 from tapelib.numpy._dispatch.checks import complain_if
@@ -143,6 +143,8 @@ def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Array:
 def _piecewise_linear(x: Array, xp: Array, fp: Array) -> Array:
     """The line of the segment that starts at or before `x`. The last knot ends the last one."""
     segment = np.searchsorted(xp[1:-1], x, "right")
+    if is_opaque(segment):
+        xp, fp = as_tensor(xp), as_tensor(fp)
     x0, x1, f0, f1 = xp[segment], xp[segment + 1], fp[segment], fp[segment + 1]
     # Measured from the knot that it lies on, the result is exact whatever the neighbour holds.
     at_end = x == x1

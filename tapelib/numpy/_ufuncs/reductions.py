@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.op import Array
-from tapelib.core.operands import INEXACT, as_array
+from tapelib.core.operands import INEXACT, as_array, is_opaque
 from tapelib.core.overrides import OPS
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._dispatch.arguments import in_dtype
@@ -47,7 +47,8 @@ def reducing(
     given = np.promote_types(a.dtype, out[0].dtype) if out and has_slopes(ufunc) else a.dtype
     # A trial on one element gives the dtype to compute in, and also raises NumPy's errors.
     loop = method(np.ones((1,) * a.ndim, given), *[[0]] * len(indices), axis, dtype).dtype
-    if loop.kind not in INEXACT:
+    is_an_op = name == "accumulate" and ufunc in cumulative.EXTREMES and is_opaque(a)
+    if loop.kind not in INEXACT and not is_an_op:
         return on_values(method, (a, *indices, axis, dtype), {"out": out, **options})
     if not has_slopes(ufunc):
         return NotImplemented

@@ -68,7 +68,12 @@ def _share_of_newcomer(x: Array, out: Array) -> Array:
     return (reached / (seen - outdone)).astype(x.dtype)
 
 
-_newcomers = constant_valued(_share_of_newcomer, 2, result=like_first("(n),(n)->(n)"))
+_newcomers = constant_valued(
+    _share_of_newcomer,
+    2,
+    result=like_first("(n),(n)->(n)"),
+    in_machine_code=lambda types: lambda x, out: [_share_of_newcomer(x, out)],
+)
 
 
 def _weights_of_scores(x: Array, scale: float, axis: int) -> tuple[Array, Array]:

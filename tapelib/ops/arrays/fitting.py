@@ -28,7 +28,9 @@ def fit_cotangent(g: Array, like: Key) -> Array:
 
 def fit_tangent(t: Array, like: Key) -> Array:
     t = fit_dtype(t, like)
-    return t if t.shape == like.shape else shapes.broadcast_to(t, like.shape)
+    if t.shape == like.shape:
+        return t
+    return shapes.broadcast_to(shapes.before_repeating(t, like.shape), like.shape)
 
 
 def fit_dtype(derivative: Array, like: Key) -> Array:

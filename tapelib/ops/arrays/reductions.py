@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.core.keys import Shape
+from tapelib.core.keys import Key, Shape
 from tapelib.core.op import Array
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.precision import LONGEST_SUM, is_long, widened, wider
@@ -52,6 +52,10 @@ def _sum(x: Array, axes: Axes) -> Array:
     return np.add.reduce(x, axes)
 
 
+def _to_each_term(g: Array, axes: Axes, like: Key) -> Array:
+    return spread(shapes.before_repeating(g, like.shape), axes, like.shape)
+
+
 class _SumOfExamples(along_axis):
     """NumPy adds an example's last axis pairwise, but in the batch that may be a slow axis."""
 
@@ -66,7 +70,7 @@ sum_over = linear(
     "sum_over",
     _sum,
     "x; axes",
-    transpose=lambda g, axes, like: spread(g, axes, like.shape),
+    transpose=_to_each_term,
     result=reduced,
     batch=_SumOfExamples(0),
     samples=lambda draw: [*_samples(draw), *(call(draw(40, 40, 3), (axis,)) for axis in range(3))],
@@ -85,7 +89,7 @@ _long_sum: OpFunction = linear(
     "long_sum",
     _sum_in_wider_dtype,
     "x; axes",
-    transpose=lambda g, axes, like: spread(g, axes, like.shape),
+    transpose=_to_each_term,
     result=reduced,
     samples=_samples,
     traits={"fresh"},
@@ -117,7 +121,7 @@ exact_sum = general(
     "exact_sum",
     _exact_sum,
     "x; axes",
-    vjp=lambda g, axes, like: spread(g, axes, like.shape),
+    vjp=_to_each_term,
     jvp=lambda t, axes: add_up(t, axes),
     result=reduced,
     samples=_samples,

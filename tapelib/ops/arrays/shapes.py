@@ -4,13 +4,16 @@ These make new tensors. Where NumPy would give a view, `tapelib.ops.aliasing` ad
 """
 
 import functools
+import math
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from tapelib.core.keys import Shape
+from tapelib.core.chain import current
+from tapelib.core.keys import LARGE, Shape
 from tapelib.core.op import Array
+from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.declaring.batching import Batch, shifted, with_params
 from tapelib.ops.declaring.declare import OpFunction, constant_valued, elementwise, linear
 from tapelib.ops.declaring.table import call
@@ -64,6 +67,14 @@ transpose: OpFunction = linear(
 
 def inverse_permutation(axes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
+
+
+def before_repeating(x: Array, shape: Shape) -> Array:
+    """A derivative that is to be broadcast. A trace gets it now, or ops would fill that shape."""
+    if math.prod(shape) < LARGE or (tracer := current().tracer) is None:
+        return x
+    x = x._read() if type(x) is Tensor else wrap(x)
+    return x if tracer.is_unknown(x._value, x._key) else wrap(tracer.traced(x), x._key)
 
 
 def _broadcast_examples(batch: Batch) -> Array:

@@ -49,6 +49,7 @@ class Options(TypedDict, total=False):
     several_outputs: bool
     has_effects: bool
     hands_down: int
+    in_machine_code: Callable[..., Any]
 
 
 def elementwise(

@@ -11,7 +11,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import SCALARS, as_array, as_operand
 from tapelib.core.overrides import OPS, UFUNCS
 from tapelib.core.tensor import Tensor
-from tapelib.ops.declaring.declare import constant_valued, elementwise, linear
+from tapelib.ops.declaring.declare import constant_valued, elementwise, general, linear
 from tapelib.ops.declaring.rules import Reciprocal, Stepwise, conjugate
 from tapelib.ops.declaring.table import NONZERO, POSITIVE, REALS, Domain, broadcasting
 from tapelib.ops.declaring.zero_wins import over, times
@@ -163,16 +163,26 @@ elementwise(np.fmod, 1, lambda x, y, out: np.rint((out - x) / y), domain=_DIVISI
 _real_sign = UFUNCS[np.sign]
 
 
+def _turn(d: Array, x: Array, out: Array) -> Array:
+    """The part of `d` that is across the direction, over the length. That is its own adjoint."""
+    return times(per_length(np.imag(times(d, out, True)), abs(x)), 1j * out)
+
+
+# The sign of a complex number, which is no step function.
+_direction = general(
+    "direction",
+    np.sign,
+    "x",
+    vjp=lambda g, x, out: _turn(g, x, out),
+    jvp=lambda t, x, out: _turn(t, x, out),
+    result=each_element(),
+    samples=broadcasting(NONZERO),
+)
+
+
 def _sign(x: Array) -> Array:
     x = as_array(x)
-    if x.dtype.kind != "c":
-        return _real_sign(x)
-    # The sign of a complex number is its direction, which is no step function. At infinity the
-    # quotient would be NaN, and the direction is flat.
-    bounded = np.where(np.isinf(x), 0, x)
-    return np.where(
-        np.isinf(x), _real_sign(x), np.where(bounded == 0, 0, bounded) / nonzero(abs(bounded))
-    )[()]
+    return _direction(x) if x.dtype.kind == "c" else _real_sign(x)
 
 
 UFUNCS[np.sign] = _sign

@@ -20,7 +20,7 @@ from tapelib.ops.declaring.rules import conjugate
 from tapelib.ops.declaring.zero_wins import times
 from tapelib.ops.results.inference import Allowed, ArrayType, Types, Use, taking
 from tapelib.scipy._sparse.entries import compressed, data_of, sums
-from tapelib.scipy._values import take, wants_elementary_ops
+from tapelib.scipy._values import seeks_sparsity, take
 
 
 class Pattern:
@@ -53,7 +53,7 @@ class Operator(NamedTuple):
 
     def times(self, x: Array) -> Array:
         """For a vector or a matrix."""
-        if not wants_elementary_ops():
+        if not seeks_sparsity():
             return _product(self.data, x, self.pattern, self.flipped)
         rows, columns = self.pattern.places(self.flipped)
         terms = self.data.reshape(-1, *[1] * (x.ndim - 1)) * take(as_tensor(x), columns)
