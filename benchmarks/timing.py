@@ -1,5 +1,6 @@
 """Timing several implementations of one job against each other."""
 
+import gc
 import time
 
 import numpy as np
@@ -23,6 +24,9 @@ def seconds(job):
 
 def race(jobs, rounds, duration=0.05):
     """For each job, the time of one call in each round. Within a round the jobs take turns."""
+    # The collector stays on, but no library pays for searching all that the others have imported.
+    gc.collect()
+    gc.freeze()
     times = {name: [] for name in jobs}
     for _ in range(rounds):
         for name, job in jobs.items():

@@ -145,8 +145,9 @@ def test_inference_equals_the_kernel_for_all_samples_and_their_rules(uses):
     for op, values, params, types in fixed(uses):
         assert infer(op, list(map(type_of, values)), params) == types, (op, values, params)
     with_rules_of_their_own = {op for op in REGISTRY.values() if op.differentiable}
-    # Only the tracer makes this one, for a variable that was assigned.
-    assert with_rules_of_their_own - {REGISTRY["_reread"]} <= {use[0] for use in uses}
+    # Only the tracer makes the one, for a variable that was assigned, and only a tape the other.
+    unsampled = {REGISTRY["_reread"], REGISTRY["solve_by_factors"]}
+    assert with_rules_of_their_own - unsampled <= {use[0] for use in uses}
 
 
 def test_only_the_listed_ops_depend_on_values(uses):

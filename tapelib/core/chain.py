@@ -54,6 +54,9 @@ class Handler:
     # Differentiable ops with one operand or two start here. A handler that is alone in its chain
     # gets them itself, and may take a short cut.
 
+    # True for a tape that only walks back, so that a solve may hand it a factorisation.
+    keeps_factors = False
+
     def unary(self, op: Op, x: Any, params: Params) -> Tensor:
         return OPERATIONS.unary(op, x, params)
 

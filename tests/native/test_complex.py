@@ -18,6 +18,11 @@ UNARY += [np.cos, np.tan, np.square, np.abs, np.angle, np.conj, np.isnan, np.isi
 BINARY = [np.add, np.multiply, np.divide, np.power, np.equal, np.not_equal, times, over]
 
 
+@pytest.fixture(autouse=True)
+def same_numbers_in_any_order():
+    RANDOM.bit_generator.state = np.random.PCG64(1).state
+
+
 def numbers(*shape, dtype=complex):
     return (RANDOM.normal(size=shape) + 1j * RANDOM.normal(size=shape)).astype(dtype)
 
@@ -163,4 +168,6 @@ def test_the_matrix_exponential_and_its_slope(shape, norm):
         for index in np.ndindex(shape[:-2]):
             wanted = scipy.linalg.expm_frechet(a[index], change[index])
             for got, matrix in zip((value[index], slope[index]), wanted, strict=True):
-                np.testing.assert_allclose(got, matrix, atol=1e-11 * abs(matrix).max(), rtol=0)
+                np.testing.assert_allclose(
+                    got, matrix, atol=1e-13 * max(norm, 1) * abs(matrix).max(), rtol=0
+                )

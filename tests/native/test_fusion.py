@@ -13,6 +13,11 @@ from tapelib.native import row_blocks
 RANDOM = np.random.default_rng(0)
 
 
+@pytest.fixture(autouse=True)
+def same_numbers_in_any_order():
+    RANDOM.bit_generator.state = np.random.PCG64(1).state
+
+
 def compiled(f):
     return tl.function(f, jit_compile=True)
 

@@ -36,6 +36,8 @@ class Fingerprinting(Recorder):
     lasting: Mapping[int, int] = types.MappingProxyType({})
     # True for an accumulator that must meet the ops which a tape has met.
     mirrors_tape = False
+    # Every run must meet the same ops.
+    keeps_factors = False
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

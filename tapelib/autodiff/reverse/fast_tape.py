@@ -35,6 +35,8 @@ class _BlankKey(Key):
 
 
 class FastTape(Tape):
+    keeps_factors = True
+
     def unary(self, op: Op, x: Any, params: Params) -> Tensor:
         if type(x) is Tensor and x._view is None:
             a, x_key = x._value, x._key

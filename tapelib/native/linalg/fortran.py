@@ -15,8 +15,9 @@ import re
 import numpy as np
 
 from tapelib.native.llvm.code import Code
-from tapelib.native.llvm.symbols import MissingFunction, address_in, cython_function
+from tapelib.native.llvm.symbols import MissingFunction, cython_function
 from tapelib.native.llvm.value import F32, F64, I32, I64, POINTER, DType, Value
+from tapelib.ops.linalg.factors import numpys_lapack
 from tapelib.plumbing import forking
 
 PREFIXES: dict[DType, str] = {F32: "s", F64: "d", np.dtype("c8"): "c", np.dtype("c16"): "z"}
@@ -29,12 +30,8 @@ _INTEGERS: dict[str, DType] = {"int *": I32, "int64_t *": I64}
 
 def _in_numpy(name: str) -> tuple[int, DType] | None:
     """The function's address, and the dtype of its integers."""
-    try:
-        # Except on Windows, a symbol is also looked for in the libraries that this one links to.
-        library = ctypes.CDLL(forking.import_module("numpy.linalg._umath_linalg").__file__)
-        return address_in(library, f"scipy_{name}_64_"), I64
-    except (ImportError, OSError, MissingFunction):
-        return None
+    function = numpys_lapack(name)
+    return function and (ctypes.cast(function, ctypes.c_void_p).value or 0, I64)
 
 
 def _in_scipy(name: str) -> tuple[int, DType]:

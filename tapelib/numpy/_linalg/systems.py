@@ -13,7 +13,7 @@ from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.numpy._dispatch.declare import axes_of, composite
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.table import call
-from tapelib.ops.linalg import determinant, systems
+from tapelib.ops.linalg import determinant, factors, systems
 from tapelib.ops.linalg.matmul import adjoint
 
 _SlogdetResult: Any = type(np.linalg.slogdet(np.ones((1, 1))))
@@ -30,8 +30,8 @@ _SlogdetResult: Any = type(np.linalg.slogdet(np.ones((1, 1))))
 def solve(a: Any, b: Any) -> Array:
     a, b = as_array(a), as_array(b)
     if b.ndim != 1:
-        return systems.solve(a, b)
-    columns = systems.solve(a, shapes.reshape(b, (*b.shape, 1)))
+        return factors.solve(a, b)
+    columns = factors.solve(a, shapes.reshape(b, (*b.shape, 1)))
     return shapes.reshape(columns, columns.shape[:-1])
 
 

@@ -172,7 +172,11 @@ def add_patch(patch: Patch, total: Array | None, owned: bool, like: Key) -> Arra
         total, owned = _zeros(like, like.dtype), True
     raw = type(total) is np.ndarray and type(part) is not Tensor
     if owned and raw and window is None and type(index) is not tuple:
-        total[index] += part
+        if type(index) is slice:
+            # Python's `+=` would go on to copy the view onto itself.
+            np.add(view := total[index], part, view)
+        else:
+            total[index] += part
         return total
     return add_part(part, total, window, index, owned)
 

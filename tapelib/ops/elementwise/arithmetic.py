@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.core.chain import current
 from tapelib.core.keys import LARGE
 from tapelib.core.op import Array
 from tapelib.core.operands import SCALARS, as_array, as_operand
 from tapelib.core.overrides import OPS, UFUNCS
 from tapelib.core.tensor import Tensor
 from tapelib.ops.declaring.declare import constant_valued, elementwise, general, linear
+from tapelib.ops.declaring.registry import REGISTRY
 from tapelib.ops.declaring.rules import Reciprocal, Stepwise, conjugate
 from tapelib.ops.declaring.table import NONZERO, POSITIVE, REALS, Domain, broadcasting
 from tapelib.ops.declaring.zero_wins import over, times
@@ -93,13 +95,14 @@ def _squared(x: Array) -> Array:
     return _multiply(x, x) if type(x) is np.ndarray and x.size >= LARGE else x * x
 
 
-_square = elementwise(_squared, lambda x: x + x, traits={"passes NaN"})
+elementwise(_squared, lambda x: x + x, traits={"passes NaN"})
+_SQUARED = REGISTRY["_squared"]
 
 
 def _power(x: Array, y: Array) -> Array:
     # Most powers are squares, whose rule is a third of the work.
     if type(y) in (int, float) and y == 2 and type(x) is Tensor and x._value.dtype.kind == "f":
-        return _square(x)
+        return current().entrance.unary(_SQUARED, x, ())
     return _any_power(x, y)
 
 

@@ -16,12 +16,20 @@ BLOCK = 40
 def solve(a: Array, b: Array) -> Array:
     """`np.linalg.solve`, by substitution if the matrices are triangular."""
     size = a.shape[-1] if a.ndim > 1 and type(a) is np.ndarray else 0
-    if size > 2 * BLOCK and a.shape[-2] == size == b.shape[-2]:
-        for is_lower, lower in ((True, a), (False, a.mT)):
-            # One corner rules out most matrices.
-            if not lower[..., 0, -1].any() and not np.any((lower != 0) > np.tri(size, dtype=bool)):
-                return _substituted(a, b, is_lower)
+    if size > 2 * BLOCK and a.shape[-2] == size == b.shape[-2] and (side := side_of(a)):
+        return _substituted(a, b, side == "lower")
     return np.linalg.solve(a, b)
+
+
+def side_of(a: Array) -> str | None:
+    """Which triangle holds all that is not zero, if one does."""
+    for side, lower in (("lower", a), ("upper", a.mT)):
+        # One corner rules out most matrices.
+        if not lower[..., 0, -1].any() and not np.any(
+            (lower != 0) > np.tri(a.shape[-1], dtype=bool)
+        ):
+            return side
+    return None
 
 
 def _substituted(a: Array, b: Array, is_lower: bool) -> Array:
