@@ -3,6 +3,7 @@
 import typing as _typing
 
 from tapelib import errors as errors
+from tapelib import nest as nest
 from tapelib import numpy as numpy  # Importing it is also what hooks NumPy up to tensors.
 from tapelib.autodiff import imaginary_parts as _imaginary_parts  # noqa: F401
 from tapelib.autodiff.custom.custom_gradient import custom_gradient, record_operation, stop_gradient
@@ -91,4 +92,4 @@ else:
 def __dir__() -> list[str]:
     # help() gets each of these, so none may raise.
     lazy = [name for name in _LAZY_MODULES if name != "scipy" or _extras.is_installed("scipy")]
-    return [*__all__, "__version__", "errors", "numpy", *lazy]
+    return [*__all__, "__version__", "errors", "nest", "numpy", *lazy]

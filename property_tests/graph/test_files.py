@@ -18,9 +18,9 @@ import numpy as np
 import pytest
 
 import tapelib as tl
-from tapelib import nest
 from tapelib.errors import InvalidValueError
 from tapelib.graph.composites.callbacks import Placeholder, filled
+from tapelib.plumbing import nest
 from tests.support.graph_fixture import VERSION_1, put_together, taken_apart
 
 ODD = [None, True, -1, 0, 1, 2, 2**31, 2**63, -(10**30), 1.5, "", "os.getcwd", [], {}, [[]]]

@@ -17,13 +17,13 @@ from property_tests.graph.test_tracing import (
 )
 from property_tests.support.budget import share
 from property_tests.support.op_cases import IS_DEEP, some_cases
-from tapelib import nest
 from tapelib.errors import ConversionError
 from tapelib.native import program as native_program
 from tapelib.native.loop_ir import fusion, loop_order, recomputation
 from tapelib.native.math.elements import ELEMENTS
 from tapelib.ops.declaring.registry import REGISTRY
 from tapelib.ops.declaring.table import TABLE
+from tapelib.plumbing import nest
 from tapelib.testing import strategies as ts
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan]

@@ -7,10 +7,10 @@ import pytest
 
 import tapelib as tl
 from property_tests.support.op_cases import IS_DEEP, cases, is_inexact
-from tapelib import nest
 from tapelib.core.storage import layout_of, memory_order
 from tapelib.errors import ConversionError
 from tapelib.ops.declaring.table import TABLE
+from tapelib.plumbing import nest
 
 
 def orders(result):

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import settings
 
 import tapelib as tl
-from tapelib import nest
 from tapelib.core.overrides import FUNCTIONS, SCIPY_PACKAGES, load
 from tapelib.ops.declaring.registry import REGISTRY
 from tapelib.ops.declaring.rules import General
 from tapelib.ops.declaring.table import TABLE, Draw
+from tapelib.plumbing import nest
 
 for module in SCIPY_PACKAGES.values():
     load(module)

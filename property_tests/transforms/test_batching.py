@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import tapelib as tl
 from property_tests.support.budget import share
 from property_tests.support.op_cases import some_cases, table
-from tapelib import nest
+from tapelib.plumbing import nest
 from tapelib.testing import strategies as ts
 from tests.support.numerical import assert_close, random_like
 

@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 import tapelib as tl
 from property_tests.support.budget import share
 from property_tests.support.op_cases import cases, table
-from tapelib import nest
+from tapelib.plumbing import nest
 from tapelib.testing import strategies as ts
 from tapelib.transforms.sparse.colouring import FORWARD, REVERSE, colourings
 from tapelib.transforms.sparse.graph import ElementGraph, Pattern

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from tapelib import nest
 from tapelib.core.chain import Recorder
 from tapelib.core.devices import devices, key_for
 from tapelib.core.keys import Key, lineage
@@ -11,8 +10,9 @@ from tapelib.core.op import Array
 from tapelib.core.operands import as_tensor, describe, is_opaque
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
-from tapelib.nest import Nest
 from tapelib.ops.arrays.casting import astype
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 
 
 def tensors_in(given: Nest, name: str, error: type[Exception] = InvalidTypeError) -> list[Tensor]:

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.causes import cause_and_remedy
 from tapelib.core.chain import current
 from tapelib.core.conversions import INTO_ARRAY
 from tapelib.core.devices import IN_USE, Elsewhere, devices
 from tapelib.core.opaque import Opaque
 from tapelib.errors import ConversionError
+from tapelib.plumbing import nest
 
 _WRITE_TO_FIRST = (np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask)
 

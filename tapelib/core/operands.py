@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.chain import ADOPTED, current
 from tapelib.core.foreign import numbers_of
 from tapelib.core.op import Array
@@ -12,6 +11,7 @@ from tapelib.core.opaque import Opaque
 from tapelib.core.overrides import OPERATIONS, NotAnOperand
 from tapelib.core.snapshots import compact_copy
 from tapelib.core.tensor import Tensor, new_tensor, wrap
+from tapelib.plumbing import nest
 
 NUMERIC = "biufc"
 INEXACT = "fc"

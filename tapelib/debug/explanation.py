@@ -6,7 +6,6 @@ only where the tape's entries or its rare events prove it, and otherwise as a su
 
 from typing import Any
 
-from tapelib import nest
 from tapelib.autodiff.reverse.gradient_tape import GradientTape
 from tapelib.autodiff.reverse.rare_events import MOST_CUTS, MOST_WATCHES, Results
 from tapelib.autodiff.tape import tracked_inputs
@@ -15,8 +14,9 @@ from tapelib.core.operands import describe, is_inexact
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
 from tapelib.debug.inspection import recorder_of
-from tapelib.nest import Nest
 from tapelib.numpy._dispatch.names import op_name, real_op
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 
 _WATCH_FIRST = "Call tape.watch(source) before its first use."
 _CONNECTED = "Connected: the target depends on the source, so the gradient is not None."

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.custom.custom_gradient import VariableScope
 from tapelib.autodiff.tape import Tape
 from tapelib.core.chain import CURRENT, EMPTY, Chain, Monitor, current
@@ -23,6 +22,7 @@ from tapelib.errors import NumericsError
 from tapelib.numpy._dispatch.names import function_name, op_name, tangent_of
 from tapelib.numpy._dispatch.namespace import ALWAYS_ROUTED
 from tapelib.ops.declaring.rules import Elementwise
+from tapelib.plumbing import nest
 from tapelib.plumbing.frames import user_line
 
 # An operand as the user gave it, with its label and what it held before the call.

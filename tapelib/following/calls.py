@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.chain import ADOPTED, current
 from tapelib.core.operands import is_numeric
 from tapelib.core.tensor import Tensor
@@ -31,6 +30,7 @@ from tapelib.following.tables import (
     load_versions_for,
 )
 from tapelib.ops.aliasing.adoption import Adoption, refuse_absent
+from tapelib.plumbing import nest
 
 MISSING: Any = object()
 _FOLLOWABLE = (Origin.ANYBODYS, Origin.NUMERICAL)

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.chain import ADOPTED, current
 from tapelib.core.foreign import is_foreign
 from tapelib.core.opaque import if_known, is_hidden
@@ -31,7 +30,7 @@ from tapelib.following.tables import Arguments, Keywords, Prepared
 from tapelib.numpy._dispatch.tracked_numbers import TrackedComplex, TrackedFloat
 from tapelib.ops.aliasing.adoption import adopt, adoption_of, in_front
 from tapelib.ops.aliasing.rows import has_rows, stacked
-from tapelib.plumbing import frames
+from tapelib.plumbing import frames, nest
 
 _DISPATCHER = type(np.sum)
 _PYTHONS_OWN = {x for x in [*vars(builtins).values(), *vars(types).values()] if type(x) is type}

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.chain import ADOPTED, current
 from tapelib.core.operands import SCALARS
 from tapelib.core.tensor import Tensor
 from tapelib.following.copies import Origin, origin_of_class, stands_in_for_scipys
 from tapelib.ops.aliasing.adoption import behind
+from tapelib.plumbing import nest
 
 # The types whose values hold no others.
 ATOMS = SCALARS | {str, bytes, type(None), type(...), range, type, np.ufunc, types.ModuleType}

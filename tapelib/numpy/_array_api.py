@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 import tapelib.numpy as drop_in
-from tapelib import nest
 from tapelib.core.conversions import NoSharing
 from tapelib.core.devices import CPU, runtime
 from tapelib.core.op import Array
@@ -25,6 +24,7 @@ from tapelib.core.tensor import Tensor, is_default_device, new_tensor
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._dispatch.arguments import copy_mode
 from tapelib.ops.arrays import shapes
+from tapelib.plumbing import nest
 
 __array_api_version__ = np.__array_api_version__
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from tapelib import nest
 from tapelib.core.chain import EMPTY, Chain, current
 from tapelib.core.devices import Devices, Placed, placed_in
 from tapelib.core.keys import Keys, new_id
@@ -14,6 +13,7 @@ from tapelib.core.storage import Storage, Window, view_of
 from tapelib.core.tensor import Tensor, call_on_tensors, wrap
 from tapelib.following.entry import run_followed
 from tapelib.ops.arrays.casting import astype
+from tapelib.plumbing import nest
 from tapelib.runtime.backward import Derivatives
 from tapelib.runtime.context import device_named
 from tapelib.runtime.devices.device import HOST, Cpu

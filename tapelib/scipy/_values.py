@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.custom.primitive import primitive
 from tapelib.core.chain import EMPTY, current
 from tapelib.core.op import Array
@@ -17,6 +16,7 @@ from tapelib.following.stakes import resolved
 from tapelib.numpy._dispatch.arguments import in_dtype
 from tapelib.numpy._dispatch.checks import complain_if
 from tapelib.ops.arrays import shapes
+from tapelib.plumbing import nest
 from tapelib.scipy._declare import refusal
 
 

@@ -1,7 +1,7 @@
-"""Checking derivatives against finite differences.
+"""Checking derivatives against finite differences, and transforms against the plain call.
 
-`check_grads` needs NumPy alone. `check_function` and `strategies` need Hypothesis, which is the
-extra `testing`.
+`check_grads` needs NumPy alone, and `check_transforms` the extra `jit` for machine code.
+`check_function` and `strategies` need Hypothesis, which is the extra `testing`.
 """
 
 import typing as _typing
@@ -10,8 +10,9 @@ from tapelib.plumbing import extras as _extras
 from tapelib.plumbing import forking as _forking
 from tapelib.testing.check import InconclusiveWarning, check_grads
 from tapelib.testing.generated_points import check_function
+from tapelib.testing.transforms import check_transforms
 
-__all__ = ["InconclusiveWarning", "check_function", "check_grads"]
+__all__ = ["InconclusiveWarning", "check_function", "check_grads", "check_transforms"]
 
 if _typing.TYPE_CHECKING:
     from tapelib.testing import strategies as strategies

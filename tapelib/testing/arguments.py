@@ -1,20 +1,21 @@
 """From the user's function and arguments to a subject."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.user_state.repeatability import same_results
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array, describe, is_inexact
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.following.entry import run_followed
-from tapelib.nest import Nest
-from tapelib.testing.packing import Packing, Vector, flatten, raw
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
+from tapelib.testing.packing import Packing, flatten, raw
 from tapelib.testing.subject import BlackBox, Subject
 from tapelib.transforms.calling import arrange, outputs_from
 
@@ -47,6 +48,9 @@ class Problem:
                 "The arguments hold no floats to differentiate by, and integers are held fixed. "
                 "Pass floats: 2.0 for 2, or x.astype(float)."
             )
+        # The places of the matrices that `f` and `grad` get only the symmetric part of.
+        self.symmetric: list[int] = []
+        self.rtol = 0.0
         if grad is not None:
             self._hold_fixed_what_grad_leaves_out()
 
@@ -72,14 +76,35 @@ class Problem:
                 f"The function returned no floats to differentiate, only {describe(returned)}."
             )
         if self.grad is None:
-            return Subject(self._flat, inputs, outputs)
-        black_box = BlackBox(self._flat, inputs, outputs)
+            return Subject(self._flat, inputs, outputs, self.rtol)
+        black_box = BlackBox(self._flat, inputs, outputs, self.rtol)
         black_box.jacobian = lambda arrays: self._jacobian(arrays, outputs)
         return black_box
 
+    def followed(self, *arrays: Array) -> Any:
+        return self._call(self.f, arrays)
+
+    def read_by_one_triangle(self) -> list[int]:
+        """The places of the symmetric matrices of which `f` takes one triangle for the whole."""
+        given, found = self.subject(list(self.varied.values())), []
+        for number, (place, x) in enumerate(self.varied.items()):
+            is_square = x.ndim > 1 and x.shape[-1] == x.shape[-2] > 1
+            if is_square and np.allclose(x, _symmetric_part(x), 1e3 * np.finfo(x.dtype).eps, 0):
+                change = np.tril(np.ones_like(x), -1) * np.abs(x).max() * 1e-3
+                for half in (change, change.mT):
+                    moved = [
+                        y + half if n == number else y for n, y in enumerate(self.varied.values())
+                    ]
+                    value = given.value(flatten(moved))
+                    if np.array_equal(value, given.centre) or np.isnan(value).all():
+                        found.append(place)
+                        break
+        return found
+
     def _call(self, function: Callable[..., Any], arrays: Iterable[Array]) -> Any:
         given = dict(zip(self.varied, arrays, strict=True))
-        leaves = (given[n] if n in given else _copied(leaf) for n, leaf in enumerate(self.leaves))
+        given |= {place: _symmetric_part(given[place]) for place in self.symmetric}
+        leaves = (given[n] if n in given else copied(leaf) for n, leaf in enumerate(self.leaves))
         if self.grad:
             return function(*nest.rebuild(self.args, leaves))
         return run_followed(function, *arrange(self.args, leaves))
@@ -89,13 +114,13 @@ class Problem:
 
     def _hold_fixed_what_grad_leaves_out(self) -> None:
         """SciPy's convention is that `grad(x, *data)` is the gradient by `x` alone."""
-        result = outputs_from(self._call(self.f, map(_copied, self.varied.values())))
+        result = outputs_from(self._call(self.f, map(copied, self.varied.values())))
         if len(result) != 1 or result[0].dtype.kind != "f":
             raise InvalidTypeError(
                 "With grad=, the function must return one real number or array. For other "
                 "results, check tl.primitive(f, vjp=...) with order=1 and modes=('reverse',)."
             )
-        blocks = self._blocks(map(_copied, self.varied.values()), result[0].shape)
+        blocks = self._blocks(map(copied, self.varied.values()), result[0].shape)
         self.varied = {place: x for place, x in self.varied.items() if blocks[place] is not None}
         if not self.varied:
             raise InvalidValueError("grad returned no gradient for any float argument.")
@@ -109,14 +134,22 @@ class Problem:
                 return _blocks_like(self.args, returned, shape)
         return _blocks_like(self.args, [returned, *[None] * (len(self.args) - 1)], shape)
 
-    def _jacobian(self, arrays: list[Array], outputs: Packing) -> Vector:
+    def _jacobian(self, arrays: list[Array], outputs: Packing) -> list[Any]:
+        """A dense or sparse matrix for each leaf that is varied."""
         [result] = outputs.examples
         blocks: Any = self._blocks(arrays, result.shape)
-        columns = [
+        for place in self.symmetric:
+            blocks[place] = _symmetric_part(blocks[place])
+        return [
             flatten([blocks[n].astype(np.result_type(x, blocks[n]))]).reshape(result.size, -1)
+            if isinstance(blocks[n], np.ndarray | np.generic)
+            else blocks[n]
             for n, x in zip(self.varied, arrays, strict=True)
         ]
-        return np.concatenate(columns, axis=1)
+
+
+def _symmetric_part(x: Array) -> Array:
+    return (x + np.conj(np.swapaxes(x, -1, -2))) / 2
 
 
 def _blocks_like(argument: Nest, gradient: Any, shape: tuple[int, ...]) -> list[Array | None]:
@@ -124,6 +157,7 @@ def _blocks_like(argument: Nest, gradient: Any, shape: tuple[int, ...]) -> list[
     if gradient is None or not any(_differentiable(leaf) is not None for leaf in leaves):
         return [None] * len(leaves)
     if isinstance(argument, (tuple, list)):
+        gradient = gradient.toarray() if hasattr(gradient, "tocsc") else gradient
         if isinstance(gradient, np.ndarray) and gradient.ndim > len(shape):
             gradient = list(np.moveaxis(gradient, len(shape), 0))
         pairs = nest.paired_children(argument, gradient, "What grad returns", "its argument")
@@ -132,6 +166,11 @@ def _blocks_like(argument: Nest, gradient: Any, shape: tuple[int, ...]) -> list[
         parts = nest.leaves_like(argument, gradient, "What grad returns", "its argument")
         return [b for pair in zip(leaves, parts, strict=True) for b in _blocks_like(*pair, shape)]
     wanted = shape + np.shape(argument)
+    if hasattr(gradient, "tocsc"):
+        sizes = math.prod(shape), np.size(argument)
+        if gradient.shape == sizes and not np.iscomplexobj(argument) and gradient.dtype.kind != "c":
+            return [gradient.tocsc()]
+        gradient = gradient.toarray()
     if isinstance(gradient, (tuple, list)) and len({np.shape(part) for part in gradient}) > 1:
         raise InvalidValueError(
             f"grad must return an array of shape {wanted}, or one per argument."
@@ -156,5 +195,5 @@ def _differentiable(leaf: Any) -> Array | None:
     return array if is_inexact(array) else None
 
 
-def _copied(leaf: Any) -> Any:
+def copied(leaf: Any) -> Any:
     return leaf.copy(order="K") if isinstance(leaf, (np.ndarray, Tensor)) else leaf

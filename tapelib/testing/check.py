@@ -1,6 +1,7 @@
 """`check_grads`."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapelib.core.chain import EMPTY
+from tapelib.core.operands import describe
 from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, NoRuleError
-from tapelib.nest import Nest
+from tapelib.plumbing.nest import Nest
 from tapelib.testing.arguments import Problem
 from tapelib.testing.blame import is_on_a_staircase
+from tapelib.testing.noise import NOISY_RTOL, is_explained_by_noise
 from tapelib.testing.packing import flatten
 from tapelib.testing.report import describe_doubt, describe_fault
 from tapelib.testing.search import search
@@ -20,6 +23,11 @@ from tapelib.testing.verdict import Finding, Kind
 
 MODES = ("forward", "reverse")
 _NOTHING_FINITE = "Every float in the arguments is NaN or infinite, so none can be varied."
+_ONE_TRIANGLE = (
+    "\nThe derivative is right for changes that keep {0} symmetric. But the function reads one "
+    "triangle for both, so an entry there counts twice and its mirror image not at all. To check "
+    "symmetric changes only, begin the function with (a + a.T) / 2."
+)
 
 
 class InconclusiveWarning(UserWarning):
@@ -39,7 +47,8 @@ def check_grads(
     order: int = 2,
     modes: Sequence[str] = MODES,
     *,
-    grad: Callable[..., Any] | None = None,
+    grad: Callable[..., Any] | bool | None = None,
+    rtol: float = 0.0,
 ) -> None:
     """Check the derivatives of `f(*args)` against finite differences, up to `order`.
 
@@ -47,10 +56,12 @@ def check_grads(
     derivative raises AssertionError, which names the entry, both values and the op or rule at
     fault. A point at which finite differences cannot tell, such as a kink, gives an
     `InconclusiveWarning`, and the check is repeated close by. Arguments that are all NaN or
-    infinite leave nothing to check, and fail. There is no step or tolerance to choose.
+    infinite leave nothing to check, and fail. There is no step to choose. If `f` or a rule is
+    solved only to a tolerance, `rtol` says by how much a derivative may be off.
 
     With `grad`, `f` is any function of plain arrays, and `grad(*args)` is checked as its first
-    derivative: by the first argument, or a tuple with a gradient or None for each.
+    derivative: by the first argument, or a tuple with a gradient or None for each. With
+    `grad=True`, `f` returns its value and that gradient, as for SciPy's `jac=True`.
 
     >>> tl.testing.check_grads(lambda x, y: np.sin(x) * y, (np.array([1.0, 2.0]), 3.0))
     >>> tl.testing.check_grads(np.sin, (0.0,), grad=lambda x: -np.cos(x))
@@ -60,7 +71,7 @@ def check_grads(
       finite differences give 1 ± ...
     """
     __tracebackhide__ = True
-    outcome = examine(f, args, order, modes, grad)
+    outcome = examine(f, args, order, modes, grad, rtol)
     if outcome.fault:
         raise AssertionError(outcome.explanation())
     if outcome.doubt == _NOTHING_FINITE:
@@ -74,11 +85,13 @@ class Outcome(NamedTuple):
     doubt: str = ""
     # With no entries in the arguments or the result, the derivative has none that could be wrong.
     is_empty: bool = False
+    remark: str = ""
+    cause_of_doubt: Finding | None = None
 
     def explanation(self) -> str:
         """The fault in words. Finding the op to blame takes longer than finding the fault did."""
         assert self.fault is not None
-        text = _quietly(describe_fault, self.fault)
+        text = _quietly(describe_fault, self.fault) + self.remark
         if self.doubt:
             text += f"\nThis is close to the given point, which was inconclusive. {self.doubt}"
         return text
@@ -89,29 +102,64 @@ def examine(
     args: Sequence[Nest],
     order: int,
     modes: Sequence[str],
-    grad: Callable[..., Any] | None,
+    grad: Any,
+    rtol: float = 0.0,
 ) -> Outcome:
     modes = checked_modes(order, modes)
+    if not (isinstance(rtol, int | float | np.floating) and 0 <= rtol <= 0.1):
+        raise InvalidValueError(f"rtol must be a number from 0 to 0.1, not {rtol!r}.")
+    if grad is True:
+        f, grad = (functools.partial(_one_of_pair, f, place) for place in range(2))
     if grad is not None:
         if not callable(grad):
             raise InvalidTypeError(
-                f"grad must be a function, not {grad!r}. If `f` returns (value, gradient), check "
-                "lambda x: f(x)[0] with grad=lambda x: f(x)[1]."
+                f"grad must be a function, or True if `f` returns (value, gradient), not {grad!r}."
             )
         order, modes = 1, ("forward",)
     try:
-        return _quietly(lambda: _examine(Problem(f, args, grad), order, modes))
+        return _quietly(lambda: _with_second_thoughts(Problem(f, args, grad), order, modes, rtol))
     except (ConversionError, NoRuleError) as error:
         # A rule from which nothing can be derived may simply be wrong, which is worth more to know.
         for mode in modes if (order, len(modes)) != (1, 1) else ():
             with contextlib.suppress(ConversionError, NoRuleError):
-                if (outcome := examine(f, args, 1, [mode], None)).fault:
+                if (outcome := examine(f, args, 1, [mode], None, rtol)).fault:
                     return outcome
         error.add_note(
             "By default check_grads asks for both modes and for second derivatives. For an opaque "
             "rule, pass order=1 and modes=['reverse']; for an opaque function, pass grad=."
         )
         raise
+
+
+def _one_of_pair(f: Callable[..., Any], place: int, *args: Any) -> Any:
+    if not (isinstance(pair := f(*args), tuple | list) and len(pair) == 2):
+        raise InvalidTypeError(
+            f"With grad=True the function must return (value, gradient), not {describe(pair)}."
+        )
+    return pair[place]
+
+
+def _with_second_thoughts(
+    problem: Problem, order: int, modes: Sequence[str], rtol: float
+) -> Outcome:
+    """The outcome, once a symmetric argument and a noisy function have been allowed for."""
+    problem.rtol = rtol
+    outcome = _examine(problem, order, modes)
+    if outcome.fault and (places := problem.read_by_one_triangle()):
+        problem.symmetric = places
+        among_symmetric = _examine(problem, order, modes)
+        if problem.grad:
+            outcome = among_symmetric
+        else:
+            # A rule is asked for the slope in each entry, and `grad` hands that on.
+            problem.symmetric, names = [], " and ".join(problem.names[n] for n in places)
+            remark = "" if among_symmetric.fault else _ONE_TRIANGLE.format(names)
+            return outcome._replace(remark=remark)
+    found = outcome.fault or outcome.cause_of_doubt
+    if found and rtol < NOISY_RTOL and is_explained_by_noise(found):
+        problem.rtol = NOISY_RTOL
+        return _examine(problem, order, modes)
+    return outcome
 
 
 def checked_modes(order: int, modes: Sequence[str]) -> tuple[str, ...]:
@@ -149,8 +197,9 @@ def _examine(problem: Problem, order: int, modes: Sequence[str]) -> Outcome:
     for point in (subject.point + move, subject.point + np.abs(move), subject.point - np.abs(move)):
         nearby = _if_defined(problem, subject.inputs.arrays(point))
         if nearby and np.isfinite(nearby.centre).sum() >= np.isfinite(subject.centre).sum():
-            return Outcome(_first_fault(nearby, order, modes, True)[0], describe_doubt(doubt))
-    return Outcome(None, describe_doubt(doubt))
+            fault = _first_fault(nearby, order, modes, True)[0]
+            break
+    return Outcome(fault, describe_doubt(doubt), cause_of_doubt=doubt)
 
 
 def _if_defined(problem: Problem, arrays: list[Any]) -> Subject | None:

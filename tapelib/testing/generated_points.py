@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.errors import InvalidTypeError
-from tapelib.plumbing import extras
+from tapelib.plumbing import extras, nest
 from tapelib.testing.arguments import NothingToVary
 from tapelib.testing.check import MODES, Outcome, checked_modes, examine
 from tapelib.testing.packing import raw
@@ -25,7 +24,8 @@ def check_function(
     *strategies: Any,
     order: int = 2,
     modes: Sequence[str] = MODES,
-    grad: Callable[..., Any] | None = None,
+    grad: Callable[..., Any] | bool | None = None,
+    rtol: float = 0.0,
 ) -> None:
     """Search for arguments at which `check_grads` fails, given a Hypothesis strategy for each.
 
@@ -61,7 +61,7 @@ def check_function(
     @hypothesis.given(st.tuples(*strategies))
     def derivatives_are_right(args: tuple[Any, ...]) -> None:
         try:
-            outcome = examine(f, args, order, modes, grad)
+            outcome = examine(f, args, order, modes, grad, rtol)
         except NothingToVary as error:
             outcome = Outcome(doubt=str(error))
         if outcome.fault and outcome.doubt:

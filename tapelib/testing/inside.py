@@ -81,7 +81,7 @@ def first_ops(subject: Subject, count: int | None = None) -> Subject:
     ops = ops_at(subject)[:count]
     examples = [result for seen in ops for result in seen.results]
     names = [f"{op_name(seen.op)} ({seen.line})" for seen in ops for _ in seen.results]
-    return Subject(results, subject.inputs, Packing(examples, names))
+    return Subject(results, subject.inputs, Packing(examples, names), subject.rtol)
 
 
 def rounding_error(subject: Subject, output: int) -> float:

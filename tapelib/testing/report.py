@@ -1,5 +1,7 @@
 """Putting a finding into words."""
 
+import math
+
 import numpy as np
 
 from tapelib.numpy._dispatch.names import op_name
@@ -87,6 +89,10 @@ def describe_fault(fault: Finding) -> str:
         )
     if fault.kind is Kind.WRONG_ONLY_HERE:
         lines.append("The function is smooth here, and the derivative is right close by.")
+    if isinstance(fault.subject, BlackBox) and math.isclose(
+        fault.actual, fault.expected, rel_tol=0.1
+    ):
+        lines.append("If the function or its gradient is solved only to a tolerance, pass rtol=.")
     seen, detached = culprit(fault)
     if seen is None and detached:
         lines.append(f"No op is at fault, so the derivative was dropped, as by {_DETACHING}.")

@@ -42,6 +42,7 @@ class Probe:
         self.tolerance = MARGIN * estimate.error + 1e3 * subject.precision * np.where(
             estimate.size, np.abs(estimate.slope), estimate.size.max(initial=0)
         )
+        self.tolerance += subject.rtol * np.abs(estimate.slope)
         self.suspects: list[tuple[Subject, str, int]] = []
         if "forward" in modes:
             self.suspects += [(subject, "forward", int(output)) for output in self._forward()]

@@ -23,10 +23,11 @@ FlatFunction = Callable[..., list[Array]]
 
 
 class Subject:
-    def __init__(self, f: FlatFunction, inputs: Packing, outputs: Packing) -> None:
+    def __init__(self, f: FlatFunction, inputs: Packing, outputs: Packing, rtol: float) -> None:
         self.f, self.inputs, self.outputs = f, inputs, outputs
         self.point, self.centre = flatten(inputs.examples), flatten(outputs.examples)
-        self.precision = outputs.precision()
+        # What the derivatives may be off by. Differences keep a third of the values' digits.
+        self.rtol, self.precision = rtol, max(outputs.precision(), rtol**3)
         # For a derivative: the subject that it is of, and the mode and seed that it was taken with.
         self.origin: tuple[Subject, str, Vector] | None = None
         # Below this size, values may be nothing but the rounding errors of the function's own.
@@ -107,7 +108,7 @@ class Subject:
         inputs = Packing([*self.inputs.examples, np.float64(1)], [*self.inputs.names, SEED])
         results = product(*map(wrap, inputs.arrays(flatten(inputs.examples))))
         names = (self.outputs if mode == "forward" else self.inputs).names
-        derived = Subject(product, inputs, Packing(results, names))
+        derived = Subject(product, inputs, Packing(results, names), self.rtol)
         derived.origin = (self, mode, seed)
         derived.precision = max(derived.precision, self.precision)
         derived.least_size = self.size if mode == "forward" else self.size / self.scales.max()
@@ -122,7 +123,7 @@ class Subject:
             return [sum(np.sum(np.real(w * np.where(w != 0, y, 0))) for w, y in pairs)]
 
         value = np.float64(along(self.centre, weights))
-        summed = Subject(total, self.inputs, Packing([value], [""]))
+        summed = Subject(total, self.inputs, Packing([value], [""]), self.rtol)
         summed.origin, summed.terms = self.origin, (self, weights)
         summed.precision, summed.least_size = self.precision, self.size * np.abs(weights).max()
         return summed
@@ -138,14 +139,16 @@ SEED = "the seed"
 class BlackBox(Subject):
     """A function of plain arrays whose Jacobian the user has written. That counts as forward."""
 
-    jacobian: Callable[[list[Array]], Vector]
+    jacobian: Callable[[list[Array]], list[Any]]
 
     def call(self, point: Vector) -> list[Array]:
         return self.f(*self.inputs.arrays(point))
 
     def forward(self, point: Vector, direction: Vector) -> Vector:
-        moved = direction != 0
-        return self.jacobian(self.inputs.arrays(point))[:, moved] @ direction[moved]
+        blocks = self.jacobian(self.inputs.arrays(point))
+        parts = np.split(direction, self.inputs.starts[1:-1])
+        pairs = zip(blocks, parts, map(np.flatnonzero, parts), strict=True)
+        return np.sum([block[:, moved] @ part[moved] for block, part, moved in pairs], 0)
 
 
 def unit(place: int, length: int) -> Vector:

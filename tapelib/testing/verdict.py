@@ -73,6 +73,7 @@ def judge(subject: Subject, mode: str, direction: Vector, output: int) -> Findin
 
     # Rules that integrate or iterate are good to less than the last digit.
     slack = (2e-7 + 100 * subject.precision) * abs(found.expected)
+    slack += allowance(found, subject.rtol) if subject.rtol else 0
     gap = abs(actual - found.expected)
     if gap <= MARGIN * found.error + slack:
         return None if conclusive else unclear
@@ -87,6 +88,16 @@ def judge(subject: Subject, mode: str, direction: Vector, output: int) -> Findin
         return None if negligible else unclear._replace(error=rounding)
     step = float(able_to_tell[-1].step[0])
     return _compare_with_neighbours(found._replace(step=step), gap, step)
+
+
+def allowance(found: Finding, rtol: float) -> float:
+    """A slope that happens to be small is held to the size of the same output's other slopes."""
+    subject, random = found.subject, np.random.default_rng(0)
+    directions = [scattered(subject.scales, random) for _ in range(2)]
+    mode = found.mode or "forward"
+    others = [abs(subject.slope(mode, subject.point, d, found.output)) for d in directions]
+    share = np.sqrt(np.count_nonzero(found.direction) / np.count_nonzero(subject.scales))
+    return rtol * float(np.nanmax([abs(found.expected), *np.nan_to_num(others, posinf=0) * share]))
 
 
 def _with_honest_errors(windows: list[Estimate]) -> list[Estimate]:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.user_state.body_scope import refuse_captured
 from tapelib.core import operands
 from tapelib.core.causes import surface_refusal
@@ -19,9 +18,10 @@ from tapelib.core.snapshots import compact_copy
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.following.entry import run_followed
-from tapelib.nest import Nest
 from tapelib.numpy._labelled.relabelling import rebuilt
 from tapelib.ops.arrays import shapes
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 
 ArgNums = int | Sequence[int]
 
@@ -97,7 +97,8 @@ class Inputs:
                 )
         except InvalidTypeError as error:
             path = list(nest.paths(self.primals, "the input"))[len(self.keys)]
-            raise InvalidTypeError(f"Cannot differentiate by {path}. {error}") from None
+            reason = _for_an_instance(leaf) or error
+            raise InvalidTypeError(f"Cannot differentiate by {path}. {reason}") from None
         return tensor
 
     def refuse_complex(self) -> None:
@@ -126,6 +127,16 @@ class Inputs:
                     "scalars. To pass an array, convert it first: np.array(values, dtype=float)."
                 )
             raise
+
+
+def _for_an_instance(leaf: Any) -> str:
+    has_attributes = hasattr(leaf, "__dict__") or bool(getattr(leaf, "__slots__", ()))
+    if not has_attributes or hasattr(leaf, "dtype") or hasattr(leaf, "__array__"):
+        return ""
+    return (
+        f"It is an instance of {type(leaf).__name__}, and nothing says which of its attributes are "
+        "parameters. Make that class a dataclass with those as its fields, or pass them in a dict."
+    )
 
 
 def _call(f: Callable[[Nest], Any], arguments: Nest, recorder: Recorder, has_aux: bool) -> Any:
@@ -182,14 +193,14 @@ def arrange(primals: Nest, tensors: Any) -> Nest:
     if type(primals) is np.ndarray or type(primals) is Tensor:
         return next(tensors)
     if type(primals) not in (list, tuple):
-        return _without_stale_attributes(rebuilt(primals, tensors))
+        return without_stale_attributes(rebuilt(primals, tensors))
     items = [arrange(item, tensors) for item in primals]
     if operands.SCALARS.issuperset(map(type, primals)) or _HOOKED.issuperset(map(type, items)):
         return _NumberList(items) if type(primals) is list else _NumberTuple(items)
     return type(primals)(items)
 
 
-def _without_stale_attributes(argument: Nest) -> Nest:
+def without_stale_attributes(argument: Nest) -> Nest:
     for owner, name in nest.extra_attributes(argument):
         leaves = filter(is_numeric, nest.leaves(getattr(owner, name)))
         if any(is_inexact(operands.as_array(leaf)) for leaf in leaves):

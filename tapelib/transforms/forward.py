@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate
 
-from tapelib import nest
 from tapelib.autodiff.arguments import tangents_for, zeros_like
 from tapelib.autodiff.forward.fast_accumulator import FastAccumulator
 from tapelib.core.operands import describe
 from tapelib.errors import InvalidTypeError
 from tapelib.following.entry import run_followed
-from tapelib.nest import Nest
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 from tapelib.plumbing.signatures import Arguments, ByFirst
 from tapelib.plumbing.wrappers import wraps
 from tapelib.transforms.calling import Inputs, export, holds_no_tensor, like, outputs_from

@@ -27,9 +27,9 @@ from tapelib.core.operands import is_inexact
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidValueError, NoRuleError, StateError
-from tapelib.nest import Nest
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.fitting import fit_dtype
+from tapelib.plumbing.nest import Nest
 from tapelib.plumbing.reserve import Reserve
 from tapelib.plumbing.signatures import Arguments, ByFirst
 from tapelib.plumbing.wrappers import wraps

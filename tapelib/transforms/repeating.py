@@ -9,7 +9,7 @@ from tapelib.autodiff.tape import Tape
 from tapelib.autodiff.user_state.past import Past, Unrepeated
 from tapelib.autodiff.user_state.repeatability import same_results
 from tapelib.core.tensor import Tensor
-from tapelib.nest import Nest
+from tapelib.plumbing.nest import Nest
 from tapelib.transforms.calling import Inputs, Selection, like, outputs_from
 
 Kind = TypeVar("Kind", bound=Fingerprinting)

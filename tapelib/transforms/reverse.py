@@ -5,7 +5,6 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.arguments import seeds_for, zeros_like
 from tapelib.autodiff.reverse.backward import backward
 from tapelib.autodiff.reverse.fast_tape import FastTape
@@ -18,7 +17,8 @@ from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError
 from tapelib.following.entry import run_followed
-from tapelib.nest import Nest
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 from tapelib.plumbing.reserve import Reserve
 from tapelib.plumbing.signatures import Arguments, ByFirst
 from tapelib.plumbing.wrappers import wraps
@@ -81,7 +81,7 @@ def value_and_grad(
         returned, tape = record(call, inputs, FastTape, has_aux)
         returned, aux = _split_aux(returned) if has_aux else (returned, None)
         value = _scalar(returned)
-        seeds = [] if value._key is None else [(value._key, wrap(value._key.dtype.type(1)))]
+        seeds = [] if value._key is None else [(value._key, wrap(_one(value._key)))]
         entries, plain = tape.entries(), inputs.plain
         # With the tape gone, the keys have nobody to tell as the walk lets go of them.
         del tape
@@ -106,7 +106,7 @@ def grad(
 @overload
 def grad(f: Callable[..., Any], argnums: ArgNums, has_aux: bool = False) -> Callable[..., Any]: ...
 def grad(f: Callable[..., Any], argnums: ArgNums = 0, has_aux: bool = False) -> Callable[..., Any]:
-    """The function that gives the gradient of `f`, which must return a real scalar.
+    """The function that gives the gradient of `f`, which must return one real number.
 
     It takes the arguments of `f`, and differentiates by the one at position `argnums`, or by
     several if that is a tuple. The gradient mirrors the argument, which may be a nest. With
@@ -134,11 +134,15 @@ def _split_aux(returned: Any) -> tuple[Any, Any]:
     return returned[0], returned[1]
 
 
+def _one(like: Key) -> Any:
+    return np.ones(like.shape, like.dtype) if like.shape else like.dtype.type(1)
+
+
 def _scalar(returned: Any) -> Tensor:
     if type(returned) is Tensor and isinstance(returned._value, np.floating):
         return returned
     outputs = outputs_from(returned)
-    if not nest.is_leaf(returned) or outputs[0].shape:
+    if not nest.is_leaf(returned) or outputs[0].size != 1:
         raise InvalidTypeError(
             f"A gradient needs a function that returns a scalar, but it returned "
             f"{describe(returned)}. Reduce it with np.sum, use tl.jacobian for the derivative of "

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.batching.batcher import Batcher
 from tapelib.core.absent import with_guests
 from tapelib.core.causes import surface_refusal
@@ -17,9 +16,10 @@ from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.following.entry import run_followed
-from tapelib.nest import Nest
 from tapelib.numpy._labelled.labelled import dressed
 from tapelib.ops.arrays import shapes
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 from tapelib.plumbing.reserve import Reserve
 from tapelib.plumbing.wrappers import wraps
 from tapelib.transforms.calling import export, holds_no_tensor, like, outputs_from

@@ -9,12 +9,12 @@ import pytest
 
 import tapelib as tl
 from property_tests.support.op_cases import cases
-from tapelib import nest
 from tapelib.core.chain import EMPTY, current
 from tapelib.debug import check_numerics
 from tapelib.debug.calls import UserCall
 from tapelib.errors import ConversionError, TapelibError
 from tapelib.ops.declaring.table import TABLE
+from tapelib.plumbing import nest
 from tapelib.scipy import special, stats
 from tests.support.unfollowed import as_float
 

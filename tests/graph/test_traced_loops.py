@@ -8,6 +8,7 @@ import pytest
 import tapelib as tl
 from tapelib.graph.calling import preparation
 from tapelib.graph.control import stack
+from tapelib.plumbing import nest
 from tests.support.numerical import assert_close, numerical_gradient
 
 X = np.array([0.3, 0.7, 0.5])
@@ -131,7 +132,7 @@ class TestSharedLoops:
                 until(9),
             ]
 
-        for got, wanted in zip(*map(tl.nest.leaves, (tl.function(f)(X), f(X))), strict=True):
+        for got, wanted in zip(*map(nest.leaves, (tl.function(f)(X), f(X))), strict=True):
             assert_close(got, wanted)
 
 

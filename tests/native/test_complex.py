@@ -8,8 +8,8 @@ import pytest
 import scipy.linalg
 
 import tapelib as tl
-from tapelib import nest
 from tapelib.ops.declaring.zero_wins import over, times
+from tapelib.plumbing import nest
 from tests.support.numerical import assert_close
 
 RANDOM = np.random.default_rng(0)

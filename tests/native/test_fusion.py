@@ -7,8 +7,8 @@ import pytest
 from scipy import sparse
 
 import tapelib as tl
-from tapelib import nest
 from tapelib.native import row_blocks
+from tapelib.plumbing import nest
 
 RANDOM = np.random.default_rng(0)
 

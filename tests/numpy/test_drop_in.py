@@ -18,8 +18,8 @@ from matplotlib.figure import Figure
 
 import tapelib as tl
 import tapelib.numpy as tnp
-from tapelib import nest
 from tapelib.errors import ConversionError
+from tapelib.plumbing import nest
 from tests.support.numerical import assert_close
 
 SCRIPTS = []

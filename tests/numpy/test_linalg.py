@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import tapelib as tl
-from tapelib import nest
 from tapelib.errors import NoRuleError
+from tapelib.plumbing import nest
 from tests.support.depth import DEEP, some_of
 from tests.support.numerical import assert_close, directional_derivative, numerical_gradient
 

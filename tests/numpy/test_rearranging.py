@@ -9,8 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import tapelib as tl
 import tapelib.numpy as tnp
-from tapelib import nest
 from tapelib.errors import ConversionError, InvalidValueError
+from tapelib.plumbing import nest
 from tests.support.numerical import assert_close, numerical_gradient
 
 VALUES = numpy.array([[3.0, -1.5, 4.25, 1.0], [-5.0, 9.5, 2.0, 6.75], [5.5, -3.0, 8.0, 7.0]])

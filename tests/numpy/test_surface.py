@@ -13,9 +13,9 @@ import pytest
 
 import tapelib as tl
 import tapelib.numpy
-from tapelib import nest
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.numpy._dispatch.declare import DERIVATIVE_FREE, qualified_name
+from tapelib.plumbing import nest
 from tests.support.depth import DEEP
 from tests.support.numerical import directional_derivative
 

@@ -8,7 +8,7 @@ import pytest
 
 import tapelib as tl
 from property_tests.support.op_cases import cases, table
-from tapelib import nest
+from tapelib.plumbing import nest
 from tests.support.numerical import assert_close, inner, random_like
 
 

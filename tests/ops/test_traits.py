@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from tapelib import nest
 from tapelib.ops.declaring.registry import REGISTRY
 from tapelib.ops.declaring.rules import Elementwise
 from tapelib.ops.declaring.table import TABLE, Draw
+from tapelib.plumbing import nest
 
 
 def runs(op):

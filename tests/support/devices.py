@@ -3,7 +3,8 @@
 import threading
 
 import tapelib as tl
-from tapelib import nest, runtime
+from tapelib import runtime
+from tapelib.plumbing import nest
 
 # No wait in a test that passes comes near this many seconds.
 LONG = 60

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 import tapelib as tl
-from tapelib import nest, runtime
+from tapelib import runtime
+from tapelib.plumbing import nest
 from tests.support import cupy_stand_in
 
 CPU, GPU = (f"/job:localhost/replica:0/task:0/device:{kind}:0" for kind in ("CPU", "GPU"))

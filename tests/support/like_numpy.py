@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tapelib as tl
-from tapelib import nest
+from tapelib.plumbing import nest
 from tests.support.numerical import assert_close
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tapelib import nest
+from tapelib.plumbing import nest
 
 
 def directional_derivative(f, xs, directions, step=1e-3):

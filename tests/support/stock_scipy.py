@@ -10,7 +10,7 @@ import pytest
 import scipy
 
 import tapelib as tl
-from tapelib import nest
+from tapelib.plumbing import nest
 
 X = np.array([0.93, 0.41, 1.27, 0.68, 1.52, 0.35, 1.11, 0.79, 0.57, 1.38, 0.24, 1.04])
 # So that no sum of them falls on a knot or a pixel.

@@ -258,8 +258,7 @@ class TestBlackBox:
         def f(x):
             return float(np.sin(np.float32(x)))
 
-        with pytest.warns(InconclusiveWarning):
-            check_grads(f, (0.7,), grad=math.cos)
+        check_grads(f, (0.7,), grad=math.cos)
         assert both_values(failure(f, 0.7, grad=math.sin))[1] == pytest.approx(math.cos(0.7), 1e-3)
 
     def test_a_change_that_is_absorbed(self):
@@ -281,7 +280,7 @@ class TestBlackBox:
         (np.sin, X, {}, TypeError, r"check_grads\(f, \(x,\)\)"),
         (np.sin, (np.arange(3),), {}, TypeError, "Pass floats"),
         (np.argmax, (X,), {}, TypeError, "no floats"),
-        (np.sin, (X,), {"grad": True}, TypeError, "must be a function"),
+        (np.sin, (X,), {"grad": 1.0}, TypeError, "must be a function"),
         (np.sin, (X,), {"order": 0}, ValueError, "order"),
         (np.sin, (X,), {"modes": ("fwd",)}, ValueError, "'forward', 'reverse'"),
         (lambda x: x * np.random.default_rng().random(), (X,), {}, RuntimeError, "Seed its"),

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.batching.batcher import Batcher
 from tapelib.autodiff.user_state.body_scope import BodyScope, name_of
 from tapelib.core.chain import Chain, current
@@ -21,11 +20,12 @@ from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.operands import as_array, as_tensor, is_numeric
 from tapelib.core.tensor import Tensor, call_on_tensors
 from tapelib.errors import InvalidValueError
-from tapelib.nest import Nest
 from tapelib.numpy._arrays.inspection import WRITE_FILES
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.batching import with_params
 from tapelib.ops.declaring.rules import Linear, Signature
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 
 
 def _needs_batcher(*args: Any) -> Any:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.custom.custom_op import CustomOp, CustomRule
 from tapelib.autodiff.custom.hidden_slopes import constants_move, is_frozen_slope
 from tapelib.autodiff.user_state import body_scope
@@ -23,8 +22,9 @@ from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.following.entry import run_followed
-from tapelib.nest import Nest
 from tapelib.ops.arrays import shapes
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 from tapelib.plumbing.signatures import Arguments, Result
 from tapelib.plumbing.wrappers import wraps
 

@@ -11,7 +11,6 @@ from weakref import ref
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.arguments import zeros_like
 from tapelib.autodiff.batching.batcher import Batcher
 from tapelib.autodiff.batching.per_example import batcher_of, joined, results_per_example
@@ -30,6 +29,7 @@ from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, NoRuleError
 from tapelib.ops.arrays.fitting import fit_tangent
+from tapelib.plumbing import nest
 from tapelib.plumbing.contexts import run_with
 
 # rule(op, derivatives, saved) takes a Tensor or None per output and returns a derivative or None

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.custom.custom_op import CustomOp
 from tapelib.autodiff.custom.fingerprints import FingerprintingTape
 from tapelib.autodiff.custom.linearity import filled
@@ -25,6 +24,7 @@ from tapelib.core.operands import is_inexact, is_numeric
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
+from tapelib.plumbing import nest
 
 
 class _Nearby(FingerprintingTape):

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.custom.custom_gradient import accepts, as_sequence
 from tapelib.autodiff.custom.custom_op import CustomOp
 from tapelib.autodiff.custom.hidden_slopes import constants_move
@@ -24,10 +23,11 @@ from tapelib.core.operands import as_tensor, is_numeric
 from tapelib.core.tensor import Tensor
 from tapelib.errors import ConversionError, InvalidValueError, NoRuleError
 from tapelib.following.entry import run_followed
-from tapelib.nest import Nest
 from tapelib.numpy._labelled.relabelling import rebuilt
 from tapelib.ops.arrays.shapes import stop_gradient
+from tapelib.plumbing import nest
 from tapelib.plumbing.frames import user_line
+from tapelib.plumbing.nest import Nest
 from tapelib.plumbing.wrappers import wraps
 
 

@@ -8,7 +8,6 @@ from weakref import ref
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.accumulator import Accumulator
 from tapelib.autodiff.batching.batcher import Batched
 from tapelib.autodiff.custom.custom_op import CustomOp, Found
@@ -31,6 +30,7 @@ from tapelib.core.variable import Variable
 from tapelib.errors import StateError
 from tapelib.following.entry import run_followed
 from tapelib.ops.arrays import shapes
+from tapelib.plumbing import nest
 from tapelib.plumbing.contexts import run_with
 from tapelib.plumbing.signatures import Arguments, Result
 from tapelib.plumbing.wrappers import wraps

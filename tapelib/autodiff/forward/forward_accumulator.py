@@ -3,7 +3,6 @@
 import functools
 from typing import Any, Self
 
-from tapelib import nest
 from tapelib.autodiff import arguments
 from tapelib.autodiff.accumulator import BUSY, IDLE
 from tapelib.autodiff.arguments import Unconnected, tensors_in, unconnected_filler
@@ -18,8 +17,9 @@ from tapelib.core.operands import as_array, is_inexact
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
-from tapelib.nest import Nest
 from tapelib.ops.aliasing.watching import key_to_watch, watch_aliases, watching
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 
 
 class ForwardAccumulator:

@@ -7,7 +7,6 @@ from typing import Any, Self, overload
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff import arguments
 from tapelib.autodiff.arguments import Unconnected, tensors_in, unconnected_filler
 from tapelib.autodiff.reverse.backward import backward
@@ -28,8 +27,9 @@ from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Computed, Tensor
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
-from tapelib.nest import Nest
 from tapelib.ops.aliasing import watching
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 
 
 class GradientTape:

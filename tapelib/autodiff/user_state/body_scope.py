@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.causes import surface_refusal
 from tapelib.core.chain import Chain, Recorder, current
 from tapelib.core.conversions import is_tracked
@@ -17,6 +16,7 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import CaptureError
 from tapelib.ops.aliasing.views import read_only
+from tapelib.plumbing import nest
 
 
 class BodyScope(Recorder):

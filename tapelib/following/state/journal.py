@@ -11,13 +11,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.operands import SCALARS
 from tapelib.following.copies import Origin, origin_of_class
 from tapelib.following.state.contents import CONTAINERS, Answer
 from tapelib.following.state.ledger import Ledger, in_each
 from tapelib.following.state.locating import ListItem, attribute_place, item_place, own_dict
 from tapelib.following.state.places import ClassAttribute, GeneratorState, SavedPlace
+from tapelib.plumbing import nest
 
 
 class Journal(Ledger):

@@ -7,11 +7,11 @@ import os
 import types
 from typing import Any
 
-from tapelib import nest
 from tapelib.following.copies import Origin
 from tapelib.following.reachable import names_in
 from tapelib.following.state.journal import Journal
 from tapelib.following.state.places import UNBOUND
+from tapelib.plumbing import nest
 from tapelib.plumbing.frames import calling_frame
 
 # These modules, and a library's functions of these names, ask the world, which no guard can see.

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.polynomial import chebyshev, polyutils
 from numpy.polynomial._polybase import ABCPolyBase
 
-from tapelib import nest
 from tapelib.following.calls import by_own_code, prepare
 from tapelib.following.operands import binary
 from tapelib.following.stakes import is_at_stake
 from tapelib.following.tables import PREPARERS, Arguments, Keywords, Prepared, version_of
 from tapelib.numpy._math.polynomial_series import FAMILIES
+from tapelib.plumbing import nest
 
 # The function that these sample may close over a tensor.
 PREPARERS[chebyshev.chebinterpolate] = by_own_code

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.foreign import is_foreign
 from tapelib.core.tensor import Tensor
 from tapelib.following.access import set_item
-from tapelib.nest import Nest
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 from tapelib.transforms.calling import arrange
 
 Path = tuple[Any, ...]

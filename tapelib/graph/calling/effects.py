@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.opaque import is_python_number
 from tapelib.core.operands import SCALARS, is_numeric
 from tapelib.core.storage import view_of
@@ -19,8 +18,9 @@ from tapelib.following.stakes import ATOMS, is_at_stake, resolved
 from tapelib.following.state.places import UNBOUND, GeneratorState
 from tapelib.graph.calling.arguments import Path, StandIns, change_members, found_at, write_back
 from tapelib.graph.statements.identities import identity_of
-from tapelib.nest import Nest
 from tapelib.ops.aliasing.adoption import root_of
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 from tapelib.transforms.calling import export, ordinary
 
 ALIASED = (

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, overload
 
-from tapelib import monitoring, nest
+from tapelib import monitoring
 from tapelib.core.absent import run_joined, with_guests
 from tapelib.core.chain import OPEN, current
 from tapelib.core.devices import IN_USE, devices
@@ -30,11 +30,11 @@ from tapelib.graph.composites.callbacks import Placeholder
 from tapelib.graph.passes import optimizer
 from tapelib.graph.passes.flags import Passes, checked_flags
 from tapelib.graph.tracing.data_errors import strict_errors
-from tapelib.nest import Nest
 from tapelib.numpy._labelled.relabelling import opened
 from tapelib.ops.elementwise.doubt import InDoubt
-from tapelib.plumbing import forking
+from tapelib.plumbing import forking, nest
 from tapelib.plumbing.contexts import QUIET
+from tapelib.plumbing.nest import Nest
 from tapelib.plumbing.signatures import Arguments, Result
 from tapelib.plumbing.wrappers import Remade
 from tapelib.transforms.calling import export, holds_no_tensor, like

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.absent import guests_for, joined, run_joined
 from tapelib.core.chain import check_confinement, current
 from tapelib.core.devices import IN_USE, devices
@@ -32,11 +31,12 @@ from tapelib.graph.ir.printing import as_dot, as_text
 from tapelib.graph.passes import optimizer
 from tapelib.graph.passes.flags import Flags, Passes, checked_flags
 from tapelib.graph.tracing.guards import Guards
-from tapelib.nest import Nest
 from tapelib.numpy._labelled.relabelling import traits_of
 from tapelib.ops.results.inference import ArrayType
+from tapelib.plumbing import nest
 from tapelib.plumbing.contexts import QUIET
 from tapelib.plumbing.dot import Dot
+from tapelib.plumbing.nest import Nest
 from tapelib.transforms.calling import export
 
 

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.chain import ADOPTED
 from tapelib.core.opaque import is_array, is_hidden
 from tapelib.core.operands import is_numeric
@@ -34,6 +33,7 @@ from tapelib.graph.tracing.data_errors import run_only_for_errors
 from tapelib.graph.tracing.traced import is_weak, order_of
 from tapelib.graph.tracing.tracer import Tracer
 from tapelib.ops.aliasing.adoption import adopt, can_adopt, root_of
+from tapelib.plumbing import nest
 
 
 @dataclasses.dataclass

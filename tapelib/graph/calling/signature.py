@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.foreign import is_foreign
 from tapelib.core.op import Array
 from tapelib.core.opaque import is_array
@@ -14,6 +13,7 @@ from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError
 from tapelib.graph.tracing.traced import is_weak, order_of
 from tapelib.numpy._labelled.relabelling import traits_of
+from tapelib.plumbing import nest
 
 
 def is_traced(leaf: Any) -> bool:

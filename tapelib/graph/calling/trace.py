@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.op import Array
 from tapelib.core.operands import is_numeric
 from tapelib.core.tensor import Tensor, wrap
@@ -26,8 +25,9 @@ from tapelib.graph.open_arrays.base import OpenArray
 from tapelib.graph.passes import optimizer
 from tapelib.graph.tracing.data_errors import run_only_for_errors
 from tapelib.graph.tracing.tracer import Tracer
-from tapelib.nest import Nest
 from tapelib.numpy._labelled.relabelling import opened, traits_of
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 from tapelib.transforms.calling import like
 
 # More rounds than this would take minutes to unroll, only to meet the same error.

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.batching.batcher import Batched
 from tapelib.autodiff.batching.per_example import guarded, was_written
 from tapelib.autodiff.custom.linearity import is_linear
@@ -30,10 +29,11 @@ from tapelib.graph.composites.composite import Composite, inexact, pullback_of
 from tapelib.graph.ir.body import type_of
 from tapelib.graph.tracing.traced import Traced
 from tapelib.graph.tracing.tracer import Tracer, example_of
-from tapelib.nest import Nest
 from tapelib.numpy._arrays.inspection import WRITE_FILES
 from tapelib.ops.results.inference import ArrayType
+from tapelib.plumbing import nest
 from tapelib.plumbing.frames import user_line
+from tapelib.plumbing.nest import Nest
 
 _SHAPE_DEPENDS_ON_DATA = frozenset(
     """

@@ -31,11 +31,11 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.graph.control.revolve import backward_states, stops
 from tapelib.graph.control.step_recorders import Advance, FirstPass, StepTape
 from tapelib.graph.control.stepping import EagerScan, Leaves, own, row_of
-from tapelib.nest import Nest
 from tapelib.ops.arrays import shapes
 from tapelib.ops.elementwise.doubt import doubt
 from tapelib.ops.elementwise.logic import where
 from tapelib.plumbing.contexts import run_with
+from tapelib.plumbing.nest import Nest
 
 # All that a step depends on: the loop's state, and the surroundings that earlier steps change.
 Moment = tuple[Leaves, Past]

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.chain import Tracing, current
 from tapelib.core.op import Array
 from tapelib.core.operands import PYTHON_SCALARS, as_tensor, is_numeric
@@ -24,10 +23,11 @@ from tapelib.graph.control.side_effects import traced_once
 from tapelib.graph.ir.body import Body, type_of
 from tapelib.graph.tracing.traced import Traced, is_weak, order_of, value_in
 from tapelib.graph.tracing.tracer import Tracer
-from tapelib.nest import Nest
 from tapelib.numpy._labelled.relabelling import with_labelled_rows
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.casting import astype
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 
 
 class _TracedPart:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.custom.recompute import wants_checkpoints
 from tapelib.autodiff.user_state.past import NoAssignments
 from tapelib.core.chain import Handler, current
@@ -22,10 +21,11 @@ from tapelib.graph.control.checkpoints import checkpointed
 from tapelib.graph.control.loop_arguments import branch_dtypes, branch_nesting, predicate
 from tapelib.graph.control.side_effects import run_for_all_examples
 from tapelib.graph.control.stepping import EagerLoop, EagerScan, Leaves, own, wants_tensors
-from tapelib.nest import Nest
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.casting import astype
 from tapelib.ops.elementwise.logic import where
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 
 
 def cond(

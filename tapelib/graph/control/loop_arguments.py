@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core import operands
 from tapelib.core.foreign import is_foreign
 from tapelib.core.op import Array
@@ -14,10 +13,11 @@ from tapelib.core.opaque import is_hidden
 from tapelib.core.operands import PYTHON_SCALARS, SCALARS, as_array, describe, is_numeric
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError
-from tapelib.nest import Nest
 from tapelib.numpy._labelled.labelled import dressed
 from tapelib.numpy._labelled.relabelling import refuse_other_labels
 from tapelib.ops.arrays import shapes
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 
 
 class Nesting:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.user_state.body_scope import frozen
 from tapelib.core.chain import current
 from tapelib.core.op import Array
@@ -17,9 +16,10 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidValueError
 from tapelib.following.entry import run_followed
 from tapelib.graph.control.loop_arguments import Nesting, common_dtype, next_leaf, state_and_y
-from tapelib.nest import Nest
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.indexing import read_part
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 
 Leaves = list[Any]
 # Is shown the number of steps so far, the state, whose leaves it may replace, and the last y.

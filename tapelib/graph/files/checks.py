@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.op import Op, Params
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.graph.composites.callbacks import LIBRARY_CALL, Placeholder
@@ -21,8 +20,9 @@ from tapelib.graph.files.limits import require
 from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, type_of
 from tapelib.graph.ir.control import ControlOp
 from tapelib.graph.ir.interface import Interface
-from tapelib.nest import Nest
 from tapelib.ops.results.inference import ArrayType, infer
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 
 
 def check_node(node: Node, inputs: Sequence[Any], functions: Container[Any]) -> None:

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib import nest
 from tapelib.core.operands import PYTHON_SCALARS
 from tapelib.core.storage import Window
 from tapelib.core.variable import Variable
@@ -28,6 +27,7 @@ from tapelib.graph.files.records import data_class, named_tuple
 from tapelib.graph.ir.body import CONSTANT, PARAMETER, Body, Node, new_value
 from tapelib.graph.ir.interface import Interface
 from tapelib.ops.results.inference import ArrayType
+from tapelib.plumbing import nest
 
 _LISTS = ("types", "arrays", "bodies", "variables", "captured", "assigned", "unread")
 # What costs more to check or to build than its text suggests counts as more bytes of description.

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib import nest
 from tapelib.autodiff.user_state.body_scope import name_of
 from tapelib.core.op import Op, Params
 from tapelib.core.opaque import is_hidden, revealed
@@ -27,6 +26,7 @@ from tapelib.graph.ir.body import CONSTANT, Body, type_of
 from tapelib.graph.ir.constants import stored
 from tapelib.graph.ir.interface import Interface
 from tapelib.ops.results.inference import ArrayType
+from tapelib.plumbing import nest
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _CLASS_NAMES = {kind: name for name, kind in CLASSES.items()}

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
-from tapelib.nest import Nest
+from tapelib.plumbing.nest import Nest
 
 
 class Interface(NamedTuple):

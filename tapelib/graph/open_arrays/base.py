@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tapelib import nest
 from tapelib.core.opaque import HiddenValueError, is_python_number
 from tapelib.core.tensor import Tensor
 from tapelib.following.drivers.deciding import as_python_number
 from tapelib.following.unsure import raise_if
+from tapelib.plumbing import nest
 from tapelib.plumbing.frames import user_line
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {}

@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.op import Array
 from tapelib.core.operands import as_tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError
@@ -19,7 +18,8 @@ from tapelib.graph.ir.body import CONSTANT, Body, Node, inlined
 from tapelib.graph.ir.printing import call_name, type_text
 from tapelib.graph.ir.rewriter import Outcome, Rewriter
 from tapelib.graph.tracing.tracer import trace_body
-from tapelib.nest import Nest
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 
 
 class Formula(np.lib.mixins.NDArrayOperatorsMixin):

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.chain import current
 from tapelib.core.storage import Storage
 from tapelib.core.tensor import Tensor
 from tapelib.graph.statements.identities import Identity, identity_of, settle
 from tapelib.graph.statements.values import Form, Held, NoGraph, Same
 from tapelib.ops.aliasing.rows import rows_of
+from tapelib.plumbing import nest
 from tapelib.transforms.calling import like
 
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.chain import CURRENT, EMPTY, current
 from tapelib.core.operands import SCALARS, as_tensor
 from tapelib.core.storage import Storage, memory_order
@@ -27,6 +26,7 @@ from tapelib.ops.aliasing.adoption import adopt, adoption_of, root_of
 from tapelib.ops.aliasing.watching import settled_buffer
 from tapelib.ops.declaring.registry import op_named
 from tapelib.ops.results.inference import ArrayType
+from tapelib.plumbing import nest
 from tapelib.plumbing.weak import WeakKeys
 
 # An odd number with no pattern, so that the sums of its powers do not meet.

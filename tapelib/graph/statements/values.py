@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.opaque import HiddenValueError, is_hidden
 from tapelib.core.operands import PYTHON_SCALARS, SCALARS, as_tensor, is_numeric
 from tapelib.core.tensor import Tensor
@@ -18,6 +17,7 @@ from tapelib.graph.ir.body import type_of
 from tapelib.graph.statements.identities import Identity, identity_of
 from tapelib.graph.tracing.traced import Order, Traced, is_weak, order_of, value_in
 from tapelib.ops.results.inference import ArrayType
+from tapelib.plumbing import nest
 from tapelib.transforms.calling import like
 
 _FLAG, _TAG = ArrayType((), np.dtype(bool)), ArrayType((), np.dtype(np.int64))

@@ -13,7 +13,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.custom.fingerprints import hashed
 from tapelib.core.causes import surface_refusal
 from tapelib.core.chain import EMPTY, Chain, Recorder, Tracing, current
@@ -46,6 +45,7 @@ from tapelib.ops.declaring.registry import op_named
 from tapelib.ops.declaring.rules import Elementwise
 from tapelib.ops.declaring.zero_wins import over, times
 from tapelib.ops.results.inference import ArrayType, DependsOnValues, infer
+from tapelib.plumbing import nest
 from tapelib.plumbing.frames import user_line
 
 

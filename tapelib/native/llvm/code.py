@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.native.llvm.module import Module
 from tapelib.native.llvm.value import BOOL, F32, F64, I32, I64, POINTER, DType, Value, type_name
+from tapelib.plumbing import nest
 
 _T = TypeVar("_T")
 _double_bits = struct.Struct(">d").pack

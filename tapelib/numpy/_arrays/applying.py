@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.elsewhere import call_anyway
 from tapelib.core.op import Array
 from tapelib.core.opaque import HiddenValueError
@@ -24,6 +23,7 @@ from tapelib.numpy._dispatch.namespace import ALWAYS_ROUTED, REPLACEMENTS, makes
 from tapelib.numpy._dispatch.tracked_numbers import tensor_or_plain
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.table import Draw, Sample, call
+from tapelib.plumbing import nest
 
 
 def _as_it_is_now(result: Any) -> Any:

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib import nest
 from tapelib.core import conversions
 from tapelib.core.op import Array
 from tapelib.core.operands import NUMERIC, as_array, holds_tensor
@@ -26,6 +25,7 @@ from tapelib.numpy._dispatch.checks import complain_if
 from tapelib.numpy._dispatch.declare import composite, derivative_free, unsupported, write
 from tapelib.numpy._dispatch.namespace import ALWAYS_ROUTED
 from tapelib.ops.declaring.table import Draw, Sample, call
+from tapelib.plumbing import nest
 
 
 def _prototype(a: Any) -> Any:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.op import Array
 from tapelib.core.opaque import is_scalar
 from tapelib.core.operands import as_operand, holds_tensor
@@ -15,6 +14,7 @@ from tapelib.numpy._arrays.ranges import arange, linspace, meshgrid
 from tapelib.numpy._dispatch.arguments import common_dtype, created, flattened, in_dtype
 from tapelib.numpy._dispatch.namespace import REPLACEMENTS, makes_tensors
 from tapelib.ops.arrays import shapes
+from tapelib.plumbing import nest
 
 
 def isscalar(element: Any) -> bool:

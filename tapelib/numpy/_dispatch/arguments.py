@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib import nest
 from tapelib.core.op import Array
 from tapelib.core.opaque import is_scalar
 from tapelib.core.operands import INEXACT, PYTHON_SCALARS, as_array, holds_tensor, is_inexact
@@ -17,6 +16,7 @@ from tapelib.numpy._dispatch.declare import axes_of
 from tapelib.ops.aliasing import writes
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.casting import astype
+from tapelib.plumbing import nest
 
 
 def plain(value: Any) -> Any:

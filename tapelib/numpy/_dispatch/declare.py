@@ -9,7 +9,6 @@ from typing import Any, Literal, NoReturn, TypeVar
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from tapelib import nest
 from tapelib.core import conversions
 from tapelib.core.causes import lacking_rule
 from tapelib.core.elsewhere import plain_target_error
@@ -22,6 +21,7 @@ from tapelib.errors import InvalidValueError, NoRuleError
 from tapelib.numpy._dispatch.layouts import like_numpys
 from tapelib.ops.aliasing import writes
 from tapelib.ops.declaring.table import Samples, enter
+from tapelib.plumbing import nest
 
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 

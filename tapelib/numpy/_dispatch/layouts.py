@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib import nest
 from tapelib.core.op import Array
 from tapelib.core.operands import is_numeric
 from tapelib.core.storage import layout_of, memory_order
 from tapelib.core.tensor import Tensor
 from tapelib.ops.arrays import shapes
+from tapelib.plumbing import nest
 
 # Enough for a cross product, and for a second difference.
 _SHORT = 3

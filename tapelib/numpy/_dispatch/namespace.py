@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.chain import OPEN, Recorder, current
 from tapelib.core.devices import IN_USE, devices
 from tapelib.core.foreign import ForeignOperand
@@ -21,7 +20,7 @@ from tapelib.core.operands import INEXACT, holds_tensor
 from tapelib.core.overrides import FUNCTIONS, UFUNCS
 from tapelib.core.tensor import Tensor, new_tensor, wrap
 from tapelib.numpy._labelled.labelled import Labelled
-from tapelib.plumbing import forking
+from tapelib.plumbing import forking, nest
 
 # By NumPy's object: what stands in its place, where NumPy offers no hook at all (`np.r_`).
 REPLACEMENTS: list[tuple[Any, Any]] = []

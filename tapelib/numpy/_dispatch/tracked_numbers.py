@@ -12,7 +12,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.chain import chain_of_watchers, current
 from tapelib.core.conversions import is_tracked
 from tapelib.core.keys import lineage
@@ -24,6 +23,7 @@ from tapelib.core.overrides import OPERATIONS
 from tapelib.core.tensor import Tensor
 from tapelib.numpy._dispatch.unhooked import reaches_unhooked_reader
 from tapelib.ops.arrays import shapes
+from tapelib.plumbing import nest
 
 
 def _arithmetic(operation: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from tapelib import nest
 from tapelib.core.foreign import is_foreign, is_pandas, is_xarray, refusal
 from tapelib.core.op import Array
 from tapelib.core.operands import SCALARS, as_array, as_operand, as_tensor, is_opaque
@@ -23,6 +22,7 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidValueError, NoRuleError
 from tapelib.numpy._labelled.labels import Labels, gathered
 from tapelib.numpy._labelled.statistics import REDUCTIONS, RUNNING
+from tapelib.plumbing import nest
 from tapelib.plumbing.frames import is_called_by
 
 # The methods that only move elements.

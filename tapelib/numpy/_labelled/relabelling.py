@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.foreign import is_foreign, is_pandas, is_xarray
 from tapelib.core.operands import as_operand
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError
-from tapelib.nest import Nest
 from tapelib.numpy._labelled.labelled import Labelled, dressed, labelled
 from tapelib.numpy._labelled.labels import Coordinates, Labels
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 
 
 class _Field(nest.Wrapper):

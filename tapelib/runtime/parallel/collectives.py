@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.chain import current
 from tapelib.core.keys import lineage
 from tapelib.core.opaque import Opaque
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError, StateError
-from tapelib.nest import Nest
+from tapelib.plumbing import nest
 from tapelib.plumbing.contexts import context_variable, run_with
+from tapelib.plumbing.nest import Nest
 from tapelib.runtime.devices.device import CustomDevice
 from tapelib.runtime.devices.moves import is_parallel, moved, packed, unpacked
 from tapelib.runtime.devices.values import home_of

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.causes import surface_refusal
 from tapelib.core.chain import current
 from tapelib.core.operands import as_array, describe, is_numeric
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidTypeError
 from tapelib.following.entry import run_followed
-from tapelib.nest import Nest
 from tapelib.numpy._labelled.labelled import dressed
 from tapelib.ops.arrays import shapes
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 from tapelib.plumbing.wrappers import wraps
 from tapelib.runtime.devices.device import HOST, CustomDevice
 from tapelib.runtime.devices.moves import is_parallel, moved

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tapelib import nest
 from tapelib.core.chain import current
 from tapelib.core.op import Array
 from tapelib.core.opaque import is_array
@@ -20,9 +19,9 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError, PlacementError, StateError
 from tapelib.graph.calling.function import NotForGraphs
 from tapelib.graph.tracing.traced import order_of
-from tapelib.nest import Nest
 from tapelib.ops.aliasing.views import read_only
-from tapelib.plumbing import forking
+from tapelib.plumbing import forking, nest
+from tapelib.plumbing.nest import Nest
 from tapelib.runtime.context import UNREGISTERED, device_named
 from tapelib.runtime.devices.device import CustomDevice, Operation
 from tapelib.runtime.devices.moves import is_parallel, moved, packed, unpacked

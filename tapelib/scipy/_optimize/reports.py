@@ -7,12 +7,12 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator
 
-from tapelib import nest
 from tapelib.autodiff.custom.custom_op import CustomOp
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array, is_inexact, is_numeric
 from tapelib.following.calls import run_followed
 from tapelib.following.stakes import is_at_stake
+from tapelib.plumbing import nest
 from tapelib.scipy._declare import refusal
 from tapelib.scipy._solving.callbacks import Solve
 from tapelib.scipy._values import StandIn, double, pinned

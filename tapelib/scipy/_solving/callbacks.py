@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.chain import current
 from tapelib.core.op import Array
 from tapelib.core.operands import is_numeric
@@ -18,6 +17,7 @@ from tapelib.following.reachable import reachable
 from tapelib.following.stakes import is_at_stake, resolved
 from tapelib.following.tables import PREPARERS, Arguments, Keywords, Prepared
 from tapelib.graph.statements.results import NeedsPython
+from tapelib.plumbing import nest
 from tapelib.plumbing.frames import user_line
 from tapelib.scipy._declare import Function, refusal
 from tapelib.scipy._solving.pure import Callback

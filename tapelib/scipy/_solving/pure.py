@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from tapelib import nest
 from tapelib.core.chain import EMPTY
 from tapelib.core.op import Array
 from tapelib.core.tensor import Tensor
@@ -14,6 +13,7 @@ from tapelib.graph.ir.body import Body, type_of
 from tapelib.graph.passes.flags import checked_flags
 from tapelib.graph.tracing.tracer import trace_body
 from tapelib.ops.elementwise.doubt import InDoubt, is_in_doubt
+from tapelib.plumbing import nest
 from tapelib.plumbing.contexts import QUIET
 from tapelib.scipy._values import detached
 

@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.chain import current
 from tapelib.core.op import Array
 from tapelib.core.operands import as_tensor
@@ -24,6 +23,7 @@ from tapelib.graph.control.side_effects import traced_once
 from tapelib.graph.ir.body import Body
 from tapelib.graph.tracing.traced import value_in
 from tapelib.graph.tracing.tracer import Tracer
+from tapelib.plumbing import nest
 from tapelib.scipy._solving.pure import Callback, Pure
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.user_state.body_scope import BodyScope
 from tapelib.autodiff.user_state.past import Past, Unrepeated
 from tapelib.core.chain import EMPTY, RUNNING, Chain, Interceptor, Recorder, current
@@ -22,6 +21,7 @@ from tapelib.core.variable import Variable
 from tapelib.errors import StateError
 from tapelib.following.calls import run_followed
 from tapelib.ops.arrays import shapes
+from tapelib.plumbing import nest
 from tapelib.plumbing.contexts import run_with
 from tapelib.scipy._solving.pure import Callback, Pure
 from tapelib.scipy._values import detached

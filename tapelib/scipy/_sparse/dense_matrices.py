@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from tapelib import nest
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.core.tensor import Tensor, call_on_tensors
+from tapelib.plumbing import nest
 from tapelib.scipy._declare import refusal
 
 # NumPy's functions that give for a matrix what they give for its array.

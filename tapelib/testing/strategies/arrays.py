@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from numpy.typing import NDArray
 
-from tapelib import nest
 from tapelib.core.keys import Shape
 from tapelib.core.operands import as_tensor, is_inexact
 from tapelib.core.tensor import Tensor, constant
 from tapelib.errors import InvalidValueError
-from tapelib.nest import Nest
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 from tapelib.testing.strategies.arguments import DTypes, Shapes, as_dtype, as_shape, strategy_of
 
 Interval = tuple[float, float]

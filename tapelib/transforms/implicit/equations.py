@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.custom.fingerprints import FingerprintingTape
 from tapelib.autodiff.user_state.body_scope import frozen
 from tapelib.core.conversions import DIFFERENTIATING_RULE, is_tracked
@@ -20,8 +19,9 @@ from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import ConversionError, InvalidTypeError, InvalidValueError, NoRuleError
 from tapelib.following.entry import run_followed
-from tapelib.nest import Nest
+from tapelib.plumbing import nest
 from tapelib.plumbing.contexts import run_with
+from tapelib.plumbing.nest import Nest
 
 
 class Equations:

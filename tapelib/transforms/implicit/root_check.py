@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.chain import EMPTY
 from tapelib.core.op import Array
 from tapelib.core.tensor import Tensor
 from tapelib.errors import ConversionError, InvalidValueError, NoRuleError, StateError
-from tapelib.nest import Nest
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 from tapelib.transforms.implicit.equations import Equations, is_float, plain_copy, precision_of
 from tapelib.transforms.implicit.products import Products, UnsolvableError, singular
 from tapelib.transforms.implicit.solver import Solver

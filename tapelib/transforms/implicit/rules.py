@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.autodiff.custom.custom_op import CustomOp
 from tapelib.autodiff.user_state.body_scope import StandIn, name_of
 from tapelib.core.chain import EMPTY, current
@@ -23,8 +22,9 @@ from tapelib.core.opaque import is_hidden
 from tapelib.core.operands import as_tensor, describe
 from tapelib.core.tensor import Tensor
 from tapelib.errors import CaptureError, ConversionError, InvalidTypeError, StateError
-from tapelib.nest import Nest
 from tapelib.ops.arrays.shapes import stop_gradient
+from tapelib.plumbing import nest
+from tapelib.plumbing.nest import Nest
 from tapelib.plumbing.wrappers import wraps
 from tapelib.transforms.calling import holds_no_tensor
 from tapelib.transforms.forward import jvp

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tapelib import nest
 from tapelib.core.op import Array
 from tapelib.errors import InvalidValueError
+from tapelib.plumbing import nest
 from tapelib.transforms.implicit.direct import dense, sparse
 from tapelib.transforms.implicit.equations import as_vector, from_vector, plain_copy
 from tapelib.transforms.implicit.krylov import brief, patient
