@@ -9,6 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import tapelib as tl
+from property_tests.support import stock_layers  # noqa: F401
 from property_tests.support.budget import share
 from property_tests.support.crossing_layers import LAYERS, K, World, meaning_of, stacked
 from tapelib import runtime
@@ -19,13 +20,18 @@ from tests.support.devices import Boxes, on_host
 PARALLEL, SHARDED = {"parallel", "asynchronous_parallel"}, {"data_parallel", "all_reduce"}
 PLACES = {"another_cpu", "custom_device", *PARALLEL, *SHARDED}
 TRACED = {"function", "function_with_closure", "compiled"}
-CALLBACKS = {"primitive_with_vjp", "primitive_with_jvp", "implicit_root"}
+STATEMENTS = {"python_if", "python_while"}
+SOLVERS = {"ode", "root", "integral", "sparse_system"}
+NEEDING_VALUES = {"classes_and_math", "loops_and_branches", "spline"}
+CALLBACKS = {"primitive_with_vjp", "primitive_with_jvp", "implicit_root", *SOLVERS}
 
 # One of the first layers around one of the second may raise an error with these words.
 REFUSALS = [
     ({"saved"}, CALLBACKS, "a file holds no code"),
-    ({"saved"}, PARALLEL | SHARDED, "cannot be part of a graph"),
-    ({"cond", "while_loop"}, {"assignment"}, "and assign after vmap"),
+    ({"saved"}, CALLBACKS, "has no graph"),
+    ({"saved", *STATEMENTS}, PARALLEL | SHARDED, "cannot be part of a graph"),
+    ({"saved", *TRACED, *STATEMENTS}, {"saved"}, "Create it before the first call"),
+    ({"cond", "while_loop", *STATEMENTS}, {"assignment"}, "and assign after vmap"),
     (PARALLEL, PARALLEL, "pack takes ordinary tensors"),
     (PARALLEL, PLACES, "Take one with device.unpack"),
     (PLACES, PARALLEL, "Take one with device.unpack"),
@@ -45,6 +51,8 @@ def order_of(names):
 def can_be_checked(names):
     # To data_parallel a parallel tensor is the shards, and a shared variable's gradient is a sum.
     means_more = nests(names, PARALLEL, {*SHARDED, "tape_of_variable"})
+    # Plain Python and SciPy need one value. For them there is data_parallel.
+    means_more |= nests(names, PARALLEL, {*STATEMENTS, *SOLVERS, *NEEDING_VALUES})
     calls = math.prod(LAYERS[name].calls for name in names)
     # Differences of a fourth order would be mostly rounding.
     return order_of(names) <= 3 and calls <= 250 and not means_more
@@ -77,6 +85,7 @@ def check(names, program, on_tensors, devices=local_devices):
                 return
             raise
     step, tolerance = [(0, 1e-12), (1e-4, 1e-9), (5e-4, 1e-7), (2e-3, 1e-6)][order_of(names)]
+    tolerance = max(tolerance, 1e-8) if "ode" in names else tolerance
     expected = meaning_of(names, program, step)(x, w, K)
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     if not (error := np.max(np.abs(found - expected))) <= tolerance:

@@ -73,8 +73,10 @@ def _needs_no_help(function: Any, kind: type, args: Arguments, kwargs: Keywords)
                 return len(args) == 1 and type(args[0]) in _SIZED
             if chain.interceptor is not None and function.__module__ not in ("builtins", "math"):
                 return False  # It may seed a generator.
-            return function is not iter and _are_plain(
-                args, function in _BY_OPERATORS and chain.interceptor is None
+            return (
+                function is not iter
+                and function is not np.empty
+                and _are_plain(args, function in _BY_OPERATORS and chain.interceptor is None)
             )
         if type(owner) in (list, dict, str):
             return function.__name__ == "append" or _are_plain(args)

@@ -27,7 +27,7 @@ class Subject:
         self.f, self.inputs, self.outputs = f, inputs, outputs
         self.point, self.centre = flatten(inputs.examples), flatten(outputs.examples)
         # What the derivatives may be off by. Differences keep a third of the values' digits.
-        self.rtol, self.precision = rtol, max(outputs.precision(), rtol**3)
+        self.rtol, self.precision = rtol, max(outputs.precision(), (rtol / 5) ** 3)
         # For a derivative: the subject that it is of, and the mode and seed that it was taken with.
         self.origin: tuple[Subject, str, Vector] | None = None
         # Below this size, values may be nothing but the rounding errors of the function's own.

@@ -20,6 +20,7 @@ TRANSFORMS = ("function", "jit_compile", "vmap")
 
 # By its path, each leaf of a call's result, and of its arguments afterwards.
 Outcome = dict[str, Any]
+_AFTERWARDS = " afterwards"
 
 
 def check_transforms(
@@ -32,8 +33,9 @@ def check_transforms(
     """Check that `f(*args)` gives the same under `function`, `jit_compile` and `vmap` as plainly.
 
     It is called at `args`, and then with its floats some percent away, which shows a value that a
-    trace has taken for a constant. The results are compared, and what `f` writes to its arguments.
-    Floats may differ by `rtol` of an array's largest entry, by default half of their digits.
+    trace has taken for a constant. The results are compared, and what `f` writes to its arguments,
+    except that `vmap` gives it copies. Floats may differ by `rtol` of an array's largest entry, by
+    default in half of their digits.
     To check a derivative too, pass `tl.grad(f)`.
 
     >>> tl.testing.check_transforms(lambda x: np.cumsum(x) if x[0] > 0 else -x, (np.ones(3),))
@@ -67,6 +69,8 @@ def _first_fault(problem: Problem, names: Sequence[str], rtol: float | None) -> 
             error.add_note(f"check_transforms met this under {name}. The plain call works.")
             raise
         for number, (got, wanted) in enumerate(zip(found, plain, strict=True)):
+            if name == "vmap":
+                wanted = {path: x for path, x in wanted.items() if not path.endswith(_AFTERWARDS)}
             if difference := _difference(got, wanted, rtol):
                 place = (
                     "some percent from the given arguments" if number else "at the given arguments"
@@ -89,15 +93,14 @@ def _as_given(problem: Problem, arrays: Sequence[Any]) -> list[Any]:
     ]
 
 
-def _by_path(returned: Nest, arrays: Sequence[Any], problem: Problem) -> Outcome:
-    found = dict(zip(nest.paths(returned, "output"), nest.leaves(returned), strict=True))
-    names = [f"{problem.names[place]} afterwards" for place in problem.varied]
-    return found | dict(zip(names, arrays, strict=True))
+def _by_path(returned: Nest) -> Outcome:
+    return dict(zip(nest.paths(returned, "output"), nest.leaves(returned), strict=True))
 
 
 def _outcome(problem: Problem, f: Callable[..., Any], point: Sequence[Any]) -> Outcome:
     arrays = _as_given(problem, point)
-    return _by_path(f(*_arguments(problem, arrays)), arrays, problem)
+    names = [problem.names[place] + _AFTERWARDS for place in problem.varied]
+    return _by_path(f(*_arguments(problem, arrays))) | dict(zip(names, arrays, strict=True))
 
 
 def _under(name: str, problem: Problem, points: list[list[Any]]) -> list[Outcome]:
@@ -105,7 +108,7 @@ def _under(name: str, problem: Problem, points: list[list[Any]]) -> list[Outcome
         traced = function(problem.f, jit_compile=name == "jit_compile")
         return list(map(functools.partial(_outcome, problem, traced), points))
     batches = list(map(np.stack, zip(*points, strict=True)))
-    found = _by_path(vmap(problem.followed)(*batches), batches, problem)
+    found = _by_path(vmap(problem.followed)(*batches))
     return [{path: x[n] for path, x in found.items()} for n in range(len(points))]
 
 

@@ -20,16 +20,20 @@ _CONVERTERS = (np.array, np.asanyarray, np.asarray, np.ascontiguousarray, np.asf
 _BLANKS: WeakKeys[Storage, bool] = WeakKeys()
 
 
-@version_of(np.empty_like, np.full_like, np.ones_like, np.zeros_like, table=PREPARERS)
+@version_of(np.empty, np.empty_like, np.full_like, np.ones_like, np.zeros_like, table=PREPARERS)
 def _blank(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
     if not current().handlers:
         return None
-    return partial(_noted, routines.numpy_call(function, args, kwargs))
+    is_unset = function is np.empty or function is np.empty_like
+    return partial(_noted, routines.numpy_call(function, args, kwargs), is_unset)
 
 
-def _noted(prepared: Prepared) -> Any:
+def _noted(prepared: Prepared, is_unset: bool) -> Any:
     if type(made := prepared()) is Tensor and made.ndim:
         _BLANKS[view_of(made).storage] = True
+    elif is_unset and type(made) is np.ndarray and made.dtype.kind in "fc":
+        # A function that is run again has to find the same numbers in it.
+        made.fill(0)
     return made
 
 

@@ -157,6 +157,10 @@ class Writer:
         if callable(x) and kind.__hash__ is not None and x in self._function_names:
             return ["function", self._function_names[x]]
         what = name_of(x) if callable(x) else f"the {kind.__name__} {reprlib.repr(x)}"
+        if kind.__module__.startswith("tapelib.scipy."):
+            raise InvalidValueError(
+                "it calls a solver or sparse matrix of SciPy's, and a file holds no code"
+            )
         raise InvalidValueError(
             f"it holds {what}, which a file cannot. If that is an argument of the traced function, "
             "close over it instead"

@@ -8,7 +8,7 @@ import numpy as np
 from tapelib.core.chain import EMPTY, current
 from tapelib.core.dispatch import apply
 from tapelib.core.op import Array, Op, Plan, Saved
-from tapelib.core.operands import as_tensor
+from tapelib.core.operands import as_tensor, is_opaque
 from tapelib.graph.composites.composite import Mask, chosen, merged
 from tapelib.graph.control.control_flow import scan
 from tapelib.graph.ir.body import type_of
@@ -87,7 +87,9 @@ class SolverOp(Op):
 
 def _as_walk_has_it(x: Any) -> Any:
     """A raw array if nobody is looking, and one that nobody takes for the walk's own."""
-    return x if x is None or current().observed() else as_tensor(x)._value[...]
+    if x is None or current().observed() or is_opaque(x):
+        return x
+    return as_tensor(x)._value[...]
 
 
 def size_of(arrays: Sequence[Array]) -> Array:

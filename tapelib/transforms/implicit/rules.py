@@ -84,18 +84,17 @@ def implicit_root(
         if not current().handlers and holds_no_tensor(params):
             return found(*params)
         params = nest.map_leaves(lambda p: as_tensor(p) if isinstance(p, Tensor) else p, params)
-        if (interceptor := interceptor_for((params, {}))) is None:
-            x = found(*params)
-        else:
-            fixed = nest.map_leaves(
-                lambda p: stop_gradient(p) if isinstance(p, Tensor) else p, params
-            )
-            x = interceptor.call_elsewhere(found, (fixed, {}), None)
+        x = found(*params)
         return (
             x if holds_no_tensor(params) else _with_rules(name, residual, linear_solve, x, params)
         )
 
     def found(*params: Any) -> Nest:
+        if (interceptor := interceptor_for((params, {}))) is not None:
+            fixed = nest.map_leaves(
+                lambda p: stop_gradient(p) if isinstance(p, Tensor) else p, params
+            )
+            return interceptor.call_elsewhere(found, (fixed, {}), None)
         x = as_root(
             _sealed("The `solve` of implicit_root", solve, *nest.map_leaves(plain_copy, params))
         )
@@ -128,6 +127,11 @@ def _with_rules(
     """A graph runs this again for its derivative, which is why the solver is no part of it."""
 
     def attached(x: Nest, params: Nest, has_converged: Any) -> Nest:
+        # Each interceptor takes one layer off, and those outside it are asked in turn.
+        if (
+            interceptor := interceptor_for(arguments := ((x, params, has_converged), {}))
+        ) is not None:
+            return interceptor.call_elsewhere(attached, arguments, None)
         x = nest.map_leaves(plain_copy, x)
         equations = Equations(residual, x, params)
         outputs = list(map(as_tensor, nest.leaves(x)))
@@ -139,10 +143,8 @@ def _with_rules(
         inputs = [nest.leaves(params)[place] for place in equations.tracked]
         return nest.rebuild(x, CustomOp(name, *rules, reads_values=True).record(outputs, inputs))
 
-    attached.__name__, arguments = name, (x, params, has_converged)
-    if (interceptor := interceptor_for((arguments, {}))) is not None:
-        return interceptor.call_elsewhere(attached, (arguments, {}), None)
-    return attached(*arguments)
+    attached.__name__ = name
+    return attached(x, params, has_converged)
 
 
 def _sealed(name: str, function: Callable[..., Any], *args: Any) -> Any:
