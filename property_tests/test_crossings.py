@@ -19,7 +19,7 @@ from tests.support.devices import Boxes, on_host
 
 PARALLEL, SHARDED = {"parallel", "asynchronous_parallel"}, {"data_parallel", "all_reduce"}
 PLACES = {"another_cpu", "custom_device", *PARALLEL, *SHARDED}
-TRACED = {"function", "function_with_closure", "compiled"}
+TRACED = {"function", "function_with_closure", "beside_function", "compiled"}
 STATEMENTS = {"python_if", "python_while"}
 SOLVERS = {"ode", "root", "integral", "sparse_system"}
 NEEDING_VALUES = {"classes_and_math", "loops_and_branches", "spline"}
@@ -31,6 +31,8 @@ REFUSALS = [
     ({"saved"}, CALLBACKS, "has no graph"),
     ({"saved", *STATEMENTS}, PARALLEL | SHARDED, "cannot be part of a graph"),
     ({"saved", *TRACED, *STATEMENTS}, {"saved"}, "Create it before the first call"),
+    # Each load makes new Variables.
+    ({"checkpoints", "recompute_grad"}, {"saved"}, "did not repeat itself"),
     ({"cond", "while_loop", *STATEMENTS}, {"assignment"}, "and assign after vmap"),
     (PARALLEL, PARALLEL, "pack takes ordinary tensors"),
     (PARALLEL, PLACES, "Take one with device.unpack"),
@@ -90,8 +92,9 @@ def check(names, program, on_tensors, devices=local_devices):
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
     if not (error := np.max(np.abs(found - expected))) <= tolerance:
         # Next to a tie, or where the function is steep, the differences disagree among themselves.
-        coarser = meaning_of(names, program, 2 * step)(x, w, K)
-        assume(not np.max(np.abs(coarser - expected)) > error / 10)
+        for other in (2 * step, step / 8):
+            again = meaning_of(names, program, other)(x, w, K)
+            assume(not np.max(np.abs(again - expected)) > error / (10 if other > step else 2))
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
 
 

@@ -258,6 +258,39 @@ def saved(f, x, w, world):
         return tl.graph.load(path)(x, w)
 
 
+# The function runs inside a transform, but on values that the transform has no part in.
+
+
+@layer(unchanged)
+def beside_vmap(f, x, w, world):
+    return np.sum(tl.vmap(lambda c: c * f(np.copy(x), w))(np.array([0.25, 0.75])), 0)
+
+
+@layer(unchanged)
+def beside_grad(f, x, w, world):
+    return tl.grad(lambda c: np.sum(c * f(np.copy(x), w)))(np.ones(x.shape))
+
+
+@layer(unchanged)
+def beside_jvp(f, x, w, world):
+    return tl.jvp(lambda c: c * f(np.copy(x), w), (0.5,), (1.0,))[1]
+
+
+@layer(unchanged)
+def beside_jacobian(f, x, w, world):
+    return tl.jacobian(lambda c: np.sum(c) * f(np.copy(x), w), mode="forward")(np.ones(2))[..., 1]
+
+
+@layer(unchanged)
+def beside_function(f, x, w, world):
+    return tl.function(lambda c: c * f(np.copy(x), w))(1.0)
+
+
+@layer(unchanged)
+def beside_scan(f, x, w, world):
+    return tl.scan(lambda y, c: (y + c * f(np.copy(x), w), None), 0 * x, [0.25, 0.75])[0]
+
+
 # Blocks
 
 

@@ -7,7 +7,7 @@ from tapelib.autodiff.limits.forward import LimitAccumulator
 from tapelib.core.chain import current
 from tapelib.core.devices import IN_USE
 from tapelib.core.dispatch import dispatch, unpack
-from tapelib.core.keys import BORROWED, Key, Keys, Watchers, new_id
+from tapelib.core.keys import BORROWED, Key, Keys, SiblingKey, Watchers, lasting, new_id
 from tapelib.core.op import Op, Params, Saved, Values
 from tapelib.core.opaque import Opaque, OpenIndex
 from tapelib.core.tensor import Tensor
@@ -42,6 +42,8 @@ class FastAccumulator(LimitAccumulator):
         self._most_bytes_of_a_dual = _MOST_BYTES_OF_A_DUAL if has_duals else -1
 
     def note_on(self, key: Key | None) -> Any:
+        if type(key) is SiblingKey:
+            key = key.member
         if type(key) is _Dual and key.owner is self.alone:
             return key.tangent
         return None if key is None else self.tangents.get(ref(key))
@@ -50,7 +52,7 @@ class FastAccumulator(LimitAccumulator):
         return self.note_on(key) is not None
 
     def file(self, key: Key, note: Any) -> None:
-        if type(key) is _Dual and key.owner is self.alone:
+        if type(key := lasting(key)) is _Dual and key.owner is self.alone:
             key.owner, key.tangent = (), None
         super().file(key, note)
 

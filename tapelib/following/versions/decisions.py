@@ -14,6 +14,7 @@ from tapelib.core.operands import PYTHON_SCALARS, SCALARS
 from tapelib.core.overrides import load
 from tapelib.core.tensor import Tensor
 from tapelib.following.access import is_open_array
+from tapelib.following.calls import prepare
 from tapelib.following.drivers.deciding import as_python_number, is_undecided, truth
 from tapelib.following.iteration import iterated
 from tapelib.following.stakes import used
@@ -87,6 +88,26 @@ def _extreme(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | Non
     if len(args) == 1 and (vector := _as_vector(args[0])) is not None:
         return partial(of_vector, vector)
     return lambda: of_items(list(iterated(args[0])) if len(args) == 1 else args)
+
+
+def _by_key(earlier: Preparer, function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    def best() -> Any:
+        items = list(iterated(args[0])) if len(args) == 1 else list(args)
+        ranks = [prepare(kwargs["key"], (item,), {})() for item in items]
+        if not (all(map(_is_number, items + ranks)) and any(map(is_undecided, ranks))):
+            return items[function(range(len(items)), key=ranks.__getitem__)]
+        found, top = items[0], ranks[0]
+        for item, rank in zip(items[1:], ranks[1:], strict=True):
+            is_better = rank > top if function is max else rank < top
+            found, top = np.where(is_better, item, found)[()], np.where(is_better, rank, top)[()]
+        return found
+
+    is_ours = current().interceptor and args and kwargs.keys() == {"key"} and kwargs["key"]
+    return best if is_ours else earlier(function, args, kwargs)
+
+
+for _function in (max, min):
+    PREPARERS[_function] = partial(_by_key, PREPARERS[_function])
 
 
 @_before(all, any)

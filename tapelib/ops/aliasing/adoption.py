@@ -235,7 +235,7 @@ def release(handler: Handler, has_failed: bool = False) -> None:
                     "body of cond, scan or while_loop) wrote to a plain array that outlives it. "
                     "The array is unchanged. Create it inside the function, and return it."
                 )
-            if not (adoption.is_followed() and _hold(adoption)):
+            if adoption.root() is not None and not (adoption.is_followed() and _hold(adoption)):
                 adoption.end(revealed(adoption.tensor._read()._value))
         except (ConversionError, StateError) as error:
             errors.append(error)

@@ -1,0 +1,72 @@
+"""Where two features meet, and each is right alone."""
+
+import numpy as np
+import pytest
+from scipy import integrate, interpolate, optimize
+
+import tapelib as tl
+from tapelib import runtime
+from tests.support.numerical import assert_close
+
+
+def test_forward_mode_through_a_function_that_a_batch_shares():
+    sine = tl.function(np.sin)
+
+    def f(x):
+        return tl.vmap(lambda c: c * sine(x))(np.array([1.0, 2.0]))
+
+    assert_close(tl.jvp(f, (0.8,), (1.0,))[1], np.cos(0.8) * np.array([1, 2]))
+
+
+@pytest.mark.parametrize("outer", [tl.vmap, tl.function])
+def test_a_root_under_two_transforms_that_hide_values(outer):
+    def cube_root(a):
+        return optimize.brentq(lambda r: r**3 - a, 0, 9, xtol=1e-15)
+
+    own = tl.implicit_root(lambda r, a: r**3 - a, lambda a: np.cbrt(np.asarray(a)))
+    a = np.array([[1.0, 8.0], [27.0, 2.0]])
+    for f in (cube_root, own):
+        found = outer(tl.vmap(tl.grad(f)))(a if outer is tl.vmap else a[0])
+        assert_close(found, (a if outer is tl.vmap else a[0]) ** (-2 / 3) / 3)
+
+
+def test_the_tangent_of_an_ode_under_an_asynchronous_executor():
+    def decayed(k):
+        return integrate.solve_ivp(lambda t, y: -k * y, (0, 1), [1.0], rtol=1e-10).y[0, -1]
+
+    with runtime.Executor(asynchronous=True):
+        assert_close(tl.jvp(decayed, (0.5,), (1.0,))[1], -np.exp(-0.5), 1e-5)
+
+
+def test_a_rerun_does_not_see_what_np_empty_held():
+    def f(x):
+        np.full(4, np.random.default_rng().normal())
+        y = np.empty(4)
+        y[:] = x
+        return interpolate.CubicSpline([0, 1, 2, 3], y * np.arange(4))(1.5)
+
+    assert_close(tl.grad(tl.recompute_grad(f))(2.0), 1.5)
+
+
+def test_an_array_that_only_a_cycle_holds_has_not_outlived_vmap():
+    def f(x):
+        table = np.zeros(2)
+        table[1] = x
+
+        def power(n):
+            return table[1] * power(n - 1) if n else 1.0
+
+        return power(3)
+
+    assert_close(tl.vmap(tl.grad(f))(np.array([1.0, 2.0])), [3, 12])
+
+
+@pytest.mark.parametrize("transform", [tl.vmap, lambda f: lambda xs: list(map(tl.function(f), xs))])
+def test_the_extreme_by_a_key(transform):
+    def f(x):
+        return (
+            max(x, key=abs) + 10 * min(x[0], x[1], key=lambda v: -v) + len(max("a", "bb", key=len))
+        )
+
+    xs = np.array([[1.0, -3.0, 3.0], [2.0, 5.0, -1.0]])
+    assert_close(transform(f)(xs), [9, 57])
