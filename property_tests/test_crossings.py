@@ -52,7 +52,7 @@ def order_of(names):
 
 def can_be_checked(names):
     # To data_parallel a parallel tensor is the shards, and a shared variable's gradient is a sum.
-    means_more = nests(names, PARALLEL, {*SHARDED, "tape_of_variable"})
+    means_more = nests(names, PARALLEL, {*SHARDED, "tape_of_variable", "beside_grad"})
     # Plain Python and SciPy need one value. For them there is data_parallel.
     means_more |= nests(names, PARALLEL, {*STATEMENTS, *SOLVERS, *NEEDING_VALUES})
     calls = math.prod(LAYERS[name].calls for name in names)

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from scipy import integrate, interpolate, optimize
+from scipy import integrate, interpolate, optimize, stats
 
 import tapelib as tl
 from tapelib import runtime
-from tests.support.numerical import assert_close
+from tests.support.numerical import assert_close, numerical_gradient
 
 
 def test_forward_mode_through_a_function_that_a_batch_shares():
@@ -70,3 +70,17 @@ def test_the_extreme_by_a_key(transform):
 
     xs = np.array([[1.0, -3.0, 3.0], [2.0, 5.0, -1.0]])
     assert_close(transform(f)(xs), [9, 57])
+
+
+@pytest.mark.parametrize("transform", [tl.vmap, lambda f: lambda xs: list(map(tl.function(f), xs))])
+def test_a_function_of_scipys_that_has_to_see_the_values(transform):
+    def f(x):
+        return stats.skew(x) + stats.hmean(x**2) + stats.linregress(np.arange(4), x).pvalue
+
+    xs = np.array([[1.0, -3.0, 3.5, 0.5], [2.0, 5.0, -1.0, 0.3]])
+    assert_close(transform(tl.grad(f))(xs), [numerical_gradient(f, x, 1e-5) for x in xs], 1e-6)
+
+
+def test_the_pullback_of_a_root_can_be_traced_later():
+    root = tl.implicit_root(lambda r, a: r**3 - a, np.cbrt)
+    assert_close(tl.function(tl.vjp(root, 8.0)[1])(12.0)[0], 1.0)

@@ -13,15 +13,15 @@ import numpy as np
 from tapelib.core.op import Array
 from tapelib.ops.declaring.declare import OpFunction, general
 from tapelib.ops.declaring.rules import Reciprocal
-from tapelib.ops.declaring.table import POSITIVE, Domain, call
+from tapelib.ops.declaring.table import POSITIVE, REALS, Domain, call
 from tapelib.ops.declaring.zero_wins import over, times
 from tapelib.ops.results.basic import each_element
 from tapelib.ops.results.params import DERIVATIVE_ORDER
 from tapelib.scipy._special import densities
 from tapelib.scipy._special.densities import beta_density, gamma_density
 from tapelib.scipy._special.exponential import PROBABILITIES
-from tapelib.scipy._special.gamma import digamma, digamma_step, trigamma
-from tapelib.scipy._special.ufuncs import ufunc
+from tapelib.scipy._special.gamma import betaln, digamma, digamma_step, trigamma
+from tapelib.scipy._special.ufuncs import ORDERS, Fixed, ufunc
 
 # The double exponential rule for an integral from 0 to infinity.
 _STEP = 1 / 32
@@ -202,3 +202,11 @@ def _declare_beta(name: str, sign: int) -> None:
 
 _declare_beta("betainc", 1)
 _declare_beta("betaincc", -1)
+
+
+def _student_density(x: Array, y: Array) -> Array:
+    return np.exp(-(x + 1) / 2 * np.log1p(y * y / x) - betaln(x / 2, 0.5)) / np.sqrt(x)
+
+
+# The tests of `scipy.stats` take their p-values from it, also where only the statistic is wanted.
+ufunc("stdtr", Fixed("its degrees of freedom"), _student_density, domain=(ORDERS, REALS))

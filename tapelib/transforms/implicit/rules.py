@@ -23,6 +23,7 @@ from tapelib.core.operands import as_tensor, describe
 from tapelib.core.tensor import Tensor
 from tapelib.errors import CaptureError, ConversionError, InvalidTypeError, StateError
 from tapelib.ops.arrays.shapes import stop_gradient
+from tapelib.ops.results.inference import ArrayType
 from tapelib.plumbing import nest
 from tapelib.plumbing.nest import Nest
 from tapelib.plumbing.wrappers import wraps
@@ -128,9 +129,8 @@ def _with_rules(
 
     def attached(x: Nest, params: Nest, has_converged: Any) -> Nest:
         # Each interceptor takes one layer off, and those outside it are asked in turn.
-        if (
-            interceptor := interceptor_for(arguments := ((x, params, has_converged), {}))
-        ) is not None:
+        arguments: Any = (x, params, has_converged), {}
+        if (interceptor := interceptor_for(arguments)) is not None:
             return interceptor.call_elsewhere(attached, arguments, None)
         x = nest.map_leaves(plain_copy, x)
         equations = Equations(residual, x, params)
@@ -242,6 +242,7 @@ class _Inverse(Op):
     def __init__(self) -> None:
         super().__init__("implicit_solve", self._solve, param_count=2)
         self.batch = lambda batch: batch.run(*batch.operands, *batch.params)
+        self.infer = lambda operands, params: (ArrayType(operands[0].shape, operands[0].dtype),)
 
     def _solve(self, b: Array, *others: Any) -> Array:
         root, transposed = others[-2:]
