@@ -84,3 +84,16 @@ def test_a_function_of_scipys_that_has_to_see_the_values(transform):
 def test_the_pullback_of_a_root_can_be_traced_later():
     root = tl.implicit_root(lambda r, a: r**3 - a, np.cbrt)
     assert_close(tl.function(tl.vjp(root, 8.0)[1])(12.0)[0], 1.0)
+
+
+@pytest.mark.parametrize("transform", [tl.vmap, lambda f: lambda xs: list(map(tl.function(f), xs))])
+def test_pieces_and_an_order_that_depend_on_the_values(transform):
+    def f(x):
+        y = np.piecewise(x, [x < 0, x > 2], [lambda v: v - v.mean(), np.log, 0.5])
+        return (
+            y @ np.arange(4) + sorted(2 * v for v in x)[1] + np.piecewise(x[0], x[0] > 1, [np.sin])
+        )
+
+    xs = np.array([[1.5, -3.0, 3.5, -0.5], [-2.0, 5.0, -1.0, 0.3]])
+    assert_close(transform(f)(xs), [f(x) for x in xs])
+    assert_close(transform(tl.grad(f))(xs), [numerical_gradient(f, x, 1e-5) for x in xs], 1e-6)

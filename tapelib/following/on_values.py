@@ -32,6 +32,6 @@ def or_on_values(
         found = call_anyway(as_nest, resolved(args), resolved(kwargs), error)
     if not kinds:
         return found
-    result: Any = tuple.__new__(kinds.pop(), found[0])  # type: ignore[arg-type]
+    result: Any = tuple.__new__(kinds.pop(), found[0])
     vars(result).update(found[1])
     return result

@@ -10,10 +10,10 @@ import numpy as np
 
 from tapelib.core.chain import current
 from tapelib.core.opaque import bounds_of, is_python_number, with_bounds
-from tapelib.core.operands import PYTHON_SCALARS, SCALARS
+from tapelib.core.operands import PYTHON_SCALARS, SCALARS, as_tensor
 from tapelib.core.overrides import load
 from tapelib.core.tensor import Tensor
-from tapelib.following.access import is_open_array
+from tapelib.following.access import get_item, is_open_array, set_item
 from tapelib.following.calls import prepare
 from tapelib.following.drivers.deciding import as_python_number, is_undecided, truth
 from tapelib.following.iteration import iterated
@@ -108,6 +108,35 @@ def _by_key(earlier: Preparer, function: Any, args: Arguments, kwargs: Keywords)
 
 for _function in (max, min):
     PREPARERS[_function] = partial(_by_key, PREPARERS[_function])
+
+
+@_before(sorted)
+def _sorted(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    def in_order() -> list[Any]:
+        items = list(iterated(args[0]))
+        if all(map(_is_number, items)) and any(map(is_undecided, items)):
+            return list(np.sort(np.stack(items), stable=True))
+        return sorted(items)
+
+    return in_order if len(args) == 1 else None
+
+
+@_before(np.piecewise)
+def _piecewise(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    def by_masks(x: Any, masks: list[Any], pieces: Any, *more: Any) -> Any:
+        flat = np.ravel(as_tensor(x))
+        masks, result = [np.ravel(mask) for mask in masks], np.zeros_like(flat)
+        masks += [~np.any(np.stack(masks), 0)] * (len(pieces) > len(masks))
+        for mask, piece in zip(masks, pieces, strict=True):
+            value = (
+                prepare(piece, (get_item(flat, mask), *more), {})() if callable(piece) else piece
+            )
+            set_item(result, mask, value)
+        return result.reshape(np.shape(x))
+
+    masks = list(args[1]) if len(args) > 2 and type(args[1]) in (list, tuple) else list(args[1:2])
+    is_ours = len(args) > 2 and masks and all(is_undecided(m) and m.dtype == bool for m in masks)
+    return partial(by_masks, used(args[0]), masks, *args[2:]) if is_ours else None
 
 
 @_before(all, any)
