@@ -62,6 +62,8 @@ EVERY_OP = [
     if not (declared.real_only and dtype.startswith("complex"))
     # Rounding decides the length of NumPy's remainder.
     and (name, dtype) != ("numpy.polydiv", "float32")
+    # The dtype that SciPy gives for plain arrays depends on its version.
+    and (name, dtype) != ("scipy.linalg.logm", "float32")
 ]
 
 

@@ -15,8 +15,8 @@ from tapelib.plumbing.weak import WeakIdentities
 # With the separator, so that a directory such as tapelib_experiments is the user's.
 _TAPELIB = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NUMPY = os.path.dirname(np.__file__) + os.sep
-RULE_FILENAME = "<rule>"
-NOT_THE_USERS = (_TAPELIB, _NUMPY, RULE_FILENAME)
+RULE_FILENAME, GRAPH_FILENAME = "<rule>", "<graph>"
+NOT_THE_USERS = (GRAPH_FILENAME, _TAPELIB, _NUMPY, RULE_FILENAME)
 
 # The front end fills these: the code of its rewritten copies, and why other code has no copy, in
 # words that follow the function's name, such as "has no source".

@@ -1,6 +1,5 @@
 """A refusal names one cause, one remedy and the user's line, and the remedy works."""
 
-import functools
 import importlib
 import linecache
 import math
@@ -85,6 +84,11 @@ WITHOUT_RULE = [
 @pytest.mark.parametrize(("f", "cause"), WITHOUT_RULE)
 @pytest.mark.parametrize("run", TRANSFORMS)
 def test_the_function_without_a_rule_is_named(run, f, cause):
+    if "median_filter" in cause and run in (traced, batched):
+        # Where no derivative is wanted, SciPy's own functions are simply called.
+        assert np.all(run(f) == f(X))
+        assert f'"{__file__}", line' in refusal(run, tl.grad(f), cause)[1]
+        return
     text, line = refusal(run, f, cause)
     assert text.endswith("Give it one with tl.primitive.")
     assert f'"{__file__}", line {f.__code__.co_firstlineno},' in line

@@ -20,6 +20,7 @@ from tapelib.graph.ir.liveness import Chains, InPlace, is_fresh, last_uses, with
 from tapelib.ops.declaring.rules import Elementwise, Linear
 from tapelib.ops.declaring.zero_wins import IN_HASTE, again_on_nan
 from tapelib.plumbing.contexts import run_with
+from tapelib.plumbing.frames import GRAPH_FILENAME
 
 Program = Callable[..., Sequence[Array]]
 
@@ -136,7 +137,7 @@ class _Writer:
         return run
 
     def _defined(self, lines: list[str]) -> Any:
-        exec(compile("\n ".join(lines), "<graph>", "exec"), self.globals)
+        exec(compile("\n ".join(lines), GRAPH_FILENAME, "exec"), self.globals)
         return self.globals.pop("run")
 
     def _put_away(self) -> list[str]:

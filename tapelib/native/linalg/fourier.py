@@ -20,7 +20,7 @@ from tapelib.ops.results.inference import ArrayType
 _MOST_GROUPS = 8
 # A signal whose elements are so many bytes apart uses little of each cache line, and few places in
 # the cache. A band of such signals is copied together first.
-_FAR_APART, _BAND = 1024, 16
+_FAR_APART, _BAND = 1024, 32
 
 
 class _Ufunc(ctypes.Structure):
@@ -83,7 +83,8 @@ def _transform(
         others = [code.constant(x, POINTER) for x in (table(lengths), table(steps), loop[1])]
         code.call(loop[0], [arrays, *others])
 
-    work = 8 * n * n.bit_length()
+    # Little, since threads also have to pass the signals from one's cache to another's.
+    work = n * n.bit_length() // 2 + 1
     stacks = _in_groups([_as_rows(x, axis), _as_rows(out, axis)], work)
     return for_each_matrix(module, stacks, write, stacks[0].shape[-2] * work, "NumPy's FFT")
 
@@ -104,7 +105,7 @@ def _as_rows(x: StridedType, axis: int) -> StridedType:
 def _in_groups(stacks: list[StridedType], work: int) -> list[StridedType]:
     """The rows of one matrix share a plan, but only separate matrices go to separate threads."""
     *batch, rows, _ = stacks[0].shape
-    wanted = min(_MOST_GROUPS // math.prod(batch), rows * work // WORTH_SHARING)
+    wanted = min(_MOST_GROUPS // math.prod(batch), 4 * rows * work // WORTH_SHARING)
     groups = next((count for count in range(wanted, 0, -1) if not rows % count), 1)
     return [
         StridedType(
