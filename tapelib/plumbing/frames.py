@@ -16,7 +16,8 @@ from tapelib.plumbing.weak import WeakIdentities
 _TAPELIB = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NUMPY = os.path.dirname(np.__file__) + os.sep
 RULE_FILENAME, GRAPH_FILENAME = "<rule>", "<graph>"
-NOT_THE_USERS = (GRAPH_FILENAME, _TAPELIB, _NUMPY, RULE_FILENAME)
+_OURS = (_TAPELIB, RULE_FILENAME, GRAPH_FILENAME)
+NOT_THE_USERS = (*_OURS, _NUMPY)
 
 # The front end fills these: the code of its rewritten copies, and why other code has no copy, in
 # words that follow the function's name, such as "has no source".
@@ -46,7 +47,7 @@ def is_the_users(code: CodeType) -> bool:
 
 
 def is_tapelibs(code: CodeType) -> bool:
-    return code.co_filename.startswith((_TAPELIB, RULE_FILENAME))
+    return code.co_filename.startswith(_OURS)
 
 
 def is_followed(code: CodeType) -> bool:

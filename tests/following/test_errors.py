@@ -1,5 +1,6 @@
 """A refusal names one cause, one remedy and the user's line, and the remedy works."""
 
+import functools
 import importlib
 import linecache
 import math
