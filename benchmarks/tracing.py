@@ -33,7 +33,8 @@ def compare(title, workloads, rounds):
 
 
 def chain(x, steps):
-    for _ in range(steps):
+    # A loop over a range would be one node.
+    for _ in [None] * steps:
         x = x + 0.01 * np.sin(x) * x
     return x
 

@@ -32,8 +32,8 @@ def vmap(f: Callable[..., Any], in_axes: Nest = 0, out_axes: Nest = 0) -> Callab
     they share. It is one value, or a tuple with one for each argument, or a nest that goes further
     into them. `out_axes` says likewise where the results get that axis. Keywords are shared.
 
-    `f` may write to its arguments, which are copies. It cannot branch on a value that differs
-    between the examples, or make an array whose shape does.
+    `f` may write to its arguments, which are copies. Each example takes its own path through
+    branches and loops, but the results must have one shape for all.
 
     >>> tl.vmap(tl.grad(lambda w, x: np.sum(w * x) ** 2), (None, 0))(np.ones(2), np.eye(2))
     array([[2., 0.],
