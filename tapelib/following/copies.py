@@ -41,7 +41,9 @@ _ORIGINS = {
         Origin.OWN: "tapelib",
         Origin.NUMERICAL: """
             colorsys copy dataclasses numpy scipy scipy.sparse.linalg._interface
-            scipy.sparse.linalg._norm statistics
+            scipy.sparse.linalg._norm statistics scipy.optimize._optimize.rosen
+            scipy.optimize._optimize.rosen_der scipy.optimize._optimize.rosen_hess
+            scipy.optimize._optimize.rosen_hess_prod
         """,
         Origin.SOLVER: """
             numba numpy.ma scipy.integrate._bvp scipy.integrate._ivp scipy.integrate._ode
@@ -70,7 +72,8 @@ _STANDARD_LIBRARY = (os.path.join(os.path.dirname(os.__file__), ""), "<frozen ")
 
 
 @functools.lru_cache(maxsize=4096)
-def origin_of_module(name: str, filename: str = "") -> Origin:
+def origin_of(name: str, filename: str = "") -> Origin:
+    """That of a module, or of a function in it, by the longest prefix that is listed."""
     is_standard = filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename
     while name and name not in _ORIGINS:
         name = name.rpartition(".")[0]
@@ -84,7 +87,8 @@ class Copies:
 
     def __init__(self, function: types.FunctionType) -> None:
         code = function.__code__
-        self.origin = origin_of_module(str(function.__globals__.get("__name__")), code.co_filename)
+        name = f"{function.__globals__.get('__name__')}.{code.co_qualname}"
+        self.origin = origin_of(name, code.co_filename)
         if not frames.is_the_users(code) and self.origin is Origin.ANYBODYS:
             self.origin = Origin.OWN
         elif self.origin is Origin.OWN and code.co_filename.startswith("<doctest"):
@@ -159,4 +163,4 @@ def origin_of_class(kind: type) -> Origin:
     name = str(kind.__module__)
     # A module with no file is built into the interpreter, or else a notebook's or made by `exec`.
     filename = "<frozen " if name in sys.builtin_module_names else ""
-    return origin_of_module(name, getattr(sys.modules.get(name), "__file__", None) or filename)
+    return origin_of(name, getattr(sys.modules.get(name), "__file__", None) or filename)

@@ -8,7 +8,7 @@ from tapelib.core.overrides import OPERATIONS
 from tapelib.errors import InvalidTypeError
 from tapelib.following import hooks  # noqa: F401
 from tapelib.following.calls import run_followed
-from tapelib.following.copies import Origin, origin_of_module
+from tapelib.following.copies import Origin, origin_of
 from tapelib.following.tables import PREPARERS, VERSIONS, load_versions_for
 from tapelib.plumbing.signatures import Arguments, Result
 from tapelib.plumbing.wrappers import wraps
@@ -41,7 +41,7 @@ def follow(f: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 def _is_worth_following(callee: Any) -> bool:
     """Whether a tensor might get through a call of it in followed code. None is an unknown one."""
     module = str(getattr(callee, "__module__", None))
-    if origin_of_module(module) not in (Origin.SOLVER, Origin.APART):
+    if origin_of(module) not in (Origin.SOLVER, Origin.APART):
         return True
     load_versions_for(module)
     return any(callee is original for original in [*VERSIONS, *PREPARERS])

@@ -14,7 +14,7 @@ from tapelib.following.copies import (
     Origin,
     copies_of,
     origin_of_class,
-    origin_of_module,
+    origin_of,
     stands_in_for_scipys,
 )
 
@@ -33,7 +33,7 @@ def is_anybodys(module: types.ModuleType) -> bool:
         filename is None and module.__spec__ is not None and not module.__spec__.has_location
     )
     return (
-        origin_of_module(module.__name__, "<frozen " if is_built_in else filename or "")
+        origin_of(module.__name__, "<frozen " if is_built_in else filename or "")
         is Origin.ANYBODYS
     )
 

@@ -22,7 +22,7 @@ from tapelib.core.snapshots import same_bits
 from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor, call_on_tensors
 from tapelib.errors import ConversionError
-from tapelib.following.copies import Origin, origin_of_module
+from tapelib.following.copies import Origin, origin_of
 from tapelib.following.reachable import reachable
 from tapelib.following.stakes import ATOMS, is_at_stake, resolved
 from tapelib.following.state.unfollowed import report_call
@@ -102,9 +102,9 @@ def compiled(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     is_standard = package in sys.stdlib_module_names and package not in _READING_NUMBERS
     is_number = isinstance(instance, (float, complex))
     if instance is not None and is_standard and not (is_extension or is_number):
-        origin = Origin.MESSENGER if origin_of_module(name) is Origin.MESSENGER else Origin.APART
+        origin = Origin.MESSENGER if origin_of(name) is Origin.MESSENGER else Origin.APART
         return unfollowed(function, args, kwargs, origin)
-    origin = origin_of_module(name)
+    origin = origin_of(name)
     if origin not in (Origin.OWN, Origin.APART, Origin.MESSENGER):
         origin = Origin.SOLVER
     return unfollowed(function, args, kwargs, origin)
