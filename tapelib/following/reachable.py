@@ -13,8 +13,8 @@ from tapelib.core.operands import SCALARS
 from tapelib.following.copies import (
     Origin,
     copies_of,
-    origin_of_class,
     origin_of,
+    origin_of_class,
     stands_in_for_scipys,
 )
 
@@ -33,8 +33,7 @@ def is_anybodys(module: types.ModuleType) -> bool:
         filename is None and module.__spec__ is not None and not module.__spec__.has_location
     )
     return (
-        origin_of(module.__name__, "<frozen " if is_built_in else filename or "")
-        is Origin.ANYBODYS
+        origin_of(module.__name__, "<frozen " if is_built_in else filename or "") is Origin.ANYBODYS
     )
 
 

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import tapelib as tl
 import tapelib.numpy as tnp
-from tapelib.errors import ConversionError, InvalidValueError
+from tapelib.errors import ConversionError
 from tapelib.plumbing import nest
 from tests.support.numerical import assert_close, numerical_gradient
 
@@ -446,9 +446,10 @@ def test_apply_along_axis_with_a_reused_work_array():
     assert_close(tl.grad(f)(VALUES), 2 * VALUES)
 
 
-def test_windows_cannot_be_made_writeable():
-    with pytest.raises(InvalidValueError, match="overlap"):
-        sliding_window_view(tl.constant(VALUES), 2, 0, writeable=True)
+def test_windows_cannot_be_written_to():
+    windows = sliding_window_view(tl.constant(VALUES), 2, 0, writeable=True)
+    with pytest.raises(ValueError, match="read-only"):
+        windows[0] = 0
 
 
 def test_small_reads_and_writes_do_not_touch_the_whole_array():

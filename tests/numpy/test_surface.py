@@ -118,8 +118,9 @@ def test_a_call_that_succeeds_has_the_right_derivative(original, drop_in, name):
 
 
 # These cannot change a result: `out` is handled by the declaration, tensors have no subclasses
-# and one device, and permission to overwrite or to leave unsorted need not be used.
-MAY_GO_UNUSED = {"out", "subok", "device", "like", "overwrite_input", "sorted"}
+# and one device, and permission to overwrite or to leave unsorted need not be used. A write to
+# windows raises, whatever was asked for.
+MAY_GO_UNUSED = {"out", "subok", "device", "like", "overwrite_input", "sorted", "writeable"}
 
 
 @pytest.mark.parametrize(

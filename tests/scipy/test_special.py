@@ -268,3 +268,58 @@ def test_incomplete_integrals_of_a_large_shape_keep_the_digits_of_their_slopes(s
         beta = 4 ** (1 - a) / mpmath.beta(a, a)
     assert_allclose(tl.grad(special.gammainc, 1)(shape, x), float(gamma), rtol=1e-6)
     assert_allclose(tl.grad(special.betainc, 2)(shape, shape, half), float(beta), rtol=1e-6)
+
+
+@pytest.mark.parametrize("degree", [-3, -2, -1, 0, 1, 2, 7, 40, 0.5, 2.5, -1.5, -0.3])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "legendre",
+        "chebyt",
+        "chebyu",
+        "laguerre",
+        "hermite",
+        "hermitenorm",
+        "genlaguerre 0.5",
+        "gegenbauer 0.7",
+        "jacobi 0.5 -0.2",
+    ],
+)
+def test_polynomials_of_any_degree(family, degree):
+    name, *parameters = family.split()
+    if name.startswith("hermite") and (degree < 0 or degree % 1):
+        pytest.skip("SciPy has no such degree")
+    x = np.array([-0.8, 0.0, 0.3, 0.9])
+
+    def f(x):
+        return getattr(sc, f"eval_{name}")(degree, *map(float, parameters), x)
+
+    expected = finite_difference(f, x, 1e-4)
+    if np.isfinite(expected).all():
+        assert_allclose(slopes(f, x), expected, rtol=1e-6, atol=1e-7 * max(abs(expected)))
+    else:
+        assert np.isnan(f(x)).all()
+
+
+def test_polynomials_at_the_ends_of_their_interval():
+    assert_close(slopes(lambda x: sc.eval_legendre(5, x), [-1.0, 1.0]), [15, 15])
+    assert_close(slopes(lambda x: sc.eval_chebyt(4, x), [-1.0, 1.0]), [-16, 16])
+    assert_close(slopes(lambda x: sc.legendre(2)(x), [0.5], 2), [3])
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: sc.hyp0f1(1.5, -x),
+        lambda x: sc.hyp1f1(-2, 0.5, x) + sc.hyp1f1(0, 0.5, x) + sc.hyp1f1(-1, -2, x),
+        lambda x: sc.hyp2f1(0.5, -0.3, 1.2, x) + sc.hyp2f1(0.5, 1, 2, x * 1j).imag,
+        lambda x: sc.hyperu(0.7, 1.5, x),
+        lambda x: sc.expn(0, x) + sc.expn(1, x) + sc.expn(3, x),
+        lambda x: sc.lambertw(x - 0.3).real + sc.lambertw(-x / 3, -1).real,
+        lambda x: sc.voigt_profile(x, 0, x * x) + sc.voigt_profile(x, x * x, 0),
+        lambda x: sc.voigt_profile(30 * x, x * x, 0.2),
+    ],
+)
+def test_slopes_at_parameters_that_the_table_does_not_draw(f):
+    x = np.array([0.3, 0.5, 0.8])
+    assert_allclose(slopes(f, x), finite_difference(f, x, 1e-4), rtol=1e-6)

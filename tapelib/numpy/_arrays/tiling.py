@@ -178,10 +178,7 @@ _overlap_add: OpFunction = linear(
 def sliding_window_view(
     x: Any, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
 ) -> Array:
-    if writeable:
-        raise InvalidValueError(
-            "Windows of a Tensor overlap and cannot be written to. Write to the Tensor itself."
-        )
+    # Windows overlap, so those of a Tensor are read-only anyway. SciPy asks, and does not write.
     x, widths = as_array(x), _lengths(window_shape)
     stride_tricks.sliding_window_view(blank(x.shape), widths, axis)
     axes = range(x.ndim) if axis is None else [int(a) % x.ndim for a in np.atleast_1d(axis)]

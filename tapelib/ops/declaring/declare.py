@@ -62,7 +62,7 @@ def elementwise(
     promote: bool = True,
     **options: Unpack[Options],
 ) -> OpFunction:
-    """Declare a function of `x`, `y` and `z` by its partial derivative in each.
+    """Declare a function of `x`, `y`, `z` and `w` by its partial derivative in each.
 
     A ufunc is hooked up to tensors as well, unless the op has a `name` of its own. `kernel` is a
     quicker way to compute the same values, such as an operator, which on scalars is ten times as

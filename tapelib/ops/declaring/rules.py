@@ -196,7 +196,7 @@ class Elementwise(Op):
         super().__init__(name, kernel)
         self.batch = broadcasting_rule
         register(self, each_element(), len(partials))
-        signature = Signature("x y z"[: 2 * len(partials)])
+        signature = Signature("x y z w"[: 2 * len(partials)])
         self._reads: list[Collection[int]] = []
         self._pulls: list[Pull | None] = []
         self.pushes: list[Pull | None] = []

@@ -92,11 +92,11 @@ def enter(name: str, function: Callable[..., Any], samples: Samples, real_only: 
 def broadcasting(*domains: Domain) -> Samples:
     """Samples for an elementwise function: equal shapes, broadcasts, scalars and empty arrays."""
     layouts: Sequence[Sequence[tuple[int, ...]]] = [
-        [(2, 3), (2, 3), (2, 3)],
-        [(2, 1), (3,), ()],
-        [(), (4,), (1,)],
-        [(), (), ()],
-        [(0, 2), (2,), (1, 2)],
+        [(2, 3), (2, 3), (2, 3), (2, 3)],
+        [(2, 1), (3,), (), (1, 3)],
+        [(), (4,), (1,), (4,)],
+        [(), (), (), ()],
+        [(0, 2), (2,), (1, 2), ()],
     ]
     return lambda draw: [
         call(*(draw(*shape, domain=domain) for shape, domain in zip(shapes, domains, strict=False)))

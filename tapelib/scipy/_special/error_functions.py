@@ -6,7 +6,7 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.ops.declaring.rules import Reciprocal
-from tapelib.ops.declaring.table import UNIT, Domain
+from tapelib.ops.declaring.table import POSITIVE, REALS, UNIT, Domain
 from tapelib.ops.elementwise.singularities import infinity
 from tapelib.scipy._special.exponential import PROBABILITIES
 from tapelib.scipy._special.ufuncs import ufunc
@@ -14,7 +14,7 @@ from tapelib.scipy._special.ufuncs import ufunc
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 _ROOT_2, _ROOT_2_PI = math.sqrt(2), math.sqrt(2 * math.pi)
 
-ufunc("erf", lambda x: _ERF_SLOPE * np.exp(-x * x))
+erf = ufunc("erf", lambda x: _ERF_SLOPE * np.exp(-x * x))
 ufunc("erfc", lambda x: -_ERF_SLOPE * np.exp(-x * x))
 ufunc("erfi", lambda x: _ERF_SLOPE * np.exp(x * x))
 ufunc("erfinv", lambda out: np.exp(out * out) / _ERF_SLOPE, domain=UNIT, singularity=infinity)
@@ -52,10 +52,39 @@ ufunc(
     lambda x, out: _scaled_slope(x, out, -2, 1, abs(np.real(x)) > _FAR + abs(np.imag(x))),
     domain=Domain(-12, 12),
 )
+
+
+def _wofz_slope(x: Array, out: Array) -> Array:
+    return _scaled_slope(x, out, -2, 1j * _ERF_SLOPE, (abs(x) > _FAR) & (np.imag(x) >= 0))
+
+
+wofz = ufunc("wofz", _wofz_slope, domain=Domain(-12, 12))
+
+
+def _voigt_slope(x: Array, sigma: Array, gamma: Array) -> Array:
+    """The profile is the real part of an analytic function of x + i gamma. This is its slope."""
+    place = x + 1j * gamma
+    width = np.where(sigma == 0, 1, sigma) * _ROOT_2
+    blurred = _wofz_slope(place / width, wofz(place / width)) / width**2 * (_ERF_SLOPE / 2)
+    return np.where(sigma == 0, -1j / math.pi / np.where(sigma == 0, place, 1) ** 2, blurred)
+
+
+def _voigt_by_sigma(x: Array, y: Array, z: Array, out: Array) -> Array:
+    # To stretch all three arguments divides the profile by that factor.
+    return -(out + np.real((x + 1j * z) * _voigt_slope(x, y, z))) / np.where(y == 0, np.nan, y)
+
+
 ufunc(
-    "wofz",
-    lambda x, out: _scaled_slope(x, out, -2, 1j * _ERF_SLOPE, (abs(x) > _FAR) & (np.imag(x) >= 0)),
-    domain=Domain(-12, 12),
+    "voigt_profile",
+    lambda x, y, z: np.real(_voigt_slope(x, y, z)),
+    _voigt_by_sigma,
+    lambda x, y, z: -np.imag(_voigt_slope(x, y, z)),
+    domain=(REALS, POSITIVE, POSITIVE),
+)
+ufunc(
+    "owens_t",
+    lambda x, y: np.exp(-x * x / 2) * erf(x * y / _ROOT_2) / (-2 * _ROOT_2_PI),
+    lambda x, y: np.exp(-x * x * (1 + y * y) / 2) / (2 * math.pi * (1 + y * y)),
 )
 
 

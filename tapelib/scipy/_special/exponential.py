@@ -99,6 +99,12 @@ ufunc(
     lambda x, y: np.clip(y, -x, x),
     domain=(POSITIVE, REALS),
 )
+ufunc(
+    "pseudo_huber",
+    lambda x, y, out: (out / x) ** 2 / np.hypot(x, y),
+    lambda x, y: y * (x / np.hypot(x, y)),
+    domain=(POSITIVE, REALS),
+)
 
 
 def _shift(x: Array, axes: tuple[int, ...]) -> Array:

@@ -9,10 +9,17 @@ from tapelib.core.op import Array
 from tapelib.ops.declaring.declare import OpFunction
 from tapelib.ops.declaring.table import POSITIVE, Domain
 from tapelib.scipy._special.bessel import spherical_jn
-from tapelib.scipy._special.ufuncs import derivatives, ufunc, ufunc_of_several
+from tapelib.scipy._special.ufuncs import ORDER, ORDERS, derivatives, ufunc, ufunc_of_several
 
 ufunc("exp1", lambda x: -np.exp(-x) / x, domain=POSITIVE)
 ufunc("expi", lambda x: np.exp(x) / x, domain=POSITIVE)
+
+
+def _expn_slope(x: Array, y: Array, out: Array) -> Array:
+    return np.where(x < 1, -out * (1 + 1 / y), -expn(np.maximum(x - 1, 0), y))
+
+
+expn = ufunc("expn", ORDER, _expn_slope, domain=(ORDERS, POSITIVE))
 
 # The spherical Bessel function of order 0 is sin(x) / x, and smooth at 0.
 ufunc_of_several("sici", lambda x, out: (spherical_jn(0, x), np.cos(x) / x), POSITIVE)

@@ -31,7 +31,7 @@ class Fixed(NamedTuple):
 
 
 Partial = Formula | Reciprocal | Fixed | complex
-ORDER = Fixed("its order")
+ORDER, PARAMETER = Fixed("its order"), Fixed("a parameter")
 
 
 def op(name: str, kernel: Formula, *partials: Partial, **options: Any) -> OpFunction:

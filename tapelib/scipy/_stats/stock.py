@@ -12,7 +12,7 @@ from tapelib.following.calls import prepare
 from tapelib.following.stakes import is_at_stake
 from tapelib.following.tables import PREPARERS, VERSIONS, Arguments, Keywords, Prepared
 from tapelib.scipy import _declare
-from tapelib.scipy._stats import continuous, discrete, multivariate_normal  # noqa: F401
+from tapelib.scipy._stats import continuous, discrete, kde, multivariate_normal  # noqa: F401
 
 # By SciPy's class of a family, since each frozen distribution has an instance of its own.
 _FAMILIES: dict[type, Any] = {
