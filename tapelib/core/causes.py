@@ -11,7 +11,7 @@ import numpy as np
 from tapelib.core.overrides import FUNCTIONS, OPERATIONS
 from tapelib.errors import ConversionError, TapelibError
 from tapelib.plumbing.frames import UNFOLLOWED, is_followed, is_tapelibs
-from tapelib.plumbing.sites import Site, sites
+from tapelib.plumbing.sites import Site, public_name, sites
 
 _MAYBE = "A Tensor in place of an ndarray may be the cause:"
 # As in "argument 1 must be numpy.ndarray, not Tensor".
@@ -139,7 +139,8 @@ def _given_to_transform(stack: list[Site]) -> str | None:
     """The name of a routine that no line of the user's calls, as in `tl.grad(routine)`."""
     for site in itertools.takewhile(_is_ours, stack):
         if site.frame.f_code.co_name == "run_followed":
-            return getattr(site.frame.f_locals["function"], "__name__", None)
+            function = site.frame.f_locals["function"]
+            return public_name(function) or getattr(function, "__name__", None)
     return None
 
 
@@ -179,9 +180,11 @@ def _users_site(stack: list[Site]) -> Site:
 
 def _name_of(site: Site, stack: list[Site]) -> str:
     """The caller knows it better than the frame does, which may be a decorator's."""
-    callers = [other for other in stack[stack.index(site) + 1 :] if not _is_passing_on(other)]
+    outer = stack[stack.index(site) + 1 :]
+    callers = [other for other in outer if not _is_passing_on(other)]
     if not callers or _is_ours(callers[0]):
-        return site.own_name()
+        given = _given_to_transform(list(itertools.takewhile(_is_passing_on, outer)))
+        return given if given and _is_numerical(site) else site.own_name()
     return callers[0].callee_name() or callers[0].operation() or site.own_name()
 
 

@@ -71,13 +71,7 @@ class Site(NamedTuple):
         """The public name of what it is calling, or else the user's words for it."""
         if not isinstance(node := self.expression(), ast.Call):
             return None
-        callee = self.value_of(node.func)
-        names = [getattr(callee, name, None) for name in ("__module__", "__name__")]
-        if isinstance(names[0], str) and isinstance(names[1], str):
-            module = _public(names[0])
-            if getattr(sys.modules.get(module, ModuleType), names[1], None) is callee:
-                return _joined(module, names[1])
-        return _short(node.func)
+        return public_name(self.value_of(node.func)) or _short(node.func)
 
     def operation(self) -> str | None:
         """The operator or the subscript that it is evaluating, in the user's words."""
@@ -101,6 +95,15 @@ def sites(failure: TracebackType | None = None) -> list[Site]:
         failure = failure.tb_next
     stack = traceback.walk_stack(outer) if outer else ()
     return found + [Site(frame, frame.f_lasti, number) for frame, number in stack]
+
+
+def public_name(function: Any) -> str | None:
+    """That by which a public module offers it, if one does."""
+    module, name = (getattr(function, part, None) for part in ("__module__", "__name__"))
+    if not (isinstance(module, str) and isinstance(name, str)):
+        return None
+    is_offered = getattr(sys.modules.get(_public(module), ModuleType), name, None) is function
+    return _joined(_public(module), name) if is_offered else None
 
 
 def _short(node: ast.expr) -> str:
