@@ -55,6 +55,7 @@ EXAMINED = {
     "chemicals.rachford_rice.Rachford_Rice_solution_binary_dd": "it needs twice the precision",
     "colour.temperature.planck1900.CCT_to_uv_Planck1900": OUT_OF_RANGE,
     "fluids.drag.time_v_terminal_Stokes": "it subtracts numbers that agree to 14 digits",
+    "pvlib.irradiance.ghi_from_poa_driesse_2024": "it bisects to a tolerance of 0.01",
     "pymeeus.Minor.Minor.geocentric_position": "it bisects, and so is flat between tiny steps",
     "pymeeus.Minor.Minor.heliocentric_ecliptical_position": "it bisects too",
     "rockphypy.QI.QI.screening": "NaN, from a root of zero at the end of its grid",

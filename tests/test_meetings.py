@@ -97,3 +97,17 @@ def test_pieces_and_an_order_that_depend_on_the_values(transform):
     xs = np.array([[1.5, -3.0, 3.5, -0.5], [-2.0, 5.0, -1.0, 0.3]])
     assert_close(transform(f)(xs), [f(x) for x in xs])
     assert_close(transform(tl.grad(f))(xs), [numerical_gradient(f, x, 1e-5) for x in xs], 1e-6)
+
+
+def test_a_lambda_with_stars_is_found_beside_one_without():
+    assert tl.grad(lambda a: (lambda x, *more, **named: float(x) * 2)(a))(1.0) == 2
+
+
+def test_a_tensor_leaves_a_comparison_to_an_operand_that_opts_out():
+    class Limit:
+        __array_ufunc__ = None
+
+        def __le__(self, other):
+            return "asked"
+
+    assert (tl.constant(1.0) >= Limit()) == "asked"

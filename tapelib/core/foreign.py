@@ -77,7 +77,8 @@ def offer_ufunc(ufunc: np.ufunc, method: str, inputs: Any, kwargs: dict[str, Any
 
 def operate(ufunc: np.ufunc, x: Any, y: Any, **out: Any) -> Any:
     """An operator with a foreign operand, as ndarray's: by the ufunc, unless it opts out."""
-    if getattr(y, "__array_ufunc__", True) is None:
+    # `t > a` comes here as `a < t`.
+    if any(getattr(operand, "__array_ufunc__", True) is None for operand in (x, y)):
         return NotImplemented
     try:
         return ufunc(x, y, **out)

@@ -9,6 +9,7 @@ import __future__
 import ast
 import contextlib
 import functools
+import inspect
 import itertools
 import linecache
 import sys
@@ -19,6 +20,8 @@ from typing import Any, NamedTuple
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
+# Another lambda on the same line may differ in these.
+_STAR_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 class NoSource(Exception):
@@ -49,7 +52,8 @@ class Source(NamedTuple):
             if found.co_name.startswith("<generic parameters"):
                 found = [x for x in found.co_consts if isinstance(x, types.CodeType)][-1]
         # A function inside the scope of a class's type parameters is marked as nested.
-        return found.replace(co_flags=code.co_flags, co_qualname=code.co_qualname)
+        flags = code.co_flags & ~_STAR_FLAGS | found.co_flags & _STAR_FLAGS
+        return found.replace(co_flags=flags, co_qualname=code.co_qualname)
 
     @property
     def class_name(self) -> str | None:

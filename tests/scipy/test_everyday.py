@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import optimize, signal, stats
+from scipy import integrate, optimize, signal, stats
 
 import tapelib as tl
 from tapelib.errors import NoRuleError
@@ -57,3 +57,44 @@ def test_a_traced_search_sees_new_values():
 def test_the_widths_of_peaks_are_refused():
     with pytest.raises(NoRuleError, match="find_peaks with width"):
         tl.grad(lambda x: signal.find_peaks(x, width=0)[1]["widths"].sum())(X)
+
+
+def weighted(args):
+    return sum(k * np.sum(np.array(arg)) for k, arg in enumerate(args, 1))
+
+
+def residual(x, *args):
+    return x**3 - weighted(args)
+
+
+def cost(x, *args):
+    return np.sum((x - weighted(args)) ** 2 + 0.1 * x**4)
+
+
+SOLVES = [
+    lambda a: optimize.newton(residual, 1.0, args=a),
+    lambda a: optimize.brentq(residual, 0, 9, args=a),
+    lambda a: optimize.fsolve(residual, 1.0, args=a)[0],
+    lambda a: optimize.least_squares(residual, [1.0], args=a).x[0],
+    lambda a: optimize.fixed_point(lambda x, *a: 0.3 * x + weighted(a), 1.0, args=a),
+    lambda a: optimize.minimize(cost, [1.0], args=a).x[0],
+    lambda a: optimize.fmin_bfgs(cost, [1.0], args=a, disp=0)[0],
+    lambda a: optimize.fminbound(cost, 0, 9, args=a),
+    lambda a: integrate.quad(residual, 0, 1, args=a)[0],
+    lambda a: integrate.nquad(residual, [[0, 1]], args=a)[0],
+    lambda a: integrate.solve_ivp(lambda t, y, *a: [residual(t, *a)], (0, 1), [0], args=a).y[0, -1],
+]
+
+
+@pytest.mark.parametrize("solve", SOLVES)
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_args_that_are_no_tuple_mean_what_they_do_to_scipy(solve, kind):
+    def f(x):
+        return solve(kind([x[0], x[1]]))
+
+    assert_close(tl.value_and_grad(f)(X)[0], f(X), 1e-5)
+
+
+def test_args_that_scipy_would_add_to_a_tuple_are_refused():
+    with pytest.raises(TypeError, match="must be a tuple"):
+        tl.grad(lambda x: optimize.brent(cost, args=x))(X)

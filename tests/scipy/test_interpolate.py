@@ -55,6 +55,9 @@ def points(x):
     return np.column_stack([at(x), at(x)[::-1] * 0.7 + 0.6])
 
 
+SURFACE = [*interpolate.RectBivariateSpline(*grid(X), field(X)).tck, 3, 3]
+
+
 def calculus(spline, x):
     return (
         spline(at(x), 1),
@@ -107,6 +110,8 @@ TRACEABLE = (
     lambda x: RegularGridInterpolator(grid(x), field(x), "linear", False, x[0])(points(x) * 2),
     lambda x: interpolate.interpn(grid(x), field(x), points(x)),
     lambda x: interpolate.RectBivariateSpline(*grid(x), field(x))(at(x)[:3], [2.0, 2.5 + x[0]]),
+    lambda x: interpolate.bisplev(2 + x[0], 2 + x[1], SURFACE),
+    lambda x: interpolate.bisplev(2 + x[0], [2.0, 2.5 + x[1]], SURFACE, dx=1),
     lambda x: interpolate.RectBivariateSpline(*grid(X), field(X), kx=2).ev(*points(x).T, dy=1),
     lambda x: (
         integrate.trapezoid(data(x), knots(x)),

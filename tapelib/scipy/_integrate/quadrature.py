@@ -251,7 +251,7 @@ def _nquad(
         inner = func if count == 1 else lambda *given: over(count - 1, *given)[0]
         return run_followed(integrate.quad, inner, *limits, outer, **options)
 
-    return over(len(ranges), *(args or ()))
+    return over(len(ranges), *(() if args is None else args))
 
 
 def _followed(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:

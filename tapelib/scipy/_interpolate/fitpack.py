@@ -110,8 +110,18 @@ stock(UnivariateSpline.integral)(lambda self, a, b: _as_curve(self).integral(a, 
 
 @stock(RectBivariateSpline.__call__)
 def _on_surface(self: Any, x: Any, y: Any, dx: int = 0, dy: int = 0, grid: bool = True) -> Array:
-    (*knots, c), degrees = attributes(self, "tck degrees")
-    x, y = double(x), double(y)
+    tck, degrees = attributes(self, "tck degrees")
+    return _surface_at([*tck, *degrees], x, y, dx, dy, grid)
+
+
+@stock(interpolate.bisplev)
+def _bisplev(x: Any, y: Any, tck: Any, dx: int = 0, dy: int = 0) -> Array:
+    values = _surface_at(tck, x, y, dx, dy, grid=True)
+    return values if len(values) > 1 else values[0] if values.size > 1 else values[0, 0]
+
+
+def _surface_at(tck: Any, x: Any, y: Any, dx: int, dy: int, grid: bool) -> Array:
+    (*knots, c, x, y), degrees = map(double, (*tck[:3], x, y)), tck[3:]
     x, y = np.broadcast_arrays(*((x.reshape(-1, 1), np.ravel(y)) if grid else (x, y)))
     bases = []
     for t, k, points, nu in zip(knots, degrees, map(np.ravel, (x, y)), (dx, dy), strict=True):

@@ -122,7 +122,6 @@ def _minimize(solve: Solve, *args: Any, **kwargs: Any) -> Any:
     functions, bounds = with_slopes(function, extra, given, ["jac"]), limits_of(given)
     constraints = given.get("constraints") or []
     constraints = constraints if isinstance(constraints, list | tuple) else [constraints]
-    extra = extra if isinstance(extra, tuple) else (extra,)
     for name in ("hess", "hessp"):
         if callable(guide := given.get(name)) and not isinstance(
             guide, optimize.HessianUpdateStrategy

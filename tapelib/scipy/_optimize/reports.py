@@ -21,7 +21,6 @@ from tapelib.transforms.implicit.rules import root_found_by
 
 def with_args(function: Any, args: Any) -> Any:
     """A function of the unknowns alone, which gives an array. None if `function` is not one."""
-    args = args if isinstance(args, tuple) else (args,)
     return (lambda x: double(run_followed(function, x, *args))) if callable(function) else None
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import optimize
 
 from tapelib.core.op import Array
+from tapelib.errors import InvalidTypeError
 from tapelib.following.calls import run_followed
 from tapelib.scipy._optimize.reports import as_root, guarded, value_at, with_args
 from tapelib.scipy._solving.callbacks import Solve, solver
@@ -15,6 +16,10 @@ from tapelib.scipy._values import double
 from tapelib.transforms.reverse import grad
 
 _NUMBER = np.float64(1)
+# For `args` that are no tuple, these call `f(x, *args)`, and these `f(*((x,) + args))`. The other
+# solvers call `f(x, args)`.
+_UNPACKING = {"fixed_point", "fmin_bfgs", "fmin_cg", "fminbound", "least_squares", "newton"}
+_APPENDING = {"brent", "fmin", "fmin_powell", "golden"}
 
 
 def arguments_of(solve: Solve, args: Any, kwargs: Any) -> tuple[Any, Any, dict[str, Any]]:
@@ -23,14 +28,21 @@ def arguments_of(solve: Solve, args: Any, kwargs: Any) -> tuple[Any, Any, dict[s
     function = given.pop(next(iter(given)))
     if "callback" in given:
         given["callback"] = detaching(given["callback"])
-    return function, given.pop("args", ()), dict(given)
+    return function, _as_tuple(given.pop("args", ()), solve), dict(given)
+
+
+def _as_tuple(args: Any, solve: Solve) -> tuple[Any, ...]:
+    if isinstance(args, tuple) or solve.original.__name__ in _UNPACKING:
+        return tuple(args)
+    if solve.original.__name__ in _APPENDING:
+        raise InvalidTypeError(f"The `args` of {solve.name} must be a tuple.")
+    return (args,)
 
 
 def with_slopes(function: Any, args: Any, given: dict[str, Any], names: Any) -> list[Any]:
     """The function and its derivatives by these names. True means that it returns them too."""
     count = sum(given.get(name) is True for name in names)
     if count:
-        args = args if isinstance(args, tuple) else (args,)
         parts = [
             lambda x, n=n: double(run_followed(function, x, *args)[n]) for n in range(1 + count)
         ]

@@ -9,6 +9,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.numpy._dispatch.arguments import in_dtype
 from tapelib.ops.declaring.declare import OpFunction
+from tapelib.ops.declaring.rules import Reciprocal
 from tapelib.ops.declaring.table import POSITIVE, UNIT, Domain, call
 from tapelib.ops.declaring.zero_wins import over, times
 from tapelib.scipy._declare import version_of
@@ -41,7 +42,7 @@ hyperu: OpFunction = _series(
 _on_branch = op(
     "lambertw_on_branch",
     lambda z, k: scipy.special.lambertw(z, k),
-    lambda out: np.exp(-out) / (1 + out),
+    Reciprocal(lambda x, out: x + np.exp(out)),
     Fixed("its branch"),
     domain=(POSITIVE, ORDERS),
     promote=False,
