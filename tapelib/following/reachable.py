@@ -80,7 +80,9 @@ def parts_of(item: Any) -> list[Any]:
     if origin_of_class(kind) is Origin.OWN and not stands_in_for_scipys(kind):
         if "_recipe" in getattr(item, "__dict__", ()):
             return list(item._recipe[1])
-        return [item.func, item.args] if isinstance(item, functools.partial) else []
+        if isinstance(item, functools.partial):
+            return [item.func, item.args]
+        return list(item) if isinstance(item, list) else []
     # Asking for its dictionary makes one, which the collector then reports in place of its values.
     getattr(item, "__dict__", None)
     return gc.get_referents(item)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import integrate, optimize, signal, stats
+from scipy import integrate, interpolate, linalg, optimize, signal, stats
 
 import tapelib as tl
 from tapelib.errors import NoRuleError
@@ -29,6 +29,12 @@ PROGRAMS = [
     lambda x: (
         abs(signal.stft(x, nperseg=4)[2][1]).sum() + signal.spectrogram(x, nperseg=4)[2].sum()
     ),
+    lambda x: np.sum(linalg.lu(x[:9].reshape(3, 3), permute_l=True)[0] * Y[:9].reshape(3, 3)),
+    lambda x: np.sum(linalg.lu(x[:9].reshape(3, 3))[0] * Y[:9].reshape(3, 3)) * x[0],
+    lambda x: signal.lfiltic(x[:3], x[3:6] - X[3] + 1, x[6:8], x[8:10]).sum(),
+    lambda x: interpolate.make_interp_spline(np.arange(12), x, 0)([10.5, 11, 12]) @ Y[:3],
+    lambda x: interpolate.interp1d(np.arange(13), np.append(x, np.nan), "slinear")(1.5) ** 2,
+    lambda x: interpolate.interpn(([1.0], np.arange(12)), x[None], [1.0, 2.5])[0] ** 2,
     lambda x: stats.gaussian_kde(x)(Y).sum(),
     lambda x: stats.gaussian_kde(Y, weights=Y).logpdf(x).sum(),
     lambda x: stats.gaussian_kde(x.reshape(2, 6), x[0], x[6:]).pdf(x[:2])[0],
@@ -98,3 +104,31 @@ def test_args_that_are_no_tuple_mean_what_they_do_to_scipy(solve, kind):
 def test_args_that_scipy_would_add_to_a_tuple_are_refused():
     with pytest.raises(TypeError, match="must be a tuple"):
         tl.grad(lambda x: optimize.brent(cost, args=x))(X)
+
+
+def test_a_result_owes_nothing_to_the_first_guess_only_if_it_is_a_solution():
+    def found(x0, steps):
+        return optimize.minimize(optimize.rosen, x0, options={"maxiter": steps}, tol=1e-8).x[0]
+
+    assert_close(tl.grad(found)(X[:2], 500), [0, 0])
+    with pytest.raises(ValueError, match="no derivative"):
+        tl.grad(found)(X[:2], 2)
+
+
+def test_the_slope_by_a_leading_coefficient_of_one():
+    # The steady state of y = (b / a) x is sum(b) / sum(a), of which b[0] / a[0] comes at once.
+    def state(a):
+        return signal.lfilter_zi([1.0, 2.0], a)[0]
+
+    assert_close(tl.grad(state)(np.array([1.0, 1.0])), [-3 / 4 + 1, -3 / 4])
+
+
+def test_a_solver_finds_the_tensors_in_a_list_of_numbers():
+    def decayed(p):
+        return integrate.solve_ivp(lambda t, y: -y, (0, 1), p, rtol=1e-9).y[0, -1]
+
+    def root(p):
+        return optimize.brentq(lambda x: x * p[0] - p[1], 0, 9)
+
+    assert_close(tl.grad(decayed)([1.0, 2.0]), [np.exp(-1), 0], 1e-5)
+    assert_close(tl.grad(root)([1.0, 2.0]), [-2, 1])

@@ -30,6 +30,9 @@ _DEGREES = {"slinear": 1, "cubic": 3, "quintic": 5}
 def _by_neighbours(grid: Any, values: Array, points: Any, is_linear: bool) -> Array:
     bases = []
     for knots, x in zip(grid, points, strict=True):
+        if len(knots) == 1:
+            bases.append((np.zeros((len(x), 1), int), np.where(np.isnan(x), np.nan, 1)[:, None]))
+            continue
         piece = interval_of(knots, x)
         left = take(knots, piece)
         share = ((x - left) / (take(knots, piece + 1) - left))[:, None]

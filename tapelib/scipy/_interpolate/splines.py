@@ -31,7 +31,9 @@ def basis(t: Array, k: int, points: Array, nu: int = 0) -> tuple[Array, Array]:
     inner = t[k : len(t) - k]
     # Where knots repeat at an end, the piece between them is empty.
     ends = interval_of(inner, inner[:1]), interval_of(inner, inner[-1:], "left")
-    first = np.clip(interval_of(inner, points), *ends)[:, None]
+    piece = interval_of(inner, points)
+    # A step function takes its last value from there on.
+    first = (np.clip(piece, *ends) if k else piece)[:, None]
     near = take(t, first + np.arange(1, 2 * k + 1))
     values, x = np.full((len(points), 1), float(nu <= k)), points[:, None]
     for degree in range(1, k + 1):
@@ -189,6 +191,9 @@ def make_interp_spline(
     if bc_type == "periodic":
         require(np.isclose(y[0], y[-1], atol=1e-15), "First and last points does not match.")
         return _made(*_periodic(x, y, k), k, "periodic", axis)
+    if k == 1 and t is None and bc_type is None:
+        # With no system to solve, a NaN in the data stays where it is.
+        return _made(_with_ends(x, x[1:-1], k), y, k, True, axis)
     bc_type = None if bc_type == "not-a-knot" else bc_type
     ends = [bc_type] * 2 if isinstance(bc_type, str | None) else bc_type
     ends = [_NAMED_ENDS[end] if isinstance(end, str | None) else end for end in ends]

@@ -76,7 +76,7 @@ def _lu(
     if p_indices or a.shape != a.shape[-1:] * 2:
         unsupported("p_indices, or anything but one square matrix")
     packed, pivots = matrix_ops.lu(a)
-    unit = np.eye(len(a), dtype=packed.dtype)
+    pivots, unit = pivots.astype(np.int32), np.eye(len(a), dtype=packed.dtype)
     lower, upper = np.tril(packed, -1) + unit, np.triu(packed)
     if permute_l:
         return matrix_ops.swap_rows(lower, pivots, True), upper

@@ -26,9 +26,15 @@ def with_args(function: Any, args: Any) -> Any:
 
 def as_root(solve: Solve, equations: Callable[[Array], Array], x: Any, has_converged: Any) -> Array:
     function, operands = solve.callback(equations, [0], x := double(x))
-    if not is_at_stake(operands):
+    if is_at_stake(operands):
+        return root_found_by(solve.name, function, x, operands, has_converged)
+    if not is_at_stake(solve.start):
         return x
-    return root_found_by(solve.name, function, x, operands, has_converged)
+    # Only a solution that is checked, and the only one nearby, owes nothing to the first guess.
+    operands = (double(solve.start), *operands)
+    return root_found_by(
+        solve.name, lambda x, _, *rest: function(x, *rest), x, operands, has_converged
+    )
 
 
 def value_at(solve: Solve, function: Callable[[Array], Array], x: Array, reported: Any) -> Array:

@@ -26,6 +26,7 @@ def arguments_of(solve: Solve, args: Any, kwargs: Any) -> tuple[Any, Any, dict[s
     """The function, its further arguments, and all the others that were given, by name."""
     given = inspect.signature(solve.original).bind(*args, **kwargs).arguments
     function = given.pop(next(iter(given)))
+    solve.start = given.get("x0", given.get("p0"))
     if "callback" in given:
         given["callback"] = detaching(given["callback"])
     return function, _as_tuple(given.pop("args", ()), solve), dict(given)

@@ -1,5 +1,6 @@
 """Filters with feedback. Their output is y = (b / a) x, for polynomials in the delay."""
 
+import inspect
 import sys
 from typing import Any
 
@@ -10,6 +11,9 @@ from tapelib.core.keys import Key
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.errors import InvalidValueError
+from tapelib.following.calls import by_own_code
+from tapelib.following.stakes import is_at_stake, resolved
+from tapelib.following.tables import PREPARERS, Arguments, Keywords, Prepared
 from tapelib.numpy._dispatch.arguments import as_floats, in_dtype
 from tapelib.ops.declaring.batching import Batch, in_a_loop
 from tapelib.ops.declaring.declare import OpFunction, general
@@ -111,6 +115,17 @@ def sosfilt(sos: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
             finals.append(final)
     return x if zi is None else (x, np.stack(finals))
 
+
+def _normalising(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    """These skip the division by a[0] where that is 1, and would lose the slope by it there."""
+    given = inspect.signature(function).bind(*args, **kwargs).arguments
+    if not is_at_stake(a := resolved(given["a"])):
+        return None
+    a, b = np.atleast_1d(as_array(a)), as_array(resolved(given["b"]))
+    return by_own_code(function, (), given | {"b": b / a[0], "a": a / a[0]})
+
+
+PREPARERS.update(dict.fromkeys([signal.lfilter_zi, signal.lfiltic], _normalising))
 
 # In SciPy 1.16 `lfilter_zi` calls the copy of `solve` in array_api_compat, whose home varies.
 for _name, _module in list(sys.modules.items()):

@@ -73,6 +73,8 @@ class Solve:
             and not is_concrete(resolved(list(_arrays_within(arguments))))
         )
         self._watched: Watched | None = None
+        # The first guess, if the solver takes one.
+        self.start: Any = None
 
     def __enter__(self) -> Self:
         if (journal := current().journal) is not None:
