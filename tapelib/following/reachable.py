@@ -82,7 +82,7 @@ def parts_of(item: Any) -> list[Any]:
             return list(item._recipe[1])
         if isinstance(item, functools.partial):
             return [item.func, item.args]
-        return list(item) if isinstance(item, list) else []
+        return list(item) if isinstance(item, (list, tuple)) else []
     # Asking for its dictionary makes one, which the collector then reports in place of its values.
     getattr(item, "__dict__", None)
     return gc.get_referents(item)

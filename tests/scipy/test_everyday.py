@@ -131,4 +131,11 @@ def test_a_solver_finds_the_tensors_in_a_list_of_numbers():
         return optimize.brentq(lambda x: x * p[0] - p[1], 0, 9)
 
     assert_close(tl.grad(decayed)([1.0, 2.0]), [np.exp(-1), 0], 1e-5)
-    assert_close(tl.grad(root)([1.0, 2.0]), [-2, 1])
+    assert_close(tl.grad(root)((1.0, 2.0)), [-2, 1])
+
+
+def test_a_list_of_numbers_as_the_first_guess():
+    def roots(p):
+        return optimize.newton(lambda x: x * x - p[0], p).sum()
+
+    assert_close(tl.grad(roots)([4.0, 1.0]), [0.5, 0])
