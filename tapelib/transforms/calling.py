@@ -175,16 +175,13 @@ class _NumPyHooks:
 
     __slots__ = ()
     __array_ufunc__ = Tensor.__array_ufunc__
+    __array_function__ = Tensor.__array_function__
 
-    def __array_function__(self: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        # One that has only plain numbers left would be handed to NumPy, and come back for ever.
-        args, kwargs = tuple(map(_unhooked, args)), {k: _unhooked(x) for k, x in kwargs.items()}
-        return Tensor.__array_function__(self, function, types, args, kwargs)
-
-
-def _unhooked(value: Any) -> Any:
-    is_spent = isinstance(value, _NumPyHooks) and not operands.holds_tensor(value)
-    return value[:] if is_spent else value  # type: ignore[index]
+    @classmethod
+    def _make(cls: Any, items: Any) -> Any:
+        """For `nest`. With only plain numbers, NumPy would hand it back to the hooks for ever."""
+        sequence = cls(items)
+        return sequence if operands.holds_tensor(sequence) else sequence[:]
 
 
 class _NumberList(_NumPyHooks, list[Any]):

@@ -31,6 +31,7 @@ PROGRAMS = [
     ),
     lambda x: np.sum(linalg.lu(x[:9].reshape(3, 3), permute_l=True)[0] * Y[:9].reshape(3, 3)),
     lambda x: np.sum(linalg.lu(x[:9].reshape(3, 3))[0] * Y[:9].reshape(3, 3)) * x[0],
+    lambda x: sum(np.sum(y) for y in linalg.pinv(x.reshape(3, 1, 2, 2), return_rank=True)),
     lambda x: signal.lfiltic(x[:3], x[3:6] - X[3] + 1, x[6:8], x[8:10]).sum(),
     lambda x: interpolate.make_interp_spline(np.arange(12), x, 0)([10.5, 11, 12]) @ Y[:3],
     lambda x: interpolate.interp1d(np.arange(13), np.append(x, np.nan), "slinear")(1.5) ** 2,

@@ -129,7 +129,9 @@ def _pinv(
         values = np.linalg.svd(shapes.stop_gradient(a), compute_uv=False)
         rtol = rtol + atol / values[..., 0] if atol else rtol
     inverse = np.linalg.pinv(a, rtol)
-    return (inverse, np.sum(rtol * values[..., 0] < values.T, 0)) if return_rank else inverse
+    if not return_rank:
+        return inverse
+    return inverse, np.sum((rtol * values[..., 0])[..., None] < values, -1)
 
 
 @stock(scipy.linalg.pinvh)
@@ -154,7 +156,7 @@ def _lstsq(
     lapack_driver: Any = None,
 ) -> Any:
     a, b = as_floats(checked(a, check_finite)), as_floats(checked(b, check_finite))
-    if a.ndim > 2:
+    if a.ndim > 2 or b.ndim > 2:
         unsupported("a stack of matrices")
     x = np.linalg.pinv(a, np.finfo(a.dtype).eps if cond is None else cond) @ b
     # Which residues there are depends on the rank, the driver and SciPy's version.
