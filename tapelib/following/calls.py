@@ -17,7 +17,7 @@ from tapelib.core.operands import is_numeric
 from tapelib.core.tensor import Tensor
 from tapelib.following import routines
 from tapelib.following.copies import KNOWN, Copies, Origin, copies_of, origin_of_class
-from tapelib.following.on_values import or_on_values
+from tapelib.following.on_values import is_public_in_scipy, or_on_values
 from tapelib.following.stakes import is_at_stake, resolved
 from tapelib.following.tables import (
     CALLABLE_PREPARERS,
@@ -93,10 +93,7 @@ def _library_function(function: Any, args: Arguments, kwargs: Keywords, copies: 
         and is_at_stake((args, kwargs))
         and (found := by_own_code(function, args, kwargs))
     ):
-        is_public = (
-            function.__module__.startswith("scipy.") and function.__qualname__.isidentifier()
-        )
-        if current().interceptor is not None and is_public and function.__name__[0] != "_":
+        if current().interceptor is not None and is_public_in_scipy(function):
             return partial(or_on_values, found, partial(run_followed, function), args, kwargs)
         return found
     return routines.unfollowed(function, args, kwargs, copies.origin)

@@ -12,6 +12,11 @@ from tapelib.following.stakes import resolved
 from tapelib.following.tables import Arguments, Keywords, Prepared
 
 
+def is_public_in_scipy(function: Any) -> bool:
+    name = function.__qualname__
+    return function.__module__.startswith("scipy.") and name.isidentifier() and name[0] != "_"
+
+
 def or_on_values(
     attempt: Prepared, followed: functools.partial[Any], args: Arguments, kwargs: Keywords
 ) -> Any:

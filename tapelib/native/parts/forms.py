@@ -13,13 +13,13 @@ from tapelib.ops.declaring.registry import op_named
 from tapelib.ops.results.inference import ArrayType, infer
 
 
-def _complex(real: Array, imaginary: Array) -> Array:
+def from_parts(real: Array, imaginary: Array) -> Array:
     whole = np.empty(real.shape, np.result_type(real, 1j))
     whole.real, whole.imag = real, imaginary
     return whole
 
 
-_COMPLEX = Op("complex", _complex)
+_COMPLEX = Op("complex", from_parts)
 
 
 def of_part(like: ArrayType) -> ArrayType:

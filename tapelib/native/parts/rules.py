@@ -15,7 +15,7 @@ from tapelib.core.storage import Window
 from tapelib.graph.ir.body import Node
 from tapelib.native.llvm.value import DType, has_parts
 from tapelib.native.math.complex_functions import COMPLEX_FUNCTIONS
-from tapelib.native.parts.forms import Forms, of_part
+from tapelib.native.parts.forms import Forms, from_parts, of_part
 from tapelib.ops.declaring.registry import op_named
 
 Results = Sequence[int] | None
@@ -144,7 +144,7 @@ def _length(forms: Forms, node: Node) -> Results:
 @functools.cache
 def _part_of(name: str, part: str) -> Op:
     def kernel(*parts: Array) -> Array:
-        wholes = [x + 1j * y for x, y in zip(parts[::2], parts[1::2], strict=True)]
+        wholes = map(from_parts, parts[::2], parts[1::2])
         return getattr(op_named(name).kernel(*wholes), part)
 
     return Op(f"{name}.{part}", kernel)
