@@ -171,3 +171,12 @@ def test_the_matrix_exponential_and_its_slope(shape, norm):
                 np.testing.assert_allclose(
                     got, matrix, atol=1e-13 * max(norm, 1) * abs(matrix).max(), rtol=0
                 )
+
+
+@pytest.mark.parametrize("f", [np.exp, np.log, np.sqrt, np.sinh, np.cosh, np.tanh, np.sin, np.tan])
+@np.errstate(all="ignore")
+def test_each_part_is_nan_or_infinite_where_numpys_is(f):
+    z = grid([0.0, 0.6, -3, 30, -30, 1e200, -1e200, np.inf, -np.inf, np.nan], complex)
+    got, wanted = all_in_machine_code(f, z).view(float), f(z).view(float)
+    np.testing.assert_array_equal(np.isnan(got), np.isnan(wanted))
+    np.testing.assert_array_equal(np.isinf(got), np.isinf(wanted))

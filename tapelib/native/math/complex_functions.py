@@ -93,6 +93,11 @@ def _direction(x: Value, y: Value) -> Parts:
     return _chosen(is_infinite(size), endless, usual)
 
 
+def _unless_endless(is_endless: Value, angle: Value, part: Value, size: Value | float) -> Value:
+    """An infinite size stays infinite at an angle that has no cosine."""
+    return where(is_endless & ~is_finite(angle), size, part)
+
+
 def _exp(x: Value, y: Value) -> Parts:
     # In two factors at the edge, since the result may be in range where its modulus is not.
     step = bias(x) // 2
@@ -100,7 +105,9 @@ def _exp(x: Value, y: Value) -> Parts:
     rest = where(x > step, like(x, np.exp(step)), 1)
     y = where(x.equals(-np.inf) & ~is_finite(y), 0, y)
     cosine, sine = circular.cos(y), circular.sin(y)
-    return size * cosine * rest, where(y.equals(0), y, size * sine * rest)
+    return _unless_endless(x.equals(np.inf), y, size * cosine * rest, np.inf), where(
+        y.equals(0), y, size * sine * rest
+    )
 
 
 def _log(x: Value, y: Value) -> Parts:
@@ -120,6 +127,7 @@ def _sqrt(x: Value, y: Value) -> Parts:
     back = where(is_large, like(x, 2), 2.0**-step)
     large = sqrt((abs(x) * scale + hypot(x * scale, y * scale)) * 0.5) * back
     small = where(large.equals(0), 0, abs(y) / (large + large))
+    large = where(is_nan(y) & is_finite(x), y, large)
     real, imaginary = _chosen(x < 0, (small, large), (large, small))
     real, imaginary = _chosen(is_infinite(y), (np.inf, np.inf), (real, imaginary))
     return real, copysign(imaginary, y)
@@ -133,12 +141,14 @@ def _keeping_zeros(wave: Value, growth: Value) -> Value:
 
 def _sinh(x: Value, y: Value) -> Parts:
     sinh, cosh = exponentials.sinh(x), exponentials.cosh(x)
-    return _keeping_zeros(circular.cos(y), sinh), _keeping_zeros(circular.sin(y), cosh)
+    real = _unless_endless(is_infinite(x), y, _keeping_zeros(circular.cos(y), sinh), np.inf)
+    return real, _keeping_zeros(circular.sin(y), cosh)
 
 
 def _cosh(x: Value, y: Value) -> Parts:
     sinh, cosh = exponentials.sinh(x), exponentials.cosh(x)
-    return circular.cos(y) * cosh, _keeping_zeros(circular.sin(y), sinh)
+    real = _unless_endless(is_infinite(x), y, circular.cos(y) * cosh, np.inf)
+    return real, _keeping_zeros(circular.sin(y), sinh)
 
 
 def _tanh(x: Value, y: Value) -> Parts:
@@ -148,7 +158,7 @@ def _tanh(x: Value, y: Value) -> Parts:
     divisor = fma(sinh, sinh, cosine * cosine)
     usual = where(x.equals(0), x, sinh * cosh / divisor), sine * cosine / divisor
     far = copysign(1, x), sine * cosine * 4 * exponentials.exp(abs(x) * -2)
-    real, imaginary = _chosen(abs(x) > 20, far, usual)
+    real, imaginary = _chosen((abs(x) > 20) & is_finite(y), far, usual)
     return real, where(y.equals(0), y, imaginary)
 
 
