@@ -111,3 +111,15 @@ def test_a_tensor_leaves_a_comparison_to_an_operand_that_opts_out():
             return "asked"
 
     assert (tl.constant(1.0) >= Limit()) == "asked"
+
+
+def test_an_error_in_a_loop_that_has_no_round_is_not_raised():
+    def f(x):
+        while x > 1:
+            x = {}["absent"]
+        return 2 * x
+
+    traced = tl.function(f)
+    assert traced(0.25) == 0.5
+    with pytest.raises(KeyError, match="absent"):
+        traced(2.0)

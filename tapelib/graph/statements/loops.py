@@ -79,6 +79,9 @@ class _Driver:
                 refuse("A loop", self.scope, error)
             if must:
                 surface_refusal(error)
+                if (journal := current().journal) is not None:
+                    # Only the function knows whether the loop has any round to raise it in.
+                    journal.root().catches = True
                 raise
             self.note(
                 f"it {error}"
