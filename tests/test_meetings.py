@@ -123,3 +123,8 @@ def test_an_error_in_a_loop_that_has_no_round_is_not_raised():
     assert traced(0.25) == 0.5
     with pytest.raises(KeyError, match="absent"):
         traced(2.0)
+
+
+def test_the_search_for_singular_points_gives_no_warning_of_its_own():
+    value, _ = tl.value_and_grad(lambda z: np.arccos(z).real)(complex(np.inf, 0))
+    assert value == np.arccos(complex(np.inf, 0)).real

@@ -32,6 +32,7 @@ from tapelib.ops.elementwise.singularities import Arrays, Pole, Removable, both,
 Points = dict[int, Pole]
 
 
+@np.errstate(all="ignore")
 def points_in(entries: Sequence[Entry], is_differentiated: bool) -> Points:
     """The singular points that the ordinary rules may get wrong."""
     points: Points = {}
