@@ -3,6 +3,7 @@
 import dis
 import enum
 import functools
+import inspect
 import os
 import sys
 import types
@@ -68,6 +69,7 @@ _DECIDING = frozenset(
         *(code for name, code in dis.opmap.items() if name.startswith(("COMPARE", "UNARY"))),
     ]
 )
+_IS_METHOD = getattr(inspect, "CO_METHOD", 0)
 _STANDARD_LIBRARY = (os.path.join(os.path.dirname(os.__file__), ""), "<frozen ")
 
 
@@ -143,6 +145,9 @@ def _rewritten(function: types.FunctionType, reporting: bool) -> types.CodeType:
         # The drivers' blocks are nested more deeply than Python allows.
         code = source.compiled(ReportingRewriter(source).rewritten(source.definition))
     code = with_hooks(code, load("following.hooks"), source.code)
+    # A copy holds its arguments. Free-threaded Python leaves a function to the collector, unless
+    # it is nested and no method.
+    code = code.replace(co_flags=code.co_flags & ~_IS_METHOD | inspect.CO_NESTED)
     _mark(code, set(codes_in(source.code)))
     return code
 
