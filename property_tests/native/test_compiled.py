@@ -16,7 +16,7 @@ from property_tests.graph.test_tracing import (
     with_derivatives,
 )
 from property_tests.support.budget import share
-from property_tests.support.op_cases import IS_DEEP, some_cases
+from property_tests.support.op_cases import IS_DEEP, has_reference, some_cases
 from tapelib.errors import ConversionError
 from tapelib.native import program as native_program
 from tapelib.native.loop_ir import fusion, loop_order, recomputation
@@ -57,13 +57,11 @@ def turns(name):
 
 EVERY_OP = [
     (name, dtype)
-    for name, declared in TABLE.items()
+    for name in TABLE
     for dtype in turns(name)
-    if not (declared.real_only and dtype.startswith("complex"))
+    if has_reference(name, dtype)
     # Rounding decides the length of NumPy's remainder.
     and (name, dtype) != ("numpy.polydiv", "float32")
-    # The dtype that SciPy gives for plain arrays depends on its version.
-    and (name, dtype) != ("scipy.linalg.logm", "float32")
 ]
 
 

@@ -87,11 +87,17 @@ def some_cases(name, dtype, seed=0):
     return [found[zlib.crc32(f"{name} {dtype}".encode()) % len(found)]]
 
 
+def has_reference(name, dtype):
+    """Whether the call on plain arrays can be compared with."""
+    # SciPy warns that it is inaccurate, and gives a dtype that depends on its version.
+    if (name, dtype) == ("scipy.linalg.logm", "float32"):
+        return False
+    return not (TABLE[name].real_only and dtype.startswith("complex"))
+
+
 def is_swept(name, dtype):
     """A composite gets its dtypes from its ops, so the quick profile tries it in float64 alone."""
-    if TABLE[name].real_only and dtype.startswith("complex"):
-        return False
-    return IS_DEEP or name in REGISTRY or dtype == "float64"
+    return has_reference(name, dtype) and (IS_DEEP or name in REGISTRY or dtype == "float64")
 
 
 def table(*dtypes):

@@ -281,11 +281,34 @@ class TestCaptures:
         assert tl.grad(lambda w: tl.function(lambda x: x * float(w))(3.0))(2.0) == 3
 
     @pytest.mark.parametrize("write", ["c[0] = x[0]", "c += 1", "c[1:][0] = 5"])
-    def test_a_write_to_a_captured_tensor_is_refused_and_undone(self, write):
-        c = tl.constant(X)
-        with pytest.raises(StateError, match="outlives"):
-            tl.function(lambda x: exec(write, {"c": c, "x": x}) or x)(2 * X)
-        assert_close(c, X)
+    def test_a_write_to_a_captured_tensor_happens_once_in_each_call(self, write):
+        c, expected = tl.constant(X), X.copy()
+        f = tl.function(lambda x: exec(write, {"c": c, "x": x}) or x)
+        for x in (2 * X, 3 * X):
+            f(x)
+            exec(write, {"c": expected, "x": x})
+            assert_close(c, expected)
+        with pytest.raises(StateError, match=r"no graph.*outlives"):
+            f.trace(X)
+        assert_close(c, expected)
+
+    def test_state_that_an_eager_gradient_has_left_can_be_written_to(self):
+        state = {"h": np.zeros(3), "calls": 0}
+
+        def reset(x):
+            state["h"] = 2 * x
+            return np.sum(state["h"])
+
+        def loss(x):
+            state["calls"] += 1
+            state["h"] += x
+            return np.sum(state["h"] ** 2)
+
+        tl.grad(reset)(X)
+        fast = tl.function(tl.grad(loss))
+        for calls in (1, 2, 3):
+            assert_close(fast(X), 2 * (2 + calls) * X)
+            assert state["calls"] == calls
 
     def test_garbage_is_collected_only_for_a_write_that_a_cycle_holds(self, monkeypatch):
         def filled(x, recursively):

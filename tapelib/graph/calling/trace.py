@@ -11,7 +11,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import is_numeric
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
-from tapelib.errors import InvalidTypeError
+from tapelib.errors import InvalidTypeError, StateError
 from tapelib.following.entry import run_followed
 from tapelib.graph.backends.doubts import may_doubt
 from tapelib.graph.calling.arguments import StandIns
@@ -109,6 +109,9 @@ def trace_call(
     try:
         results, outputs = tracer.run(run)
     except BaseException as error:
+        # Such as state that an eager derivative has left behind.
+        if tracer.wrote_outside and isinstance(error, StateError) and outside.undo():
+            return "writes to a Tensor that outlives it"
         # What a rolled loop has computed is traced, and later code may have to see it.
         is_unrollable = 0 < tracer.collector.rounds_rolled <= _MOST_UNROLLED
         if is_unrollable and isinstance(error, Exception) and outside.undo():

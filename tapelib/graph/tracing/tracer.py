@@ -118,7 +118,7 @@ class Tracer(Tracing):
         self.known = KnownValues(self.parameters, self.nodes)
         # To be called when the function has returned. They raise if its graph would be wrong.
         self.checks: list[Callable[[], None]] = []
-        self.tensor_writes = TensorWrites()
+        self.tensor_writes, self.wrote_outside = TensorWrites(), False
         # The fingerprints of the values of the first so many nodes.
         self._prints: dict[int, int] = {}
         self._printed = 0
@@ -164,8 +164,8 @@ class Tracer(Tracing):
             try:
                 self.release_adopted()
             finally:
-                outlived = self.tensor_writes.undo()
-        if outlived:
+                self.wrote_outside = self.tensor_writes.undo()
+        if self.wrote_outside:
             raise StateError(
                 "A traced function, or a body of cond, scan or while_loop in one, wrote to a "
                 "Tensor that outlives it. The graph would not repeat that write. The Tensor is "
