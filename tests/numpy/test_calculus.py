@@ -133,6 +133,14 @@ def test_interp_ignores_segments_that_it_does_not_use():
     )
 
 
+def test_interp_between_an_infinite_knot_and_a_finite_one():
+    def f(fp):
+        return np.interp([-inf, -5, 0.5, 7], [-inf, 0, 1, inf], fp)
+
+    assert_jacobian(f, [1, 2, 4, 8], [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0.5, 0.5, 0], [0, 0, 1, 0]])
+    assert list(f(tl.constant([1.0, 2, 4, 8]))) == [1, 2, 3, 4]
+
+
 def test_unwrap_at_a_jump_of_half_a_period():
     assert_jacobian(np.unwrap, [0, np.pi, 0], np.eye(3))
 

@@ -146,9 +146,10 @@ def _piecewise_linear(x: Array, xp: Array, fp: Array) -> Array:
     if is_opaque(segment):
         xp, fp = as_tensor(xp), as_tensor(fp)
     x0, x1, f0, f1 = xp[segment], xp[segment + 1], fp[segment], fp[segment + 1]
-    # Measured from the knot that it lies on, the result is exact whatever the neighbour holds.
-    at_end = x == x1
     with np.errstate(all="ignore"):
+        # Measured from the knot that it lies on, the result is exact whatever the neighbour holds.
+        # From a knot at -inf nothing can be measured.
+        at_end = (x == x1) | (x - x0 == np.inf)
         # From -inf, as in a table of logarithms, the line stays at -inf.
         slope = np.where(np.isinf(f0), f0 + f1, (f1 - f0) / (x1 - x0))
         line = np.where(at_end, f1, f0) + times(slope, x - np.where(at_end, x1, x0))

@@ -95,13 +95,25 @@ def _declare_values(function: Any, recurrence: Recurrence) -> None:
         return _evaluate(recurrence, x, c, tensor)
 
 
+def _at_points(recurrence: Recurrence, coordinates: Any, c: Any, on_grid: bool) -> Array:
+    coordinates = list(map(as_array, coordinates))
+    if not on_grid and len(found := {x.shape for x in coordinates}) > 1:
+        raise InvalidValueError(f"The coordinates must have one shape, not {sorted(found)}.")
+    for number, x in enumerate(coordinates):
+        c = _evaluate(recurrence, x, c, on_grid or not number)
+    return c
+
+
 def _declare_surface(function: Any, recurrence: Recurrence, on_grid: bool) -> None:
     @composite(function, samples=lambda draw: [call(draw(2), draw(2), draw(2, 2))])
     def surface(x: Any, y: Any, c: Any) -> Array:
-        x, y = as_array(x), as_array(y)
-        if not on_grid and x.shape != y.shape:
-            raise InvalidValueError(f"x and y must have one shape, not {x.shape} and {y.shape}.")
-        return _evaluate(recurrence, y, _evaluate(recurrence, x, c, True), on_grid)
+        return _at_points(recurrence, (x, y), c, on_grid)
+
+
+def _declare_field(function: Any, recurrence: Recurrence) -> None:
+    @composite(function, samples=lambda draw: [call([draw(2), draw(2), draw(2)], draw(2, 1, 2))])
+    def field(pts: Any, c: Any) -> Array:
+        return _at_points(recurrence, pts, c, on_grid=False)
 
 
 def _declare_basis(function: Any, recurrence: Recurrence) -> None:
@@ -184,6 +196,8 @@ for _module, (_prefix, _recurrence) in FAMILIES.items():
     _declare_values(getattr(_module, _prefix + "val"), _recurrence)
     _declare_surface(getattr(_module, _prefix + "val2d"), _recurrence, on_grid=False)
     _declare_surface(getattr(_module, _prefix + "grid2d"), _recurrence, on_grid=True)
+    if hasattr(_module, _prefix + "valnd"):  # Only recent releases of NumPy have it.
+        _declare_field(getattr(_module, _prefix + "valnd"), _recurrence)
     _declare_basis(getattr(_module, _prefix + "vander"), _recurrence)
     _declare_derivative(getattr(_module, _prefix + "der"))
     _declare_integral(getattr(_module, _prefix + "int"), _recurrence)
