@@ -50,6 +50,19 @@ def _stays_real(z: Array) -> bool:
     return not _moves(arithmetic.imag(z), arithmetic.real(z), max(1.0, _largest(z)))
 
 
+def stays_zero(zeros: Array) -> bool:
+    """The same question for a coefficient that NumPy would drop.
+
+    It is asked in isolation too: a zero that is kept changes no value, and a shape that it changes
+    is noticed.
+    """
+    if not isinstance(zeros, Tensor) or not current().active_recorders():
+        return True
+    # Magnified, since the test takes a slope near 1e-12 for rounding.
+    parts: Array = np.float64(1e100) * np.stack([zeros.real, zeros.imag])
+    return not _moves(parts, None, 1.0)
+
+
 def _moves(imaginary: Tensor, real: Tensor | None, scale: float) -> bool:
     return any(
         all(outer.run(_shows_motion, way, imaginary, real, scale) for way in _ways(recorder))
@@ -111,4 +124,4 @@ def _random_gradient(tape: Tape, through: str, x: Tensor) -> Tensor | None:
     return shapes.concatenate(rows, 0) if rows else None
 
 
-OPERATIONS.is_real = is_real
+OPERATIONS.is_real, OPERATIONS.stays_zero = is_real, stays_zero

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from tapelib.core.op import Array
 from tapelib.core.opaque import is_scalar
 from tapelib.core.operands import INEXACT, PYTHON_SCALARS, as_array, holds_tensor, is_inexact
-from tapelib.core.overrides import OPERATIONS
 from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor, new_tensor
 from tapelib.errors import InvalidTypeError, InvalidValueError
@@ -69,13 +68,6 @@ def as_floats(value: Any) -> Array:
     """`as_array`, in float64 for integers and booleans."""
     a = as_array(value)
     return a if is_inexact(a) else astype(a, np.float64)
-
-
-def stays_zero(zeros: Array) -> bool:
-    """Whether these have no derivative either, unlike values that only pass through zero."""
-    # Magnified, since the test takes a slope near 1e-12 for rounding.
-    parts = 1e100j * in_dtype(np.stack([zeros.real, zeros.imag]), float)
-    return OPERATIONS.is_real(parts, lambda: True)
 
 
 def check_cast(source: np.dtype[Any], target: Any, casting: Any) -> None:

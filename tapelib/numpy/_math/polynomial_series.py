@@ -23,10 +23,10 @@ from numpy.polynomial import (
 from tapelib.core.op import Array
 from tapelib.core.opaque import is_hidden
 from tapelib.core.operands import as_array, as_operand
-from tapelib.core.overrides import FUNCTIONS
+from tapelib.core.overrides import FUNCTIONS, OPERATIONS
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError
-from tapelib.numpy._dispatch.arguments import as_floats, in_dtype, stays_zero
+from tapelib.numpy._dispatch.arguments import as_floats, in_dtype
 from tapelib.numpy._dispatch.checks import complain_if
 from tapelib.numpy._dispatch.declare import axes_of, composite
 from tapelib.ops.arrays import shapes
@@ -64,7 +64,7 @@ def _trimmed(c: Any) -> Any:
         if isinstance(is_zero, Tensor) and is_hidden(is_zero._value):
             complain_if(is_zero, InvalidValueError, _HIDDEN_ZERO)
             break
-        if not (is_zero and stays_zero(as_array(c[-1]))):
+        if not (is_zero and OPERATIONS.stays_zero(as_array(c[-1]))):
             break
         c = c[:-1]
     return c

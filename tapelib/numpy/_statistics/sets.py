@@ -6,8 +6,9 @@ import numpy as np
 
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
+from tapelib.core.overrides import OPERATIONS
 from tapelib.errors import InvalidValueError, NoRuleError
-from tapelib.numpy._dispatch.arguments import flattened, in_dtype, stays_zero
+from tapelib.numpy._dispatch.arguments import flattened, in_dtype
 from tapelib.numpy._dispatch.declare import as_in_numpy, axes_of, composite, on_values
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.table import Draw, Sample, call
@@ -92,7 +93,7 @@ def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Any:
                 places.min() if "f" in trim else None, places.max() + 1 if "b" in trim else None
             )
     dropped = array.size - array[tuple(index)].size
-    if dropped and is_called_by(np.poly1d.__init__) and not stays_zero(array[:dropped]):
+    if dropped and is_called_by(np.poly1d.__init__) and not OPERATIONS.stays_zero(array[:dropped]):
         raise NoRuleError(
             "np.poly1d drops a leading coefficient of zero, and the derivative of this tracked one "
             "would be lost with it. Write np.polyval(coefficients, x)."
