@@ -318,3 +318,13 @@ class TestJacobians:
         inner = wrap(np.sin)
         found = transform(lambda x: np.tile(double(inner(x)), 5))(ZERO)
         assert_close(found @ np.eye(3), np.tile(2 * np.eye(3), (5, 1)))
+
+
+def test_a_batched_branch_that_returns_early_repeats_itself():
+    def f(x):
+        if x[0] > 0:
+            return np.sin(x)
+        return x * x
+
+    found = tl.grad(lambda xs: tl.vmap(tl.recompute_grad(f))(xs).sum())(np.array([[1.0], [-2.0]]))
+    assert_close(found, [[np.cos(1)], [-4]])

@@ -9,6 +9,7 @@ all that led to it, and for nothing else that the function did.
 import types
 import zlib
 from collections.abc import Iterable, Mapping
+from itertools import compress
 from typing import Any
 from weakref import ref
 
@@ -88,7 +89,10 @@ class Fingerprinting(Recorder):
             is_whole = op.reach == "write" and window is None and index is ...
             if is_whole and getattr(values[0], "shape", ()) == out.shape:
                 return self.print_of(values[0], keys[0])
-        operands = map(self.print_of, values, keys)
+        operands: Iterable[int] = map(self.print_of, values, keys)
+        if "holds steps" in op.traits:
+            # Among its integers are the tags that tell arrays apart, which are new in each run.
+            operands = compress(operands, [getattr(x, "dtype", None) != np.int64 for x in values])
         return hash((op.name, *operands, hashed(params)) if params else (op.name, *operands))
 
     def print_of(self, value: Any, key: Key | None) -> int:
