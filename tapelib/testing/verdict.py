@@ -77,6 +77,9 @@ def judge(subject: Subject, mode: str, direction: Vector, output: int) -> Findin
     gap = abs(actual - found.expected)
     if gap <= MARGIN * found.error + slack:
         return None if conclusive else unclear
+    # The slope of a function that is flat to rounding may have no digits left to differ in.
+    if found.expected == 0 and gap <= subject.precision * subject.least_size:
+        return None
     able_to_tell = [window for window in windows if 3 * MARGIN * window.error[0] < gap] or [best]
     for window in able_to_tell:
         if abs(actual - window.slope[0]) <= MARGIN * window.error[0] + slack:
