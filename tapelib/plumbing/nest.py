@@ -43,9 +43,18 @@ def named_children(node: Nest) -> dict[Any, Nest]:
     return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
 
 
+def _is_bunch(node: Nest) -> bool:
+    """The results of `scipy.stats` are tuples that hold more in their attributes."""
+    return isinstance(node, tuple) and hasattr(node, "_extra_fields")
+
+
 def with_children(node: Nest, children: dict[Any, Nest]) -> Nest:
     if node is None:
         return None
+    if _is_bunch(node):
+        bunch = tuple.__new__(type(node), children.values())
+        vars(bunch).update(vars(node))
+        return bunch
     if isinstance(node, (tuple, list)):
         return getattr(type(node), "_make", type(node))(children.values())
     if isinstance(node, Wrapper):
@@ -117,8 +126,8 @@ def unwrapped(nest: Nest) -> Nest:
 
 
 def own_extra_attributes(node: Nest) -> list[str]:
-    """The attributes of a dataclass that are no fields, and so are copied unchanged."""
-    if not dataclasses.is_dataclass(node):
+    """The attributes of a dataclass or a bunch that are no fields, and so are copied unchanged."""
+    if not (dataclasses.is_dataclass(node) or _is_bunch(node)):
         return []
     return [name for name in getattr(node, "__dict__", ()) if name not in named_children(node)]
 

@@ -208,7 +208,7 @@ class Outside:
         if effects.unrepeatable:
             journal.give_up("stores a view, or an object that it has made")
         if _reaches_traced([getattr(*pair) for pair in nest.extra_attributes(returned)]):
-            journal.give_up("returns a dataclass with attributes that are not fields")
+            journal.give_up("returns an object with attributes that are not fields")
             self.needs_python = True
         unseen = [p for p in self._changed() if p.address not in stores and type(p) is not Elements]
         self.needs_python |= _reaches_traced(effects.unrepeatable, [p.read() for p in unseen])
