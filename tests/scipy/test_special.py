@@ -323,3 +323,8 @@ def test_polynomials_at_the_ends_of_their_interval():
 def test_slopes_at_parameters_that_the_table_does_not_draw(f):
     x = np.array([0.3, 0.5, 0.8])
     assert_allclose(slopes(f, x), finite_difference(f, x, 1e-4), rtol=1e-6)
+
+
+def test_the_curvature_of_betaln_far_out():
+    # There betaln(a, b) is gammaln(b) - b log(a).
+    assert_close(tl.hessian(lambda t: sc.betaln(1e20 * t, 3.0))(1.0), 3.0)

@@ -116,6 +116,8 @@ def _eig(
         largest = np.take_along_axis(duals, np.argmax(abs(duals), 0, keepdims=True), 0)
         found.insert(0, duals * np.conj(largest) / (abs(largest) * np.linalg.norm(duals, axis=0)))
     found = [ours * _phases(ours, other) for ours, other in zip(found, theirs, strict=False)]
+    # SciPy's vectors are real if all the values are.
+    found = [ours.real if theirs[0].dtype.kind == "f" else ours for ours in found]
     return (values, *found) if found else values
 
 

@@ -19,6 +19,7 @@ from tapelib.ops.declaring.declare import OpFunction, general, linear
 from tapelib.ops.declaring.rules import Formula, conjugate
 from tapelib.ops.declaring.table import Draw, Sample, call
 from tapelib.ops.declaring.zero_wins import times
+from tapelib.ops.elementwise.arithmetic import nonzero
 from tapelib.ops.linalg.eigen import hermitian_from
 from tapelib.ops.linalg.matmul import adjoint, product
 from tapelib.ops.linalg.systems import square_samples, zero_columns_win
@@ -265,12 +266,19 @@ def _block_triangle(diagonal: Array, corner: Array) -> Array:
     return shapes.concatenate(rows, last - 1)
 
 
+def _largest(a: Array) -> Array:
+    return nonzero(np.max(abs(shapes.stop_gradient(a)), (-2, -1), keepdims=True, initial=0))
+
+
 def _matrix_function(name: str, kernel: Formula, frechet: Formula, **options: Any) -> OpFunction:
     """`frechet(a, direction)` is its derivative at `a` along a matrix of the same shape."""
 
     def curvature(a: Array, first: Array, second: Array) -> Array:
         size, zeros = a.shape[-1], np.zeros(second.shape, second.dtype)
-        return slope(_block_triangle(a, first), _block_triangle(second, zeros))[..., :size, size:]
+        # A corner that dwarfs the diagonal would drown its digits.
+        unit = _largest(first) / _largest(a)
+        blocks = _block_triangle(a, first / unit), _block_triangle(second, zeros)
+        return slope(*blocks)[..., :size, size:] * unit
 
     def pulled(g: Array, a: Array) -> Array:
         # On a branch cut, the function of the conjugate is not the conjugate of the function.

@@ -85,10 +85,17 @@ def _digamma_step_kernel(x: Array, step: Array) -> Array:
     return np.where((x > 1e3) & (end > 1e3), far, near).astype(dtype)[()]
 
 
+def _trigamma_step(x: Array, y: Array) -> Array:
+    """For a short step the difference loses its digits, and the midpoint rule has them."""
+    is_short = abs(y) < np.finfo(x.dtype).eps ** (1 / 3) * x
+    short = -2 * y * hurwitz(x.dtype.type(3), np.where(is_short, x + y / 2, 1))
+    return np.where(is_short, short, trigamma(x + y) - trigamma(x))
+
+
 digamma_step = op(
     "digamma_step",
     _digamma_step_kernel,
-    lambda x, y: trigamma(x + y) - trigamma(x),
+    _trigamma_step,
     lambda x, y: trigamma(x + y),
     domain=POSITIVE,
 )
