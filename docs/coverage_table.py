@@ -15,8 +15,8 @@ from tapelib.numpy._dispatch.declare import DERIVATIVE_FREE
 from tapelib.scipy import special, stats
 
 PAGE = Path(__file__).with_name("coverage.md")
-STOCK = """linalg fft integrate optimize interpolate ndimage signal sparse sparse.linalg spatial
-spatial.distance spatial.transform""".split()  # noqa: SIM905
+STOCK = """linalg fft fftpack integrate optimize interpolate ndimage signal sparse sparse.linalg
+spatial spatial.distance spatial.transform""".split()  # noqa: SIM905
 TABLE = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
 
 

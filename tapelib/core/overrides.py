@@ -30,7 +30,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 # By a package of SciPy's: the module of tapelib with its ops and versions, to `load` on first use.
 SCIPY_PACKAGES = {f"scipy.{name}": f"scipy.{name}" for name in ("linalg", "special", "stats")} | {
     f"scipy.{name}": f"scipy._{name}"
-    for name in "fft integrate interpolate ndimage optimize signal sparse spatial".split()  # noqa: SIM905
+    for name in "fft fftpack integrate interpolate ndimage optimize signal sparse spatial".split()  # noqa: SIM905
 }
 
 
@@ -80,6 +80,7 @@ class _Operations:
     is_worth_following: Callable[[Any], bool]
     # autodiff.imaginary_parts
     is_real: Callable[[Any, Callable[[], Any]], bool]
+    stays_zero: Callable[[Any], bool]
 
 
 OPERATIONS = _Operations()

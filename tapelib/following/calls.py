@@ -183,6 +183,7 @@ def _construct(kind: Any, args: Arguments, kwargs: Keywords) -> Any:
 
 def _object(instance: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     kind = type(instance)
+    load_versions_for(kind.__module__)
     for base in kind.__mro__:
         if base in CALLABLE_PREPARERS and (
             found := CALLABLE_PREPARERS[base](instance, args, kwargs)

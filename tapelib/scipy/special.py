@@ -12,6 +12,7 @@ from tapelib.scipy._special import bessel as _bessel  # noqa: F401
 from tapelib.scipy._special import error_functions as _error_functions  # noqa: F401
 from tapelib.scipy._special import exponential as _exponential  # noqa: F401
 from tapelib.scipy._special import gamma as _gamma  # noqa: F401
+from tapelib.scipy._special import harmonics as _harmonics  # noqa: F401
 from tapelib.scipy._special import hypergeometric as _hypergeometric  # noqa: F401
 from tapelib.scipy._special import incomplete as _incomplete  # noqa: F401
 from tapelib.scipy._special import integrals as _integrals  # noqa: F401

@@ -11,11 +11,11 @@ import zlib
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.fftpack
 import scipy.linalg
 import scipy.optimize
 import scipy.sparse.linalg
-from scipy.ndimage import median_filter as blur
+import scipy.stats
+from scipy.ndimage import fourier_ellipsoid as blur
 from scipy.spatial import Voronoi
 
 import tapelib as tl
@@ -70,8 +70,8 @@ def imported(folder, name, source, monkeypatch):
 
 
 WITHOUT_RULE = [
-    (lambda x: scipy.optimize.nnls(np.eye(3), x)[1], "scipy.optimize.nnls has no"),
-    (lambda x: blur(x, 3).sum(), "scipy.ndimage.median_filter has no rule"),
+    (lambda x: scipy.optimize.linprog(x).fun, "scipy.optimize.linprog has no"),
+    (lambda x: blur(x, 3).sum(), "scipy.ndimage.fourier_ellipsoid has no rule"),
     (
         lambda x: Voronoi(np.stack([x, x**2], 1)).vertices,
         "scipy.spatial.Voronoi is compiled code",
@@ -87,8 +87,8 @@ WITHOUT_RULE = [
 def test_the_function_without_a_rule_is_named(run, f, cause):
     if "has no" in cause and "scipy" in cause and run in (traced, batched):
         # Where no derivative is wanted, SciPy's functions are simply called. A solver such as
-        # nnls is only in the versions of SciPy that wrap it.
-        assert "nnls" in cause or np.all(run(f) == f(X))
+        # linprog is not.
+        assert "linprog" in cause or np.all(run(f) == f(X))
         assert f'"{__file__}", line' in refusal(run, tl.grad(f), cause)[1]
         return
     text, line = refusal(run, f, cause)
@@ -154,7 +154,7 @@ def test_a_rule_is_followed_too():
 
 
 def test_following_is_not_advised_where_it_cannot_help():
-    text, _ = refusal(taped, WITHOUT_RULE[0][0], "nnls has no rule")
+    text, _ = refusal(taped, WITHOUT_RULE[0][0], "linprog has no rule")
     assert "tl.follow" not in text
 
 
@@ -207,10 +207,10 @@ def test_an_export():
 
 @pytest.mark.parametrize("run", TRANSFORMS)
 def test_a_librarys_own_error_gets_a_note(run):
-    with pytest.raises(TypeError, match="incompatible function") as caught:
-        run(lambda x: scipy.fftpack.dct(x))
+    with pytest.raises(TypeError, match="No matching signature") as caught:
+        run(tl.grad(lambda x: scipy.stats.weightedtau(x, x)[0]))
     [note] = caught.value.__notes__
-    assert "scipy.fftpack.dct" in note
+    assert "scipy.stats.weightedtau" in note
 
 
 def one_argument(x):

@@ -252,7 +252,7 @@ def test_numbers_among_other_objects(f):
             lambda x: (x[0] - math.sin(a)) ** 2, [0], iprint=0
         )[0],
         lambda scipy, a: scipy.optimize.brute(lambda x, b: (x[0] - b) ** 2, [(0, 3)], (a,))[0],
-        lambda scipy, a: scipy.optimize.nnls([[1.0]], [a])[0][0],
+        lambda scipy, a: scipy.optimize.isotonic_regression([1.0, a]).x[0],
     ],
 )
 def test_a_solver_cannot_read_a_number_unnoticed(solve):

@@ -2,9 +2,20 @@
 
 import numpy as np
 import pytest
-from scipy import integrate, interpolate, linalg, ndimage, optimize, signal, sparse, spatial, stats
+from scipy import (
+    integrate,
+    interpolate,
+    linalg,
+    ndimage,
+    optimize,
+    signal,
+    sparse,
+    spatial,
+    special,
+    stats,
+)
 from scipy.sparse import csgraph
-from scipy.sparse.linalg import eigs, lobpcg, lsqr, svds
+from scipy.sparse.linalg import eigs, lobpcg, lsqr
 
 import tapelib as tl
 
@@ -18,30 +29,24 @@ def stepped(m):
 
 
 ABSENT = {
-    "solve_bvp": lambda m: (
-        integrate.solve_bvp(
-            lambda t, y: [y[1], m[0, 0] * y[0]], lambda a, b: [a[0], b[0] - 1], LINE, POINTS[:2]
-        ).y
-    ),
     "set_initial_value": stepped,
     "linprog": lambda m: optimize.linprog(m[0], bounds=(1, 2)).fun,
-    "nnls": lambda m: optimize.nnls(m, LINE)[0],
     "eigs": lambda m: eigs(sparse.csr_array(m), 2)[0].real,
-    "svds": lambda m: svds(sparse.csr_array(m), 2)[1],
     "lsqr": lambda m: lsqr(sparse.csr_array(m), LINE)[0],
     "lobpcg": lambda m: lobpcg(sparse.diags_array(m.ravel()), POINTS.reshape(-1, 1))[0],
     "dijkstra": lambda m: csgraph.dijkstra(sparse.csr_array(m)),
     "smoothing": lambda m: interpolate.UnivariateSpline(LINE, m[0], s=1)(0.5),
-    "griddata": lambda m: interpolate.griddata(POINTS[:, :2], m[0], POINTS[:, :2].mean(0)),
-    "RBFInterpolator": lambda m: interpolate.RBFInterpolator(POINTS[:, :2], m[0])(POINTS[:, 2:4]),
-    "grey_dilation": lambda m: ndimage.grey_dilation(m, 3),
-    "medfilt": lambda m: signal.medfilt(m),
-    "upfirdn": lambda m: signal.upfirdn(LINE, m[0], 2),
+    "cubic": lambda m: interpolate.griddata(POINTS[:, :2], m[0], POINTS[:, :2].mean(0), "cubic"),
+    "structure": lambda m: ndimage.grey_dilation(m, structure=POINTS[:2, :2]),
+    "generic_filter": lambda m: ndimage.generic_filter(m, np.ptp, 3),
+    "remez": lambda m: signal.remez(9, [0, 0.1, 0.2, 0.5], m[0, :2]),
     "equations": lambda m: spatial.ConvexHull(m[:, :2]).equations,
     "schur": lambda m: linalg.schur(m)[0],
     "qz": lambda m: linalg.qz(m, POINTS.T)[0],
     "hessenberg": lambda m: linalg.hessenberg(m),
     "ldl": lambda m: linalg.ldl(m + m.T)[1],
+    "ellipj": lambda m: special.ellipj(m, 0.5)[0],
+    "struve": lambda m: special.struve(0, m),
     "ncx2": lambda m: stats.ncx2.cdf(m, 2, 1),
 }
 

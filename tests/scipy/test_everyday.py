@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import integrate, interpolate, linalg, optimize, signal, stats
+from scipy import integrate, interpolate, linalg, ndimage, optimize, signal, stats
 
 import tapelib as tl
 from tapelib.errors import NoRuleError
@@ -36,6 +36,9 @@ PROGRAMS = [
     lambda x: interpolate.make_interp_spline(np.arange(12), x, 0)([10.5, 11, 12]) @ Y[:3],
     lambda x: interpolate.interp1d(np.arange(13), np.append(x, np.nan), "slinear")(1.5) ** 2,
     lambda x: interpolate.interpn(([1.0], np.arange(12)), x[None], [1.0, 2.5])[0] ** 2,
+    lambda x: ndimage.label(x > 0.5)[1] * x[0],
+    lambda x: stats.spearmanr(x, Y).statistic * x[0],
+    lambda x: stats.ttest_rel(x, Y).pvalue + stats.linregress(Y, x).intercept_stderr,
     lambda x: stats.gaussian_kde(x)(Y).sum(),
     lambda x: stats.gaussian_kde(Y, weights=Y).logpdf(x).sum(),
     lambda x: stats.gaussian_kde(x.reshape(2, 6), x[0], x[6:]).pdf(x[:2])[0],
@@ -51,6 +54,22 @@ def test_value_and_gradient(f):
         assert_close(value, f(X))
         assert_close(gradient, expected, 1e-6)
     assert_close(tl.jvp(f, (X,), (Y,))[1], expected @ Y, 1e-6)
+
+
+def test_a_traced_function_can_return_a_statistic():
+    fit = tl.function(lambda x: stats.linregress(Y, x))
+    for x in (X, X**2):
+        found, expected = fit(x), stats.linregress(Y, x)
+        assert_close([*found, found.intercept_stderr], [*expected, expected.intercept_stderr])
+
+
+def test_a_coefficient_of_zero_keeps_its_slope_in_a_graph():
+    def f(b):
+        return signal.bilinear(b, X[:3], 0.5)[0] @ Y[:3]
+
+    # It is linear in b.
+    expected = [f(1 + unit) - f(np.ones(3)) for unit in np.eye(3)]
+    assert_close(tl.function(tl.grad(f))(np.array([1.0, 0.0, 0.2])), expected)
 
 
 def test_a_traced_search_sees_new_values():

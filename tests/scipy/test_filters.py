@@ -110,6 +110,24 @@ RESAMPLING = (
     lambda x: ndimage.zoom(image(x), 1.7),
     lambda x: ndimage.zoom(image(x), (0.6, 2), order=1, mode="grid-constant", grid_mode=True),
 )
+RANKS = (
+    lambda x: ndimage.median_filter(x.reshape(3, 4), 3),
+    lambda x: ndimage.median_filter(x, 4, mode="constant", cval=x[0] + 0.05, origin=1),
+    lambda x: ndimage.maximum_filter(x.reshape(3, 4), footprint=[[1, 0], [1, 1]], mode="wrap"),
+    lambda x: ndimage.minimum_filter1d(x.reshape(3, 4), 2, 0, np.empty((3, 4))),
+    lambda x: ndimage.percentile_filter(x.reshape(2, 3, 2), 30, 3, axes=(0, 1)),
+    lambda x: ndimage.grey_opening(x.reshape(3, 4), (2, 3)) + ndimage.white_tophat(x, 3)[:4],
+    lambda x: (signal.medfilt(x - 0.5, 5), signal.medfilt2d(x.reshape(3, 4))),
+    lambda x: signal.order_filter(x.reshape(3, 4), np.eye(3), 1),
+)
+RATES = (
+    lambda x: signal.upfirdn(x[:5], x[5:], 3, 2),
+    lambda x: signal.upfirdn(x[:2] * 1j, x.reshape(4, 3), 3, 1, 0, cval=0.5),
+    lambda x: [signal.upfirdn(x[:7], x[7:], 2, 3, mode=m) for m in ("edge", "wrap")],
+    lambda x: [signal.upfirdn(x[:7], x[7:], mode=m) for m in ("reflect", "symmetric")],
+    lambda x: signal.resample_poly(x, 3, 4, padtype="mean"),
+    lambda x: signal.decimate(x, 2, ftype="fir"),
+)
 EAGER = (
     lambda x: ndimage.gaussian_filter(image(x), x[0]),
     lambda x: ndimage.rotate(image(x), 30 * x[0]),
@@ -120,12 +138,12 @@ EAGER = (
 )
 
 
-@table(*SIGNAL, *FILTERS, *RESAMPLING, *EAGER)
+@table(*SIGNAL, *FILTERS, *RESAMPLING, *RANKS, *RATES, *EAGER)
 def test_value_and_derivatives(program):
     check(program, step=1e-5)
 
 
-@table(*SIGNAL, *FILTERS, *RESAMPLING)
+@table(*SIGNAL, *FILTERS, *RESAMPLING, *RANKS, *RATES)
 def test_traced_and_batched(program):
     check_transforms(program)
 
@@ -139,11 +157,19 @@ def test_each_spline_in_each_mode(order, mode):
     check(program, step=1e-6, order=1)
 
 
+def test_a_rank_filter_treats_nan_as_scipy_does():
+    x = np.where(np.arange(12) % 5 == 1, np.nan, X).reshape(3, 4)
+    for choose in (ndimage.median_filter, ndimage.maximum_filter, ndimage.minimum_filter):
+        np.testing.assert_array_equal(
+            tl.jvp(lambda x, f=choose: f(x, 2), [x], [x])[0], choose(x, 2)
+        )
+
+
 def test_an_image_of_integers_would_round_the_derivative_away():
     with pytest.raises(ConversionError, match="float"):
         tl.grad(lambda x: ndimage.shift(np.eye(4, dtype=int), x).sum())(0.3)
 
 
 def test_a_filter_with_no_rule_is_named():
-    with pytest.raises(ConversionError, match="median_filter"):
-        tl.grad(lambda x: ndimage.median_filter(x, 3).sum())(X)
+    with pytest.raises(ConversionError, match="generic_filter"):
+        tl.grad(lambda x: ndimage.generic_filter(x, np.ptp, 3).sum())(X)

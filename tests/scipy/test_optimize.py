@@ -13,6 +13,7 @@ from tests.support.numerical import assert_close
 from tests.support.stock_scipy import X, check, check_transforms, table
 
 TIMES = np.linspace(0, 2, 8)
+FIT = ("x", "cost", "fun")
 EXACT = {"xtol": 1e-15, "ftol": 1e-15, "gtol": 1e-15}
 
 
@@ -72,6 +73,8 @@ ROOTS = (
     lambda x: optimize.fixed_point(lambda v: np.cos(x[:2] * v), [1.0, 1.0], xtol=1e-13),
 )
 MINIMA = (
+    lambda x: optimize.nnls(x.reshape(4, 3), x[:4] - 0.5),
+    lambda x: [optimize.lsq_linear(x.reshape(4, 3), x[:4], (0, x[5]), "bvls")[k] for k in FIT],
     lambda x: fields(minimize(bowl, np.zeros(3), (x,), jac=slopes, tol=1e-10), "x fun"),
     lambda x: (
         minimize(

@@ -89,7 +89,14 @@ def modes(x, **options):
     return values, vectors**2
 
 
+def truncated(x):
+    u, s, vh = linalg.svds(x.reshape(3, 4) + 1j * x[:4], 1)
+    return u * s @ vh
+
+
 TRACEABLE = (
+    lambda x: linalg.svds(sparse.csr_array(x.reshape(4, 3)), 2, return_singular_vectors=False),
+    truncated,
     lambda x: (FIXED @ x[:4], x[:4] @ FIXED, FIXED.dot(x.reshape(4, 3)), x.reshape(3, 4) @ FIXED.T),
     lambda x: (sparse.dia_matrix(FIXED) * x[:4], x[:4] * sparse.coo_matrix(FIXED), X[:4] @ coo(x)),
     lambda x: (csr(x) * (1 + 2j)) @ (x[:4] + 1j),

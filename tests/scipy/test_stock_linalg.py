@@ -1,8 +1,11 @@
-"""`scipy.linalg` and `scipy.fft` under their own names."""
+"""`scipy.linalg`, `scipy.fft` and `scipy.fftpack` under their own names."""
 
 import numpy as np
-from scipy import fft, linalg
+import pytest
+from scipy import fft, fftpack, linalg
 
+import tapelib as tl
+from tests.support.numerical import assert_close
 from tests.support.stock_scipy import X, check, check_transforms, table
 
 
@@ -93,6 +96,11 @@ TRACEABLE = (
     lambda x: [fft.idst(x, kind, orthogonalize=True) for kind in (2, 3)],
     lambda x: (fft.dctn(tall(x), norm="ortho"), fft.idctn(tall(x), 3, s=(5, 2))),
     lambda x: (fft.dstn(tall(x), axes=0), fft.idstn(tall(x), 1)),
+    lambda x: (fftpack.fft(x, 5), fftpack.ifft(tall(x), None, 0, True)),
+    lambda x: (fftpack.fft2(tall(x), shape=(3, 4)), fftpack.ifftn(tall(x), axes=0)),
+    lambda x: [fftpack.idct(x, kind) + fftpack.dst(x, kind, norm="ortho") for kind in (1, 2, 3)],
+    lambda x: (fftpack.idstn(tall(x), shape=(2, 5)), fftpack.idct(tall(x), 2, 5, 0, "ortho")),
+    lambda x: [f(tall(x), n, 0) for f in (fftpack.rfft, fftpack.irfft) for n in (None, 1, 3, 7)],
     lambda x: (fft.fht(x, 0.2, 0.5), fft.ifht(x, 0.2, 1.0, 0.1, 0.3)),
 )
 EAGER = (
@@ -123,3 +131,16 @@ def test_value_and_derivatives(program):
 @table(*TRACEABLE)
 def test_traced_and_batched(program):
     check_transforms(program)
+
+
+def test_real_eigenvalues_have_real_vectors():
+    def first(x):
+        return linalg.eig(square(x))[1][0, 0]
+
+    assert tl.value_and_grad(first)(X)[0].dtype == first(X).dtype == float
+
+
+@pytest.mark.filterwarnings("ignore:.*logm")
+def test_the_curvature_of_a_logarithm_in_small_units():
+    # logm(t A) is log(t) I + logm(A).
+    assert_close(tl.hessian(lambda t: linalg.logm(t * 1e-30 * square(X))[0, 0])(1.0), -1.0)

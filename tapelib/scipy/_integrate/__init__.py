@@ -4,7 +4,7 @@
 - `trajectories` has the op behind them, whose derivatives are again trajectories;
 - `stepping` runs SciPy's steppers for it, and `adjoints` its backward pass for many parameters;
 - `compiled` is the same op as a loop of the graph, with the methods in `explicit` and `radau`;
-- `quadrature` has `quad` and its kin.
+- `quadrature` has `quad` and its kin, and `boundary_values` has `solve_bvp`.
 """
 
-from tapelib.scipy._integrate import odes, quadrature  # noqa: F401
+from tapelib.scipy._integrate import boundary_values, odes, quadrature  # noqa: F401

@@ -1,6 +1,14 @@
 """`scipy.interpolate`: piecewise `polynomials`, B-`splines`, `fitpack`'s names for those, `grids`.
 
-The constructors of `CubicSpline`, `PchipInterpolator` and `interp1d` are followed into these.
+Off a grid there are `scattered` and `radial`. The constructors of `CubicSpline`,
+`PchipInterpolator` and `interp1d` are followed into these.
 """
 
-from tapelib.scipy._interpolate import fitpack, grids, polynomials, splines  # noqa: F401
+from tapelib.scipy._interpolate import (  # noqa: F401
+    fitpack,
+    grids,
+    polynomials,
+    radial,
+    scattered,
+    splines,
+)

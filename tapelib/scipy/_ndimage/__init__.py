@@ -1,6 +1,6 @@
-"""`scipy.ndimage`: linear `filters`, and `resampling` by splines.
+"""`scipy.ndimage`: linear `filters`, those that go by `ranks`, and `resampling` by splines.
 
 `gaussian_filter`, `sobel` and the rest are followed into these.
 """
 
-from tapelib.scipy._ndimage import filters, resampling  # noqa: F401
+from tapelib.scipy._ndimage import filters, ranks, resampling  # noqa: F401

@@ -1,11 +1,13 @@
-"""`least_squares`, `leastsq` and `curve_fit`: minima of a sum over residuals."""
+"""`least_squares`, `curve_fit` and their kin: minima of a sum over residuals."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy import optimize
+from scipy import optimize, sparse
+from scipy.sparse.linalg import LinearOperator
 
 from tapelib.core.op import Array
 from tapelib.following.calls import run_followed
@@ -15,7 +17,7 @@ from tapelib.scipy._optimize.conditions import as_minimum
 from tapelib.scipy._optimize.reports import guarded, value_at
 from tapelib.scipy._optimize.roots import arguments_of, run_with, updated, with_slopes
 from tapelib.scipy._solving.callbacks import Solve, solver
-from tapelib.scipy._values import attributes, double
+from tapelib.scipy._values import attributes, double, on_values
 from tapelib.transforms.jacobian import jacobian
 
 # Of a squared residual.
@@ -66,6 +68,36 @@ def _least_squares(solve: Solve, *args: Any, **kwargs: Any) -> Any:
         and "jac_sparsity" not in given
     ):
         fields["jac"] = _slopes(functions[0])
+    found = {name: value_at(solve, f, x, result[name]) for name, f in fields.items()}
+    return updated(guarded(result, x, solve.name), x=x, **found)
+
+
+def _linear_residuals(matrix: Any, target: Any) -> Callable[[Array], Array]:
+    if sparse.issparse(matrix) or isinstance(matrix, LinearOperator):
+        unsupported("a matrix that is not dense")
+    matrix, target = double(matrix), np.ravel(double(target))
+    return lambda x: matrix @ x - target
+
+
+@solver(optimize.nnls)
+def _nnls(solve: Solve, A: Any, b: Any, **options: Any) -> Any:
+    residuals = _linear_residuals(A, b)
+    found, size = on_values(functools.partial(optimize.nnls, **options), double(A), double(b))
+    x = as_minimum(solve, _cost(residuals, {}), found, (0, np.inf), True)
+    return x, value_at(solve, lambda x: np.linalg.norm(residuals(x)), x, size)
+
+
+@solver(optimize.lsq_linear)
+def _lsq_linear(solve: Solve, *args: Any, **kwargs: Any) -> Any:
+    matrix, _, given = arguments_of(solve, args, kwargs)
+    residuals, bounds = _linear_residuals(matrix, given["b"]), _bounds(given)
+
+    def routine(_: Any, matrix: Array, given: dict[str, Any]) -> Any:
+        return optimize.lsq_linear(matrix, **given)
+
+    result = solve.run(routine, [], np.zeros(0), double(matrix), given)
+    fields = {"fun": residuals, "cost": _cost(residuals, {})}
+    x = as_minimum(solve, fields["cost"], result["x"], bounds, result["success"])
     found = {name: value_at(solve, f, x, result[name]) for name, f in fields.items()}
     return updated(guarded(result, x, solve.name), x=x, **found)
 

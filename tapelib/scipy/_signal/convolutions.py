@@ -1,4 +1,4 @@
-"""Convolutions and correlations."""
+"""Convolutions, correlations, and the median of a window."""
 
 from typing import Any
 
@@ -73,6 +73,13 @@ def correlate2d(
 ) -> Array:
     x, y = _images(in1, in2, boundary)
     return _convolved(x, conjugate(np.flip(y)), mode, _EDGES[boundary], fillvalue, late=True)
+
+
+@stock(signal.medfilt2d)
+def medfilt2d(input: Any, kernel_size: Any = 3) -> Array:
+    if (image := as_array(input)).ndim != 2:
+        raise InvalidValueError(f"medfilt2d takes an image, not the shape {image.shape}.")
+    return run_followed(signal.medfilt, image, kernel_size)
 
 
 def _images(in1: Any, in2: Any, boundary: str) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
-"""Some eigenpairs of a large Hermitian matrix, or of a pair of them."""
+"""Some eigenpairs of a large Hermitian matrix, or of a pair of them, and singular values."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -101,3 +102,26 @@ def _eigsh(original: Any, A: Any, k: int = 6, M: Any = None, *args: Any, **optio
     entries = [matrix if matrix is None else data_of(matrix) for matrix in matrices]
     values, vectors = eigenpairs(*on_values(run, entries, args, options), *matrices)
     return (values, vectors) if has_vectors else values
+
+
+@version_for(linalg.svds)
+def _svds(original: Any, A: Any, k: int = 6, *args: Any, **options: Any) -> Any:
+    """They are eigenvalues of [[0, A], [Aᴴ, 0]], whose vectors hold the left and the right one."""
+    has_vectors = options.pop("return_singular_vectors", True)
+    if isinstance(A, linalg.LinearOperator) or len(args) > 5 or type(has_vectors) is not bool:
+        unsupported("a LinearOperator, or return_singular_vectors by position or as text")
+    a = compressed(as_sparse(A))
+    layout = with_data(a, np.zeros(a.data.shape, a.dtype))
+
+    def run(data: Array, args: Any, options: Any) -> Any:
+        u, s, vh = original(with_data(layout, data).copy(), k, *args, **options)
+        return s, np.concatenate([u, vh.conj().T]) / np.sqrt(s.dtype.type(2))
+
+    data, rows, columns = triplets(a)
+    height, size = a.shape[0], sum(a.shape)
+    parts = (data, conjugate(data)), (rows, columns + height), (columns + height, rows)
+    both = assembled(Triplets(*map(np.concatenate, parts)), sparse.csr_array((size, size)))
+    s, vectors = on_values(run, data_of(a), args, options)
+    s, vectors = eigenpairs(s, vectors, both, None)
+    vectors = vectors * math.sqrt(2)
+    return (vectors[:height], s, conjugate(vectors[height:]).T) if has_vectors else s
