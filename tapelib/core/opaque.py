@@ -30,6 +30,10 @@ class HiddenValueError(ConversionError):
         self.owner_number = owner_number
 
 
+class NeedsPython(HiddenValueError):
+    """No graph can do this, but running the function can. So `tl.function` does that."""
+
+
 class Opaque:
     __slots__ = ("data", "dtype", "key", "owner", "scalar", "shape")
     owner: Interceptor

@@ -528,3 +528,13 @@ def test_a_traced_primitive_runs_once_for_its_derivative(arrange):
     calls.clear()
     assert slope(2.0) == pytest.approx(3 * np.exp(2))
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("is_passed", [False, True])
+def test_a_vectorized_function_may_close_over_a_traced_value(is_passed):
+    def f(p):
+        ramp = np.vectorize(lambda t, end=None: p[0] * t if t < p[1] else p[1])
+        return ramp([1.0, 2.0, 3.0], *[p[1]] * is_passed).sum()
+
+    slope = tl.function(tl.grad(f))
+    assert_close([slope(np.array([2.0, end])) for end in (1.5, 2.5)], [[1, 2], [3, 1]])

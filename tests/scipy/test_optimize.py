@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from scipy import optimize
+from scipy import optimize, sparse
 from scipy.optimize import brentq, curve_fit, least_squares, minimize, minimize_scalar
 
 import tapelib as tl
@@ -259,3 +259,15 @@ def test_a_solver_that_needs_no_derivative_is_left_alone():
 def test_a_solver_with_no_rule_is_named(search):
     with pytest.raises(TypeError, match=search.__name__):
         tl.grad(lambda p: search(lambda v: parabola(v, p), [0.7]))(0.7)
+
+
+@pytest.mark.parametrize("transform", [tl.follow, tl.function])
+def test_a_sparse_jacobian_guides_a_fit(transform):
+    def root(p):
+        def slopes(y):
+            return sparse.diags_array(3 * y * y * p)
+
+        return optimize.least_squares(lambda y: p * y**3 - 1, [1, 1], slopes, **EXACT).x.sum()
+
+    p = np.array([0.5, 2.0])
+    assert_close(transform(tl.grad(root))(p), -(p ** (-4 / 3)) / 3, 1e-7)

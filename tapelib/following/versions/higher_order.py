@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.chain import current
+from tapelib.core.opaque import HiddenValueError, NeedsPython
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.core.tensor import Tensor
+from tapelib.errors import StateError
 from tapelib.following.calls import prepare, run_followed
 from tapelib.following.iteration import iterated, unchanged
 from tapelib.following.operands import DIRECT, bare, operand, special
@@ -26,6 +28,7 @@ from tapelib.following.tables import (
 )
 from tapelib.following.versions import protocols  # noqa: F401
 from tapelib.numpy._arrays.applying import vectorize
+from tapelib.plumbing.frames import user_line
 
 
 def _followed(function: Any) -> Any:
@@ -162,4 +165,14 @@ def _vectorized(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | 
     ours = vectorize.__new__(vectorize)
     vars(ours).update(vars(function), pyfunc=_followed(function.pyfunc))
     convert = unchanged if isinstance(function, vectorize) else _plain_unless_at_stake
-    return lambda: convert(ours(*used(args), **used(kwargs)))
+
+    def call() -> Any:
+        try:
+            return convert(ours(*used(args), **used(kwargs)))
+        except (HiddenValueError, StateError) as error:
+            if current().tracer is None:
+                raise
+            # NumPy takes the dtype from the first result, which a traced branch would hide.
+            raise NeedsPython(f"np.vectorize needs the values here.\n  {user_line()}") from error
+
+    return call

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.chain import ADOPTED
-from tapelib.core.opaque import is_array, is_hidden
+from tapelib.core.opaque import NeedsPython, is_array, is_hidden
 from tapelib.core.operands import is_numeric
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import ConversionError, NoRuleError, StateError
@@ -28,7 +28,6 @@ from tapelib.following.versions.draws import draw
 from tapelib.graph.calling.arguments import StandIns, was_written
 from tapelib.graph.calling.effects import Effects, Fixed, Present, argument_slot, memory_of
 from tapelib.graph.ir.body import type_of
-from tapelib.graph.statements.results import NeedsPython
 from tapelib.graph.tracing.data_errors import run_only_for_errors
 from tapelib.graph.tracing.traced import is_weak, order_of
 from tapelib.graph.tracing.tracer import Tracer

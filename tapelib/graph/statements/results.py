@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from tapelib.core.chain import current
-from tapelib.core.opaque import HiddenValueError
+from tapelib.core.opaque import HiddenValueError, NeedsPython
 from tapelib.core.tensor import Tensor
 from tapelib.following.control.facts import RESULT
 from tapelib.following.drivers.scope import Scope
@@ -13,10 +13,6 @@ from tapelib.following.state.places import UNBOUND, ClosureCell, SavedPlace
 from tapelib.following.unsure import Lost
 from tapelib.graph.statements.identities import Home, Identity, meet, settle
 from tapelib.graph.statements.values import Form, Held, NoGraph, held
-
-
-class NeedsPython(HiddenValueError):
-    """It has effects that only running the function can have."""
 
 
 def refuse(what: str, scope: Scope, reason: NoGraph) -> NoReturn:

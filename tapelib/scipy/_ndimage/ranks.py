@@ -16,7 +16,7 @@ from tapelib.numpy._dispatch.arguments import in_dtype
 from tapelib.numpy._dispatch.declare import unsupported
 from tapelib.scipy._declare import stock
 from tapelib.scipy._ndimage.filters import delivered
-from tapelib.scipy._values import on_values
+from tapelib.scipy._values import on_values, take
 
 _FILTERS = """
     grey_dilation grey_erosion maximum_filter maximum_filter1d median_filter minimum_filter
@@ -42,7 +42,7 @@ def _selected(original: Any, *args: Any, **kwargs: Any) -> Array:
         return order[np.nan_to_num(chosen, nan=-1).astype(int)]
 
     samples = np.append(x, outside)
-    result = samples[on_values(places, samples, options)]
+    result = take(samples, on_values(places, samples, options))
     return result if output is None else delivered(result, output, x)
 
 

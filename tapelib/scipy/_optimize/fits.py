@@ -10,6 +10,7 @@ from scipy import optimize, sparse
 from scipy.sparse.linalg import LinearOperator
 
 from tapelib.core.op import Array
+from tapelib.core.operands import is_numeric
 from tapelib.following.calls import run_followed
 from tapelib.numpy._dispatch.declare import unsupported
 from tapelib.scipy import linalg
@@ -17,6 +18,7 @@ from tapelib.scipy._optimize.conditions import as_minimum
 from tapelib.scipy._optimize.reports import guarded, value_at
 from tapelib.scipy._optimize.roots import arguments_of, run_with, updated, with_slopes
 from tapelib.scipy._solving.callbacks import Solve, solver
+from tapelib.scipy._solving.watching import detaching
 from tapelib.scipy._values import attributes, double, on_values
 from tapelib.transforms.jacobian import jacobian
 
@@ -58,15 +60,16 @@ def _least_squares(solve: Solve, *args: Any, **kwargs: Any) -> Any:
     functions = with_slopes(
         lambda *xs: run_followed(function, *xs, **keywords), tuple(extra), given, ["jac"]
     )
+    if callable(slopes) and not solve.is_hidden:
+        # It only guides the solver, and so may be sparse.
+        functions[1] = None
+        given["jac"] = detaching(lambda x: run_followed(slopes, x, *extra, **keywords))
     cost, bounds = _cost(functions[0], given), _bounds(given)
     result = run_with(solve, functions, ["jac"], np.atleast_1d(double(given["x0"])), given)
     x = as_minimum(solve, cost, result["x"], bounds, result["success"])
     fields = {"fun": functions[0], "cost": cost}
-    if (
-        given.get("loss", "linear") == "linear"
-        and np.ndim(result["jac"]) == 2
-        and "jac_sparsity" not in given
-    ):
+    is_dense = is_numeric(result["jac"])
+    if given.get("loss", "linear") == "linear" and is_dense and "jac_sparsity" not in given:
         fields["jac"] = _slopes(functions[0])
     found = {name: value_at(solve, f, x, result[name]) for name, f in fields.items()}
     return updated(guarded(result, x, solve.name), x=x, **found)

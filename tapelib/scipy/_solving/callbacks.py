@@ -9,14 +9,14 @@ import numpy as np
 
 from tapelib.core.chain import current
 from tapelib.core.op import Array
+from tapelib.core.opaque import NeedsPython
 from tapelib.core.operands import is_numeric
-from tapelib.core.overrides import UnsupportedOption
+from tapelib.core.overrides import NotAnOperand, UnsupportedOption
 from tapelib.core.tensor import Tensor
 from tapelib.errors import ConversionError, StateError
 from tapelib.following.reachable import reachable
 from tapelib.following.stakes import is_at_stake, resolved
 from tapelib.following.tables import PREPARERS, Arguments, Keywords, Prepared
-from tapelib.graph.statements.results import NeedsPython
 from tapelib.plumbing import nest
 from tapelib.plumbing.frames import user_line
 from tapelib.scipy._declare import Function, refusal
@@ -104,7 +104,7 @@ class Solve:
             return None
         try:
             return traced(function, origin, *example)
-        except (ConversionError, StateError) as error:
+        except (ConversionError, NotAnOperand, StateError) as error:
             raise needs_values(f"The callback of {self.name}") from error
 
     def callback(self, function: Any, unknowns: Collection[int], *example: Array) -> Callback:
