@@ -97,7 +97,8 @@ class Worker:
             self._retiring = False
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
-                self._thread.start()
+                # On free-threaded Python it would keep this context, and so a tape, for good.
+                contextvars.Context().run(self._thread.start)
             self._changed.notify_all()
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
