@@ -82,7 +82,8 @@ def value_and_grad(
         returned, aux = _split_aux(returned) if has_aux else (returned, None)
         value = _scalar(returned)
         seeds = [] if value._key is None else [(value._key, wrap(_one(value._key)))]
-        entries, plain = tape.entries(), inputs.plain
+        # Emptied, since a thread or a task that `f` started may keep the tape in its context.
+        entries, plain = tape.take_entries(), inputs.plain
         # With the tape gone, the keys have nobody to tell as the walk lets go of them.
         del tape
         gradients = _gradients(entries, seeds, inputs.keys)
@@ -168,7 +169,7 @@ def vjp(f: Callable[..., Any], *primals: Nest) -> tuple[Any, Callable[[Nest], tu
     inputs = Inputs(primals)
     returned, tape = record(lambda arguments: run_followed(f, *arguments), inputs)
     outputs = outputs_from(returned)
-    entries, sources = tape.entries(), inputs.keys
+    entries, sources = tape.take_entries(), inputs.keys
     # Both nests are copied now, since their owners may change them before the pullback runs.
     output_nest, source_nest = like(returned, outputs), inputs.mirrored(sources)
     plain_primals = holds_no_tensor(primals)

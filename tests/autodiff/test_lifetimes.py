@@ -1,5 +1,6 @@
 """What recorders keep, and that they let go of it without the cycle collector."""
 
+import contextvars
 import tracemalloc
 import weakref
 
@@ -146,3 +147,16 @@ def test_an_accumulator_takes_its_tangents_with_it():
     tangent = data_of(acc.jvp(y))
     del acc
     assert tangent() is None
+
+
+def test_a_context_that_outlives_a_gradient_keeps_none_of_its_arrays():
+    contexts, saved = [], []
+
+    def f(x):
+        contexts.append(contextvars.copy_context())
+        y = np.exp(x)
+        saved.append(weakref.ref(y._value))
+        return np.sum(y * y)
+
+    value, _ = tl.value_and_grad(f)(tl.constant(np.zeros(3)))
+    assert (value, saved[0]()) == (3, None)
