@@ -37,8 +37,8 @@ def _parts(value: Any, kind: type) -> Any:
         if value.dtype == object:
             return value.ravel().tolist()
         return (tensor,) if ADOPTED and (tensor := behind(value)) is not value else ()
-    if kind is dict:
-        return value.values()
+    if issubclass(kind, dict):
+        return dict.values(value)
     if kind is slice:
         return value.start, value.stop, value.step
     if issubclass(kind, nest.Wrapper):

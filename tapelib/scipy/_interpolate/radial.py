@@ -64,7 +64,7 @@ def _initialise(
     y, d, smoothing = double(y), double(d), double(smoothing)
     # SciPy checks the arguments. Given a number of neighbours, it solves nothing yet.
     blanks = np.zeros(y.shape), np.zeros(d.shape, d.dtype)
-    options = np.zeros(smoothing.shape), kernel, None if epsilon is None else 1.0, degree
+    options = np.zeros(smoothing.shape)[()], kernel, None if epsilon is None else 1.0, degree
     RBFInterpolator.__init__(self, *blanks, neighbors or len(y), *options)
     self.y, self.d, self.smoothing = y, d.reshape(len(y), -1), smoothing + np.zeros(len(y))
     self.epsilon = double(1 if epsilon is None else epsilon)
