@@ -29,7 +29,18 @@ def queries(x):
     return QUERIES + x[:8].reshape(4, 2) / 10
 
 
+def reused(x):
+    """New values spare a second triangulation."""
+    tables = [
+        kind(POINTS, y) for kind in (LinearNDInterpolator, NearestNDInterpolator) for y in (X, x)
+    ]
+    for each in tables:
+        each.values = np.sin(x).reshape(each.values.shape)
+    return [each(QUERIES[:3]) for each in tables]
+
+
 PROGRAMS = (
+    reused,
     lambda x: interpolate.griddata(POINTS, x, QUERIES, fill_value=x[0]),
     lambda x: interpolate.griddata(tuple(points(x).T), x, tuple(queries(x).T), "linear", 0, True),
     lambda x: interpolate.griddata(points(x), x * 1j, (x[:2, None], x[2:5]), "nearest"),

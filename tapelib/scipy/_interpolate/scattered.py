@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import interpolate, spatial
@@ -17,7 +17,15 @@ from tapelib.numpy._dispatch.arguments import as_floats
 from tapelib.numpy._dispatch.declare import unsupported
 from tapelib.scipy._declare import stock
 from tapelib.scipy._interpolate.polynomials import spread
-from tapelib.scipy._values import StandIn, detached, double, is_concrete, on_values, take
+from tapelib.scipy._values import (
+    StandIn,
+    attributes,
+    detached,
+    double,
+    is_concrete,
+    on_values,
+    take,
+)
 
 
 def _as_points(given: Any, rank: int = 1) -> Array:
@@ -29,28 +37,68 @@ def _as_points(given: Any, rank: int = 1) -> Array:
     return points.reshape(-1, rank) if points.ndim == 1 else points
 
 
+class _Locator(NamedTuple):
+    """The tree or the triangulation of a plain interpolator, which is of its rescaled points."""
+
+    structure: Any
+    offset: Array
+    scale: Array
+
+    @classmethod
+    def of(cls, plain: Any) -> Self:
+        structure = plain.tree if isinstance(plain, NearestNDInterpolator) else plain.tri
+        return cls(structure, *((0, 1) if plain.scale is None else (plain.offset, plain.scale)))
+
+    def nearest(self, xi: Array, **options: Any) -> tuple[Array, Array]:
+        """The number of the nearest point for each query, and whether there is one."""
+        distances, numbers = self.structure.query((xi - self.offset) / self.scale, **options)
+        return np.where(is_found := np.isfinite(distances), numbers, 0), is_found
+
+    def corners(self, xi: Array) -> tuple[Array, Array]:
+        """The same for the points of the simplex around each."""
+        found = self.structure.find_simplex((xi - self.offset) / self.scale)
+        return self.structure.simplices[found], found >= 0
+
+
 class _Scattered(StandIn):
-    """Its `_locator` is a plain interpolator over the numbers of the points."""
+    """It has the attributes of SciPy's that a program may set, such as new `values`."""
 
     def __init__(self, points: Any, values: Array, **options: Any) -> None:
         is_mesh = isinstance(points, spatial.Delaunay)
         self._points = double(points.points) if is_mesh else _as_points(points).copy()
         if len(values) != len(self._points):
             raise InvalidValueError("different number of values and points")
-        self._values, kind, numbers = values.copy(), self._original, np.arange(len(values))
-        self._build: Callable[[Any], Any] = lambda points: kind(points, numbers, **options)
-        self._locator = None
+        self.values, kind, blanks = values, self._original, np.zeros(len(values))
+        self._locate: Callable[[Any], _Locator] = lambda x: _Locator.of(kind(x, blanks, **options))
+        self._locator: _Locator | None = None
         if is_concrete(self._points):
-            self._locator = self._build(
-                getattr(points, "_plain", points) if is_mesh else detached(self._points)
-            )
+            mesh = getattr(points, "_plain", points)
+            self._locator = self._locate(mesh if is_mesh else detached(self._points))
 
-    def _located(self, search: Any, xi: Array) -> Any:
-        """`search(locator, xi)`, also in a graph, which must not keep this object's tensors."""
-        if (locator := self._locator) is not None:
-            return on_values(lambda xi: search(locator, xi), xi)
-        build = self._build
-        return on_values(lambda points, xi: search(build(points), xi), self._points, xi)
+    @classmethod
+    def like(cls, plain: Any) -> Self:
+        self = object.__new__(cls)
+        names = [name for name in ("values", "values_shape", "fill_value") if hasattr(plain, name)]
+        vars(self).update(zip(names, attributes(plain, " ".join(names)), strict=True))
+        locator = self._locator = _Locator.of(plain)
+        self._points = plain.points * locator.scale + locator.offset
+        return self
+
+    def _search(self, search: Any, coordinates: Any) -> Any:
+        """The shape of the queries, those in rows, and what `search` finds for them."""
+        rank = self._points.shape[1]
+        if (xi := _as_points(coordinates, rank)).shape[-1] != rank:
+            raise InvalidValueError("number of dimensions in xi does not match x")
+        # A graph keeps these functions, which must not keep this object's tensors.
+        rows, locator = xi.reshape(-1, rank), self._locator
+        if locator is not None:
+            return xi.shape[:-1], rows, *on_values(lambda x: search(locator, x), rows)
+        locate = self._locate
+        return (
+            xi.shape[:-1],
+            rows,
+            *on_values(lambda p, x: search(locate(p), x), self._points, rows),
+        )
 
 
 class _Nearest(_Scattered):
@@ -60,17 +108,10 @@ class _Nearest(_Scattered):
         super().__init__(x, as_floats(y), rescale=rescale, tree_options=tree_options)
 
     def __call__(self, *args: Any, **options: Any) -> Array:
-        xi = _as_points(args, self._points.shape[1])
-        numbers = self._located(lambda locator, xi: locator(xi, **options), xi)
-        values = double(take(self._values, np.nan_to_num(numbers).astype(int)))
-        return np.where(spread(np.isnan(numbers), values), np.nan, values)
-
-
-def _corners(locator: Any, xi: Array) -> tuple[Array, Array]:
-    """The points of the simplex around each query, and whether there is one."""
-    scaled = xi if locator.scale is None else (xi - locator.offset) / locator.scale
-    found = locator.tri.find_simplex(scaled)
-    return locator.tri.simplices[found], found >= 0
+        search = functools.partial(_Locator.nearest, **options)
+        shape, _, numbers, is_found = self._search(search, args)
+        found = take(double(*attributes(self, "values")), numbers)
+        return np.where(spread(is_found, found), found, np.nan).reshape(shape + found.shape[1:])
 
 
 class _Linear(_Scattered):
@@ -79,22 +120,19 @@ class _Linear(_Scattered):
     def __init__(
         self, points: Any, values: Any, fill_value: Any = np.nan, rescale: bool = False
     ) -> None:
-        super().__init__(points, double(values), rescale=rescale)
-        self.fill_value = fill_value
+        values = double(values)
+        super().__init__(points, values.reshape(len(values), -1), rescale=rescale)
+        self.values_shape, self.fill_value = values.shape[1:], fill_value
 
     def __call__(self, *args: Any) -> Array:
-        rank = self._points.shape[1]
-        if (xi := _as_points(args, rank)).shape[-1] != rank:
-            raise InvalidValueError("number of dimensions in xi does not match x")
-        shape, xi = xi.shape[:-1], xi.reshape(-1, rank)
-        corners, is_inside = self._located(_corners, xi)
-        places, values = take(self._points, corners), take(self._values, corners)
-        edges = np.where(is_inside[:, None, None], places[:, 1:] - places[:, :1], np.eye(rank))
-        shares = np.linalg.solve(edges.mT, (xi - places[:, 0])[..., None])[..., 0]
+        values, each, fill = attributes(self, "values values_shape fill_value")
+        shape, xi, corners, is_inside = self._search(_Locator.corners, args)
+        places, unit = take(self._points, corners), np.eye(xi.shape[1])
+        edges = np.where(is_inside[:, None, None], places[:, 1:] - places[:, :1], unit)
+        shares = np.linalg.solve(edges.mT, (xi - places[:, 0])[..., None])
         weights = np.concatenate([1 - np.sum(shares, 1, keepdims=True), shares], 1)
-        found = np.sum(spread(weights, values) * values, 1)
-        found = np.where(spread(is_inside, found), found, self.fill_value)
-        return found.reshape(shape + found.shape[1:])
+        found = np.sum(weights * take(values, corners), 1)
+        return np.where(is_inside[:, None], found, fill).reshape(shape + each)
 
 
 stock(NearestNDInterpolator)(_Nearest)
@@ -102,18 +140,11 @@ stock(LinearNDInterpolator)(_Linear)
 
 
 @version_of(LinearNDInterpolator, NearestNDInterpolator, table=CALLABLE_PREPARERS)
-def _at_tracked_points(plain: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
-    if not is_at_stake(args):
+def _of_plain(plain: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    if not is_at_stake((plain, args)):
         return None
-    if isinstance(plain, NearestNDInterpolator):
-        return functools.partial(on_values, lambda *xs: plain(*xs, **kwargs), *resolved(args))
-    values = plain.values.reshape(-1, *plain.values_shape)
-    table = _Linear.__new__(_Linear)
-    table._points = (
-        plain.points if plain.scale is None else plain.points * plain.scale + plain.offset
-    )
-    table._values, table._locator, table.fill_value = values, plain, plain.fill_value
-    return functools.partial(table, *resolved(args), **kwargs)
+    kind = _Nearest if isinstance(plain, NearestNDInterpolator) else _Linear
+    return functools.partial(kind.like(plain), *resolved(args), **kwargs)
 
 
 @stock(interpolate.griddata)
