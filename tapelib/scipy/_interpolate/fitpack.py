@@ -26,7 +26,8 @@ def _through(x: Any, y: Any, k: int, s: Any, limits: Any, axis: int = 0) -> tupl
     if s != 0 or any(limit is not None for limit in limits):
         unsupported("smoothing or a bounding box")
     t, c = attributes(splines.make_interp_spline(x, y, k, axis=axis), "t c")
-    return t, np.moveaxis(c, 0, axis)
+    # For k = 1 these are the data themselves, which FITPACK would have copied.
+    return t, np.moveaxis(c, 0, axis).copy()
 
 
 @stock(interpolate.splrep)

@@ -1,6 +1,6 @@
 """`RegularGridInterpolator`, as a product of splines along its axes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.interpolate import PchipInterpolator, RegularGridInterpolator, interpn
@@ -43,13 +43,24 @@ def _by_neighbours(grid: Any, values: Array, points: Any, is_linear: bool) -> Ar
     return splines.tensor_product(values, bases)
 
 
-def _by_splines(grid: Any, c: Array, points: Any, k: int, orders: Any) -> Array:
-    bases = []
-    for axis, (knots, x, nu) in enumerate(zip(grid, points, orders, strict=True)):
-        t = splines.not_a_knot(knots, k)
-        c = np.moveaxis(splines.coefficients(t, k, knots, np.moveaxis(c, axis, 0)), 0, axis)
-        bases.append(splines.basis(t, k, x, nu))
-    return splines.tensor_product(c, bases)
+class _Spline(NamedTuple):
+    """It has the attributes of SciPy's `NdBSpline`."""
+
+    t: list[Array]
+    c: Array
+
+
+def _spline_through(grid: Any, values: Array, method: str, **solver: Any) -> _Spline:
+    k, knots, c = _DEGREES[method.removesuffix("_legacy")], [], values
+    for axis, x in enumerate(grid):
+        knots.append(splines.not_a_knot(x, k))
+        c = np.moveaxis(splines.coefficients(knots[-1], k, x, np.moveaxis(c, axis, 0)), 0, axis)
+    if method in _DEGREES and is_concrete(grid, values):
+        # SciPy finds these by iteration, to some six digits.
+        c = pinned(
+            c, RegularGridInterpolator(*detached((grid, values)), method, **solver)._spline.c
+        )
+    return _Spline(knots, c)
 
 
 def _by_pchip(grid: Any, values: Array, points: Any) -> Array:
@@ -87,17 +98,17 @@ def _call(self: Any, xi: Any, method: Any = None, *, nu: Any = None) -> Array:
     elif name == "pchip":
         found = _by_pchip(grid, values, points)
     elif k := _DEGREES.get(name.removesuffix("_legacy")):
-        found = _by_splines(grid, values, points, k, [0] * rank if nu is None else nu)
+        # For its own method it keeps the spline of the values that it was made with.
+        is_kept = name == own and name in _DEGREES
+        spline = attributes(self, "_spline")[0] if is_kept else _spline_through(grid, values, name)
+        knots, c = attributes(spline, "t c")
+        parts = zip(knots, points, [0] * rank if nu is None else nu, strict=True)
+        found = splines.tensor_product(c, [splines.basis(t, k, x, order) for t, x, order in parts])
     else:
         raise InvalidValueError(f"Method '{name}' is not defined")
     if fill is not None and not raises:
         found = np.where(spread(is_outside, found), fill, found)
-    found = found.reshape(shape + values.shape[rank:])
-    if name not in _DEGREES or not is_concrete(grid, values, xi, fill):
-        return found
-    # SciPy finds these splines by iteration, to some six digits.
-    original = self._plain() if type(self) is _Grid else self
-    return pinned(found, original(detached(xi), method, nu=nu))
+    return found.reshape(shape + values.shape[rank:])
 
 
 class _Grid(StandIn):
@@ -113,21 +124,34 @@ class _Grid(StandIn):
         fill_value: Any = np.nan,
         **solver: Any,
     ) -> None:
-        values, grid = as_floats(values), []
-        if tuple(map(len, points)) != values.shape[: len(points)]:
-            raise InvalidValueError(f"The points do not fit values of shape {values.shape}.")
-        for axis, knots in enumerate(map(double, points)):
-            order = np.arange(len(knots))
-            order = np.where(knots[-1] < knots[0], order[::-1], order)
-            grid.append(take(knots, order))
-            values = take(values, (*[slice(None)] * axis, order))
-            require(np.diff(grid[-1]) > 0, "The points must be strictly ascending or descending")
-        self.grid, self.values, self.method = tuple(grid), values, method
-        self.bounds_error, self.fill_value, self._solver = bounds_error, fill_value, solver
+        self.values, axes = as_floats(values), list(map(double, points))
+        if tuple(map(len, axes)) != self.values.shape[: len(axes)]:
+            raise InvalidValueError(f"The points do not fit values of shape {self.values.shape}.")
+        self._descends = [knots[-1] < knots[0] for knots in axes]
+        self.grid = tuple(map(_flipped_if, axes, self._descends))
+        for knots in self.grid:
+            require(np.diff(knots) > 0, "The points must be strictly ascending or descending")
+        self.method, self.bounds_error, self.fill_value = method, bounds_error, fill_value
+        if method in _DEGREES:
+            self._spline = _spline_through(self.grid, self.values, method, **solver)
 
-    def _plain(self) -> Any:
-        parts = self.grid, self.values, self.method, self.bounds_error, self.fill_value
-        return RegularGridInterpolator(*detached(parts), **self._solver)
+    @property
+    def values(self) -> Array:
+        """Like SciPy's, they follow later writes to the array that was given."""
+        [values] = attributes(self, "_values")
+        for axis, descends in enumerate(self._descends):
+            values = _flipped_if(values, descends, axis)
+        return values
+
+    @values.setter
+    def values(self, values: Array) -> None:
+        self._values, self._descends = values, []
+
+
+def _flipped_if(x: Array, flag: Array, axis: int = 0) -> Array:
+    if is_concrete(flag):
+        return np.flip(x, axis) if flag else x
+    return np.where(flag, np.flip(x, axis), x)
 
 
 stock(RegularGridInterpolator)(_Grid)

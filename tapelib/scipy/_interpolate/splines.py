@@ -186,6 +186,8 @@ def make_interp_spline(
     require(np.diff(x) > 0, "Expect x to be a 1D strictly increasing sequence.")
     if check_finite:
         require(np.isfinite(y), "Array must not contain infs or nans.")
+    # Up to degree 1 the data are the coefficients, and SciPy copies them only to make them compact.
+    y = y if y.flags.c_contiguous else y.copy()
     if k == 0:
         return _made(np.concatenate([x, x[-1:]]), y, 0, True, axis)
     if bc_type == "periodic":

@@ -53,7 +53,10 @@ def as_minimum(
     x, gradient = double(x), grad(lambda x: np.sum(objective(x)))
     if bounds is None:
         return as_root(solve, gradient, x, has_converged)
-    flat, (low, high) = np.ravel(x), (np.broadcast_to(double(side), x.size) for side in bounds)
+    flat, (low, high) = (
+        np.ravel(x),
+        (np.broadcast_to(double(side), x.size).copy() for side in bounds),
+    )
     shape = x.shape
 
     def slopes(x: Array) -> Array:

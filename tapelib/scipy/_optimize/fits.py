@@ -78,7 +78,8 @@ def _least_squares(solve: Solve, *args: Any, **kwargs: Any) -> Any:
 def _linear_residuals(matrix: Any, target: Any) -> Callable[[Array], Array]:
     if sparse.issparse(matrix) or isinstance(matrix, LinearOperator):
         unsupported("a matrix that is not dense")
-    matrix, target = double(matrix), np.ravel(double(target))
+    # The derivative comes later, when the caller may have written to them.
+    matrix, target = double(matrix).copy(), double(target).flatten()
     return lambda x: matrix @ x - target
 
 

@@ -86,9 +86,10 @@ def _as_ranges(constraint: Any) -> tuple[Any, Array, Array, Any]:
             plain,
         )
     low, high, keep = attributes(constraint, "lb ub keep_feasible")
-    low, high = double(low), double(high)
+    # The derivative comes later, when the caller may have written to them.
+    low, high = double(low).copy(), double(high).copy()
     if isinstance(constraint, optimize.LinearConstraint):
-        [matrix] = attributes(constraint, "A")
+        matrix = run_followed(attributes(constraint, "A")[0].copy)
         return (
             lambda x: binary("matmul", matrix, x),
             low,

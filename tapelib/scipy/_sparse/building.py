@@ -13,6 +13,7 @@ from tapelib.following.calls import run_followed
 from tapelib.following.stakes import is_at_stake
 from tapelib.numpy._dispatch.arguments import in_dtype
 from tapelib.numpy._dispatch.declare import unsupported
+from tapelib.ops.aliasing.adoption import adopt
 from tapelib.scipy._sparse.dense_matrices import as_in
 from tapelib.scipy._sparse.entries import (
     CLASSES,
@@ -45,8 +46,18 @@ def _converted(matrix: Any, convert: Any) -> Any:
     """A matrix of triplets is assembled straight into the format that is wanted."""
     if matrix.format != "coo" or matrix.ndim != 2:
         return moved(matrix, convert)
-    like = convert(blank(matrix))
-    return matrix if like.format == "coo" else assembled(triplets(matrix), like)
+    if (like := convert(blank(matrix))).format != "coo":
+        return assembled(triplets(matrix), like)
+    return _in_same_order(matrix, convert)
+
+
+def _in_same_order(matrix: Any, move: Any) -> Any:
+    """For a `move` that changes only the pattern. It copies the entries if SciPy does."""
+    data = data_of(matrix)
+    if (pattern := move(given := with_data(matrix, np.zeros(data.shape, bool)))) is given:
+        return matrix
+    is_shared = np.may_share_memory(pattern.data, given.data)
+    return with_data(pattern, data if is_shared else data.copy())
 
 
 @version_for(*CLASSES)
@@ -54,14 +65,14 @@ def _construct(
     kind: Any, arg1: Any, shape: Any = None, dtype: Any = None, copy: bool = False, **options: Any
 ) -> Any:
     if sparse.issparse(arg1):
-        result = _converted(arg1, lambda m: kind(m, shape, **options))
+        result = _converted(arg1, lambda m: kind(m, shape, copy=copy, **options))
         return _in_dtype(_as_class(result, kind), dtype)
     if not isinstance(arg1, tuple) or kind in (sparse.dia_array, sparse.dia_matrix):
         labels = Labels()
         given = (
             (labels.of(arg1[0]), *detached(arg1[1:])) if type(arg1) is tuple else labels.of(arg1)
         )
-        return _in_dtype(labels.filled(kind(given, shape, **options)), dtype)
+        return _in_dtype(labels.filled(kind(given, shape, copy=copy, **options)), dtype)
     data, places = as_array(arg1[0]), detached(arg1[1:])
     data = data if dtype is None else in_dtype(data, dtype)
     ones = np.ones(data.shape, bool)
@@ -97,14 +108,14 @@ def _copy(original: Any, matrix: Any) -> Any:
 def _transpose(original: Any, matrix: Any, axes: Any = None, copy: bool = False) -> Any:
     if matrix.format in ("bsr", "dia"):
         return moved(matrix, lambda m: original(m, axes))
-    data = data_of(matrix)
-    pattern = original(with_data(matrix, np.zeros(data.shape, bool)), axes, copy=True)
-    return with_data(pattern, data.copy() if copy else data)
+    return _in_same_order(matrix, lambda m: original(m, axes, copy))
 
 
 @version_for(*methods("diagonal getcol getrow reshape"), *methods("transpose", _LISTS))
 @version_for(*methods("__getitem__", _OTHERS), sparse.tril, sparse.triu)
 def _move(original: Any, matrix: Any, *args: Any, **options: Any) -> Any:
+    if original.__name__ == "reshape" and matrix.format == "coo":
+        return _in_same_order(matrix, lambda m: original(m, *args, **options))
     labels = Labels()
     found = original(labels.of(matrix), *detached(args), **options)
     result = labels.filled(found)
@@ -131,18 +142,27 @@ def _keep_zeros(original: Any, matrix: Any) -> None:
     """An entry that is zero here may not be nearby."""
 
 
+def _change(matrix: Any, change: Any) -> None:
+    """Do `change(matrix, labels)`, which stores some values."""
+    labels = Labels()
+    before = (changed := labels.of(matrix)).data
+    change(changed, labels)
+    result = _in_dtype(labels.filled(changed), matrix.dtype)
+    if changed.data is before and matrix.format != "lil" and summed(matrix) is matrix:
+        # SciPy has written in place, which a transpose that shares the entries will see.
+        adopt(matrix.data)[...] = result.data
+    else:
+        become(matrix, result)
+
+
 @version_for(*methods("__setitem__", _OTHERS))
 def _set(original: Any, matrix: Any, index: Any, value: Any) -> None:
-    labels = Labels()
-    original(changed := labels.of(matrix), detached(index), labels.of(value))
-    become(matrix, _in_dtype(labels.filled(changed), matrix.dtype))
+    _change(matrix, lambda m, labels: original(m, detached(index), labels.of(value)))
 
 
 @version_for(*methods("setdiag"))
 def _set_diagonal(original: Any, matrix: Any, values: Any, k: int = 0) -> None:
-    labels = Labels()
-    original(changed := labels.of(matrix), labels.of(values), k)
-    become(matrix, _in_dtype(labels.filled(changed), matrix.dtype))
+    _change(matrix, lambda m, labels: original(m, labels.of(values), k))
 
 
 # A matrix of lists holds tensors in those. An access must cost no more than the rows it is for.

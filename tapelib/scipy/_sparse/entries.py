@@ -105,19 +105,24 @@ class Labels:
     def __init__(self) -> None:
         self._sources: list[Array] = []
         self._count = 1
+        # Each array of labels that SciPy was given, its first label, and the array it stands for.
+        self._lent: list[tuple[Any, int, Array]] = []
 
     def of_array(self, array: Any) -> Any:
         array = as_array(array)
+        labels = np.arange(self._count, self._count + array.size, dtype=float).reshape(array.shape)
         self._sources.append(np.ravel(array))
+        self._lent.append((labels, self._count, array))
         self._count += array.size
-        return np.arange(self._count - array.size, self._count, dtype=float).reshape(array.shape)
+        return labels
 
     def of(self, value: Any) -> Any:
         """For a matrix, a dense array or a number."""
         if sparse.issparse(value):
             value = summed(value) if value.format != "dok" else value.tocsr()
+            labels = self.of_array(data_of(value))
             # SciPy may sort or change its argument.
-            return with_data(value, self.of_array(data_of(value))).copy()
+            return with_data(with_data(value, labels).copy(), labels)
         return value if value is None else self.of_array(value)[()]
 
     def of_block(self, value: Any) -> Any:
@@ -136,7 +141,13 @@ class Labels:
     def filled(self, result: Any) -> Any:
         if not sparse.issparse(result):
             return self.entries(result)
-        return with_data(result, self.entries(data_of(result)))
+        labels = data_of(result)
+        # Where SciPy has not copied the entries, a later write must reach both arrays.
+        for lent, first, array in self._lent:
+            is_shared = np.may_share_memory(labels, lent)
+            if is_shared and np.array_equal(labels.ravel(), first + np.arange(lent.size)):
+                return with_data(result, array.reshape(labels.shape))
+        return with_data(result, self.entries(labels))
 
 
 def moved(matrix: Any, move: Callable[[Any], Any]) -> Any:

@@ -231,7 +231,15 @@ def _of_instance(version: Any, rotation: Any, *args: Any, **kwargs: Any) -> Any:
     return version(_Rotation(_quaternions(rotation)), *args, **kwargs)
 
 
-stock(Rotation)(_Rotation.from_quat)
+@stock(Rotation)
+def _construct(
+    quat: Any, normalize: bool = True, copy: bool = True, scalar_first: bool = False
+) -> _Rotation:
+    if not normalize:
+        unsupported("normalize=False")
+    return _Rotation.from_quat(quat, scalar_first=scalar_first)
+
+
 for _name, _version in vars(_Rotation).items():
     if isinstance(_version, staticmethod):
         # They are methods of the class in some versions of SciPy.

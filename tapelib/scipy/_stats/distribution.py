@@ -65,12 +65,12 @@ class Frozen(_StandIn):
     def __init__(
         self, family: Distribution, args: tuple[Any, ...], kwargs: dict[str, Any], **sampling: Any
     ) -> None:
-        self._family, self._args, self._kwargs, self._sampling = family, args, kwargs, sampling
+        self._family, self.args, self.kwds, self._sampling = family, args, kwargs, sampling
 
     @functools.cached_property
     def _original(self) -> Any:
         # SciPy takes far longer to freeze a distribution than to evaluate it.
-        return self._family._original(*self._args, **self._kwargs, **self._sampling)
+        return self._family._original(*self.args, **self.kwds, **self._sampling)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -81,7 +81,7 @@ class Frozen(_StandIn):
         return functools.partial(self._call, method)
 
     def _call(self, method: Function, x: Any) -> Any:
-        return method(x, *self._args, **self._kwargs)
+        return method(x, *self.args, **self.kwds)
 
 
 def double(value: Any) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 import scipy.stats
 
 from tapelib.core.op import Array
+from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError
 from tapelib.numpy._dispatch.declare import unsupported
 from tapelib.ops.arrays import shapes
@@ -14,9 +15,11 @@ from tapelib.ops.declaring.declare import constant_valued
 from tapelib.ops.declaring.table import Draw, Sample, call
 from tapelib.ops.linalg import systems
 from tapelib.ops.results.matrices import gufunc
+from tapelib.scipy._declare import refusal
 from tapelib.scipy._linalg.matrix_ops import solve_triangle
 from tapelib.scipy._linalg.solvers import checked
 from tapelib.scipy._stats.distribution import Distribution, Frozen, double
+from tapelib.scipy._values import attributes
 
 
 def _has_full_rank(cov: Array) -> Array:
@@ -53,16 +56,31 @@ def _logpdf(x: Any, mean: Any = None, cov: Any = 1, allow_singular: bool = False
     mean, cov = _parameters(mean, cov)
     if allow_singular and not _full_rank(cov):
         unsupported("a singular covariance")
+    factor = systems.cholesky(cov)
+
+    def whitened(rows: Array) -> Array:
+        return solve_triangle(factor, rows.T, True, False, False).T
+
+    return _log_density(x, mean, whitened, 2 * np.sum(np.log(np.diagonal(factor))))
+
+
+def _log_density(x: Any, mean: Array, whitened: Any, log_determinant: Array) -> Array:
     x, size = double(x), mean.size
     if x.ndim == 1 and size == 1:
         x = shapes.reshape(x, (x.size, 1))
     deviations = x - mean
-    factor = systems.cholesky(cov)
-    columns = shapes.matrix_transpose(shapes.reshape(deviations, (-1, size)))
-    whitened = solve_triangle(factor, columns, True, False, False)
-    constant = np.sum(np.log(np.diagonal(factor))) + size * math.log(2 * math.pi) / 2
-    result = -np.sum(whitened**2, 0) / 2 - constant
+    squares = np.sum(whitened(shapes.reshape(deviations, (-1, size))) ** 2, 1)
+    result = -(squares + log_determinant + size * math.log(2 * math.pi)) / 2
     return shapes.reshape(result, tuple(n for n in deviations.shape[:-1] if n != 1))[()]
+
+
+def logpdf_of_frozen(frozen: Any, x: Any) -> Array:
+    """For SciPy's own, which keeps the factors of the covariance as it was at the start."""
+    mean, cov = attributes(frozen, "mean cov_object")
+    if cov.rank < mean.size:
+        raise refusal("multivariate_normal with a singular covariance")
+    factor = cov.whiten(np.eye(mean.size))
+    return _log_density(x, mean, lambda rows: rows @ factor, cov.log_pdet)
 
 
 def _pdf(x: Any, mean: Any = None, cov: Any = 1, allow_singular: bool = False) -> Array:
@@ -75,6 +93,17 @@ def _samples(draw: Draw) -> list[Sample]:
         call(draw(2), draw(2), draw(2) + 3),
         call(draw(4), cov=draw() + 3, allow_singular=True),
     ]
+
+
+class _Frozen(Frozen):
+    @property
+    def mean(self) -> Array:
+        return _parameters(*self.args[:2])[0]
+
+    @mean.setter
+    def mean(self, mean: Any) -> None:
+        self.args = (mean, *self.args[1:])
+        vars(self).pop("_original", None)
 
 
 class MultivariateNormal(Distribution):
@@ -91,7 +120,9 @@ class MultivariateNormal(Distribution):
         seed: Any = None,
         **options: Any,
     ) -> Frozen:
-        return Frozen(self, (mean, cov, allow_singular), {}, seed=seed, **options)
+        # SciPy factorises it now, and so sees no later write.
+        cov = cov.copy() if isinstance(cov, Tensor | np.ndarray) else cov
+        return _Frozen(self, (mean, cov, allow_singular), {}, seed=seed, **options)
 
 
 MultivariateNormal()

@@ -6,6 +6,7 @@ followed into SciPy's code.
 
 from typing import Any
 
+import numpy as np
 import scipy.stats
 
 from tapelib.following.calls import prepare
@@ -36,14 +37,10 @@ def _method(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None
     return prepare(version, args[1:], kwargs)
 
 
-def _of_frozen_normal(name: str) -> Any:
-    version = getattr(_NORMAL, name)
-    return lambda self, x: version(x, self.mean, self.cov_object, self.allow_singular)
-
-
 for _kind, _family in _FAMILIES.items():
     PREPARERS.update({getattr(_kind, name): _method for name in _family._methods})
-for _name in _NORMAL._methods:
-    VERSIONS[getattr(type(scipy.stats.multivariate_normal()), _name)] = _of_frozen_normal(_name)
+_FROZEN = type(scipy.stats.multivariate_normal())
+VERSIONS[_FROZEN.logpdf] = multivariate_normal.logpdf_of_frozen
+VERSIONS[_FROZEN.pdf] = lambda self, x: np.exp(multivariate_normal.logpdf_of_frozen(self, x))
 # SciPy factorises the covariance as it freezes this one, with compiled code.
 VERSIONS[type(_NORMAL._original).__call__] = lambda self, *args, **kwargs: _NORMAL(*args, **kwargs)
