@@ -144,3 +144,9 @@ def test_real_eigenvalues_have_real_vectors():
 def test_the_curvature_of_a_logarithm_in_small_units():
     # logm(t A) is log(t) I + logm(A).
     assert_close(tl.hessian(lambda t: linalg.logm(t * 1e-30 * square(X))[0, 0])(1.0), -1.0)
+
+
+@pytest.mark.filterwarnings("ignore:.*logm")
+def test_a_singular_matrix_has_no_negative_power():
+    value, _ = tl.vjp(lambda a: linalg.fractional_matrix_power(a, -0.5), np.diag([0.0, 2.0]))
+    assert np.isnan(value).all()

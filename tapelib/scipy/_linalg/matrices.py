@@ -60,7 +60,10 @@ def logm(A: Any, *args: Any, **options: Any) -> Array:
 def fractional_matrix_power(A: Any, t: Any) -> Array:
     if not holds_tensor(t) and t == int(t):
         return np.linalg.matrix_power(as_array(A), int(t))
-    return expm(t * logm(as_array(A) * np.float64(1)))
+    a = as_array(A) * np.float64(1)
+    # In place of an eigenvalue of zero, `logm` takes a tiny one.
+    is_pole = (np.linalg.slogdet(shapes.stop_gradient(a))[0] == 0) & (t < 0)
+    return expm(t * logm(a)) * np.where(is_pole, np.nan, 1)[..., None, None]
 
 
 @version_of(scipy.linalg, samples=lambda draw: [call(draw(2, 3), draw(), [[1], [2]], draw(2))])
