@@ -627,3 +627,7 @@ def test_a_pole_whose_cotangent_is_known_adds_nothing_to_a_graph():
     graph = tl.function(tl.grad(lambda x: np.sum(np.log(x)))).trace(np.ones(3))
     assert "select" not in [node.op_type for node in graph.nodes]
     np.testing.assert_array_equal(graph(np.array([0.0, 1.0, 2.0])), [np.inf, 1, 0.5])
+
+
+def test_a_power_of_the_number_zero_is_flat_in_its_exponent():
+    assert tl.jvp(lambda t: 0.0**t, (0.5,), (1.0,)) == (0, 0)

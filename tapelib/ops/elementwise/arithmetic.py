@@ -9,7 +9,7 @@ import numpy as np
 from tapelib.core.chain import current
 from tapelib.core.keys import LARGE
 from tapelib.core.op import Array
-from tapelib.core.operands import SCALARS, as_array, as_operand
+from tapelib.core.operands import PYTHON_SCALARS, SCALARS, as_array, as_operand
 from tapelib.core.overrides import OPS, UFUNCS
 from tapelib.core.tensor import Tensor
 from tapelib.ops.declaring.declare import constant_valued, elementwise, general, linear
@@ -73,7 +73,8 @@ def _zero_base(out: Array, x: Array, y: Array) -> Pole | None:
     exponent = y._value if type(y) is Tensor and y._key is None else y
     if type(exponent) not in SCALARS:
         return None if y is None else pole(np.where((y.real < 1) & (y != 0), x, 1))
-    if exponent == 0 or exponent.real >= 1:
+    # A base that is a Python number is a constant.
+    if exponent == 0 or exponent.real >= 1 or type(x) in PYTHON_SCALARS:
         return None
     return root(x) if exponent == 0.5 else pole(x)
 
