@@ -90,7 +90,7 @@ def some_cases(name, dtype, seed=0):
 def has_reference(name, dtype):
     """Whether the call on plain arrays can be compared with."""
     # SciPy warns that it is inaccurate, and gives a dtype that depends on its version.
-    if (name, dtype) == ("scipy.linalg.logm", "float32"):
+    if name == "scipy.linalg.logm" and dtype in ("float32", "complex64"):
         return False
     return not (TABLE[name].real_only and dtype.startswith("complex"))
 
