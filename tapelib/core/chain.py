@@ -73,8 +73,8 @@ class Handler:
 
 
 class Interceptor(Handler):
-    # For the batcher of a `vmap`: by their ids, the random generators that its function has seeded.
-    own_generators: dict[int, Any] | None = None
+    # For the batcher of a `vmap`: what it knows of the random generators that its function uses.
+    seeding: Any = None
 
     def __init__(self) -> None:
         self.entry_number = new_id()

@@ -16,10 +16,11 @@ from tapelib.core.opaque import if_known, is_hidden, is_python_number
 from tapelib.core.operands import NUMERIC, PYTHON_SCALARS, SCALARS, as_array, as_tensor, is_opaque
 from tapelib.core.overrides import load
 from tapelib.core.tensor import Tensor, wrap
+from tapelib.following import seeding
 from tapelib.following.calls import MISSING, is_followable, member, prepare
 from tapelib.following.operands import ARITHMETIC, special, unseen, update
 from tapelib.following.stakes import is_at_stake, resolved, used
-from tapelib.following.state.places import SavedPlace
+from tapelib.following.state.places import SavedPlace, is_generator
 from tapelib.numpy._dispatch.namespace import REPLACEMENTS
 from tapelib.ops.aliasing.adoption import adopt, adoption_of, behind, can_adopt, root_of
 from tapelib.ops.aliasing.rows import has_rows, stacked
@@ -59,7 +60,8 @@ def owner(value: Any, name: str) -> Any:
 
 
 def changed_owner(value: Any, name: str) -> Any:
-    return _Owner(value) if type(value) is np.ndarray else owner(value, name)
+    is_watched = type(value) is np.ndarray or (name == "state" and is_generator(value))
+    return _Owner(value) if is_watched else owner(value, name)
 
 
 def _descriptor(instance: Any, name: str) -> tuple[Any, Any]:
@@ -140,7 +142,11 @@ def store_attribute(instance: Any, name: str, *value: Any) -> None:
     else:
         if (journal := current().journal) is not None:
             journal.write_attribute(instance, name, found)
-        _built_in(type(instance), "__setattr__" if value else "__delattr__")(instance, name, *value)
+        store = _built_in(type(instance), "__setattr__" if value else "__delattr__")
+        if name == "state" and is_generator(instance):
+            seeding.reset(instance, functools.partial(store, instance, name, *value))
+        else:
+            store(instance, name, *value)
 
 
 def _held(stand_in: Any) -> Any:

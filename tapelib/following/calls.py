@@ -18,6 +18,7 @@ from tapelib.core.tensor import Tensor
 from tapelib.following import routines
 from tapelib.following.copies import KNOWN, Copies, Origin, copies_of, origin_of_class
 from tapelib.following.on_values import is_public_in_scipy, or_on_values
+from tapelib.following.seeding import may_draw
 from tapelib.following.stakes import is_at_stake, resolved
 from tapelib.following.tables import (
     CALLABLE_PREPARERS,
@@ -90,7 +91,7 @@ def _library_function(function: Any, args: Arguments, kwargs: Keywords, copies: 
     is_followed = copies.origin is Origin.NUMERICAL and not routines.is_hooked(function)
     if (
         is_followed
-        and is_at_stake((args, kwargs))
+        and (is_at_stake((args, kwargs)) or may_draw(function, args, kwargs))
         and (found := by_own_code(function, args, kwargs))
     ):
         if current().interceptor is not None and is_public_in_scipy(function):
@@ -162,7 +163,7 @@ def construction(kind: Any, args: Arguments, kwargs: Keywords) -> Prepared:
         return found
     origin = origin_of_class(kind)
     is_followed = origin is _ANYBODYS or (
-        origin is Origin.NUMERICAL and is_at_stake((args, kwargs))
+        origin is Origin.NUMERICAL and (is_at_stake((args, kwargs)) or may_draw(kind, args, kwargs))
     )
     if is_followed and (is_followable(member(kind, "__init__")) or is_followable(kind.__new__)):
         return partial(_construct, kind, args, kwargs)

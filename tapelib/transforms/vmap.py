@@ -16,6 +16,7 @@ from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.following.entry import run_followed
+from tapelib.following.seeding import Seeding
 from tapelib.numpy._labelled.labelled import dressed
 from tapelib.ops.arrays import shapes
 from tapelib.plumbing import nest
@@ -54,7 +55,7 @@ def vmap(f: Callable[..., Any], in_axes: Nest = 0, out_axes: Nest = 0) -> Callab
             if axis is not None
         }
         batcher = Batcher(_common_size(wholes, args))
-        batcher.own_generators = {}
+        batcher.seeding = Seeding()
         examples = [
             dressed(original, batcher.example(wholes[number]), axes[number])
             if number in wholes
@@ -62,6 +63,7 @@ def vmap(f: Callable[..., Any], in_axes: Nest = 0, out_axes: Nest = 0) -> Callab
             for number, original in enumerate(nest.wrapped_leaves(args))
         ]
         returned, outputs = batcher.run(_call, f, nest.rebuild(args, examples), kwargs)
+        batcher.seeding.finish()
         placed = _axis_of_each_leaf(returned, out_axes, "out_axes", "the result")
         results = [_stacked(y, axis, batcher) for y, axis in zip(outputs, placed, strict=True)]
         # The function may close over a tensor that another thread is differentiating by.

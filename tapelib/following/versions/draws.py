@@ -6,6 +6,7 @@ for a generator that the function has seeded itself, since that gives the same i
 """
 
 import copy
+import pickle
 import random
 from collections.abc import Callable
 from functools import partial
@@ -17,8 +18,13 @@ from tapelib.core.chain import current
 from tapelib.core.operands import as_array, is_numeric
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import StateError
+from tapelib.following import seeding
 from tapelib.following.access import set_item
+from tapelib.following.calls import by_own_code
+from tapelib.following.copies import Origin
+from tapelib.following.routines import unfollowed
 from tapelib.following.stakes import is_at_stake, used
+from tapelib.following.state.places import is_generator
 from tapelib.following.tables import (
     METHOD_PREPARERS,
     PREPARERS,
@@ -28,13 +34,11 @@ from tapelib.following.tables import (
 )
 from tapelib.plumbing.frames import user_line
 
-_SEEDING = ("seed", "set_state", "setstate")
-
 
 def _batches_for(generator: Any) -> list[Any]:
     """The batchers of the `vmap`s whose examples share this generator, outermost first."""
-    mapping: list[Any] = [h for h in current().interceptors() if h.own_generators is not None]
-    return [h for h in mapping if id(generator) not in h.own_generators and not h.in_loop]
+    mapping: list[Any] = [h for h in current().interceptors() if h.seeding]
+    return [h for h in mapping if h.seeding.varies(generator) and not h.in_loop]
 
 
 def draw(generator: Any, make: Callable[[], Any]) -> Any:
@@ -43,7 +47,11 @@ def draw(generator: Any, make: Callable[[], Any]) -> Any:
     sizes = tuple(batcher.size for batcher in batches)
     make_all = partial(_for_each_example, make, sizes) if batches else make
     journal = current().journal
+    for batcher in batches:
+        batcher.seeding.note_draw(generator)
     drawn = make_all() if journal is None else journal.draw(generator, make_all)
+    for batcher in batches:
+        batcher.seeding.note_drawn(generator)
     if batches and drawn is not None:
         drawn = drawn if isinstance(drawn, Tensor) else wrap(drawn)
         for batcher in batches:
@@ -60,13 +68,6 @@ def _for_each_example(make: Callable[[], Any], sizes: tuple[int, ...]) -> Any:
         )
     stacked = np.array(draws)
     return stacked[: int(np.prod(sizes))].reshape(sizes + stacked.shape[1:])
-
-
-def _note_seeded(generator: Any) -> Any:
-    for handler in current().interceptors():
-        if handler.own_generators is not None:
-            handler.own_generators[id(generator)] = generator
-    return generator
 
 
 def _is_shared(generator: Any) -> bool:
@@ -153,13 +154,63 @@ def of_a_generator(method: Any, args: Arguments, kwargs: Keywords) -> Prepared |
         needs_formula = isinstance(first, Tensor) or (is_floats and _is_shared(generator))
     if formula and needs_formula:
         return partial(formula, method, *args, **kwargs)
-    if name in _SEEDING and (args or kwargs):
-        _note_seeded(generator)
+    if isinstance(generator, random.SystemRandom) or (
+        name == "seed" and _first(args, kwargs) is None
+    ):
+        _ask_for_entropy()
+    if seeding.seedings() and (found := _without_draw(method, args, kwargs)):
+        return found
     if not _is_shared(generator):
         return partial(method, *args, **kwargs) if name == "shuffle" else None
     if is_at_stake((args, kwargs)) and name != "shuffle":
         return None
     return partial(_repeatable, generator, method, args, kwargs)
+
+
+def _ask_for_entropy() -> None:
+    if (journal := current().journal) is not None:
+        journal.ask_world("takes random numbers from the system")
+
+
+def _without_draw(method: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    """Under `vmap`, the methods that read or set the state of a source, or make others from it."""
+    source, name, call = method.__self__, method.__name__, partial(method, *args, **kwargs)
+    if name in ("seed", "set_state", "setstate"):
+        is_seeded = _first(args, kwargs) is not None if name == "seed" else None
+        call = partial(seeding.reset, source, call, is_seeded)
+    elif name == "spawn":
+        call = partial(_spawned, source, call)
+    elif name == "jumped":
+        call = partial(_jumped, source, call)
+    elif name not in ("get_state", "getstate"):
+        return None
+    if (journal := current().journal) is not None and journal.is_shared(source):
+        journal.consume(f"calls {name} of a random generator")
+    return call
+
+
+def _first(args: Arguments, kwargs: Keywords) -> Any:
+    return next(iter((*args, *kwargs.values())), None)
+
+
+def _spawned(parent: Any, make: Callable[[], Any]) -> Any:
+    children = make()
+    for known in seeding.seedings():
+        for child in children:
+            known.note(child, known.varies(parent))
+    return children
+
+
+def _jumped(parent: Any, make: Callable[[], Any]) -> Any:
+    child = make()
+    for known in seeding.seedings():
+        known.note(child, known.varies(parent, by_default=False))
+    return child
+
+
+def of_a_source(method: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    """For a bit generator or a seed sequence."""
+    return _without_draw(method, args, kwargs) if seeding.seedings() else None
 
 
 def _repeatable(generator: Any, method: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -179,22 +230,36 @@ def _repeatable(generator: Any, method: Any, args: Arguments, kwargs: Keywords) 
 def creating(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
     if current().interceptor is None:
         return None
-    seed = next(iter((*args, *kwargs.values())), None)
-    journal = current().journal
+    seed, journal = _first(args, kwargs), current().journal
 
     def create() -> Any:
-        generator = function(*used(args), **used(kwargs))
-        if seed is None and journal is not None:
+        source = function(*used(args), **used(kwargs))
+        if seed is None and not hasattr(source, "random"):
+            _ask_for_entropy()
+        elif seed is None and journal is not None:
             # Another unseeded one would be no different from this one's later draws.
-            journal.know(generator)
-        return generator if seed is None or generator is seed else _note_seeded(generator)
+            journal.know(source)
+        for known in seeding.seedings():
+            known.note(source, known.varies_as_seed(seed))
+        return source
 
     return create
 
 
+def _copying(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    if not seeding.seedings():
+        return None
+    is_python = function is not pickle.loads and is_at_stake((args, kwargs))
+    prepared = (is_python and by_own_code(function, args, kwargs)) or unfollowed(
+        function, args, kwargs, Origin.NUMERICAL if function is not pickle.loads else Origin.APART
+    )
+    return partial(seeding.copying, prepared, args)
+
+
 def sample(method: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
     """For the method `rvs` of SciPy's distributions."""
-    generator = kwargs.get("random_state") or getattr(method.__self__, "random_state", None)
+    given = kwargs.get("random_state") or next(filter(is_generator, args), None)
+    generator = given or getattr(method.__self__, "random_state", None)
     if not hasattr(generator, "standard_normal") or is_at_stake((method.__self__, args, kwargs)):
         return None
     return (
@@ -206,3 +271,4 @@ def sample(method: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
 
 METHOD_PREPARERS[random.Random] = of_a_generator
 PREPARERS[random.Random] = creating
+PREPARERS.update(dict.fromkeys((copy.copy, copy.deepcopy, pickle.loads), _copying))
