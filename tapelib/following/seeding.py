@@ -61,7 +61,7 @@ class Seeding:
     def note_reset(self, generator: Any, earlier: int | None, is_seeded: bool | None) -> None:
         """`is_seeded` is None for a stored state, which may be one that this call has saved."""
         state = _state_of(generator)
-        if self.varies(generator) and state != earlier:
+        if self.varies(generator) and (is_seeded or state != earlier):
             self._states.add(earlier)
         self.note(generator, state in self._states if is_seeded is None else not is_seeded)
 
