@@ -17,7 +17,8 @@ from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.following.entry import run_followed
 from tapelib.plumbing import nest
 from tapelib.plumbing.nest import Nest
-from tapelib.transforms.calling import like, without_stale_attributes
+from tapelib.transforms.calling import like
+from tapelib.transforms.stale_attributes import without_stale_attributes
 
 __all__ = ["flatten", "map"]
 

@@ -15,7 +15,7 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -163,8 +163,6 @@ class Recorder(Handler):
     # follows the values that it has missed. See `tapelib.core.absent`.
     thread: int | None = None
     gaps: Any = None
-    # For a transform's: the keys of the arguments that were Python's numbers.
-    python_numbers: Sequence[Key] = ()
 
     def __init__(self) -> None:
         self.recording = False

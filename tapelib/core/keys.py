@@ -28,7 +28,7 @@ new_id = itertools.count().__next__
 
 
 class Key:
-    __slots__ = ("__weakref__", "dtype", "id", "place", "shape", "watchers")
+    __slots__ = ("__weakref__", "dtype", "id", "is_number", "place", "shape", "watchers")
     # Left unset unless the value is on a device; see `tapelib.core.devices`.
     place: Any
     behind: Key | None = None
@@ -39,6 +39,8 @@ class Key:
         self.shape = shape
         self.dtype = dtype
         self.watchers = watchers
+        # See `tapelib.core.numbers`.
+        self.is_number = False
 
 
 class LinkedKey(Key):
@@ -73,7 +75,7 @@ class SiblingKey(Key):
         self.family = family
         self.member = member = family[position]
         self.id, self.shape, self.dtype = member.id, member.shape, member.dtype
-        self.behind = member.behind
+        self.behind, self.is_number = member.behind, False
 
     @property
     def watchers(self) -> Watchers:

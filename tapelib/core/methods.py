@@ -11,6 +11,7 @@ import numpy as np
 from tapelib.core.chain import current
 from tapelib.core.conversions import TO_BYTES, TO_NUMBER, Conversion, report_cut
 from tapelib.core.foreign import ForeignOperand, is_foreign, operate
+from tapelib.core.numbers import on_numbers
 from tapelib.core.opaque import is_scalar
 from tapelib.core.overrides import FUNCTIONS, OPERATIONS, OPS, UFUNCS
 from tapelib.errors import InvalidTypeError, InvalidValueError, TapelibError
@@ -26,7 +27,12 @@ class _NoSuchAttribute(TapelibError, AttributeError):
 
 
 def _unary(ufunc: np.ufunc) -> Callable[[Any], Tensor]:
-    return lambda self: UFUNCS[ufunc](self)
+    def unary(self: Any) -> Any:
+        if (key := self._key) is not None and key.is_number:
+            return on_numbers(ufunc, self)
+        return UFUNCS[ufunc](self)
+
+    return unary
 
 
 def _binary(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
@@ -34,18 +40,26 @@ def _binary(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
 
     def forward(self: Any, other: Any) -> Any:
         try:
+            if (key := self._key) is not None and key.is_number:
+                return on_numbers(ufunc, self, other)
             return UFUNCS[ufunc](self, other)
         except ForeignOperand:
             return operate(ufunc, self, other)
 
     def in_place(self: Any, other: Any) -> Any:
         try:
+            if (key := self._key) is not None and key.is_number:
+                return on_numbers(ufunc, self, other)
             return OPERATIONS.in_place(ufunc, self, other)
         except ForeignOperand:
             return operate(ufunc, self, other, **({} if is_scalar(self._value) else {"out": self}))
 
     def reflected(self: Any, other: Any) -> Any:
-        return operate(ufunc, other, self) if is_foreign(other) else UFUNCS[ufunc](other, self)
+        if is_foreign(other):
+            return operate(ufunc, other, self)
+        if (key := self._key) is not None and key.is_number:
+            return on_numbers(ufunc, other, self)
+        return UFUNCS[ufunc](other, self)
 
     return forward, reflected, in_place
 
@@ -53,12 +67,16 @@ def _binary(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
 def _arithmetic(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
     def forward(self: Any, other: Any) -> Any:
         try:
+            if (key := self._key) is not None and key.is_number:
+                return on_numbers(ufunc, self, other)
             return current().entrance.binary(OPS[ufunc], self, other)
         except ForeignOperand:
             return operate(ufunc, self, other)
 
     def reflected(self: Any, other: Any) -> Any:
         try:
+            if (key := self._key) is not None and key.is_number:
+                return on_numbers(ufunc, other, self)
             return current().entrance.binary(OPS[ufunc], other, self)
         except ForeignOperand:
             return operate(ufunc, other, self)
@@ -69,6 +87,8 @@ def _arithmetic(ufunc: np.ufunc) -> tuple[Binary, Binary, Binary]:
 def _equality(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
     def compare(self: Any, other: Any) -> Any:
         try:
+            if (key := self._key) is not None and key.is_number:
+                return on_numbers(ufunc, self, other)
             return UFUNCS[ufunc](self, other)
         except ForeignOperand:
             return operate(ufunc, self, other)

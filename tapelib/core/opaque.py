@@ -34,6 +34,17 @@ class NeedsPython(HiddenValueError):
     """No graph can do this, but running the function can. So `tl.function` does that."""
 
 
+# How the text for a traced value begins.
+TRACED_TEXT = "<traced, shape "
+
+
+def refuse_traced_text(value: Any) -> None:
+    """For a result or a key, on which more depends than what is printed."""
+    for part in value if type(value) is tuple else [value]:
+        if type(part) is str and TRACED_TEXT in part:
+            raise NeedsPython("This uses text that is made from a traced value.")
+
+
 class Opaque:
     __slots__ = ("data", "dtype", "key", "owner", "scalar", "shape")
     owner: Interceptor
@@ -136,6 +147,11 @@ def is_scalar(value: Any) -> bool:
 def is_python_number(value: Any) -> bool:
     """Whether a tensor's value stands for a Python number."""
     return isinstance(value, Opaque) and value.weak
+
+
+def is_weak(value: Any) -> bool:
+    """Whether it is a Python number, or stands for one."""
+    return type(value) in (bool, int, float, complex) or is_python_number(value)
 
 
 def bounds_of(number: Any) -> tuple[int, int] | None:

@@ -22,12 +22,14 @@ from tapelib.core.foreign import ForeignOperand, has_own_hook, is_foreign, offer
 from tapelib.core.keys import Key, Shape
 from tapelib.core.looks import ONLOOKERS, note_look
 from tapelib.core.methods import ArrayMethods
+from tapelib.core.numbers import on_numbers
 from tapelib.core.opaque import (
     HiddenValueError,
     Opaque,
     if_known,
     is_hidden,
     is_python_number,
+    is_weak,
     revealed,
 )
 from tapelib.core.overrides import FUNCTIONS, OPERATIONS, UFUNCS, NotAnOperand, UnsupportedOption
@@ -72,7 +74,7 @@ class Tensor(ArrayMethods):
         return self
 
     def _as_numpy_would(self) -> Tensor:
-        """This tensor, or a NumPy scalar if it stands for a Python number in a trace."""
+        """This tensor, or a NumPy scalar if it is weak, in a trace or a batch."""
         weak = is_python_number(self._value)
         return wrap(self._value.as_numpy_scalar(), self._key) if weak else self
 
@@ -125,7 +127,7 @@ class Tensor(ArrayMethods):
     # NumPy's hooks
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Tensor:
-        if current().tracer and all(map(_is_python_number, inputs)):
+        if current().interceptor and all(map(_is_python_number, inputs)):
             inputs = tuple([x._as_numpy_would() if type(x) is Tensor else x for x in inputs])
         if method == "__call__" and not kwargs and ufunc in UFUNCS:
             try:
@@ -320,6 +322,8 @@ class Tensor(ArrayMethods):
     def __pow__(self, exponent: Any, modulus: Any = None) -> Tensor:
         if modulus is None:
             try:
+                if (key := self._key) is not None and key.is_number:
+                    return on_numbers(np.power, self, exponent)
                 return UFUNCS[np.power](self, exponent)
             except ForeignOperand:
                 return operate(np.power, self, exponent)
@@ -362,9 +366,7 @@ Computed = Tensor | NDArray[Any] | np.generic
 
 
 def _is_python_number(x: Any) -> bool:
-    return (
-        is_python_number(x._value) if type(x) is Tensor else type(x) in (bool, int, float, complex)
-    )
+    return is_weak(x._value if type(x) is Tensor else x)
 
 
 def shown(kind: str, value: Any, more: str = "") -> str:

@@ -4,6 +4,7 @@ import contextlib
 import sys
 from typing import Any
 
+from tapelib.core.chain import current
 from tapelib.errors import ConversionError, NoRuleError, TapelibError
 from tapelib.following.calls import prepare
 from tapelib.following.operands import special
@@ -21,6 +22,8 @@ class _Manager:
         self.value = value
 
     def __enter__(self) -> Any:
+        if (journal := current().journal) is not None:
+            journal.root().catches = True
         return prepare(special(self.value, "__enter__"), (self.value,), {})()
 
     def __exit__(self, *details: Any) -> Any:

@@ -29,6 +29,7 @@ from tapelib.following.drivers.deciding import (
     while_loop,
 )
 from tapelib.following.drivers.steps import gathered, stepped, summed
+from tapelib.following.identity import distinct, flag_class, identical
 from tapelib.following.iteration import READY, each_unpacked, iterated, unpacked
 from tapelib.following.operands import DIRECT, compared, operand, remainder, shown, update
 from tapelib.following.quick_calls import call, call_by_position

@@ -104,7 +104,11 @@ def _is_inert(item: Any) -> bool:
     return is_numpys or origin_of_class(type(item)) is Origin.MESSENGER
 
 
-def reachable(*roots: Any, is_whole: Callable[[Any], bool] = lambda item: False) -> Iterator[Any]:
+def reachable(
+    *roots: Any,
+    is_whole: Callable[[Any], bool] = lambda item: False,
+    parts_of: Callable[[Any], list[Any]] = parts_of,
+) -> Iterator[Any]:
     seen: dict[int, Any] = {}
     pending = list(roots)
     while pending:

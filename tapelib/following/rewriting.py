@@ -185,7 +185,10 @@ class Rewriter:
     def on_Compare(self, node: ast.Compare) -> ast.expr:
         [first, *others], [right, *_] = node.ops, node.comparators
         if all(isinstance(op, _IDENTITY) for op in node.ops):
-            return self.with_children(node)
+            if others or (isinstance(right, ast.Constant) and right.value is None):
+                return self.with_children(node)
+            name = "identical" if isinstance(first, ast.Is) else "distinct"
+            return hook(name, node, self.visit(node.left), self.visit(right))
         if others:
             left, *rest = [self.through("used", x) for x in (node.left, *node.comparators)]
         elif isinstance(first, _MEMBERSHIP):
@@ -291,11 +294,13 @@ class Rewriter:
         # only name its class, so each gets a variable.
         cases, bindings = [], []
         for case in node.cases:
-            cases.append(self.with_children(case, pattern=copy.deepcopy(case.pattern)))
+            pattern = _FlagsAsClasses().visit(copy.deepcopy(case.pattern))
+            cases.append(self.with_children(case, pattern=pattern))
             for part in ast.walk(cases[-1].pattern):
                 if isinstance(part, ast.MatchClass):
                     name = f".class{part.lineno}:{part.col_offset}"
-                    kind = hook("pattern_class", node, self.visit(part.cls))
+                    maker = "flag_class" if isinstance(part.cls, ast.Constant) else "pattern_class"
+                    kind = hook(maker, node, self.visit(part.cls))
                     bindings.append(ast.Assign([at(node, ast.Name(name, ast.Store()))], kind))
                     part.cls = at(part.cls, ast.Name(name, ast.Load()))
         match = replaced(node, subject=self.subject(node), cases=cases)
@@ -303,6 +308,14 @@ class Rewriter:
 
     def subject(self, node: ast.Match) -> ast.expr:
         return self.visit(node.subject)
+
+
+class _FlagsAsClasses(ast.NodeTransformer):
+    """`case True` tests identity, which a tensor that stands for a bool would never pass."""
+
+    def visit_MatchSingleton(self, node: ast.MatchSingleton) -> Any:
+        flag = at(node, ast.Constant(node.value))
+        return node if node.value is None else at(node, ast.MatchClass(flag, [], [], []))
 
 
 def _unpacking(target: Any) -> tuple[Any, ...]:

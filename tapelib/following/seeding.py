@@ -112,6 +112,10 @@ def reset(generator: Any, change: Callable[[], Any], is_seeded: bool | None = No
 
 def copying(make: Callable[[], Any], originals: Any) -> Any:
     """`make()`, whose result may hold copies of generators."""
+    if (journal := current().journal) is not None:
+        for generator in filter(is_generator, reachable(originals, is_whole=is_generator)):
+            if journal.is_shared(generator):
+                journal.ask(functools.partial(_state_of, generator))
     result = make()
     if copies := list(_generators_in(result)):
         known = set(map(id, _generators_in(originals)))

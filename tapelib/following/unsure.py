@@ -2,10 +2,21 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tapelib.core.chain import current
 from tapelib.core.opaque import HiddenValueError
 from tapelib.numpy._dispatch.checks import complain_if
 from tapelib.plumbing.frames import user_line
+
+# Those that an op may raise for some data and not for other.
+ERRORS_OF_DATA = (
+    FloatingPointError,
+    IndexError,
+    np.linalg.LinAlgError,
+    OverflowError,
+    ZeroDivisionError,
+)
 
 
 class Maybe(NamedTuple):
@@ -50,4 +61,8 @@ class for_some_examples:
 
     def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
         if isinstance(error, Exception):
-            vars(error)["is_for_some_examples"] = True
+            spare_handlers(error)
+
+
+def spare_handlers(error: Exception) -> None:
+    vars(error)["is_for_some_examples"] = True

@@ -7,6 +7,8 @@ structure, so there is no separate "tree definition" type.
 import copy
 import dataclasses
 import functools
+import operator
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -43,35 +45,63 @@ def named_children(node: Nest) -> dict[Any, Nest]:
     return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
 
 
-def _is_bunch(node: Nest) -> bool:
-    """The results of `scipy.stats` are tuples that hold more in their attributes."""
-    return isinstance(node, tuple) and hasattr(node, "_extra_fields")
+def _attributes(node: Nest) -> dict[str, Any]:
+    """What it stores under names, unless it is a dict whose items double as its attributes."""
+    if type(node) in (tuple, list, dict) or node is None or isinstance(node, Wrapper):
+        return {}
+    slots = [name for name in _slots_of(type(node)) if hasattr(node, name)]
+    stored = getattr(node, "__dict__", {})
+    return {**({} if stored is node else stored), **{name: getattr(node, name) for name in slots}}
+
+
+def _find_slots(kind: type) -> list[str]:
+    own = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    members = [item for base in own for item in vars(base).items()]
+    return [name for name, member in members if type(member) is types.MemberDescriptorType]
+
+
+_slots_of: Callable[[type], list[str]] = functools.lru_cache(maxsize=256)(_find_slots)
+
+
+def _is_cached(node: Nest, name: str) -> bool:
+    return isinstance(getattr(type(node), name, None), functools.cached_property)
+
+
+def _is_alias(node: Nest, name: str, value: Any) -> bool:
+    """Whether the attribute is just another way to a method of the node, or to one of its items."""
+    is_item = isinstance(node, dict) and name in node and node[name] is value
+    return is_item or (type(value) is types.MethodType and value.__self__ is node)
 
 
 def with_children(node: Nest, children: dict[Any, Nest]) -> Nest:
     if node is None:
         return None
-    if _is_bunch(node):
-        bunch = tuple.__new__(type(node), children.values())
-        vars(bunch).update(vars(node))
-        return bunch
-    if isinstance(node, (tuple, list)):
-        return getattr(type(node), "_make", type(node))(children.values())
     if isinstance(node, Wrapper):
         return node._around(children[None])
+    attributes = _attributes(node)
+    if isinstance(node, (tuple, list)) and not attributes:
+        return getattr(type(node), "_make", type(node))(children.values())
     # Copying skips __init__ and __post_init__, whose checks and conversions were written for
     # the original values: a gradient need not be positive just because its parameter is.
-    duplicate = copy.copy(node)
-    if getattr(node, "__dict__", None) is node:
-        duplicate.__dict__ = duplicate  # A dict whose items double as its attributes.
-    for name in list(getattr(duplicate, "__dict__", ())):
-        if isinstance(getattr(type(node), name, None), functools.cached_property):
+    if isinstance(node, tuple):
+        duplicate: Any = tuple.__new__(type(node), children.values())
+        vars(duplicate).update(attributes)
+    elif isinstance(duplicate := copy.copy(node), list):
+        list.__setitem__(duplicate, slice(None), children.values())
+    else:
+        if getattr(node, "__dict__", None) is node:
+            duplicate.__dict__ = duplicate
+        for name, child in children.items():
+            (operator.setitem if isinstance(node, dict) else object.__setattr__)(
+                duplicate, name, child
+            )
+    for name, value in attributes.items():
+        if _is_cached(node, name):
             del duplicate.__dict__[name]
-    for name, child in children.items():
-        if isinstance(node, dict):
-            duplicate[name] = child
-        else:
-            object.__setattr__(duplicate, name, child)
+        elif _is_alias(node, name, value) and isinstance(node, dict) and name in node:
+            object.__setattr__(duplicate, name, duplicate[name])
+        elif _is_alias(node, name, value) and name not in children:
+            object.__setattr__(duplicate, name, types.MethodType(value.__func__, duplicate))
     return duplicate
 
 
@@ -126,14 +156,19 @@ def unwrapped(nest: Nest) -> Nest:
 
 
 def own_extra_attributes(node: Nest) -> list[str]:
-    """The attributes of a dataclass or a bunch that are no fields, and so are copied unchanged."""
-    if not (dataclasses.is_dataclass(node) or _is_bunch(node)):
+    """The attributes that are no children, and so are copied unchanged."""
+    if is_leaf(node) or not (attributes := _attributes(node)):
         return []
-    return [name for name in getattr(node, "__dict__", ()) if name not in named_children(node)]
+    fields = () if isinstance(node, (tuple, list, dict)) else named_children(node)
+    return [
+        name
+        for name, value in attributes.items()
+        if not (name in fields or _is_cached(node, name) or _is_alias(node, name, value))
+    ]
 
 
 def extra_attributes(nest: Nest) -> Iterator[tuple[Any, str]]:
-    """Those of all the nest's dataclasses, each with its owner."""
+    """Those of all its nodes, each with its owner."""
     yield from ((nest, name) for name in own_extra_attributes(nest))
     for child in named_children(nest).values():
         yield from extra_attributes(child)

@@ -1,6 +1,7 @@
 """From the user's function and arguments to a subject."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -8,16 +9,20 @@ from typing import Any
 import numpy as np
 
 from tapelib.autodiff.user_state.repeatability import same_results
+from tapelib.core.foreign import is_pandas, is_xarray
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array, describe, is_inexact
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError, InvalidValueError, StateError
 from tapelib.following.entry import run_followed
+from tapelib.following.state.places import is_generator
+from tapelib.numpy._labelled.relabelling import opened
 from tapelib.plumbing import nest
 from tapelib.plumbing.nest import Nest
 from tapelib.testing.packing import Packing, flatten, raw
 from tapelib.testing.subject import BlackBox, Subject
 from tapelib.transforms.calling import arrange, outputs_from
+from tapelib.transforms.stale_attributes import without_stale_attributes
 
 
 class NothingToVary(InvalidTypeError):
@@ -90,24 +95,39 @@ class Problem:
         for number, (place, x) in enumerate(self.varied.items()):
             is_square = x.ndim > 1 and x.shape[-1] == x.shape[-2] > 1
             if is_square and np.allclose(x, _symmetric_part(x), 1e3 * np.finfo(x.dtype).eps, 0):
-                change = np.tril(np.ones_like(x), -1) * np.abs(x).max() * 1e-3
+                change = np.tril(np.ones_like(x), -1) * (np.abs(x).max() or 1) * 1e-3
                 for half in (change, change.mT):
                     moved = [
                         y + half if n == number else y for n, y in enumerate(self.varied.values())
                     ]
                     value = given.value(flatten(moved))
                     if np.array_equal(value, given.centre) or np.isnan(value).all():
-                        found.append(place)
+                        found += [] if self._has_slopes_only_in(place, half) else [place]
                         break
         return found
+
+    def _has_slopes_only_in(self, place: int, half: Array) -> bool:
+        """Whether `grad` is for a triangular matrix, and has taken the wrong triangle."""
+        if self.grad is None:
+            return False
+        [result] = self.subject(list(self.varied.values())).outputs.examples
+        block = self._blocks(map(copied, self.varied.values()), result.shape)[place]
+        return isinstance(block, np.ndarray) and not np.any(block * half.mT)
+
+    def arguments(self, given: dict[int, Array]) -> list[Any]:
+        """The leaves, with these in place of the ones that are varied, and with their labels."""
+        return [
+            _with_labels(leaf, given[n]) if n in given else copied(leaf)
+            for n, leaf in enumerate(self.leaves)
+        ]
 
     def _call(self, function: Callable[..., Any], arrays: Iterable[Array]) -> Any:
         given = dict(zip(self.varied, arrays, strict=True))
         given |= {place: _symmetric_part(given[place]) for place in self.symmetric}
-        leaves = (given[n] if n in given else copied(leaf) for n, leaf in enumerate(self.leaves))
         if self.grad:
-            return function(*nest.rebuild(self.args, leaves))
-        return run_followed(function, *arrange(self.args, leaves))
+            return function(*nest.rebuild(self.args, self.arguments(given)))
+        leaves = (given[n] if n in given else copied(leaf) for n, leaf in enumerate(self.leaves))
+        return run_followed(function, *arrange(self.args, leaves, without_stale_attributes))
 
     def _flat(self, *arrays: Array) -> list[Array]:
         return list(filter(is_inexact, outputs_from(self._call(self.f, arrays))))
@@ -148,6 +168,11 @@ class Problem:
         ]
 
 
+def _with_labels(original: Any, array: Array) -> Any:
+    has_labels = is_pandas(original) or is_xarray(original)
+    return nest.rebuild(opened(original), [array]) if has_labels else array
+
+
 def _symmetric_part(x: Array) -> Array:
     return (x + np.conj(np.swapaxes(x, -1, -2))) / 2
 
@@ -158,6 +183,9 @@ def _blocks_like(argument: Nest, gradient: Any, shape: tuple[int, ...]) -> list[
         return [None] * len(leaves)
     if isinstance(argument, (tuple, list)):
         gradient = gradient.toarray() if hasattr(gradient, "tocsc") else gradient
+        if shape and type(gradient) is list and all(map(np.isscalar, argument)):
+            # The rows of a Jacobian, as for SciPy.
+            gradient = as_array(gradient)
         if isinstance(gradient, np.ndarray) and gradient.ndim > len(shape):
             gradient = list(np.moveaxis(gradient, len(shape), 0))
         pairs = nest.paired_children(argument, gradient, "What grad returns", "its argument")
@@ -196,4 +224,6 @@ def _differentiable(leaf: Any) -> Array | None:
 
 
 def copied(leaf: Any) -> Any:
+    if is_generator(leaf):
+        return run_followed(copy.deepcopy, leaf)
     return leaf.copy(order="K") if isinstance(leaf, (np.ndarray, Tensor)) else leaf

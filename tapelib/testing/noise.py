@@ -31,5 +31,8 @@ def _noise(found: Finding) -> float:
         samples = np.array(values)[:, found.output]
         if np.isfinite(samples).all():
             series = np.polynomial.chebyshev.chebfit(places, samples, _SAMPLES - 1)
-            return float(np.linalg.norm(series[_SAMPLES // 2 :]))
+            upper, top = (np.linalg.norm(series[n * _SAMPLES // 4 :]) for n in (2, 3))
+            # More than this is a feature, such as a kink. So is a wave, whose series falls fast.
+            if upper <= min(NOISY_RTOL * np.ptp(samples), 30 * top):
+                return float(upper)
     return 0.0

@@ -1,5 +1,6 @@
 """`check_transforms`."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -71,7 +72,12 @@ def _first_fault(problem: Problem, names: Sequence[str], rtol: float | None) -> 
         for number, (got, wanted) in enumerate(zip(found, plain, strict=True)):
             if name == "vmap":
                 wanted = {path: x for path, x in wanted.items() if not path.endswith(_AFTERWARDS)}
-            if difference := _difference(got, wanted, rtol):
+            difference = _difference(got, wanted, rtol, {})
+            if difference and rtol is None:
+                difference = _difference(
+                    got, wanted, rtol, _rounding(problem, points[number], plain[number])
+                )
+            if difference:
                 place = (
                     "some percent from the given arguments" if number else "at the given arguments"
                 )
@@ -80,9 +86,9 @@ def _first_fault(problem: Problem, names: Sequence[str], rtol: float | None) -> 
 
 
 def _arguments(problem: Problem, arrays: Sequence[Any]) -> Nest:
-    given = dict(zip(problem.varied, arrays, strict=True))
-    leaves = (given[n] if n in given else copied(x) for n, x in enumerate(problem.leaves))
-    return nest.rebuild(problem.args, leaves)
+    return nest.rebuild(
+        problem.args, problem.arguments(dict(zip(problem.varied, arrays, strict=True)))
+    )
 
 
 def _as_given(problem: Problem, arrays: Sequence[Any]) -> list[Any]:
@@ -94,13 +100,31 @@ def _as_given(problem: Problem, arrays: Sequence[Any]) -> list[Any]:
 
 
 def _by_path(returned: Nest) -> Outcome:
-    return dict(zip(nest.paths(returned, "output"), nest.leaves(returned), strict=True))
+    return dict(
+        zip(nest.paths(returned, "output"), map(copied, nest.leaves(returned)), strict=True)
+    )
 
 
 def _outcome(problem: Problem, f: Callable[..., Any], point: Sequence[Any]) -> Outcome:
     arrays = _as_given(problem, point)
     names = [problem.names[place] + _AFTERWARDS for place in problem.varied]
     return _by_path(f(*_arguments(problem, arrays))) | dict(zip(names, arrays, strict=True))
+
+
+def _rounding(problem: Problem, point: Sequence[Any], plain: Outcome) -> Outcome:
+    """How far each leaf moves if the arguments are rounded otherwise, as one that cancels does."""
+    random, gaps = np.random.default_rng(0), dict.fromkeys(plain, 0.0)
+    # More than this is a jump, or a function that does not repeat itself.
+    most = max(np.finfo(x.dtype).eps ** 0.5 * np.nanmax(abs(x), initial=0) for x in point)
+    for _ in range(4):
+        steps = [np.finfo(x.dtype).eps * random.integers(-2, 3, x.shape) for x in point]
+        moved = [(x + x * step).astype(x.dtype) for x, step in zip(point, steps, strict=True)]
+        with contextlib.suppress(Exception):
+            for path, leaf in _outcome(problem, problem.f, moved).items():
+                if np.asarray(raw(leaf)).dtype.kind in "fc":
+                    gap = np.minimum(16 * abs(raw(leaf) - raw(plain[path])), most)
+                    gaps[path] = np.fmax(gaps[path], gap)
+    return gaps
 
 
 def _under(name: str, problem: Problem, points: list[list[Any]]) -> list[Outcome]:
@@ -112,7 +136,7 @@ def _under(name: str, problem: Problem, points: list[list[Any]]) -> list[Outcome
     return [{path: x[n] for path, x in found.items()} for n in range(len(points))]
 
 
-def _difference(got: Outcome, wanted: Outcome, rtol: float | None) -> str:
+def _difference(got: Outcome, wanted: Outcome, rtol: float | None, rounding: Outcome) -> str:
     if got.keys() != wanted.keys():
         return f"the result has the leaves {list(got)}, and plainly {list(wanted)}."
     for path, leaf in wanted.items():
@@ -123,6 +147,7 @@ def _difference(got: Outcome, wanted: Outcome, rtol: float | None) -> str:
         if y.dtype.kind in "fc":
             size = np.abs(y[np.isfinite(y)]).max(initial=0)
             allowed = size * (np.finfo(y.dtype).eps ** 0.5 if rtol is None else rtol)
+            allowed += rounding.get(path, 0)
             wrong = ~np.isclose(x, y, 0, allowed, equal_nan=True)
         for index in np.argwhere(wrong)[:1]:
             entry = f"{path}, at {index.tolist()}," if y.ndim else path

@@ -12,6 +12,7 @@ from tapelib.core.chain import Recorder, check_confinement, current
 from tapelib.core.devices import IN_USE, Placed, devices, key_for
 from tapelib.core.keys import Key
 from tapelib.core.losses import refuse_if_lost
+from tapelib.core.numbers import stands_for_number
 from tapelib.core.op import Array
 from tapelib.core.operands import as_tensor, describe, is_inexact, is_numeric
 from tapelib.core.snapshots import compact_copy
@@ -22,6 +23,7 @@ from tapelib.numpy._labelled.relabelling import rebuilt
 from tapelib.ops.arrays import shapes
 from tapelib.plumbing import nest
 from tapelib.plumbing.nest import Nest
+from tapelib.transforms.stale_attributes import without_stale_attributes
 
 ArgNums = int | Sequence[int]
 
@@ -69,7 +71,6 @@ class Inputs:
         self.primals = primals
         self.values: list[Array] = []
         self.keys: list[Key] = []
-        self.python_numbers: list[Key] = []
         # Under a recorder even plain arguments give tensors: the function may close over some.
         self.plain = not current().observed()
         for leaf in nest.leaves(primals):
@@ -81,8 +82,8 @@ class Inputs:
                 value, key = tensor._value, tensor._key
             self.values.append(value)
             self.keys.append(key or key_for(value))
-            if type(leaf) in (float, complex):
-                self.python_numbers.append(self.keys[-1])
+            if not value.shape and stands_for_number(leaf):
+                self.keys[-1].is_number = True
 
     def _convert(self, leaf: Any) -> Tensor:
         try:
@@ -115,8 +116,10 @@ class Inputs:
 
     def call(self, f: Callable[[Nest], Any], recorder: Recorder, has_aux: bool = False) -> Any:
         """`f` of the inputs, while `recorder` records. It may write to the tensors it gets."""
-        arguments = arrange(self.primals, map(wrap, self.values, self.keys))
-        recorder.confined, recorder.python_numbers = True, self.python_numbers
+        arguments = arrange(
+            self.primals, map(wrap, self.values, self.keys), without_stale_attributes
+        )
+        recorder.confined = True
         try:
             return recorder.around(_call, f, arguments, recorder, has_aux)
         except Exception as error:
@@ -195,27 +198,15 @@ class _NumberTuple(_NumPyHooks, tuple[Any, ...]):
 _HOOKED = frozenset({_NumberList, _NumberTuple})
 
 
-def arrange(primals: Nest, tensors: Any) -> Nest:
+def arrange(primals: Nest, tensors: Any, checked: Callable[[Nest], Nest] = lambda x: x) -> Nest:
     if type(primals) is np.ndarray or type(primals) is Tensor:
         return next(tensors)
     if type(primals) not in (list, tuple):
-        return without_stale_attributes(rebuilt(primals, tensors))
-    items = [arrange(item, tensors) for item in primals]
+        return checked(rebuilt(primals, tensors))
+    items = [arrange(item, tensors, checked) for item in primals]
     if operands.SCALARS.issuperset(map(type, primals)) or _HOOKED.issuperset(map(type, items)):
         return _NumberList(items) if type(primals) is list else _NumberTuple(items)
     return type(primals)(items)
-
-
-def without_stale_attributes(argument: Nest) -> Nest:
-    for owner, name in nest.extra_attributes(argument):
-        leaves = filter(is_numeric, nest.leaves(getattr(owner, name)))
-        if any(is_inexact(operands.as_array(leaf)) for leaf in leaves):
-            raise InvalidTypeError(
-                f"{type(owner).__name__}.{name} is no field of that dataclass. If it was computed "
-                "from the fields, their derivative through it would be lost. Make it a property, "
-                "or a field to differentiate by."
-            )
-    return argument
 
 
 def outputs_from(returned: Nest) -> list[Tensor]:

@@ -39,9 +39,17 @@ def test_the_noise_of_a_solver_is_allowed_for_and_hides_no_fault(method):
         check_grads(solved(method, 1e-6), RATES, grad=lambda p: exact_slopes(p) * [1.01, 1])
 
 
-def test_a_smooth_function_gets_no_such_allowance():
+@pytest.mark.parametrize(
+    ("f", "wrong"),
+    [
+        (np.sin, lambda x: 1.00001 * np.cos(x)),
+        (lambda x: np.sin(200 * x), lambda x: 200.1 * np.cos(200 * x)),
+        (lambda x: abs(x - 1.04), lambda x: -1.0005),
+    ],
+)
+def test_a_function_without_noise_gets_no_such_allowance(f, wrong):
     with pytest.raises(AssertionError, match="Wrong derivative"):
-        check_grads(np.sin, (1.0,), grad=lambda x: 1.00001 * np.cos(x))
+        check_grads(f, (1.0,), grad=wrong)
 
 
 def test_a_stated_tolerance():
@@ -67,10 +75,12 @@ def test_the_textbook_gradient_by_a_symmetric_matrix():
         check_grads(log_determinant, (COVARIANCE,), grad=lambda a: 2 * np.linalg.inv(a))
 
 
-def test_a_matrix_that_only_happens_to_be_symmetric_hides_no_transpose():
-    weights = np.arange(9.0).reshape(3, 3)
+@pytest.mark.parametrize("point", [COVARIANCE, np.zeros((3, 3))])
+@pytest.mark.parametrize("part", [np.asarray, np.tril])
+def test_a_matrix_that_only_happens_to_be_symmetric_hides_no_transpose(point, part):
+    weights = part(np.arange(9.0).reshape(3, 3))
     with pytest.raises(AssertionError, match="Wrong derivative"):
-        check_grads(lambda a: np.sum(weights * a), (COVARIANCE,), grad=lambda a: weights.T)
+        check_grads(lambda a: np.sum(weights * a), (point,), grad=lambda a: weights.T)
 
 
 def test_a_rule_that_holds_only_for_symmetric_changes_is_explained():
@@ -90,6 +100,29 @@ def test_a_sparse_jacobian_too_large_to_be_dense(kind):
     check_grads(lambda x: x[1:] * x[:-1], (x,), grad=jacobian)
     with pytest.raises(AssertionError, match="Wrong derivative"):
         check_grads(lambda x: x[1:] * x[:-1], (x[:9],), grad=lambda x: jacobian(x, -1))
+
+
+def test_a_jacobian_as_a_list_of_rows():
+    def f(p):
+        return np.array([p[0] * p[1], p[0]])
+
+    check_grads(f, ([3.0, 2.0],), grad=lambda p: [[p[1], p[0]], [1, 0]])
+    with pytest.raises(AssertionError, match="Wrong derivative"):
+        check_grads(f, ([3.0, 2.0],), grad=lambda p: [[p[1], 1], [p[0], 0]])
+
+
+def test_arguments_keep_their_labels():
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"y": [1.0, 2.0]})
+    check_grads(lambda a, d: a * d.y.sum(), (1.0, frame), grad=lambda a, d: d.y.sum())
+    check_transforms(lambda s: s["a"] ** 2, (pd.Series({"a": 1.0}),))
+
+
+def test_transforms_of_a_buffer_a_draw_and_a_sum_that_cancels():
+    buffer, random = np.zeros(2), np.random.default_rng(0)
+    check_transforms(lambda x: np.square(x, out=buffer), RATES, "function")
+    check_transforms(lambda x, rng: x + rng.normal(size=2), (*RATES, random))
+    check_transforms(lambda x: np.sum(x - x.mean()), (random.normal(size=1000),))
 
 
 def test_a_function_that_returns_its_gradient_too():

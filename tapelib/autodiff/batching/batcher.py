@@ -6,6 +6,8 @@ on the whole arrays, and wraps the result. So recorders inside it differentiate 
 those outside it see ordinary ops on the whole batch.
 """
 
+import copy
+import zlib
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn, TypeVar
 
@@ -22,7 +24,10 @@ from tapelib.core.opaque import HiddenValueError, Opaque, OpenIndex, gives_scala
 from tapelib.core.operands import as_tensor
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import StateError
+from tapelib.following.unsure import ERRORS_OF_DATA, spare_handlers
+from tapelib.numpy._dispatch.weak_numbers import add_checks, stays_weak, weak_dtype
 from tapelib.ops.arrays import shapes
+from tapelib.ops.arrays.casting import astype
 from tapelib.ops.arrays.index_batching import Mapped
 from tapelib.ops.declaring.batching import Batch, broadcasting_rule, in_a_loop
 from tapelib.plumbing.frames import user_line
@@ -50,9 +55,14 @@ _GENERAL_ADVICE = "Keep it a Tensor, or wrap the code that needs its value in tl
 
 
 class Batched(Opaque):
-    # Left unset unless they are known.
-    __slots__ = ("bounds",)
+    # The bounds are left unset unless they are known.
+    __slots__ = ("bounds", "weak")
     owner: "Batcher"
+
+    def as_python_number(self) -> Opaque:
+        number = copy.copy(self)
+        number.weak = self.owner.has_numbers = True
+        return number
 
     def layout(self) -> NDArray[Any]:
         whole = self.data.layout() if isinstance(self.data, Opaque) else self.data
@@ -74,7 +84,9 @@ class Batched(Opaque):
         )
 
     def __str__(self) -> str:
-        return f"<{self.owner.size} examples: {self.data}>"
+        # NumPy leaves out digits and elements, and the text may become the key of a cache.
+        mark = f" #{zlib.crc32(self.data.tobytes()):x}" if type(self.data) is np.ndarray else ""
+        return f"<{self.owner.size} examples: {self.data}{mark}>"
 
     def escape_error(self) -> StateError:
         return StateError(
@@ -93,6 +105,8 @@ class Batcher(Interceptor):
         self.size, self._running = size, False
         # True while some code is being run for one example after another.
         self.in_loop = False
+        # Whether any of its values has been weak.
+        self.has_numbers = False
 
     def run(self, function: Callable[..., Result], *args: Any) -> Result:
         # A custom rule runs under its batcher again, perhaps before the mapped function returns.
@@ -116,7 +130,7 @@ class Batcher(Interceptor):
         data, key = (whole._value, whole._key) if isinstance(whole, Tensor) else (whole, None)
         value.owner, value.data, value.key = self, data, key
         value.shape = shape = data.shape[1:]
-        value.dtype, value.scalar = data.dtype, scalar and not shape
+        value.dtype, value.scalar, value.weak = data.dtype, scalar and not shape, False
         return wrap(value, key and LinkedKey(shape, data.dtype, key))
 
     def examples(self, wholes: tuple[Array, ...]) -> tuple[Tensor, ...]:
@@ -143,6 +157,58 @@ class Batcher(Interceptor):
     def process(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
         if op.meets_batcher is not None:
             return op.meets_batcher(self, outer, keys, values, params)
+        if self.has_numbers and any(self.owns(x) and x.weak for x in values):
+            return self._on_numbers(outer, op, keys, values, params)
+        try:
+            return self._on_wholes(outer, op, keys, values, params)
+        except (*ERRORS_OF_DATA, ValueError, Warning) as error:
+            if self._spares_some(outer, op, values, params):
+                spare_handlers(error)
+            raise
+
+    def _on_numbers(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
+        outer.extended([self]).run(add_checks, op, values, False)
+
+        def strong(x: Any) -> Any:
+            if not (self.owns(x) and x.weak):
+                return x
+            if (dtype := weak_dtype(op, x, values)) == x.dtype:
+                return x.as_numpy_scalar()
+            return self.example(outer.run(astype, wrap(x.data, x.key), dtype))._value
+
+        out = self.process(outer, op, keys, tuple(map(strong, values)), params)
+        if stays_weak(op, values):
+            out._value.weak = True
+        return out
+
+    def _spares_some(self, outer: Chain, op: Op, values: Values, params: Params) -> bool:
+        """Whether an op that has raised an error for the batch would not for some example."""
+
+        def example(x: Any, number: int) -> Any:
+            if type(x) is OpenIndex:
+                parts = [example(part, number) for part in x]
+                return (OpenIndex if any(isinstance(p, Opaque) for p in parts) else tuple)(parts)
+            return wrap(x.data)[number]._value if self.owns(x) else x
+
+        def succeeds(number: int) -> bool:
+            operands = tuple(example(x, number) for x in values)
+            # The last param of a write says whether it may be made in place.
+            given = (*params[:-1], False) if op.hands_down is not None else params
+            try:
+                dispatch(
+                    outer,
+                    op,
+                    [None] * len(values),
+                    operands,
+                    tuple(example(x, number) for x in given),
+                )
+            except Exception as error:
+                return hasattr(error, "is_for_some_examples")
+            return True
+
+        return any(outer.run(succeeds, number) for number in range(self.size))
+
+    def _on_wholes(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
         if op.batch is broadcasting_rule and not (
             outer.handlers or op.several_outputs or (IN_USE and devices().has_scope())
         ):

@@ -20,6 +20,8 @@ from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.operands import as_array, as_tensor, is_numeric
 from tapelib.core.tensor import Tensor, call_on_tensors
 from tapelib.errors import InvalidValueError
+from tapelib.following.drivers.deciding import as_python_number
+from tapelib.following.unsure import spare_handlers
 from tapelib.numpy._arrays.inspection import WRITE_FILES
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.batching import with_params
@@ -102,6 +104,11 @@ def results_per_example(
     was_in_loop, batcher.in_loop = batcher.in_loop, True
     try:
         return [scope.run(function, (call,), {}) if inner else function(call) for call in calls]
+    except Exception as error:
+        # These are about the kinds of the arguments, which all examples share.
+        if batcher.size > 1 and not isinstance(error, (AttributeError, TypeError)):
+            spare_handlers(error)
+        raise
     finally:
         batcher.in_loop = was_in_loop
 
@@ -124,7 +131,8 @@ def joined(name: str, results: Sequence[Nest], batcher: Batcher) -> Nest:
                 f"{' and '.join(map(str, list(found)[:2]))}, which vmap cannot stack. Keep the "
                 "shape fixed, with np.where say, or use a Python loop."
             )
-        leaves.append(apply(_JOIN, *map(as_tensor, column), batcher))
+        leaf = apply(_JOIN, *map(as_tensor, column), batcher)
+        leaves.append(as_python_number(leaf) if type(column[0]) is bool else leaf)
     return nest.rebuild(results[0], leaves)
 
 

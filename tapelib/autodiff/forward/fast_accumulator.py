@@ -113,6 +113,7 @@ class FastAccumulator(LimitAccumulator):
         key: Any = _new(_Dual if is_small else Key)
         out._key = key
         key.watchers = self.alone
+        key.is_number = False
         key.id = new_id()
         key.shape = shape = value.shape
         key.dtype = dtype = value.dtype

@@ -61,6 +61,7 @@ class FastTape(Tape):
         out._view = None
         key = out._key = _BlankKey()
         key.watchers = self.alone
+        key.is_number = False
         key.id = op_id = new_id()
         key.shape = shape = value.shape
         key.dtype = dtype = value.dtype
@@ -110,6 +111,7 @@ class FastTape(Tape):
         out._view = None
         key = out._key = _BlankKey()
         key.watchers = alone
+        key.is_number = False
         key.id = op_id = new_id()
         key.shape = shape = value.shape
         key.dtype = dtype = value.dtype

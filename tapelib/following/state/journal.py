@@ -1,16 +1,18 @@
 """The journal of a trace: what each of Python's operations means for its records."""
 
+import collections
 import functools
 import os
 import random
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Self
 
 import numpy as np
 
+from tapelib.core.opaque import refuse_traced_text
 from tapelib.core.operands import SCALARS
 from tapelib.following.copies import Origin, origin_of_class
 from tapelib.following.state.contents import CONTAINERS, Answer
@@ -27,6 +29,18 @@ class Journal(Ledger):
         self.catches = False
         # What turns a draw into an input of the graph. It is given the draw's generator and maker.
         self.on_draw: Callable[[Any, Callable[[], Any]], Any] | None = None
+        # The ids of what the function got for its arguments, and whether it asks which those are.
+        self.stand_ins: Collection[int] = ()
+        self.asks_identity = False
+
+    def tell_apart(self, *pair: Any) -> None:
+        """Hear that one is not the other. What they stand for may be."""
+        are_given = [id(x) in self.stand_ins for x in pair]
+        self.asks_identity |= any(are_given) and all(
+            (is_given or id(x) in self.outside)
+            and (hasattr(type(x), "__array__") or not nest.is_leaf(x))
+            for x, is_given in zip(pair, are_given, strict=True)
+        )
 
     @in_each
     def enter(self, function: types.FunctionType) -> None:
@@ -95,6 +109,7 @@ class Journal(Ledger):
     # Items
 
     def place_for_item(self, container: Any, index: Any) -> SavedPlace | None:
+        refuse_traced_text(index)
         place = item_place(container, index)
         if type(place) is ListItem and index < 0:
             self.measure(container)
@@ -125,8 +140,10 @@ class Journal(Ledger):
                 self.look_into_nest(child)
 
     def call_on_container(self, container: Any, name: str, args: tuple[Any, ...]) -> None:
-        is_unbounded = getattr(container, "maxlen", None) is None
+        is_unbounded = not isinstance(container, collections.deque) or container.maxlen is None
         is_mapping = isinstance(container, dict) and args
+        if isinstance(container, (dict, set)) and args:
+            refuse_traced_text(args[0])
         if name in ("append", "extend") and len(args) == 1 and is_unbounded:
             self.append(container, args if name == "append" else args[0])
         elif name in ("get", "__getitem__", "__contains__") and is_mapping:

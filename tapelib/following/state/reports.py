@@ -7,14 +7,9 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from tapelib.core.chain import current
 from tapelib.following.state.places import Binding, ClosureCell, SavedPlace
-from tapelib.following.unsure import UNSURE, sure
-
-# The errors that an op may raise for some data and not for other.
-_OF_DATA = (FloatingPointError, IndexError, np.linalg.LinAlgError, OverflowError, ZeroDivisionError)
+from tapelib.following.unsure import ERRORS_OF_DATA, UNSURE, sure
 
 
 def global_variable(name: str) -> SavedPlace:
@@ -65,6 +60,6 @@ def attempt(kinds: Callable[[], tuple[Any, ...]]) -> contextlib.nullcontext[None
     """Around the body of a `try` statement, with the kinds of error that it catches."""
     if (journal := current().journal) is not None:
         with contextlib.suppress(Exception):
-            if any(issubclass(error, kinds()) for error in _OF_DATA):
+            if any(issubclass(error, kinds()) for error in ERRORS_OF_DATA):
                 journal.root().catches = True
     return contextlib.nullcontext()

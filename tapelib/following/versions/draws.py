@@ -247,7 +247,7 @@ def creating(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | Non
 
 
 def _copying(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
-    if not seeding.seedings():
+    if current().interceptor is None:
         return None
     is_python = function is not pickle.loads and is_at_stake((args, kwargs))
     prepared = (is_python and by_own_code(function, args, kwargs)) or unfollowed(

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.core.chain import RUNNING, current
-from tapelib.core.opaque import is_array, is_python_number
+from tapelib.core.chain import current
+from tapelib.core.numbers import stands_for_number
+from tapelib.core.opaque import is_array
 from tapelib.core.operands import SCALARS
 from tapelib.core.tensor import Tensor
 from tapelib.following.access import get_attribute, is_open_array, owner
@@ -21,19 +22,13 @@ _AN_ARRAY = np.empty(0)
 _PLAIN_EXAMPLES = (_AN_ARRAY, *(kind(0) for kind in SCALARS))
 
 
-def _plain_example(tensor: Tensor, may_be_python: bool = False) -> Any:
-    """A value of the type that the plain call would have had in its place.
-
-    A transform knows which arguments were Python's numbers, but not what was computed from them.
-    """
+def _plain_example(tensor: Tensor) -> Any:
+    """A value of the type that the plain call would have had in its place."""
     value = tensor._value
     if is_array(value):
         return _AN_ARRAY
-    numbers = [key for recorder in RUNNING.get() for key in recorder.python_numbers]
-    is_given = any(key is tensor._key for key in numbers)
-    is_likely = may_be_python and numbers and value.dtype in (float, complex)
     scalar = value.dtype.type(0)
-    return scalar.item() if is_python_number(value) or is_given or is_likely else scalar
+    return scalar.item() if stands_for_number(tensor) else scalar
 
 
 def _alternatives(kinds: Any) -> list[Any]:
@@ -86,7 +81,7 @@ def _plain_type(value: Any, frame: Any) -> Any:
     # Code that names tapelib's classes means to tell them apart.
     if {"Tensor", "Variable"}.isdisjoint(frame.f_code.co_names):
         if isinstance(value, Tensor):
-            return type(_plain_example(value, may_be_python=True))
+            return type(_plain_example(value))
         if type(value) in (TrackedFloat, TrackedComplex):
             return type(value._plain)
     return None

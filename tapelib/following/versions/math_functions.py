@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.core.numbers import as_number
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array
 from tapelib.core.overrides import load
@@ -75,7 +76,7 @@ def _declare(
     def quickly(x: Any, tensor: Tensor) -> Any:
         if not is_ordinary(plain := function(tensor._value)):
             return version(x)
-        return formula(tensor) if x is tensor else tracked_number(plain, formula(tensor))
+        return as_number(formula(tensor)) if x is tensor else tracked_number(plain, formula(tensor))
 
     VERSIONS[function] = version
     if kind is float:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tapelib.core.chain import current
 from tapelib.core.conversions import DIFFERENTIATING_RULE
+from tapelib.core.numbers import as_number
 from tapelib.core.op import Array
 from tapelib.core.opaque import Opaque, is_hidden, is_python_number, revealed
 from tapelib.core.operands import INEXACT, SCALARS, as_array, holds_tensor
@@ -79,7 +80,7 @@ def as_python_number(result: Array, plain: Any, args: Sequence[Any]) -> Any:
     if isinstance(value, Opaque) and value.hidden:
         return wrap(value.as_python_number(), result._key)
     if plain is None or any(isinstance(x, Tensor) for x in args):
-        return result
+        return as_number(result)
     return tracked_number(plain, result) if result.dtype.kind in INEXACT else plain
 
 

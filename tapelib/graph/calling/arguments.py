@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,40 @@ def _walk(node: Nest, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if not _is_whole(node):
         for name, child in nest.named_children(node).items():
             yield from _walk(child, (*path, name))
+
+
+class Namesakes:
+    """The objects that a function reaches by itself. Its graph takes no argument for one of them.
+
+    Nor does it take two for the same. That matters if it changes containers, or tells them apart.
+    """
+
+    def __init__(self, outside: Iterable[Any], with_arrays: bool) -> None:
+        self._with_arrays, outside = with_arrays, list(outside)
+        keys = [key for x in outside if isinstance(x, dict) for key in x if not nest.is_leaf(key)]
+        self._ids = frozenset(self._ids_of([*outside, *(x for _, x in _walk(keys))]))
+
+    def _ids_of(self, parts: Iterable[Any]) -> list[int]:
+        arrays = (np.ndarray, Tensor) if self._with_arrays else ()
+        return [id(x) for x in parts if _is_container(x) or isinstance(x, arrays)]
+
+    def are_among(self, arguments: Nest) -> bool:
+        ids = self._ids_of(part for path, part in _walk(arguments) if len(path) > 1)
+        return len(set(ids)) < len(ids) or not self._ids.isdisjoint(ids)
+
+
+def _is_container(node: Nest) -> bool:
+    return not (_is_whole(node) or node is None or isinstance(node, tuple))
+
+
+def has_identity(container: Any) -> bool:
+    """Whether it equals only itself, as a dataclass with `eq=False` does."""
+    return not any("__eq__" in vars(base) for base in type(container).__mro__[:-1])
+
+
+def containers_in(arguments: Nest) -> list[Any]:
+    """Those that can be changed."""
+    return [part for path, part in _walk(arguments) if len(path) > 1 and _is_container(part)]
 
 
 def found_at(path: Path, arguments: Nest) -> Any:
@@ -72,7 +106,7 @@ class StandIns:
         self._members = {
             path: _members(part)
             for path, part in self._parts
-            if len(path) > 1 and not (_is_whole(part) or part is None or isinstance(part, tuple))
+            if len(path) > 1 and _is_container(part)
         }
 
     def forget(self, own: Sequence[Any]) -> None:

@@ -24,8 +24,8 @@ from tapelib.plumbing.nest import Nest
 from tapelib.transforms.calling import export, ordinary
 
 ALIASED = (
-    "A traced function writes to an array that shares its memory with another which it uses, and "
-    "its graph takes the two for separate. Pass a copy."
+    "A traced function writes to an array or a container that shares its memory with another which "
+    "it uses, and its graph takes the two for separate. Pass a copy."
 )
 
 

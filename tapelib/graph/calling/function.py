@@ -119,7 +119,8 @@ class Function(Remade, Generic[Arguments, Result]):
         if trace is None or (trace.most_recorders < recorders and trace.undo()):
             return self._in_python(args, kwargs)
         graph, effects = trace.graph, trace.graph._effects
-        if effects and effects.meet_aliases((args, kwargs)):
+        are_aliased = trace.namesakes is not None and trace.namesakes.are_among((args, kwargs))
+        if are_aliased or (effects and effects.meet_aliases((args, kwargs))):
             if self._needs_tensors or not trace.undo():
                 raise StateError(ALIASED)
             return _as_results(run_followed(self._f, *args, **kwargs), (args, kwargs))
@@ -143,7 +144,7 @@ class Function(Remade, Generic[Arguments, Result]):
         results = graph._finish((args, kwargs), outputs)
         # The next call with plain arrays like these can go straight to the program.
         is_simple = trace.reusable and graph._program and not (kwargs or graph._interface.captured)
-        is_simple = is_simple and not effects
+        is_simple = is_simple and not (effects or trace.namesakes)
         if is_simple and (key := layouts(args)) and all(map(operator.is_, args, arrays)):
             if len(self._shortcuts) >= _MOST_SHORTCUTS:
                 self._shortcuts.clear()

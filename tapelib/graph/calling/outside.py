@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.chain import ADOPTED
-from tapelib.core.opaque import NeedsPython, is_array, is_hidden
+from tapelib.core.opaque import NeedsPython, is_array, is_hidden, is_weak
 from tapelib.core.operands import is_numeric
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import ConversionError, NoRuleError, StateError
@@ -29,7 +29,7 @@ from tapelib.graph.calling.arguments import StandIns, was_written
 from tapelib.graph.calling.effects import Effects, Fixed, Present, argument_slot, memory_of
 from tapelib.graph.ir.body import type_of
 from tapelib.graph.tracing.data_errors import run_only_for_errors
-from tapelib.graph.tracing.traced import is_weak, order_of
+from tapelib.graph.tracing.traced import order_of
 from tapelib.graph.tracing.tracer import Tracer
 from tapelib.ops.aliasing.adoption import adopt, can_adopt, root_of
 from tapelib.plumbing import nest
@@ -123,6 +123,7 @@ class Outside:
     def begin(self, function: Any, given: StandIns) -> None:
         leaves = nest.leaves(given.arguments)
         self.journal.mark(function, *leaves, *given.other_attributes())
+        self.journal.stand_ins = given.paths
         for array in filter(can_adopt, self.advanced.arrays):
             if id(array) not in ADOPTED:
                 adopt(array, self._input(array.copy("K"), lambda array=array: array, "workspace"))  # type: ignore[misc]

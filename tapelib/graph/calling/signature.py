@@ -6,12 +6,12 @@ import numpy as np
 
 from tapelib.core.foreign import is_foreign
 from tapelib.core.op import Array
-from tapelib.core.opaque import is_array
+from tapelib.core.opaque import is_array, is_weak
 from tapelib.core.operands import NUMERIC, as_array
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError
-from tapelib.graph.tracing.traced import is_weak, order_of
+from tapelib.graph.tracing.traced import order_of
 from tapelib.numpy._labelled.relabelling import traits_of
 from tapelib.plumbing import nest
 
@@ -55,7 +55,9 @@ def _describe(node: Any, arrays: list[Array]) -> Any:
         return kind
     if not nest.is_leaf(node):
         children = nest.named_children(node)
-        extras = [(name, _fixed(getattr(node, name))) for name in nest.own_extra_attributes(node)]
+        extras = [
+            (name, _attribute(getattr(node, name))) for name in nest.own_extra_attributes(node)
+        ]
         names = tuple(map(_fixed, children)) if isinstance(node, dict) else None
         names = node._traits if isinstance(node, nest.Wrapper) else names
         return kind, names, *[_describe(child, arrays) for child in children.values()], *extras
@@ -67,6 +69,26 @@ def _describe(node: Any, arrays: list[Array]) -> Any:
         return complex if value.dtype.kind == "c" else float
     described = value.shape, value.dtype, is_array(value), order_of(value)
     return described if array is node or not is_foreign(node) else (*described, traits_of(node))
+
+
+class _Itself:
+    """A key for an object with no hash. What the function reads of that is guarded."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Itself and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def _attribute(value: Any) -> Any:
+    try:
+        return _fixed(value)
+    except InvalidTypeError:
+        return _Itself(value)
 
 
 def _fixed(value: Any) -> Any:

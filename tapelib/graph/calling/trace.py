@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapelib.core.op import Array
+from tapelib.core.opaque import refuse_traced_text
 from tapelib.core.operands import is_numeric
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidTypeError, StateError
 from tapelib.following.entry import run_followed
 from tapelib.graph.backends.doubts import may_doubt
-from tapelib.graph.calling.arguments import StandIns
+from tapelib.graph.calling.arguments import Namesakes, StandIns, containers_in, has_identity
 from tapelib.graph.calling.graph import Graph
 from tapelib.graph.calling.outside import Advanced, Outside
 from tapelib.graph.calling.signature import is_traced, signature_of
@@ -51,6 +52,7 @@ class Trace(NamedTuple):
     undo: Callable[..., bool]
     # True if it has a recorder or a monitor look at an argument.
     needs_tensors: bool
+    namesakes: Namesakes | None
 
 
 def is_result(leaf: Any) -> bool:
@@ -154,6 +156,9 @@ def trace_call(
     graph._notes = [
         f"Unrolled: the loop at {where}, since {why}" for where, why in collector.unrolled.items()
     ]
+    is_sensitive = journal.asks_identity or any(
+        effects.steps or obstacle or has_identity(x) for x in containers_in(arguments)
+    )
     return Trace(
         graph,
         reusable=guards is not None and not obstacle,
@@ -169,6 +174,9 @@ def trace_call(
         undo=outside.undo if obstacle else lambda keep_new=False: True,
         needs_tensors=collector.debugged
         or any(type(x) is Tensor and x._key is not None for x in leaves),
+        namesakes=Namesakes(journal.outside.values(), journal.asks_identity)
+        if is_sensitive
+        else None,
     )
 
 
@@ -192,4 +200,5 @@ def _plain(leaf: Any) -> Any:
             f"A traced function must return arrays, numbers or text, in tuples, lists, dicts or "
             f"dataclasses, but it returned a {type(leaf).__name__}."
         )
+    refuse_traced_text(leaf)
     return leaf

@@ -25,6 +25,7 @@ from tapelib.core.operands import as_tensor, is_numeric
 from tapelib.core.tensor import Tensor, call_on_tensors, device, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidValueError
+from tapelib.following.drivers.deciding import as_python_number
 from tapelib.graph.composites.composite import Composite, inexact, pullback_of
 from tapelib.graph.ir.body import type_of
 from tapelib.graph.tracing.traced import Traced
@@ -207,7 +208,9 @@ def _trace_call(tracer: Tracer, function: Any, arguments: Nest, error: Exception
         arrays[place][...] = result
         if returned is examples[place]:
             return arrays[place]
-    return nest.rebuild(returned, results)
+    # Such as the answer of np.allclose, which counts as an integer.
+    pairs = zip(results, nest.leaves(returned), strict=False)
+    return nest.rebuild(returned, [as_python_number(y) if type(x) is bool else y for y, x in pairs])
 
 
 Tracer.trace_call = _trace_call

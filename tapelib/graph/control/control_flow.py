@@ -9,6 +9,7 @@ import numpy as np
 
 from tapelib.core.chain import Tracing, current
 from tapelib.core.op import Array
+from tapelib.core.opaque import is_weak
 from tapelib.core.operands import PYTHON_SCALARS, as_tensor, is_numeric
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
@@ -21,7 +22,7 @@ from tapelib.graph.control.loop_arguments import Nesting, branch_dtypes, branch_
 from tapelib.graph.control.scan_op import SCAN
 from tapelib.graph.control.side_effects import traced_once
 from tapelib.graph.ir.body import Body, type_of
-from tapelib.graph.tracing.traced import Traced, is_weak, order_of, value_in
+from tapelib.graph.tracing.traced import Traced, order_of, value_in
 from tapelib.graph.tracing.tracer import Tracer
 from tapelib.numpy._labelled.relabelling import with_labelled_rows
 from tapelib.ops.arrays import shapes

@@ -9,7 +9,7 @@ from tapelib.core.opaque import bounds_of, with_bounds
 from tapelib.following.drivers.deciding import is_undecided
 from tapelib.following.drivers.steps import strong
 from tapelib.following.unsure import raise_if
-from tapelib.graph.tracing.python_numbers import constant_difference
+from tapelib.graph.tracing.integers import constant_difference
 
 _FAR = 1 << 62
 

@@ -96,7 +96,7 @@ def rivals_of(storage: Storage) -> Rivals:
 
 
 def identity_of(array: Any) -> Identity:
-    """For a Tensor or an ndarray that has axes."""
+    """For a Tensor or an ndarray that is no scalar."""
     if type(array) is np.ndarray:
         root = root_of(array)
         home = Home(

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.chain import current
+from tapelib.core.opaque import is_scalar
 from tapelib.core.storage import Storage
 from tapelib.core.tensor import Tensor
 from tapelib.graph.statements.identities import Identity, identity_of, settle
@@ -60,7 +61,7 @@ class Appended:
                 leaves.append([kind.value] * self._count)
                 continue
             leaves.append(rows_of(stacked := next(parts), kind.weak))
-            if kind.like.shape:
+            if kind.is_array:
                 next(parts)
                 self._link(stacked, next(identities), values)
         [template] = form.template or []
@@ -73,6 +74,10 @@ class Appended:
         """A row may be an array from outside, or the last value of a variable."""
         homes = list(identity.homes)
         for address, number in self._passed_on(identity):
-            arrays = [x for x in nest.leaves(values[address]) if isinstance(x, Tensor) and x.ndim]
+            arrays = [
+                x
+                for x in nest.leaves(values[address])
+                if isinstance(x, Tensor) and not is_scalar(x._value)
+            ]
             homes.append(identity_of(arrays[number]).homes[0])
         settle(stacked, np.int64(0), [home._replace(is_exact=False) for home in homes])

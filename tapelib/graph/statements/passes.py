@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from tapelib.core.chain import CURRENT, EMPTY, current
+from tapelib.core.opaque import is_scalar
 from tapelib.core.operands import SCALARS, as_tensor
 from tapelib.core.storage import Storage, memory_order
 from tapelib.core.tensor import Tensor, wrap
@@ -121,6 +122,8 @@ def set_contents(storage: Storage, buffer: Tensor) -> None:
     """A write of the whole array. The buffer has its axes in memory order."""
     if (tracer := current().tracer) is not None:
         tracer.before_write(storage)
+    if is_scalar(buffer._value):
+        buffer = as_tensor(buffer[...])
     storage.buffer, storage.in_memory_order, storage.exclusive, storage.watches = (
         buffer,
         True,

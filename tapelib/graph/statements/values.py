@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapelib.core.opaque import HiddenValueError, is_hidden
-from tapelib.core.operands import PYTHON_SCALARS, SCALARS, as_tensor, is_numeric
+from tapelib.core.opaque import HiddenValueError, is_array, is_hidden, is_weak
+from tapelib.core.operands import SCALARS, as_tensor, is_numeric
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
+from tapelib.following.drivers.deciding import as_python_number
 from tapelib.following.state.contents import is_same
 from tapelib.following.state.places import UNBOUND
 from tapelib.following.unsure import Lost, Maybe
 from tapelib.graph.ir.body import type_of
 from tapelib.graph.statements.identities import Identity, identity_of
-from tapelib.graph.tracing.traced import Order, Traced, is_weak, order_of, value_in
+from tapelib.graph.tracing.traced import Order, Traced, order_of, value_in
 from tapelib.ops.results.inference import ArrayType
 from tapelib.plumbing import nest
 from tapelib.transforms.calling import like
@@ -57,7 +58,9 @@ def held(value: Any) -> Held:
 def _leaf(value: Any) -> Leaf:
     if type(value) in SCALARS or not _is_number(value):
         return Leaf(value)
-    return Leaf(as_tensor(value), identity_of(value) if value.ndim else None)
+    return Leaf(
+        as_tensor(value), identity_of(value) if is_array(value_in(value)) or value.ndim else None
+    )
 
 
 def _is_number(value: Any) -> bool:
@@ -70,6 +73,8 @@ class Varying(NamedTuple):
     like: ArrayType
     weak: bool
     order: Order
+    # True also for a 0-d array, which unlike a scalar can be written to.
+    is_array: bool
 
     def filler(self) -> Any:
         return np.broadcast_to(self.like.dtype.type(0), self.like.shape)[()]
@@ -82,7 +87,8 @@ class Same(NamedTuple):
         return type(other) is Same and is_same(self.value, other.value)
 
 
-def _kind(name: str, values: list[Any], varies: bool) -> Varying | Same:
+def _kind(name: str, leaves: Sequence[Leaf], varies: bool) -> Varying | Same:
+    values = [leaf.value for leaf in leaves]
     first = values[0]
     is_constant = not isinstance(first, Tensor) and not (varies and _is_number(first))
     if is_constant and all(is_same(value, first) for value in values):
@@ -98,7 +104,9 @@ def _kind(name: str, values: list[Any], varies: bool) -> Varying | Same:
         raise NoGraph(f"leaves in {name} either {one} or {' or '.join(others) or 'another'}")
     examples = [type_of(x).dtype.type(0).item() for x in values if is_weak(value_in(x))]
     dtype = np.result_type(*dtypes, *examples)
-    return Varying(ArrayType(type_of(first).shape, dtype), not dtypes, order_of(value_in(first)))
+    like = ArrayType(type_of(first).shape, dtype)
+    are_arrays = bool(like.shape) or all(leaf.identity for leaf in leaves)
+    return Varying(like, not dtypes, order_of(value_in(first)), are_arrays)
 
 
 def _described(value: Any) -> str:
@@ -128,11 +136,11 @@ class Form:
                 f"leaves in {name} either {' or '.join(kinds)}, where _ is a number or an array"
             )
         columns = zip(*[path.leaves for path in bound], strict=True)
-        self.kinds = [_kind(name, [leaf.value for leaf in x], varies) for x in columns]
+        self.kinds = [_kind(name, leaves, varies) for leaves in columns]
         self.is_unsure = bool(bound) and any(path and path.flag is not True for path in paths)
         self.types: list[ArrayType] = [_FLAG] * self.is_unsure
         for kind in self._varying():
-            self.types += [kind.like, *[_TAG] * bool(kind.like.shape)]
+            self.types += [kind.like, *[_TAG] * kind.is_array]
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -156,13 +164,13 @@ class Form:
         for kind, leaf in self._leaves(path):
             found += [
                 leaf.value,
-                *[leaf.identity.tag if leaf.identity else 0] * bool(kind.like.shape),
+                *[leaf.identity.tag if leaf.identity else 0] * kind.is_array,
             ]
         return found
 
     def identities(self, path: Held | None) -> list[Identity | None]:
         """One for each leaf that is an array."""
-        return [leaf.identity for kind, leaf in self._leaves(path) if kind.like.shape]
+        return [leaf.identity for kind, leaf in self._leaves(path) if kind.is_array]
 
     def built(self, parts: Iterator[Tensor]) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
         """The value that these stand for, and its leaves that are arrays, with their tags."""
@@ -172,7 +180,7 @@ class Form:
                 leaves.append(kind.value)
                 continue
             leaves.append(tensor := _dressed(next(parts), kind))
-            arrays += [(tensor, next(parts))] if kind.like.shape else []
+            arrays += [(tensor, next(parts))] if kind.is_array else []
         if self.template is None:
             return UNBOUND, arrays
         [value] = like(self.template, leaves)
@@ -182,7 +190,9 @@ class Form:
 def _dressed(tensor: Tensor, kind: Varying) -> Any:
     value = tensor._value
     if type(value) is Traced:
-        value.order, value.weak = kind.order, kind.weak
-    elif kind.weak and not is_hidden(value) and type(value) not in PYTHON_SCALARS:
-        return value.item()
+        value.order, value.weak, value.scalar = kind.order, kind.weak, not kind.is_array
+    elif kind.weak:
+        return as_python_number(tensor) if is_hidden(value) else value.item()
+    elif kind.is_array and not is_array(value):
+        return tensor[...]
     return tensor

@@ -15,8 +15,7 @@ from tapelib.core.chain import current
 from tapelib.core.conversions import why_hidden_is_needed
 from tapelib.core.devices import Placed
 from tapelib.core.op import Array, Op, Params, Values
-from tapelib.core.opaque import HiddenValueError, Opaque, is_array, is_python_number
-from tapelib.core.operands import PYTHON_SCALARS
+from tapelib.core.opaque import TRACED_TEXT, HiddenValueError, Opaque, is_array, is_weak
 from tapelib.core.snapshots import compact_like
 from tapelib.core.storage import memory_order
 from tapelib.core.tensor import Tensor
@@ -125,7 +124,10 @@ class Traced(Opaque):
         )
 
     def __str__(self) -> str:
-        return f"<traced, shape {self.shape}>" if (known := self.known()) is None else str(known)
+        if (known := self.known()) is not None:
+            return str(known)
+        # Its numbers keep it apart from all others, say as the key of a cache.
+        return f"{TRACED_TEXT}{self.shape}, value {self.owner.entry_number}.{self.id}>"
 
 
 def order_of(value: Any) -> Order:
@@ -175,10 +177,6 @@ def order_of_result(op: Op, values: Values, params: Params, result: ArrayType) -
             arrays = [np.ones_like(x[(slice(2),) * x.ndim]) if np.ndim(x) else x for x in arrays]
         return order_of(op.kernel(*arrays, *params))
     return None
-
-
-def is_weak(value: Any) -> bool:
-    return type(value) in PYTHON_SCALARS or is_python_number(value)
 
 
 def value_in(x: Array) -> Array:

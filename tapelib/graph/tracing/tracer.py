@@ -30,15 +30,10 @@ from tapelib.errors import StateError
 from tapelib.graph.ir.body import CONSTANT, Body, Node, NodeNames, new_value, parameter, type_of
 from tapelib.graph.tracing.data_errors import check_for_float_errors, strict_errors
 from tapelib.graph.tracing.guards import GuardCollector, TensorWrites
+from tapelib.graph.tracing.integers import bounds_of_result, linear_result
 from tapelib.graph.tracing.known_values import ARGUMENT, INPUT, KnownValues
-from tapelib.graph.tracing.python_numbers import (
-    add_checks,
-    bounds_of_result,
-    linear_result,
-    stays_weak,
-    weak_dtype,
-)
 from tapelib.graph.tracing.traced import Traced, is_repeated, order_of, order_of_result, stand_in
+from tapelib.numpy._dispatch.weak_numbers import add_checks, stays_weak, weak_dtype
 from tapelib.ops.arrays import shapes
 from tapelib.ops.arrays.casting import astype
 from tapelib.ops.declaring.registry import op_named

@@ -1,29 +1,26 @@
-"""Python's numbers in a trace, such as a float argument or the count in a loop's state.
+"""Python's numbers in a trace or a batch, such as a float argument or the count of a loop.
 
 They are *weak* tensors, which take on the dtype of the other operand. Among themselves they follow
 Python's rules under operators. NumPy's functions make NumPy scalars of them first, in
 `Tensor._as_numpy_would`, so an op whose operands are all weak comes from an operator.
 """
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tapelib.core.op import Array, Op, Values
-from tapelib.core.opaque import bounds_of
+from tapelib.core.opaque import Opaque, is_python_number, is_weak
 from tapelib.core.tensor import wrap
 from tapelib.errors import InvalidValueError
-from tapelib.graph.ir.body import type_of
-from tapelib.graph.tracing.traced import Traced, is_weak
 from tapelib.numpy._dispatch.checks import complain_if
 from tapelib.ops.arrays.casting import astype
 from tapelib.ops.declaring.batching import broadcasting_rule
 
-_DIVISIONS = frozenset({"divide", "floor_divide", "remainder"})
+DIVISIONS = frozenset({"divide", "floor_divide", "remainder"})
 # To these, True is the integer 1.
-_ARITHMETIC = _DIVISIONS.union(
+_ARITHMETIC = DIVISIONS.union(
     """
     absolute add conjugate imag invert left_shift multiply negative positive power real right_shift
     subtract _modular_power _round_number _squared
@@ -45,14 +42,6 @@ _ON_FLOATS: dict[str, Callable[..., Any]] = {
     "left_shift": lambda x, y: x * np.exp2(y),
 }
 
-# In each operand, or else known to be bounded by the second.
-_MONOTONIC: dict[str, Any] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-}
-_MONOTONIC |= {"floor_divide": operator.floordiv, "maximum": max, "minimum": min, "remainder": None}
-
 # A counter that goes up by less than this would take billions of steps to overflow.
 _SMALL_STEP = 1 << 30
 
@@ -61,7 +50,7 @@ def stays_weak(op: Op, values: Values) -> bool:
     return op.name in _OPERATORS and all(map(is_weak, values))
 
 
-def weak_dtype(op: Op, number: Traced, values: Values) -> np.dtype[Any]:
+def weak_dtype(op: Op, number: Opaque, values: Values) -> np.dtype[Any]:
     """The dtype that a Python number would take on in this op."""
     if op.batch is not broadcasting_rule or op.name in ("cast", "truncate"):
         return number.dtype
@@ -80,61 +69,17 @@ def weak_dtype(op: Op, number: Traced, values: Values) -> np.dtype[Any]:
     return np.finfo(dtype).dtype if dtype.kind == "c" != number.dtype.kind else dtype
 
 
-def bounds_of_result(op: Op, values: Values) -> tuple[int, int] | None:
-    """For arithmetic on integers whose own bounds show that it can neither overflow nor raise."""
-    if op.name not in _MONOTONIC or len(values) != 2:
-        return None
-    first, second = map(bounds_of, values)
-    if second is None or (op.name in _DIVISIONS and second[0] <= 0):
-        return None
-    if op.name == "remainder":
-        return (0, second[1] - 1) if type_of(values[0]).dtype.kind == "i" else None
-    ends = [_MONOTONIC[op.name](x, y) for x in first or () for y in second]
-    return (min(ends), max(ends)) if ends and max(map(abs, ends)) < 1 << 63 else None
-
-
-def _linear(number: Any) -> dict[int | None, int] | None:
-    value = getattr(number, "_value", number)
-    if isinstance(value, (int, np.integer)):
-        return {None: int(value)}
-    return (value.linear or {value.id: 1}) if type(value) is Traced else None
-
-
-def _combined(first: Any, second: Any, sign: int) -> dict[int | None, int]:
-    return {term: first.get(term, 0) + sign * second.get(term, 0) for term in {*first, *second}}
-
-
-def linear_result(op: Op, values: Values) -> dict[int | None, int] | None:
-    """An integer as a sum of multiples of others, which shows how long `x[i : i + n]` is."""
-    if op.name not in ("add", "multiply", "subtract"):
-        return None
-    if (first := _linear(values[0])) is None or (second := _linear(values[1])) is None:
-        return None
-    if op.name == "multiply":
-        factor, other = (first, second) if first.keys() == {None} else (second, first)
-        return _combined({}, other, factor[None]) if factor.keys() == {None} else None
-    return _combined(first, second, 1 if op.name == "add" else -1)
-
-
-def constant_difference(a: Any, b: Any) -> int | None:
-    if (first := _linear(a)) is None or (second := _linear(b)) is None:
-        return None
-    difference = _combined(first, second, -1)
-    constant = difference.pop(None, 0)
-    return None if any(difference.values()) else constant
-
-
 def add_checks(op: Op, values: Values, is_bounded: bool) -> None:
     """Add the nodes that raise where the plain call would, or where a graph cannot follow it."""
     if not stays_weak(op, values):
         for x in values:
-            if type(x) is Traced and x.weak and x.dtype.kind == "i":
+            if is_python_number(x) and x.dtype.kind == "i":
                 _refuse_out_of_bounds(_strong(x), weak_dtype(op, x, values))
         return
     if is_bounded:
         return
-    numbers, kinds = list(map(_strong, values)), {type_of(x).dtype.kind for x in values}
-    if op.name in _DIVISIONS:
+    numbers, kinds = list(map(_strong, values)), set(map(_kind, values))
+    if op.name in DIVISIONS:
         _complain(numbers[1] == 0, ZeroDivisionError, "division by zero")
     elif op.name == "power" and "f" in kinds and "c" not in kinds:
         _check_power(*numbers)
@@ -146,8 +91,12 @@ def add_checks(op: Op, values: Values, is_bounded: bool) -> None:
             _refuse_overflow(op, numbers)
 
 
+def _kind(value: Array) -> str:
+    return (value.dtype if isinstance(value, Opaque) else np.dtype(type(value))).kind
+
+
 def _strong(value: Array) -> Array:
-    return wrap(value.as_numpy_scalar()) if type(value) is Traced else value
+    return wrap(value.as_numpy_scalar()) if isinstance(value, Opaque) else value
 
 
 def _complain(flag: Array, category: type[Exception], message: str) -> None:
@@ -165,8 +114,8 @@ def _check_power(x: Array, y: Array) -> None:
     _complain(
         _both(x < 0, y % 1 > 0),
         InvalidValueError,
-        "To Python a fractional power of a negative float is complex, but in a graph the type of a "
-        "result cannot depend on the data. Write (a + 0j) ** b, or np.power(a, b) for NaN.",
+        "To Python a fractional power of a negative float is complex, but in a graph or a batch "
+        "the type of a result cannot depend on the data. Write (a + 0j) ** b, or use np.power.",
     )
 
 
@@ -175,7 +124,7 @@ def _refuse_overflow(op: Op, numbers: list[Array]) -> None:
     complain_if(
         abs(_ON_FLOATS[op.name](*floats)) >= 2.0**63,
         OverflowError,
-        "A Python int in a traced loop or branch is an int64, and this one has outgrown that. "
+        "A Python int that is traced or batched is an int64, and this one has outgrown that. "
         "Start it as a float, such as 1.0, or as np.int64 or np.uint64 if it may wrap round.",
     )
 
