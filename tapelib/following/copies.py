@@ -44,7 +44,7 @@ _ORIGINS = {
             colorsys copy dataclasses numpy scipy scipy.sparse.linalg._interface
             scipy.sparse.linalg._norm statistics scipy.optimize._optimize.rosen
             scipy.optimize._optimize.rosen_der scipy.optimize._optimize.rosen_hess
-            scipy.optimize._optimize.rosen_hess_prod
+            scipy.optimize._optimize.rosen_hess_prod scipy.sparse.csgraph._laplacian
         """,
         Origin.SOLVER: """
             numba numpy.ma scipy.integrate._bvp scipy.integrate._ivp scipy.integrate._ode

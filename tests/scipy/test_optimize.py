@@ -70,6 +70,7 @@ ROOTS = (
     lambda x: optimize.fsolve(lambda v: v**3 - x[0], 1, full_output=True, xtol=1e-13)[0],
     lambda x: fields(optimize.root(system, x[:2], (x,), tol=1e-13), "x fun"),
     lambda x: optimize.root(system, [1, 1], (x,), "krylov", tol=1e-13).x,
+    lambda x: optimize.broyden1(lambda v: v - np.tanh(v / 3 + x[:2]), x[2:4], f_tol=1e-13),
     lambda x: optimize.fixed_point(lambda v: np.cos(x[:2] * v), [1.0, 1.0], xtol=1e-13),
 )
 MINIMA = (
@@ -136,6 +137,12 @@ def parabola(v, p):
         lambda p: minimize_scalar(parabola, args=(p,)).x,
         lambda p: minimize_scalar(parabola, bounds=(0, 3), args=(p,)).x,
         lambda p: minimize_scalar(parabola, bounds=(0, p), args=(5,)).x,
+        lambda p: optimize.fmin_l_bfgs_b(parabola, [0], args=(p,), approx_grad=True)[0][0],
+        lambda p: optimize.fmin_l_bfgs_b(lambda v: (-v[0], [-1.0]), [0], bounds=[(0, p)])[0][0],
+        lambda p: optimize.newton_krylov(lambda v: np.sinh(v - p), [0.0], f_tol=1e-9)[0],
+        lambda p: optimize.differential_evolution(parabola, [(0, 3)], (p,), popsize=5, rng=0).x[0],
+        lambda p: optimize.dual_annealing(parabola, [(0, p)], (5,), 3, rng=0).x[0],
+        lambda p: optimize.basinhopping(parabola, [0], 1, minimizer_kwargs={"args": p}, rng=0).x[0],
         lambda p: optimize.golden(parabola, (p,)),
         lambda p: optimize.brent(parabola, (p,), full_output=True)[0],
         lambda p: optimize.fminbound(parabola, p, 9, (-1,)),
@@ -255,7 +262,7 @@ def test_a_solver_that_needs_no_derivative_is_left_alone():
     assert_close(tl.grad(f)(2.0), f(1.0))
 
 
-@pytest.mark.parametrize("search", [optimize.basinhopping, optimize.fmin_slsqp, optimize.broyden1])
+@pytest.mark.parametrize("search", [optimize.fmin_slsqp, optimize.linearmixing])
 def test_a_solver_with_no_rule_is_named(search):
     with pytest.raises(TypeError, match=search.__name__):
         tl.grad(lambda p: search(lambda v: parabola(v, p), [0.7]))(0.7)

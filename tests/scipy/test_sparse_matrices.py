@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from scipy import sparse
-from scipy.sparse import linalg
+from scipy.sparse import csgraph, linalg
 
 import tapelib as tl
 from tapelib.errors import NoRuleError
@@ -157,6 +157,7 @@ TRACEABLE = (
     lambda x: linalg.cg(chain(x).toarray(), x[:6], M=sparse.diags(1 / x[:6]), rtol=1e-13)[0],
     lambda x: linalg.gmres(coo(x) * (1 + 1j), x[:4], rtol=1e-13)[0],
     matrix_free,
+    lambda x: [csgraph.laplacian(csr(x), True).toarray(), csgraph.laplacian(np.outer(x, x), True)],
     modes,
     lambda x: modes(x, M=sparse.diags(x[:6]).tocsc(), sigma=0.0),
     lambda x: linalg.eigsh(chain(x), 3, which="SA", return_eigenvectors=False),

@@ -191,3 +191,16 @@ def test_frozen_distributions_sample_and_copy_as_scipys_do():
     assert_close(frozen.rvs(2), scipy.stats.multivariate_normal([1, 2], seed=4).rvs(2))
     for twin in (copy.deepcopy(stats.norm(1, 2)), pickle.loads(pickle.dumps(stats.norm(1, 2)))):
         assert_gradient(twin.logpdf, 3.0, -0.5)
+
+
+def test_the_entropy_of_a_frozen_multivariate_normal():
+    variances = np.array([0.5, 2.0])
+    found = tl.value_and_grad(lambda v: scipy.stats.multivariate_normal(v, np.diag(v)).entropy())
+    assert_close(np.append(*found(variances)), [np.log(2 * np.pi * np.e), 1, 0.25])
+    with pytest.raises(NoRuleError, match=r"multivariate_normal\.cdf"):
+        tl.grad(lambda v: scipy.stats.multivariate_normal(v).cdf(v))(variances)
+
+
+def test_a_traced_function_runs_as_python_where_scipy_needs_the_values():
+    fast = tl.function(tl.grad(lambda shape: scipy.stats.gamma.mean(shape, scale=3.0) ** 2))
+    assert_close([fast(1.0), fast(2.0)], [18, 36])

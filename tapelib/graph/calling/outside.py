@@ -8,12 +8,13 @@ advances state that it reads. The next trace takes that state as an input, where
 import dataclasses
 import functools
 from collections.abc import Callable
+from traceback import walk_tb
 from typing import Any
 
 import numpy as np
 
 from tapelib.core.chain import ADOPTED
-from tapelib.core.opaque import NeedsPython, is_array, is_hidden, is_weak
+from tapelib.core.opaque import HiddenValueError, NeedsPython, is_array, is_hidden, is_weak
 from tapelib.core.operands import is_numeric
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import ConversionError, NoRuleError, StateError
@@ -70,6 +71,14 @@ def _holds_traced(value: Any) -> bool:
 def _reaches_traced(*values: Any) -> bool:
     arrays = [x for x in reachable(*values) if isinstance(x, (np.ndarray, Tensor))]
     return _holds_traced(arrays)
+
+
+def _needs_python(error: Exception) -> bool:
+    """It does if SciPy's own code has to see the values, since the user cannot rewrite that."""
+    modules = [str(frame.f_globals.get("__name__")) for frame, _ in walk_tb(error.__traceback__)]
+    others = [name for name in modules if not name.startswith(("tapelib.", "numpy."))]
+    is_scipys = isinstance(error, HiddenValueError) and "".join(others[-1:]).startswith("scipy.")
+    return is_scipys or isinstance(error, NeedsPython)
 
 
 def _advance(place: SavedPlace, steps: list[tuple[str, Any]]) -> None:
@@ -161,7 +170,7 @@ class Outside:
         )
         is_refusal = isinstance(error, (ConversionError, NoRuleError, StateError))
         if isinstance(error, Exception) and (
-            self._values or (has_effects and not is_refusal) or isinstance(error, NeedsPython)
+            self._values or (has_effects and not is_refusal) or _needs_python(error)
         ):
             self.journal.give_up(f"raises {type(error).__name__} while it is traced")
             self.needs_python = True

@@ -2,4 +2,4 @@
 obeys: those of the `roots`, or the conditions for the `minima` and the `fits`.
 """
 
-from tapelib.scipy._optimize import assignment, fits, minima, roots  # noqa: F401
+from tapelib.scipy._optimize import assignment, fits, minima, roots, searches  # noqa: F401

@@ -59,7 +59,8 @@ def limits_of(given: dict[str, Any]) -> Any:
     if isinstance(bounds := given.get("bounds"), optimize.Bounds):
         low, high, keep = attributes(bounds, "lb ub keep_feasible")
         is_plain = is_concrete(low, high)
-        pairs = np.stack(np.broadcast_arrays(low, high, np.ravel(double(given["x0"])))[:2], 1)
+        start = np.ravel(double(0 if given.get("x0") is None else given["x0"]))
+        pairs = np.stack(np.broadcast_arrays(low, high, start)[:2], 1)
         given["bounds"] = optimize.Bounds(*detached((low, high)), keep) if is_plain else pairs
         return low, high
     if bounds is None:
@@ -156,6 +157,21 @@ def _minimize_scalar(solve: Solve, *args: Any, **kwargs: Any) -> Any:
     result = run_with(solve, [objective], (), _NUMBER, given)
     x = as_minimum(solve, objective, result["x"], given.get("bounds"), result["success"])
     return updated(result, x=x, fun=value_at(solve, objective, x, result["fun"]))
+
+
+@solver(optimize.fmin_l_bfgs_b)
+def _within_bounds(solve: Solve, *args: Any, **kwargs: Any) -> Any:
+    function, extra, given = arguments_of(solve, args, kwargs)
+    if given.get("approx_grad"):
+        given.pop("fprime", None)
+    elif given.get("fprime") is None:
+        given["fprime"] = True
+    functions, bounds = with_slopes(function, extra, given, ["fprime"]), limits_of(given)
+    found, least, report = run_with(
+        solve, functions, ["fprime"], np.ravel(double(given["x0"])), given
+    )
+    x = as_minimum(solve, functions[0], found, bounds, report["warnflag"] != 1)
+    return x, value_at(solve, functions[0], x, least), guarded(report, x, solve.name)
 
 
 @solver(optimize.brent, optimize.fminbound, optimize.golden)

@@ -19,6 +19,7 @@ _NUMBER = np.float64(1)
 # For `args` that are no tuple, these call `f(x, *args)`, and these `f(*((x,) + args))`. The other
 # solvers call `f(x, args)`.
 _UNPACKING = {"fixed_point", "fmin_bfgs", "fmin_cg", "fminbound", "least_squares", "newton"}
+_UNPACKING |= {"differential_evolution", "dual_annealing", "fmin_l_bfgs_b"}
 _APPENDING = {"brent", "fmin", "fmin_powell", "golden"}
 
 
@@ -26,7 +27,7 @@ def arguments_of(solve: Solve, args: Any, kwargs: Any) -> tuple[Any, Any, dict[s
     """The function, its further arguments, and all the others that were given, by name."""
     given = inspect.signature(solve.original).bind(*args, **kwargs).arguments
     function = given.pop(next(iter(given)))
-    solve.start = given.get("x0", given.get("p0"))
+    solve.start = given.get("x0", given.get("p0", given.get("xin")))
     if "callback" in given:
         given["callback"] = detaching(given["callback"])
     return function, _as_tuple(given.pop("args", ()), solve), dict(given)
@@ -115,6 +116,16 @@ def _root(solve: Solve, *args: Any, **kwargs: Any) -> Any:
     return updated(
         guarded(result, x, solve.name), x=x, fun=value_at(solve, functions[0], x, values)
     )
+
+
+@solver(optimize.anderson, optimize.broyden1, optimize.broyden2, optimize.newton_krylov)
+def _large_system(solve: Solve, *args: Any, **kwargs: Any) -> Any:
+    function, _, given = arguments_of(solve, args, kwargs)
+    given |= given.pop("kw", {})
+    equations = with_args(function, ())
+    x = run_with(solve, [equations], (), double(given["xin"]), given)
+    # It has raised if it failed, and the root is checked anyway.
+    return as_root(solve, lambda x: equations(x).reshape(x.shape), x, True)
 
 
 @solver(optimize.fixed_point)

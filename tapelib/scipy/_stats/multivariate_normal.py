@@ -9,7 +9,7 @@ import scipy.stats
 from tapelib.core.op import Array
 from tapelib.core.tensor import Tensor
 from tapelib.errors import InvalidValueError
-from tapelib.numpy._dispatch.declare import unsupported
+from tapelib.numpy._dispatch.declare import holds_tracked, unsupported
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.declare import constant_valued
 from tapelib.ops.declaring.table import Draw, Sample, call
@@ -20,6 +20,8 @@ from tapelib.scipy._linalg.matrix_ops import solve_triangle
 from tapelib.scipy._linalg.solvers import checked
 from tapelib.scipy._stats.distribution import Distribution, Frozen, double
 from tapelib.scipy._values import attributes
+
+_FROZEN = type(scipy.stats.multivariate_normal())
 
 
 def _has_full_rank(cov: Array) -> Array:
@@ -96,6 +98,16 @@ def _samples(draw: Draw) -> list[Sample]:
 
 
 class _Frozen(Frozen):
+    def entropy(self) -> Array:
+        mean, cov = _parameters(*self.args[:2])
+        return mean.size / 2 - _logpdf(mean, mean, cov, self.args[2])
+
+    def __getattr__(self, name: str) -> Any:
+        is_scipys = name not in self._family._methods and not name.startswith("_")
+        if is_scipys and holds_tracked(self.args) and hasattr(_FROZEN, name):
+            raise refusal(f"multivariate_normal.{name}")
+        return super().__getattr__(name)
+
     @property
     def mean(self) -> Array:
         return _parameters(*self.args[:2])[0]
