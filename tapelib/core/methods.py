@@ -11,7 +11,7 @@ import numpy as np
 from tapelib.core.chain import current
 from tapelib.core.conversions import TO_BYTES, TO_NUMBER, Conversion, report_cut
 from tapelib.core.foreign import ForeignOperand, is_foreign, operate
-from tapelib.core.numbers import on_numbers
+from tapelib.core.numbers import as_number, on_numbers
 from tapelib.core.opaque import is_scalar
 from tapelib.core.overrides import FUNCTIONS, OPERATIONS, OPS, UFUNCS
 from tapelib.errors import InvalidTypeError, InvalidValueError, TapelibError
@@ -113,7 +113,11 @@ def _giving_tensor(function: Any) -> Callable[..., Tensor]:
 
 
 def _part(function: Any) -> Any:
-    return property(function, lambda self, value: function(self).__setitem__(..., value))
+    def read(self: Any) -> Any:
+        is_marked = (key := self._key) is not None and key.is_number
+        return as_number(function(self)) if is_marked else function(self)
+
+    return property(read, lambda self, value: function(self).__setitem__(..., value))
 
 
 def _attribute(name: str) -> Any:

@@ -36,13 +36,15 @@ class NeedsPython(HiddenValueError):
 
 # How the text for a traced value begins.
 TRACED_TEXT = "<traced, shape "
+BATCHED_TEXT = "<batch of "
 
 
-def refuse_traced_text(value: Any) -> None:
-    """For a result or a key, on which more depends than what is printed."""
+def refuse_traced_text(value: Any, or_batched: bool = False) -> Any:
+    """For a result, a key or a test, on which more depends than what is printed."""
     for part in value if type(value) is tuple else [value]:
-        if type(part) is str and TRACED_TEXT in part:
-            raise NeedsPython("This uses text that is made from a traced value.")
+        if type(part) is str and (TRACED_TEXT in part or (or_batched and BATCHED_TEXT in part)):
+            raise NeedsPython("This uses text that is made from a traced or batched value.")
+    return value
 
 
 class Opaque:

@@ -4,6 +4,7 @@
 
 import builtins
 
+from tapelib.core.opaque import refuse_traced_text
 from tapelib.core.operands import SCALARS
 from tapelib.following.access import (
     BARE,

@@ -6,9 +6,13 @@ import numpy as np
 
 from tapelib.core.chain import current
 from tapelib.core.numbers import stands_for_number
-from tapelib.core.opaque import is_scalar
+from tapelib.core.opaque import NeedsPython, is_array, is_scalar
+from tapelib.core.operands import is_numeric
+from tapelib.core.overrides import load
 from tapelib.core.tensor import Tensor
 from tapelib.following.drivers.deciding import negated, truth
+from tapelib.following.unsure import is_chosen
+from tapelib.plumbing.frames import user_line
 
 
 def _kind_of_flag(x: Any) -> type | None:
@@ -23,6 +27,16 @@ def identical(a: Any, b: Any) -> Any:
         return True
     if Tensor in (type(a), type(b)) and (kind := _kind_of_flag(a)):
         return kind is _kind_of_flag(b) and truth(a == b)
+    if current().interceptor is not None and is_numeric(a) and is_numeric(b):
+        if is_chosen(a) or is_chosen(b):
+            raise NeedsPython(
+                f"`is` cannot tell which number was chosen by the data.\n  {user_line()}"
+            )
+        if (
+            all(is_array(getattr(x, "_value", x)) for x in (a, b))
+            and (flag := load("graph.statements.identities").are_one(a, b)) is not None
+        ):
+            return truth(flag)
     if (journal := current().journal) is not None:
         journal.root().tell_apart(a, b)
     return False

@@ -39,7 +39,7 @@ def call_by_position(function: Any, args: Arguments) -> Prepared:
     elif args and type(args[0]) is Tensor and current().journal is None:
         # Without NumPy's search for a hook, which would find just the tensor's.
         if kind is _UFUNC:
-            if len(args) == 1 == function.nin and function in UFUNCS and not current().tracer:
+            if len(args) == 1 == function.nin and function in UFUNCS and not current().interceptor:
                 return partial(UFUNCS[function], args[0])
         elif kind is _DISPATCHER and function not in VERSIONS and function not in PREPARERS:
             is_short = len(args) == 1 or (len(args) == 2 and type(args[1]) is int)
@@ -78,7 +78,7 @@ def _needs_no_help(function: Any, kind: type, args: Arguments, kwargs: Keywords)
                 and function is not np.empty
                 and _are_plain(args, function in _BY_OPERATORS and chain.interceptor is None)
             )
-        if type(owner) in (list, dict, str):
+        if type(owner) in (list, dict) or (type(owner) is str and chain.interceptor is None):
             return function.__name__ == "append" or _are_plain(args)
         return type(owner) is _ARRAY and _are_plain((owner, *args))
     if kind is type:

@@ -48,6 +48,15 @@ class ReportingRewriter(Rewriter):
             self.assigned.add(node.id)
         return node if place is None else hook("read", node, place, node)
 
+    def on_Compare(self, node: ast.Compare) -> ast.expr:
+        found = super().on_Compare(node)
+        if not isinstance(found, ast.Compare) or not isinstance(node.ops[0], (ast.Eq, ast.NotEq)):
+            return found
+        left, *rest = [
+            hook("refuse_traced_text", x, x, True) for x in (found.left, *found.comparators)
+        ]
+        return replaced(found, left=left, comparators=rest)
+
     def on_Global(self, node: Any) -> ast.stmt:
         self.declarations.append(node)
         return at(node, ast.Pass())

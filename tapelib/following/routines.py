@@ -24,6 +24,7 @@ from tapelib.core.tensor import Tensor, call_on_tensors
 from tapelib.errors import ConversionError
 from tapelib.following.copies import Origin, origin_of
 from tapelib.following.reachable import reachable
+from tapelib.following.seeding import watching
 from tapelib.following.stakes import ATOMS, is_at_stake, resolved
 from tapelib.following.state.unfollowed import report_call
 from tapelib.following.tables import Arguments, Keywords, Prepared
@@ -84,7 +85,11 @@ def unfollowed(function: Any, args: Arguments, kwargs: Keywords, origin: Origin)
         args, kwargs = _without_numbers(args), _without_numbers(kwargs)
         if holds_tensor((*args, *kwargs.values())):
             return partial(_on_real_arrays, function, args, kwargs)
-    return partial(function, *args, **kwargs)
+    call = partial(function, *args, **kwargs)
+    is_watched = current().interceptor is not None and origin is not Origin.OWN
+    # The result of a solver owes nothing to the random vector that it may start from.
+    is_solver = origin is Origin.SOLVER and type(function) is types.FunctionType
+    return watching(function, args, kwargs, call) if is_watched and not is_solver else call
 
 
 def without_source(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:

@@ -6,14 +6,17 @@ by a stored state, or as the copy of a generator that stands still. The examples
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 from tapelib.core.chain import current
 from tapelib.errors import StateError
 from tapelib.following.reachable import reachable
 from tapelib.following.state.places import GeneratorState, is_generator
-from tapelib.following.tables import Arguments, Keywords
+from tapelib.following.tables import Arguments, Keywords, Prepared
 from tapelib.plumbing.frames import user_line
 
 _SEED_NAMES = frozenset({"random_state", "rng", "seed"})
@@ -92,6 +95,29 @@ def _too_late(what: str) -> StateError:
         "vmap cannot tell in time whether its examples are to get the same random numbers. Draw "
         f"them beforehand, and pass them in. The function draws {what}"
     )
+
+
+def watching(function: Any, args: Arguments, kwargs: Keywords, call: Prepared) -> Prepared:
+    """A call that is not followed. If that drew, it would do so once for all the examples."""
+    batches = [h.seeding for h in current().interceptors() if h.seeding and not h.in_loop]  # type: ignore[attr-defined]
+    if not batches or "numpy.random" not in sys.modules:
+        return call
+    generators = list(filter(is_generator, (*args, *kwargs.values())))
+    if _seed_parameters(function):
+        generators.append(np.random.random.__self__)  # type: ignore[attr-defined]
+    generators = [x for x in generators if any(known.varies(x) for known in batches)]
+
+    def checked() -> Any:
+        before, result = list(map(_state_of, generators)), call()
+        if before != list(map(_state_of, generators)):
+            raise StateError(
+                f"{getattr(function, '__qualname__', function)} draws random numbers in code that "
+                "is not followed, and so would give all the examples of a vmap the same. Draw "
+                f"beforehand, and map over the draws.\n  {user_line()}"
+            )
+        return result
+
+    return checked if generators else call
 
 
 def seedings() -> list[Seeding]:

@@ -6,8 +6,10 @@ import numpy as np
 
 from tapelib.core.chain import current
 from tapelib.core.opaque import HiddenValueError
+from tapelib.core.tensor import Tensor
 from tapelib.numpy._dispatch.checks import complain_if
 from tapelib.plumbing.frames import user_line
+from tapelib.plumbing.weak import WeakIdentities
 
 # Those that an op may raise for some data and not for other.
 ERRORS_OF_DATA = (
@@ -43,6 +45,20 @@ def sure(value: Any) -> Any:
         return value
     raise_if(value.flag == 0, UnboundLocalError, "a variable is read before it has a value")
     return value.value
+
+
+_CHOSEN: WeakIdentities[Any, None] = WeakIdentities()
+
+
+def as_chosen(number: Any) -> Any:
+    """Note of a tensor that it stands for one or another of the numbers that the code has."""
+    if isinstance(number, Tensor):
+        _CHOSEN.add(number)
+    return number
+
+
+def is_chosen(number: Any) -> bool:
+    return number in _CHOSEN
 
 
 def raise_if(flag: Any, category: type[Exception], message: str) -> None:

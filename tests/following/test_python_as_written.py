@@ -1,8 +1,11 @@
 """Python's own numbers, identities and errors mean under each transform what they mean plainly."""
 
+import cmath
+import collections
 import contextlib
 import functools
 import math
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,7 +68,42 @@ def memoised(x):
     return sum(cache[f"{v:.12g}"] for v in x)
 
 
+def by_the_chosen_array(x):
+    half = x / 2
+    chosen = half if x[0] > 0 else x
+    return (2 if chosen is half else 3) * chosen.sum()
+
+
+def by_a_0d_array_that_is_replaced(x):
+    state, total = np.array(1.0), 0
+    for _ in range(7):
+        earlier = state
+        state += x[0]
+        total, state = total + earlier, state / 2
+    return total
+
+
+def by_ranges(x):
+    a, b = float(x[0]), float(x[1])
+    return a * ((0 < a < 2) + (0 < b < 2) - (a > 0 and b < 0))
+
+
+def by_an_action(x):
+    chances = np.exp(x) / np.exp(x).sum()
+    return np.sum(np.log(chances[np.random.default_rng(2).choice(2, 5, p=chances)]))
+
+
+def in_single_precision(x):
+    scale = math.exp(x[1])
+    return np.float32(2) * scale if x[0] > 0 else np.float32(3) * scale
+
+
 PROGRAMS = {
+    "a chosen array": by_the_chosen_array,
+    "0-d, replaced": by_a_0d_array_that_is_replaced,
+    "ranges": by_ranges,
+    "an action": by_an_action,
+    "cmath": lambda x: x[1] * ((cmath.exp(1j * x[0]).real > 0) + (cmath.exp(x[0]).real > 0)),
     "math": lambda x: x[0] * ((math.sin(x[0]) > 0) + (math.cos(x[1]) > 0)),
     "sign": lambda x: x[1] * ((2 * math.sin(x[0]) > 0) - (-math.sin(x[0]) > 0)),
     "NumPy's bools": lambda x: x[0] * ((np.sin(x[0]) > 0) + (math.cos(x[1]) > 0)),
@@ -127,6 +165,25 @@ class TestNumbers:
         x = POINTS.astype(np.float32)
         np.testing.assert_allclose(tl.vmap(f)(x), np.array(list(map(f, x))), 1e-6, strict=True)
 
+    @pytest.mark.parametrize("wrap", [tl.vmap, lambda f: tl.function(tl.vmap(f))])
+    def test_one_that_is_narrowed_in_a_branch_keeps_its_derivative(self, wrap):
+        found = wrap(tl.grad(in_single_precision))(POINTS)
+        assert_close(found[:, 1], [2, 3, 2] * np.exp(POINTS[:, 1]), 1e-6)
+
+    @pytest.mark.parametrize(
+        "f",
+        [
+            lambda x: sum(v for vs in [list(x)] for top in [max(vs)] for v in vs if v is not top),
+            lambda x: x[0] * (2 if f"{x[0]:.0f}" == "1" else 3),
+            lambda x: x[0] * len(f"{x[0]:.0f}"),
+            lambda x: x[0] * (2 if str(x[0]).startswith("-") else 3),
+        ],
+    )
+    def test_what_only_the_plain_call_can_tell(self, f):
+        assert_close(list(map(tl.function(f), POINTS)), list(map(f, POINTS)))
+        with pytest.raises(ConversionError):
+            tl.vmap(f)(POINTS)
+
     def test_a_batched_int_does_not_wrap_round(self):
         assert_close(tl.vmap(lambda x: 1 / 10 ** round(x))(np.array([2.0, 3])), [0.01, 0.001])
         with pytest.raises(OverflowError):
@@ -175,6 +232,10 @@ class TestErrorsOfSomeExamples:
     def test_one_that_all_have_is_handled(self, attempt):
         assert_close(tl.vmap(or_zero(attempt, ValueError))(-np.ones(2)), [0, 0])
 
+    def test_a_warning_that_is_caught(self):
+        with warnings.catch_warnings(action="error"):
+            assert list(map(tl.function(or_zero(np.log, RuntimeWarning)), (np.e, -1.0))) == [1, 0]
+
     def test_a_graph_suppresses_what_the_function_does(self):
         assert list(map(tl.function(root_or_zero), (4.0, -1.0))) == [2, 0]
 
@@ -193,6 +254,16 @@ class TestArgumentsThatAreReachedTwice:
         given = (Body(1.0), *bodies)
         assert list(map(others, given)) == [3, 2, 1]
         assert list(map(weighted, given)) == [0, 5, 0]
+
+    def test_by_id(self):
+        a, b = np.ones(1), np.ones(1)
+        rates = {id(a): 0.5}
+        assert list(map(tl.function(lambda p: p * rates.get(id(p), 1.0)), (b, a))) == [1, 0.5]
+
+    def test_in_their_order(self):
+        recent = collections.OrderedDict(a=1.0, b=2.0)
+        tl.function(lambda d: d.move_to_end("a"))(recent)
+        assert list(recent.items()) == [("b", 2), ("a", 1)]
 
     def test_arrays(self):
         f, x = tl.function(lambda a, b: a + b if a is b else a - b), np.ones(1)

@@ -116,3 +116,11 @@ def leaving_no_trace(x):
 def test_what_shows_only_after_the_draw_is_refused(f):
     with pytest.raises(StateError, match="same random numbers"):
         mapped(f)
+
+
+def test_a_draw_in_code_that_is_not_followed_is_refused_unless_it_is_seeded():
+    series = pytest.importorskip("pandas").Series(np.arange(9.0))
+    with pytest.raises(StateError, match="not followed"):
+        mapped(lambda x: x * series.sample(3).sum())
+    wanted = series.sample(3, random_state=1).sum()
+    assert_close(mapped(lambda x: x * series.sample(3, random_state=1).sum()), [wanted] * 3)

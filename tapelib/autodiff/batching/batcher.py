@@ -20,7 +20,7 @@ from tapelib.core.devices import IN_USE, devices
 from tapelib.core.dispatch import dispatch, pack
 from tapelib.core.keys import Key, Keys, LinkedKey, SiblingKey, new_id
 from tapelib.core.op import Array, Op, Params, Values
-from tapelib.core.opaque import HiddenValueError, Opaque, OpenIndex, gives_scalar
+from tapelib.core.opaque import BATCHED_TEXT, HiddenValueError, Opaque, OpenIndex, gives_scalar
 from tapelib.core.operands import as_tensor
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import StateError
@@ -86,7 +86,7 @@ class Batched(Opaque):
     def __str__(self) -> str:
         # NumPy leaves out digits and elements, and the text may become the key of a cache.
         mark = f" #{zlib.crc32(self.data.tobytes()):x}" if type(self.data) is np.ndarray else ""
-        return f"<{self.owner.size} examples: {self.data}{mark}>"
+        return f"{BATCHED_TEXT}{self.owner.size} examples: {self.data}{mark}>"
 
     def escape_error(self) -> StateError:
         return StateError(

@@ -16,6 +16,7 @@ from tapelib.core.chain import Chain, current
 from tapelib.core.dispatch import apply, pack
 from tapelib.core.elsewhere import interceptor_for
 from tapelib.core.keys import Keys
+from tapelib.core.numbers import stands_for_number
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.operands import as_array, as_tensor, is_numeric
 from tapelib.core.tensor import Tensor, call_on_tensors
@@ -132,7 +133,8 @@ def joined(name: str, results: Sequence[Nest], batcher: Batcher) -> Nest:
                 "shape fixed, with np.where say, or use a Python loop."
             )
         leaf = apply(_JOIN, *map(as_tensor, column), batcher)
-        leaves.append(as_python_number(leaf) if type(column[0]) is bool else leaf)
+        is_flag = leaf.dtype == bool and stands_for_number(column[0])
+        leaves.append(as_python_number(leaf) if is_flag else leaf)
     return nest.rebuild(results[0], leaves)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tapelib.core.chain import current
+from tapelib.core.opaque import NeedsPython
 from tapelib.following.state.places import Binding, ClosureCell, SavedPlace
 from tapelib.following.unsure import ERRORS_OF_DATA, UNSURE, sure
 
@@ -56,10 +57,17 @@ def subject(value: Any, *constants: Any) -> Any:
     return value
 
 
+def _flattened(kinds: Any) -> list[Any]:
+    return [x for part in kinds for x in _flattened(part)] if type(kinds) is tuple else [kinds]
+
+
 def attempt(kinds: Callable[[], tuple[Any, ...]]) -> contextlib.nullcontext[None]:
     """Around the body of a `try` statement, with the kinds of error that it catches."""
     if (journal := current().journal) is not None:
+        caught: list[Any] = []
         with contextlib.suppress(Exception):
-            if any(issubclass(error, kinds()) for error in ERRORS_OF_DATA):
-                journal.root().catches = True
+            caught = _flattened(kinds())
+            journal.root().catches |= any(issubclass(x, tuple(caught)) for x in ERRORS_OF_DATA)
+        if journal.root().on_draw and (RuntimeWarning in caught or Warning in caught):
+            raise NeedsPython("This catches a floating-point warning, which no graph gives.")
     return contextlib.nullcontext()

@@ -19,7 +19,7 @@ from tapelib.following.drivers.deciding import as_python_number, is_undecided, t
 from tapelib.following.iteration import iterated
 from tapelib.following.stakes import used
 from tapelib.following.tables import PREPARERS, Arguments, Keywords, Prepared, Preparer
-from tapelib.following.unsure import raise_if
+from tapelib.following.unsure import as_chosen, raise_if
 from tapelib.following.versions import higher_order
 from tapelib.ops.aliasing.rows import has_rows, stacked
 
@@ -55,7 +55,7 @@ def _better(function: Any, best: Any, other: Any) -> Any:
     found = np.where(other > best if function is max else other < best, other, best)[()]
     if (ours := bounds_of(best)) and (theirs := bounds_of(other)):
         with_bounds(found, (function(ours[0], theirs[0]), function(ours[1], theirs[1])))
-    return as_python_number(found) if _is_weak(best) and _is_weak(other) else found
+    return as_chosen(as_python_number(found) if _is_weak(best) and _is_weak(other) else found)
 
 
 def _as_vector(value: Any) -> Any:
@@ -100,7 +100,7 @@ def _by_key(earlier: Preparer, function: Any, args: Arguments, kwargs: Keywords)
         for item, rank in zip(items[1:], ranks[1:], strict=True):
             is_better = rank > top if function is max else rank < top
             found, top = np.where(is_better, item, found)[()], np.where(is_better, rank, top)[()]
-        return found
+        return as_chosen(found)
 
     is_ours = current().interceptor and args and kwargs.keys() == {"key"} and kwargs["key"]
     return best if is_ours else earlier(function, args, kwargs)
@@ -115,7 +115,7 @@ def _sorted(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None
     def in_order() -> list[Any]:
         items = list(iterated(args[0]))
         if all(map(_is_number, items)) and any(map(is_undecided, items)):
-            return list(np.sort(np.stack(items), stable=True))
+            return list(map(as_chosen, np.sort(np.stack(items), stable=True)))
         return sorted(items)
 
     return in_order if len(args) == 1 else None

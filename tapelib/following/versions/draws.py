@@ -6,6 +6,7 @@ for a generator that the function has seeded itself, since that gives the same i
 """
 
 import copy
+import operator
 import pickle
 import random
 from collections.abc import Callable
@@ -15,13 +16,15 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.chain import current
-from tapelib.core.operands import as_array, is_numeric
+from tapelib.core.opaque import NeedsPython
+from tapelib.core.operands import as_array, as_tensor, is_numeric
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import StateError
 from tapelib.following import seeding
 from tapelib.following.access import set_item
 from tapelib.following.calls import by_own_code
 from tapelib.following.copies import Origin
+from tapelib.following.drivers.deciding import is_undecided
 from tapelib.following.routines import unfollowed
 from tapelib.following.stakes import is_at_stake, used
 from tapelib.following.state.places import is_generator
@@ -32,6 +35,8 @@ from tapelib.following.tables import (
     Keywords,
     Prepared,
 )
+from tapelib.numpy._dispatch.checks import complain_if
+from tapelib.ops.arrays.shapes import stop_gradient
 from tapelib.plumbing.frames import user_line
 
 
@@ -113,9 +118,30 @@ def _shuffle(method: Any, x: Any, axis: int = 0) -> None:
     set_item(x, ..., _permutation(method, x, axis))
 
 
-def _choice(method: Any, a: Any, *args: Any, axis: int = 0, **kwargs: Any) -> Any:
-    a = as_array(a)
-    return np.take(a, draw(method.__self__, partial(method, a.shape[axis], *args, **kwargs)), axis)
+def _choice(
+    method: Any,
+    a: Any,
+    size: Any = None,
+    replace: Any = True,
+    p: Any = None,
+    axis: int = 0,
+    **more: Any,
+) -> Any:
+    generator, count = method.__self__, np.shape(a)[axis] if np.ndim(a) else operator.index(a)
+    p = None if p is None else stop_gradient(as_array(p))
+    if is_undecided(p) and replace and p.shape == (count,):
+        # As NumPy does it, and so with the same numbers.
+        tolerance = np.sqrt(np.finfo(np.result_type(p, 1.0)).eps)
+        is_valid = np.all(p >= 0) & (abs(np.sum(p) - 1) <= tolerance)
+        complain_if(~is_valid, ValueError, "probabilities must be non-negative and sum to 1")
+        ends, shares = np.cumsum(p, dtype=float), draw(generator, partial(generator.random, size))
+        index = np.searchsorted(ends / ends[-1], shares, "right")
+    else:
+        index = draw(generator, partial(method, count, size, replace, p, **more))
+    if not np.ndim(a):
+        return index
+    is_numbers = is_at_stake((a, index))
+    return np.take(as_tensor(a) if is_numbers else a, index, axis)
 
 
 def _python_normal(method: Any, mu: Any = 0.0, sigma: Any = 1.0) -> Any:
@@ -231,6 +257,11 @@ def creating(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | Non
     if current().interceptor is None:
         return None
     seed, journal = _first(args, kwargs), current().journal
+
+    if is_undecided(seed):
+        raise NeedsPython(
+            f"A seed cannot be traced or batched. Draw beforehand, and pass that.\n  {user_line()}"
+        )
 
     def create() -> Any:
         source = function(*used(args), **used(kwargs))

@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any
 
 from tapelib.core.chain import current
+from tapelib.core.opaque import NeedsPython, refuse_traced_text
 from tapelib.core.tensor import Tensor
 from tapelib.following import access, operands
 from tapelib.following.calls import construction, prepare
+from tapelib.following.copies import Origin, origin_of
 from tapelib.following.iteration import iterated
 from tapelib.following.operands import special
 from tapelib.following.stakes import used
@@ -22,6 +24,7 @@ from tapelib.following.tables import (
     version_of,
 )
 from tapelib.following.versions import draws
+from tapelib.plumbing.frames import calling_frame
 
 _SPECIAL = {
     function: f"__{function.__name__}__"
@@ -31,7 +34,7 @@ _SPECIAL = {
 
 @version_of(*_SPECIAL, table=PREPARERS)
 def _by_special_method(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
-    if not args or type(args[0]) in operands.DIRECT:
+    if not args or (type(args[0]) in operands.DIRECT and function is not len):
         return None
     is_regular = not kwargs and len(args) == (2 if function in (divmod, format) else 1)
     if is_regular and (method := special(args[0], _SPECIAL[function])):
@@ -39,6 +42,7 @@ def _by_special_method(function: Any, args: Arguments, kwargs: Keywords) -> Prep
     if function is len and is_regular and access.is_open_array(args[0]):
         return lambda: args[0].open_length
     if function is len:
+        refuse_traced_text(args[0] if type(args[0]) is str else None, or_batched=True)
         if (journal := current().journal) is not None:
             journal.measure(args[0])
         return partial(len, *args, **kwargs)
@@ -87,7 +91,7 @@ def _of_any_object(method: Any, args: Arguments, kwargs: Keywords) -> Prepared |
 
 
 _STORING = (
-    *(callable, id, issubclass, locals, slice, super, types.MethodType, types.SimpleNamespace),
+    *(callable, issubclass, locals, slice, super, types.MethodType, types.SimpleNamespace),
     *(classmethod, partial, property, staticmethod),
 )
 
@@ -96,6 +100,21 @@ _STORING = (
 def _as_given(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     """These look into no argument, so an adopted array stays the ndarray that it is."""
     return partial(function, *args, **kwargs)
+
+
+@version_of(str, table=METHOD_PREPARERS)
+def _of_text(method: Any, args: Arguments, kwargs: Keywords) -> None:
+    if method.__name__ in ("count", "endswith", "find", "index", "startswith"):
+        refuse_traced_text(method.__self__, or_batched=True)
+
+
+@version_of(id, table=PREPARERS)
+def _id(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
+    journal = current().journal
+    is_stand_in = journal is not None and args and id(args[0]) in journal.root().stand_ins
+    if is_stand_in and origin_of(str(calling_frame().f_globals.get("__name__"))) is Origin.ANYBODYS:
+        raise NeedsPython("This asks for the id of an argument, which is another in each call.")
+    return partial(id, *args, **kwargs)
 
 
 @version_of(list, dict, set, collections.deque, table=METHOD_PREPARERS)

@@ -89,10 +89,10 @@ def change_members(node: Nest, changed: dict[Any, Any], removed: Sequence[Any]) 
         node[:] = [item for position, item in members.items() if position not in removed]
         return
     is_dict = isinstance(node, dict)
-    for name, value in changed.items():
-        (operator.setitem if is_dict else object.__setattr__)(node, name, value)
     for name in removed:
         (operator.delitem if is_dict else object.__delattr__)(node, name)
+    for name, value in changed.items():
+        (operator.setitem if is_dict else object.__setattr__)(node, name, value)
 
 
 class StandIns:
@@ -132,5 +132,9 @@ class StandIns:
                     for name, x in now.items()
                     if name not in before or before[name] is not x
                 }
-                if (removed := [name for name in before if name not in now]) or new:
+                kept = [name for name in before if name in now]
+                if isinstance(part, dict) and list(now)[: len(kept)] != kept:
+                    # Its order has changed.
+                    yield path, now, list(before)
+                elif (removed := [name for name in before if name not in now]) or new:
                     yield path, new, removed

@@ -28,6 +28,7 @@ from tapelib.following.state.places import UNBOUND, GeneratorState, SavedPlace
 from tapelib.following.versions.draws import draw
 from tapelib.graph.calling.arguments import StandIns, was_written
 from tapelib.graph.calling.effects import Effects, Fixed, Present, argument_slot, memory_of
+from tapelib.graph.calling.signature import is_traced
 from tapelib.graph.ir.body import type_of
 from tapelib.graph.tracing.data_errors import run_only_for_errors
 from tapelib.graph.tracing.traced import order_of
@@ -77,8 +78,10 @@ def _needs_python(error: Exception) -> bool:
     """It does if SciPy's own code has to see the values, since the user cannot rewrite that."""
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in walk_tb(error.__traceback__)]
     others = [name for name in modules if not name.startswith(("tapelib.", "numpy."))]
-    is_scipys = isinstance(error, HiddenValueError) and "".join(others[-1:]).startswith("scipy.")
-    return is_scipys or isinstance(error, NeedsPython)
+    # A refused conversion has a remedy: a primitive around the compiled routine.
+    is_decision = isinstance(error, HiddenValueError) and error.owner_number is None
+    is_scipys = "".join(others[-1:]).startswith("scipy.")
+    return (is_decision and is_scipys) or isinstance(error, NeedsPython)
 
 
 def _advance(place: SavedPlace, steps: list[tuple[str, Any]]) -> None:
@@ -132,7 +135,8 @@ class Outside:
     def begin(self, function: Any, given: StandIns) -> None:
         leaves = nest.leaves(given.arguments)
         self.journal.mark(function, *leaves, *given.other_attributes())
-        self.journal.stand_ins = given.paths
+        own = [None, (), *[leaf for leaf in leaves if not is_traced(leaf)]]
+        self.journal.stand_ins = given.paths.keys() - set(map(id, own))
         for array in filter(can_adopt, self.advanced.arrays):
             if id(array) not in ADOPTED:
                 adopt(array, self._input(array.copy("K"), lambda array=array: array, "workspace"))  # type: ignore[misc]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tapelib.core.chain import ADOPTED, current
-from tapelib.core.opaque import HiddenValueError, Opaque
+from tapelib.core.opaque import HiddenValueError, NeedsPython, Opaque
 from tapelib.core.snapshots import same_bits
 from tapelib.core.storage import Storage, Window, view_of
 from tapelib.core.tensor import Tensor
@@ -121,6 +121,23 @@ def identity_of(array: Any) -> Identity:
         storage = view_of(storage.source[0]).storage
         homes.append(Home(weakref.ref(storage), False))
     return Identity(homes, rivals.tag)
+
+
+def are_one(a: Any, b: Any) -> Any:
+    """Whether a path has made two arrays the same. None if no path can have."""
+    for first, second in ((a, b), (b, a)):
+        rivals = getattr(getattr(getattr(first, "_view", None), "storage", None), "rivals", None)
+        if rivals is None or not rivals.homes or first.shape != second.shape:
+            continue
+        ours, theirs = identity_of(first), identity_of(second)
+        found = [x for x in ours.homes[1:] if x.present() is theirs.homes[0].present()]
+        if found and not (theirs.homes[0].is_exact and all(home.is_exact for home in found)):
+            raise NeedsPython(
+                f"`is` cannot tell which view was chosen by the data.\n  {user_line()}"
+            )
+        if found:
+            return ours.tag == theirs.tag
+    return None
 
 
 def _join(storage: Storage, other: Storage, is_exact: bool) -> None:

@@ -170,6 +170,11 @@ class Rolling:
             if (storage := storage_at(home)) not in self.storages:
                 self.storages.append(storage)
         forms, self.forms = self.forms, self._forms()
+        arrays = [
+            sum(form.count_arrays() for form in each.values()) for each in (forms, self.forms)
+        ]
+        if self.may_unroll and running.has_written_state and arrays[1] < arrays[0]:
+            raise NoGraph("writes to a 0-d array, and replaces it by a scalar")
         are_new = [self._add_aliases(0), self._add_aliases(-1)]
         # Which arrays a variable may be matters to the round only if that writes to one.
         return (

@@ -13,7 +13,7 @@ from tapelib.core.variable import Variable
 from tapelib.following.drivers.deciding import as_python_number
 from tapelib.following.state.contents import is_same
 from tapelib.following.state.places import UNBOUND
-from tapelib.following.unsure import Lost, Maybe
+from tapelib.following.unsure import Lost, Maybe, as_chosen
 from tapelib.graph.ir.body import type_of
 from tapelib.graph.statements.identities import Identity, identity_of
 from tapelib.graph.tracing.traced import Order, Traced, order_of, value_in
@@ -152,6 +152,9 @@ class Form:
     def _varying(self) -> list[Varying]:
         return [kind for kind in self.kinds if type(kind) is Varying]
 
+    def count_arrays(self) -> int:
+        return sum(kind.is_array for kind in self._varying())
+
     def _leaves(self, path: Held | None) -> Iterator[tuple[Varying, Leaf]]:
         leaves = path.leaves if path and path.template else itertools.repeat(None)
         for kind, leaf in zip(self.kinds, leaves, strict=False):
@@ -180,7 +183,10 @@ class Form:
                 leaves.append(kind.value)
                 continue
             leaves.append(tensor := _dressed(next(parts), kind))
-            arrays += [(tensor, next(parts))] if kind.is_array else []
+            if kind.is_array:
+                arrays.append((tensor, next(parts)))
+            else:
+                as_chosen(tensor)
         if self.template is None:
             return UNBOUND, arrays
         [value] = like(self.template, leaves)

@@ -20,7 +20,7 @@ from tapelib.core.devices import devices
 from tapelib.core.dispatch import apply, dispatch
 from tapelib.core.keys import BORROWED, Key, Keys, lineage
 from tapelib.core.op import Array, Op, Params, Values
-from tapelib.core.opaque import HiddenValueError, Opaque, OpenIndex, gives_scalar
+from tapelib.core.opaque import HiddenValueError, Opaque, OpenIndex, gives_scalar, is_python_number
 from tapelib.core.operands import PYTHON_SCALARS, as_tensor
 from tapelib.core.snapshots import snapshot
 from tapelib.core.storage import Storage
@@ -228,15 +228,15 @@ class Tracer(Tracing):
                 # A body may never run. As a node, the op raises only if it does.
                 if not self.is_nested:
                     raise
-        weak = [type(value) is Traced and value.weak for value in values]
+        weak = list(map(is_python_number, values))
         remains_weak = any(weak) and stays_weak(op, values)
         bounds = bounds_of_result(op, values)
         if any(weak):
             self.chain().run(add_checks, op, values, bounds is not None)
             # A graph has no weak values, so the cast that NumPy makes silently is spelt out.
             values = tuple(
-                self.cast(x, weak_dtype(op, x, values)) if flag else x
-                for x, flag in zip(values, weak, strict=True)
+                self.cast(x, weak_dtype(op, x, values), key) if flag else x
+                for x, key, flag in zip(values, keys, weak, strict=True)
             )
         if type(values[0]) is complex and len(values) == 2 and type_of(values[1]) == _DOUBLE:
             # As in `dispatch`: Python would take the float64 for one of its own numbers.
@@ -279,12 +279,12 @@ class Tracer(Tracing):
             made.repeated = np.broadcast_to(stand_in(values[0]), made.shape)
         return wrap(made)
 
-    def cast(self, value: Traced, dtype: np.dtype[Any]) -> Traced:
+    def cast(self, value: Traced, dtype: np.dtype[Any], key: Key | None = None) -> Traced:
         if value.dtype == dtype:
             return value
         like = ArrayType(value.shape, dtype)
         op = op_named("cast" if dtype.kind in "fc" else "truncate")
-        inputs = [self._operand(value, None)]
+        inputs = [self._operand(value, key)]
         return Traced(self, self.add(op, inputs, (dtype,), (like,))[0], like)
 
     def add(
