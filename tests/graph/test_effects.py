@@ -420,6 +420,28 @@ class TestErrors:
         assert_close(f(np.ones((1, 1))), [[1 + np.random.default_rng(0).normal(size=2)[1]]])
         assert (model.before, model.after) == (2, 1)
 
+    @pytest.mark.parametrize("kind", ["attribute", "array", "dict"])
+    def test_also_what_the_rest_of_the_function_would_have_undone(self, kind, back_end):
+        model, work, table = types.SimpleNamespace(stage=0), np.zeros(1), {"stage": 0}
+        put, get = {
+            "attribute": (lambda n: setattr(model, "stage", n), lambda: model.stage),
+            "array": (lambda n: np.add(n, 0.0, out=work), lambda: work[0]),
+            "dict": (lambda n: table.update(stage=n), lambda: table["stage"]),
+        }[kind]
+
+        @tl.function(back_end=back_end)
+        def f(a):
+            put(get() + 1)
+            y = np.linalg.cholesky(a)
+            put(0)
+            return y
+
+        for _ in range(3):
+            assert_close(f(np.array([[4.0]])), [[2.0]])
+        with pytest.raises(np.linalg.LinAlgError):
+            f(np.array([[-1.0]]))
+        assert get() == 1
+
     def test_a_refused_trace_leaves_no_traced_value(self):
         model, work = types.SimpleNamespace(last=None), np.ones(3)
 

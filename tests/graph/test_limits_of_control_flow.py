@@ -76,7 +76,8 @@ class TestErrors:
     def test_an_index_beyond_a_slice_or_lengths_that_differ(self, back_end):
         beyond = tl.function(lambda x, k: x[:k][3], back_end=back_end)
         unequal = tl.function(lambda x, k: np.sum(x[:k] * x[k:]), back_end=back_end)
-        assert (beyond(X, np.int64(4)), unequal(X, np.int64(4))) == (X[3], X[:4] @ X[4:])
+        assert beyond(X, np.int64(4)) == X[3]
+        assert_close(unequal(X, np.int64(4)), X[:4] @ X[4:])
         with pytest.raises(IndexError, match="out of bounds"):
             beyond(X, np.int64(3))
         with pytest.raises(ValueError, match="broadcast"):

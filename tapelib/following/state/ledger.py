@@ -22,12 +22,13 @@ from tapelib.errors import StateError
 from tapelib.following.copies import Origin, copies_of, origin_of_class
 from tapelib.following.reachable import named_by, parts_of, reachable
 from tapelib.following.stakes import ATOMS, resolved
-from tapelib.following.state.contents import CONTAINERS, Length, records_of
+from tapelib.following.state.contents import CONTAINERS, Bytes, Elements, Length, Parts, records_of
 from tapelib.following.state.places import (
     UNBOUND,
     Binding,
     ClosureCell,
     GeneratorState,
+    PandasContents,
     SavedPlace,
     is_generator,
 )
@@ -296,6 +297,11 @@ class Ledger:
                 self._guard_all(item, self.reads if type(item) in CONTAINERS else self.exposed)
             if not is_pandas(item):
                 self._mark_parts(item)
+
+    def may_have_changed_state(self) -> bool:
+        """Even if it has left all as it found it. A write to a plain array is not reported."""
+        wholes = (Elements, Parts, Bytes, PandasContents)
+        return bool(self.writes) or any(isinstance(p, wholes) for p in self.originals.values())
 
     # For a body
 

@@ -168,6 +168,7 @@ def trace_call(
         generation=generation,
         may_doubt=may_doubt(body),
         meets_errors=journal.catches
+        or journal.may_have_changed_state()
         or collector.rounds_rolled > 0
         or collector.is_strict
         or bool(effects.steps or effects.feeds or obstacle),
