@@ -19,7 +19,7 @@ from tapelib.following.copies import (
 )
 
 _HOLD_NOTHING = SCALARS | {str, bytes, type(None), type(...), range, np.ufunc, types.CodeType}
-_CACHE = type(functools.cache(len))
+CACHE = type(functools.cache(len))
 
 
 def names_in(code: types.CodeType) -> set[str]:
@@ -72,7 +72,7 @@ def parts_of(item: Any) -> list[Any]:
         return list(item)
     if kind is dict:
         return [*item, *item.values()]
-    if kind is _CACHE:
+    if kind is CACHE:
         # What it has stored is only what its function would give.
         return [item.__wrapped__]
     if kind in (types.FrameType, types.TracebackType):

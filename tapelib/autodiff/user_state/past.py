@@ -62,6 +62,7 @@ class Past:
         # The names that the code binds. If another changes while it runs, some other thread did it.
         self._stored = reach.stored if reach else set()
         self._files = reach.files if reach else set()
+        self._unfilled = reach.unfilled if reach else []
         # For a rule. A rerun may assign between its reads, and has a history of its own.
         self.variables: dict[Variable, Any] = {}
         self._own_names: set[str] = set()
@@ -114,6 +115,11 @@ class Past:
 
     def changed(self) -> list[SavedPlace]:
         return [place for place in self.places if not place.is_unchanged()]
+
+    def cached_since(self) -> list[tuple[Any, str]]:
+        """The cached properties that have been filled, if they are all that has changed."""
+        filled = [(instance, name) for instance, name in self._unfilled if name in vars(instance)]
+        return filled if filled and len(self.changed()) == len(filled) else []
 
     def now(self) -> "Past":
         """The same places as they are at present."""

@@ -17,6 +17,7 @@ from tapelib.autodiff.user_state.visits import visited
 from tapelib.core.operands import NUMERIC, SCALARS
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
+from tapelib.following.reachable import CACHE
 from tapelib.following.state import places
 from tapelib.following.state.places import SavedPlace
 from tapelib.plumbing.weak import WeakValues
@@ -61,6 +62,8 @@ class Reach:
     def __init__(self, roots: Iterable[Any], options: SearchOptions) -> None:
         self.places: list[SavedPlace] = []
         self.variables: list[Variable] = []
+        # The cached properties that have no value yet, each with its instance.
+        self.unfilled: list[tuple[Any, str]] = []
         self.attributes = set(_CALLED_UNNAMED)
         self.stored: set[str] = set()
         self.files: set[str] = set()
@@ -155,6 +158,10 @@ class Reach:
             self._pending += [item.func, item.args, *item.keywords.values()]
         elif isinstance(item, property):
             self._pending.append(item.fget)
+        elif isinstance(item, functools.cached_property):
+            self._pending.append(item.func)
+        elif isinstance(item, CACHE):
+            self._pending.append(item.__wrapped__)
         elif places.is_generator(item):
             if self._options.own_state:
                 self._note(places.GeneratorState, item)
@@ -244,6 +251,11 @@ class Reach:
                     self._follow(places.InstanceSlot, owner, member)
                 else:
                     self._follow(places.ClassAttribute, kind, name)
+                is_cached = isinstance(member, functools.cached_property)
+                if is_cached and isinstance(owner, kind) and name not in vars(owner):
+                    self.unfilled.append((owner, name))
+                    self.stored.add(name)
+                    self._note(places.Binding, vars(owner), name)
 
 
 def _record(kind: type[SavedPlace], owner: Any, name: Any) -> SavedPlace:

@@ -13,9 +13,11 @@ from tapelib.core.opaque import HiddenValueError, NeedsPython
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.core.tensor import Tensor
 from tapelib.errors import StateError
+from tapelib.following.caches import STAND_IN
 from tapelib.following.calls import prepare, run_followed
 from tapelib.following.iteration import iterated, unchanged
 from tapelib.following.operands import DIRECT, bare, operand, special
+from tapelib.following.reachable import CACHE
 from tapelib.following.stakes import is_at_stake, used
 from tapelib.following.tables import (
     CALLABLE_PREPARERS,
@@ -117,13 +119,14 @@ def _sort(method: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
     return _OF_VALUES(method, args, kwargs)
 
 
-@version_of(type(functools.cache(len)), table=CALLABLE_PREPARERS)
+@version_of(CACHE, table=CALLABLE_PREPARERS)
 def _cached(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     """A cache cannot tell two derivatives of one value apart, so those go around it."""
     if is_at_stake((args, kwargs)):
         return prepare(function.__wrapped__, args, kwargs)
-    if (journal := current().journal) is None:
-        return partial(function, *args, **kwargs)
+    stand_in = STAND_IN.get()(function)
+    if (journal := current().journal) is None or stand_in is not function:
+        return partial(stand_in, *args, **kwargs)
     return partial(journal.query, function, args, kwargs)
 
 

@@ -92,7 +92,9 @@ class Solve:
     def watched(self) -> Watched:
         """Ask for it before the solver runs, since it notes the state that callbacks start from."""
         if self._watched is None:
-            self._watched = Watched(self.name, *nest.leaves(self._arguments))
+            self._watched = Watched(
+                self.name, current().active_recorders(), *nest.leaves(self._arguments)
+            )
         return self._watched
 
     def traced(self, function: Any, origin: Any, *example: Array) -> Callback | None:

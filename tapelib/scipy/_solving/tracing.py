@@ -14,6 +14,9 @@ from tapelib.core.op import Array
 from tapelib.core.operands import as_tensor
 from tapelib.core.tensor import wrap
 from tapelib.errors import StateError
+from tapelib.following.caches import STAND_IN, Cache, empty_ones
+from tapelib.following.reachable import reachable
+from tapelib.following.stakes import is_at_stake
 from tapelib.following.state.contents import Elements
 from tapelib.following.state.journal import Journal
 from tapelib.following.state.places import SavedPlace
@@ -24,6 +27,7 @@ from tapelib.graph.ir.body import Body
 from tapelib.graph.tracing.traced import value_in
 from tapelib.graph.tracing.tracer import Tracer
 from tapelib.plumbing import nest
+from tapelib.plumbing.contexts import run_with
 from tapelib.scipy._solving.pure import Callback, Pure
 
 
@@ -66,13 +70,20 @@ def _without_effects(function: Any, tracer: Tracer) -> Iterator[None]:
         journal.give_up("changes state, catches errors or calls a primitive")
 
 
+def _would_keep_traced(cache: Cache) -> bool:
+    """One that has entries must answer with those, which may have come from other state."""
+    return not cache.cache_info().currsize and any(map(is_at_stake, reachable(cache)))
+
+
 def traced(function: Callable[..., Any], origin: Any, *examples: Array) -> Callback:
     """`function` gives an array or a tuple of them. `origin` is the user's own function in it."""
     is_nested, tracer = current().tracer is not None, Tracer(looping=False)
     given = [wrap(tracer.parameter_like(value_in(x), "argument")) for x in examples]
 
+    caches = empty_ones(_would_keep_traced)
+
     def results() -> Any:
-        return nest.map_leaves(tracer.value_of, function(*given))
+        return nest.map_leaves(tracer.value_of, run_with(STAND_IN, caches, function, *given))
 
     with (traced_once if is_nested else _without_effects)(function, tracer):
         outputs = tracer.run(results)

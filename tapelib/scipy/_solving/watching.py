@@ -2,7 +2,8 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from tapelib.autodiff.user_state.body_scope import BodyScope
 from tapelib.autodiff.user_state.past import Past, Unrepeated
 from tapelib.core.chain import EMPTY, RUNNING, Chain, Interceptor, Recorder, current
 from tapelib.core.dispatch import dispatch
-from tapelib.core.keys import Key, Keys, lasting
+from tapelib.core.keys import Key, Keys, Watchers, lasting
 from tapelib.core.looks import ONLOOKERS
 from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.operands import as_tensor
@@ -19,12 +20,18 @@ from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
+from tapelib.following.caches import STAND_IN, Cache, empty_ones
 from tapelib.following.calls import run_followed
+from tapelib.following.reachable import reachable
+from tapelib.following.stakes import resolved
 from tapelib.ops.arrays import shapes
 from tapelib.plumbing import nest
-from tapelib.plumbing.contexts import run_with
+from tapelib.plumbing.contexts import context_variable, run_with
 from tapelib.scipy._solving.pure import Callback, Pure
 from tapelib.scipy._values import detached
+
+# The recorders for which a callback is being run again.
+_SERVED: ContextVar[tuple[Watchers, ...]] = context_variable("tapelib.served", ())
 
 
 def detaching(function: Any) -> Any:
@@ -32,9 +39,17 @@ def detaching(function: Any) -> Any:
     if not callable(function) or isinstance(function, type):
         return function
 
+    around = weakref.WeakSet(current().active_recorders())
+
     @functools.wraps(function)
     def on_values(*args: Any, **kwargs: Any) -> Any:
-        return detached(EMPTY.run(run_followed, function, *args, **kwargs))
+        guard = _Guide("a solver", list(around))
+        try:
+            return EMPTY.run(
+                guard.around, lambda: detached(run_followed(function, *args, **kwargs))
+            )
+        finally:
+            guard.finish()
 
     return on_values
 
@@ -42,10 +57,12 @@ def detaching(function: Any) -> Any:
 class Watched(BodyScope):
     """Hides a solver's calls from the recorders, and notes the tracked tensors that they use."""
 
-    def __init__(self, name: str, *functions: Any) -> None:
-        super().__init__(name, current().active_recorders())
+    def __init__(self, name: str, recorders: Sequence[Recorder], *functions: Any) -> None:
+        super().__init__(name, recorders)
         self.confined, self._past = True, Past.for_rerun(*functions)
         self._captured: dict[int, Tensor] = {}
+        # The caches of `functools` that hold values of the trials.
+        self._spoilt: set[Cache] = set()
         self._hidden = [recorder.alone for recorder in self.outside]
 
     def capture(self, tensor: Tensor) -> None:
@@ -58,7 +75,10 @@ class Watched(BodyScope):
         return snapshot
 
     def check_use(self) -> bool:
-        if not self.entered and any(r.alone in self._hidden for r in current().active_recorders()):
+        if self.entered:
+            return False
+        active = [recorder.alone for recorder in current().active_recorders()]
+        if any(recorder in self._hidden for recorder in (*active, *_SERVED.get())):
             raise StateError(
                 f"A value that the callback of {self.name} stored was used afterwards. It belongs "
                 "to one of the solver's trials, and has no derivative. Compute it again from the "
@@ -66,15 +86,20 @@ class Watched(BodyScope):
             )
         return False
 
-    def plain(self, function: Callable[..., Any], unknowns: Collection[int]) -> Callable[..., Any]:
+    def plain(
+        self, function: Callable[..., Any], unknowns: Collection[int], caches: Any = None
+    ) -> Callable[..., Any]:
         """For the solver. The arguments at the places of its `unknowns` become tensors."""
+        caches = caches or (lambda cache: functools.partial(self._recall, cache))
 
         def inside(*args: Array) -> Any:
             given = [as_tensor(x) if n in unknowns else x for n, x in enumerate(args)]
             for place in unknowns:
                 self.enrol(key := ensure_key(given[place]))
                 self.file(key, True)
-            return detached(nest.map_leaves(shapes.identity, function(*given)))
+            return detached(
+                nest.map_leaves(shapes.identity, run_with(STAND_IN, caches, function, *given))
+            )
 
         def watched(*args: Array) -> Any:
             try:
@@ -85,6 +110,25 @@ class Watched(BodyScope):
 
         return watched
 
+    def _recall(self, cache: Cache, /, *args: Any, **kwargs: Any) -> Any:
+        found = cache(*args, **kwargs)
+        if self._is_of_trial(found):
+            self._spoilt.add(cache)
+        return found
+
+    def _is_of_trial(self, value: Any) -> bool:
+        return any(type(x) is Tensor and self.accounts_for(x._key) for x in _arrays_in(value))
+
+    def _cache_again(self) -> None:
+        """Out here a cached property gets its derivative, for the rest of the program."""
+        spoilt = [pair for pair in self._past.cached_since() if self._is_of_trial(getattr(*pair))]
+        values = [vars(instance).pop(name) for instance, name in spoilt]
+        for (instance, name), value in zip(spoilt, values, strict=True):
+            before, now = map(_arrays_in, (value, run_followed(getattr, instance, name)))
+            # Such as a buffer or a log, which the callback has changed since.
+            if len(before) != len(now) or not all(map(np.array_equal, *detached((before, now)))):
+                vars(instance)[name] = value
+
     def _look(self, keys: Keys, values: Values, by_op: bool) -> None:
         """A tensor that is only compared may move a jump."""
         if self in current().handlers:
@@ -94,11 +138,21 @@ class Watched(BodyScope):
     def callback(self, function: Any, unknowns: Collection[int], *example: Array) -> Callback:
         """It takes all that has been used so far, and in one more call at the `example`."""
         past, example = self._past, detached(example)
-        expected = past.repeat(lambda _: self.plain(function, unknowns)(*example))
+        caches = functools.partial(empty_ones, self._spoilt.__contains__)
+        served = (*self._hidden, *_SERVED.get())
+        expected = run_with(
+            _SERVED,
+            served,
+            past.repeat,
+            lambda _: self.plain(function, unknowns, caches())(*example),
+        )
         operands = list(self._captured.values())
         keys, name = [lasting(tensor._key) for tensor in operands], self.name  # type: ignore[arg-type]
 
         running = weakref.WeakSet(RUNNING.get())
+
+        def afresh(args: list[Array]) -> Any:
+            return _as_tensors(run_with(STAND_IN, caches(), function, *args))
 
         def rerun(*arrays: Array) -> Any:
             # A backward pass may have a context of its own, which would pass for another thread's.
@@ -107,7 +161,8 @@ class Watched(BodyScope):
         def substituted(*arrays: Array) -> Any:
             args = [_argument(x) for x in arrays[: len(example)]]
             handlers = _Substitution(keys, arrays[len(example) :]), _Originals(keys)
-            return handlers[0].run(handlers[1], past.repeat, lambda _: _as_tensors(function(*args)))
+            run = functools.partial(handlers[0].run, handlers[1], past.repeat)
+            return run_with(_SERVED, (*served, *_SERVED.get()), run, lambda _: afresh(args))
 
         @functools.cache
         def verify() -> None:
@@ -123,10 +178,23 @@ class Watched(BodyScope):
         return Callback(Pure(lambda *xs: verify() or rerun(*xs), is_traceable=False), operands)
 
     def finish(self) -> None:
-        """What the calls have stored lives on, and so must this guard."""
+        self._cache_again()
+        # What else the calls have stored lives on, and so must this guard.
         for recorder in self.outside if self.notes else ():
             recorder.guards.append(self)
         self.outside, self._captured, self._past = (), {}, Past([])
+
+
+class _Guide(Watched):
+    """Around a function whose results need no derivative. It only guards what that stores."""
+
+
+def is_guiding() -> bool:
+    return all(isinstance(handler, _Guide) for handler in current().handlers)
+
+
+def _arrays_in(value: Any) -> list[Array]:
+    return [resolved(x) for x in reachable(value) if isinstance(x, (Tensor, np.ndarray))]
 
 
 def _argument(x: Array) -> Array:

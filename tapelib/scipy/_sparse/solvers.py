@@ -28,7 +28,7 @@ from tapelib.scipy._integrate.trajectories import trajectory
 from tapelib.scipy._solving.callbacks import Solve, reaches_stakes, solver
 from tapelib.scipy._solving.pure import Callback, Pure
 from tapelib.scipy._solving.solver_op import size_of
-from tapelib.scipy._solving.watching import detaching
+from tapelib.scipy._solving.watching import detaching, is_guiding
 from tapelib.scipy._sparse import ops
 from tapelib.scipy._sparse.building import as_sparse
 from tapelib.scipy._sparse.entries import (
@@ -125,7 +125,7 @@ class _Preconditioner(StandIn):
 
     def solve(self, rhs: Any, trans: str = "N") -> Array:
         # LinearOperator tries its function on integer zeros, to learn the dtype.
-        if current().observed() and (is_at_stake(rhs) or np.any(rhs)):
+        if current().observed() and not is_guiding() and (is_at_stake(rhs) or np.any(rhs)):
             raise refusal("spilu, other than as a preconditioner,")
         return self._factors.solve(detached(rhs), trans)
 
