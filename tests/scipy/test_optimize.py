@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 import pytest
-from scipy import optimize, sparse
+from scipy import interpolate, optimize, sparse
 from scipy.optimize import brentq, curve_fit, least_squares, minimize, minimize_scalar
 
 import tapelib as tl
-from tapelib.errors import NoRuleError
+from tapelib.errors import NoRuleError, StateError
 from tests.support.numerical import assert_close
 from tests.support.stock_scipy import X, check, check_transforms, table
 
@@ -253,6 +253,28 @@ def test_a_callback_that_remembers_its_last_result():
         return optimize.fsolve(residual, [1.0])[0]
 
     assert_close(tl.grad(f)(4.0), 0.25, 1e-8)
+
+
+@pytest.mark.parametrize("a", np.linspace(0.1, 5, 12))
+def test_a_residual_that_is_all_rounding_is_not_taken_for_a_changed_one(a):
+    curve = interpolate.CubicSpline(np.arange(6), np.arange(6) ** 2 + 1)
+
+    def root(a):
+        return brentq(lambda x: curve(0.9 * x) + math.expm1(0.7 * x) - 1 - a, 0, 5, xtol=1e-15)
+
+    x = root(a)
+    assert_close(tl.grad(root)(a), 1 / (1.62 * x + 0.7 * math.exp(0.7 * x)))
+
+
+def test_a_callback_whose_large_array_has_changed_is_refused():
+    def root(a):
+        weights = np.ones(200_000)
+        found = brentq(lambda x: x**3 * weights.mean() - a, 0, 5)
+        weights *= 2
+        return found
+
+    with pytest.raises(StateError, match="no longer computes"):
+        tl.grad(root)(2.0)
 
 
 def test_a_solver_that_needs_no_derivative_is_left_alone():

@@ -160,13 +160,17 @@ class Watched(BodyScope):
 
         def substituted(*arrays: Array) -> Any:
             args = [_argument(x) for x in arrays[: len(example)]]
-            handlers = _Substitution(keys, arrays[len(example) :]), _Originals(keys)
-            run = functools.partial(handlers[0].run, handlers[1], past.repeat)
+            substitution = _Substitution(keys, arrays[len(example) :])
+            run = functools.partial(_Originals(keys).run, [substitution], past.repeat)
             return run_with(_SERVED, (*served, *_SERVED.get()), run, lambda _: afresh(args))
 
         @functools.cache
         def verify() -> None:
-            found = detached(EMPTY.run(rerun, *example, *detached(operands)))
+            # With tensors where the solver's calls had them, or else the roundings would differ,
+            # and at a root they are all that there is.
+            given = [as_tensor(x) if n in unknowns else x for n, x in enumerate(example)]
+            tracking = _Originals([ensure_key(given[place]) for place in unknowns])
+            found = detached(EMPTY.run(tracking.run, [], rerun, *given, *detached(operands)))
             pairs = zip(nest.leaves(found), nest.leaves(expected), strict=True)
             if not all(np.allclose(*pair, 1e-9, 0, True) for pair in pairs):
                 raise Unrepeated(
@@ -213,14 +217,6 @@ class _Substitution(Interceptor):
         super().__init__()
         self._others = {key.id: as_tensor(other) for key, other in zip(keys, others, strict=True)}
 
-    def run(self, inner: Recorder, function: Callable[..., Any], *args: Any) -> Any:
-        try:
-            return current().extended([self, inner]).run(function, *args)
-        finally:
-            inner.recording = False
-            inner.release_adopted()
-            self.release_adopted()
-
     def process(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
         others = [None if key is None else self._others.get(key.id) for key in keys]
         keys = [key if x is None else x._key for key, x in zip(keys, others, strict=True)]
@@ -229,7 +225,7 @@ class _Substitution(Interceptor):
 
 
 class _Originals(Recorder):
-    """Has followed code treat the captured tensors as it did when they were tracked."""
+    """Has followed code take these tensors, and what it makes of them, for tracked ones."""
 
     observes = False
 
@@ -239,5 +235,16 @@ class _Originals(Recorder):
         for key in keys:
             self.file(key, True)
 
-    def record(self, *op: Any) -> None:
-        pass
+    def run(self, outer: list[Interceptor], function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return current().extended([*outer, self]).run(function, *args)
+        finally:
+            self.recording = False
+            for handler in (self, *outer):
+                handler.release_adopted()
+
+    def record(
+        self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params, out: Any
+    ) -> None:
+        if any(map(self.note_on, keys)):
+            self.file_outputs(op, out)
