@@ -225,14 +225,17 @@ class Tensor(ArrayMethods):
         >>> tl.grad(lambda x: (x @ x).item() ** 2)(np.array([1.0, 2.0]))
         array([20., 40.])
         """
+        return self._element(index)._as_python(".item()")
+
+    def _element(self, index: tuple[Any, ...]) -> Tensor:
         if not (index or self.ndim):
-            return self._as_python(".item()")
+            return self
         # NumPy checks the index. The array itself may be in the middle of being filled.
         np.broadcast_to(False, self.shape).item(*index)
         place = index[0] if len(index) == 1 and isinstance(index[0], tuple) else index
         if len(place) != self.ndim:
             place = np.unravel_index(place[0] % self.size if place else 0, self.shape)
-        return self[tuple(map(int, place))]._as_python(".item()")
+        return self[tuple(map(int, place))]
 
     def tolist(self) -> Any:
         """The elements as nested lists of Python numbers, each as `item` gives it."""

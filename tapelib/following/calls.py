@@ -63,7 +63,7 @@ def _function(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     journal = current().journal
     if copies.origin is not _ANYBODYS:
         return _library_function(function, args, kwargs, copies)
-    if (code := copies.code_for(function, _needs_drivers(copies))) is None:
+    if (code := copies.code_for(function, _needs_drivers())) is None:
         preparer = GENERATED_PREPARERS.get(function.__code__.co_qualname, routines.without_source)
         return preparer(function, args, kwargs)
     if journal is not None:
@@ -74,9 +74,9 @@ def _function(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     return _bound(function, code, args, kwargs)
 
 
-def _needs_drivers(copies: Copies) -> bool:
+def _needs_drivers() -> bool:
     chain = current()
-    return chain.journal is not None or (chain.interceptor is not None and copies.decides)
+    return chain.journal is not None or chain.interceptor is not None
 
 
 def _bound(function: Any, code: types.CodeType, args: Arguments, kwargs: Keywords) -> Prepared:
@@ -103,9 +103,7 @@ def _library_function(function: Any, args: Arguments, kwargs: Keywords, copies: 
 def by_own_code(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
     """A followed call of a library's Python function, whether or not that has a version."""
     journal = current().journal
-    if (
-        code := copies_of(function).code_for(function, _needs_drivers(copies_of(function)))
-    ) is None:
+    if (code := copies_of(function).code_for(function, _needs_drivers())) is None:
         return None
     if journal is not None:
         journal.enter(function)
@@ -123,7 +121,7 @@ def _by_table(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | No
 
 def _method(method: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     function, instance = method.__func__, method.__self__
-    if type(instance) is Tensor and not (kwargs or ADOPTED or current().journal):
+    if type(instance) is Tensor and not (kwargs or ADOPTED or _needs_drivers()):
         return partial(method, *args)
     is_anybodys = type(function) is _FUNCTION and copies_of(function).origin is _ANYBODYS
     if not is_anybodys and (found := _by_instance(method, args, kwargs)):

@@ -1,6 +1,5 @@
 """Which functions are followed, and the rewritten code of each, which is made on first use."""
 
-import dis
 import enum
 import functools
 import inspect
@@ -63,12 +62,6 @@ _ORIGINS = {
     }.items()
     for name in names.split()
 }
-_DECIDING = frozenset(
-    [
-        *dis.hasjrel,
-        *(code for name, code in dis.opmap.items() if name.startswith(("COMPARE", "UNARY"))),
-    ]
-)
 _IS_METHOD = getattr(inspect, "CO_METHOD", 0)
 _STANDARD_LIBRARY = (os.path.join(os.path.dirname(os.__file__), ""), "<frozen ")
 
@@ -83,9 +76,9 @@ def origin_of(name: str, filename: str = "") -> Origin:
 
 
 class Copies:
-    """What is known of one code object. `codes` has its copy for eager code, and for a trace."""
+    """What is known of one code object. `codes` has its copies for known and hidden values."""
 
-    __slots__ = ("_reference", "codes", "decides", "eager", "origin", "quick_count")
+    __slots__ = ("_reference", "codes", "eager", "origin", "quick_count")
 
     def __init__(self, function: types.FunctionType) -> None:
         code = function.__code__
@@ -99,8 +92,6 @@ class Copies:
             # It then asks a Tensor for its namespace.
             self.origin = Origin.APART
         self.codes: list[types.CodeType | None] = [None, None]
-        # Whether it tests or compares values, and so needs its second copy under `vmap` too.
-        self.decides = not _DECIDING.isdisjoint(code.co_code[::2])
         # For `quick_calls`: the eager copy, and the number of arguments that fill its parameters.
         self.eager: Any = None
         self.quick_count = -1

@@ -84,7 +84,8 @@ def _needs_no_help(function: Any, kind: type, args: Arguments, kwargs: Keywords)
     if kind is type:
         return function in _CONVERTERS and _ATOMS.issuperset(map(type, args))
     if kind is _METHOD:
-        return type(function.__self__) is Tensor and _are_plain(args, or_tensors=True)
+        is_ours = type(function.__self__) is Tensor and chain.interceptor is None
+        return is_ours and _are_plain(args, or_tensors=True)
     if kind is _UFUNC:
         return len(args) == function.nin and _are_plain(args, or_tensors=True)
     if kind is not _DISPATCHER or not args or function in VERSIONS or function in PREPARERS:

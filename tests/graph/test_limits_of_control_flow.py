@@ -288,3 +288,27 @@ def test_ctrl_c_stops_a_nest():
     finally:
         timer.join()
         signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.parametrize("transform", [tl.function, tl.vmap])
+@pytest.mark.parametrize("factor", [1, 2])
+def test_writes_do_not_hide_that_one_path_has_reordered_a_list(transform, factor):
+    def f(x):
+        first, second = pair = [x[0], x[1]]
+        if x[2] > 0:
+            pair.reverse()
+            pair[0], pair[1] = first if factor == 1 else factor * first, second
+        return pair[0] - pair[1]
+
+    with pytest.raises(ConversionError, match="changes a list in more than its items"):
+        transform(f)(np.eye(3) if transform is tl.vmap else X)
+
+
+def test_a_polynomial_object_with_and_without_a_leading_zero(back_end):
+    def f(coefficients):
+        polynomial = np.poly1d(coefficients)
+        return polynomial(2.0), 1.0 * polynomial.order
+
+    traced = tl.function(f, back_end=back_end)
+    assert traced(np.array([1.0, 2, 3])) == (11, 2)
+    assert traced(np.array([0.0, 2, 3])) == (7, 1)

@@ -57,6 +57,35 @@ def builtins(x):
 
 
 @program
+def sorts_and_python_numbers(x):
+    first, second, *rest = x.tolist()
+    pairs = sorted([(first, 1.0), (second, 2.0), (x.item(-1), 3.0)], key=lambda pair: abs(pair[0]))
+    places = sorted(range(5), key=lambda i: (rest[i] > 0, math.floor(rest[i])), reverse=True)
+    return pairs[0][0] * pairs[2][1] + x[places[0]] * x[places[3]] * (x @ x).item()
+
+
+@program
+def items_replaced_in_a_loop(x):
+    stocks, flows, time = {"a": x[0], "b": x[1]}, [x[2], 1.0], 0
+    if x[3] > 0:
+        for name in stocks:
+            stocks[name] *= x[4]
+    while time < 2 + x[5]:
+        for name, stock in stocks.items():
+            stocks[name] = np.sin(stock + sum(flows))
+        for place, flow in enumerate(flows):
+            flows[place] = flow * max(stocks.values())
+        time += 1
+    return stocks["a"] * stocks["b"] + flows[0]
+
+
+@program
+def selections_without_a_test(x):
+    kept = np.signbit(x - x.mean())
+    return np.ptp(x[np.argmax(x[:3]) :]) * np.average(x[kept], weights=np.exp(x)[kept])
+
+
+@program
 def guarded_singularity(x):
     total = 0
     for v in x:

@@ -94,3 +94,15 @@ def test_a_numpy_function_of_a_number_keeps_the_derivative():
         return tape.gradient(y, a)
 
     assert tl.function(slope)(2.0) == pytest.approx(np.sin(2) + 2 * np.cos(2))
+
+
+@pytest.mark.parametrize("transform", [tl.function, lambda f: lambda x: tl.vmap(f)(x[None])[0]])
+def test_item_and_tolist_give_pythons_numbers(transform):
+    def f(x):
+        [[a, _], [_, d]] = x.tolist()
+        assert type(a) is float and type(x.argmax().item()) is int
+        return HALF * x.item(2), np.float64(a / 3 + d)
+
+    x = np.float32([[1, 2], [3, 4]])
+    assert transform(lambda x: f(x)[0])(x).dtype == np.float16
+    assert transform(lambda x: f(x)[1])(x) == 1 / 3 + 4

@@ -12,6 +12,7 @@ from tapelib.core.foreign import is_pandas
 from tapelib.core.operands import SCALARS
 from tapelib.core.snapshots import same_bits
 from tapelib.following.reachable import parts_of
+from tapelib.following.state.locating import item_place
 from tapelib.following.state.places import ArrayContents, PandasContents, SavedPlace
 from tapelib.ops.aliasing.adoption import adoption_of
 
@@ -59,6 +60,22 @@ class Members(Parts):
         else:
             self.owner.clear()
             (getattr(self.owner, "extend", None) or self.owner.update)(self._copy)
+
+    def had(self, item: SavedPlace) -> bool:
+        """Whether a later record of one of its places has found the same there."""
+        before = item_place(self._copy, item.name)
+        return before is not None and is_same(item.value, before.value)
+
+    def replaced(self) -> list[SavedPlace] | None:
+        """The places that hold other items now, or None if more than that has changed."""
+        now, before = self.owner, self._copy
+        if isinstance(now, (set, np.ndarray)) or len(now) != len(before):
+            return None
+        if isinstance(now, dict) and not all(map(operator.is_, now, before)):
+            return None
+        indices = list(now) if isinstance(now, dict) else range(len(now))
+        places = [item_place(now, i) for i in indices if not is_same(now[i], before[i])]
+        return [place for place in places if place] if all(places) else None
 
 
 class Length(SavedPlace):

@@ -18,7 +18,15 @@ from tapelib.following.calls import prepare
 from tapelib.following.drivers.deciding import as_python_number, is_undecided, truth
 from tapelib.following.iteration import iterated
 from tapelib.following.stakes import used
-from tapelib.following.tables import PREPARERS, Arguments, Keywords, Prepared, Preparer
+from tapelib.following.tables import (
+    METHOD_PREPARERS,
+    PREPARERS,
+    Arguments,
+    Keywords,
+    Prepared,
+    Preparer,
+    version_of,
+)
 from tapelib.following.unsure import as_chosen, raise_if
 from tapelib.following.versions import higher_order
 from tapelib.ops.aliasing.rows import has_rows, stacked
@@ -110,15 +118,67 @@ for _function in (max, min):
     PREPARERS[_function] = partial(_by_key, PREPARERS[_function])
 
 
-@_before(sorted)
-def _sorted(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
-    def in_order() -> list[Any]:
-        items = list(iterated(args[0]))
-        if all(map(_is_number, items)) and any(map(is_undecided, items)):
-            return list(map(as_chosen, np.sort(np.stack(items), stable=True)))
-        return sorted(items)
+def _columns(rows: list[Any]) -> list[Any]:
+    """Those of numbers, or of tuples with as many numbers each. Anything else has none."""
+    are_tuples = {type(row) for row in rows} == {tuple} and len(set(map(len, rows))) == 1
+    columns = list(zip(*rows, strict=True)) if are_tuples else [rows]
+    return columns if all(_is_number(x) for column in columns for x in column) else []
 
-    return in_order if len(args) == 1 else None
+
+def _in_order(column: Any, order: Any) -> list[Any]:
+    found = list(as_tensor(np.stack(column))[order])
+    are_weak = all(map(_is_weak, column))
+    return [as_chosen(as_python_number(x) if are_weak else x) for x in found]
+
+
+def _sorted(earlier: Any, function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    def run(key: Any = None, reverse: Any = False) -> list[Any]:
+        items = list(iterated(args[0]))
+        ranks = items if key is None else [prepare(key, (item,), {})() for item in items]
+        columns, criteria = _columns(items), _columns(ranks)
+        if not (columns and any(is_undecided(x) for column in criteria for x in column)):
+            options = {"key": used(ranks).__getitem__, "reverse": reverse}
+            return [items[place] for place in earlier(function, (range(len(items)),), options)()]
+        # Equal items keep their order in both directions.
+        step = -1 if reverse else 1
+        order = as_tensor(np.arange(len(items))[::step])
+        for criterion in reversed(criteria):
+            order = order[np.argsort(as_tensor(np.stack(criterion))[order], stable=True)]
+        found = [_in_order(column, order[::step]) for column in columns]
+        return list(zip(*found, strict=True)) if type(items[0]) is tuple else found[0]
+
+    is_ours = current().interceptor and len(args) == 1 and kwargs.keys() <= {"key", "reverse"}
+    return partial(run, **kwargs) if is_ours else earlier(function, args, kwargs)
+
+
+PREPARERS[sorted] = partial(_sorted, PREPARERS[sorted])
+
+
+@version_of(Tensor, table=METHOD_PREPARERS)
+def _as_python(method: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    def to_list(x: Any) -> Any:
+        return list(map(to_list, x)) if x.ndim else as_python_number(x.astype(kind)[()])
+
+    x, name = method.__self__, method.__name__
+    if name not in ("item", "tolist") or kwargs or not is_undecided(x):
+        return None
+    kind = type(x.dtype.type(0).item())
+    if not np.can_cast(x.dtype, kind):
+        return None
+    return partial(to_list, x._element(args)) if name == "item" else partial(to_list, x, *args)
+
+
+@version_of(np.trim_zeros, table=PREPARERS)
+def _trim_zeros(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    """As in `np.poly1d`. The graph serves the calls in which there is nothing to trim."""
+
+    def untrimmed(x: Any) -> Any:
+        raise_if(x[0] == 0, ValueError, "A graph cannot trim a leading zero.")
+        return x[:]
+
+    is_ours = current().tracer and len(args) == 1 and kwargs == {"trim": "f"}
+    vector = _as_vector(args[0]) if is_ours else None
+    return None if vector is None else partial(untrimmed, vector)
 
 
 @_before(np.piecewise)

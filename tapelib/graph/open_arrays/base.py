@@ -280,6 +280,28 @@ def _mean(a: Any, axis: Any = None, *more: Any, keepdims: bool = False, **option
     )
 
 
+@_version_of(np.average)
+def _average(a: Any, axis: Any = None, weights: Any = None, *more: Any, **options: Any) -> Any:
+    if more or options or not isinstance(a, OpenArray):
+        return NotImplemented
+    if weights is None:
+        return _mean(a, axis)
+    if not isinstance(weights, OpenArray) or weights.ndim != a.ndim:
+        return NotImplemented
+    for ours, theirs in zip(a.shape, weights.shape, strict=True):
+        raise_if(ours != theirs, TypeError, "The shapes of a and weights differ.")
+    weights = weights.astype(np.average(np.ones(1, a.dtype), 0, np.ones(1, weights.dtype)).dtype)
+    total = _sum(weights, axis)
+    raise_if(np.any(total == 0), ZeroDivisionError, "Weights sum to zero, can't be normalized")
+    return _sum(a * weights, axis) / total
+
+
+@_version_of(np.ptp)
+def _ptp(*args: Any, **kwargs: Any) -> Any:
+    top = _reduce(np.maximum, *args, **kwargs)
+    return top if top is NotImplemented else top - _reduce(np.minimum, *args, **kwargs)
+
+
 def _squares(a: Any) -> Any:
     return a.real**2 + a.imag**2 if a.dtype.kind == "c" else a * a
 

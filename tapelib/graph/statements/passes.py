@@ -13,7 +13,7 @@ from tapelib.core.operands import SCALARS, as_tensor
 from tapelib.core.storage import Storage, memory_order
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.following.drivers.scope import Scope
-from tapelib.following.state.contents import Elements, Length
+from tapelib.following.state.contents import Elements, Length, Members
 from tapelib.following.state.journal import Journal
 from tapelib.following.state.locating import ListItem
 from tapelib.following.state.places import UNBOUND, ClosureCell, SavedPlace
@@ -141,6 +141,10 @@ def storage_at(home: Home) -> Storage:
     return home.present()
 
 
+def _rearranged(place: SavedPlace) -> NoGraph:
+    return NoGraph(f"changes a {type(place.owner).__name__} in more than its items")
+
+
 class Pass:
     """One run of a block. Between `begin` and `end` its tracer is the current one."""
 
@@ -219,7 +223,14 @@ class Pass:
         journal, tracer = self.journal, self.tracer
         journal.check_generators()
         own = {place.address: name for name, place in self.variables.items()}
+        wholes: dict[int, Members] = {}
         for address, place in list(journal.originals.items()):
+            # After such as `reverse`, a write does not find what the other path has there.
+            whole = wholes.get(id(place.owner))
+            if whole and address in journal.writes and not whole.had(place):
+                raise _rearranged(place)
+            if type(place) is Members:
+                wholes[id(place.owner)] = place
             if (
                 own[address] in names
                 if address in own
@@ -232,10 +243,8 @@ class Pass:
                     self.written.append(
                         (Home(weakref.ref(root)), as_tensor(root.transpose(memory_order(root))))
                     )
-                elif type(place) is not Elements and (
-                    type(place) is not Length or address in journal.reads
-                ):
-                    raise NoGraph(f"changes a {type(place.owner).__name__} in more than its items")
+                elif not (type(place) is Elements or self._is_accounted_for(place)):
+                    raise _rearranged(place)
         self.appended = [
             (log, list(map(self._held, items))) for log, items in journal.logs.values()
         ]
@@ -259,6 +268,13 @@ class Pass:
                 self.written.append(
                     (Home(adoption.root), as_tensor(settled_buffer(adoption.storage)))
                 )
+
+    def _is_accounted_for(self, whole: SavedPlace) -> bool:
+        """Whether a container has changed only by what was reported, item by item."""
+        if type(whole) is Length:
+            return whole.address not in self.journal.reads
+        places = whole.replaced() if type(whole) is Members else None
+        return places is not None and all(place.address in self.journal.writes for place in places)
 
     def _was_changed(self, adoption: Any) -> bool:
         records = [x for x in self.journal.originals.values() if type(x) is Elements]
