@@ -48,7 +48,7 @@ def with_derivatives(case, random):
     return f if us else case.whole_result
 
 
-@table("float64", "complex128")
+@table("float64", "complex128", turn=0)
 def test_every_op_and_its_rules(name, dtype, reloaded):
     random = np.random.default_rng(0)
     for number, case in enumerate(some_cases(name, dtype)):

@@ -100,8 +100,19 @@ def is_swept(name, dtype):
     return has_reference(name, dtype) and (IS_DEEP or name in REGISTRY or dtype == "float64")
 
 
-def table(*dtypes):
+def names_in_turn(turn):
+    """A third of the table is the methods of distributions, which are all made from a few ops.
+
+    In the quick profile four laws about transforms share those out. Their values and derivatives
+    are always checked.
+    """
+    shared = {name for name in TABLE if name.startswith("scipy.stats.") and name not in REGISTRY}
+    return [x for x in TABLE if IS_DEEP or x not in shared or zlib.crc32(x.encode()) % 4 == turn]
+
+
+def table(*dtypes, turn=None):
+    names = TABLE if turn is None else names_in_turn(turn)
     return pytest.mark.parametrize(
         ("name", "dtype"),
-        [(name, dtype) for name in TABLE for dtype in dtypes if is_swept(name, dtype)],
+        [(name, dtype) for name in names for dtype in dtypes if is_swept(name, dtype)],
     )

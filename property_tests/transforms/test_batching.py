@@ -48,7 +48,7 @@ def choices_of_axes(count):
     return [[0] * count, *alone * (count > 1)]
 
 
-@table("float64", "complex128")
+@table("float64", "complex128", turn=2)
 def test_every_op(name, dtype):
     variants = [some_cases(name, dtype, seed) for seed in range(2)]
     for case, other in zip(*variants, strict=True):
@@ -72,7 +72,7 @@ def test_every_op(name, dtype):
                     assert_same(batched(*args), [y[order] for y in distinct])
 
 
-@table("float64")
+@table("float64", turn=3)
 def test_every_ops_rules(name, dtype):
     """With batched tangents, cotangents or inputs. The last batches every op of the rules."""
     random = np.random.default_rng(0)

@@ -42,7 +42,7 @@ def is_elementwise(function):
     return isinstance(function, np.ufunc) and function.signature is None
 
 
-@table("float64")
+@table("float64", turn=1)
 def test_the_pattern_of_every_op_covers_its_jacobian(name, dtype):
     # The large samples are there for kernels that work in blocks.
     small = [case for case in cases(name, dtype) if 0 < sum(x.size for x in case.inputs) <= 100]

@@ -161,8 +161,8 @@ TRACEABLE = (
     modes,
     lambda x: modes(x, M=sparse.diags(x[:6]).tocsc(), sigma=0.0),
     lambda x: linalg.eigsh(chain(x), 3, which="SA", return_eigenvectors=False),
-    lambda x: linalg.expm_multiply(-csr(x), x[:4]),
-    lambda x: linalg.expm_multiply(1j * csr(x), x[:8].reshape(4, 2), 0, x[0], 3, True),
+    lambda x: linalg.expm_multiply(-csr(x) / 4, x[:4]),
+    lambda x: linalg.expm_multiply(0.2j * csr(x), x[:8].reshape(4, 2), 0, x[0], 3, True),
 )
 
 
