@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from property_tests.support.op_cases import IS_DEEP, cases, table
+from property_tests.support.op_cases import IS_DEEP, cases, has_turn, table
 from tapelib.ops.declaring.registry import REGISTRY
 from tapelib.ops.declaring.rules import General
 from tapelib.ops.declaring.table import Draw
@@ -18,9 +18,9 @@ NEW_SEEDS = settings().max_examples // 1000
 
 def check(name, dtype, seed):
     # A linear or general op gets the second order on all its samples. In the quick
-    # profile an elementwise op gets it on two, and a composite, which has no rules, on one.
+    # profile an elementwise op gets it on two, and a composite, which has no rules, on one or none.
     has_own_rules = isinstance(REGISTRY.get(name), General)
-    some = 2 if name in REGISTRY else 1
+    some = 2 if name in REGISTRY else has_turn(name, 0)
     for number, case in enumerate(cases(name, dtype, seed)):
         if case.inputs and case(*case.inputs):
             check_grads(case, case.inputs, 2 if IS_DEEP or has_own_rules or number < some else 1)

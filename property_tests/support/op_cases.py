@@ -100,18 +100,18 @@ def is_swept(name, dtype):
     return has_reference(name, dtype) and (IS_DEEP or name in REGISTRY or dtype == "float64")
 
 
-def names_in_turn(turn):
+def has_turn(name, turn):
     """A third of the table is the methods of distributions, which are all made from a few ops.
 
-    In the quick profile four laws about transforms share those out. Their values and derivatives
-    are always checked.
+    In the quick profile the costly laws take a quarter of those each. The values and first
+    derivatives of all are checked.
     """
-    shared = {name for name in TABLE if name.startswith("scipy.stats.") and name not in REGISTRY}
-    return [x for x in TABLE if IS_DEEP or x not in shared or zlib.crc32(x.encode()) % 4 == turn]
+    is_shared = name.startswith("scipy.stats.") and name not in REGISTRY
+    return IS_DEEP or not is_shared or zlib.crc32(name.encode()) % 4 == turn
 
 
 def table(*dtypes, turn=None):
-    names = TABLE if turn is None else names_in_turn(turn)
+    names = [name for name in TABLE if turn is None or has_turn(name, turn)]
     return pytest.mark.parametrize(
         ("name", "dtype"),
         [(name, dtype) for name in names for dtype in dtypes if is_swept(name, dtype)],
