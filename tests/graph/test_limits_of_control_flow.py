@@ -304,6 +304,11 @@ def test_writes_do_not_hide_that_one_path_has_reordered_a_list(transform, factor
         transform(f)(np.eye(3) if transform is tl.vmap else X)
 
 
+def test_a_sort_with_nan_is_pythons(back_end):
+    traced = tl.function(lambda x: sorted(x)[0], back_end=back_end)
+    assert [traced(np.array([3.0, x, 1.0])) for x in (2, np.nan)] == [1, sorted([3, np.nan, 1])[0]]
+
+
 def test_a_polynomial_object_with_and_without_a_leading_zero(back_end):
     def f(coefficients):
         polynomial = np.poly1d(coefficients)

@@ -59,7 +59,8 @@ def builtins(x):
 @program
 def sorts_and_python_numbers(x):
     first, second, *rest = x.tolist()
-    pairs = sorted([(first, 1.0), (second, 2.0), (x.item(-1), 3.0)], key=lambda pair: abs(pair[0]))
+    pairs = [(first, 1.0), (second, 2.0), (x.item(-1), 3.0)]
+    pairs.sort(key=lambda pair: abs(pair[0]))
     places = sorted(range(5), key=lambda i: (rest[i] > 0, math.floor(rest[i])), reverse=True)
     return pairs[0][0] * pairs[2][1] + x[places[0]] * x[places[3]] * (x @ x).item()
 

@@ -142,8 +142,9 @@ def _sorted(earlier: Any, function: Any, args: Arguments, kwargs: Keywords) -> P
         # Equal items keep their order in both directions.
         step = -1 if reverse else 1
         order = as_tensor(np.arange(len(items))[::step])
-        for criterion in reversed(criteria):
-            order = order[np.argsort(as_tensor(np.stack(criterion))[order], stable=True)]
+        for criterion in map(as_tensor, map(np.stack, reversed(criteria))):
+            raise_if(np.isnan(criterion).any(), ValueError, "NaN has no place in Python's sort.")
+            order = order[np.argsort(criterion[order], stable=True)]
         found = [_in_order(column, order[::step]) for column in columns]
         return list(zip(*found, strict=True)) if type(items[0]) is tuple else found[0]
 
@@ -151,7 +152,18 @@ def _sorted(earlier: Any, function: Any, args: Arguments, kwargs: Keywords) -> P
     return partial(run, **kwargs) if is_ours else earlier(function, args, kwargs)
 
 
+def _sort(earlier: Any, method: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    def run(items: list[Any]) -> None:
+        list.__setitem__(items, slice(None), prepare(sorted, (list.copy(items),), kwargs)())
+
+    if method.__name__ != "sort" or args or not current().interceptor:
+        return earlier(method, args, kwargs)
+    used(method.__self__)
+    return partial(run, method.__self__)
+
+
 PREPARERS[sorted] = partial(_sorted, PREPARERS[sorted])
+METHOD_PREPARERS[list] = partial(_sort, METHOD_PREPARERS[list])
 
 
 @version_of(Tensor, table=METHOD_PREPARERS)
