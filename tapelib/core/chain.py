@@ -80,6 +80,15 @@ class Interceptor(Handler):
         self.entry_number = new_id()
         # True once the function that it served has returned. Its values are then of no use.
         self.finished = False
+        # To be called when the function has returned. They raise if its results would be wrong.
+        self.checks: list[Callable[[], None]] = []
+        # By their ids, the containers that must not change until then.
+        self.twins: dict[int, Any] = {}
+
+    def run_checks(self) -> None:
+        checks, self.checks, self.twins = self.checks, [], {}
+        for check in checks:
+            check()
 
     def process(self, outer: Chain, op: Op, keys: Keys, values: Values, params: Params) -> Any:
         """Run `op`, with the help of the `outer` handlers or without, and return new tensors.

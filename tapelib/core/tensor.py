@@ -345,6 +345,8 @@ class Tensor(ArrayMethods):
         # A cache keyed by a float's value would hand back another tensor's derivative.
         value = self._value if self.shape else if_known(self._value)
         value = value if self.shape or is_hidden(value) else revealed(value)
+        if not self.shape and self.dtype.kind in "biu":
+            value = revealed(value, "make a key of")
         if not isinstance(value, (np.integer, np.bool)):
             raise InvalidTypeError("unhashable type: 'Tensor' (only integer scalars have a hash)")
         return hash(value)

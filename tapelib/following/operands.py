@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.chain import ADOPTED, current
+from tapelib.core.numbers import stands_for_number
 from tapelib.core.operands import SCALARS, as_operand
 from tapelib.core.tensor import Tensor
 from tapelib.following.calls import MISSING, is_followable, member, prepare
@@ -139,7 +140,7 @@ def binary(name: str, a: Any, b: Any) -> Any:
         del attempts[1]
     elif type(a) in _SEQUENCES or _comes_first(type(b), type(a), theirs, name in MIRRORED):
         attempts.reverse()
-    elif isinstance(a, (Tensor, np.ndarray, np.generic)) and _has_priority(b):
+    elif isinstance(a, (Tensor, np.ndarray, np.generic)) and (_has_priority(b) or _is_pythons(a)):
         del attempts[0]
     elif _is_numpy_scalar(a) and special(b, theirs) and _ARRAY_HOOKS.isdisjoint(dir(type(b))):
         # NumPy would hand `b` a Python number, from code that is not followed.
@@ -162,6 +163,11 @@ def _has_priority(value: Any) -> bool:
     """Whether an array on the left leaves an operator to it, as to a sparse matrix."""
     kind = type(value)
     return not hasattr(kind, "__array_ufunc__") and getattr(kind, "__array_priority__", 0) > 0
+
+
+def _is_pythons(value: Any) -> bool:
+    """Python's numbers leave an operator to any object, also one that NumPy takes for an array."""
+    return type(value) is Tensor and stands_for_number(value)
 
 
 def _is_numpy_scalar(value: Any) -> bool:
@@ -230,6 +236,7 @@ def _update(name: str, target: Any, value: Any) -> Any:
     method = member(type(target), f"__i{name}__")
     if (
         method is not MISSING
+        and not _is_pythons(target)
         and (result := prepare(method, (target, value), {})()) is not NotImplemented
     ):
         return result

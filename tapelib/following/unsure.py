@@ -70,7 +70,7 @@ def raise_if(flag: Any, category: type[Exception], message: str) -> None:
 
 
 class for_some_examples:
-    """Under `vmap` an error in here is not that of all examples, so no handler may take it."""
+    """An error in here is not that of all examples or calls, so no handler may take it."""
 
     def __enter__(self) -> None:
         pass

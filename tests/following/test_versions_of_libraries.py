@@ -1,5 +1,7 @@
 """Stock SciPy, NumPy's polynomials and `as_strided`, in followed code."""
 
+import math
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
@@ -68,6 +70,7 @@ EAGER = {
     "a quotient": lambda x: np.r_[*(p.coef for p in divmod(Chebyshev(x), Chebyshev([1, x[0]])))],
     "interpolate": lambda x: Chebyshev.interpolate(lambda t: np.exp(x[0] * t), 3).coef,
     "poly1d": lambda x: (np.poly1d(x) * np.poly1d([x[0], 1]) + x[1]).deriv()(GRID),
+    "a number before a poly1d": lambda x: (math.exp(x[0]) + float(x[1]) * np.poly1d(x))(GRID),
     "poly1d's integral": lambda x: np.polyint(np.poly1d(x))(2.0) + np.poly1d(x).integ(k=x[0])[0],
     "a poly1d of a poly1d": lambda x: np.poly1d(x)(np.poly1d([x[0], 1])).coeffs,
     "the roots of a poly1d": lambda x: np.sort(np.roots(np.poly1d([x[0], -x[2], x[1]]))),

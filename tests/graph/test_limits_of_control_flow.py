@@ -84,6 +84,16 @@ class TestErrors:
             unequal(X, np.int64(3))
         assert_close(unequal(X, np.int64(1)), X[0] * np.sum(X[1:]))
 
+    @pytest.mark.filterwarnings("ignore::tapelib.graph.RetracingWarning")
+    def test_a_handler_that_the_first_call_needs_is_not_that_of_the_next(self, back_end):
+        def f(edge):
+            try:
+                return 1.0 * np.digitize(0.2, [0, edge, 1])
+            except ValueError:
+                return 7.0
+
+        assert list(map(tl.function(f, back_end=back_end), [2.0, 0.5, 0.1])) == [7, 1, 2]
+
     def test_a_variable_that_only_one_path_binds(self, back_end):
         def f(x):
             if x > 0:
@@ -186,7 +196,7 @@ def grows_a_list(x):
 def chooses_a_list(x):
     positive, negative = [], []
     (positive if x[0] > 0 else negative).append(1)
-    return len(positive) * x
+    return len(positive) * x[0]
 
 
 def writes_through_either_view(x):
@@ -212,7 +222,6 @@ def yields(x):
         (text, "`name`"),
         (recursive, "recursion"),
         (grows_a_list, "appends to a list"),
-        (chooses_a_list, "chooses between lists"),
         (writes_through_either_view, "view"),
         (yields, "yield"),
         (lambda x: x[x > 0], "needs the length"),
@@ -317,3 +326,63 @@ def test_a_polynomial_object_with_and_without_a_leading_zero(back_end):
     traced = tl.function(f, back_end=back_end)
     assert traced(np.array([1.0, 2, 3])) == (11, 2)
     assert traced(np.array([0.0, 2, 3])) == (7, 1)
+
+
+def rebound_on_one_path(x):
+    chosen = defaults = {"rate": x[0]}
+    if x[1] > 0:
+        chosen = {"rate": x[2]}
+    defaults["rate"] *= 2
+    return chosen["rate"]
+
+
+def swapped_buffers(x):
+    first = now = [x[0]]
+    spare = [0.0]
+    while now[0] < 4:
+        spare[0] = now[0] + 1 + abs(x[1])
+        now, spare = spare, now
+    return first[0]
+
+
+def asks_which_list(x):
+    first = chosen = [x[0]]
+    if x[1] > 0:
+        chosen = [x[2]]
+    return x[0] * (chosen is first)
+
+
+@pytest.mark.filterwarnings("ignore::tapelib.graph.RetracingWarning")
+@pytest.mark.parametrize(
+    "f", [rebound_on_one_path, swapped_buffers, asks_which_list, chooses_a_list]
+)
+def test_a_container_with_a_second_name_on_some_paths_needs_python(f):
+    points, traced = np.array([[1.0, 2, 3], [-0.5, -1, 7]]), tl.function(f)
+    assert list(map(traced, points)) == list(map(f, points))
+    with pytest.raises(ConversionError, match=r"another name|cannot tell"):
+        tl.vmap(f)(points)
+
+
+def test_a_loop_that_swaps_its_callers_lists_is_unrolled():
+    def advance(now, spare, step):
+        for _ in range(6):
+            spare[0] = now[0] + step
+            now, spare = spare, now
+
+    def f(x):
+        state = [x[0]]
+        advance(state, [0.0], x[7])
+        return state[0]
+
+    assert tl.function(f).trace(X)(X) == -1 + 6 * 2
+
+
+def test_a_comprehension_does_not_read_the_loops_variable_of_its_name():
+    def f(x):
+        routes = [{"flow": x[0]}, {"flow": x[1]}]
+        while routes[0]["flow"] < 3:
+            for route in routes:
+                route["flow"] += 1
+        return sum(route["flow"] for route in routes)
+
+    assert tl.vmap(f)(np.array([[0.0, 1], [4, 5]])).tolist() == [7, 9]

@@ -77,13 +77,15 @@ def items_replaced_in_a_loop(x):
         for place, flow in enumerate(flows):
             flows[place] = flow * max(stocks.values())
         time += 1
-    return stocks["a"] * stocks["b"] + flows[0]
+    chosen = stocks if x[6] > 0 else {"a": 1.0, "b": x[6]}
+    return chosen["a"] * chosen["b"] + sum(flow for flow in flows)
 
 
 @program
 def selections_without_a_test(x):
     kept = np.signbit(x - x.mean())
-    return np.ptp(x[np.argmax(x[:3]) :]) * np.average(x[kept], weights=np.exp(x)[kept])
+    centre = np.average(np.outer(x, x[:2])[kept], 0, np.exp(x)[kept])
+    return np.ptp(x[np.argmax(x[:3]) :]) * centre.sum()
 
 
 @program

@@ -277,6 +277,23 @@ def test_a_callback_whose_large_array_has_changed_is_refused():
         tl.grad(root)(2.0)
 
 
+@pytest.mark.filterwarnings("ignore::tapelib.graph.RetracingWarning")
+def test_a_solver_that_fails_in_the_first_call_does_not_decide_the_others():
+    def root(a):
+        try:
+            return brentq(lambda x: x - a, 0, 1)
+        except ValueError:
+            return 7.0
+
+    assert_close(list(map(tl.function(root), [2.0, 0.25, 3.0])), [7, 0.25, 7])
+
+
+def test_a_batch_of_callbacks_that_may_raise():
+    table = interpolate.interp1d([0, 1, 2], [0, 2, 6])
+    roots = tl.vmap(lambda a: brentq(lambda x: table(x) - a, 0, 2))
+    assert_close(roots(np.array([1.0, 4.0])), [0.5, 1.5])
+
+
 def test_a_solver_that_needs_no_derivative_is_left_alone():
     def f(p):
         return p * brentq(lambda v: math.erf(v) - 0.5, 0, 1)

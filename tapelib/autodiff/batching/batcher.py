@@ -113,7 +113,10 @@ class Batcher(Interceptor):
         was_running, number = self._running, self.entry_number
         self.entry_number, self.finished, self._running = new_id(), False, True
         try:
-            return current().extended([self]).run(function, *args)
+            result = current().extended([self]).run(function, *args)
+            if not was_running:
+                self.run_checks()
+            return result
         finally:
             self.finished, self._running = not was_running, was_running
             if was_running:

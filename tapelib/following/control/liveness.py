@@ -29,12 +29,19 @@ class Live(NamedTuple):
 
 
 def names_read(nodes: Iterable[ast.AST | None]) -> Names:
-    found = set()
-    for node in (part for root in nodes if root for part in ast.walk(root)):
+    found, pending = set[str](), list(filter(None, nodes))
+    while pending:
+        node = pending.pop()
+        parts = list(ast.iter_child_nodes(node))
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
             found.add(node.id)
         elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             found.add(node.target.id)
+        elif loops := getattr(node, "generators", None):
+            # A comprehension has variables of its own, except in its first iterable.
+            found |= names_read(parts) - _names_surely_bound(x.target for x in loops)
+            parts = [loops[0].iter]
+        pending += parts
     return frozenset(found)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -118,17 +118,28 @@ for _function in (max, min):
     PREPARERS[_function] = partial(_by_key, PREPARERS[_function])
 
 
-def _columns(rows: list[Any]) -> list[Any]:
-    """Those of numbers, or of tuples with as many numbers each. Anything else has none."""
-    are_tuples = {type(row) for row in rows} == {tuple} and len(set(map(len, rows))) == 1
-    columns = list(zip(*rows, strict=True)) if are_tuples else [rows]
-    return columns if all(_is_number(x) for column in columns for x in column) else []
+def _columns(rows: Any) -> list[Any]:
+    """Those of numbers, or of tuples of them that are all alike. Anything else has none."""
+    if all(map(_is_number, rows)):
+        return [rows]
+    kind, *others = {type(row) for row in rows}
+    is_plain = issubclass(kind, tuple) and kind.__lt__ is tuple.__lt__ and not kind.__dictoffset__
+    if others or not is_plain or len(set(map(len, rows))) > 1:
+        return []
+    parts = list(map(_columns, zip(*rows, strict=True)))
+    return [column for part in parts for column in part] if all(parts) else []
 
 
 def _in_order(column: Any, order: Any) -> list[Any]:
     found = list(as_tensor(np.stack(column))[order])
     are_weak = all(map(_is_weak, column))
     return [as_chosen(as_python_number(x) if are_weak else x) for x in found]
+
+
+def _like(model: Any, numbers: Iterator[Any]) -> Any:
+    if not isinstance(model, tuple):
+        return next(numbers)
+    return tuple.__new__(type(model), [_like(part, numbers) for part in model])
 
 
 def _sorted(earlier: Any, function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
@@ -146,7 +157,7 @@ def _sorted(earlier: Any, function: Any, args: Arguments, kwargs: Keywords) -> P
             raise_if(np.isnan(criterion).any(), ValueError, "NaN has no place in Python's sort.")
             order = order[np.argsort(criterion[order], stable=True)]
         found = [_in_order(column, order[::step]) for column in columns]
-        return list(zip(*found, strict=True)) if type(items[0]) is tuple else found[0]
+        return [_like(items[0], iter(row)) for row in zip(*found, strict=True)]
 
     is_ours = current().interceptor and len(args) == 1 and kwargs.keys() <= {"key", "reverse"}
     return partial(run, **kwargs) if is_ours else earlier(function, args, kwargs)
@@ -182,13 +193,16 @@ def _as_python(method: Any, args: Arguments, kwargs: Keywords) -> Prepared | Non
 
 @version_of(np.trim_zeros, table=PREPARERS)
 def _trim_zeros(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
-    """As in `np.poly1d`. The graph serves the calls in which there is nothing to trim."""
+    """As in `np.poly1d`. A graph serves the calls in which there is nothing to trim."""
 
     def untrimmed(x: Any) -> Any:
-        raise_if(x[0] == 0, ValueError, "A graph cannot trim a leading zero.")
+        try:
+            raise_if(x[0] == 0, ValueError, "A graph cannot trim a leading zero.")
+        except ValueError:
+            return function(x, **kwargs)
         return x[:]
 
-    is_ours = current().tracer and len(args) == 1 and kwargs == {"trim": "f"}
+    is_ours = current().interceptor and len(args) == 1 and kwargs == {"trim": "f"}
     vector = _as_vector(args[0]) if is_ours else None
     return None if vector is None else partial(untrimmed, vector)
 

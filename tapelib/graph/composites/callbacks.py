@@ -26,6 +26,7 @@ from tapelib.core.tensor import Tensor, call_on_tensors, device, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import InvalidValueError
 from tapelib.following.drivers.deciding import as_python_number
+from tapelib.following.unsure import spare_handlers
 from tapelib.graph.composites.composite import Composite, inexact, pullback_of
 from tapelib.graph.ir.body import type_of
 from tapelib.graph.tracing.traced import Traced
@@ -189,6 +190,8 @@ def _trace_call(tracer: Tracer, function: Any, arguments: Nest, error: Exception
                 raise
             returned, before, examples = try_on([_harmless(tensor._value) for tensor in tensors])
         except Exception:
+            # Another call may not fail, so the graph must not be made of a handler's way on.
+            spare_handlers(failure)
             raise failure from None
     if not all(map(is_numeric, nest.leaves(returned))):
         raise error or InvalidValueError(f"To be traced, {name} must return arrays or numbers.")

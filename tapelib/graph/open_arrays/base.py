@@ -286,10 +286,15 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *more: Any, **option
         return NotImplemented
     if weights is None:
         return _mean(a, axis)
-    if not isinstance(weights, OpenArray) or weights.ndim != a.ndim:
+    if not isinstance(weights, OpenArray):
         return NotImplemented
-    for ours, theirs in zip(a.shape, weights.shape, strict=True):
-        raise_if(ours != theirs, TypeError, "The shapes of a and weights differ.")
+    along = range(a.ndim) if weights.ndim == a.ndim else _axes(a, axis)
+    if weights.ndim != len(along) or 1 < weights.ndim < a.ndim:
+        return NotImplemented
+    for place, length in zip(along, weights.shape, strict=True):
+        raise_if(a.shape[place] != length, TypeError, "The shapes of a and weights differ.")
+    if weights.ndim < a.ndim:
+        weights = weights[tuple(slice(None) if n in along else None for n in range(a.ndim))]
     weights = weights.astype(np.average(np.ones(1, a.dtype), 0, np.ones(1, weights.dtype)).dtype)
     total = _sum(weights, axis)
     raise_if(np.any(total == 0), ZeroDivisionError, "Weights sum to zero, can't be normalized")

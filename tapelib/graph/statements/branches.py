@@ -12,11 +12,13 @@ from tapelib.errors import ConversionError, NoRuleError, StateError
 from tapelib.following.control.facts import RESULT
 from tapelib.following.drivers.deciding import negated
 from tapelib.following.drivers.scope import Scope, scope_of_expression
+from tapelib.following.state.locating import own_dict
 from tapelib.following.state.places import UNBOUND
 from tapelib.following.unsure import for_some_examples, raise_if, sure
 from tapelib.graph.control.control_flow import Captures
 from tapelib.graph.control.control_ops import COND
 from tapelib.graph.ir.body import has_effects, type_of
+from tapelib.graph.statements import twins
 from tapelib.graph.statements.passes import Pass, set_contents, storage_at
 from tapelib.graph.statements.results import (
     Aliases,
@@ -28,7 +30,7 @@ from tapelib.graph.statements.results import (
     spoil,
     store,
 )
-from tapelib.graph.statements.values import Held, NoGraph, held
+from tapelib.graph.statements.values import Held, NoGraph, containers, held
 from tapelib.ops.aliasing.watching import settled_buffer
 
 _WHAT = "A branch"
@@ -137,6 +139,9 @@ class Branch:
         for leaf in found.leaves:
             if leaf.identity and any(leaf.identity.homes[0].present() is x for x in written):
                 raise NoGraph("writes to an array in one block, and replaces it in the other")
+        owners = {id(place.owner) for place in running.places.values()}
+        if any(id(x) in owners or id(own_dict(x)) in owners for x in containers(value)):
+            raise NoGraph("changes a list or a dict in one block, and replaces it in the other")
         return found
 
     def _join(self) -> None:
@@ -149,10 +154,6 @@ class Branch:
             for a, slot in self._slots(passes).items()
             if not all(a in x.unchanged for x in passes)
         }
-        for address, slot in slots.items():
-            moved = {tuple(each.moved.get(address, ())) for each in passes}
-            if len(moved) > 1 and all(path and path.template for path in slot.paths):
-                raise NoGraph("chooses between lists or dicts that exist already")
         needed = frozenset[str]().union(*self._names)
         forms = {address: slot.form(scope, needed) for address, slot in slots.items()}
         storages: dict[Storage, list[Any]] = {}
@@ -180,6 +181,7 @@ class Branch:
             set_contents(storage, next(parts))
         for address, slot in slots.items():
             store(slot, joined[address])
+        self._guard_twins(passes, slots, joined)
         noted = {address for each in passes for address in each.places}
         lose(
             scope,
@@ -189,6 +191,22 @@ class Branch:
                 if place.address not in noted and name != RESULT
             ],
         )
+
+    def _guard_twins(
+        self, passes: list[Pass], slots: dict[Any, Slot], joined: dict[Any, Any]
+    ) -> None:
+        older = [x for slot in slots.values() for x in containers(slot.place.value)]
+        older += [x for each in passes for x in each.moved]
+        paths = [{a: (*slot.paths, None)[n] for a, slot in slots.items()} for n in range(2)]
+        kept = {key for path in paths for each in path.values() if each for key in each.containers}
+        shared = twins.still_in_reach(x for x in older if id(x) in kept)
+        found = []
+        for path, each in zip(paths, passes, strict=True):
+            ids = shared.keys() | each.twin_ids | twins.repeated(path.values())
+            found += twins.containers_at(twins.positions(path, ids), joined)
+        if found:
+            others = [x for each in passes for x in each.older_twins]
+            twins.forbid_changes([*found, *others, *shared.values()], self._scope.where)
 
     def _results(self, passes: list[Pass], outputs: list[list[int]]) -> list[Any]:
         outside = Captures(*passes)

@@ -42,14 +42,17 @@ class Appended:
             ):
                 raise NoGraph("appends an array to a list, and goes on to write to it")
 
-    def extend(self, parts: Iterator[Tensor], values: dict[Any, Any]) -> None:
-        """`values` are those of the loop's variables at its end."""
+    def extend(self, parts: Iterator[Tensor], values: dict[Any, Any]) -> list[Any]:
+        """`values` are those of the loop's variables at its end. It returns all the new items."""
+        new = []
         for log, items in self._logs:
             columns = [self._column(form, item, parts, values) for form, item in items]
             added = [item for each_round in zip(*columns, strict=True) for item in each_round]
             if (journal := current().journal) is not None:
                 journal.append(log, added)
             log.extend(added)
+            new += added
+        return new
 
     def _column(
         self, form: Form, item: Held, parts: Iterator[Tensor], values: dict[Any, Any]

@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -19,7 +19,8 @@ from tapelib.following.state.locating import ListItem
 from tapelib.following.state.places import UNBOUND, ClosureCell, SavedPlace
 from tapelib.graph.statements.draws import Draws
 from tapelib.graph.statements.identities import Home, Rivals
-from tapelib.graph.statements.values import Held, NoGraph, held
+from tapelib.graph.statements.twins import twins_so_far
+from tapelib.graph.statements.values import Held, NoGraph, containers, held
 from tapelib.graph.tracing.data_errors import run_only_for_errors
 from tapelib.graph.tracing.traced import Traced
 from tapelib.graph.tracing.tracer import Tracer
@@ -27,7 +28,6 @@ from tapelib.ops.aliasing.adoption import adopt, adoption_of, root_of
 from tapelib.ops.aliasing.watching import settled_buffer
 from tapelib.ops.declaring.registry import op_named
 from tapelib.ops.results.inference import ArrayType
-from tapelib.plumbing import nest
 from tapelib.plumbing.weak import WeakKeys
 
 # An odd number with no pattern, so that the sums of its powers do not meet.
@@ -96,6 +96,7 @@ class _Tracer(Tracer):
     def __init__(self, looping: bool) -> None:
         super().__init__(looping)
         self.before: WeakKeys[Storage, _Before] = WeakKeys()
+        self.twins = twins_so_far()
         # The parameters that stand for variables, and whether it has written to one.
         self.state: set[int] = set()
         self.has_written_state = False
@@ -161,8 +162,12 @@ class Pass:
         self.places: dict[Any, SavedPlace] = {}
         self.written: list[tuple[Home, Tensor]] = []
         self.appended: list[tuple[Any, list[Held]]] = []
-        # By a place that it has set: the ids of the containers from outside that it has put there.
-        self.moved: dict[Any, list[int]] = {}
+        # The containers from outside that it has put in a place, and those that it has appended.
+        self.moved: list[Any] = []
+        self.logged: list[Any] = []
+        # The ids of all twins at its end, and those of the twins that are from outside.
+        self.twin_ids: set[int] = set()
+        self.older_twins: list[Any] = []
         self._set: set[Any] = set()
         self.unchanged: set[Any] = set()
         # Whether it has written to an array that it did not make, and to one that is a parameter.
@@ -248,6 +253,10 @@ class Pass:
         self.appended = [
             (log, list(map(self._held, items))) for log, items in journal.logs.values()
         ]
+        self.logged = self._older(
+            containers(tuple(x for _, items in journal.logs.values() for x in items))
+        )
+        self.twin_ids, self.older_twins = set(tracer.twins), self._older(tracer.twins.values())
         for log, depth in journal.tails.values():
             added = len(journal.logs.get(id(log), (log, ()))[1])
             for position in range(len(log) - added - depth, len(log) - added) if added else ():
@@ -295,9 +304,10 @@ class Pass:
         if value is place.value:
             self.unchanged.add(place.address)
         elif value is not UNBOUND:
-            self.moved[place.address] = [
-                id(x) for x in containers(value) if id(x) in self.journal.outside
-            ]
+            self.moved += self._older(containers(value))
+
+    def _older(self, found: Iterable[Any]) -> list[Any]:
+        return [x for x in found if id(x) in self.journal.outside]
 
     def _held(self, value: Any) -> Held:
         """An array that the block has made is another one in each round."""
@@ -361,11 +371,3 @@ class Pass:
         for value in dict.fromkeys([*raising, *run_only_for_errors(nodes, found)]):
             self.tracer.add(op_named("keep"), [value], (), [types_of[value]])
         return found
-
-
-def containers(value: Any) -> list[Any]:
-    """Those in a nest that can be changed."""
-    if nest.is_leaf(value) or value is None or isinstance(value, nest.Wrapper):
-        return []
-    inner = [x for child in nest.named_children(value).values() for x in containers(child)]
-    return inner if isinstance(value, tuple) else [value, *inner]

@@ -26,9 +26,10 @@ from tapelib.graph.control.control_ops import WHILE
 from tapelib.graph.control.scan_op import SCAN
 from tapelib.graph.ir.body import Body, type_of
 from tapelib.graph.ir.builder import Builder
+from tapelib.graph.statements import twins
 from tapelib.graph.statements.hoisting import with_invariants_outside
 from tapelib.graph.statements.lists import Appended
-from tapelib.graph.statements.passes import Pass, containers, set_contents, storage_at
+from tapelib.graph.statements.passes import Pass, set_contents, storage_at
 from tapelib.graph.statements.results import (
     Aliases,
     Slot,
@@ -38,7 +39,7 @@ from tapelib.graph.statements.results import (
     spoil,
     store,
 )
-from tapelib.graph.statements.values import Form, NoGraph, held
+from tapelib.graph.statements.values import Form, NoGraph, containers, held
 from tapelib.ops.aliasing.adoption import adoption_of
 from tapelib.ops.aliasing.watching import settled_buffer
 from tapelib.ops.results.inference import ArrayType
@@ -93,6 +94,9 @@ class Rolling:
         self.storages: list[Storage] = []
         self._adopted: list[Any] = []
         self.aliases = Aliases()
+        # Where a later round may find twins, and the first one's that others can reach too.
+        self._twins: set[twins.Position] = set()
+        self._shared: dict[int, Any] = {}
         self.forms = self._forms()
         self._add_aliases(0)
 
@@ -143,6 +147,10 @@ class Rolling:
         values = built(self.forms, iter(given), self.aliases)
         for address, slot in self.slots.items():
             running.put(slot.place, 0 if slot.name == JUMP else values[address])
+        older = [x for slot in self.slots.values() for x in containers(slot.place.value)]
+        self._shared = twins.still_in_reach(older)
+        found = twins.containers_at(self._twins | self._first_twins(), values)
+        twins.forbid_changes([*found, *self._shared.values()], self.scope.where)
         for storage, buffer in zip(self.storages, self.buffers, strict=True):
             set_contents(storage, *running.parameters([type_of(buffer)]))
         if self.steps is None:
@@ -151,6 +159,10 @@ class Rolling:
         running.tracer.rounds *= most
         return self.steps.at(with_bounds(self.number, (self.first, max(self.first, most - 1))))
 
+    def _first_twins(self) -> set[twins.Position]:
+        path = self._path(0)
+        return twins.positions(path, self._shared.keys() | twins.repeated(path.values()))
+
     def _learn(self) -> bool:
         """Whether the pass has shown anything that it was not prepared for."""
         running, known = self.running, len(self.storages)
@@ -158,7 +170,7 @@ class Rolling:
             if address not in self.slots:
                 self.slots[address] = Slot(place, None, [held(place.value)])
             self.slots[address].paths.append(running.held[address])
-        if any(running.moved.values()):
+        if running.moved:
             raise NoGraph("passes on a list or a dict that exists already")
         owners = {id(slot.place.owner) for slot in self.slots.values()}
         if any(
@@ -176,10 +188,16 @@ class Rolling:
         if self.may_unroll and running.has_written_state and arrays[1] < arrays[0]:
             raise NoGraph("writes to a 0-d array, and replaces it by a scalar")
         are_new = [self._add_aliases(0), self._add_aliases(-1)]
+        ends, known_twins = self._path(-1), len(self._twins)
+        logged = [item for _, items in running.appended for item in items]
+        self._twins |= twins.positions(
+            ends, running.twin_ids | twins.repeated([*ends.values(), *logged])
+        )
         # Which arrays a variable may be matters to the round only if that writes to one.
         return (
             forms != self.forms
             or len(self.storages) > known
+            or len(self._twins) > known_twins
             or (any(are_new) and running.has_written)
         )
 
@@ -205,6 +223,8 @@ class Rolling:
         outputs = running.outputs([*after, *lists.parts], [*types, *lists.types])
         if is_open and running.draws.parameters:
             raise NoGraph("draws random numbers")
+        if running.logged and not is_open:
+            raise NoGraph("appends a list or a dict that exists already")
         running.given += running.draws.parameters
         outside = Captures(running)
         body = outside.body(running, outputs, len(types))
@@ -222,7 +242,7 @@ class Rolling:
             else:
                 rows = running.draws.for_all_rounds(count)
                 results = SCAN([*state, *rows, *shared], body, len(state), len(rows), count, None)
-        self._put_in_place(iter(outside.assign(results, len(types))[1:]), lists)
+        self._put_in_place(iter(outside.assign(results, len(types))[1:]), lists, is_open)
 
     def _parts(self, number: int) -> list[Any]:
         return [
@@ -254,7 +274,7 @@ class Rolling:
             )
         return builder.body([goes_on])
 
-    def _put_in_place(self, parts: Iterator[Tensor], lists: Appended) -> None:
+    def _put_in_place(self, parts: Iterator[Tensor], lists: Appended, is_open: bool) -> None:
         values = built(self.forms, parts, self.aliases)
         for storage in self.storages:
             set_contents(storage, next(parts))
@@ -262,7 +282,20 @@ class Rolling:
             if address not in self.running.tails:
                 store(slot, values[address])
         lose(self.scope, [name for name in self.running.variables if name not in self.names])
-        lists.extend(parts, values)
+        self._guard_twins(values, lists.extend(parts, values), is_open)
+
+    def _guard_twins(self, values: dict[Any, Any], added: list[Any], is_open: bool) -> None:
+        running = self.running
+        ends = {a: x for a, x in self._path(-1).items() if a not in running.tails}
+        logged = [item for _, items in running.appended for item in items]
+        ids = running.twin_ids | twins.repeated([*ends.values(), *logged])
+        wanted = twins.positions(ends, ids) | (self._first_twins() if is_open else set())
+        found = twins.containers_at(wanted, values)
+        if twins.positions(dict(enumerate(logged)), ids):
+            found += containers(tuple(added))
+        if found:
+            older = [*running.older_twins, *self._shared.values()]
+            twins.forbid_changes([*found, *older], self.scope.where)
 
 
 def _in_type(value: Any, like: ArrayType) -> Tensor:

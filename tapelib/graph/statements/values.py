@@ -42,6 +42,8 @@ class Held(NamedTuple):
     leaves: Sequence[Leaf] = ()
     # Whether it is bound.
     flag: Any = True
+    # The ids of its `containers`.
+    containers: Sequence[int] = ()
 
 
 def held(value: Any) -> Held:
@@ -52,7 +54,16 @@ def held(value: Any) -> Held:
     value, flag = value if type(value) is Maybe else (value, True)
     if any(nest.extra_attributes(value)):
         return Held([0], [Leaf(value)], flag)
-    return Held([like(value, itertools.repeat(0))], list(map(_leaf, nest.leaves(value))), flag)
+    template, leaves = like(value, itertools.repeat(0)), list(map(_leaf, nest.leaves(value)))
+    return Held([template], leaves, flag, list(map(id, containers(value))))
+
+
+def containers(value: Any) -> list[Any]:
+    """Those in a nest that can be changed."""
+    if nest.is_leaf(value) or value is None or isinstance(value, nest.Wrapper):
+        return []
+    inner = [x for child in nest.named_children(value).values() for x in containers(child)]
+    return inner if isinstance(value, tuple) else [value, *inner]
 
 
 def _leaf(value: Any) -> Leaf:

@@ -27,6 +27,7 @@ from tapelib.core.storage import Storage
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
 from tapelib.errors import StateError
+from tapelib.following.unsure import for_some_examples
 from tapelib.graph.ir.body import CONSTANT, Body, Node, NodeNames, new_value, parameter, type_of
 from tapelib.graph.tracing.data_errors import check_for_float_errors, strict_errors
 from tapelib.graph.tracing.guards import GuardCollector, TensorWrites
@@ -111,8 +112,6 @@ class Tracer(Tracing):
         self.examples: dict[int, Array] = {}
         self._evaluated = 0
         self.known = KnownValues(self.parameters, self.nodes)
-        # To be called when the function has returned. They raise if its graph would be wrong.
-        self.checks: list[Callable[[], None]] = []
         self.tensor_writes, self.wrote_outside = TensorWrites(), False
         # The fingerprints of the values of the first so many nodes.
         self._prints: dict[int, int] = {}
@@ -151,6 +150,7 @@ class Tracer(Tracing):
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
             result = self.chain(for_user=True).run(function, *args)
+            self.run_checks()
         except Exception as error:
             surface_refusal(error)
             raise
@@ -167,10 +167,6 @@ class Tracer(Tracing):
                 "unchanged. Write to a copy and return it, or keep the state in a tl.Variable."
             )
         return result
-
-    def run_checks(self) -> None:
-        while self.checks:
-            self.checks.pop()()
 
     def notice(self, tensor: Tensor) -> None:
         self.collector.notice(tensor)
@@ -404,7 +400,7 @@ class Tracer(Tracing):
             node = self.nodes[self._evaluated]
             if node.outputs and node.outputs[0] not in self.examples:
                 operands, params = node.arguments([self.examples[i] for i in node.inputs])
-                with np.errstate(all="ignore"):
+                with np.errstate(all="ignore"), for_some_examples():
                     found = EMPTY.run(node.op.kernel, *operands, *params)
                 found = found if node.op.several_outputs else [found]
                 self.examples.update(zip(node.outputs, map(example_of, found), strict=True))

@@ -105,7 +105,7 @@ class Solve:
                 return None if current().monitor else traced(function, origin, *example)
             return None
         try:
-            return traced(function, origin, *example)
+            return traced(function, origin, *example, must=True)
         except (ConversionError, NotAnOperand, StateError) as error:
             raise needs_values(f"The callback of {self.name}") from error
 

@@ -53,7 +53,7 @@ class _NoEffects(Journal):
 
 
 @contextlib.contextmanager
-def _without_effects(function: Any, tracer: Tracer) -> Iterator[None]:
+def _without_effects(function: Any, tracer: Tracer, must: bool) -> Iterator[None]:
     tracer.journal = journal = _NoEffects(None)
     journal.mark(function)
     try:
@@ -66,7 +66,8 @@ def _without_effects(function: Any, tracer: Tracer) -> Iterator[None]:
             ):
                 place.put_back()
     journal.check_generators()
-    if changed or journal.catches or calls_back(tracer.body(())):
+    # A graph's errors may not be quite the function's, which is run instead if it can be.
+    if changed or (journal.catches and not must) or calls_back(tracer.body(())):
         journal.give_up("changes state, catches errors or calls a primitive")
 
 
@@ -75,7 +76,9 @@ def _would_keep_traced(cache: Cache) -> bool:
     return not cache.cache_info().currsize and any(map(is_at_stake, reachable(cache)))
 
 
-def traced(function: Callable[..., Any], origin: Any, *examples: Array) -> Callback:
+def traced(
+    function: Callable[..., Any], origin: Any, *examples: Array, must: bool = False
+) -> Callback:
     """`function` gives an array or a tuple of them. `origin` is the user's own function in it."""
     is_nested, tracer = current().tracer is not None, Tracer(looping=False)
     given = [wrap(tracer.parameter_like(value_in(x), "argument")) for x in examples]
@@ -85,7 +88,7 @@ def traced(function: Callable[..., Any], origin: Any, *examples: Array) -> Callb
     def results() -> Any:
         return nest.map_leaves(tracer.value_of, run_with(STAND_IN, caches, function, *given))
 
-    with (traced_once if is_nested else _without_effects)(function, tracer):
+    with traced_once(function, tracer) if is_nested else _without_effects(function, tracer, must):
         outputs = tracer.run(results)
     if tracer.assigned():
         raise StateError("The callback of a solver cannot assign to a Variable.")
