@@ -437,3 +437,20 @@ def test_a_recomputed_function_may_fill_an_empty_array():
         return y
 
     assert_close(tl.grad(lambda x: np.sum(tl.recompute_grad(step)(x)))(X), [X[1] + 1, X[0]])
+
+
+def test_a_rule_that_writes_into_a_constant_hides_no_slope():
+    @tl.custom_gradient
+    def f(x):
+        def rule(g):
+            with tl.GradientTape() as tape:
+                tape.watch(x)
+                cube = x[1] ** 3
+            found = 2 * g
+            found[0] += 2 * x[0] * g[0]
+            return found + tape.gradient(cube, x, g[1])
+
+        a, b = x.numpy()
+        return np.array([2 * a + a**2, 2 * b + b**3]), rule
+
+    assert_close(tl.hessian(lambda x: f(x).sum())(np.array([1.0, 2.0])), np.diag([2, 12]))

@@ -362,3 +362,14 @@ def test_check_numerics_looks_into_batches():
             run()
     with tl.debug.check_numerics():
         assert_close(f(xs), [3, 1])
+
+
+@pytest.mark.parametrize("wrap", [tl.vmap, lambda f: tl.function(tl.vmap(f))])
+def test_the_imaginary_part_of_a_real_array_lies_as_numpys(wrap):
+    def f(x):
+        by_columns, strided = 1 + x.T.imag, 1 + x.T[::2].imag
+        by_columns.ravel()[0] = strided.ravel()[0] = 5
+        return by_columns.sum() + strided.sum()
+
+    batch = np.ones((2, 3, 4))
+    assert wrap(f)(batch).tolist() == [f(batch[0])] * 2

@@ -17,13 +17,14 @@ from tapelib.autodiff.tape import Tape
 from tapelib.autodiff.user_state.past import Past
 from tapelib.core.chain import EMPTY
 from tapelib.core.dispatch import unpack
-from tapelib.core.keys import Key
-from tapelib.core.op import Array
+from tapelib.core.keys import BORROWED, Key, Keys
+from tapelib.core.op import Array, Op, Params, Values
 from tapelib.core.opaque import contents
 from tapelib.core.operands import is_inexact, is_numeric
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.core.variable import Variable
+from tapelib.ops.arrays.indexing import write_part
 from tapelib.plumbing import nest
 
 
@@ -37,6 +38,18 @@ class _Nearby(FingerprintingTape):
     def read_variable(self, variable: Variable, snapshot: Tensor) -> Tensor:
         moved = self.moved.get(id(variable), snapshot)
         return wrap(moved._value, moved._key)
+
+    def print_of_op(self, op: Op, keys: Keys, values: Values, params: Params, out: Key) -> int:
+        # A write may have reused a constant's memory, which then holds the value too. So may an
+        # addition to the zeros that a cotangent starts as.
+        is_overwritten = op.reach == "write" or (op.reach == "add" and keys[1] is BORROWED)
+        if (
+            is_overwritten
+            and type(values[1]) is np.ndarray
+            and not (keys[1] and self.tracks(keys[1]))
+        ):
+            values = (values[0], write_part(0, values[1], *params[:-1], False))
+        return super().print_of_op(op, keys, values, params, out)
 
     def print_of(self, value: Any, key: Key | None) -> int:
         # A mask or an index is constant between its jumps.

@@ -225,7 +225,12 @@ def imag(val: Any) -> Array:
     if is_python_number(getattr(val, "_value", None)):
         return arithmetic.imag(val)
     val = as_array(val)
-    return view(val, arithmetic.imag) if val.dtype.kind == "c" else read_only(arithmetic.imag(val))
+    if val.dtype.kind == "c":
+        return view(val, arithmetic.imag)
+    zeros = arithmetic.imag(val)
+    if val.ndim > 1:
+        zeros = shapes.copy(zeros, "F" if layout_of(val).flags.fnc else "C")
+    return read_only(zeros)
 
 
 @composite(np.angle, samples=lambda draw: [*_part_samples(draw), call(draw(2), deg=True)])

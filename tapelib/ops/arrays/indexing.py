@@ -178,7 +178,10 @@ def add_patch(patch: Patch, total: Array | None, owned: bool, like: Key) -> Arra
         else:
             total[index] += part
         return total
-    return add_part(part, total, window, index, owned)
+    # A fingerprint has to find a constant as it was. That costs one copy, as the sum is none.
+    is_constant = type(total) is Tensor and not (total._key and total._key.watchers)
+    is_first = is_constant and type(part) is Tensor and part._key and part._key.watchers
+    return add_part(part, total, window, index, owned and not is_first)
 
 
 def _zeros(like: Key, dtype: np.dtype[Any]) -> Array:
