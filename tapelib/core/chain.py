@@ -82,7 +82,7 @@ class Interceptor(Handler):
         self.finished = False
         # To be called when the function has returned. They raise if its results would be wrong.
         self.checks: list[Callable[[], None]] = []
-        # By their ids, the containers that must not change until then.
+        # By the id of a container that must not change until then: what can `check` it.
         self.twins: dict[int, Any] = {}
 
     def run_checks(self) -> None:

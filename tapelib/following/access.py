@@ -21,6 +21,7 @@ from tapelib.following.calls import MISSING, is_followable, member, prepare
 from tapelib.following.operands import ARITHMETIC, special, unseen, update
 from tapelib.following.stakes import is_at_stake, resolved, used
 from tapelib.following.state.places import SavedPlace, is_generator
+from tapelib.following.unsure import check_twin
 from tapelib.numpy._dispatch.namespace import REPLACEMENTS
 from tapelib.ops.aliasing.adoption import adopt, adoption_of, behind, can_adopt, root_of
 from tapelib.ops.aliasing.rows import has_rows, stacked
@@ -132,6 +133,7 @@ def set_attribute(instance: Any, name: str, *value: Any) -> None:
 
 
 def store_attribute(instance: Any, name: str, *value: Any) -> None:
+    check_twin(instance)
     found = member(type(instance), name)
     if type(found) is property and (method := found.fset if value else found.fdel):
         prepare(method, (instance, *value), {})()
@@ -336,6 +338,7 @@ def _known_mask(part: Any) -> Any:
 
 def set_item(value: Any, index: Any, *item: Any) -> None:
     """Without an item, the one that is there is deleted."""
+    check_twin(value)
     if (
         item
         and current().interceptor is not None

@@ -78,9 +78,8 @@ def _needs_no_help(function: Any, kind: type, args: Arguments, kwargs: Keywords)
                 and function is not np.empty
                 and _are_plain(args, function in _BY_OPERATORS and chain.interceptor is None)
             )
-        if type(owner) in (list, dict) or (type(owner) is str and chain.interceptor is None):
-            is_sort = function.__name__ == "sort" and chain.interceptor is not None
-            return function.__name__ == "append" or (_are_plain(args) and not is_sort)
+        if type(owner) in (list, dict, str) and chain.interceptor is None:
+            return function.__name__ == "append" or _are_plain(args)
         return type(owner) is _ARRAY and _are_plain((owner, *args))
     if kind is type:
         return function in _CONVERTERS and _ATOMS.issuperset(map(type, args))

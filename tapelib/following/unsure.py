@@ -1,11 +1,13 @@
 """What depends on the path that a graph takes: a variable's having a value, and errors."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tapelib.core.chain import current
-from tapelib.core.opaque import HiddenValueError
+from tapelib.core.numbers import stands_for_number
+from tapelib.core.opaque import HiddenValueError, NeedsPython, is_array
 from tapelib.core.tensor import Tensor
 from tapelib.numpy._dispatch.checks import complain_if
 from tapelib.plumbing.frames import user_line
@@ -47,18 +49,43 @@ def sure(value: Any) -> Any:
     return value.value
 
 
-_CHOSEN: WeakIdentities[Any, None] = WeakIdentities()
+_CHOSEN: WeakIdentities[Any, Sequence[Any]] = WeakIdentities()
 
 
-def as_chosen(number: Any) -> Any:
+def as_chosen(number: Any, among: Sequence[Any] = ()) -> Any:
     """Note of a tensor that it stands for one or another of the numbers that the code has."""
     if isinstance(number, Tensor):
-        _CHOSEN.add(number)
+        _CHOSEN[number] = [example for x in among for example in plain_examples(x)]
     return number
+
+
+def plain_examples(value: Any) -> Sequence[Any]:
+    """For a number or an array: a value of each type that the plain call may have in its place."""
+    if not isinstance(value, Tensor):
+        return [value]
+    if is_array(value._value):
+        return [np.empty(0, value.dtype)]
+    scalar = value.dtype.type(0)
+    return _CHOSEN.get(value) or [scalar.item() if stands_for_number(value) else scalar]
+
+
+def answer_for(value: Any, question: Callable[[Any], Any]) -> Any:
+    """That to a question about its type, which must be the same on all paths."""
+    answer, *others = set(map(question, plain_examples(value)))
+    if others:
+        raise NeedsPython(f"The type of this number is chosen by the data.\n  {user_line()}")
+    return answer
 
 
 def is_chosen(number: Any) -> bool:
     return number in _CHOSEN
+
+
+def check_twin(container: Any) -> None:
+    """Before a change, which may take back one that the check at the end is meant to find."""
+    for interceptor in current().interceptors() if current().interceptor else ():
+        if twin := interceptor.twins.get(id(container)):
+            twin.check()
 
 
 def raise_if(flag: Any, category: type[Exception], message: str) -> None:

@@ -1,5 +1,6 @@
 """Python's branches and loops in a graph: their errors, and what is unrolled or refused."""
 
+import functools
 import signal
 import sys
 import threading
@@ -352,14 +353,40 @@ def asks_which_list(x):
     return x[0] * (chosen is first)
 
 
+def changes_and_restores(x):
+    first, second = [x[1]], [x[2]]
+    chosen = first if x[0] > 0 else second
+    chosen.append(x[0])
+    total = sum(first)
+    chosen.pop()
+    return total
+
+
+def asks_which_array(x):
+    first = 2 * x
+    return x[0] * np.shares_memory(first if x[0] > 0 else 3 * x, first)
+
+
+def asks_which_type(x):
+    return x[1] if isinstance(max(0, x[0]), int) else x[2]
+
+
+def asks_whether_complex(x):
+    return x[1] if np.iscomplexobj(1j if x[0] > 0 else 1.0) else x[2]
+
+
 @pytest.mark.filterwarnings("ignore::tapelib.graph.RetracingWarning")
 @pytest.mark.parametrize(
-    "f", [rebound_on_one_path, swapped_buffers, asks_which_list, chooses_a_list]
+    "f",
+    [
+        *(rebound_on_one_path, swapped_buffers, chooses_a_list, changes_and_restores),
+        *(asks_which_list, asks_which_array, asks_which_type, asks_whether_complex),
+    ],
 )
-def test_a_container_with_a_second_name_on_some_paths_needs_python(f):
+def test_what_depends_on_which_object_the_data_chose_needs_python(f):
     points, traced = np.array([[1.0, 2, 3], [-0.5, -1, 7]]), tl.function(f)
     assert list(map(traced, points)) == list(map(f, points))
-    with pytest.raises(ConversionError, match=r"another name|cannot tell"):
+    with pytest.raises(ConversionError, match=r"another name|chosen"):
         tl.vmap(f)(points)
 
 
@@ -386,3 +413,13 @@ def test_a_comprehension_does_not_read_the_loops_variable_of_its_name():
         return sum(route["flow"] for route in routes)
 
     assert tl.vmap(f)(np.array([[0.0, 1], [4, 5]])).tolist() == [7, 9]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, tl.function])
+def test_a_cache_keeps_nothing_that_a_branch_has_traced(wrap):
+    def f(x):
+        rate = functools.cache(lambda k: k * x[1])
+        first = rate(2) if x[0] > 0 else 0.0
+        return first + rate(2)
+
+    assert wrap(tl.vmap(tl.grad(f)))(np.array([[1.0, 3], [-1, 3]])).tolist() == [[0, 4], [0, 2]]

@@ -71,6 +71,7 @@ def items_replaced_in_a_loop(x):
     if x[3] > 0:
         for name in stocks:
             stocks[name] *= x[4]
+        stocks.update(a=stocks["b"] + stocks["a"])
     while time < 2 + x[5]:
         for name, stock in stocks.items():
             stocks[name] = np.sin(stock + sum(flows))
@@ -79,6 +80,16 @@ def items_replaced_in_a_loop(x):
         time += 1
     chosen = stocks if x[6] > 0 else {"a": 1.0, "b": x[6]}
     return chosen["a"] * chosen["b"] + sum(flow for flow in flows)
+
+
+@program
+def leaves_a_loop_over_pairs(x):
+    total = 0.0
+    for place, (value, weight) in enumerate([(x[0], 1.0), (x[1], 2.0), (x[2], 3.0)]):
+        total += place + weight * value**2
+        if total > 1.5:
+            break
+    return total
 
 
 @program

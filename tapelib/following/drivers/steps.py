@@ -115,8 +115,19 @@ def steps_of(value: Any) -> Steps | None:
     return value.as_steps() if hasattr(type(value), "as_steps") else None
 
 
+class Finite:
+    """An iterator that nobody else has, over things with a length. It can be run to its end."""
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self.plainly = lambda: iterator
+
+
+def is_finite(value: Any) -> bool:
+    return type(value) is Finite or hasattr(value, "__len__")
+
+
 def plain(value: Any) -> Any:
-    return value.plainly() if type(value) is Steps else value
+    return value.plainly() if type(value) in (Steps, Finite) else value
 
 
 def _zip(*parts: Steps, strict: bool = False) -> Any:
@@ -191,7 +202,14 @@ def stepped(function: Any, /, *args: Any, **kwargs: Any) -> Prepared:
             and (found := describe(*parts, *args[count:], **kwargs))
         ):
             return lambda: Steps(*found, lambda: call(function, *map(plain, args), **kwargs)())  # type: ignore[call-arg]
+        if count and all(is_finite(x) or _ends(part) for part, x in zip(parts, args, strict=False)):
+            prepared = call(function, *map(plain, args), **kwargs)
+            return lambda: Finite(prepared())
     return call(function, *map(plain, args), **kwargs)
+
+
+def _ends(steps: Steps | None) -> bool:
+    return steps is not None and type(steps.length) is int and steps.length < ENDLESS
 
 
 def items_of(value: Any) -> Iterator[Any]:

@@ -63,7 +63,9 @@ def _better(function: Any, best: Any, other: Any) -> Any:
     found = np.where(other > best if function is max else other < best, other, best)[()]
     if (ours := bounds_of(best)) and (theirs := bounds_of(other)):
         with_bounds(found, (function(ours[0], theirs[0]), function(ours[1], theirs[1])))
-    return as_chosen(as_python_number(found) if _is_weak(best) and _is_weak(other) else found)
+    return as_chosen(
+        as_python_number(found) if _is_weak(best) and _is_weak(other) else found, (best, other)
+    )
 
 
 def _as_vector(value: Any) -> Any:

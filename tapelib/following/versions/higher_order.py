@@ -17,8 +17,9 @@ from tapelib.following.caches import STAND_IN
 from tapelib.following.calls import prepare, run_followed
 from tapelib.following.iteration import iterated, unchanged
 from tapelib.following.operands import DIRECT, bare, operand, special
-from tapelib.following.reachable import CACHE
+from tapelib.following.reachable import CACHE, reachable
 from tapelib.following.stakes import is_at_stake, used
+from tapelib.following.state.journal import Journal
 from tapelib.following.tables import (
     CALLABLE_PREPARERS,
     METHOD_PREPARERS,
@@ -127,7 +128,19 @@ def _cached(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     stand_in = STAND_IN.get()(function)
     if (journal := current().journal) is None or stand_in is not function:
         return partial(stand_in, *args, **kwargs)
-    return partial(journal.query, function, args, kwargs)
+    return partial(_query, journal, function, args, kwargs)
+
+
+def _query(journal: Journal, cache: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """An entry must not outlive the block that is traced, and cannot be taken out alone."""
+    found, tracer = cache(*args, **kwargs), current().tracer
+    owners = [getattr(x._value, "owner", None) for x in reachable(found) if type(x) is Tensor]
+    is_whole_trace = type(journal) is Journal and journal.parent is None
+    if tracer is None or is_whole_trace or tracer not in owners:
+        return journal.query(cache, args, kwargs)
+    journal.use((cache, args, kwargs))
+    tracer.checks.append(cache.cache_clear)
+    return found
 
 
 @version_of(np.apply_along_axis, np.apply_over_axes, np.fromfunction, np.piecewise, table=PREPARERS)

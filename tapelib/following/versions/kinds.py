@@ -9,26 +9,16 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.chain import current
-from tapelib.core.numbers import stands_for_number
-from tapelib.core.opaque import is_array
 from tapelib.core.operands import SCALARS
 from tapelib.core.tensor import Tensor
 from tapelib.following.access import get_attribute, is_open_array, owner
 from tapelib.following.calls import MISSING
 from tapelib.following.tables import PREPARERS, Arguments, Keywords, Prepared, version_of
+from tapelib.following.unsure import answer_for
 from tapelib.numpy._dispatch.tracked_numbers import TrackedComplex, TrackedFloat
 
 _AN_ARRAY = np.empty(0)
 _PLAIN_EXAMPLES = (_AN_ARRAY, *(kind(0) for kind in SCALARS))
-
-
-def _plain_example(tensor: Tensor) -> Any:
-    """A value of the type that the plain call would have had in its place."""
-    value = tensor._value
-    if is_array(value):
-        return _AN_ARRAY
-    scalar = value.dtype.type(0)
-    return scalar.item() if stands_for_number(tensor) else scalar
 
 
 def _alternatives(kinds: Any) -> list[Any]:
@@ -42,7 +32,7 @@ def matches(value: Any, *kinds: Any) -> bool:
     if not isinstance(value, Tensor):
         return isinstance(_AN_ARRAY if is_open_array(value) else value, kinds)
     own = [k for k in _alternatives(kinds) if isinstance(k, type) and issubclass(k, Tensor)]
-    return isinstance(value, tuple(own)) or isinstance(_plain_example(value), kinds)
+    return isinstance(value, tuple(own)) or answer_for(value, lambda x: isinstance(x, kinds))
 
 
 class _PatternClass(type):
@@ -81,7 +71,7 @@ def _plain_type(value: Any, frame: Any) -> Any:
     # Code that names tapelib's classes means to tell them apart.
     if {"Tensor", "Variable"}.isdisjoint(frame.f_code.co_names):
         if isinstance(value, Tensor):
-            return type(_plain_example(value))
+            return answer_for(value, type)
         if type(value) in (TrackedFloat, TrackedComplex):
             return type(value._plain)
     return None
@@ -102,7 +92,7 @@ def _has(value: Any, name: str) -> bool:
     if not isinstance(value, Tensor):
         return _get(value, name, MISSING) is not MISSING
     is_numpys = hasattr(np.ndarray, name) or hasattr(float, name)
-    return (not is_numpys or hasattr(_plain_example(value), name)) and hasattr(value, name)
+    return (not is_numpys or answer_for(value, lambda x: hasattr(x, name))) and hasattr(value, name)
 
 
 def _get(value: Any, name: str, *default: Any) -> Any:
@@ -127,5 +117,12 @@ def _attribute(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | N
 
 @version_of(np.isscalar, table=PREPARERS)
 def _isscalar(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
-    given = [_plain_example(x) if isinstance(x, Tensor) else x for x in args]
-    return partial(np.isscalar, *given, **kwargs)
+    if len(args) == 1 and not kwargs:
+        return partial(answer_for, args[0], function)
+    return partial(function, *args, **kwargs)
+
+
+@version_of(np.iscomplexobj, np.isrealobj, table=PREPARERS)
+def _of_dtype(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
+    is_ours = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
+    return partial(answer_for, args[0], function) if is_ours else None

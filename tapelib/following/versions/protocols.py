@@ -6,6 +6,8 @@ import types
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from tapelib.core.chain import current
 from tapelib.core.opaque import NeedsPython, refuse_traced_text
 from tapelib.core.tensor import Tensor
@@ -23,6 +25,7 @@ from tapelib.following.tables import (
     Prepared,
     version_of,
 )
+from tapelib.following.unsure import check_twin
 from tapelib.following.versions import draws
 from tapelib.plumbing.frames import calling_frame
 
@@ -114,19 +117,43 @@ def _id(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     is_stand_in = journal is not None and args and id(args[0]) in journal.root().stand_ins
     if is_stand_in and origin_of(str(calling_frame().f_globals.get("__name__"))) is Origin.ANYBODYS:
         raise NeedsPython("This asks for the id of an argument, which is another in each call.")
+    _refuse_rivals(args[:1], "the id")
     return partial(id, *args, **kwargs)
+
+
+@version_of(np.may_share_memory, np.shares_memory, table=PREPARERS)
+def _sharing(function: Any, args: Arguments, kwargs: Keywords) -> None:
+    _refuse_rivals(args[:2], "the memory")
+
+
+def _refuse_rivals(values: Arguments, what: str) -> None:
+    views = [x._view for x in values if type(x) is Tensor and x._view]
+    is_anybodys = origin_of(str(calling_frame().f_globals.get("__name__"))) is Origin.ANYBODYS
+    if is_anybodys and any(x.storage.rivals and x.storage.rivals.homes for x in views):
+        raise NeedsPython(f"This asks about {what} of an array that the data may have chosen.")
 
 
 @version_of(list, dict, set, collections.deque, table=METHOD_PREPARERS)
 def _of_a_container(method: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
     name = method.__name__
+    check_twin(method.__self__)
     if type(method) is types.MethodType or name == "sort":
         return None
+    is_given_all = len(args) <= 1 and all(type(x) is dict for x in args)
+    if name == "update" and type(method.__self__) is dict and is_given_all and current().journal:
+        return partial(_update, method.__self__, *args, kwargs)
     if name in ("extend", "__iadd__") and len(args) == 1:
         args = (list(iterated(args[0])),)
     if (journal := current().journal) is not None:
         journal.call_on_container(method.__self__, name, args)
     return partial(method, *args, **kwargs)
+
+
+def _update(target: dict[Any, Any], *sources: dict[Any, Any]) -> None:
+    """Item by item, since a branch or a loop can hold such changes."""
+    for source in sources:
+        for key in list(iterated(source)):
+            access.set_item(target, key, source[key])
 
 
 @version_of(dict, table=PREPARERS)

@@ -13,7 +13,16 @@ from tapelib.core.causes import surface_refusal
 from tapelib.core.chain import current
 from tapelib.following.drivers.deciding import Plain, is_undecided, truth
 from tapelib.following.drivers.scope import Scope, scope_of_expression
-from tapelib.following.drivers.steps import ENDLESS, FEW, Steps, items_of, steps_of, strong
+from tapelib.following.drivers.steps import (
+    ENDLESS,
+    FEW,
+    Steps,
+    is_finite,
+    items_of,
+    plain,
+    steps_of,
+    strong,
+)
 from tapelib.following.stakes import is_at_stake
 from tapelib.following.state.places import ClosureCell
 from tapelib.graph.statements.branches import Branch
@@ -120,7 +129,7 @@ def for_loop(iterable: Any, scope: Scope) -> Iterator[Any]:
         is_tried = steps is not None and left > FEW and (must or driver.is_worth_a_try(number))
         if is_tried and (yield from driver.roll(number, must)):
             return
-        if is_open and steps is None and not hasattr(iterable, "__len__"):
+        if is_open and steps is None and not is_finite(iterable):
             refuse("A jump", scope, NoGraph(f"leaves a loop over a {type(iterable).__name__}"))
         try:
             round_ = _Guarded(scope, next(items)) if is_open else Plain(True, next(items))
@@ -128,7 +137,7 @@ def for_loop(iterable: Any, scope: Scope) -> Iterator[Any]:
             break
         yield round_
     if steps is None and number > FEW and driver.is_worth_a_try(number):
-        driver.note(f"it goes through a {type(iterable).__name__}, not a range or an array")
+        driver.note(f"it goes through a {type(plain(iterable)).__name__}, not a range or an array")
 
 
 def while_loop(test: str, scope: Scope) -> Iterator[Any]:

@@ -256,7 +256,10 @@ class Pass:
         self.logged = self._older(
             containers(tuple(x for _, items in journal.logs.values() for x in items))
         )
-        self.twin_ids, self.older_twins = set(tracer.twins), self._older(tracer.twins.values())
+        self.twin_ids, self.older_twins = (
+            set(tracer.twins),
+            self._older(twin.container for twin in tracer.twins.values()),
+        )
         for log, depth in journal.tails.values():
             added = len(journal.logs.get(id(log), (log, ()))[1])
             for position in range(len(log) - added - depth, len(log) - added) if added else ():

@@ -59,23 +59,26 @@ def still_in_reach(candidates: Iterable[Any]) -> dict[int, Any]:
     return {key: x for key, x in wanted.items() if key in known}
 
 
-def forbid_changes(found: Iterable[Any], where: str) -> None:
-    """From now until the end of the block, trace or batch that is running."""
-    if not (new := {id(x): x for x in found}):
-        return
-    owner = [x for x in current().interceptors() if isinstance(x, (Tracing, Batcher))][-1]
-    before = {key: _items(x) for key, x in new.items() if key not in owner.twins}
-    owner.twins |= new
+class Twin:
+    def __init__(self, container: Any, where: str) -> None:
+        self.container, self._where = container, where
+        self._before = self._items()
 
-    def check() -> None:
-        if not all(is_same(_items(new[key]), items) for key, items in before.items()):
+    def _items(self) -> tuple[Any, ...]:
+        return tuple(nest.named_children(self.container).items())
+
+    def check(self) -> None:
+        if not is_same(self._items(), self._before):
             raise NeedsPython(
                 "A traced or batched statement leaves a list or a dict that may have another name "
-                f"too, and the function goes on to change it. Copy it first.\n  {where}"
+                f"too, and the function goes on to change it. Copy it first.\n  {self._where}"
             )
 
-    owner.checks.append(check)
 
-
-def _items(container: Any) -> tuple[Any, ...]:
-    return tuple(nest.named_children(container).items())
+def forbid_changes(found: Iterable[Any], where: str) -> None:
+    """From now until the end of the block, trace or batch that is running."""
+    for container in found:
+        owner = [x for x in current().interceptors() if isinstance(x, (Tracing, Batcher))][-1]
+        if id(container) not in owner.twins:
+            twin = owner.twins[id(container)] = Twin(container, where)
+            owner.checks.append(twin.check)
