@@ -106,3 +106,9 @@ programs = ts.programs(st.sampled_from([(3,), (2, 2), (1,)]), branches=False, ma
 @given(stacks, programs, st.booleans())
 def test_stacks_of_features(names, program, on_tensors):
     check(names, program, on_tensors)
+
+
+@share(0.02, quick=0.04)
+@given(programs)
+def test_tapes_of_other_threads_do_not_make_a_checkpoint_differ(program):
+    check(["tape", "data_parallel", "checkpoints", "asynchronous", "tape"], program, False)

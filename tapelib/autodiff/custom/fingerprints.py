@@ -17,6 +17,7 @@ import numpy as np
 
 from tapelib.autodiff.batching.batcher import Batched
 from tapelib.autodiff.reverse.fast_tape import FastTape
+from tapelib.autodiff.reverse.latecomers import MARKING
 from tapelib.core.chain import Chain, Recorder, Tracing
 from tapelib.core.dispatch import pack, unpack
 from tapelib.core.keys import Key, Keys, lasting
@@ -80,7 +81,7 @@ class Fingerprinting(Recorder):
 
     def print_of_op(self, op: Op, keys: Keys, values: Values, params: Params, out: Key) -> int:
         # One run may need to rename or move a value where another does not.
-        if "restates" in op.traits:
+        if "restates" in op.traits or MARKING.get():
             return self.print_of(values[0], keys[0])
         if op.is_indexing:
             # The last param says only whether memory is reused.

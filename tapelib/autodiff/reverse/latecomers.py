@@ -5,7 +5,9 @@ get only a part of the second derivative. So a tape is first shown the ops that 
 that cannot be done, the results are marked, and asking for their derivative raises.
 """
 
+import operator
 from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from tapelib.autodiff.accumulator import Accumulator
@@ -17,12 +19,15 @@ from tapelib.core.op import OUT
 from tapelib.core.operands import is_inexact, is_opaque
 from tapelib.core.storage import ensure_key
 from tapelib.core.tensor import wrap
+from tapelib.plumbing.contexts import context_variable, run_with
 
 _LATE = (
     "It depends on a backward pass over ops that this recorder did not see, as it was entered or "
     "began to watch after the function had run. Enter it and watch before calling the function, "
     "or use tl.hvp or tl.hessian."
 )
+# True during the addition that marks a result. Whether there is one may depend on other threads.
+MARKING: ContextVar[bool] = context_variable("tapelib.marking", False)
 
 
 class Backdrop:
@@ -83,7 +88,7 @@ class Backdrop:
         bearer = wrap(-result.dtype.type(0)) if is_opaque(result) else result
         for gaps, gap in self._gaps:
             gaps.mark(ensure_key(bearer), gap)
-        return result if bearer is result else result + bearer
+        return result if bearer is result else run_with(MARKING, True, operator.add, result, bearer)
 
 
 def _tracks(recorder: Recorder, key: Key | None) -> bool:
