@@ -1,7 +1,7 @@
 """Whichever lists and dicts share a name on some path, a graph or a batch is right or refuses."""
 
 import numpy as np
-from hypothesis import event, given, note
+from hypothesis import event, example, given, note
 from hypothesis import strategies as st
 
 import tapelib as tl
@@ -75,6 +75,10 @@ def results(f, is_batched):
 
 @share(0.5, quick=0.5)
 @given(programs(new_list | write | aliasing), st.booleans())
+@example(
+    [["for _ in range(6):", "    if x[0] < 0:", "        b, a = a, c", "        c[0] += x[0]"]],
+    False,
+)
 def test_right_or_refused(statements, is_batched):
     f = function_of(statements)
     try:

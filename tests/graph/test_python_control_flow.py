@@ -83,6 +83,17 @@ def items_replaced_in_a_loop(x):
 
 
 @program
+def gets_a_plain_array_in_a_loop_in_a_branch(x):
+    a, b = 1.0 * x, np.ones(7)
+    if x[0] > 0:
+        for _ in range(5):
+            a[0] = x[1]
+            a = b
+    a[1] -= x[2]
+    return np.sin(a + 2 * b) @ x
+
+
+@program
 def leaves_a_loop_over_pairs(x):
     total = 0.0
     for place, (value, weight) in enumerate([(x[0], 1.0), (x[1], 2.0), (x[2], 3.0)]):

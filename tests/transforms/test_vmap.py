@@ -373,3 +373,16 @@ def test_the_imaginary_part_of_a_real_array_lies_as_numpys(wrap):
 
     batch = np.ones((2, 3, 4))
     assert wrap(f)(batch).tolist() == [f(batch[0])] * 2
+
+
+@pytest.mark.parametrize(
+    "join", [np.stack, np.concatenate, lambda xs: np.vstack([xs[0], xs[1][:1]])]
+)
+@pytest.mark.parametrize("orders", ["CF", "FC", "FF"])
+def test_joined_examples_lie_as_they_would_alone(join, orders):
+    def f(a, b):
+        return join([a.T, b.T]).ravel("K")
+
+    a, b = (np.arange(12.0).reshape(2, 2, 3).copy(order) for order in orders)
+    alone = [f(x.copy("K"), y.copy("K")) for x, y in zip(a, b, strict=True)]
+    assert_close(tl.vmap(f)(a, b), alone)

@@ -18,7 +18,7 @@ from tapelib.following.state.journal import Journal
 from tapelib.following.state.locating import ListItem
 from tapelib.following.state.places import UNBOUND, ClosureCell, SavedPlace
 from tapelib.graph.statements.draws import Draws
-from tapelib.graph.statements.identities import Home, Rivals
+from tapelib.graph.statements.identities import Home, Identity, Rivals
 from tapelib.graph.statements.twins import twins_so_far
 from tapelib.graph.statements.values import Held, NoGraph, containers, held
 from tapelib.graph.tracing.data_errors import run_only_for_errors
@@ -318,10 +318,19 @@ class Pass:
         found = held(value)
         leaves = list(found.leaves)
         for place, (_, identity) in enumerate(leaves):
-            if identity is not None and not isinstance(identity.tag, Tensor):
-                tag = self._tag_in_this_round(identity)
-                leaves[place] = leaves[place]._replace(identity=identity._replace(tag=tag))
+            if identity is not None:
+                is_traced = isinstance(identity.tag, Tensor)
+                tag = identity.tag if is_traced else self._tag_in_this_round(identity)
+                homes = list(map(self._lasting, identity.homes))
+                leaves[place] = leaves[place]._replace(identity=Identity(homes, tag))
         return found._replace(leaves=leaves)
+
+    def _lasting(self, home: Home) -> Home:
+        """The tensor behind a plain array that the block has adopted goes with the block."""
+        for adoption in self.tracer.adoptions or ():
+            if adoption.storage is home.reference() and (root := adoption.root()) is not None:
+                return home._replace(reference=weakref.ref(root))
+        return home
 
     def _tag_in_this_round(self, identity: Any) -> Any:
         owner = identity.homes[0].reference()

@@ -94,8 +94,10 @@ class Rolling:
         self.storages: list[Storage] = []
         self._adopted: list[Any] = []
         self.aliases = Aliases()
-        # Where a later round may find twins, and the first one's that others can reach too.
+        # Where a later round may find twins, and what from outside those may be.
         self._twins: set[twins.Position] = set()
+        self._older: dict[int, Any] = {}
+        # The first round's containers that others can reach too.
         self._shared: dict[int, Any] = {}
         self.forms = self._forms()
         self._add_aliases(0)
@@ -150,7 +152,7 @@ class Rolling:
         older = [x for slot in self.slots.values() for x in containers(slot.place.value)]
         self._shared = twins.still_in_reach(older)
         found = twins.containers_at(self._twins | self._first_twins(), values)
-        twins.forbid_changes([*found, *self._shared.values()], self.scope.where)
+        twins.forbid_changes([*found, *(self._older | self._shared).values()], self.scope.where)
         for storage, buffer in zip(self.storages, self.buffers, strict=True):
             set_contents(storage, *running.parameters([type_of(buffer)]))
         if self.steps is None:
@@ -188,16 +190,17 @@ class Rolling:
         if self.may_unroll and running.has_written_state and arrays[1] < arrays[0]:
             raise NoGraph("writes to a 0-d array, and replaces it by a scalar")
         are_new = [self._add_aliases(0), self._add_aliases(-1)]
-        ends, known_twins = self._path(-1), len(self._twins)
+        ends, known_twins = self._path(-1), len(self._twins) + len(self._older)
         logged = [item for _, items in running.appended for item in items]
         self._twins |= twins.positions(
             ends, running.twin_ids | twins.repeated([*ends.values(), *logged])
         )
+        self._older |= {id(x): x for x in running.older_twins if self._twins}
         # Which arrays a variable may be matters to the round only if that writes to one.
         return (
             forms != self.forms
             or len(self.storages) > known
-            or len(self._twins) > known_twins
+            or len(self._twins) + len(self._older) > known_twins
             or (any(are_new) and running.has_written)
         )
 

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from tapelib.core.chain import current
 from tapelib.core.op import Array
-from tapelib.core.operands import NUMERIC, as_array, as_operand
+from tapelib.core.operands import NUMERIC, as_array, as_operand, is_opaque
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.errors import InvalidTypeError, InvalidValueError
 from tapelib.numpy._dispatch.arguments import check_cast, common_dtype, flattened, in_dtype, plain
 from tapelib.numpy._dispatch.declare import as_in_numpy, axes_of, blank, composite, unsupported
+from tapelib.numpy._dispatch.layouts import with_layout_of
 from tapelib.ops.arrays import shapes
 from tapelib.ops.declaring.table import Draw, Sample, Samples, call
 
@@ -55,7 +57,15 @@ def concatenate(
         pieces, axis = list(map(flattened, pieces)), 0
     if not pieces[0].ndim:
         raise InvalidValueError("Zero-dimensional arrays cannot be concatenated; use np.stack.")
-    return shapes.concatenate(pieces, *axes_of(axis, pieces[0].ndim))
+    [axis] = axes_of(axis, pieces[0].ndim)
+    return _laid_out(np.concatenate, pieces, axis, shapes.concatenate(pieces, axis))
+
+
+def _laid_out(function: Any, pieces: list[Array], axis: int, joined: Array) -> Array:
+    """NumPy orders the axes by all the pieces' strides, among which a batch has one more."""
+    if not (is_opaque(joined) and current().interceptor):
+        return joined
+    return with_layout_of(function, ((pieces, axis), {}), joined)
 
 
 @composite(
@@ -66,7 +76,8 @@ def stack(
     arrays: Any, axis: Any = 0, out: Any = None, *, dtype: Any = None, casting: Any = "same_kind"
 ) -> Array:
     pieces = _pieces(arrays, out, dtype, casting)
-    return shapes.stack(*pieces, *axes_of(axis, pieces[0].ndim + 1))
+    [axis] = axes_of(axis, pieces[0].ndim + 1)
+    return _laid_out(np.stack, pieces, axis, shapes.stack(*pieces, axis))
 
 
 def _stacking_samples(draw: Draw) -> list[Sample]:
