@@ -362,6 +362,13 @@ def changes_and_restores(x):
     return total
 
 
+def writes_to_a_plain_array(x):
+    plain = np.ones(2)
+    chosen = plain if x[0] > 0 else x[:2] * 2
+    plain[0] = x[2]
+    return chosen[0]
+
+
 def asks_which_array(x):
     first = 2 * x
     return x[0] * np.shares_memory(first if x[0] > 0 else 3 * x, first)
@@ -380,13 +387,14 @@ def asks_whether_complex(x):
     "f",
     [
         *(rebound_on_one_path, swapped_buffers, chooses_a_list, changes_and_restores),
+        writes_to_a_plain_array,
         *(asks_which_list, asks_which_array, asks_which_type, asks_whether_complex),
     ],
 )
 def test_what_depends_on_which_object_the_data_chose_needs_python(f):
     points, traced = np.array([[1.0, 2, 3], [-0.5, -1, 7]]), tl.function(f)
     assert list(map(traced, points)) == list(map(f, points))
-    with pytest.raises(ConversionError, match=r"another name|chosen"):
+    with pytest.raises(ConversionError, match=r"another name|chosen|may or may not"):
         tl.vmap(f)(points)
 
 

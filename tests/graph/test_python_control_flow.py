@@ -94,6 +94,18 @@ def gets_a_plain_array_in_a_loop_in_a_branch(x):
 
 
 @program
+def writes_in_a_loop_to_what_may_be_a_plain_array(x):
+    a, b, rounds = 1.0 * x, np.ones(7), 0
+    if x[0] > 0:
+        a = b
+    while rounds < 1 + x[1]:
+        rounds += 1
+        a[0] = a[0] / 2 + x[2]
+    b[1] = x[3]
+    return np.sin(a + 2 * b) @ x
+
+
+@program
 def leaves_a_loop_over_pairs(x):
     total = 0.0
     for place, (value, weight) in enumerate([(x[0], 1.0), (x[1], 2.0), (x[2], 3.0)]):

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tapelib.autodiff.arguments import zeros_like
 from tapelib.autodiff.batching.batcher import Batcher
 from tapelib.core.chain import current
@@ -74,6 +76,8 @@ def as_batched_function(body: Body, given: Mask, made: Mask, size: int) -> FlatF
             return read_part(batcher.whole(y), None, 0, False) if size else zeros_like(y)
 
         examples = merged(xs, given, [batcher.example(as_tensor(x)) for x in chosen(xs, given)])
-        return list(map(whole, batcher.run(lambda: replay(body, examples)), made))
+        # The tags that tell arrays apart wrap round on purpose, and a graph gives no warnings.
+        with np.errstate(over="ignore" if np.geterr()["over"] == "warn" else None):
+            return list(map(whole, batcher.run(lambda: replay(body, examples)), made))
 
     return run

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapelib.core.chain import ADOPTED, current
+from tapelib.autodiff.batching.batcher import Batcher
+from tapelib.core.chain import ADOPTED, Interceptor, Tracing, current
 from tapelib.core.opaque import HiddenValueError, NeedsPython, Opaque
 from tapelib.core.snapshots import same_bits
 from tapelib.core.storage import Storage, Window, view_of
@@ -23,6 +24,7 @@ from tapelib.ops.aliasing.watching import settled_buffer
 from tapelib.ops.aliasing.writes import write_with
 from tapelib.ops.arrays.indexing import read_part, write_part
 from tapelib.plumbing.frames import user_line
+from tapelib.plumbing.weak import WeakIdentities
 
 _new_tag = itertools.count(1).__next__
 
@@ -65,10 +67,11 @@ class Rivals:
     def repeat(self, storage: Storage, window: Window | None, index: Any) -> None:
         """Called after each write."""
         for home in () if self.is_repeating else list(self.homes):
-            if type(other := home.present()) is np.ndarray and home.is_exact:
-                adopt(other)
-                other = home.present()
-                _join(storage, other, True)
+            for watch in watches_over(home.reference()) if home.is_exact else ():
+                if watch.storage() is storage:
+                    watch.check()
+                    watch.link()
+            other = home.present()
             if other is None or (type(other) is Storage and rivals_of(other).has_escaped()):
                 continue
             if not home.is_exact or type(other) is not Storage:
@@ -163,26 +166,55 @@ def settle(array: Tensor, tag: Any, homes: Iterable[Home]) -> None:
             _join(storage, other, home.is_exact)
         elif other is not None:
             rivals.homes.append(home)
-            _watch(other, storage)
+            Watch(other, storage)
 
 
 def meet(first: Tensor, second: Tensor, is_exact: bool) -> None:
     _join(view_of(first).storage, view_of(second).storage, is_exact)
 
 
-def _watch(array: Any, storage: Storage) -> None:
-    """A plain array tells nobody of a write to it, so that can only be refused afterwards."""
-    before, reference, line = array.copy(), weakref.ref(storage), user_line()
-    rivals = rivals_of(storage)
+class Watch:
+    """Over a plain array that a storage may be.
 
-    def check() -> None:
-        is_joined = not any(home.reference() is array for home in rivals.homes)
-        if not is_joined and (adoption_of(array) or not same_bits(array, before)):
-            raise HiddenValueError(
+    Such an array tells nobody of a write to it, so that can only be refused afterwards. Once it
+    has a tensor behind it that is linked to the storage, writes are repeated as between any rivals.
+    """
+
+    def __init__(self, array: Any, storage: Storage) -> None:
+        self._array, self._before, self._line = array, array.copy(), user_line()
+        self.storage = weakref.ref(storage)
+        self._linked: weakref.ref[Storage] | None = None
+        _WATCHES[array] = [*map(weakref.ref, watches_over(array)), weakref.ref(self)]
+        checker().checks.append(lambda: None if self._linked else self.check())
+
+    def _is_linked(self) -> bool:
+        # A block's adoptions end with it.
+        adoption = adoption_of(self._array)
+        return bool(adoption and self._linked and self._linked() is adoption.storage)
+
+    def check(self) -> None:
+        is_untouched = not adoption_of(self._array) and same_bits(self._array, self._before)
+        if not (is_untouched or self._is_linked()):
+            raise NeedsPython(
                 "A traced branch or loop leaves a name that may or may not refer to a plain array, "
-                f"and the function goes on to write to that array. Copy it first.\n  {line}"
+                f"and the function goes on to write to that array. Copy it first.\n  {self._line}"
             )
 
-    tracer: Any = current().tracer
-    if tracer is not None and reference() is not None:
-        tracer.checks.append(check)
+    def link(self) -> None:
+        adopt(self._array)
+        if (adoption := adoption_of(self._array)) and not self._is_linked():
+            self._linked = weakref.ref(adoption.storage)
+            rivals_of(adoption.storage).homes.append(Home(self.storage))
+
+
+_WATCHES: WeakIdentities[Any, list[weakref.ref[Watch]]] = WeakIdentities()
+
+
+def watches_over(owner: Any) -> list[Watch]:
+    found = _WATCHES.get(owner) if type(owner) is np.ndarray else None
+    return [watch for reference in found or () if (watch := reference())]
+
+
+def checker() -> Interceptor:
+    """That of the innermost block, trace or batch, which runs its checks at its end."""
+    return [x for x in current().interceptors() if isinstance(x, (Tracing, Batcher))][-1]

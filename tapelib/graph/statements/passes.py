@@ -18,7 +18,7 @@ from tapelib.following.state.journal import Journal
 from tapelib.following.state.locating import ListItem
 from tapelib.following.state.places import UNBOUND, ClosureCell, SavedPlace
 from tapelib.graph.statements.draws import Draws
-from tapelib.graph.statements.identities import Home, Identity, Rivals
+from tapelib.graph.statements.identities import Home, Identity, Rivals, watches_over
 from tapelib.graph.statements.twins import twins_so_far
 from tapelib.graph.statements.values import Held, NoGraph, containers, held
 from tapelib.graph.tracing.data_errors import run_only_for_errors
@@ -139,6 +139,8 @@ def storage_at(home: Home) -> Storage:
     """A plain array gets a tensor behind it."""
     if type(owner := home.present()) is np.ndarray and adopt(owner) is owner:
         raise NoGraph(f"writes to an array of {owner.dtype} that cannot hold traced values")
+    for watch in watches_over(home.reference()):
+        watch.link()
     return home.present()
 
 
@@ -280,6 +282,10 @@ class Pass:
                 self.written.append(
                     (Home(adoption.root), as_tensor(settled_buffer(adoption.storage)))
                 )
+        for home, _ in self.written:
+            for watch in watches_over(home.reference()):
+                if watch.storage() is not None:
+                    watch.check()
 
     def _is_accounted_for(self, whole: SavedPlace) -> bool:
         """Whether a container has changed only by what was reported, item by item."""

@@ -11,12 +11,12 @@ import traceback
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from tapelib.autodiff.batching.batcher import Batcher
-from tapelib.core.chain import Tracing, current
+from tapelib.core.chain import current
 from tapelib.core.opaque import NeedsPython
 from tapelib.following.reachable import reachable
 from tapelib.following.state.contents import is_same
 from tapelib.following.state.journal import Journal
+from tapelib.graph.statements.identities import checker
 from tapelib.graph.statements.values import Held, containers
 from tapelib.plumbing import frames, nest
 
@@ -78,7 +78,7 @@ class Twin:
 def forbid_changes(found: Iterable[Any], where: str) -> None:
     """From now until the end of the block, trace or batch that is running."""
     for container in found:
-        owner = [x for x in current().interceptors() if isinstance(x, (Tracing, Batcher))][-1]
+        owner = checker()
         if id(container) not in owner.twins:
             twin = owner.twins[id(container)] = Twin(container, where)
             owner.checks.append(twin.check)
