@@ -1,4 +1,6 @@
-"""Whichever lists and dicts share a name on some path, a graph or a batch is right or refuses."""
+"""Whichever lists or arrays share a name on some path, a graph or a batch is right or refuses."""
+
+import re
 
 import numpy as np
 from hypothesis import event, example, given, note
@@ -53,17 +55,22 @@ def programs(simple):
     return st.lists(st.recursive(simple, compound, max_leaves=4), min_size=1, max_size=4)
 
 
-def function_of(statements):
+def with_arrays(text):
+    return re.sub(r"(?<=[ (])\[([^ ][^=\n]*?, \d\.\d)\]", r"np.array([\1])", text)
+
+
+def function_of(statements, are_arrays):
     start = [
-        "a, b, c = [x[0], 1.0], [x[1], 2.0], [x[2], 3.0]",
-        "box, pair, log = {'u': [x[0], 4.0]}, Pair([x[1], 5.0]), [[x[2], 6.0]]",
+        "a, b, c = [x[0], 1.0], [0.5, 2.0], [0.25, 3.0]",
+        "box, pair, log = {'u': [x[0], 4.0]}, Pair([0.75, 5.0]), [ [x[2], 6.0]]",
     ]
     end = ["return np.array([a, b, c, box['u'], pair.left, log[0], log[-1]])"]
     head = [
         "import dataclasses, numpy as np",
         "Pair = dataclasses.make_dataclass('Pair', ['left'])",
     ]
-    note(text := "\n".join([*head, "def main(x):", *indented([start, *statements, end]), ""]))
+    text = "\n".join([*head, "def main(x):", *indented([start, *statements, end]), ""])
+    note(text := with_arrays(text) if are_arrays else text)
     return Program(text).imported().main
 
 
@@ -73,14 +80,15 @@ def results(f, is_batched):
     return list(map(tl.function(f).trace(POINTS[0]), POINTS))
 
 
-@share(0.5, quick=0.5)
-@given(programs(new_list | write | aliasing), st.booleans())
+@share(0.3, quick=0.3)
+@given(programs(new_list | write | aliasing), st.booleans(), st.booleans())
 @example(
     [["for _ in range(6):", "    if x[0] < 0:", "        b, a = a, c", "        c[0] += x[0]"]],
     False,
+    False,
 )
-def test_right_or_refused(statements, is_batched):
-    f = function_of(statements)
+def test_right_or_refused(statements, are_arrays, is_batched):
+    f = function_of(statements, are_arrays)
     try:
         found = results(f, is_batched)
     except (ConversionError, StateError):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import tapelib as tl
 from property_tests.graph.test_tracing import assert_same, elsewhere, with_derivatives
 from property_tests.support.budget import share
-from property_tests.support.op_cases import IS_DEEP, some_cases
+from property_tests.support.op_cases import IS_DEEP, has_turn, some_cases
 from tapelib import runtime
 from tapelib.ops.declaring.table import TABLE
 from tapelib.testing import strategies as ts
@@ -34,7 +34,9 @@ def turns(name):
     return [*WAYS, "parallel"] if IS_DEEP else [*WAYS, "parallel"][turn % 15 :][:1]
 
 
-@pytest.mark.parametrize(("name", "way"), [(name, way) for name in TABLE for way in turns(name)])
+@pytest.mark.parametrize(
+    ("name", "way"), [(name, way) for name in TABLE if has_turn(name, 2) for way in turns(name)]
+)
 def test_every_op_and_its_rules(name, way):
     random = np.random.default_rng(0)
     for case in some_cases(name, "float64")[: None if IS_DEEP else 2]:

@@ -18,7 +18,7 @@ from tapelib.core.overrides import load
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.following import seeding
 from tapelib.following.calls import MISSING, is_followable, member, prepare
-from tapelib.following.operands import ARITHMETIC, special, unseen, update
+from tapelib.following.operands import ARITHMETIC, special, takes_tensor, unseen, update
 from tapelib.following.stakes import is_at_stake, resolved, used
 from tapelib.following.state.places import SavedPlace, is_generator
 from tapelib.following.unsure import check_twin
@@ -379,7 +379,7 @@ def _is_open_write(index: Any, item: Any) -> bool:
 
 
 def _for_writing(array: Any, written: Any) -> Any:
-    if (tensor := behind(array) if ADOPTED else array) is array and is_at_stake(written):
+    if (tensor := behind(array) if ADOPTED else array) is array and takes_tensor(array, written):
         return adopt(array)
     return tensor
 

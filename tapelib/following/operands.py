@@ -21,7 +21,7 @@ from tapelib.following.routines import refuse_adopted_within
 from tapelib.following.stakes import is_at_stake, used
 from tapelib.following.tables import VERSIONS, load_versions_for
 from tapelib.numpy._dispatch.tracked_numbers import TrackedFloat
-from tapelib.ops.aliasing.adoption import adopt, behind
+from tapelib.ops.aliasing.adoption import adopt, behind, watchers_of
 
 # The types whose operators need no help.
 DIRECT = SCALARS | {Tensor, str, type(None)}
@@ -224,11 +224,16 @@ def shown(value: Any) -> Any:
     return value if type(value) in DIRECT else used(value)
 
 
+def takes_tensor(array: Any, written: Any) -> bool:
+    """Whether a plain array has to be adopted for this write."""
+    return is_at_stake(written) or bool(current().interceptor and watchers_of(array))
+
+
 @unseen
 def _update(name: str, target: Any, value: Any) -> Any:
     if type(target) is np.ndarray:
         value = used(value)
-        tensor = adopt(target) if is_at_stake(value) else behind(target)
+        tensor = adopt(target) if takes_tensor(target, value) else behind(target)
         _IN_PLACE[name](tensor, used(value))
         return target
     if type(target) is Tensor and not special(value, f"__r{name}__"):

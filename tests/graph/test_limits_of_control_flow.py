@@ -365,7 +365,7 @@ def changes_and_restores(x):
 def writes_to_a_plain_array(x):
     plain = np.ones(2)
     chosen = plain if x[0] > 0 else x[:2] * 2
-    plain[0] = x[2]
+    plain.fill(5)
     return chosen[0]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tapelib as tl
+from tests.support.depth import DEEP
 from tests.support.numerical import assert_close
 
 POINTS = np.random.default_rng(0).uniform(-1.5, 1.5, (5, 7))
@@ -98,11 +99,21 @@ def writes_in_a_loop_to_what_may_be_a_plain_array(x):
     a, b, rounds = 1.0 * x, np.ones(7), 0
     if x[0] > 0:
         a = b
+    b[2] = 3.0
     while rounds < 1 + x[1]:
         rounds += 1
         a[0] = a[0] / 2 + x[2]
     b[1] = x[3]
     return np.sin(a + 2 * b) @ x
+
+
+@program
+def hands_an_array_down_a_line(x):
+    first, second, source, rounds = 1 * x, 2 * x, 3 * x, 0
+    while rounds < 2 + x[0]:
+        second, first, rounds = first, source, rounds + 1
+    second[0] = x[1]
+    return np.sin(source) @ x
 
 
 @program
@@ -517,7 +528,11 @@ def test_one_graph_gives_the_value_and_the_gradient_on_every_path(f, back_end):
         assert "nrolled" not in graph.report()
 
 
-@pytest.mark.parametrize("f", PROGRAMS)
+# Each of these takes seconds to compile.
+SLOW = set() if DEEP else {eliminated_with_pivots, compressed_rows, growing_slices}
+
+
+@pytest.mark.parametrize("f", [f for f in PROGRAMS if f not in SLOW])
 def test_second_derivatives_in_both_modes(f):
     direction = np.cos(np.arange(7))
 
@@ -541,7 +556,7 @@ def test_each_example_takes_its_own_path(f, wrap):
 
 @pytest.mark.parametrize("f", PROGRAMS)
 def test_a_saved_graph_takes_every_path_too(f, tmp_path):
-    graph = tl.function(tl.value_and_grad(f), jit_compile=True).trace(POINTS[0])
+    graph = tl.function(tl.value_and_grad(f), jit_compile=f not in SLOW).trace(POINTS[0])
     graph.save(tmp_path / "graph")
     loaded = tl.graph.load(tmp_path / "graph")
     for x in POINTS[1:3]:

@@ -47,7 +47,7 @@ def test_reverse_mode_is_the_transpose_of_forward_mode(name, dtype, random):
             assert (gradient.shape, gradient.dtype) == (x.shape, x.dtype)
 
 
-@table("float64", "complex128")
+@table("float64", "complex128", turn=1)
 def test_each_input_alone_gets_its_share(name, dtype, random):
     """The other inputs are plain arrays here, and the tape keeps only what this rule reads."""
     for case in cases(name, dtype):

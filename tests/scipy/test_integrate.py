@@ -11,6 +11,7 @@ from scipy.integrate import odeint, quad, solve_ivp
 import tapelib as tl
 from tapelib.errors import ConversionError, NoRuleError, StateError
 from tapelib.scipy._integrate import adjoints, trajectories
+from tests.support.depth import DEEP
 from tests.support.numerical import assert_close
 from tests.support.stock_scipy import X, check, check_transforms, table
 
@@ -161,7 +162,9 @@ EAGER = (
 
 @table(*ODES, *INTEGRALS, *EAGER)
 def test_value_and_derivatives(program):
-    check(program, 1e-6, 1e-3, same=1e-9)
+    # It is quad within quad, whose second order is checked, and takes the square of the time.
+    is_slow = "dblquad" in program.__code__.co_names and not DEEP
+    check(program, 1e-6, 1e-3, 2 - is_slow, same=1e-9)
 
 
 @table(

@@ -18,13 +18,12 @@ from tapelib.core.opaque import HiddenValueError, NeedsPython, Opaque
 from tapelib.core.snapshots import same_bits
 from tapelib.core.storage import Storage, Window, view_of
 from tapelib.core.tensor import Tensor
-from tapelib.ops.aliasing.adoption import adopt, adoption_of, root_of
+from tapelib.ops.aliasing.adoption import adopt, adoption_of, root_of, watch, watchers_of
 from tapelib.ops.aliasing.views import unread
 from tapelib.ops.aliasing.watching import settled_buffer
 from tapelib.ops.aliasing.writes import write_with
 from tapelib.ops.arrays.indexing import read_part, write_part
 from tapelib.plumbing.frames import user_line
-from tapelib.plumbing.weak import WeakIdentities
 
 _new_tag = itertools.count(1).__next__
 
@@ -67,11 +66,9 @@ class Rivals:
     def repeat(self, storage: Storage, window: Window | None, index: Any) -> None:
         """Called after each write."""
         for home in () if self.is_repeating else list(self.homes):
-            for watch in watches_over(home.reference()) if home.is_exact else ():
-                if watch.storage() is storage:
-                    watch.check()
-                    watch.link()
-            other = home.present()
+            if type(other := home.present()) is np.ndarray and home.is_exact:
+                adopt(other)
+                other = home.present()
             if other is None or (type(other) is Storage and rivals_of(other).has_escaped()):
                 continue
             if not home.is_exact or type(other) is not Storage:
@@ -107,7 +104,9 @@ def identity_of(array: Any) -> Identity:
             root.shape == array.shape and root.flags.c_contiguous and array.flags.c_contiguous,
         )
         if (adoption := adoption_of(array)) is None:
-            return Identity([home], np.int64(-id(root)))
+            others = [watcher.home for watcher in watchers_of(root)]
+            others = [Home(x.reference, x.is_exact and home.is_exact) for x in others]
+            return Identity([home, *others], np.int64(-id(root)))
         storage = adoption.storage
     else:
         place = view_of(array)
@@ -166,53 +165,41 @@ def settle(array: Tensor, tag: Any, homes: Iterable[Home]) -> None:
             _join(storage, other, home.is_exact)
         elif other is not None:
             rivals.homes.append(home)
-            Watch(other, storage)
+            _Watch(other, Home(weakref.ref(storage), home.is_exact))
 
 
 def meet(first: Tensor, second: Tensor, is_exact: bool) -> None:
     _join(view_of(first).storage, view_of(second).storage, is_exact)
 
 
-class Watch:
+class _Watch:
     """Over a plain array that a storage may be.
 
-    Such an array tells nobody of a write to it, so that can only be refused afterwards. Once it
-    has a tensor behind it that is linked to the storage, writes are repeated as between any rivals.
+    Followed code adopts it for a write, and the two are then rivals like any others. Any other
+    write is told to nobody, and can only be refused afterwards.
     """
 
-    def __init__(self, array: Any, storage: Storage) -> None:
+    def __init__(self, array: Any, home: Home) -> None:
         self._array, self._before, self._line = array, array.copy(), user_line()
-        self.storage = weakref.ref(storage)
-        self._linked: weakref.ref[Storage] | None = None
-        _WATCHES[array] = [*map(weakref.ref, watches_over(array)), weakref.ref(self)]
-        checker().checks.append(lambda: None if self._linked else self.check())
+        self.home, self._has_met = home, False
+        watch(array, self)
+        checker().checks.append(lambda: None if self._has_met else self._require_same(array))
 
-    def _is_linked(self) -> bool:
-        # A block's adoptions end with it.
-        adoption = adoption_of(self._array)
-        return bool(adoption and self._linked and self._linked() is adoption.storage)
-
-    def check(self) -> None:
-        is_untouched = not adoption_of(self._array) and same_bits(self._array, self._before)
-        if not (is_untouched or self._is_linked()):
+    def _require_same(self, values: Any) -> None:
+        if not same_bits(values, self._before):
             raise NeedsPython(
                 "A traced branch or loop leaves a name that may or may not refer to a plain array, "
                 f"and the function goes on to write to that array. Copy it first.\n  {self._line}"
             )
 
-    def link(self) -> None:
-        adopt(self._array)
-        if (adoption := adoption_of(self._array)) and not self._is_linked():
-            self._linked = weakref.ref(adoption.storage)
-            rivals_of(adoption.storage).homes.append(Home(self.storage))
+    def before_adoption(self) -> None:
+        if self.home.present() is not None:
+            self._require_same(self._array)
 
-
-_WATCHES: WeakIdentities[Any, list[weakref.ref[Watch]]] = WeakIdentities()
-
-
-def watches_over(owner: Any) -> list[Watch]:
-    found = _WATCHES.get(owner) if type(owner) is np.ndarray else None
-    return [watch for reference in found or () if (watch := reference())]
+    def meet(self, storage: Storage) -> None:
+        """There may be several, since a block's adoptions end with it."""
+        self._has_met = True
+        rivals_of(storage).homes.append(self.home)
 
 
 def checker() -> Interceptor:

@@ -18,13 +18,13 @@ from tapelib.following.state.journal import Journal
 from tapelib.following.state.locating import ListItem
 from tapelib.following.state.places import UNBOUND, ClosureCell, SavedPlace
 from tapelib.graph.statements.draws import Draws
-from tapelib.graph.statements.identities import Home, Identity, Rivals, watches_over
+from tapelib.graph.statements.identities import Home, Identity, Rivals
 from tapelib.graph.statements.twins import twins_so_far
 from tapelib.graph.statements.values import Held, NoGraph, containers, held
 from tapelib.graph.tracing.data_errors import run_only_for_errors
 from tapelib.graph.tracing.traced import Traced
 from tapelib.graph.tracing.tracer import Tracer
-from tapelib.ops.aliasing.adoption import adopt, adoption_of, root_of
+from tapelib.ops.aliasing.adoption import adopt, adoption_of, root_of, watchers_of
 from tapelib.ops.aliasing.watching import settled_buffer
 from tapelib.ops.declaring.registry import op_named
 from tapelib.ops.results.inference import ArrayType
@@ -139,8 +139,6 @@ def storage_at(home: Home) -> Storage:
     """A plain array gets a tensor behind it."""
     if type(owner := home.present()) is np.ndarray and adopt(owner) is owner:
         raise NoGraph(f"writes to an array of {owner.dtype} that cannot hold traced values")
-    for watch in watches_over(home.reference()):
-        watch.link()
     return home.present()
 
 
@@ -172,8 +170,8 @@ class Pass:
         self.older_twins: list[Any] = []
         self._set: set[Any] = set()
         self.unchanged: set[Any] = set()
-        # Whether it has written to an array that it did not make, and to one that is a parameter.
-        self.has_written = self.has_written_state = False
+        # Whether it has written to an array that is a parameter.
+        self.has_written_state = False
 
     def begin(self) -> None:
         self.journal = journal = self.tracer.journal = _Journal(
@@ -217,7 +215,6 @@ class Pass:
             gc.collect()
         self.written = [pair for pair in self.written if pair[0].reference() is not None]
         self.has_written_state = self.tracer.has_written_state
-        self.has_written = bool(self.written) or self.has_written_state
         del self.journal
 
     def _is_outside(self, home: Home) -> bool:
@@ -282,10 +279,10 @@ class Pass:
                 self.written.append(
                     (Home(adoption.root), as_tensor(settled_buffer(adoption.storage)))
                 )
+        # A write that went unseen would be taken back with the block, and never be found.
         for home, _ in self.written:
-            for watch in watches_over(home.reference()):
-                if watch.storage() is not None:
-                    watch.check()
+            for watcher in watchers_of(home.present()):
+                watcher.before_adoption()
 
     def _is_accounted_for(self, whole: SavedPlace) -> bool:
         """Whether a container has changed only by what was reported, item by item."""

@@ -116,8 +116,10 @@ class Rolling:
         return self.aliases.add(identities_in(self.forms, self._path(number)))
 
     def passes(self) -> Iterator[_Trial]:
+        count = itertools.count()
         try:
-            for _ in range(_MOST_PASSES):
+            # An array that is handed from variable to variable takes a pass for each.
+            while next(count) < _MOST_PASSES + sum(x.count_arrays() for x in self.forms.values()):
                 yield (trial := _Trial(self))
                 if trial.errors:
                     raise trial.errors.pop()
@@ -196,12 +198,11 @@ class Rolling:
             ends, running.twin_ids | twins.repeated([*ends.values(), *logged])
         )
         self._older |= {id(x): x for x in running.older_twins if self._twins}
-        # Which arrays a variable may be matters to the round only if that writes to one.
         return (
             forms != self.forms
             or len(self.storages) > known
             or len(self._twins) + len(self._older) > known_twins
-            or (any(are_new) and running.has_written)
+            or any(are_new)
         )
 
     def _finish(self) -> None:

@@ -23,7 +23,7 @@ from tapelib.core.storage import Storage, Window, memory_order, view_of
 from tapelib.core.tensor import Tensor, new_tensor
 from tapelib.errors import ConversionError, StateError
 from tapelib.ops.aliasing.views import unread
-from tapelib.plumbing.weak import WeakKeys
+from tapelib.plumbing.weak import WeakIdentities, WeakKeys
 
 # Its payload survives arithmetic, and a cast to float32.
 _BITS = 0x7FFA_B000_0000_0000
@@ -191,8 +191,25 @@ def adopt(array: Any, start: Tensor | None = None) -> Any:
     if not can_adopt(array):
         return array
     if id(root := root_of(array)) not in ADOPTED:
-        _hold(Adoption(root, new_tensor(root.copy("K")) if start is None else start))
+        for watcher in (watchers := watchers_of(root)):
+            watcher.before_adoption()
+        _hold(adoption := Adoption(root, new_tensor(root.copy("K")) if start is None else start))
+        for watcher in watchers:
+            watcher.meet(adoption.storage)
     return behind(array)
+
+
+_WATCHERS: WeakIdentities[Any, list[weakref.ref[Any]]] = WeakIdentities()
+
+
+def watch(root: NDArray[Any], watcher: Any) -> None:
+    """For as long as it lives, it hears of each adoption, and followed writes cause one."""
+    _WATCHERS[root] = list(map(weakref.ref, [*watchers_of(root), watcher]))
+
+
+def watchers_of(array: Any) -> list[Any]:
+    found = _WATCHERS.get(root_of(array)) if type(array) is np.ndarray else None
+    return [watcher for reference in found or () if (watcher := reference())]
 
 
 def _holder() -> Handler | None:
