@@ -431,3 +431,24 @@ def test_a_cache_keeps_nothing_that_a_branch_has_traced(wrap):
         return first + rate(2)
 
     assert wrap(tl.vmap(tl.grad(f)))(np.array([[1.0, 3], [-1, 3]])).tolist() == [[0, 4], [0, 2]]
+
+
+CALLS = 0
+
+
+@pytest.mark.filterwarnings("ignore::tapelib.graph.RetracingWarning")
+def test_a_count_goes_on_past_a_branch_that_might_have_advanced_it(monkeypatch):
+    def f(x, is_counted=False):
+        global CALLS
+        CALLS += 1
+        if x > 0:
+            x = 2 * x
+            if is_counted:
+                CALLS += 1
+        return x
+
+    monkeypatch.setitem(globals(), "CALLS", 0)
+    traced = tl.function(f)
+    for _ in range(3):
+        traced(1.0)
+    assert CALLS == 3

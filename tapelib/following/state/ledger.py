@@ -195,7 +195,9 @@ class Ledger:
             return
         self._stale.discard(place.address)
         if self.is_outside(place.owner):
-            self.counts.pop(place.address, None)
+            if place.address in self.counts:
+                # The write may be one that a block only announces, and then the count stays.
+                self.guard(place)
             self.writes.setdefault(place.address, place)
             self.originals.setdefault(place.address, place)
 
