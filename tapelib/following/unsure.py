@@ -55,7 +55,9 @@ _CHOSEN: WeakIdentities[Any, Sequence[Any]] = WeakIdentities()
 def as_chosen(number: Any, among: Sequence[Any] = ()) -> Any:
     """Note of a tensor that it stands for one or another of the numbers that the code has."""
     if isinstance(number, Tensor):
-        _CHOSEN[number] = [example for x in among for example in plain_examples(x)]
+        # One of each type, or each choice between two chosen numbers would double the list.
+        examples = [example for x in among for example in plain_examples(x)]
+        _CHOSEN[number] = list({(type(x), getattr(x, "dtype", None)): x for x in examples}.values())
     return number
 
 
