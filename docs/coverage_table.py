@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tapelib.core.overrides import FUNCTIONS, OPS, SCIPY_PACKAGES, UFUNCS, load
+from tapelib.core.overrides import FUNCTIONS, NUMPY_PACKAGES, OPS, SCIPY_PACKAGES, UFUNCS, load
 from tapelib.following.tables import PREPARERS, VERSIONS
 from tapelib.numpy._dispatch.declare import DERIVATIVE_FREE
 from tapelib.scipy import special, stats
@@ -37,6 +37,8 @@ def has_version(function):
 
 def rows():
     """(module, status, names) for each row of the table."""
+    for name in (NUMPY_PACKAGES | SCIPY_PACKAGES).values():
+        load(name)
     for module in (np, np.linalg, np.fft, np.emath):
         found = {"Differentiable": [], "Derivative-free": [], None: []}
         # The page must hold for every NumPy, and the newest lack that alias.
@@ -47,8 +49,6 @@ def rows():
         yield from ((title, kind, names) for kind, names in found.items() if kind and names)
     for module in (special, stats):
         yield module.__name__.removeprefix("tapelib."), "Differentiable", sorted(module.__all__)
-    for name in SCIPY_PACKAGES.values():
-        load(name)
     for name in STOCK:
         module = importlib.import_module(f"scipy.{name}")
         # The first is an old alias, and the second serves only as a preconditioner.

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import settings
 
 import tapelib as tl
-from tapelib.core.overrides import FUNCTIONS, SCIPY_PACKAGES, load
+from tapelib.core.overrides import FUNCTIONS, NUMPY_PACKAGES, SCIPY_PACKAGES, load
 from tapelib.ops.declaring.registry import REGISTRY
 from tapelib.ops.declaring.rules import General
 from tapelib.ops.declaring.table import TABLE, Draw
 from tapelib.plumbing import nest
 
-for module in SCIPY_PACKAGES.values():
+for module in (NUMPY_PACKAGES | SCIPY_PACKAGES).values():
     load(module)
 
 IS_DEEP = settings().max_examples > 1000

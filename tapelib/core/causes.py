@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tapelib.core.overrides import FUNCTIONS, OPERATIONS
+from tapelib.core.overrides import FUNCTIONS, OPERATIONS, load_versions_for
 from tapelib.errors import ConversionError, TapelibError
 from tapelib.plumbing.frames import UNFOLLOWED, is_followed, is_tapelibs
 from tapelib.plumbing.sites import Site, public_name, sites
 
 _MAYBE = "A Tensor in place of an ndarray may be the cause:"
 # As in "argument 1 must be numpy.ndarray, not Tensor".
-_NOT_AN_ARRAY = re.compile(r"(?=.*(?<!torch\.)\bTensor\b).*(ndarray|buffer|bytes-like)")
-_BAD_CALL = re.compile("keyword argument|positional argument|required argument|not callable")
+_NOT_AN_ARRAY = r"(?=.*(?<!torch\.)\bTensor\b).*(ndarray|buffer|bytes-like)"
+_BAD_CALL = "keyword argument|positional argument|required argument|not callable"
 
 
 class _Calls(NamedTuple):
@@ -67,14 +67,14 @@ def surface_refusal(error: BaseException | None) -> None:
     is_about_kinds = isinstance(error, (TypeError, ValueError, AttributeError)) or (
         str(error) == "Unable to parse arguments"
     )
-    if not is_about_kinds or _BAD_CALL.search(str(error)):
+    if not is_about_kinds or re.search(_BAD_CALL, str(error)):
         return
     if not _needs_real_arrays(stack := sites(error.__traceback__)):
         return
     tensors = _tensors_given(stack)
     # Followed code would have passed ndarrays in place of untracked tensors.
     cause = _explained(stack, "", following_helps=not any(x._key for x in tensors))
-    if type(error) is TypeError and _NOT_AN_ARRAY.match(str(error)):
+    if type(error) is TypeError and re.match(_NOT_AN_ARRAY, str(error)):
         refusal = ConversionError(f"Cannot pass a Tensor for an ndarray: {cause}")
         raise refusal.with_traceback(error.__traceback__) from error
     if tensors and getattr(stack[0].callee(), "__module__", None) != "builtins":
@@ -89,6 +89,7 @@ def _needs_real_arrays(stack: list[Site]) -> bool:
     if _is_numerical(site) and not _is_followed(site):
         return True
     callee = site.callee()
+    load_versions_for(str(getattr(callee, "__module__", None)))
     takes_tensors = isinstance(callee, np.ufunc) or any(callee is known for known in FUNCTIONS)
     return not takes_tensors and site.callee_name() is not None
 

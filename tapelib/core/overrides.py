@@ -27,11 +27,22 @@ OPS: dict[Any, Any] = {}
 # By NumPy function: an implementation with the same signature.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
-# By a package of SciPy's: the module of tapelib with its ops and versions, to `load` on first use.
+# By a package: the module of tapelib with its ops and versions, which is loaded on first use.
+NUMPY_PACKAGES = {name: name for name in ("numpy.fft", "numpy.linalg", "numpy.polynomial")}
 SCIPY_PACKAGES = {f"scipy.{name}": f"scipy.{name}" for name in ("linalg", "special", "stats")} | {
     f"scipy.{name}": f"scipy._{name}"
     for name in "fft fftpack integrate interpolate ndimage optimize signal sparse spatial".split()  # noqa: SIM905
 }
+_ON_FIRST_USE = [
+    *NUMPY_PACKAGES.items(),
+    *SCIPY_PACKAGES.items(),
+    ("cmath", "following.versions.math_functions"),
+    ("math", "following.versions.math_functions"),
+    ("numpy.polynomial", "following.versions.series"),
+    ("numpy.random", "following.versions.numpy_generators"),
+    ("statistics", "following.versions.statistics_functions"),
+]
+_LOADED_FOR: set[str | None] = set()
 
 
 class UnsupportedOption(Exception):
@@ -89,3 +100,20 @@ OPERATIONS = _Operations()
 def load(name: str) -> ModuleType:
     """A part of tapelib that is imported on first use, being slow to load or optional."""
     return forking.import_module(f"tapelib.{name}")
+
+
+def load_versions_for(module: str | None) -> None:
+    """Fill the tables with what tapelib has for the functions and classes of this module."""
+    if module not in _LOADED_FOR:
+        for package, part in _ON_FIRST_USE:
+            if f"{module}.".startswith(f"{package}."):
+                load(part)
+        _LOADED_FOR.add(module)
+
+
+def has_version(function: Any) -> bool:
+    """Whether it is in `FUNCTIONS`, which until now may not have been filled with its package."""
+    # Even if it is there already, another thread may be halfway through the module that has it.
+    if (module := getattr(function, "__module__", None)) not in _LOADED_FOR:
+        load_versions_for(module)
+    return function in FUNCTIONS

@@ -32,7 +32,14 @@ from tapelib.core.opaque import (
     is_weak,
     revealed,
 )
-from tapelib.core.overrides import FUNCTIONS, OPERATIONS, UFUNCS, NotAnOperand, UnsupportedOption
+from tapelib.core.overrides import (
+    FUNCTIONS,
+    OPERATIONS,
+    UFUNCS,
+    NotAnOperand,
+    UnsupportedOption,
+    has_version,
+)
 from tapelib.errors import InvalidTypeError, InvalidValueError, NoRuleError
 
 if TYPE_CHECKING:
@@ -161,7 +168,7 @@ class Tensor(ArrayMethods):
             return each.call_elsewhere(function, (args, kwargs), None)
         option = ""
         try:
-            if function in FUNCTIONS:
+            if has_version(function):
                 try:
                     return FUNCTIONS[function](*args, **kwargs)
                 except UnsupportedOption as unsupported:
@@ -414,7 +421,7 @@ def wrap(value: Any, key: Key | None = None) -> Tensor:
 
 def call_on_tensors(function: Any, args: Any, kwargs: Any) -> Any:
     """Make a call. NumPy itself does not look for tensors in all of a function's arguments."""
-    if function in FUNCTIONS:
+    if has_version(function):
         return wrap(None).__array_function__(function, (), args, kwargs)
     return function(*args, **kwargs)
 

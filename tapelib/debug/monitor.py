@@ -12,7 +12,7 @@ from tapelib.core.chain import CURRENT, EMPTY, Chain, Monitor, current
 from tapelib.core.dispatch import dispatch
 from tapelib.core.keys import Keys
 from tapelib.core.op import Op, Params, Values
-from tapelib.core.overrides import FUNCTIONS
+from tapelib.core.overrides import has_version
 from tapelib.core.tensor import Tensor
 from tapelib.core.variable import Variable
 from tapelib.debug.calls import MOST_OPERANDS, STRETCH, Noted, Operand, Stretch, UserCall, run_in
@@ -83,7 +83,7 @@ class Checker(Monitor):
         ]
         stretch = Stretch(call)
         # NumPy itself computes a function that tapelib has no version of, without any ops.
-        stretch.computed = function not in FUNCTIONS
+        stretch.computed = not has_version(function)
         try:
             result = run_in(stretch, run)
         except RuntimeWarning as warning:

@@ -14,6 +14,7 @@ import numpy as np
 
 from tapelib.core.chain import ADOPTED, current
 from tapelib.core.operands import is_numeric
+from tapelib.core.overrides import load_versions_for
 from tapelib.core.tensor import Tensor
 from tapelib.following import routines
 from tapelib.following.copies import KNOWN, Copies, Origin, copies_of, origin_of_class
@@ -29,7 +30,6 @@ from tapelib.following.tables import (
     Arguments,
     Keywords,
     Prepared,
-    load_versions_for,
 )
 from tapelib.ops.aliasing.adoption import Adoption, refuse_absent
 from tapelib.plumbing import nest
@@ -111,7 +111,7 @@ def by_own_code(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | 
 
 
 def _by_table(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
-    load_versions_for(getattr(function, "__module__", None) or "")
+    load_versions_for(getattr(function, "__module__", None))
     if (preparer := PREPARERS.get(function)) and (found := preparer(function, args, kwargs)):
         return found
     if function in VERSIONS and is_at_stake((args, kwargs)):

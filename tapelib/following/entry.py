@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from tapelib.core.operands import describe
-from tapelib.core.overrides import OPERATIONS
+from tapelib.core.overrides import OPERATIONS, load_versions_for
 from tapelib.errors import InvalidTypeError
 from tapelib.following import hooks  # noqa: F401
 from tapelib.following.calls import run_followed
 from tapelib.following.copies import Origin, origin_of
-from tapelib.following.tables import PREPARERS, VERSIONS, load_versions_for
+from tapelib.following.tables import PREPARERS, VERSIONS
 from tapelib.plumbing.signatures import Arguments, Result
 from tapelib.plumbing.wrappers import wraps
 

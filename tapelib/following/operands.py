@@ -15,11 +15,12 @@ import numpy as np
 from tapelib.core.chain import ADOPTED, current
 from tapelib.core.numbers import stands_for_number
 from tapelib.core.operands import SCALARS, as_operand
+from tapelib.core.overrides import load_versions_for
 from tapelib.core.tensor import Tensor
 from tapelib.following.calls import MISSING, is_followable, member, prepare
 from tapelib.following.routines import refuse_adopted_within
 from tapelib.following.stakes import is_at_stake, used
-from tapelib.following.tables import VERSIONS, load_versions_for
+from tapelib.following.tables import VERSIONS
 from tapelib.numpy._dispatch.tracked_numbers import TrackedFloat
 from tapelib.ops.aliasing.adoption import adopt, behind, watchers_of
 

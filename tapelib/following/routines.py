@@ -17,7 +17,7 @@ from tapelib.core.chain import ADOPTED, current
 from tapelib.core.foreign import is_foreign
 from tapelib.core.opaque import if_known, is_hidden
 from tapelib.core.operands import SCALARS, as_operand, holds_tensor
-from tapelib.core.overrides import FUNCTIONS, load
+from tapelib.core.overrides import FUNCTIONS, has_version, load
 from tapelib.core.snapshots import same_bits
 from tapelib.core.storage import layout_of
 from tapelib.core.tensor import Tensor, call_on_tensors
@@ -63,8 +63,8 @@ WRITERS = {
 
 def is_hooked(function: Any) -> bool:
     """Whether tapelib has a version of this function of NumPy's."""
-    return (
-        type(function) in (types.FunctionType, types.BuiltinFunctionType) and function in FUNCTIONS
+    return type(function) in (types.FunctionType, types.BuiltinFunctionType) and has_version(
+        function
     )
 
 
@@ -241,7 +241,7 @@ def _on_tensors(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
         return partial(function, *args, **kwargs)
     leaves = nest.wrapped_leaves((args, kwargs))
     has_own_way = any(is_foreign(x) or isinstance(x, nest.Wrapper) for x in leaves)
-    if function not in FUNCTIONS or (
+    if not has_version(function) or (
         type(function) is _DISPATCHER and has_own_way and _finds_hook(args)
     ):
         return partial(function, *args, **kwargs)

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tapelib.core.overrides import SCIPY_PACKAGES, load
-
 Version = TypeVar("Version", bound=Callable[..., Any])
 
 # By a function or a class: what takes its calls, if a derivative is at stake in them. That is so if
@@ -25,16 +23,6 @@ CALLABLE_PREPARERS: dict[type, Preparer] = {}
 # By the qualified name of the code, for a function that was made by `exec`.
 GENERATED_PREPARERS: dict[str, Callable[[Any, Arguments, Keywords], Prepared]] = {}
 
-# By the start of a module's name: the module that declares its versions, and is slow to load.
-_UNLOADED = {
-    "math": "following.versions.math_functions",
-    "cmath": "following.versions.math_functions",
-    "statistics": "following.versions.statistics_functions",
-    "numpy.random": "following.versions.numpy_generators",
-    **SCIPY_PACKAGES,
-}
-_LOADED_FOR: set[str] = set()
-
 
 def version_of(*originals: Any, table: Any = VERSIONS) -> Callable[[Version], Version]:
     def declare(version: Version) -> Version:
@@ -42,10 +30,3 @@ def version_of(*originals: Any, table: Any = VERSIONS) -> Callable[[Version], Ve
         return version
 
     return declare
-
-
-def load_versions_for(module: str) -> None:
-    if module not in _LOADED_FOR:
-        for start in filter(f"{module}.".startswith, [f"{name}." for name in _UNLOADED]):
-            load(_UNLOADED[start[:-1]])
-        _LOADED_FOR.add(module)

@@ -5,7 +5,8 @@ also in code that tapelib does not follow. Under a tape or a transform, `np.zero
 Tensor, which tracked values can be written into. Outside them it gives an ndarray. Integer and
 boolean arrays of plain data are always ndarrays, and every other name is NumPy's own.
 
-Importing this package is also what teaches stock NumPy's functions about tensors.
+Importing this package is also what teaches stock NumPy's functions about tensors. The submodules
+do so for their namesakes, and are imported on first use.
 """
 
 import typing as _typing
@@ -28,15 +29,11 @@ import tapelib.numpy._arrays.tiling
 import tapelib.numpy._arrays.writing
 import tapelib.numpy._dispatch.tracked_numbers
 import tapelib.numpy._labelled.labelled
-import tapelib.numpy._linalg.decompositions
 import tapelib.numpy._linalg.diagonals
 import tapelib.numpy._linalg.einsum
-import tapelib.numpy._linalg.norms
 import tapelib.numpy._linalg.products
-import tapelib.numpy._linalg.systems
 import tapelib.numpy._math.calculus
 import tapelib.numpy._math.elementary
-import tapelib.numpy._math.fourier
 import tapelib.numpy._math.polynomials
 import tapelib.numpy._statistics.averages
 import tapelib.numpy._statistics.histograms
@@ -56,6 +53,4 @@ if _typing.TYPE_CHECKING:
     # A script keeps its types when only its import changes.
     from numpy import *  # noqa: F403
 else:
-    from tapelib.numpy import fft, linalg, polynomial  # noqa: F401
-
     _namespace.mirror(_numpy, globals())

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tapelib.autodiff.limits.entries import Seeds
-from tapelib.autodiff.limits.reverse import Gradients
+from tapelib.autodiff.limits.entries import Gradients, Seeds
 from tapelib.autodiff.tape import Entry, output_ids
 from tapelib.core.chain import Chain, Recorder, current
 from tapelib.core.devices import THIS_THREAD, Devices, placed_in

@@ -103,7 +103,7 @@ def test_the_names_in_files_do_not_change():
     # Saved graphs hold these names, and give the params by their order. To remove or change a line
     # needs a new version of the format, and a migration in the reader. New lines can be added.
     pytest.importorskip("scipy")
-    for module in overrides.SCIPY_PACKAGES.values():
+    for module in (overrides.NUMPY_PACKAGES | overrides.SCIPY_PACKAGES).values():
         overrides.load(module)
     lines = [
         *(" ".join(["op", name, *op.infer.params]) for name, op in REGISTRY.items()),

@@ -13,6 +13,7 @@ import pytest
 
 import tapelib as tl
 import tapelib.numpy
+import tapelib.numpy.polynomial
 from tapelib.core.overrides import FUNCTIONS
 from tapelib.numpy._dispatch.declare import DERIVATIVE_FREE, qualified_name
 from tapelib.plumbing import nest

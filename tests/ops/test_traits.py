@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import tapelib.numpy.fft
+import tapelib.numpy.linalg  # noqa: F401
 from tapelib.ops.declaring.registry import REGISTRY
 from tapelib.ops.declaring.rules import Elementwise
 from tapelib.ops.declaring.table import TABLE, Draw

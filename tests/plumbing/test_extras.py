@@ -29,7 +29,8 @@ def test_importing_loads_no_other_package_and_none_of_the_lazy_parts():
         added = set(sys.modules) - before
         packages = {name.partition(".")[0] for name in added} - sys.stdlib_module_names
         assert packages == {"numpy", "tapelib"}, packages
-        assert not added & {"numpy.ma", "numpy.random", *[f"tapelib.{name}" for name in lazy]}
+        assert not added & {f"numpy.{name}" for name in ("fft", "ma", "polynomial", "random")}
+        assert not added & {f"tapelib.{name}" for name in [*lazy, "numpy.linalg"]}
         """
     )
 

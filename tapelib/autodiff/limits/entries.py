@@ -27,6 +27,7 @@ from tapelib.ops.arrays.fitting import fit_tangent, fitted
 from tapelib.ops.declaring.rules import Elementwise, Linear
 from tapelib.ops.elementwise.singularities import Arrays, may_hold, unknown_slope
 
+Gradients = list[Tensor | None]
 Seeds = Sequence[tuple[Key, Tensor]]
 
 

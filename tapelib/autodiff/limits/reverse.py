@@ -21,6 +21,7 @@ from tapelib.autodiff.accumulator import Accumulator
 from tapelib.autodiff.limits.doubts import Doubts, Points, shows_doubt
 from tapelib.autodiff.limits.enclosure import ENCLOSURE, Enclosure
 from tapelib.autodiff.limits.entries import (
+    Gradients,
     Recorded,
     Seeds,
     added,
@@ -52,7 +53,6 @@ from tapelib.ops.elementwise.singularities import Arrays, Pole, Removable, detac
 from tapelib.ops.linalg.ties import Ties
 from tapelib.plumbing.contexts import run_with
 
-Gradients = list[Tensor | None]
 Walker = Callable[[list[Entry], Seeds], Gradients]
 Removables = dict[Recorded, Removable]
 

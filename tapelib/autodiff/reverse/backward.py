@@ -11,8 +11,7 @@ import numpy as np
 from tapelib.autodiff.batching.batcher import Batcher
 from tapelib.autodiff.limits.doubts import points_in
 from tapelib.autodiff.limits.enclosure import is_differentiated
-from tapelib.autodiff.limits.entries import Seeds
-from tapelib.autodiff.limits.reverse import Gradients, through_points
+from tapelib.autodiff.limits.entries import Gradients, Seeds
 from tapelib.autodiff.reverse.fast_walk import FastWalk
 from tapelib.autodiff.tape import Entry
 from tapelib.autodiff.user_state.body_scope import refuse_captured
@@ -26,6 +25,7 @@ from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import NumericsError
 from tapelib.ops.declaring.zero_wins import IN_HASTE, again_on_nan
 from tapelib.ops.elementwise.singularities import detached, is_traced, may_hold
+from tapelib.plumbing import forking
 from tapelib.plumbing.contexts import QUIET, run_with
 
 _OP = itemgetter(0)
@@ -95,6 +95,8 @@ class _Walks:
         def limits(entries: list[Entry], notable: list[Entry]) -> Gradients | None:
             if not (points := points_in(notable, again)):
                 return None
+            with forking.importing():  # Few programs ever get here.
+                from tapelib.autodiff.limits.reverse import through_points
             return through_points(entries, seeds, self.sources, points, again, self.walk)
 
         run = (

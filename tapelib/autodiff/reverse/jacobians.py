@@ -8,8 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tapelib.autodiff.batching.batcher import Batcher
-from tapelib.autodiff.limits.entries import Seeds
-from tapelib.autodiff.limits.reverse import Gradients
+from tapelib.autodiff.limits.entries import Gradients, Seeds
 from tapelib.autodiff.reverse.backward import backward
 from tapelib.autodiff.reverse.diagonals import rows_of_diagonal, without_elementwise_end
 from tapelib.autodiff.reverse.latecomers import Backdrop

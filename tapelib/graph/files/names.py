@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tapelib.core.op import Op
-from tapelib.core.overrides import FUNCTIONS, UFUNCS
+from tapelib.core.overrides import FUNCTIONS, NUMPY_PACKAGES, UFUNCS, load
 from tapelib.errors import InvalidValueError
 from tapelib.graph.composites.callbacks import LIBRARY_CALL
 from tapelib.graph.composites.composite import DERIVED
@@ -76,7 +76,9 @@ _SCIPY = ("scipy.linalg", "scipy.special", "scipy.stats")
 
 def pure_functions() -> dict[str, Any]:
     """Those of NumPy, and of the parts of SciPy for which tapelib has loaded its own versions."""
-    found = {qualified_name(function): function for function in FUNCTIONS}
+    for module in NUMPY_PACKAGES.values():
+        load(module)
+    found = {qualified_name(function): function for function in list(FUNCTIONS)}
     for name, declaration in list(TABLE.items()):
         if name.startswith("scipy.") and hasattr(declaration.function, "__wrapped__"):
             found[name] = declaration.function

@@ -17,7 +17,7 @@ from tapelib.core.chain import OPEN, Recorder, current
 from tapelib.core.devices import IN_USE, devices
 from tapelib.core.foreign import ForeignOperand
 from tapelib.core.operands import INEXACT, holds_tensor
-from tapelib.core.overrides import FUNCTIONS, UFUNCS
+from tapelib.core.overrides import UFUNCS, has_version
 from tapelib.core.tensor import Tensor, new_tensor, wrap
 from tapelib.numpy._labelled.labelled import Labelled
 from tapelib.plumbing import forking, nest
@@ -72,7 +72,7 @@ def _drop_in(original: Any, module_name: str, name: str) -> Any:
             return replacement
     if isinstance(original, np.ufunc):
         return Ufunc(original)
-    if not (callable(original) and original in FUNCTIONS):
+    if not (callable(original) and has_version(original)):
         return original
     always = original in ALWAYS_ROUTED
 

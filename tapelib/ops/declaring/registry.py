@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Sequence
 
 from tapelib.core.op import Op
-from tapelib.core.overrides import SCIPY_PACKAGES, load
+from tapelib.core.overrides import NUMPY_PACKAGES, SCIPY_PACKAGES, load
 from tapelib.errors import InvalidValueError
 from tapelib.ops.results.inference import Inference, ResultRule
 
@@ -24,6 +24,8 @@ def register(
 def op_named(name: str) -> Op:
     """The op with this name. SciPy is imported only if the name is one of its own."""
     if isinstance(name, str) and name not in REGISTRY:
+        for module in NUMPY_PACKAGES.values():
+            load(module)
         for package, module in SCIPY_PACKAGES.items():
             if name.startswith(f"{package}."):
                 try:

@@ -104,15 +104,16 @@ class General(Op):
         super().__init__(name, kernel, len(signature.params))
         self.variadic = signature.operand_count is None
         self.vjps = [formula and Rule(formula, signature) for formula in vjps]
-        self.pushes = [
-            formula and Rule(formula, signature).for_operand(position)
-            for position, formula in enumerate(jvps)
-        ]
+        self._jvps = [Rule(formula, signature) if formula else None for formula in jvps]
         self.common_reads: list[int] = []
         if common is not None:
             rule = Rule(common, signature)
             self.common = rule.for_operand(0)
             self.common_reads = rule.reads
+
+    @functools.cached_property
+    def pushes(self) -> list[Pull | None]:
+        return [rule and rule.for_operand(position) for position, rule in enumerate(self._jvps)]
 
     def _vjp(self, position: int) -> Rule | None:
         return self.vjps[0 if self.variadic else position]
@@ -199,13 +200,14 @@ class Elementwise(Op):
         signature = Signature("x y z w"[: 2 * len(partials)])
         self._reads: list[Collection[int]] = []
         self._pulls: list[Pull | None] = []
-        self.pushes: list[Pull | None] = []
+        # Forward rules are compiled when one is first used, which shortens the import.
+        self._to_compile: list[Callable[[], Pull | None]] = []
         shortcuts: list[Pull | int | None] = []
         for partial in partials:
             if isinstance(partial, (int, float, complex)):
                 self._reads.append(())
                 self._pulls.append(_scaling(partial.conjugate()))
-                self.pushes.append(_scaling(partial))
+                self._to_compile.append(functools.partial(_scaling, partial))
                 shortcuts.append(_scaling(partial.real))
             else:
                 formula = partial.formula if isinstance(partial, tuple) else partial
@@ -215,9 +217,13 @@ class Elementwise(Op):
                 )
                 self._reads.append(rule.reads)
                 self._pulls.append(pull)
-                self.pushes.append(push)
+                self._to_compile.append(push)
                 shortcuts.append(shortcut)
         self.shortcuts = shortcuts
+
+    @functools.cached_property
+    def pushes(self) -> list[Pull | None]:
+        return [compile_push() for compile_push in self._to_compile]
 
     def pull(self, position: int) -> Pull | None:
         return self._pulls[position]
@@ -246,8 +252,8 @@ def _scaling(factor: complex) -> Pull | None:
 
 def _varying(
     partial: Partial, rule: Rule, products: tuple[Formula, Formula], promote: bool
-) -> tuple[Pull, Pull, Pull | int]:
-    """The pull, the push and the shortcut of a partial that is a formula."""
+) -> tuple[Pull, Callable[[], Pull], Pull | int]:
+    """The pull, the way to the push, and the shortcut of a partial that is a formula."""
 
     def call(dtype_of: str, first: str = "") -> str:
         # The kernel computed in the output's dtype, and so must the formula: 1 / 0 raises for
@@ -274,7 +280,7 @@ def _varying(
     shortcut = f"g, saved, like: s if (s := {quick}).dtype is like.dtype else fit(s, like)"
     return (
         compiled(f"g, saved, like: {pull}"),
-        compiled(f"t, saved, out: {push}"),
+        functools.partial(compiled, f"t, saved, out: {push}"),
         rule.reads[0] if is_saved else compiled(shortcut),
     )
 
