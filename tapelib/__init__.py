@@ -6,6 +6,7 @@ from tapelib import errors as errors
 from tapelib import nest as nest
 from tapelib import numpy as numpy  # Importing it is also what hooks NumPy up to tensors.
 from tapelib.autodiff import imaginary_parts as _imaginary_parts  # noqa: F401
+from tapelib.autodiff.batching import per_example as _per_example  # noqa: F401
 from tapelib.core.overrides import load as _load
 from tapelib.core.tensor import Tensor, constant, device
 from tapelib.core.variable import Variable

@@ -6,17 +6,9 @@ import builtins
 
 from tapelib.core.opaque import refuse_traced_text
 from tapelib.core.operands import SCALARS
-from tapelib.following.access import (
-    BARE,
-    INDEXED,
-    changed_container,
-    changed_owner,
-    container,
-    owner,
-    rows,
-    update_place,
-    updating,
-)
+from tapelib.following.access.attributes import BARE, changed_owner, owner
+from tapelib.following.access.items import INDEXED, changed_container, container, rows
+from tapelib.following.access.updates import update_place, updating
 from tapelib.following.blocks import handling, manager
 from tapelib.following.drivers.deciding import (
     both,
@@ -53,6 +45,7 @@ from tapelib.following.versions import (
     flat_iterators,
     generated,
     higher_order,
+    ordering,
     plain_arrays,
     polynomials,
     scalars,

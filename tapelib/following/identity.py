@@ -11,6 +11,7 @@ from tapelib.core.operands import is_numeric
 from tapelib.core.overrides import load
 from tapelib.core.tensor import Tensor
 from tapelib.following.drivers.deciding import negated, truth
+from tapelib.following.twins import twins_so_far
 from tapelib.following.unsure import is_chosen
 from tapelib.plumbing import nest
 from tapelib.plumbing.frames import user_line
@@ -39,7 +40,7 @@ def identical(a: Any, b: Any) -> Any:
         ):
             return truth(flag)
     if current().interceptor is not None and type(a) is type(b) and not nest.is_leaf(a):
-        twins = [key for each in current().interceptors() for key in each.twins]
+        twins = twins_so_far()
         if id(a) in twins and id(b) in twins:
             raise NeedsPython(f"`is` cannot tell which was chosen by the data.\n  {user_line()}")
     if (journal := current().journal) is not None:

@@ -83,13 +83,6 @@ def is_chosen(number: Any) -> bool:
     return number in _CHOSEN
 
 
-def check_twin(container: Any) -> None:
-    """Before a change, which may take back one that the check at the end is meant to find."""
-    for interceptor in current().interceptors() if current().interceptor else ():
-        if twin := interceptor.twins.get(id(container)):
-            twin.check()
-
-
 def raise_if(flag: Any, category: type[Exception], message: str) -> None:
     """Where a graph raises this, the function is run to raise it properly."""
     if (journal := current().journal) is not None:

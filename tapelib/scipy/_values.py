@@ -11,7 +11,7 @@ from tapelib.core.op import Array
 from tapelib.core.opaque import is_hidden
 from tapelib.core.operands import as_array, is_inexact
 from tapelib.core.tensor import Tensor
-from tapelib.following.access import get_attribute
+from tapelib.following.access.attributes import get_attribute
 from tapelib.following.stakes import resolved
 from tapelib.numpy._dispatch.arguments import in_dtype
 from tapelib.numpy._dispatch.checks import complain_if

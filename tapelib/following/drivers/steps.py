@@ -20,7 +20,7 @@ from tapelib.core.operands import NUMERIC
 from tapelib.core.overrides import load
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import InvalidTypeError
-from tapelib.following.access import get_item, table_of
+from tapelib.following.access.items import get_item, table_of
 from tapelib.following.drivers.deciding import as_python_number, is_undecided
 from tapelib.following.iteration import iterated
 from tapelib.following.quick_calls import call

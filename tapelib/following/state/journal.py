@@ -33,6 +33,10 @@ class Journal(Ledger):
         self.stand_ins: Collection[int] = ()
         self.asks_identity = False
 
+    def serves_whole_trace(self) -> bool:
+        """False for that of a block or a solver's callback, which are of other classes."""
+        return type(self) is Journal and self.parent is None
+
     def tell_apart(self, *pair: Any) -> None:
         """Hear that one is not the other. What they stand for may be."""
         are_given = [id(x) in self.stand_ins for x in pair]

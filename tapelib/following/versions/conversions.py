@@ -9,7 +9,7 @@ from tapelib.core.chain import current
 from tapelib.core.storage import Storage, view_of
 from tapelib.core.tensor import Tensor, call_on_tensors
 from tapelib.following import routines
-from tapelib.following.access import is_open_array
+from tapelib.following.access.items import is_open_array
 from tapelib.following.calls import prepare
 from tapelib.following.operands import special
 from tapelib.following.tables import PREPARERS, Arguments, Keywords, Prepared, version_of

@@ -1,22 +1,20 @@
 """Python's functions that would have to see a value, for one that is traced or batched."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tapelib.core.chain import current
-from tapelib.core.opaque import bounds_of, is_python_number, with_bounds
-from tapelib.core.operands import PYTHON_SCALARS, SCALARS, as_tensor
+from tapelib.core.opaque import bounds_of
+from tapelib.core.operands import as_tensor
 from tapelib.core.overrides import load
 from tapelib.core.tensor import Tensor
-from tapelib.following.access import get_item, is_open_array, set_item
+from tapelib.following.access.items import get_item, set_item
 from tapelib.following.calls import prepare
 from tapelib.following.drivers.deciding import as_python_number, is_undecided, truth
-from tapelib.following.iteration import iterated
 from tapelib.following.stakes import used
 from tapelib.following.tables import (
     METHOD_PREPARERS,
@@ -27,8 +25,10 @@ from tapelib.following.tables import (
     Preparer,
     version_of,
 )
-from tapelib.following.unsure import as_chosen, raise_if
-from tapelib.following.versions import higher_order
+from tapelib.following.unsure import raise_if
+
+# Theirs are the preparers that those in here are put before.
+from tapelib.following.versions import higher_order, protocols  # noqa: F401
 from tapelib.ops.aliasing.rows import has_rows, stacked
 
 
@@ -48,27 +48,7 @@ def _before(*functions: Any) -> Callable[[Preparer], None]:
     return declare
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in SCALARS or (type(value) is Tensor and not value.ndim)
-
-
-def _is_weak(value: Any) -> bool:
-    return type(value) in PYTHON_SCALARS or is_python_number(getattr(value, "_value", None))
-
-
-def _better(function: Any, best: Any, other: Any) -> Any:
-    """As in Python, a tie or a NaN leaves the earlier one."""
-    if not (is_undecided(best) or is_undecided(other)):
-        return function(best, other)
-    found = np.where(other > best if function is max else other < best, other, best)[()]
-    if (ours := bounds_of(best)) and (theirs := bounds_of(other)):
-        with_bounds(found, (function(ours[0], theirs[0]), function(ours[1], theirs[1])))
-    return as_chosen(
-        as_python_number(found) if _is_weak(best) and _is_weak(other) else found, (best, other)
-    )
-
-
-def _as_vector(value: Any) -> Any:
+def as_vector(value: Any) -> Any:
     value = (
         stacked(used(value))
         if has_rows(value)
@@ -77,106 +57,6 @@ def _as_vector(value: Any) -> Any:
         else value
     )
     return value if is_undecided(value) and value.ndim == 1 and value.size else None
-
-
-@_before(max, min)
-def _extreme(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
-    def of_vector(x: Any) -> Any:
-        if x.dtype.kind == "f":
-            ranked = np.where(np.isnan(x), -np.inf if function is max else np.inf, x)
-            place = np.argmax(ranked) if function is max else np.argmin(ranked)
-            return x[np.where(np.isnan(x[0]), 0, place)[()]]
-        return np.max(x) if function is max else np.min(x)
-
-    def of_items(items: Any) -> Any:
-        if all(map(_is_number, items)) and any(map(is_undecided, items)):
-            return functools.reduce(partial(_better, function), items)
-        return higher_order.extreme(function, (items,), {})()
-
-    if len(args) == 1 and is_open_array(args[0]) and args[0].ndim == 1:
-        return partial(np.max if function is max else np.min, args[0])
-    if len(args) == 1 and (vector := _as_vector(args[0])) is not None:
-        return partial(of_vector, vector)
-    return lambda: of_items(list(iterated(args[0])) if len(args) == 1 else args)
-
-
-def _by_key(earlier: Preparer, function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
-    def best() -> Any:
-        items = list(iterated(args[0])) if len(args) == 1 else list(args)
-        ranks = [prepare(kwargs["key"], (item,), {})() for item in items]
-        if not (all(map(_is_number, items + ranks)) and any(map(is_undecided, ranks))):
-            return items[function(range(len(items)), key=ranks.__getitem__)]
-        found, top = items[0], ranks[0]
-        for item, rank in zip(items[1:], ranks[1:], strict=True):
-            is_better = rank > top if function is max else rank < top
-            found, top = np.where(is_better, item, found)[()], np.where(is_better, rank, top)[()]
-        return as_chosen(found)
-
-    is_ours = current().interceptor and args and kwargs.keys() == {"key"} and kwargs["key"]
-    return best if is_ours else earlier(function, args, kwargs)
-
-
-for _function in (max, min):
-    PREPARERS[_function] = partial(_by_key, PREPARERS[_function])
-
-
-def _columns(rows: Any) -> list[Any]:
-    """Those of numbers, or of tuples of them that are all alike. Anything else has none."""
-    if all(map(_is_number, rows)):
-        return [rows]
-    kind, *others = {type(row) for row in rows}
-    is_plain = issubclass(kind, tuple) and kind.__lt__ is tuple.__lt__ and not kind.__dictoffset__
-    if others or not is_plain or len(set(map(len, rows))) > 1:
-        return []
-    parts = list(map(_columns, zip(*rows, strict=True)))
-    return [column for part in parts for column in part] if all(parts) else []
-
-
-def _in_order(column: Any, order: Any) -> list[Any]:
-    found = list(as_tensor(np.stack(column))[order])
-    are_weak = all(map(_is_weak, column))
-    return [as_chosen(as_python_number(x) if are_weak else x) for x in found]
-
-
-def _like(model: Any, numbers: Iterator[Any]) -> Any:
-    if not isinstance(model, tuple):
-        return next(numbers)
-    return tuple.__new__(type(model), [_like(part, numbers) for part in model])
-
-
-def _sorted(earlier: Any, function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
-    def run(key: Any = None, reverse: Any = False) -> list[Any]:
-        items = list(iterated(args[0]))
-        ranks = items if key is None else [prepare(key, (item,), {})() for item in items]
-        columns, criteria = _columns(items), _columns(ranks)
-        if not (columns and any(is_undecided(x) for column in criteria for x in column)):
-            options = {"key": used(ranks).__getitem__, "reverse": reverse}
-            return [items[place] for place in earlier(function, (range(len(items)),), options)()]
-        # Equal items keep their order in both directions.
-        step = -1 if reverse else 1
-        order = as_tensor(np.arange(len(items))[::step])
-        for criterion in map(as_tensor, map(np.stack, reversed(criteria))):
-            raise_if(np.isnan(criterion).any(), ValueError, "NaN has no place in Python's sort.")
-            order = order[np.argsort(criterion[order], stable=True)]
-        found = [_in_order(column, order[::step]) for column in columns]
-        return [_like(items[0], iter(row)) for row in zip(*found, strict=True)]
-
-    is_ours = current().interceptor and len(args) == 1 and kwargs.keys() <= {"key", "reverse"}
-    return partial(run, **kwargs) if is_ours else earlier(function, args, kwargs)
-
-
-def _sort(earlier: Any, method: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
-    def run(items: list[Any]) -> None:
-        list.__setitem__(items, slice(None), prepare(sorted, (list.copy(items),), kwargs)())
-
-    if method.__name__ != "sort" or args or not current().interceptor:
-        return earlier(method, args, kwargs)
-    used(method.__self__)
-    return partial(run, method.__self__)
-
-
-PREPARERS[sorted] = partial(_sorted, PREPARERS[sorted])
-METHOD_PREPARERS[list] = partial(_sort, METHOD_PREPARERS[list])
 
 
 @version_of(Tensor, table=METHOD_PREPARERS)
@@ -205,7 +85,7 @@ def _trim_zeros(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | 
         return x[:]
 
     is_ours = current().interceptor and len(args) == 1 and kwargs == {"trim": "f"}
-    vector = _as_vector(args[0]) if is_ours else None
+    vector = as_vector(args[0]) if is_ours else None
     return None if vector is None else partial(untrimmed, vector)
 
 
@@ -229,7 +109,7 @@ def _piecewise(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | N
 
 @_before(all, any)
 def _of_all(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
-    vector = _as_vector(args[0]) if len(args) == 1 else None
+    vector = as_vector(args[0]) if len(args) == 1 else None
     return (
         None
         if vector is None

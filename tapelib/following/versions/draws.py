@@ -21,7 +21,7 @@ from tapelib.core.operands import as_array, as_tensor, is_numeric
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.errors import StateError
 from tapelib.following import seeding
-from tapelib.following.access import set_item
+from tapelib.following.access.items import set_item
 from tapelib.following.calls import by_own_code
 from tapelib.following.copies import Origin
 from tapelib.following.drivers.deciding import is_undecided

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from tapelib.core.chain import current
-from tapelib.following.access import get_attribute, get_item, set_attribute, store_attribute
+from tapelib.following.access.attributes import get_attribute, set_attribute, store_attribute
+from tapelib.following.access.items import get_item
 from tapelib.following.calls import prepare
 from tapelib.following.copies import Origin
 from tapelib.following.state.unfollowed import report_call

@@ -16,51 +16,41 @@ from tapelib.errors import StateError
 from tapelib.following.caches import STAND_IN
 from tapelib.following.calls import prepare, run_followed
 from tapelib.following.iteration import iterated, unchanged
-from tapelib.following.operands import DIRECT, bare, operand, special
+from tapelib.following.operands import bare, operand
 from tapelib.following.reachable import CACHE, reachable
 from tapelib.following.stakes import is_at_stake, used
 from tapelib.following.state.journal import Journal
 from tapelib.following.tables import (
     CALLABLE_PREPARERS,
-    METHOD_PREPARERS,
     PREPARERS,
     Arguments,
     Keywords,
     Prepared,
     version_of,
 )
-from tapelib.following.versions import protocols  # noqa: F401
 from tapelib.numpy._arrays.applying import vectorize
 from tapelib.plumbing.frames import user_line
 
 
-def _followed(function: Any) -> Any:
+def followed(function: Any) -> Any:
     return partial(run_followed, function) if callable(function) else function
 
 
 def _taking(*roles: str) -> Any:
     """A preparer for a function whose arguments have these roles. The last serves for the rest."""
-    ways = {"function": _followed, "iterable": iterated, "items": _items, "any": unchanged}
+    ways = {"function": followed, "iterable": iterated, "items": looked_into, "any": unchanged}
 
     def preparer(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
         pairs = zip(itertools.chain(roles, itertools.repeat(roles[-1])), args, strict=False)
         options = {
-            name: _followed(x) if name in ("key", "func") else x for name, x in kwargs.items()
+            name: followed(x) if name in ("key", "func") else x for name, x in kwargs.items()
         }
-        if function in (max, min, sorted) or function.__name__ == "sort":
-            options["key"] = partial(_comparable, options.get("key") or unchanged)
         return partial(function, *[ways[role](x) for role, x in pairs], **options)
 
     return preparer
 
 
-def _comparable(key: Any, item: Any) -> Any:
-    value = key(item)
-    is_pythons = type(value) in DIRECT or not (special(value, "__lt__") or special(value, "__gt__"))
-    return value if is_pythons else operand(value, 1)
-
-
-def _items(value: Any) -> Any:
+def looked_into(value: Any) -> Any:
     """For a function that looks into the items too, as a comparison of them does."""
     is_lazy = type(found := iterated(value)) not in (list, tuple, range, str)
     return map(used, found) if is_lazy and hasattr(type(found), "__iter__") else used(found)
@@ -72,7 +62,7 @@ _ROLES: dict[tuple[str, ...], tuple[Any, ...]] = {
         *(enumerate, itertools.combinations, itertools.cycle, itertools.islice),
         *(itertools.pairwise, itertools.permutations),
     ),
-    ("items", "any"): (all, any, frozenset, set, sorted),
+    ("items", "any"): (all, any, frozenset, set),
     ("iterable", "function"): (itertools.accumulate, itertools.groupby),
     ("function", "iterable"): (
         *(filter, map, itertools.dropwhile, itertools.filterfalse, itertools.starmap),
@@ -82,14 +72,6 @@ _ROLES: dict[tuple[str, ...], tuple[Any, ...]] = {
 }
 for _roles, _functions in _ROLES.items():
     PREPARERS.update(dict.fromkeys(_functions, _taking(*_roles)))
-_OF_ITEMS, _OF_VALUES = _taking("items"), _taking("any")
-
-
-@version_of(max, min, table=PREPARERS)
-def extreme(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
-    if len(args) == 1:
-        return _OF_ITEMS(function, args, kwargs)
-    return _OF_VALUES(function, used(args), kwargs)
 
 
 @version_of(iter, table=PREPARERS)
@@ -109,17 +91,6 @@ def _sum(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
     return partial(total, *args, **kwargs) if args else None
 
 
-_of_a_list = METHOD_PREPARERS[list]
-
-
-@version_of(list, table=METHOD_PREPARERS)
-def _sort(method: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
-    if method.__name__ != "sort":
-        return _of_a_list(method, args, kwargs)
-    used(method.__self__)
-    return _OF_VALUES(method, args, kwargs)
-
-
 @version_of(CACHE, table=CALLABLE_PREPARERS)
 def _cached(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
     """A cache cannot tell two derivatives of one value apart, so those go around it."""
@@ -135,8 +106,7 @@ def _query(journal: Journal, cache: Any, args: Arguments, kwargs: Keywords) -> A
     """An entry must not outlive the block that is traced, and cannot be taken out alone."""
     found, tracer = cache(*args, **kwargs), current().tracer
     owners = [getattr(x._value, "owner", None) for x in reachable(found) if type(x) is Tensor]
-    is_whole_trace = type(journal) is Journal and journal.parent is None
-    if tracer is None or is_whole_trace or tracer not in owners:
+    if tracer is None or journal.serves_whole_trace() or tracer not in owners:
         return journal.query(cache, args, kwargs)
     journal.use((cache, args, kwargs))
     tracer.checks.append(cache.cache_clear)
@@ -149,7 +119,7 @@ def _applying(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
 
     def given(x: Any) -> Any:
         is_list = type(x) in (list, tuple) and any(map(callable, x))
-        return list(map(given, x)) if is_list else _followed(x) if _is_callback(x) else used(x)
+        return list(map(given, x)) if is_list else followed(x) if _is_callback(x) else used(x)
 
     args, kwargs = tuple(map(given, args)), {name: given(x) for name, x in kwargs.items()}
     return lambda: _plain_unless_at_stake(FUNCTIONS[function](*args, **kwargs))
@@ -163,7 +133,9 @@ def _is_callback(value: Any) -> bool:
 def _fromiter(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | None:
     if not args:
         return None
-    return lambda: _plain_unless_at_stake(FUNCTIONS[function](_items(args[0]), *args[1:], **kwargs))
+    return lambda: _plain_unless_at_stake(
+        FUNCTIONS[function](looked_into(args[0]), *args[1:], **kwargs)
+    )
 
 
 def _plain_unless_at_stake(result: Any) -> Any:
@@ -179,7 +151,7 @@ def _vectorized(function: Any, args: Arguments, kwargs: Keywords) -> Prepared | 
     if (journal := current().journal) is not None:
         journal.look_into(function)
     ours = vectorize.__new__(vectorize)
-    vars(ours).update(vars(function), pyfunc=_followed(function.pyfunc))
+    vars(ours).update(vars(function), pyfunc=followed(function.pyfunc))
     convert = unchanged if isinstance(function, vectorize) else _plain_unless_at_stake
 
     def call() -> Any:

@@ -11,7 +11,8 @@ import numpy as np
 from tapelib.core.chain import current
 from tapelib.core.operands import SCALARS
 from tapelib.core.tensor import Tensor
-from tapelib.following.access import get_attribute, is_open_array, owner
+from tapelib.following.access.attributes import get_attribute, owner
+from tapelib.following.access.items import is_open_array
 from tapelib.following.calls import MISSING
 from tapelib.following.tables import PREPARERS, Arguments, Keywords, Prepared, version_of
 from tapelib.following.unsure import answer_for

@@ -11,7 +11,9 @@ import numpy as np
 from tapelib.core.chain import current
 from tapelib.core.opaque import NeedsPython, refuse_traced_text
 from tapelib.core.tensor import Tensor
-from tapelib.following import access, operands
+from tapelib.following import operands
+from tapelib.following.access.attributes import set_attribute, store_attribute, stored_attribute
+from tapelib.following.access.items import INDEXED, get_item, is_open_array, set_item
 from tapelib.following.calls import construction, prepare
 from tapelib.following.copies import Origin, origin_of
 from tapelib.following.iteration import iterated
@@ -25,7 +27,7 @@ from tapelib.following.tables import (
     Prepared,
     version_of,
 )
-from tapelib.following.unsure import check_twin
+from tapelib.following.twins import check_twin
 from tapelib.following.versions import draws
 from tapelib.plumbing.frames import calling_frame
 
@@ -42,7 +44,7 @@ def _by_special_method(function: Any, args: Arguments, kwargs: Keywords) -> Prep
     is_regular = not kwargs and len(args) == (2 if function in (divmod, format) else 1)
     if is_regular and (method := special(args[0], _SPECIAL[function])):
         return prepare(method, args, {})
-    if function is len and is_regular and access.is_open_array(args[0]):
+    if function is len and is_regular and is_open_array(args[0]):
         return lambda: args[0].open_length
     if function is len:
         refuse_traced_text(args[0] if type(args[0]) is str else None, or_batched=True)
@@ -67,15 +69,15 @@ for _name in operands.UNARY:
     PREPARERS[getattr(operator, f"__{_name}__")] = _by_name(operands.unary, 1, _name)
 PREPARERS[pow] = PREPARERS[operator.pow]
 PREPARERS[operator.mod] = _by_name(operands.remainder, 2)
-PREPARERS[operator.getitem] = _by_name(access.get_item, 2)
-PREPARERS[operator.setitem] = _by_name(access.set_item, 3)
-PREPARERS[setattr] = _by_name(access.set_attribute, 3)
-PREPARERS[delattr] = _by_name(access.set_attribute, 2)
+PREPARERS[operator.getitem] = _by_name(get_item, 2)
+PREPARERS[operator.setitem] = _by_name(set_item, 3)
+PREPARERS[setattr] = _by_name(set_attribute, 3)
+PREPARERS[delattr] = _by_name(set_attribute, 2)
 
 _OF_ANY_OBJECT = {
-    "__delattr__": access.store_attribute,
-    "__getattribute__": access.stored_attribute,
-    "__setattr__": access.store_attribute,
+    "__delattr__": store_attribute,
+    "__getattribute__": stored_attribute,
+    "__setattr__": store_attribute,
 }
 
 
@@ -153,7 +155,7 @@ def _update(target: dict[Any, Any], *sources: dict[Any, Any]) -> None:
     """Item by item, since a branch or a loop can hold such changes."""
     for source in sources:
         for key in list(iterated(source)):
-            access.set_item(target, key, source[key])
+            set_item(target, key, source[key])
 
 
 @version_of(dict, table=PREPARERS)
@@ -165,7 +167,7 @@ def _dict(function: Any, args: Arguments, kwargs: Keywords) -> Prepared:
 
 def searched(value: Any) -> Any:
     """What stands for `value` in `x in value`."""
-    is_ready = type(value) in access.INDEXED and current().journal is None
+    is_ready = type(value) in INDEXED and current().journal is None
     return value if is_ready else _Searched(value)
 
 

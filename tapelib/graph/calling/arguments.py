@@ -9,7 +9,7 @@ import numpy as np
 
 from tapelib.core.foreign import is_foreign
 from tapelib.core.tensor import Tensor
-from tapelib.following.access import set_item
+from tapelib.following.access.items import set_item
 from tapelib.plumbing import nest
 from tapelib.plumbing.nest import Nest
 from tapelib.transforms.calling import arrange

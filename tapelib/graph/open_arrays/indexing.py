@@ -7,7 +7,7 @@ import numpy as np
 from tapelib.core.chain import current
 from tapelib.core.operands import as_tensor
 from tapelib.core.tensor import Tensor
-from tapelib.following.access import for_open_index, set_item
+from tapelib.following.access.items import for_open_index, set_item
 from tapelib.following.drivers.deciding import is_undecided
 from tapelib.following.drivers.steps import OpenRange, strong
 from tapelib.following.stakes import resolved

@@ -12,7 +12,7 @@ from tapelib.core.opaque import HiddenValueError, bounds_of
 from tapelib.core.operands import as_array, as_tensor
 from tapelib.core.storage import Storage, view_of
 from tapelib.core.tensor import Tensor, wrap
-from tapelib.following.access import get_item, set_item
+from tapelib.following.access.items import get_item, set_item
 from tapelib.following.drivers.deciding import is_undecided
 from tapelib.following.drivers.steps import Steps, strong
 from tapelib.following.stakes import resolved

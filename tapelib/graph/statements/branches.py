@@ -204,7 +204,7 @@ class Branch:
         shared = twins.still_in_reach(x for x in older if id(x) in kept)
         found = []
         for path, each in zip(paths, passes, strict=True):
-            ids = shared.keys() | each.twin_ids | twins.repeated(path.values())
+            ids = shared.keys() | twins.at_end(each, path)
             found += twins.containers_at(twins.positions(path, ids), joined)
         if found:
             others = [x for each in passes for x in each.older_twins]

@@ -17,9 +17,9 @@ from tapelib.following.state.contents import Elements, Length, Members
 from tapelib.following.state.journal import Journal
 from tapelib.following.state.locating import ListItem
 from tapelib.following.state.places import UNBOUND, ClosureCell, SavedPlace
+from tapelib.following.twins import twins_so_far
 from tapelib.graph.statements.draws import Draws
 from tapelib.graph.statements.identities import Home, Identity, Rivals
-from tapelib.graph.statements.twins import twins_so_far
 from tapelib.graph.statements.values import Held, NoGraph, containers, held
 from tapelib.graph.tracing.data_errors import run_only_for_errors
 from tapelib.graph.tracing.traced import Traced

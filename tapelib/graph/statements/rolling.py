@@ -94,11 +94,7 @@ class Rolling:
         self.storages: list[Storage] = []
         self._adopted: list[Any] = []
         self.aliases = Aliases()
-        # Where a later round may find twins, and what from outside those may be.
-        self._twins: set[twins.Position] = set()
-        self._older: dict[int, Any] = {}
-        # The first round's containers that others can reach too.
-        self._shared: dict[int, Any] = {}
+        self._twins = twins.OfLoop(scope.where)
         self.forms = self._forms()
         self._add_aliases(0)
 
@@ -152,9 +148,7 @@ class Rolling:
         for address, slot in self.slots.items():
             running.put(slot.place, 0 if slot.name == JUMP else values[address])
         older = [x for slot in self.slots.values() for x in containers(slot.place.value)]
-        self._shared = twins.still_in_reach(older)
-        found = twins.containers_at(self._twins | self._first_twins(), values)
-        twins.forbid_changes([*found, *(self._older | self._shared).values()], self.scope.where)
+        self._twins.begin(older, self._path(0), values)
         for storage, buffer in zip(self.storages, self.buffers, strict=True):
             set_contents(storage, *running.parameters([type_of(buffer)]))
         if self.steps is None:
@@ -162,10 +156,6 @@ class Rolling:
         most = (bounds_of(self.steps.length) or (0, ENDLESS))[1]
         running.tracer.rounds *= most
         return self.steps.at(with_bounds(self.number, (self.first, max(self.first, most - 1))))
-
-    def _first_twins(self) -> set[twins.Position]:
-        path = self._path(0)
-        return twins.positions(path, self._shared.keys() | twins.repeated(path.values()))
 
     def _learn(self) -> bool:
         """Whether the pass has shown anything that it was not prepared for."""
@@ -192,18 +182,8 @@ class Rolling:
         if self.may_unroll and running.has_written_state and arrays[1] < arrays[0]:
             raise NoGraph("writes to a 0-d array, and replaces it by a scalar")
         are_new = [self._add_aliases(0), self._add_aliases(-1)]
-        ends, known_twins = self._path(-1), len(self._twins) + len(self._older)
-        logged = [item for _, items in running.appended for item in items]
-        self._twins |= twins.positions(
-            ends, running.twin_ids | twins.repeated([*ends.values(), *logged])
-        )
-        self._older |= {id(x): x for x in running.older_twins if self._twins}
-        return (
-            forms != self.forms
-            or len(self.storages) > known
-            or len(self._twins) + len(self._older) > known_twins
-            or any(are_new)
-        )
+        are_new.append(self._twins.learn(running, self._path(-1)))
+        return forms != self.forms or len(self.storages) > known or any(are_new)
 
     def _finish(self) -> None:
         running, scope, forms = self.running, self.scope, self.forms
@@ -286,20 +266,8 @@ class Rolling:
             if address not in self.running.tails:
                 store(slot, values[address])
         lose(self.scope, [name for name in self.running.variables if name not in self.names])
-        self._guard_twins(values, lists.extend(parts, values), is_open)
-
-    def _guard_twins(self, values: dict[Any, Any], added: list[Any], is_open: bool) -> None:
-        running = self.running
-        ends = {a: x for a, x in self._path(-1).items() if a not in running.tails}
-        logged = [item for _, items in running.appended for item in items]
-        ids = running.twin_ids | twins.repeated([*ends.values(), *logged])
-        wanted = twins.positions(ends, ids) | (self._first_twins() if is_open else set())
-        found = twins.containers_at(wanted, values)
-        if twins.positions(dict(enumerate(logged)), ids):
-            found += containers(tuple(added))
-        if found:
-            older = [*running.older_twins, *self._shared.values()]
-            twins.forbid_changes([*found, *older], self.scope.where)
+        ends = {a: x for a, x in self._path(-1).items() if a not in self.running.tails}
+        self._twins.guard(self.running, ends, values, lists.extend(parts, values), is_open)
 
 
 def _in_type(value: Any, like: ArrayType) -> Tensor:

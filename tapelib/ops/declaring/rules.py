@@ -113,7 +113,7 @@ class General(Op):
 
     @functools.cached_property
     def pushes(self) -> list[Pull | None]:
-        return [rule and rule.for_operand(position) for position, rule in enumerate(self._jvps)]
+        return [rule.for_operand(n) if rule else None for n, rule in enumerate(self._jvps)]
 
     def _vjp(self, position: int) -> Rule | None:
         return self.vjps[0 if self.variadic else position]

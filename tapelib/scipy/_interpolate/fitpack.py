@@ -9,7 +9,7 @@ from scipy import interpolate
 from scipy.interpolate import InterpolatedUnivariateSpline, RectBivariateSpline, UnivariateSpline
 
 from tapelib.core.op import Array
-from tapelib.following.access import store_attribute
+from tapelib.following.access.attributes import store_attribute
 from tapelib.following.calls import run_followed
 from tapelib.following.stakes import resolved
 from tapelib.following.tables import PREPARERS, Arguments, Keywords, Prepared

@@ -9,7 +9,7 @@ from scipy.sparse import linalg
 from tapelib.core.op import Array
 from tapelib.core.operands import as_array, as_operand
 from tapelib.errors import InvalidValueError
-from tapelib.following.access import store_attribute
+from tapelib.following.access.attributes import store_attribute
 from tapelib.following.calls import by_own_code, run_followed
 from tapelib.following.operands import update
 from tapelib.numpy._dispatch.arguments import in_dtype

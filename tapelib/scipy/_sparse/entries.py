@@ -17,7 +17,7 @@ from tapelib.core.op import Array
 from tapelib.core.operands import as_array, holds_tensor
 from tapelib.core.overrides import UnsupportedOption
 from tapelib.core.tensor import Tensor
-from tapelib.following.access import store_attribute
+from tapelib.following.access.attributes import store_attribute
 from tapelib.following.copies import Origin
 from tapelib.following.routines import unfollowed
 from tapelib.following.stakes import is_at_stake, resolved
