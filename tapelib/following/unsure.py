@@ -8,6 +8,7 @@ import numpy as np
 from tapelib.core.chain import current
 from tapelib.core.numbers import stands_for_number
 from tapelib.core.opaque import HiddenValueError, NeedsPython, is_array
+from tapelib.core.operands import as_array
 from tapelib.core.tensor import Tensor
 from tapelib.numpy._dispatch.checks import complain_if
 from tapelib.plumbing.frames import user_line
@@ -53,34 +54,47 @@ _CHOSEN: WeakIdentities[Any, Sequence[Any]] = WeakIdentities()
 
 
 def as_chosen(number: Any, among: Sequence[Any] = ()) -> Any:
-    """Note of a tensor that it stands for one or another of the numbers that the code has."""
+    """Note of a tensor that it stands for one or another of the values that the code has."""
     if isinstance(number, Tensor):
-        # One of each type, or each choice between two chosen numbers would double the list.
-        examples = [example for x in among for example in plain_examples(x)]
-        _CHOSEN[number] = list({(type(x), getattr(x, "dtype", None)): x for x in examples}.values())
+        _CHOSEN[number] = one_of_each_type(among)
     return number
+
+
+def one_of_each_type(values: Sequence[Any]) -> list[Any]:
+    """With repeats, each choice between two chosen numbers would double the list."""
+    examples = [example for x in values for example in plain_examples(x)]
+    return list({(type(x), getattr(x, "dtype", None)): x for x in examples}.values())
 
 
 def plain_examples(value: Any) -> Sequence[Any]:
     """For a number or an array: a value of each type that the plain call may have in its place."""
     if not isinstance(value, Tensor):
         return [value]
+    if found := _CHOSEN.get(value):
+        return found
     if is_array(value._value):
         return [np.empty(0, value.dtype)]
     scalar = value.dtype.type(0)
-    return _CHOSEN.get(value) or [scalar.item() if stands_for_number(value) else scalar]
+    return [scalar.item() if stands_for_number(value) else scalar]
 
 
 def answer_for(value: Any, question: Callable[[Any], Any]) -> Any:
     """That to a question about its type, which must be the same on all paths."""
     answer, *others = set(map(question, plain_examples(value)))
     if others:
-        raise NeedsPython(f"The type of this number is chosen by the data.\n  {user_line()}")
+        raise NeedsPython(f"The type of this value is chosen by the data.\n  {user_line()}")
     return answer
 
 
 def is_chosen(number: Any) -> bool:
     return number in _CHOSEN
+
+
+def refuse_unsure_truncation(array: Any, item: Any) -> None:
+    """Before a write to an array that has floats on some paths, and may have integers on others."""
+    is_whole = isinstance(item, float) and item.is_integer()
+    if is_chosen(array) and not is_whole and as_array(item).dtype.kind == "f":
+        answer_for(array, lambda x: x.dtype.kind == "f")
 
 
 def raise_if(flag: Any, category: type[Exception], message: str) -> None:

@@ -14,6 +14,7 @@ from tapelib.following.calls import prepare
 from tapelib.following.operands import special, takes_tensor, unseen
 from tapelib.following.stakes import is_at_stake, resolved, used
 from tapelib.following.twins import check_twin
+from tapelib.following.unsure import refuse_unsure_truncation
 from tapelib.numpy._dispatch.namespace import REPLACEMENTS
 from tapelib.ops.aliasing.adoption import adopt, adoption_of, behind, can_adopt, root_of
 from tapelib.ops.aliasing.rows import has_rows, stacked
@@ -193,6 +194,8 @@ def _known_mask(part: Any) -> Any:
 def set_item(value: Any, index: Any, *item: Any) -> None:
     """Without an item, the one that is there is deleted."""
     check_twin(value)
+    if item and type(value) is Tensor and current().interceptor is not None:
+        refuse_unsure_truncation(value, used(*item))
     if (
         item
         and current().interceptor is not None

@@ -25,7 +25,7 @@ from tapelib.following.tables import (
     Prepared,
     version_of,
 )
-from tapelib.following.unsure import as_chosen, raise_if
+from tapelib.following.unsure import as_chosen, one_of_each_type, raise_if
 from tapelib.following.versions import protocols  # noqa: F401
 from tapelib.following.versions.decisions import as_vector
 from tapelib.following.versions.higher_order import followed, looked_into
@@ -102,7 +102,7 @@ def _best_by_key(function: Any, args: Arguments, key: Any) -> Any:
     for item, rank in zip(items[1:], ranks[1:], strict=True):
         is_better = rank > top if function is max else rank < top
         found, top = np.where(is_better, item, found)[()], np.where(is_better, rank, top)[()]
-    return as_chosen(found)
+    return as_chosen(found, items)
 
 
 # Sorts
@@ -162,8 +162,8 @@ def _columns(rows: Any) -> list[Any]:
 
 def _reordered(column: Any, order: Any) -> list[Any]:
     found = list(as_tensor(np.stack(column))[order])
-    are_weak = all(map(is_weak, column))
-    return [as_chosen(as_python_number(x) if are_weak else x) for x in found]
+    are_weak, types = all(map(is_weak, column)), one_of_each_type(column)
+    return [as_chosen(as_python_number(x) if are_weak else x, types) for x in found]
 
 
 def _like(model: Any, numbers: Iterator[Any]) -> Any:

@@ -14,7 +14,7 @@ from tapelib.following.drivers.deciding import negated
 from tapelib.following.drivers.scope import Scope, scope_of_expression
 from tapelib.following.state.locating import own_dict
 from tapelib.following.state.places import UNBOUND
-from tapelib.following.unsure import Maybe, as_chosen, for_some_examples, is_chosen, raise_if, sure
+from tapelib.following.unsure import for_some_examples, raise_if, sure
 from tapelib.graph.control.control_flow import Captures
 from tapelib.graph.control.control_ops import COND
 from tapelib.graph.ir.body import has_effects, type_of
@@ -26,13 +26,13 @@ from tapelib.graph.statements.results import (
     built,
     identities_in,
     lose,
+    note_types,
     refuse,
     spoil,
     store,
 )
 from tapelib.graph.statements.values import Held, NoGraph, containers, held
 from tapelib.ops.aliasing.watching import settled_buffer
-from tapelib.plumbing import nest
 
 _WHAT = "A branch"
 # Deeper than this, it is taken for a recursion that only the data would end.
@@ -182,7 +182,7 @@ class Branch:
             set_contents(storage, next(parts))
         for address, slot in slots.items():
             store(slot, joined[address])
-            _note_types(slot, joined[address])
+            note_types(joined[address], slot.paths)
         self._guard_twins(passes, slots, joined)
         noted = {address for each in passes for address in each.places}
         lose(
@@ -222,15 +222,6 @@ class Branch:
         with for_some_examples():
             results = COND([self._flag, *outside.shared()], *bodies)
         return outside.assign(results, len(outputs[0]))
-
-
-def _note_types(slot: Slot, joined: Any) -> None:
-    paths = [path.leaves for path in slot.paths if path and path.template]
-    for leaf, *sources in zip(
-        nest.leaves(joined.value if type(joined) is Maybe else joined), *paths, strict=False
-    ):
-        if is_chosen(leaf):
-            as_chosen(leaf, [source.value for source in sources])
 
 
 def chosen(flag: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:

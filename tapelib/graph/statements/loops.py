@@ -29,7 +29,7 @@ from tapelib.graph.statements.branches import Branch
 from tapelib.graph.statements.results import (
     refuse,
 )
-from tapelib.graph.statements.rolling import NothingTraced, Rolling
+from tapelib.graph.statements.rolling import NothingTraced, Rolling, Widens
 from tapelib.graph.statements.values import NoGraph
 
 # The first rounds often set up what the others find, so a loop has another chance after each.
@@ -37,17 +37,14 @@ _TRIES = 3
 
 
 class _Guarded:
-    """A round that happens only if no earlier one has left the loop."""
+    """A round that happens only if the flag is set. `take` gives its item."""
 
-    def __init__(self, scope: Scope, item: Any) -> None:
-        facts = scope.facts
-        scope.facts = facts._replace(skipped_by=6)
-        self._branch, self._item = Branch(truth(scope.jump() == 0), scope), item
+    def __init__(self, scope: Scope, flag: Any, take: Callable[[], Any] = lambda: None) -> None:
+        self._branch, self._takes = Branch(truth(flag), scope), [take]
 
     def __enter__(self) -> Any:
         self._branch.__enter__()
-        item, self._item = self._item, None
-        return item
+        return self._takes.pop()()
 
     def __exit__(self, *error: Any) -> bool:
         if is_dealt_with := self._branch.__exit__(*error):
@@ -56,13 +53,19 @@ class _Guarded:
         return is_dealt_with
 
 
+def _unless_left(scope: Scope, item: Any) -> _Guarded:
+    """A round that happens only if no earlier one has left the loop."""
+    scope.facts = scope.facts._replace(skipped_by=6)
+    return _Guarded(scope, scope.jump() == 0, lambda: item)
+
+
 class _Driver:
     def __init__(self, scope: Scope, steps: Steps | None, test: str | None) -> None:
         self.scope, self.steps, self.test = scope, steps, test
         self.tracer = cast(Any, current().tracer)
         may_roll = self.tracer and self.tracer.collector.may_roll
         self.tries = _TRIES if may_roll and scope.facts.may_trace else 0
-        self.nodes = self._count_nodes()
+        self.nodes, self.may_peel = self._count_nodes(), True
 
     def _count_nodes(self) -> int:
         return len(self.tracer.nodes) if self.tracer else 0
@@ -77,11 +80,15 @@ class _Driver:
 
     def roll(self, number: int, must: bool) -> Any:
         """Gives the passes, and returns whether that is the end of the loop."""
-        self.tries = max(self.tries - 1, 0)
+        tries, self.tries = self.tries, max(self.tries - 1, 0)
         try:
-            yield from Rolling(self.scope, self.steps, self.test, number, not must).passes()
+            rolling = Rolling(self.scope, self.steps, self.test, number, not must, self.may_peel)
+            yield from rolling.passes()
         except NothingTraced:
             self.nodes, self.tries = self._count_nodes(), self.tries + bool(not number)
+            return False
+        except Widens:
+            self.tries, self.may_peel = tries, False
             return False
         except Exception as error:
             if must and isinstance(error, NoGraph):
@@ -117,7 +124,9 @@ def for_loop(iterable: Any, scope: Scope) -> Iterator[Any]:
     steps = steps_of(iterable) if scope.facts.may_trace else None
     driver = _Driver(scope, steps, None)
     if steps is not None and is_undecided(steps.length):
-        yield from driver.roll(0, must=True)
+        if not (yield from driver.roll(0, must=True)):
+            yield _Guarded(scope, strong(steps.length) > 0, functools.partial(steps.at, 0))
+            yield from driver.roll(1, must=True)
         return
     items = items_of(iterable)
     for number in itertools.count():
@@ -132,7 +141,7 @@ def for_loop(iterable: Any, scope: Scope) -> Iterator[Any]:
         if is_open and steps is None and not is_finite(iterable):
             refuse("A jump", scope, NoGraph(f"leaves a loop over a {type(iterable).__name__}"))
         try:
-            round_ = _Guarded(scope, next(items)) if is_open else Plain(True, next(items))
+            round_ = _unless_left(scope, next(items)) if is_open else Plain(True, next(items))
         except StopIteration:
             break
         yield round_
@@ -152,7 +161,7 @@ def while_loop(test: str, scope: Scope) -> Iterator[Any]:
             yield from driver.roll(number, must)
         ):
             return
-        yield Plain(True)
+        yield _Guarded(scope, goes_on) if must else Plain(True)
 
 
 def folded(count: Any, step: Callable[[Any, Any], Any], value: Any) -> Any:

@@ -10,9 +10,10 @@ from tapelib.core.tensor import Tensor
 from tapelib.following.control.facts import RESULT
 from tapelib.following.drivers.scope import Scope
 from tapelib.following.state.places import UNBOUND, ClosureCell, SavedPlace
-from tapelib.following.unsure import Lost
+from tapelib.following.unsure import Lost, Maybe, as_chosen, is_chosen
 from tapelib.graph.statements.identities import Home, Identity, meet, settle
 from tapelib.graph.statements.values import Form, Held, NoGraph, held
+from tapelib.plumbing import nest
 
 
 def refuse(what: str, scope: Scope, reason: NoGraph) -> NoReturn:
@@ -104,6 +105,15 @@ def built(forms: dict[Any, Form], parts: Iterator[Tensor], aliases: Aliases) -> 
         arrays |= {(address, number): pair for number, pair in enumerate(own)}
     aliases.apply(arrays)
     return values
+
+
+def note_types(joined: Any, paths: Sequence[Held | None]) -> None:
+    """Tell the leaves that stand for those of these paths which types the plain call may have."""
+    leaves = nest.leaves(joined.value if type(joined) is Maybe else joined)
+    columns = [path.leaves for path in paths if path and path.template]
+    for leaf, *sources in zip(leaves, *columns, strict=False):
+        if is_chosen(leaf) or len({x.value.dtype for x in sources if x.identity}) > 1:
+            as_chosen(leaf, [source.value for source in sources])
 
 
 def store(slot: Slot, value: Any) -> None:

@@ -36,6 +36,7 @@ from tapelib.graph.statements.results import (
     built,
     identities_in,
     lose,
+    note_types,
     spoil,
     store,
 )
@@ -50,6 +51,13 @@ _MOST_PASSES = 12
 
 class NothingTraced(Exception):
     """All that the loop uses is known, so its results can be too."""
+
+
+class Widens(Exception):
+    """The first round has integers in an array where the next has floats, so it has to run apart.
+
+    They differ in more than type: a write to such an array truncates, as to one made like it.
+    """
 
 
 class _Trial:
@@ -80,10 +88,11 @@ class Rolling:
         test: str | None,
         first: int,
         may_unroll: bool = False,
+        may_peel: bool = False,
     ) -> None:
         self.scope, self.test, self.first = scope, test, first
         self.steps: Any = steps
-        self.may_unroll = may_unroll
+        self.may_unroll, self.may_peel = may_unroll, may_peel
         self.needed = scope.live_after(0) | scope.live_after(7)
         self.names = self.needed | scope.facts.shared
         self.slots = {
@@ -147,6 +156,7 @@ class Rolling:
         values = built(self.forms, iter(given), self.aliases)
         for address, slot in self.slots.items():
             running.put(slot.place, 0 if slot.name == JUMP else values[address])
+            note_types(values[address], slot.paths)
         older = [x for slot in self.slots.values() for x in containers(slot.place.value)]
         self._twins.begin(older, self._path(0), values)
         for storage, buffer in zip(self.storages, self.buffers, strict=True):
@@ -176,6 +186,8 @@ class Rolling:
             if (storage := storage_at(home)) not in self.storages:
                 self.storages.append(storage)
         forms, self.forms = self.forms, self._forms()
+        if self.may_peel and any(self.forms[a].widens(form) for a, form in forms.items()):
+            raise Widens
         arrays = [
             sum(form.count_arrays() for form in each.values()) for each in (forms, self.forms)
         ]
@@ -265,6 +277,7 @@ class Rolling:
         for address, slot in self.slots.items():
             if address not in self.running.tails:
                 store(slot, values[address])
+                note_types(values[address], slot.paths if is_open else slot.paths[-1:])
         lose(self.scope, [name for name in self.running.variables if name not in self.names])
         ends = {a: x for a, x in self._path(-1).items() if a not in self.running.tails}
         self._twins.guard(self.running, ends, values, lists.extend(parts, values), is_open)

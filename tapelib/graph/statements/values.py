@@ -166,6 +166,12 @@ class Form:
     def count_arrays(self) -> int:
         return sum(kind.is_array for kind in self._varying())
 
+    def widens(self, earlier: "Form") -> bool:
+        return any(
+            type(old) is type(new) is Varying and old.is_array and old.like.dtype != new.like.dtype
+            for old, new in zip(earlier.kinds, self.kinds, strict=False)
+        )
+
     def _leaves(self, path: Held | None) -> Iterator[tuple[Varying, Leaf]]:
         leaves = path.leaves if path and path.template else itertools.repeat(None)
         for kind, leaf in zip(self.kinds, leaves, strict=False):
