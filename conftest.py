@@ -12,6 +12,9 @@ import pytest
 # Test processes that run side by side inherit this, and then do not fight over the cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+# Or each of the fresh interpreters that tests start would compile the whole library again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 # A shell starts a background job with Ctrl-C ignored, and the tests that send one would never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -50,10 +53,9 @@ if "hypothesis" not in ABSENT:
     settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
-@pytest.fixture(autouse=True, scope="session")
-def runtime_in_use():
+def pytest_sessionstart(session):
     """With TAPELIB_TEST_RUNTIME, as if another thread were in the block of a device."""
     # Not at the top, where it would load NumPy before the number of threads is set.
     from tapelib.core.devices import Lease
 
-    yield Lease() if os.environ.get("TAPELIB_TEST_RUNTIME") else None
+    session.lease = Lease() if os.environ.get("TAPELIB_TEST_RUNTIME") else None

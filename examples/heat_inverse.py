@@ -51,7 +51,7 @@ def true_conductivity():
 
 def recover(measured):
     result = minimize(
-        tl.value_and_grad(misfit),
+        tl.function(tl.value_and_grad(misfit)),
         np.zeros(SIZE * SIZE),
         args=(measured,),
         jac=True,

@@ -56,7 +56,11 @@ def simulate(count):
 
 
 def fit(readings):
-    objective = tl.value_and_grad(lambda logs: negative_log_likelihood(np.exp(logs), readings))
+    @tl.function
+    @tl.value_and_grad
+    def objective(logs):
+        return negative_log_likelihood(np.exp(logs), readings)
+
     start = np.log([1.5, 0.3, 0.5, 0.3])
     estimates = np.exp(minimize(objective, start, jac=True, method="L-BFGS-B").x)
     information = tl.hessian(negative_log_likelihood)(estimates, readings)

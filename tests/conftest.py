@@ -1,3 +1,4 @@
+import functools
 import gc
 
 import pytest
@@ -5,8 +6,9 @@ import pytest
 from tapelib.core.chain import current
 
 
-def pytest_collection_finish():
-    """Keep the cycle collector off the modules and the test items, which last as long as the run.
+@functools.lru_cache(maxsize=1)
+def enter_file(path):
+    """Keep the cycle collector off the modules, test items and caches, which last the whole run.
 
     With them, each full collection takes a third of a second.
     """
@@ -14,10 +16,17 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-@pytest.fixture(autouse=True)
-def no_recorder_is_left_active():
-    yield
-    assert not current().observed()
+# As fixtures of every test, these two would add seconds to the run.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    enter_file(item.path)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown():
+    assert not current().observed(), "the test has left a recorder active"
 
 
 @pytest.fixture
