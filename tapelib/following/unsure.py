@@ -1,5 +1,7 @@
 """What depends on the path that a graph takes: a variable's having a value, and errors."""
 
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +12,9 @@ from tapelib.core.numbers import stands_for_number
 from tapelib.core.opaque import HiddenValueError, NeedsPython, is_array
 from tapelib.core.operands import as_array
 from tapelib.core.tensor import Tensor
+from tapelib.following.copies import Origin, origin_of
 from tapelib.numpy._dispatch.checks import complain_if
-from tapelib.plumbing.frames import user_line
+from tapelib.plumbing.frames import is_tapelibs, user_line
 from tapelib.plumbing.weak import WeakIdentities
 
 # Those that an op may raise for some data and not for other.
@@ -68,22 +71,31 @@ def one_of_each_type(values: Sequence[Any]) -> list[Any]:
 
 def plain_examples(value: Any) -> Sequence[Any]:
     """For a number or an array: a value of each type that the plain call may have in its place."""
-    if not isinstance(value, Tensor):
-        return [value]
-    if found := _CHOSEN.get(value):
-        return found
+    return _CHOSEN.get(value) or [_in_common_type(value)] if isinstance(value, Tensor) else [value]
+
+
+def _in_common_type(value: Tensor) -> Any:
     if is_array(value._value):
-        return [np.empty(0, value.dtype)]
+        return np.empty(0, value.dtype)
     scalar = value.dtype.type(0)
-    return [scalar.item() if stands_for_number(value) else scalar]
+    return scalar.item() if stands_for_number(value) else scalar
 
 
 def answer_for(value: Any, question: Callable[[Any], Any]) -> Any:
     """That to a question about its type, which must be the same on all paths."""
     answer, *others = set(map(question, plain_examples(value)))
-    if others:
-        raise NeedsPython(f"The type of this value is chosen by the data.\n  {user_line()}")
-    return answer
+    if not others:
+        return answer
+    # NumPy and SciPy ask only to bring a real number into one form, which any answer leads to.
+    if not value.ndim and value.dtype.kind == "f" and _asker() is Origin.NUMERICAL:
+        return question(_in_common_type(value))
+    raise NeedsPython(f"The type of this value is chosen by the data.\n  {user_line()}")
+
+
+def _asker() -> Origin:
+    stack = traceback.walk_stack(sys._getframe())
+    asker = next(frame for frame, _ in stack if not is_tapelibs(frame.f_code))
+    return origin_of(str(asker.f_globals.get("__name__")))
 
 
 def is_chosen(number: Any) -> bool:

@@ -123,6 +123,18 @@ def test_what_depends_on_the_type_needs_python(f):
         tl.vmap(f)(RATES)
 
 
+def test_numpy_may_ask_in_order_to_convert():
+    line = np.polynomial.Polynomial([0.2, 0.5])
+
+    def f(rate):
+        total = 0
+        while total + rate < 0.2:
+            total = total + rate * line(total)
+        return line(total) + line(1 if rate > 0.15 else rate)
+
+    assert_close(tl.vmap(f)(RATES), list(map(f, RATES)))
+
+
 def test_a_write_that_loses_nothing_is_the_same_on_all_paths():
     def f(rate):
         y = np.array([1, 2]) if rate > 0.15 else np.array([1.5, 2]) * rate
