@@ -84,6 +84,21 @@ def test_a_first_round_on_integers_truncates_as_it_does_plainly(f):
     assert_close(list(map(slope, RATES)), [numerical_gradient(f, x, 1e-6) for x in RATES], 1e-5)
 
 
+def test_a_write_after_the_loop_is_refused_only_if_that_has_left_the_integers():
+    def f(rate):
+        y = start = np.array([10, 5])
+        while y[0] * rate > 0.3:
+            y = y * (1 - rate)
+        y[1] = 2.5
+        return y[1] * y[0] + start[1]
+
+    assert_close(tl.vmap(f)(RATES[:2]), list(map(f, RATES[:2])))
+    with pytest.raises(ValueError, match="Start it with floats"):
+        tl.vmap(f)(RATES)
+    traced = tl.function(f)
+    assert_close(list(map(traced, RATES)), list(map(f, RATES)))
+
+
 def writes_after_a_branch(rate):
     y = np.array([1, 2]) if rate > 0.15 else np.array([1.5, 2]) * rate
     y[0] = 2.7

@@ -18,6 +18,8 @@ from tapelib.core.opaque import HiddenValueError, NeedsPython, Opaque
 from tapelib.core.snapshots import same_bits
 from tapelib.core.storage import Storage, Window, view_of
 from tapelib.core.tensor import Tensor
+from tapelib.errors import InvalidValueError
+from tapelib.following.unsure import raise_if
 from tapelib.ops.aliasing.adoption import adopt, adoption_of, root_of, watch, watchers_of
 from tapelib.ops.aliasing.views import unread
 from tapelib.ops.aliasing.watching import settled_buffer
@@ -26,6 +28,12 @@ from tapelib.ops.arrays.indexing import read_part, write_part
 from tapelib.plumbing.frames import user_line
 
 _new_tag = itertools.count(1).__next__
+
+
+_WIDENED = (
+    "This writes to an array that a traced branch or loop has left as it was, but had to turn from "
+    "integers into floats for the other paths. Start it with floats."
+)
 
 
 class Home(NamedTuple):
@@ -76,6 +84,9 @@ class Rivals:
                     "This writes to an array that a traced branch or loop may have made a view of "
                     f"another, and no graph can follow that. Copy the view.\n  {user_line()}"
                 )
+            if other.origin.dtype != storage.origin.dtype:
+                raise_if(self.tag == rivals_of(other).tag, InvalidValueError, _WIDENED)
+                continue
             self._repeat_in(other, read_part(storage.buffer, window, index, True), window, index)
 
     def _repeat_in(self, other: Storage, part: Tensor, window: Window | None, index: Any) -> None:
@@ -159,8 +170,6 @@ def settle(array: Tensor, tag: Any, homes: Iterable[Home]) -> None:
     rivals.tag = tag
     for home in homes:
         other = home.present()
-        if other is not None and getattr(other, "origin", other).dtype != array.dtype:
-            home = home._replace(is_exact=False)
         if type(other) is Storage:
             _join(storage, other, home.is_exact)
         elif other is not None:
