@@ -19,10 +19,11 @@ from tapelib.autodiff.walk import unkeyed
 from tapelib.core.chain import current
 from tapelib.core.devices import IN_USE, placed_in
 from tapelib.core.keys import Key
-from tapelib.core.op import OUT, Array, Pull, Saved
+from tapelib.core.op import OUT, Array, Op, Pull, Saved
 from tapelib.core.opaque import contents
 from tapelib.core.tensor import Tensor, wrap
 from tapelib.ops.arrays import shapes
+from tapelib.ops.declaring.batching import along_axis, broadcasting_rule
 from tapelib.ops.declaring.zero_wins import has_nan
 from tapelib.ops.elementwise.doubt import is_in_doubt
 from tapelib.ops.elementwise.logic import where
@@ -184,12 +185,20 @@ class Doubts:
 
 
 def _saved_ids(entry: Entry) -> list[tuple[int, int]]:
-    """The place in `saved` of each array that the entry keeps, and its id."""
+    """The place in `saved` of each array that a guard may cover, and its id."""
     op, _, keys, saved = entry[:4]
     operands = enumerate(keys, 1 + op.param_count)
     found = [(place, key.id) for place, key in operands if key and saved[place] is not None]
-    # The vectors of a tie are read even if they are not used, and are no guard's business.
-    return found if saved[OUT] is None or op.several_outputs else [*found, (OUT, entry[4])]
+    return [*found, (OUT, entry[4])] if saved[OUT] is not None and _keeps_apart(op) else found
+
+
+def _keeps_apart(op: Op) -> bool:
+    """Whether its rule reads an entry of the output only for that entry's own cotangent.
+
+    That of `solve(a, b)[0]` or `cumprod(x)[-1]` needs the entries that the function drops, too.
+    """
+    is_reduction = type(op.batch) is along_axis and op.reach is None
+    return not op.several_outputs and (op.batch is broadcasting_rule or is_reduction)
 
 
 def shows_doubt(array: Array | None, or_nan: bool = False) -> bool:
