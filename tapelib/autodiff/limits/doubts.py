@@ -151,7 +151,8 @@ class Doubts:
             def zeros_may_count() -> bool:
                 return any(map(_has_live_zero, listed(op, g), self.lives(entry)))
 
-            enclosure = Enclosure(self.is_differentiated, False, zeros_may_count)
+            is_inspected = self.enclosure is not None and self.enclosure.is_inspected
+            enclosure = Enclosure(self.is_differentiated, is_inspected, zeros_may_count)
             shares = enclosure.run(op.common, g, *more)
             if op.unfold is not None and any(map(self._may_show_doubt, shares)):
                 self.within.add(first_id(entry))

@@ -22,6 +22,7 @@ from tapelib.graph.backends.doubts import singular_nodes
 from tapelib.graph.ir.body import Body, bodies_in, held, per_body, type_of
 from tapelib.ops.declaring.batching import Batch
 from tapelib.ops.results.inference import ArrayType
+from tapelib.plumbing.contexts import run_with
 from tapelib.transforms.forward import jvp
 from tapelib.transforms.reverse import vjp
 from tapelib.transforms.vmap import vmap
@@ -106,15 +107,17 @@ class Composite(Op):
         return ()
 
     def common(self, cotangents: Sequence[Array], saved: Saved) -> Any:
-        return list(cotangents), {}
+        # The first pull does the work, and the walk's enclosure is in force only here.
+        return list(cotangents), {}, ENCLOSURE.get()
 
     def plan(self, tracked: Mask) -> Plan:
         def pull(position: int) -> Any:
             def share(shared: Any, saved: Saved, like: Any) -> Array:
-                cotangents, found = shared
+                cotangents, found, enclosure = shared
                 if not found:
                     params, xs = self._parts(saved)
-                    gradients = _enclosed(self.gradients, xs, cotangents, tracked, params)
+                    arguments = self.gradients, xs, cotangents, tracked, params
+                    gradients = run_with(ENCLOSURE, enclosure, _enclosed, *arguments)
                     found.update(zip(np.flatnonzero(tracked).tolist(), gradients, strict=True))
                 return found[position]
 
