@@ -4,10 +4,13 @@ Arithmetic hands on the bits of a NaN, so whoever finds these in a result knows 
 worth taking.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from tapelib.core.dispatch import apply
-from tapelib.core.op import Array
+from tapelib.core.op import Array, Saved
 from tapelib.errors import NumericsError
 from tapelib.ops.declaring.rules import Elementwise
 from tapelib.ops.declaring.zero_wins import has_nan, over, times
@@ -47,7 +50,13 @@ def _beyond_doubt(x: Array) -> Array:
     return np.positive(x)
 
 
-BEYOND_DOUBT = Elementwise("beyond_doubt", _beyond_doubt, [1], (times, over), promote=False)
+class _BeyondDoubt(Elementwise):
+    def jvp(self, tangents: Sequence[Array | None], saved: Saved, out: Any) -> Any:
+        """A doubt that a zero has hidden may show in the tangent, whose own slope is then wrong."""
+        return apply(self, *tangents)
+
+
+BEYOND_DOUBT = _BeyondDoubt("beyond_doubt", _beyond_doubt, [1], (times, over), promote=False)
 
 
 def beyond_doubt(derivative: Array) -> Array:

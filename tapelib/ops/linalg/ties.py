@@ -220,7 +220,8 @@ class Ties(Removable):
         return found
 
     def unknown(self, lives: Arrays) -> list[Array]:
-        reached, a = self.reached(lives), self.matrix()
+        # If no vector is used, it is a single False.
+        reached, a = self.flags & self.reached(lives), self.matrix()
         found = []
         for flags in self.near if self.forward else self.limited:
             zeros = spectra.unknown_dependence(a, flags.shape)
