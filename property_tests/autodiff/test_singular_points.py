@@ -84,6 +84,8 @@ SMOOTH = {
     "square": lambda u: u * u,
     "rolled": lambda u: np.roll(u, 1),
     "masked": lambda u: u * [1, 0, 1],
+    "part of a solution": lambda u: la.solve(4 * np.eye(3) + MIXING * np.sin(u), u)[0] + u,
+    "last product": lambda u: np.cumprod(1 + np.sin(u))[-1] + u,
     "normalised": lambda u: u / (2 + np.cos(np.sum(u))),
 }
 JOINS = {"+": np.add, "-": np.subtract, "*": np.multiply}
@@ -132,20 +134,44 @@ AROUND = {
     "batched": lambda f: lambda x: tl.vmap(f)(np.stack([x, x]))[1],
     "traced": tl.function,
 }
-INSIDE = {"plain": lambda f: f, "a graph": tl.function, "a checkpoint": tl.recompute_grad}
+
+
+def in_a_branch(f):
+    return tl.function(lambda x: f(x) if x[1] > 0 else 2 * f(x))
+
+
+def in_a_loop(f):
+    def halves(x):
+        total, count = f(x) / 2, 0
+        while count < x[1]:
+            total, count = total + f(x) / 2, count + 1
+        return total
+
+    return tl.function(halves)
+
+
+INSIDE = {
+    "plain": lambda f: f,
+    "a graph": tl.function,
+    "a checkpoint": tl.recompute_grad,
+    "a branch": in_a_branch,
+    "a loop": in_a_loop,
+}
+layers = st.tuples(
+    st.sampled_from(["plain"] * 5 + list(INSIDE)), st.sampled_from(["reverse", "forward"])
+)
 
 
 @share(0.6, quick=0.3)
 @given(
     programs,
-    st.lists(st.sampled_from(["reverse", "forward"]), min_size=1, max_size=2),
+    st.lists(layers, min_size=1, max_size=2),
     st.sampled_from(["eager", "eager", *AROUND]),
-    st.sampled_from(["plain", "plain", *INSIDE]),
 )
-def test_derivatives_are_right_or_nan_or_refused(program, modes, around, inside):
-    found, expected = INSIDE[inside](function_of(program, False)), function_of(program, True)
-    for mode in modes:
-        found, expected = tl.jacobian(found, mode=mode), differences(expected)
+def test_derivatives_are_right_or_nan_or_refused(program, layers, around):
+    found, expected = function_of(program, False), function_of(program, True)
+    for inside, mode in layers:
+        found, expected = tl.jacobian(INSIDE[inside](found), mode=mode), differences(expected)
     try:
         with np.errstate(all="ignore"):
             values = AROUND[around](found)(POINT)

@@ -631,3 +631,41 @@ def test_a_pole_whose_cotangent_is_known_adds_nothing_to_a_graph():
 
 def test_a_power_of_the_number_zero_is_flat_in_its_exponent():
     assert tl.jvp(lambda t: 0.0**t, (0.5,), (1.0,)) == (0, 0)
+
+
+@pytest.mark.parametrize("way", ["reverse, reverse", "hvp"])
+def test_a_traced_curvature_of_part_of_an_inverse_after_a_root(way):
+    def f(x):
+        return np.linalg.inv(MIXING * np.sqrt(1 + x))[0, 1]
+
+    expected = differences(lambda x: differences(lambda y: f(x + y), 1e-3), 1e-3)
+    np.testing.assert_allclose(tl.function(SECOND[way](f))(np.zeros(3)), expected, atol=1e-6)
+
+
+def test_curvature_through_a_traced_branch_at_a_kink():
+    def f(x):
+        return abs(x) ** 2 if x < 1 else x
+
+    assert tl.grad(tl.grad(tl.function(f)))(0.0) == 2
+
+
+def test_tangents_of_a_traced_gradient_in_which_a_zero_has_hidden_a_doubt():
+    def along(f):
+        return lambda a: tl.jvp(f, [a], [1.0])[1]
+
+    slope = tl.function(tl.grad(lambda a: np.exp(a + np.sqrt(a * a) ** 2)))
+    assert (along(slope)(0.0), along(along(slope))(0.0)) == (3, 7)
+
+
+def test_a_third_derivative_at_a_tie_whose_vectors_are_unused():
+    def f(a):
+        return np.sin(np.sum(np.linalg.eigvalsh(np.eye(2) + a * np.eye(2)[::-1]) ** 2) + a)
+
+    def slopes(a):
+        return tl.vmap(tl.jacobian(tl.recompute_grad(f), mode="forward"))(a + np.array([0, 1e-3]))[
+            0
+        ]
+
+    found = tl.vmap(lambda a: tl.jvp(tl.grad(slopes), [a], [1.0])[1])(np.array([0, 1e-3]))[0]
+    # The function is sin(2 + a + 2 a²).
+    assert np.isnan(found) or np.isclose(found, -np.cos(2) - 12 * np.sin(2))

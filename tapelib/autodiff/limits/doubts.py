@@ -122,7 +122,7 @@ class Doubts:
             changed = changing(entry, functools.partial(self._doubted, entry, point))
         else:
             changed = with_rules(entry, None, functools.partial(self._doubting, entry))
-        return self._without_dead_values(changed) if self.is_differentiated else changed
+        return self._without_dead_values(entry, changed) if self.is_differentiated else changed
 
     def _doubted(self, entry: Entry, point: Pole, gs: Arrays) -> Arrays:
         changed = point.doubted(gs, lambda: self.lives(entry))
@@ -166,7 +166,7 @@ class Doubts:
         is_placed = isinstance(share, Tensor) and placed_in(share._value) is not None
         return (is_placed and not self.thorough) or shows_doubt(share)
 
-    def _without_dead_values(self, entry: Entry) -> Entry:
+    def _without_dead_values(self, entry: Entry, changed: Entry) -> Entry:
         """What a guard keeps from the function is kept from its gradient too.
 
         The recorders outside would see the product of a cotangent and a singular slope, and could
@@ -182,7 +182,7 @@ class Doubts:
                 items[place] = dead if live is None else where(live, saved[place], dead)
             return tuple(items)
 
-        return changing(entry, saved=change) if guarded else entry
+        return changing(changed, saved=change) if guarded else changed
 
 
 def _saved_ids(entry: Entry) -> list[tuple[int, int]]:
