@@ -58,8 +58,10 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_the_first_call_has_its_derivative(way):
-    run_python(PRELUDE + textwrap.dedent(WAYS[way]))
+def test_the_first_call_has_its_derivative(way, tmp_path):
+    # Before Python 3.13, what `python -c` runs has no source to follow.
+    (script := tmp_path / "script.py").write_text(PRELUDE + textwrap.dedent(WAYS[way]))
+    run_python(f"import runpy; runpy.run_path({str(script)!r})")
 
 
 def test_a_graph_file_finds_its_ops(tmp_path):
