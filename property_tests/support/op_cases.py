@@ -103,11 +103,11 @@ def is_swept(name, dtype):
 def has_turn(name, turn):
     """A third of the table is the methods of distributions, which are all made from a few ops.
 
-    In the quick profile the costly laws take a quarter of those each. The values and first
-    derivatives of all are checked.
+    In the quick profile the costly laws take a quarter of those each, half of the other composites,
+    and every op. The values and first derivatives of all are checked.
     """
-    is_shared = name.startswith("scipy.stats.") and name not in REGISTRY
-    return IS_DEEP or not is_shared or zlib.crc32(name.encode()) % 4 == turn
+    turns = 1 if name in REGISTRY else 4 if name.startswith("scipy.stats.") else 2
+    return IS_DEEP or zlib.crc32(name.encode()) % turns == turn % turns
 
 
 def table(*dtypes, turn=None):

@@ -14,12 +14,12 @@ WEIGHTS = np.array([1.0, -2.0, 0.5])
 MIXING = np.array([[1.0, 2.0, 0.0], [0.5, -1.0, 3.0], [2.0, 0.0, 1.0]])
 
 
-def combinations(one_in=5, **tables):
+def combinations(**tables):
     """A test for some of the combinations, so that each case still meets several ways.
 
     With HYPOTHESIS_PROFILE=deep, for every one.
     """
-    stride = 1 if DEEP else one_in
+    stride = 1 if DEEP else 7
     numbered = itertools.product(*map(enumerate, tables.values()))
     rows = [[item for _, item in row] for row in numbered if sum(n for n, _ in row) % stride == 0]
     return pytest.mark.parametrize(list(tables), rows)
@@ -365,7 +365,6 @@ MATRIX_FUNCTIONS = {
 
 
 @combinations(
-    one_in=7,
     name=MATRIX_FUNCTIONS,
     spectrum=SPECTRA,
     way=["reverse", "forward", "batched", "compiled", "traced forward", "of a graph"],
@@ -403,7 +402,6 @@ ENERGIES = {
 
 
 @combinations(
-    one_in=7,
     name=ENERGIES,
     spectrum=SPECTRA,
     way=[

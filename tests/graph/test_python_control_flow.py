@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tapelib as tl
-from tests.support.depth import DEEP
+from tests.support.depth import DEEP, some_of
 from tests.support.numerical import assert_close
 
 POINTS = np.random.default_rng(0).uniform(-1.5, 1.5, (5, 7))
@@ -532,7 +532,7 @@ def test_one_graph_gives_the_value_and_the_gradient_on_every_path(f, back_end):
 SLOW = set() if DEEP else {eliminated_with_pivots, compressed_rows, growing_slices}
 
 
-@pytest.mark.parametrize("f", [f for f in PROGRAMS if f not in SLOW])
+@pytest.mark.parametrize("f", some_of([f for f in PROGRAMS if f not in SLOW], 2))
 def test_second_derivatives_in_both_modes(f):
     direction = np.cos(np.arange(7))
 

@@ -49,7 +49,7 @@ on_glibc = pytest.mark.skipif(
 
 
 @on_glibc
-def test_a_repeated_gradient_reuses_its_memory_until_it_is_dropped():
+def test_the_tapes_of_a_variable_reuse_their_memory_until_it_is_dropped():
     run_python(f"""{PRELUDE}
 assert memory_goes_back()
 w = tl.Variable(x)
@@ -62,6 +62,13 @@ def on_a_tape():
 assert faults(on_a_tape) < pages // 10
 del w
 assert not holds_room()
+""")
+
+
+@on_glibc
+def test_a_repeated_gradient_reuses_its_memory_until_it_is_dropped():
+    run_python(f"""{PRELUDE}
+assert memory_goes_back()
 gradient = tl.grad(loss)
 assert faults(lambda: gradient(x)) < pages // 10
 assert holds_room()

@@ -9,6 +9,7 @@ from scipy.optimize import brentq, curve_fit, least_squares, minimize, minimize_
 
 import tapelib as tl
 from tapelib.errors import NoRuleError, StateError
+from tests.support.depth import some_of
 from tests.support.numerical import assert_close
 from tests.support.stock_scipy import X, check, check_transforms, table
 
@@ -122,7 +123,7 @@ def test_minima(program):
     check(program, 2e-5, 2e-3, same=1e-7)
 
 
-@table(*ROOTS, *MINIMA)
+@table(*some_of([*ROOTS, *MINIMA], 2))
 def test_traced_and_batched(program):
     check_transforms(program, 1e-6)
 
